@@ -1,0 +1,38 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+
+BIN := .venv/bin
+WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/bin"
+
+.PHONY: serve test test-real lint redis
+
+serve: .venv/installed
+	$(BIN)/kvgate serve $(MODEL) --install-engine $(ARGS)
+
+test: .venv/installed-dev redis
+	$(WITH_TOOLS) pytest -n 3 --dist worksteal $(ARGS)
+
+test-real: .venv/installed-dev redis
+	$(WITH_TOOLS) pytest -m real $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+
+redis:
+	@scripts/fetch-program.sh redis-server redis-server redis-server
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"kvgate needs Python 3.11 or newer. Name one: make PYTHON=python3.12 ...")'
+	if [ -x $(BIN)/python ]; then $(BIN)/python -m ensurepip --default-pip; else $(PYTHON) -m venv .venv; fi
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@ .venv/installed

@@ -1,0 +1,190 @@
+"""Reads a vLLM log: how far a start has come, and why it failed."""
+
+import re
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from engines.errors import StartError
+
+_STAGES = {
+    r"Resolved architecture": "read the model's config",
+    r"Starting to load model": "fetching and loading weights",
+    r"Loading \w+ checkpoint shards: +(\d+%)": "loading weights, {}",
+    r"Loading weights took|Model loading took": "loaded weights; sizing the KV cache",
+    r"Dynamo bytecode transform|Compiling a graph": "compiling (--enforce-eager skips this)",
+    r"KV cache size: ([\d,]+) tokens": "warming up; the KV cache holds {} tokens",
+    r"Capturing CUDA graphs": "capturing CUDA graphs (--enforce-eager skips this)",
+    r"Starting vLLM (?:API )?server": "opening its socket",
+}
+
+
+def stage(line: str) -> str | None:
+    for pattern, text in _STAGES.items():
+        if match := re.search(pattern, line):
+            return text.format(*match.groups())
+    return None
+
+
+@dataclass(frozen=True)
+class _Symptom:
+    pattern: str
+    cause: str
+    mend: str
+    attempts: int = 1
+
+
+_NO_ROOM = (
+    "lower --max-model-len; or use more GPUs with --tensor-parallel-size; or a quantized "
+    "checkpoint, or --kv-cache-dtype fp8; or lower --max-num-seqs."
+)
+UNREADABLE_UUID = "This vLLM can't read a GPU's UUID in CUDA_VISIBLE_DEVICES."
+
+# The first that matches wins, so a root cause stands above the errors that it brings along.
+_SYMPTOMS = (
+    _Symptom(
+        r"No space left on device|Disk quota exceeded",
+        "A disk or quota is full.",
+        "set HF_HOME and XDG_CACHE_HOME to a folder with room; see `du -sh ~/.cache/*`.",
+    ),
+    _Symptom(
+        r"error: (unrecognized arguments|argument |ambiguous option)",
+        "vLLM refused a flag.",
+        "correct or remove it; `vllm serve --help=all` lists this version's flags.",
+    ),
+    _Symptom(
+        r"GatedRepoError|access a gated repo",
+        "The model is gated.",
+        "accept its licence on its Hugging Face page, then run `hf auth login` or set HF_TOKEN.",
+    ),
+    _Symptom(
+        r"RepositoryNotFoundError|is not a local folder and is not a valid model"
+        r"|Invalid repository ID or local directory|Repo id must|Can't load the configuration of",
+        "There is no such model.",
+        "check the name or path; a private model needs `hf auth login` or HF_TOKEN.",
+    ),
+    _Symptom(
+        r"(?<!raise )LocalEntryNotFoundError: |OSError: We couldn't connect to",
+        "The model is not in the local cache, and Hugging Face did not supply it.",
+        "check the name and the network; without a network, `hf download` it into HF_HOME first.",
+    ),
+    _Symptom(
+        r"are not supported for now|Transformers does not recognize this architecture",
+        "This vLLM does not support the model's architecture.",
+        "install a newer vLLM, and name it with --engine-command.",
+    ),
+    _Symptom(
+        r"Could not find nvcc",
+        "vLLM needs the CUDA compiler, nvcc, and did not find it.",
+        "load it (`module load CUDA`), or set CUDA_HOME to a CUDA toolkit.",
+    ),
+    _Symptom(
+        r"User-specified max_model_len",
+        "--max-model-len is more than the model supports.",
+        "lower it, or leave it out.",
+    ),
+    _Symptom(
+        r"is less than desired (GPU|CPU) memory utilization|is less than requested memory for kv",
+        "Something else is using the memory that this worker needs.",
+        "end it (`nvidia-smi` lists what holds a GPU), or lower --gpu-memory-utilization.",
+    ),
+    _Symptom(
+        r"CUDA out of memory|No available memory for the cache blocks"
+        r"|To serve at least one request with the model|larger than the maximum number of tokens",
+        "The model and its KV cache do not fit in memory.",
+        _NO_ROOM,
+    ),
+    _Symptom(
+        r"is larger than the number of available GPUs|must be divisible by tensor parallel size",
+        "The parallel sizes suit neither these GPUs nor this model.",
+        "choose a --tensor-parallel-size that divides the model's attention heads (1, 2, 4 or 8), "
+        "and ask for that many GPUs for each worker.",
+    ),
+    _Symptom(
+        r"(?i)(error|failed).*custom_all_reduce\.cuh|(Error|Exception): .*custom_all_reduce",
+        "vLLM's custom all-reduce failed between the GPUs.",
+        "unset PYTORCH_CUDA_ALLOC_CONF, or add --disable-custom-all-reduce.",
+    ),
+    _Symptom(
+        r"invalid literal for int\(\) with base 10: 'MIG-",
+        "This vLLM can't use a MIG slice, which has a UUID but no index.",
+        "install a newer vLLM, or ask for a whole GPU.",
+    ),
+    _Symptom(
+        r"invalid literal for int\(\) with base 10: 'GPU-",
+        UNREADABLE_UUID,
+        "list the GPUs by index, or install a newer vLLM.",
+        attempts=2,
+    ),
+    _Symptom(
+        r"Failed to infer device type|No CUDA GPUs are available|NVIDIA driver .* is too old",
+        "This vLLM build does not suit the machine.",
+        "check `nvidia-smi`; on a machine without a GPU, --install-engine installs a CPU build.",
+    ),
+    _Symptom(
+        r"^Cannot run |^(ModuleNotFoundError|importlib\.metadata\.PackageNotFoundError): ",
+        "The vLLM installation is broken.",
+        "reinstall it, or use --install-engine.",
+    ),
+    _Symptom(
+        r"(?i)address already in use",
+        "A port that vLLM uses internally was taken.",
+        "stop any earlier server of yours, and give workers no fixed ports.",
+        attempts=3,
+    ),
+    _Symptom(
+        r"Error in memory profiling",
+        "Another process changed its use of the GPU while vLLM measured it.",
+        "start when the GPU is quiet, or set --kv-cache-memory-bytes.",
+        attempts=3,
+    ),
+)
+
+_PREFIX = re.compile(r"^(\([^)]*pid=\d+\) +)?([A-Z]+ \d\d-\d\d [\d:]+ \[[^\]]+\] +)?")
+_CHATTER = re.compile(r"^(\([^)]*pid=\d+\) +)?(INFO|WARNING|DEBUG)\b")
+_EXCEPTION = re.compile(r"[\w.]*(Error|Exception)\b.*: ")
+_WRAPPER = re.compile(r"Engine core initialization failed|WorkerProc initialization failed")
+_EVIDENCE_LENGTH = 400
+
+
+def diagnose(tail: Sequence[str], status: int) -> StartError:
+    """Explain a start that ended with this output and exit status."""
+    lines = [_PREFIX.sub("", line) for line in tail if not _CHATTER.match(line)]
+    # Indented lines quote source code in a traceback; it may mention errors that never happened.
+    said = [line for line in lines if not line.startswith("    ")]
+    for symptom in _SYMPTOMS:
+        if evidence := next((s for s in reversed(said) if re.search(symptom.pattern, s)), ""):
+            return StartError(
+                symptom.cause,
+                symptom.mend,
+                evidence=evidence.strip()[:_EVIDENCE_LENGTH],
+                attempts=symptom.attempts,
+            )
+    if status == 128 + signal.SIGKILL:
+        return StartError(
+            "It was killed, most often for want of RAM.",
+            "allow at least the size of the weights in RAM for each worker (Slurm: --mem).",
+            attempts=2,
+        )
+    exceptions = [line for line in said if _EXCEPTION.match(line) and not _WRAPPER.search(line)]
+    return StartError(
+        f"It {describe_exit(status)}, for a reason that kvgate does not know.",
+        "read the first error in its log.",
+        evidence=(exceptions or said or [""])[-1].strip()[:_EVIDENCE_LENGTH],
+        attempts=2,
+    )
+
+
+def too_slow(seconds: float, last_stage: str) -> StartError:
+    return StartError(
+        f"It was not ready after {seconds:g} s; its last step was: {last_stage}.",
+        "a large model may need a longer --start-timeout, or --enforce-eager. If it hangs on "
+        "several GPUs, check their number against the parallel sizes, and try "
+        "--disable-custom-all-reduce.",
+    )
+
+
+def describe_exit(status: int) -> str:
+    if status - 128 in set(signal.Signals):
+        return f"was ended by {signal.Signals(status - 128).name}"
+    return f"exited with status {status}"

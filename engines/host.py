@@ -1,0 +1,95 @@
+"""What this machine, or this job's share of it, has to offer."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pynvml
+
+from engines.errors import SetupError
+
+GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Host:
+    gpus: tuple[str, ...]  # as CUDA_VISIBLE_DEVICES spells them
+    cpus: int
+    memory_bytes: int
+
+    @classmethod
+    def detect(cls, environ: Mapping[str, str]) -> "Host":
+        return cls(visible_gpus(environ), len(os.sched_getaffinity(0)), memory_limit())
+
+
+def visible_gpus(environ: Mapping[str, str]) -> tuple[str, ...]:
+    """An inherited list is a scheduler's allocation, so it is trusted without asking NVML."""
+    inherited = environ.get("CUDA_VISIBLE_DEVICES")
+    if inherited is None:
+        return _nvml_gpus()
+    gpus: list[str] = []
+    for entry in map(str.strip, inherited.split(",")):
+        if not (entry.isdecimal() or entry.startswith(("GPU-", "MIG-"))):
+            break  # as in CUDA, the list ends at its first invalid entry: "-1" means none
+        gpus.append(entry)
+    return tuple(dict.fromkeys(gpus))
+
+
+def gpu_indices(gpus: Sequence[str]) -> tuple[str, ...] | None:
+    """Whole-GPU UUIDs as indices in PCI order, or None if NVML can't translate them all."""
+    with suppress(pynvml.NVMLError), _nvml():
+        if all(gpu.startswith("GPU-") for gpu in gpus):
+            handles = map(pynvml.nvmlDeviceGetHandleByUUID, gpus)
+            return tuple(str(pynvml.nvmlDeviceGetIndex(handle)) for handle in handles)
+    return None
+
+
+def _nvml_gpus() -> tuple[str, ...]:
+    try:
+        with _nvml():
+            return tuple(map(str, range(pynvml.nvmlDeviceGetCount())))
+    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
+        return ()
+    except pynvml.NVMLError as error:
+        # A broken driver must not pass for a machine without GPUs.
+        raise SetupError(
+            f"The NVIDIA driver can't list the GPUs: {error}.",
+            "Check `nvidia-smi`, or set CUDA_VISIBLE_DEVICES (empty for CPU workers).",
+        ) from None
+
+
+@contextmanager
+def _nvml() -> Iterator[None]:
+    pynvml.nvmlInit()
+    try:
+        yield
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def memory_limit(
+    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
+) -> int:
+    """The machine's RAM, or the tightest limit on this process's cgroup and its ancestors."""
+    limits = [psutil.virtual_memory().total]
+    for line in _read(membership).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        base, name = (
+            (root / "memory", "memory.limit_in_bytes") if controllers else (root, "memory.max")
+        )
+        group = Path(path.lstrip("/"))
+        texts = (_read(base / folder / name).strip() for folder in (group, *group.parents))
+        limits += [int(text) for text in texts if text.isdecimal()]
+    return min(limits)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

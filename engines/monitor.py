@@ -1,0 +1,100 @@
+"""Watches one engine over HTTP: until it is fit for requests, and then until it is not."""
+
+import asyncio
+import time
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+
+from engines.control import Control, EngineFault, Report, Unanswered
+from engines.watchdog import Activity, Verdict, Watchdog
+
+HEALTHY_INTERVAL = 1.0
+UNHEALTHY_INTERVAL = 0.25
+
+
+class Hung(EngineFault):
+    """It takes requests and computes nothing."""
+
+
+class Monitor:
+    def __init__(self, control: Control, activity: Activity, stall_seconds: float) -> None:
+        self.suspect = False
+        self._control = control
+        self._activity = activity
+        self._stall_seconds = stall_seconds
+        self._prompted = asyncio.Event()
+
+    def check_soon(self) -> None:
+        self._prompted.set()
+
+    async def until_healthy(
+        self, on_fault: Callable[[EngineFault], None], *, after_hang: bool = False
+    ) -> Report:
+        while True:
+            try:
+                report = await self._control.probe()
+                if after_hang:
+                    async with asyncio.timeout(self._stall_seconds):
+                        await self._control.compute_something(report.models[0]["id"])
+                return report
+            except EngineFault as fault:
+                on_fault(fault)
+            except TimeoutError:
+                continue
+            await asyncio.sleep(UNHEALTHY_INTERVAL)
+
+    async def until_faulty(
+        self, report: Report, on_report: Callable[[Report], None]
+    ) -> EngineFault:
+        activity, watchdog = self._activity, Watchdog(self._stall_seconds)
+        test: asyncio.Task[bool] | None = None
+        tests_passed = misses = 0
+        abandoned = activity.abandoned
+        try:
+            while True:
+                await self._pause()
+                try:
+                    report, misses = await self._control.probe(), 0
+                    on_report(report)
+                except Unanswered:
+                    misses += 1
+                except EngineFault as fault:
+                    return fault
+                if test and test.done():
+                    tests_passed, test = tests_passed + test.result(), None
+                verdict = watchdog.observe(
+                    time.monotonic(),
+                    (tests_passed, self._progress(report, fresh=not misses)),
+                    busy=bool(activity.in_flight or misses),
+                    left_owing=activity.abandoned != abandoned,
+                )
+                abandoned = activity.abandoned
+                self.suspect = verdict is Verdict.SUSPECT or misses > 1
+                if verdict is Verdict.HUNG:
+                    return Hung(f"it hung: nothing computed for {self._stall_seconds:g} s")
+                if verdict is not Verdict.FINE and not test:
+                    test = asyncio.create_task(self._test(report.models[0]["id"]))
+        finally:
+            self.suspect = False
+            if test:
+                test.cancel()
+
+    def _progress(self, report: Report, *, fresh: bool) -> Hashable:
+        # The engine's own counters come first: a frozen core's API server can still open streams.
+        stats = report.stats
+        if fresh and stats.tokens_done is not None:
+            return stats.tokens_done, stats.kv_usage
+        return self._activity.output
+
+    async def _test(self, model: str) -> bool:
+        try:
+            await self._control.compute_something(model)
+        except EngineFault:
+            return False
+        return True
+
+    async def _pause(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(HEALTHY_INTERVAL, self._stall_seconds / 8)):
+                await self._prompted.wait()
+        self._prompted.clear()

@@ -1,0 +1,42 @@
+"""Structured concurrency that asyncio lacks."""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine, Iterable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+async def first_of(one: Coroutine[Any, Any, A], other: Coroutine[Any, Any, B]) -> A | B:
+    """The outcome of whichever ends first. The loser is cancelled, and has ended on return."""
+    first, second = asyncio.create_task(one), asyncio.create_task(other)
+    try:
+        await asyncio.wait([first, second], return_when=asyncio.FIRST_COMPLETED)
+        return first.result() if first.done() else second.result()
+    finally:
+        await cancel([first, second])
+
+
+async def cancel(tasks: Iterable["asyncio.Task[Any]"]) -> None:
+    if pending := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(pending)
+
+
+@asynccontextmanager
+async def background(*works: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Run these for the length of the block. One that crashes is reported at once."""
+    tasks = [asyncio.create_task(work) for work in works]
+    for task in tasks:
+        task.add_done_callback(_report_crash)
+    try:
+        yield
+    finally:
+        await cancel(tasks)
+
+
+def _report_crash(task: "asyncio.Task[None]") -> None:
+    if not task.cancelled() and (error := task.exception()):
+        context = {"message": "A background task crashed", "exception": error, "task": task}
+        task.get_loop().call_exception_handler(context)

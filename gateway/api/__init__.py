@@ -1,0 +1,1 @@
+"""Routes, the key check and error shapes."""

@@ -1,0 +1,34 @@
+"""Adds the relayed routes, which FastAPI never sees, to its OpenAPI document."""
+
+from typing import Any
+
+from gateway.api.auth import OPEN_PATHS
+from gateway.api.routes import CANCEL_RESPONSE, GET_RESPONSE, ROUTES, Route
+
+
+def complete(document: dict[str, Any]) -> dict[str, Any]:
+    for route in (*ROUTES, GET_RESPONSE, CANCEL_RESPONSE):
+        document["paths"][route.path] = {route.method.lower(): _operation(route)}
+    for path in OPEN_PATHS & document["paths"].keys():
+        document["paths"][path]["get"]["security"] = []
+    document["security"] = [{"key": []}]
+    schemes = {"key": {"type": "http", "scheme": "bearer"}}
+    document.setdefault("components", {})["securitySchemes"] = schemes
+    return document
+
+
+def _operation(route: Route) -> dict[str, Any]:
+    operation: dict[str, Any] = {
+        "summary": route.summary,
+        "tags": ["Relayed to vLLM"],
+        "responses": {"default": {"description": "The engine's reply, unchanged."}},
+    }
+    if "{id}" in route.path:
+        parameter = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+        return operation | {"parameters": [parameter]}
+    fields = {"model": {"type": "string"}}
+    if route.multipart:
+        fields["file"] = {"type": "string", "format": "binary"}
+    media = "multipart/form-data" if route.multipart else "application/json"
+    schema = {"type": "object", "properties": fields, "additionalProperties": True}
+    return operation | {"requestBody": {"required": True, "content": {media: {"schema": schema}}}}

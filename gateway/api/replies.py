@@ -1,0 +1,43 @@
+"""What every reply has in common, and the one place where errors become HTTP."""
+
+import json
+import os
+import re
+
+from starlette.responses import Response
+from starlette.types import Message, Scope, Send
+
+from gateway.errors import RequestError
+from gateway.proxy import headers
+
+_SAFE_ID = re.compile(rb"[\w.:=+/@-]{1,128}")
+
+
+class Responder:
+    """A `send` that stamps the request's id on the reply."""
+
+    def __init__(self, scope: Scope, send: Send) -> None:
+        offered = headers.value(scope["headers"], b"x-request-id")
+        # The client's own id is kept only if it can't be mistaken for anything else in a log.
+        self.request_id = offered.decode() if _SAFE_ID.fullmatch(offered) else os.urandom(12).hex()
+        self.begun = False
+        self._send = send
+
+    async def __call__(self, message: Message) -> None:
+        if not self.begun:
+            self.begun = True
+            message["headers"] = [*message["headers"], (b"x-request-id", self.request_id.encode())]
+        await self._send(message)
+
+    async def refuse(self, error: RequestError) -> None:
+        # Once a reply has begun, the server cuts it short, which is all that is left to say.
+        if not self.begun:
+            response = error_response(error)
+            head = {"status": response.status_code, "headers": response.raw_headers}
+            await self({"type": "http.response.start", **head})
+            await self({"type": "http.response.body", "body": response.body})
+
+
+def error_response(error: RequestError) -> Response:
+    body = json.dumps({"error": error.describe()})
+    return Response(body, error.status, error.headers, "application/json")

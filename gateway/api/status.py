@@ -1,0 +1,94 @@
+"""The routes that the gateway answers by itself."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request
+from fastapi.responses import JSONResponse
+
+from engines.control import ModelCard
+from engines.worker import State, Worker
+from gateway import __version__
+from gateway.errors import Unavailable
+from gateway.service import Service
+
+router = APIRouter()
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.service
+    return service
+
+
+Running = Annotated[Service, Depends(_service)]
+
+
+def _verdict(problem: str | None, otherwise: str) -> JSONResponse:
+    if problem:
+        return JSONResponse({"status": problem}, Unavailable.status, Unavailable.headers)
+    return JSONResponse({"status": otherwise})
+
+
+@router.get("/health")
+@router.head("/health", include_in_schema=False)
+async def health(service: Running) -> JSONResponse:
+    """200 once the launched workers have started, so a script can wait for it as for vLLM's."""
+    fleet = service.fleet
+    return _verdict(
+        "failed" if fleet.is_lost else None if fleet.launched else "starting", "healthy"
+    )
+
+
+@router.get("/ready")
+@router.head("/ready", include_in_schema=False)
+async def ready(service: Running) -> JSONResponse:
+    """200 while a worker can take requests, and the gateway is not shutting down."""
+    problem = "draining" if service.draining else None if service.fleet.ready else "no worker ready"
+    return _verdict(problem, "ready")
+
+
+@router.get("/version")
+async def version() -> dict[str, str]:
+    return {"version": __version__}
+
+
+@router.get("/v1/models")
+async def models(service: Running) -> dict[str, Any]:
+    """The workers' own entries, merged, with LoRA adapters and aliases."""
+    return {"object": "list", "data": list(service.fleet.cards().values())}
+
+
+@router.get("/v1/models/{model:path}")
+async def model(service: Running, model: str) -> ModelCard:
+    resolved = service.fleet.resolve(model)
+    cards = service.fleet.cards()
+    return cards.get(model) or cards[resolved]
+
+
+@router.get("/engines")
+async def engines(service: Running) -> list[dict[str, Any]]:
+    """Every worker, with its state and load."""
+    return [_describe(service, worker) for worker in service.fleet.workers]
+
+
+def _describe(service: Service, worker: Worker) -> dict[str, Any]:
+    launch, stats = worker.launch, worker.stats
+    draining = service.draining and worker.state is State.READY
+    return {
+        "engine_id": worker.name,
+        "serving_models": list(worker.models),
+        "created": worker.created,
+        "state": "draining" if draining else worker.state,
+        "detail": worker.detail,
+        "load": worker.activity.in_flight,
+        "engine_load": {
+            "running": stats.running,
+            "waiting": stats.waiting,
+            "kv_usage": stats.kv_usage,
+        },
+        "generation": worker.generation,
+        "restarts": worker.restarts,
+        "url": None if worker.endpoint.socket else worker.endpoint.url,
+        "gpus": launch.gpus if launch else None,
+        "pid": worker.pid,
+        "log": launch.log if launch else None,
+    }

@@ -1,0 +1,77 @@
+"""What the terminal shows while the workers start, and when they have."""
+
+import json
+import os
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from engines.worker import State
+from gateway.fleet import Fleet
+from gateway.service import Service
+
+
+@contextmanager
+def progress(fleet: Fleet) -> Iterator[None]:
+    """A live row per worker. Without a terminal, the log tells the same story."""
+    console, began, spinner = Console(stderr=True), time.monotonic(), Spinner("dots")
+
+    def rows() -> Table:
+        table = Table.grid(padding=(0, 1))
+        for worker in fleet.workers:
+            ready = worker.state is State.READY
+            elapsed = "" if ready else f"{time.monotonic() - began:.0f} s"
+            detail = Text(worker.detail or worker.state)
+            table.add_row("✓" if ready else spinner, Text(worker.name), detail, elapsed)
+        return table
+
+    if not console.is_terminal:
+        yield
+        return
+    with Live(console=console, get_renderable=rows, transient=True, redirect_stdout=False):
+        yield
+
+
+def banner(service: Service, url: str) -> str:
+    fleet = service.fleet
+    models = list(fleet.cards())
+    key, shown = _key(service)
+    body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 60}
+    request = json.dumps({"model": models[0], **body} if models else body)
+    authorization = f' -H "Authorization: Bearer {key}"' if key else ""
+    return "\n".join(
+        [
+            "",
+            f"kvgate is serving, with {len(fleet.ready)} of {len(fleet.workers)} workers ready.",
+            f"  URL:     {url}/v1",
+            f"  API key: {shown}",
+            f"  Models:  {', '.join(filter(str.isprintable, models)) or 'none yet'}",
+            "",
+            f"curl {url}/v1/chat/completions{authorization}"
+            f" -H 'Content-Type: application/json' -d {shlex.quote(request)}",
+            "",
+        ]
+    )
+
+
+def _key(service: Service) -> tuple[str | None, str]:
+    """What the curl line sends, and what to say of it. The user's own key is never printed."""
+    if service.settings.no_auth:
+        return None, "none (--no-auth): anyone who can reach the port can use it"
+    if service.new_key:
+        return service.new_key, f"{service.new_key}  (new; set KVGATE_API_KEY to keep one)"
+    key = service.settings.api_key[0].get_secret_value()
+    for variable in ("KVGATE_API_KEY", "VLLM_API_KEY"):
+        if os.environ.get(variable, "").strip() == key:
+            return f"${variable}", f"the one in ${variable}"
+    return (
+        "$KVGATE_API_KEY",
+        "the one that you set; for the line below, export it as KVGATE_API_KEY",
+    )

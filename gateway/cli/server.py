@@ -1,0 +1,112 @@
+"""The HTTP server, as the `kvgate` command runs it."""
+
+import asyncio
+import errno
+import signal
+import socket
+import ssl
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import uvicorn
+
+from engines.errors import SetupError
+from engines.tasks import first_of
+from gateway.app import create_app
+from gateway.config import Settings
+from gateway.service import Service
+
+# Longer than clients and load balancers keep an idle connection, so they close it first.
+KEEP_ALIVE_SECONDS = 620
+BACKLOG = 4096
+
+
+class Listener:
+    def __init__(self, settings: Settings) -> None:
+        _check_certificate(settings)
+        self.socket = _bind(settings.host, settings.port)
+        everywhere = settings.host in ("0.0.0.0", "::")
+        host = socket.gethostname() if everywhere else settings.host
+        scheme = "https" if settings.ssl_certfile else "http"
+        port = self.socket.getsockname()[1]
+        self.url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        both = host == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(
+            (host, port), family=family, backlog=BACKLOG, dualstack_ipv6=both
+        )
+    except (OSError, TypeError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise SetupError(
+                f"Address already in use: another server has port {port} on {host}.",
+                "Stop it if it is an earlier one of yours, or choose another --port.",
+            ) from None
+        raise SetupError(
+            f"Can't listen on {host}, port {port}: {error}.",
+            "Give a --host of this machine, and a --port above 1023.",
+        ) from None
+
+
+def _check_certificate(settings: Settings) -> None:
+    if settings.ssl_certfile:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
+        except OSError as error:
+            raise SetupError(
+                f"Can't serve TLS with {settings.ssl_certfile}: {error.strerror}.",
+                "--ssl-certfile and --ssl-keyfile must be a matching PEM pair with no passphrase.",
+            ) from None
+
+
+class StopRequests:
+    """SIGINT and SIGTERM: the first asks for a drain, the next for an end to it."""
+
+    def __init__(self) -> None:
+        self._pending: asyncio.Queue[None] = asyncio.Queue()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._pending.put_nowait, None)
+
+    async def wait(self) -> None:
+        await self._pending.get()
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # StopRequests has them
+
+
+@asynccontextmanager
+async def serving(service: Service, listener: Listener, stop: StopRequests) -> AsyncIterator[None]:
+    """Answer on the listener for the length of the block, then drain."""
+    settings = service.settings
+    app = create_app(settings)
+    app.service = service
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        http="httptools",
+        ws="none",
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=1,
+        ssl_certfile=settings.ssl_certfile,
+        ssl_keyfile=settings.ssl_keyfile,
+    )
+    server = _Server(config)
+    task = asyncio.create_task(server.serve([listener.socket]))
+    try:
+        yield
+    finally:
+        await first_of(service.drain(), stop.wait())
+        server.should_exit = True
+        await task

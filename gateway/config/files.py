@@ -1,0 +1,111 @@
+"""Reads the files that users write, however their editor saved them."""
+
+import codecs
+import io
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import dotenv
+import dotenv.parser
+import yaml
+
+from engines.errors import SetupError
+
+CONFIG_VERSION = 1
+MAX_FILE_BYTES = 1 << 20
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}.", "Check the path.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise SetupError(f"{path} is over {MAX_FILE_BYTES} bytes.", "Is it the right file?")
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise SetupError(f"{path}, line {line}: this is not UTF-8.", "Save it as UTF-8.") from None
+    if "\0" in text:
+        raise SetupError(f"{path} holds NUL characters.", "Save it as UTF-8 text.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_env_file(path: Path) -> dict[str, str]:
+    text = read_text(path)
+    for binding in dotenv.parser.parse_stream(io.StringIO(text)):
+        if binding.error or (binding.key and binding.value is None):
+            blanks = binding.original.string.removesuffix(binding.original.string.lstrip())
+            line = binding.original.line + blanks.count("\n")
+            raise SetupError(f"{path}, line {line}: can't read it.", "Write it as NAME=value.")
+    values = dotenv.dotenv_values(stream=io.StringIO(text))
+    return {name: value for name, value in values.items() if value is not None}
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema to read, so that a key `0123` is not the number 83."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen: set[str] = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        document = yaml.load(read_text(path), _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        # Its own message quotes the line, which may hold a key.
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise SetupError(
+            f"{path}, line {line}: {error.problem}.",
+            "Write each key once, as `key: value`, indented with spaces.",
+        ) from None
+    except (yaml.YAMLError, RecursionError, ValueError):
+        raise SetupError(f"{path} is not YAML.", "Write each setting as `key: value`.") from None
+    if not isinstance(document, dict | None):
+        raise SetupError(f"{path} is not a set of keys.", "Write each setting as `key: value`.")
+    return document or {}
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    settings = _respell(read_yaml(path), path)
+    if (version := settings.pop("version", CONFIG_VERSION)) not in (CONFIG_VERSION, "1"):
+        raise SetupError(
+            f"{path}: version: {version} is not a format that this kvgate reads.",
+            f"Upgrade kvgate, or write version: {CONFIG_VERSION}.",
+        )
+    if isinstance(models := settings.get("models"), list):
+        settings["models"] = [_respell(m, path) if isinstance(m, dict) else m for m in models]
+    return settings
+
+
+def _respell(section: dict[Any, Any], path: Path) -> dict[str, Any]:
+    """Take keys as flags spell them too, and a key with no value as not set."""
+    respelt: dict[str, Any] = {}
+    for key, value in section.items():
+        name = str(key).replace("-", "_")
+        if name in respelt:
+            raise SetupError(f"{path}: {name} is set twice.", "Keep one of them.")
+        if value is not None:
+            respelt[name] = value
+    return respelt

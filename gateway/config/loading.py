@@ -1,0 +1,89 @@
+"""Gathers the settings, and says in one line what is wrong with them."""
+
+import difflib
+import logging
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from engines.errors import SetupError
+from gateway.config.files import read_env_file
+from gateway.config.settings import ENV_PREFIX, ModelSettings, Settings
+
+log = logging.getLogger(__name__)
+
+# Kubernetes describes every Service whose name starts with "kvgate" in variables like these.
+_SERVICE_LINK = re.compile(r"KVGATE_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP)\w*)")
+
+
+def load_env_file(path: Path = Path(".env")) -> None:
+    """Add the file's variables to ours, so that HF_TOKEN and its like reach the workers too."""
+    if path.is_file():
+        for name, value in read_env_file(path).items():
+            os.environ.setdefault(name, value)
+
+
+def load_settings(flags: Mapping[str, Any] | None = None) -> Settings:
+    flags = flags or {}
+    _check_variables()
+    try:
+        return Settings(**flags)
+    except ValidationError as error:
+        raise _explain(error.errors()[0], flags) from None
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.8) -> str | None:
+    return next(iter(difflib.get_close_matches(name, list(known), 1, cutoff)), None)
+
+
+def flag_name(field: str) -> str:
+    return "--engine-arg" if field == "engine_args" else f"--{field.replace('_', '-')}"
+
+
+def _check_variables() -> None:
+    for variable, value in list(os.environ.items()):
+        if not variable.upper().startswith(ENV_PREFIX):
+            continue
+        name = variable[len(ENV_PREFIX) :].lower()
+        if _SERVICE_LINK.fullmatch(variable) or (name.endswith("port") and "://" in value):
+            del os.environ[variable]
+        elif name not in Settings.model_fields:
+            if meant := nearest(name, Settings.model_fields):
+                mend = f"Did you mean {ENV_PREFIX}{meant.upper()}?"
+                raise SetupError(f"{variable} is not a setting.", mend)
+            # It may be the user's own, such as a KVGATE_URL for their scripts.
+            log.warning("%s is not a setting and is ignored; see `kvgate serve --help`.", variable)
+
+
+def _explain(error: ErrorDetails, flags: Mapping[str, Any]) -> SetupError:
+    location, message = error["loc"], error["msg"].removeprefix("Value error, ").rstrip(".")
+    if not location:
+        return SetupError(f"{message}.", "See `kvgate serve --help`.")
+    key = _origin(location, flags)
+    if error["type"] == "extra_forbidden":
+        name, top_level = str(location[-1]), len(location) == 1
+        if not top_level and name in Settings.model_fields:
+            return SetupError(f"{key} is not a model's setting.", "Move it to the top level.")
+        meant = nearest(name.lower(), (Settings if top_level else ModelSettings).model_fields, 0.75)
+        mend = f"Did you mean {meant}?" if meant else "vLLM's own options go under engine_args."
+        return SetupError(f"{key} is not a setting.", mend)
+    # The value is left out: it may be a secret in the wrong place.
+    return SetupError(f"{key} is not valid.", f"{message[0].upper()}{message[1:]}.")
+
+
+def _origin(location: tuple[int | str, ...], flags: Mapping[str, Any]) -> str:
+    field = str(location[0])
+    variable = ENV_PREFIX + field.upper()
+    if field in flags:
+        return flag_name(field)
+    if os.environ.get(variable):
+        return variable
+    if field == "api_key" and os.environ.get("VLLM_API_KEY"):
+        return "VLLM_API_KEY"
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
+    return f"{flags.get('config') or os.environ.get('KVGATE_CONFIG')}: {path[1:]}"

@@ -1,0 +1,173 @@
+"""Every option, defined once. A field `some_name` is `--some-name`, `KVGATE_SOME_NAME` and
+`some_name:` in kvgate.yaml; its description is its help."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    FilePath,
+    NonNegativeInt,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from gateway.config.files import read_config
+from gateway.config.values import (
+    Count,
+    EngineUrl,
+    Key,
+    Keys,
+    Listed,
+    Pairs,
+    RedisUrl,
+    Seconds,
+    Words,
+)
+
+ENV_PREFIX = "KVGATE_"
+_IDENTIFYING = {"model", "served_model_name", "static_backends"}
+
+
+class ModelSettings(BaseModel):
+    """One model's engines. At the top level, these are also the defaults for `models`."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    model: str | None = Field(None, description="A Hugging Face name or a folder, to launch.")
+    served_model_name: Listed[str] = Field([], description="What clients call the model.")
+    static_backends: Listed[EngineUrl] = Field([], description="Running engines to attach to.")
+    backend_api_key: Key | None = Field(
+        None, description="The attached engines' key, if it is not the gateway's."
+    )
+    workers: Count | None = Field(
+        None, description="How many workers to launch. Default: one per GPU, or two on a CPU."
+    )
+    gpus: Listed[NonNegativeInt] = Field(
+        [], description="Which of the visible GPUs to use, counted from 0. Default: all."
+    )
+    tensor_parallel_size: Count = Field(1, description="GPUs that split each layer of a worker.")
+    pipeline_parallel_size: Count = Field(1, description="Pipeline stages in a worker.")
+    engine_command: str | None = Field(
+        None, description="The `vllm` program. Default: the one on PATH."
+    )
+    engine_args: Words = Field([], description="Arguments that vLLM gets unchecked.")
+    engine_env: Pairs = Field({}, repr=False, description="Variables for the workers: NAME=VALUE.")
+    start_timeout: Seconds = Field(3600, description="Seconds that a worker may take to start.")
+    stall_timeout: Seconds = Field(
+        120, description="Seconds without progress after which a busy engine counts as hung."
+    )
+
+    @model_validator(mode="after")
+    def _launch_or_attach(self) -> Self:
+        if self.model and self.static_backends:
+            raise ValueError(
+                "model and static_backends are both set; launch or attach, or give each its own "
+                "entry under models"
+            )
+        if self.served_model_name and not self.model:
+            raise ValueError("served_model_name needs a model to launch; for others, use aliases")
+        return self
+
+    @property
+    def names(self) -> list[str]:
+        """What a launched model is served as. Attached engines say so themselves."""
+        return self.served_model_name or ([self.model] if self.model else [])
+
+
+class Settings(BaseSettings, ModelSettings):
+    model_config = SettingsConfigDict(
+        env_prefix=ENV_PREFIX, env_ignore_empty=True, enable_decoding=False, extra="forbid"
+    )
+
+    config: Path | None = Field(None, description="A YAML file of these settings.")
+    models: list[ModelSettings] = Field([], max_length=256, description="Several models.")
+    aliases: Pairs = Field({}, description="Other names for served models: ALIAS=MODEL.")
+    install_engine: bool = Field(
+        False, description="Install a tested vLLM and LMCache into a private cache, and use it."
+    )
+
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="The port; 0 picks a free one.")
+    api_key: Keys = Field([], description="The clients' key. Default: VLLM_API_KEY, or a new one.")
+    no_auth: bool = Field(False, description="Serve without a key.")
+    ssl_certfile: FilePath | None = Field(None, description="Serve TLS with this certificate.")
+    ssl_keyfile: FilePath | None = Field(None, description="The certificate's private key.")
+
+    redis_url: RedisUrl | None = Field(
+        None, description="Share the prefix index with other gateways through this Redis."
+    )
+
+    max_body_size: ByteSize = Field(
+        ByteSize(64 << 20), gt=0, description="The largest request body, such as 64MiB."
+    )
+    max_requests: int = Field(10_000, ge=1, description="Requests in flight; more get a 503.")
+    request_timeout: Seconds = Field(3600, description="Seconds that a worker has for one reply.")
+    drain_timeout: Seconds = Field(30, description="Seconds that requests get to end at shutdown.")
+
+    log_dir: Path | None = Field(
+        None, description="Where workers' logs go. Default: ~/.local/state/kvgate/logs."
+    )
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error", "critical"],
+        BeforeValidator(lambda level: str(level).lower()),
+    ] = Field("info", description="How much the gateway logs.")
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        for number, entry in enumerate(self.models):
+            if not (entry.model or entry.static_backends):
+                raise ValueError(f"models[{number}] needs a model to launch, or static_backends")
+        if not self.deployments:
+            raise ValueError(
+                "Nothing to serve: give a MODEL (first, before any flag), --static-backends or "
+                "--config; or set KVGATE_MODEL, KVGATE_STATIC_BACKENDS or KVGATE_CONFIG"
+            )
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("ssl_keyfile is set without ssl_certfile; give both")
+        return self
+
+    @property
+    def deployments(self) -> list[ModelSettings]:
+        """Every model, with the top level's values filled in."""
+        top = {name: getattr(self, name) for name in ModelSettings.model_fields}
+        entries = (
+            [ModelSettings.model_construct(**top)] if self.model or self.static_backends else []
+        )
+        for entry in self.models:
+            inherited = {
+                name: value
+                for name, value in top.items()
+                if name not in entry.model_fields_set | _IDENTIFYING
+            }
+            inherited["engine_args"] = self.engine_args + entry.engine_args
+            inherited["engine_env"] = self.engine_env | entry.engine_env
+            entries.append(entry.model_copy(update=inherited))
+        return entries
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return init_settings, env_settings, _Fallbacks(settings_cls)
+
+
+class _Fallbacks(PydanticBaseSettingsSource):
+    """VLLM_API_KEY, and under it the file that a flag or a variable has named."""
+
+    def __call__(self) -> dict[str, Any]:
+        path, key = self.current_state.get("config"), os.environ.get("VLLM_API_KEY")
+        return (read_config(Path(path)) if path else {}) | ({"api_key": key} if key else {})
+
+    def get_field_value(self, field: object, field_name: str) -> tuple[Any, str, bool]:
+        raise NotImplementedError("this source is read whole")

@@ -1,0 +1,79 @@
+"""Why the gateway itself refuses or fails a request. `api.replies` turns these into HTTP."""
+
+from typing import ClassVar
+
+
+class RequestError(Exception):
+    status: ClassVar[int]
+    code: ClassVar[str]
+    headers: ClassVar[dict[str, str]] = {}
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+    def describe(self) -> dict[str, str | None]:
+        """The `error` object of OpenAI's API."""
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        return {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+
+
+class BadRequest(RequestError):
+    status, code = 400, "invalid_request"
+
+
+class Unauthorized(RequestError):
+    status, code = 401, "invalid_api_key"
+    headers: ClassVar = {"www-authenticate": "Bearer"}
+
+
+class UnknownRoute(RequestError):
+    status, code = 404, "unknown_route"
+
+
+class UnknownModel(RequestError):
+    status, code = 404, "model_not_found"
+
+
+class UnknownResponse(RequestError):
+    status, code = 404, "response_not_found"
+
+
+class WrongMethod(RequestError):
+    status, code = 405, "method_not_allowed"
+
+
+class SlowBody(RequestError):
+    status, code = 408, "request_timeout"
+
+
+class BodyTooLarge(RequestError):
+    status, code = 413, "request_too_large"
+
+
+class InternalError(RequestError):
+    status, code = 500, "internal_error"
+
+
+class WorkerFailed(RequestError):
+    status, code = 502, "worker_failed"
+
+
+class PoisonousRequest(WorkerFailed):
+    """Two workers died holding it. The SDKs' own retries would carry it to the rest."""
+
+    headers: ClassVar = {"x-should-retry": "false"}
+
+
+class Unavailable(RequestError):
+    status, code = 503, "unavailable"
+    headers: ClassVar = {"retry-after": "2"}
+
+
+class ReplyTooSlow(RequestError):
+    status, code = 504, "worker_timeout"
+    headers: ClassVar = {"x-should-retry": "false"}
+
+
+class ClientLeft(Exception):
+    """There is nobody to answer."""

@@ -1,0 +1,106 @@
+"""The workers as a whole: which models they serve, and who can take a request now."""
+
+import asyncio
+import json
+from collections.abc import Callable, Mapping, Sequence
+
+from engines.control import ModelCard
+from engines.errors import SetupError
+from engines.worker import State, Worker
+from gateway.errors import BadRequest, Unavailable, UnknownModel
+
+_SHOWN_NAME_LENGTH = 200
+
+
+class Fleet:
+    def __init__(self, workers: Sequence[Worker], aliases: Mapping[str, str]) -> None:
+        self.workers = workers
+        self.ready: list[Worker] = []
+        self.launched = False  # whether every launched worker has been ready once
+        self._aliases = aliases
+        self._serving: dict[str, list[Worker]] = {}
+        self._changed = asyncio.Event()
+        for worker in workers:
+            worker.subscribe(self._review)
+        self._review()
+
+    @property
+    def is_lost(self) -> bool:
+        return all(worker.gave_up for worker in self.workers)
+
+    def resolve(self, asked: str | None) -> str:
+        """The name under which engines serve what the client asked for."""
+        if not self._serving:
+            raise self._unavailable("No engine has answered yet", self.workers)
+        if not asked:
+            return self._sole_model()
+        model = self._aliases.get(asked, asked)
+        if model not in self._serving:
+            shown = json.dumps(asked[:_SHOWN_NAME_LENGTH], ensure_ascii=False)
+            raise UnknownModel(f"There is no model {shown}. {self._listing()}", "model")
+        return model
+
+    def candidates(self, model: str) -> list[Worker]:
+        serving = self._serving.get(model, [])
+        if ready := [worker for worker in serving if worker.state is State.READY]:
+            return ready
+        raise self._unavailable(f"No worker of {model} is ready", serving)
+
+    def cards(self) -> dict[str, ModelCard]:
+        cards = {}
+        for model, workers in self._serving.items():
+            best = min(workers, key=lambda worker: worker.state is not State.READY)
+            cards[model] = best.models[model]
+        aliased = {
+            alias: cards[model] | {"id": alias}
+            for alias, model in self._aliases.items()
+            if model in cards
+        }
+        return cards | aliased
+
+    async def until_started(self) -> None:
+        """Launched workers must all come up. Attached ones need only have been tried."""
+        await self._until(
+            lambda: (
+                any(worker.gave_up for worker in self.workers)
+                or (self.launched and all(w.state is not State.STARTING for w in self.workers))
+            )
+        )
+        for worker in self.workers:
+            if worker.gave_up:
+                raise worker.gave_up
+
+    async def until_lost(self) -> SetupError:
+        await self._until(lambda: self.is_lost)
+        assert self.workers[0].gave_up
+        return self.workers[0].gave_up
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._changed.clear()
+            await self._changed.wait()
+
+    def _review(self, _changed: Worker | None = None) -> None:
+        self.ready = [worker for worker in self.workers if worker.state is State.READY]
+        self.launched |= all(w.state is State.READY for w in self.workers if w.endpoint.socket)
+        self._serving = {}
+        for worker in self.workers:
+            for model in worker.models:
+                self._serving.setdefault(model, []).append(worker)
+        self._changed.set()
+
+    def _sole_model(self) -> str:
+        # An engine lists its main name first; other names and adapters follow.
+        mains = {next(iter(worker.models)) for worker in self.workers if worker.models}
+        if len(mains) > 1:
+            raise BadRequest(
+                f"`model` is missing, and there are several. {self._listing()}", "model"
+            )
+        return mains.pop()
+
+    def _listing(self) -> str:
+        return f"Known models: {', '.join(self.cards())}."
+
+    def _unavailable(self, what: str, workers: Sequence[Worker]) -> Unavailable:
+        states = "; ".join(f"{w.name} {w.state}: {w.detail}" for w in workers[:8])
+        return Unavailable(f"{what} ({states}).")

@@ -1,0 +1,1 @@
+"""The relay to a worker, and failover."""

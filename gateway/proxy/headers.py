@@ -1,0 +1,38 @@
+"""Which headers cross the gateway."""
+
+from collections.abc import Iterable
+
+from gateway.proxy.upstream import Headers
+
+_HOP_BY_HOP = frozenset(
+    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
+    b"transfer-encoding upgrade content-length x-request-id".split()
+)
+_NOT_TO_WORKER = _HOP_BY_HOP | frozenset(
+    b"host authorization x-api-key cookie accept-encoding expect http2-settings".split()
+)
+_NOT_TO_CLIENT = _HOP_BY_HOP | frozenset(
+    b"date server x-accel-buffering x-kvgate-worker x-kvgate-route".split()
+)
+
+
+def to_worker(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+    return _without(_NOT_TO_WORKER, list(headers))
+
+
+def to_client(headers: Headers) -> Headers:
+    return _without(_NOT_TO_CLIENT, headers)
+
+
+def _without(dropped: frozenset[bytes], headers: Headers) -> Headers:
+    if listed := value(headers, b"connection"):
+        dropped = dropped.union(map(bytes.strip, listed.lower().split(b",")))
+    return [header for header in headers if header[0] not in dropped]
+
+
+def value(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes:
+    """The first value under a lower-case name, or b""."""
+    for key, text in headers:
+        if key == name:
+            return text
+    return b""

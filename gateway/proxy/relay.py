@@ -1,0 +1,210 @@
+"""Sees one request through: lease a worker, relay, and try another if it fails early."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from starlette.types import Receive, Send
+
+from engines.worker import Worker
+from gateway.errors import (
+    ClientLeft,
+    PoisonousRequest,
+    ReplyTooSlow,
+    RequestError,
+    Unavailable,
+    WorkerFailed,
+)
+from gateway.proxy.delivery import Delivery
+from gateway.proxy.events import Dialect
+from gateway.proxy.upstream import Call, Headers, Upstream, UpstreamError
+from gateway.routing.fingerprint import Fingerprint
+from gateway.routing.replica import Lease
+from gateway.routing.router import Router
+
+log = logging.getLogger(__name__)
+
+MAX_DELIVERIES = 2  # a request that kills engines must not be handed to all of them
+LAST_WORDS_SECONDS = 5
+SHUTTING_DOWN = "the gateway is shutting down"
+_CLIENT_LEFT = "the client left"
+_TOO_SLOW = "it passed request_timeout"
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    request_id: str
+    call: Call
+    dialect: Dialect
+    prompt: Fingerprint
+    candidates: Callable[[], Sequence[Worker]]  # raises rather than return none
+    reason: str | None = None  # in place of the router's, when there is no choice to make
+    on_output: Callable[[Worker, bytes], None] | None = None
+
+
+class Relay:
+    def __init__(self, router: Router, workers: Iterable[Worker], reply_seconds: float) -> None:
+        self.router = router
+        self.reply_seconds = reply_seconds
+        self.upstreams = {worker: Upstream(worker.endpoint) for worker in workers}
+
+    async def serve(self, job: Job, receive: Receive, send: Send) -> None:
+        await _Exchange(self, job, send).run(receive)
+
+    async def close(self) -> None:
+        for upstream in self.upstreams.values():
+            await upstream.close()
+
+
+class _Exchange:
+    def __init__(self, relay: Relay, job: Job, send: Send) -> None:
+        self._relay = relay
+        self._job = job
+        self._send = send
+        self._deadline: asyncio.Timeout | None = None
+        self._interrupted: str | None = None
+        self._client_left = False
+
+        self._unreachable: set[Worker] = set()
+        self._delivered_to: list[Worker] = []
+        self._failures: list[str] = []
+        self._engine_error: tuple[Delivery, Headers] | None = None
+
+    async def run(self, receive: Receive) -> None:
+        await self._relay.router.recall(self._job.prompt, self._job.candidates())
+        listener = asyncio.create_task(self._listen_for_disconnect(receive))
+        try:
+            while workers := self._worth_trying():
+                with self._relay.router.lease(self._job.prompt, workers) as lease:
+                    if await self._attempt(lease):
+                        return
+            await self._give_up()
+        finally:
+            listener.cancel()
+
+    async def _listen_for_disconnect(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._client_left = True
+        self._interrupt(_CLIENT_LEFT)
+
+    def _interrupt(self, why: str) -> None:
+        if self._deadline and not self._deadline.expired():
+            self._interrupted = why
+            self._deadline.reschedule(0)
+
+    def _worth_trying(self) -> Sequence[Worker]:
+        if self._client_left:
+            raise ClientLeft
+        if not self._failures:
+            return self._job.candidates()
+        if len(self._delivered_to) == MAX_DELIVERIES:
+            return ()
+        try:
+            reachable = [w for w in self._job.candidates() if w not in self._unreachable]
+        except RequestError:
+            return ()
+        others = [worker for worker in reachable if worker not in self._delivered_to]
+        # With no other, the same one: a silent close may only have been a stale connection.
+        return others or ([] if self._engine_error else reachable)
+
+    async def _attempt(self, lease: Lease) -> bool:
+        """Return whether the client has been answered."""
+        worker, delivery = lease.worker, None
+        lease.interrupt, self._interrupted = self._interrupt, None
+        try:
+            async with asyncio.timeout(self._relay.reply_seconds) as self._deadline:
+                reply = await self._relay.upstreams[worker].send(
+                    self._job.call, new_connection=bool(self._failures)
+                )
+                try:
+                    delivery = Delivery(reply, worker.activity)
+                    return await self._deliver(lease, delivery)
+                finally:
+                    reply.close()
+        except UpstreamError as error:
+            failure = error
+        except TimeoutError:
+            if self._client_left:
+                worker.activity.abandoned += 1
+                raise ClientLeft from None
+            failure = UpstreamError(self._interrupted or _TOO_SLOW)
+        finally:
+            self._deadline = None
+        return await self._recover(lease, delivery, failure)
+
+    async def _deliver(self, lease: Lease, delivery: Delivery) -> bool:
+        def on_output(opening: bytes) -> None:
+            self._relay.router.confirm(lease)
+            lease.worker.activity.output += bool(lease.prompt.tokens)
+            if self._job.on_output:
+                self._job.on_output(lease.worker, opening)
+
+        await delivery.open(on_output)
+        labels = [
+            (b"x-kvgate-worker", lease.worker.name.encode()),
+            (b"x-kvgate-route", self._reason(lease).encode()),
+        ]
+        if delivery.blames_engine and delivery.is_whole:
+            self._engine_error = delivery, labels
+            raise UpstreamError(f"it reported an error of its own (HTTP {delivery.status})")
+        if not lease.answered:
+            lease.refused()
+        await delivery.send(self._send, labels)
+        return True
+
+    def _reason(self, lease: Lease) -> str:
+        return "failover" if self._failures else self._job.reason or lease.reason
+
+    async def _recover(self, lease: Lease, delivery: Delivery | None, why: UpstreamError) -> bool:
+        worker = lease.worker
+        log.warning("Request %s failed on %s: %s", self._job.request_id, worker.name, why)
+        worker.monitor.check_soon()
+        final = self._final_error(worker, why)
+        if delivery and delivery.begun:
+            error = final or WorkerFailed(f"Worker {worker.name} failed mid-reply: {why}.")
+            await self._end_broken_reply(delivery, error)
+            return True
+        lease.refused()
+        if final:
+            raise final
+        self._failures.append(f"{worker.name}: {why}")
+        if why.delivered:
+            self._delivered_to.append(worker)
+        else:
+            self._unreachable.add(worker)
+        return False
+
+    def _final_error(self, worker: Worker, why: UpstreamError) -> RequestError | None:
+        """Some failures are no reason to try again."""
+        if str(why) == SHUTTING_DOWN:
+            return Unavailable("The gateway is shutting down, and drain_timeout has passed.")
+        if str(why) == _TOO_SLOW:
+            seconds = self._relay.reply_seconds
+            return ReplyTooSlow(f"Worker {worker.name} took over {seconds:g} s (request_timeout).")
+        return None
+
+    async def _end_broken_reply(self, delivery: Delivery, error: RequestError) -> None:
+        # Returning with the reply unfinished makes the server cut the connection.
+        if (words := delivery.last_words(self._job.dialect, error)) is not None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LAST_WORDS_SECONDS):
+                    await self._send({"type": "http.response.body", "body": words})
+
+    async def _give_up(self) -> None:
+        exhausted = len(self._delivered_to) == MAX_DELIVERIES
+        if self._engine_error:
+            delivery, labels = self._engine_error
+            await delivery.send(self._send, labels)
+            return
+        failures = "; ".join(self._failures)
+        if exhausted and len(set(self._delivered_to)) > 1:
+            raise PoisonousRequest(
+                f"Two workers failed while running this request, which may be the cause, so it "
+                f"was not sent to a third ({failures})."
+            )
+        if exhausted:
+            raise WorkerFailed(f"The worker failed twice on this request ({failures}).")
+        raise Unavailable(f"No worker could take the request ({failures}).")

@@ -1,0 +1,1 @@
+"""Prompt, block hashes, index, cost, lease. Nothing here knows HTTP."""

@@ -1,0 +1,65 @@
+"""The router's books on one worker: its cache, and the requests that it is running."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from engines.worker import Worker
+from gateway.routing.fingerprint import Fingerprint
+from gateway.routing.mirror import DEFAULT_CAPACITY_TOKENS, Mirror
+
+
+@dataclass(eq=False)
+class Replica:
+    worker: Worker
+    mirror: Mirror = field(default_factory=Mirror)
+    leases: set["Lease"] = field(default_factory=set)
+    prefilling: int = 0  # uncached tokens of requests that have shown no output yet
+    context: int = 0  # prompt tokens of all its requests
+    turn: int = 0  # when it last won a tie
+    generation: int = 0
+
+    def forget(self) -> None:
+        self.mirror = Mirror()
+
+
+class Lease:
+    """One request on one worker. Nothing else counts load."""
+
+    def __init__(self, replica: Replica, prompt: Fingerprint, matched: int, reason: str) -> None:
+        self.replica = replica
+        self.worker = replica.worker
+        self.prompt = prompt
+        self.reason = reason
+        self.answered = False
+        self.interrupt: Callable[[str], None] = lambda _why: None  # set by whoever holds the lease
+        self._matched = matched
+        self._mirror = mirror = replica.mirror
+        self._prefill = prompt.tokens - prompt.tokens_in(matched)
+
+        # Recorded now, so that requests which arrive during its prefill can follow it.
+        mirror.capacity = self.worker.stats.kv_tokens or DEFAULT_CAPACITY_TOKENS
+        mirror.add(prompt)
+        replica.leases.add(self)
+        replica.prefilling += self._prefill
+        replica.context += prompt.tokens
+        self.worker.activity.in_flight += 1
+
+    @property
+    def is_current(self) -> bool:
+        """False once the worker has lost the cache that this request filled."""
+        return self._mirror is self.replica.mirror
+
+    def first_output(self) -> None:
+        self.answered = True
+        self.replica.prefilling -= self._prefill
+        self._prefill = 0
+
+    def refused(self) -> None:
+        self._mirror.discard(self.prompt, keep=self._matched)
+
+    def release(self) -> None:
+        replica = self.replica
+        replica.leases.remove(self)
+        replica.prefilling -= self._prefill
+        replica.context -= self.prompt.tokens
+        self.worker.activity.in_flight -= 1

@@ -1,0 +1,52 @@
+"""Which worker stores which response. vLLM keeps them in the process that made them."""
+
+import asyncio
+import re
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from engines.control import EngineFault
+from engines.worker import Worker
+
+MAX_ENTRIES = 100_000
+EXPIRY_SECONDS = 24 * 3600
+RESPONSE_ID = r"[A-Za-z0-9_-][A-Za-z0-9_.:-]{0,199}"  # it goes into a path, so never "." or ".."
+
+
+class ResponseOwners:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._owners: OrderedDict[str, tuple[Worker, int, float]] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._owners)
+
+    def record(self, response_id: str, worker: Worker) -> None:
+        now = self._clock()
+        self._owners[response_id] = worker, worker.generation, now + EXPIRY_SECONDS
+        self._owners.move_to_end(response_id)
+        while len(self._owners) > MAX_ENTRIES or next(iter(self._owners.values()))[2] < now:
+            self._owners.popitem(last=False)
+
+    async def find(self, response_id: str, ready: Sequence[Worker]) -> Worker | None:
+        """From memory if possible. Else the workers are asked, which also finds a response that
+        was made through another gateway, or before this one started."""
+        if entry := self._owners.get(response_id):
+            worker, generation, expiry = entry
+            if generation == worker.generation and expiry > self._clock():
+                return worker
+        if not re.fullmatch(RESPONSE_ID, response_id):
+            return None
+        answers = await asyncio.gather(*(_has(worker, response_id) for worker in ready))
+        owner = next((worker for worker, has in zip(ready, answers, strict=True) if has), None)
+        if owner:
+            self.record(response_id, owner)
+        return owner
+
+
+async def _has(worker: Worker, response_id: str) -> bool:
+    with suppress(EngineFault):
+        return await worker.control.has_response(response_id)
+    return False

@@ -1,0 +1,100 @@
+"""A running gateway: its parts, wired together, started and stopped in order."""
+
+import asyncio
+import logging
+import resource
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
+
+from engines.tasks import background
+from gateway.api.auth import Guard
+from gateway.assembly import build_workers
+from gateway.config import Settings
+from gateway.errors import Unavailable
+from gateway.fleet import Fleet
+from gateway.folders import RunFolder
+from gateway.proxy.relay import LAST_WORDS_SECONDS, SHUTTING_DOWN, Relay
+from gateway.routing.responses import ResponseOwners
+from gateway.routing.router import Router
+
+log = logging.getLogger(__name__)
+
+
+class Service:
+    def __init__(self, settings: Settings, run: RunFolder) -> None:
+        self.settings = settings
+        self.run = run
+        keys = [key.get_secret_value() for key in settings.api_key]
+        self.new_key = None if keys or settings.no_auth else run.new_key()
+        keys = [self.new_key] if self.new_key else keys
+        self.guard = Guard([] if settings.no_auth else keys)
+
+        workers = build_workers(settings, run, keys[0] if keys else None)
+        redis_url = settings.redis_url.get_secret_value() if settings.redis_url else None
+        self.fleet = Fleet(workers, settings.aliases)
+        self.router = Router(workers, redis_url)
+        self.relay = Relay(self.router, workers, settings.request_timeout)
+        self.owners = ResponseOwners()
+
+        self.draining = False
+        self.requests = 0
+
+    @contextmanager
+    def admission(self) -> Iterator[None]:
+        if self.draining:
+            raise Unavailable("The gateway is shutting down.")
+        if self.requests >= self.settings.max_requests:
+            raise Unavailable(f"{self.requests} requests are in flight already (max_requests).")
+        self.requests += 1
+        try:
+            yield
+        finally:
+            self.requests -= 1
+
+    async def until_started(self) -> None:
+        await self.fleet.until_started()
+        served = {model for worker in self.fleet.workers for model in worker.models}
+        for alias, model in self.settings.aliases.items():
+            if served and model not in served:
+                log.warning("The alias %s stands for %s, which no engine serves", alias, model)
+
+    async def drain(self) -> None:
+        """Refuse new requests, and let the others end; past `drain_timeout`, end them."""
+        self.draining = True
+        if self.requests:
+            log.info("Draining %d request(s); a second signal ends them now", self.requests)
+        try:
+            await self._until_idle(self.settings.drain_timeout)
+        finally:
+            self.router.interrupt_all(SHUTTING_DOWN)
+            await self._until_idle(LAST_WORDS_SECONDS)
+
+    async def _until_idle(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.requests:
+                    await asyncio.sleep(0.02)
+
+
+@asynccontextmanager
+async def running(settings: Settings) -> AsyncIterator[Service]:
+    """Start everything. The workers may not be ready yet: see `until_started`."""
+    _allow_all_descriptors()
+    async with AsyncExitStack() as stack:
+        run = stack.enter_context(closing(RunFolder()))
+        service = Service(settings, run)
+        stack.push_async_callback(service.relay.close)
+
+        await stack.enter_async_context(background(*(w.run() for w in service.fleet.workers)))
+        if shared := service.router.shared:
+            await shared.sync()
+            await stack.enter_async_context(background(shared.run()))
+        yield service
+        await run.wait_for_followers(settings.drain_timeout)
+
+
+def _allow_all_descriptors() -> None:
+    """A request takes two, so the usual soft limit of 1024 would be a hidden cap."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

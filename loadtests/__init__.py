@@ -1,0 +1,1 @@
+"""A simulated engine, for speed and for faults. Its figures are never a real engine's."""

@@ -1,0 +1,135 @@
+"""How vLLM spends its time: continuous batching, chunked prefill and a paged prefix cache.
+
+Pure: `step` says how long a step takes, and the caller lets that time pass.
+"""
+
+from collections import Counter, OrderedDict, deque
+from dataclasses import dataclass, field
+
+import xxhash
+
+TOKEN_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Card:
+    """Costs in seconds. The defaults follow measurements of an 8B model on an H100."""
+
+    kv_tokens: int = 396_864
+    block_tokens: int = 16
+    batch_tokens: int = 8192
+    max_sequences: int = 1024
+    step: float = 0.0068
+    per_prefill_token: float = 25e-6
+    per_attention_pair: float = 1e-9
+    per_context_token: float = 6e-8
+
+    def prefill_seconds(self, done: int, more: int) -> float:
+        return more * (self.per_prefill_token + (done + more / 2) * self.per_attention_pair)
+
+
+@dataclass(eq=False)
+class Sequence:
+    prompt_tokens: int
+    max_tokens: int
+    blocks: list[int] = field(default_factory=list)
+    cached: int = 0
+    prefilled: int = 0
+    generated: int = 0
+
+    @classmethod
+    def of(cls, prompt: bytes, scope: str, max_tokens: int, card: Card) -> "Sequence":
+        size, link = card.block_tokens * TOKEN_BYTES, xxhash.xxh64_intdigest(scope.encode())
+        blocks = [
+            link := xxhash.xxh64_intdigest(prompt[end - size : end], link)
+            for end in range(size, len(prompt) + 1, size)
+        ]
+        return cls(max(1, len(prompt) // TOKEN_BYTES), max_tokens, blocks)
+
+    @property
+    def finished(self) -> bool:
+        return self.generated >= self.max_tokens
+
+
+class Batcher:
+    def __init__(self, card: Card) -> None:
+        self.card = card
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
+        self._capacity = card.kv_tokens // card.block_tokens
+        self._in_use: Counter[int] = Counter()
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._reserved = 0  # blocks for output and for the ends of prompts
+
+    @property
+    def kv_usage(self) -> float:
+        return (len(self._in_use) + self._reserved) / self._capacity
+
+    def step(self) -> float:
+        """Admit and prefill what fits in one batch. Call `emit` when the time has passed."""
+        card, budget = self.card, self.card.batch_tokens
+        seconds, index = card.step, 0
+        while index < len(self.running) or (budget and self._admit()):
+            sequence, index = self.running[index], index + 1
+            if sequence.prefilled == sequence.prompt_tokens:
+                seconds += (sequence.prompt_tokens + sequence.generated) * card.per_context_token
+                continue
+            chunk = min(budget, sequence.prompt_tokens - sequence.prefilled)
+            seconds += card.prefill_seconds(sequence.prefilled, chunk)
+            sequence.prefilled += chunk
+            budget -= chunk
+        return seconds
+
+    def emit(self) -> list[Sequence]:
+        """Give a token to each sequence whose prompt is done, and return those."""
+        decoding = [s for s in self.running if s.prefilled == s.prompt_tokens]
+        for sequence in decoding:
+            if not sequence.generated:
+                self.prompt_tokens += sequence.prompt_tokens
+                self.cached_tokens += sequence.cached
+            sequence.generated += 1
+            if sequence.finished:
+                self.remove(sequence)
+        self.generated_tokens += len(decoding)
+        return decoding
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+        elif sequence in self.running:
+            self.running.remove(sequence)
+            self._reserved -= self._own_blocks(sequence)
+            computed = sequence.prefilled // self.card.block_tokens
+            for depth, block in reversed(list(enumerate(sequence.blocks))):
+                self._in_use[block] -= 1
+                if not self._in_use[block]:
+                    del self._in_use[block]
+                    if depth < computed:
+                        self._idle[block] = None
+
+    def reset_cache(self) -> None:
+        self._idle.clear()
+
+    def _admit(self) -> bool:
+        if not self.waiting or len(self.running) >= self.card.max_sequences:
+            return False
+        sequence = self.waiting[0]
+        needed = self._own_blocks(sequence) + sum(b not in self._in_use for b in sequence.blocks)
+        if self.running and len(self._in_use) + self._reserved + needed > self._capacity:
+            return False
+        present = [block in self._in_use or block in self._idle for block in sequence.blocks]
+        hit_tokens = [*present, False].index(False) * self.card.block_tokens
+        sequence.cached = sequence.prefilled = min(hit_tokens, sequence.prompt_tokens - 1)
+        for block in sequence.blocks:
+            self._idle.pop(block, None)
+        self._in_use.update(sequence.blocks)
+        self._reserved += self._own_blocks(sequence)
+        while self._idle and len(self._idle) + len(self._in_use) + self._reserved > self._capacity:
+            self._idle.popitem(last=False)
+        self.running.append(self.waiting.popleft())
+        return True
+
+    def _own_blocks(self, sequence: Sequence) -> int:
+        total = -(-(sequence.prompt_tokens + sequence.max_tokens) // self.card.block_tokens)
+        return total - len(sequence.blocks)

@@ -1,0 +1,109 @@
+"""`kvgate-sim serve MODEL ...`: takes vLLM's flags, logs as it does, and fails as it does."""
+
+import argparse
+import asyncio
+import os
+import signal
+import socket
+import sys
+from functools import partial
+from pathlib import Path
+
+from aiohttp import web
+
+from engines.tasks import first_of
+from loadtests.engine.batching import Card
+from loadtests.engine.server import Engine, Options
+
+_IGNORED_VALUES = (
+    "--dtype --gpu-memory-utilization --kv-cache-memory-bytes --distributed-executor-backend "
+    "--tensor-parallel-size --pipeline-parallel-size --data-parallel-size --tool-call-parser "
+    "--revision --kv-cache-dtype --quantization --seed --hf-overrides"
+)
+_IGNORED_SWITCHES = (
+    "--enforce-eager --enable-prompt-tokens-details --disable-uvicorn-access-log "
+    "--enable-auto-tool-choice --enable-lora --trust-remote-code"
+)
+_LINGER_SECONDS = 1  # vLLM's API server answers 500 for a while after its core has died
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="vllm", description=__doc__)
+    parser.add_argument("command", choices=["serve"])
+    parser.add_argument("model")
+    parser.add_argument("--served-model-name", nargs="+")
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--uds")
+    parser.add_argument("--api-key", default=os.environ.get("VLLM_API_KEY"))
+    parser.add_argument("--max-model-len", default="auto")
+    parser.add_argument("--max-num-seqs", type=int, default=Card.max_sequences)
+    parser.add_argument("--disable-log-stats", action="store_true")
+    for flag in _IGNORED_VALUES.split():
+        parser.add_argument(flag, help=argparse.SUPPRESS)
+    for flag in _IGNORED_SWITCHES.split():
+        parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--sim-speed", type=float, default=1, help="simulated seconds per second")
+    parser.add_argument("--sim-kv-tokens", type=int, default=Card.kv_tokens)
+    parser.add_argument("--sim-start-seconds", type=float, default=0)
+    parser.add_argument("--sim-start-error", help="fail to start, with this exception")
+    parser.add_argument("--sim-only-while", type=Path, help="...only while this file exists")
+    parser.add_argument("--sim-ignore-sigterm", action="store_true")
+    return parser
+
+
+def _say(text: str, level: str = "INFO") -> None:
+    print(f"(EngineCore pid={os.getpid()}) {level} 01-01 00:00:00 [core.py:1] {text}", flush=True)
+
+
+def _options(args: argparse.Namespace) -> Options:
+    length = args.max_model_len
+    return Options(
+        names=args.served_model_name or [args.model],
+        api_key=args.api_key,
+        card=Card(kv_tokens=args.sim_kv_tokens, max_sequences=args.max_num_seqs),
+        speed=args.sim_speed,
+        max_model_len=int(length) if length.isdecimal() else Options.max_model_len,
+        keep_alive=float(os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", Options.keep_alive)),
+        metrics=not args.disable_log_stats,
+        stores_responses=os.environ.get("VLLM_ENABLE_RESPONSES_API_STORE") == "1",
+    )
+
+
+def _bind(args: argparse.Namespace) -> socket.socket:
+    """At once, as vLLM does, and with its refusal to replace a stale socket file."""
+    listener = socket.socket(socket.AF_UNIX if args.uds else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.bind(args.uds or (args.host, args.port))
+    return listener
+
+
+async def _live(args: argparse.Namespace, engine: Engine, listener: socket.socket) -> int:
+    _say("Resolved architecture: SimulatedForCausalLM")
+    _say(f"Starting to load model {args.model}...")
+    await asyncio.sleep(args.sim_start_seconds)
+    if args.sim_start_error and (not args.sim_only_while or args.sim_only_while.exists()):
+        _say("Traceback (most recent call last):", "ERROR")
+        _say(args.sim_start_error, "ERROR")
+        print("RuntimeError: Engine core initialization failed. See root cause above.")
+        return 1
+    _say(f"GPU KV cache size: {args.sim_kv_tokens:,} tokens")
+    async with engine.serving(partial(web.SockSite, sock=listener, backlog=2048)):
+        print("INFO:     Application startup complete.", flush=True)
+        await engine.core.dead.wait()
+        await asyncio.sleep(_LINGER_SECONDS)
+    return 0
+
+
+async def _run(args: argparse.Namespace) -> int:
+    listener, engine, stop = _bind(args), Engine(_options(args)), asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        handler = (lambda: None) if args.sim_ignore_sigterm else stop.set
+        asyncio.get_running_loop().add_signal_handler(number, handler)
+    async with engine.core.with_child():
+        status = await first_of(_live(args, engine, listener), stop.wait())
+    return 0 if stop.is_set() else status
+
+
+def main() -> None:
+    sys.exit(asyncio.run(_run(_parser().parse_args())))

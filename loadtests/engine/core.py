@@ -1,0 +1,93 @@
+"""The engine core: it runs the batches, and like vLLM's it can freeze or die on its own."""
+
+import asyncio
+import sys
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+
+from loadtests.engine.batching import Batcher, Card, Sequence
+
+# Every step is a round trip to this child. Like the real one it outlives a killed parent, though
+# only for ten minutes.
+_CHILD = """
+import os, time
+while beat := os.read(0, 1):
+    os.write(1, beat)
+time.sleep(600)
+"""
+
+
+class EngineDead(Exception):
+    pass
+
+
+class Core:
+    def __init__(self, card: Card, speed: float = 1.0) -> None:
+        self.batcher = Batcher(card)
+        self.dead = asyncio.Event()
+        self.thawed = asyncio.Event()  # clear it to freeze a core that has no child to signal
+        self.thawed.set()
+        self._speed = speed
+        self._child: asyncio.subprocess.Process | None = None
+        self._work = asyncio.Event()
+        self._progress: dict[Sequence, asyncio.Event] = {}
+
+    async def generate(self, sequence: Sequence) -> AsyncGenerator[int, None]:
+        """Yield how many new tokens there are, as they come."""
+        progress = self._progress[sequence] = asyncio.Event()
+        self.batcher.waiting.append(sequence)
+        self._work.set()
+        reported = 0
+        try:
+            while reported < sequence.max_tokens:
+                if not self.dead.is_set():
+                    await progress.wait()
+                if self.dead.is_set():
+                    raise EngineDead
+                progress.clear()
+                new, reported = sequence.generated - reported, sequence.generated
+                yield new
+        finally:
+            del self._progress[sequence]
+            self.batcher.remove(sequence)
+
+    def die(self) -> None:
+        self.dead.set()
+        for progress in self._progress.values():
+            progress.set()
+
+    @asynccontextmanager
+    async def with_child(self) -> AsyncIterator[None]:
+        pipe = asyncio.subprocess.PIPE
+        child = self._child = await asyncio.create_subprocess_exec(
+            sys.executable, "-I", "-S", "-c", _CHILD, "VLLM::EngineCore", stdin=pipe, stdout=pipe
+        )
+        exited = asyncio.create_task(child.wait())
+        exited.add_done_callback(lambda _: self.die())
+        try:
+            yield
+        finally:
+            if child.returncode is None:
+                child.kill()
+            await exited
+
+    async def run(self) -> None:
+        loop, batcher = asyncio.get_running_loop(), self.batcher
+        while not self.dead.is_set():
+            await self._work.wait()
+            due = loop.time()
+            while batcher.waiting or batcher.running:
+                await self._heartbeat()
+                # Time is kept as a running total, so that late wake-ups do not add up.
+                due = max(due, loop.time() - 0.05) + batcher.step() / self._speed
+                await asyncio.sleep(max(0, due - loop.time()))
+                for sequence in batcher.emit():
+                    self._progress[sequence].set()
+            self._work.clear()
+
+    async def _heartbeat(self) -> None:
+        await self.thawed.wait()
+        if (child := self._child) and child.stdin and child.stdout:
+            child.stdin.write(b".")
+            if not await child.stdout.read(1):
+                await asyncio.Event().wait()

@@ -1,0 +1,168 @@
+"""The shapes of vLLM's replies, API by API."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from loadtests.engine.batching import Sequence
+
+WORD = "tok "
+Json = dict[str, Any]
+
+
+def event(data: Json | str, name: str | None = None) -> bytes:
+    text = data if isinstance(data, str) else json.dumps(data)
+    return ((f"event: {name}\n" if name else "") + f"data: {text}\n\n").encode()
+
+
+def error(status: int, message: str) -> Json:
+    kind = {400: "BadRequestError", 404: "NotFoundError"}.get(status, "InternalServerError")
+    return {"error": {"message": message, "type": kind, "param": None, "code": status}}
+
+
+DEAD = error(500, "EngineCore encountered an issue. See stack trace (above) for the root cause.")
+
+
+@dataclass
+class Chat:
+    id: str
+    model: str
+    body: Json
+    sequence: Sequence
+
+    prefix = "chatcmpl-"
+
+    def whole(self) -> Json:
+        message = {"role": "assistant", "content": self.text}
+        return self._reply("chat.completion", {"message": message}) | {"usage": self._usage()}
+
+    def opening(self) -> bytes:
+        """What a stream sends before the engine has computed anything."""
+        return b""
+
+    def delta(self, text: str) -> bytes:
+        delta = {"role": "assistant", "content": text}
+        return event(self._reply("chat.completion.chunk", {"delta": delta}))
+
+    def closing(self) -> bytes:
+        if not (self.body.get("stream_options") or {}).get("include_usage"):
+            return event("[DONE]")
+        last = self._reply("chat.completion.chunk", {}) | {"choices": [], "usage": self._usage()}
+        return event(last) + event("[DONE]")
+
+    def crash(self) -> bytes:
+        return event(DEAD) + event("[DONE]")
+
+    @property
+    def text(self) -> str:
+        return WORD * self.sequence.generated
+
+    def _reply(self, kind: str, content: Json) -> Json:
+        finish = "length" if self.sequence.finished else None
+        choice = {"index": 0, **content, "logprobs": None, "finish_reason": finish}
+        return {
+            "id": self.id,
+            "object": kind,
+            "created": 0,
+            "model": self.model,
+            "choices": [choice],
+        }
+
+    def _usage(self) -> Json:
+        sequence = self.sequence
+        return {
+            "prompt_tokens": sequence.prompt_tokens,
+            "completion_tokens": sequence.generated,
+            "total_tokens": sequence.prompt_tokens + sequence.generated,
+            "prompt_tokens_details": {"cached_tokens": sequence.cached},
+        }
+
+
+class Completion(Chat):
+    prefix = "cmpl-"
+
+    def whole(self) -> Json:
+        return self._reply("text_completion", {"text": self.text}) | {"usage": self._usage()}
+
+    def delta(self, text: str) -> bytes:
+        return event(self._reply("text_completion", {"text": text}))
+
+
+class Embedding(Chat):
+    prefix = "embd-"
+
+    def whole(self) -> Json:
+        data = [{"object": "embedding", "index": 0, "embedding": [0.6, 0.8]}]
+        return {"object": "list", "model": self.model, "data": data, "usage": self._usage()}
+
+
+class Response(Chat):
+    prefix = "resp_"
+    _events = 0
+
+    def whole(self) -> Json:
+        sequence = self.sequence
+        part = {"type": "output_text", "text": self.text, "annotations": []}
+        message = {"id": "msg_0", "type": "message", "role": "assistant", "content": [part]}
+        return {
+            "id": self.id,
+            "object": "response",
+            "model": self.model,
+            "status": "completed" if sequence.finished else "in_progress",
+            "output": [message] if sequence.generated else [],
+            "usage": {
+                "input_tokens": sequence.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": sequence.cached},
+                "output_tokens": sequence.generated,
+            },
+        }
+
+    def opening(self) -> bytes:
+        return self._event("response.created", response=self.whole())
+
+    def delta(self, text: str) -> bytes:
+        return self._event("response.output_text.delta", delta=text)
+
+    def closing(self) -> bytes:
+        return self._event("response.completed", response=self.whole())
+
+    def crash(self) -> bytes:
+        return b""
+
+    def _event(self, name: str, **fields: Any) -> bytes:
+        self._events += 1
+        return event({**fields, "sequence_number": self._events - 1, "type": name}, name)
+
+
+class Message(Chat):
+    _started = False
+
+    def whole(self) -> Json:
+        sequence = self.sequence
+        return {
+            "id": self.id,
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+            "content": [{"type": "text", "text": self.text}],
+            "stop_reason": "max_tokens",
+            "usage": {"input_tokens": sequence.prompt_tokens, "output_tokens": sequence.generated},
+        }
+
+    def delta(self, text: str) -> bytes:
+        start = b""
+        if not self._started:
+            self._started, empty = True, {"type": "text", "text": ""}
+            start = self._event("message_start", message=self.whole() | {"content": []})
+            start += self._event("content_block_start", index=0, content_block=empty)
+        delta = {"type": "text_delta", "text": text}
+        return start + self._event("content_block_delta", index=0, delta=delta)
+
+    def closing(self) -> bytes:
+        return self._event("content_block_stop", index=0) + self._event("message_stop")
+
+    def crash(self) -> bytes:
+        return self._event("error", error={"type": "internal_error", "message": "The core died."})
+
+    def _event(self, name: str, **fields: Any) -> bytes:
+        return event({"type": name, **fields}, name)

@@ -1,0 +1,227 @@
+"""vLLM's HTTP server over a simulated core, with its habits: a key that guards only some paths,
+a /health that says nothing of a frozen core, and streams whose headers come before any token."""
+
+import json
+import os
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from engines.tasks import background
+from loadtests.engine import dialects
+from loadtests.engine.batching import TOKEN_BYTES, Card, Sequence
+from loadtests.engine.core import Core, EngineDead
+from loadtests.engine.dialects import Json
+
+_GENERATING = {
+    "/v1/chat/completions": dialects.Chat,
+    "/v1/completions": dialects.Completion,
+    "/v1/embeddings": dialects.Embedding,
+    "/v1/responses": dialects.Response,
+    "/v1/messages": dialects.Message,
+}
+_ACKNOWLEDGED = (
+    *("/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score", "/v1/messages/count_tokens"),
+    *("/v1/audio/transcriptions", "/v1/audio/translations", "/tokenize", "/detokenize"),
+    *("/invocations", "/collective_rpc", "/v1/unload_lora_adapter"),
+)
+
+
+@dataclass
+class Options:
+    names: list[str] = field(default_factory=lambda: ["sim"])
+    api_key: str | None = None
+    card: Card = field(default_factory=Card)
+    speed: float = 1.0
+    max_model_len: int = 131_072
+    keep_alive: float = 5.0
+    metrics: bool = True
+    stores_responses: bool = True
+
+
+@dataclass(frozen=True)
+class Received:
+    path: str
+    headers: dict[str, str]
+    body: bytes
+
+
+class Engine:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.core = Core(options.card, options.speed)
+        self.adapters: list[str] = []
+        self.received: deque[Received] = deque(maxlen=2000)
+        # Set this to answer POSTs in some way of your own, or return None to let one through.
+        self.fault: Callable[[web.Request], Awaitable[web.StreamResponse | None]] | None = None
+        self._responses: dict[str, Json] = {}
+        self._started = time.time()
+
+    @asynccontextmanager
+    async def serving(self, site: Callable[[web.AppRunner], web.BaseSite]) -> AsyncIterator[Any]:
+        """Yield the address that it listens on. Leaving cuts every connection, as a crash does."""
+        runner = web.AppRunner(
+            self._application(),
+            access_log=None,
+            handler_cancellation=True,
+            keepalive_timeout=self.options.keep_alive,
+            shutdown_timeout=0.01,
+        )
+        await runner.setup()
+        try:
+            await site(runner).start()
+            async with background(self.core.run()):
+                yield runner.addresses[0]
+        finally:
+            await runner.cleanup()
+
+    def _application(self) -> web.Application:
+        app = web.Application(client_max_size=1 << 28, middlewares=[self._front])
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/metrics", self._metrics)
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/v1/responses/{id}", self._stored_response)
+        app.router.add_post("/v1/responses/{id}/cancel", self._stored_response)
+        app.router.add_post("/v1/load_lora_adapter", self._load_adapter)
+        app.router.add_post("/reset_prefix_cache", self._reset_cache)
+        for path, dialect in _GENERATING.items():
+            app.router.add_post(path, partial(self._generate, dialect))
+        for path in _ACKNOWLEDGED:
+            app.router.add_post(path, self._acknowledge)
+        return app
+
+    @web.middleware
+    async def _front(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        key, guarded = self.options.api_key, request.path.startswith(("/v1", "/v2"))
+        if key and guarded and request.headers.get("authorization") != f"Bearer {key}":
+            return web.json_response({"error": "Unauthorized"}, status=401)
+        if request.method == "POST":
+            headers = {name.lower(): value for name, value in request.headers.items()}
+            self.received.append(Received(request.path_qs, headers, await request.read()))
+            if self.fault and (reply := await self.fault(request)) is not None:
+                return reply
+        return await handler(request)
+
+    async def _generate(
+        self, dialect: type[dialects.Chat], request: web.Request
+    ) -> web.StreamResponse:
+        if request.content_type != "application/json":
+            return _refuse(400, "Unsupported Media Type: Only 'application/json' is allowed")
+        body = json.loads(await request.read())
+        model = body.get("model") or self.options.names[0]
+        if model not in self.options.names + self.adapters:
+            return _refuse(404, f"The model `{model}` does not exist.")
+        if (previous := body.get("previous_response_id")) and previous not in self._responses:
+            return _refuse(404, f"Response with id '{previous}' not found.")
+        wanted = body.get("max_tokens") or body.get("max_output_tokens") or 4
+        scope = ascii((model if model in self.adapters else "", body.get("cache_salt")))
+        sequence = Sequence.of(_render(body), scope, wanted, self.options.card)
+        if sequence.prompt_tokens + wanted > self.options.max_model_len:
+            return _refuse(400, f"The maximum context length is {self.options.max_model_len}.")
+
+        reply = dialect(dialect.prefix + os.urandom(8).hex(), model, body, sequence)
+        return await (self._stream(request, reply) if body.get("stream") else self._whole(reply))
+
+    async def _whole(self, reply: dialects.Chat) -> web.Response:
+        try:
+            async with aclosing(self.core.generate(reply.sequence)) as tokens:
+                async for _ in tokens:
+                    pass
+        except EngineDead:
+            return web.json_response(dialects.DEAD, status=500)
+        self._store(reply)
+        return web.json_response(reply.whole())
+
+    async def _stream(self, request: web.Request, reply: dialects.Chat) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
+        await response.prepare(request)
+        await response.write(reply.opening())
+        try:
+            async with aclosing(self.core.generate(reply.sequence)) as tokens:
+                async for count in tokens:
+                    await response.write(reply.delta(dialects.WORD * count))
+            self._store(reply)
+            await response.write_eof(reply.closing())
+        except EngineDead:
+            await response.write_eof(reply.crash())
+        except ConnectionError:
+            pass
+        return response
+
+    def _store(self, reply: dialects.Chat) -> None:
+        if isinstance(reply, dialects.Response) and self.options.stores_responses:
+            self._responses[reply.id] = reply.whole()
+
+    async def _stored_response(self, request: web.Request) -> web.Response:
+        stored = self._responses.get(request.match_info["id"])
+        return web.json_response(stored) if stored else _refuse(404, "Response not found.")
+
+    async def _acknowledge(self, request: web.Request) -> web.Response:
+        return web.json_response({"route": request.path})
+
+    async def _load_adapter(self, request: web.Request) -> web.Response:
+        self.adapters.append((await request.json())["lora_name"])
+        return web.Response(text="Success")
+
+    async def _reset_cache(self, _request: web.Request) -> web.Response:
+        self.core.batcher.reset_cache()
+        return web.Response()
+
+    async def _health(self, _request: web.Request) -> web.Response:
+        return web.Response(status=503 if self.core.dead.is_set() else 200)
+
+    async def _models(self, _request: web.Request) -> web.Response:
+        names = self.options.names
+        common = {"object": "model", "created": int(time.time()), "owned_by": "vllm"}
+        base = common | {"root": names[0], "parent": None}
+        cards = [{"id": n, **base, "max_model_len": self.options.max_model_len} for n in names]
+        cards += [{"id": n, **common, "root": f"/{n}", "parent": names[0]} for n in self.adapters]
+        return web.json_response({"object": "list", "data": cards})
+
+    async def _metrics(self, _request: web.Request) -> web.Response:
+        if not self.options.metrics:
+            raise web.HTTPNotFound
+        batcher, card = self.core.batcher, self.options.card
+        labels = f'engine="0",model_name={json.dumps(self.options.names[0])}'
+        values = {
+            "num_requests_running": len(batcher.running),
+            "num_requests_waiting": len(batcher.waiting),
+            "kv_cache_usage_perc": batcher.kv_usage,
+            "prompt_tokens_total": batcher.prompt_tokens,
+            "prefix_cache_queries_total": batcher.prompt_tokens,
+            "prefix_cache_hits_total": batcher.cached_tokens,
+            "generation_tokens_total": batcher.generated_tokens,
+        }
+        blocks = card.kv_tokens // card.block_tokens
+        lines = [
+            f"process_start_time_seconds {self._started}",
+            *(f"vllm:{name}{{{labels}}} {float(value)}" for name, value in values.items()),
+            f'vllm:cache_config_info{{block_size="{card.block_tokens}",engine="0",'
+            f'num_gpu_blocks="{blocks}"}} 1.0',
+        ]
+        return web.Response(text="\n".join(lines) + "\n")
+
+
+def _refuse(status: int, message: str) -> web.Response:
+    return web.json_response(dialects.error(status, message), status=status)
+
+
+def _render(body: Json) -> bytes:
+    """A chat template, of sorts. It shares no code with the gateway's, which it tests."""
+    turns = body.get("messages") or [body.get("prompt") or body.get("input") or ""]
+    text = ""
+    for turn in [body.get("tools"), body.get("system"), body.get("instructions"), *turns]:
+        if isinstance(turn, dict):
+            text += f"<|{turn.get('role')}|>{turn.get('content') or turn.get('tool_calls') or ''}"
+        elif isinstance(turn, list) and turn and isinstance(turn[0], int):
+            text += "".join(f"{token % 10**TOKEN_BYTES:0{TOKEN_BYTES}}" for token in turn)
+        elif turn:
+            text += str(turn)
+    return text.encode(errors="replace")
