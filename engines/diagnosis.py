@@ -64,7 +64,7 @@ _SYMPTOMS = (
         "check the name or path; a private model needs `hf auth login` or HF_TOKEN.",
     ),
     _Symptom(
-        r"(?<!raise )LocalEntryNotFoundError: |OSError: We couldn't connect to",
+        r"LocalEntryNotFoundError: |OSError: We couldn't connect to",
         "The model is not in the local cache, and Hugging Face did not supply it.",
         "check the name and the network; without a network, `hf download` it into HF_HOME first.",
     ),
@@ -140,7 +140,7 @@ _SYMPTOMS = (
     ),
 )
 
-_PREFIX = re.compile(r"^(\([^)]*pid=\d+\) +)?([A-Z]+ \d\d-\d\d [\d:]+ \[[^\]]+\] +)?")
+_PREFIX = re.compile(r"^(\([^)]*pid=\d+\) )?([A-Z]+ \d\d-\d\d [\d:]+ \[[^\]]+\] )?")
 _CHATTER = re.compile(r"^(\([^)]*pid=\d+\) +)?(INFO|WARNING|DEBUG)\b")
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception)\b.*: ")
 _WRAPPER = re.compile(r"Engine core initialization failed|WorkerProc initialization failed")

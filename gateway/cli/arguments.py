@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 FIELDS = {flag_name(field): field for field in Settings.model_fields if field != "models"}
 _SYNONYMS = {"--data-parallel-size": "workers"}
-_NEAR_MISS = 0.82
+_NEAR_MISS = 0.83
 _FORCE = flag_name("engine_args")
 
 
@@ -30,7 +30,7 @@ def read_settings(words: Sequence[str]) -> Settings:
     logs.configure(settings.log_level)
     launches = any(entry.model for entry in settings.deployments)
     for flag in passed:
-        meant = nearest(flag.name, FIELDS, _NEAR_MISS)
+        meant = _near_miss(flag.name)
         if not launches:
             raise SetupError(
                 f"{flag.name} is not a flag of kvgate's, and no vLLM is launched to take it.",
@@ -41,6 +41,11 @@ def read_settings(words: Sequence[str]) -> Settings:
     # They follow those of the file and the environment, so that vLLM lets them win.
     engine_args = [*settings.engine_args, *(word for flag in passed for word in flag.words)]
     return settings.model_copy(update={"engine_args": engine_args})
+
+
+def _near_miss(name: str) -> str | None:
+    meant = nearest(name.lstrip("-"), (flag.lstrip("-") for flag in FIELDS), _NEAR_MISS)
+    return meant and f"--{meant}"
 
 
 def split(words: Sequence[str]) -> tuple[dict[str, Any], list[vllm_flags.Flag]]:

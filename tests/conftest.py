@@ -1,0 +1,60 @@
+import os
+from contextlib import AsyncExitStack, ExitStack
+from functools import partial
+
+import pytest
+from hypothesis import settings
+
+from tests.support.cluster import Cluster
+from tests.support.processes import Kvgate, RedisServer
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+NO_REPORTING_HOME = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "LMCACHE_TRACK_USAGE": "false",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "MINIO_UPDATE": "off",
+}
+
+
+def pytest_configure():
+    for name in list(os.environ):
+        if name.startswith(("KVGATE_", "VLLM_API_KEY", "LMCACHE_", "AWS_", "OTEL_")):
+            del os.environ[name]
+    os.environ.update(NO_REPORTING_HOME, CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.fixture(autouse=True)
+def own_folder_and_environment(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = dict(os.environ)
+    os.environ["XDG_STATE_HOME"] = str(tmp_path / "state")
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture
+async def cluster():
+    """Engines and gateways in this process, talking over real sockets."""
+    async with AsyncExitStack() as stack:
+        yield Cluster(stack)
+
+
+@pytest.fixture
+def kvgate(tmp_path):
+    """Starts the command as a user would."""
+    with ExitStack() as stack:
+        yield partial(Kvgate.start, stack, tmp_path)
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    server = RedisServer(tmp_path)
+    server.start()
+    yield server
+    server.stop()

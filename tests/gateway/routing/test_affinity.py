@@ -1,0 +1,72 @@
+import asyncio
+from collections import Counter
+
+from tests.support.cluster import chat, text, until
+
+SYSTEM = text("system", 24_000)
+
+
+async def test_with_no_match_and_equal_load_it_is_strict_round_robin(cluster):
+    gateway, engines = await cluster.start(3)
+    await gateway.post(chat(text("kept")))
+    order = []
+    for number in range(9):
+        order.append(await gateway.post(chat(text(number) if number % 2 else "hi")))
+        await gateway.post(chat(text("kept")))
+        await gateway.post({"prompt": "a"}, "/tokenize")
+    names = [engine.name for engine in engines]
+    assert [answer.worker for answer in order] == [*names[1:], names[0]] * 3
+    assert {answer.route for answer in order} == {"round-robin"}
+
+
+async def test_later_turns_find_their_cache(cluster):
+    gateway, _ = await cluster.start(3)
+    turns = {user: [text(user)] for user in range(5)}
+    homes = {user: (await gateway.post(chat(*turns[user]))).worker for user in turns}
+    assert len(set(homes.values())) == 3
+    for turn in range(2):
+        for user in (4, 1, 3, 0, 2):
+            turns[user] += ["tok tok ", text((user, turn), 400)]
+            answer = await gateway.post(chat(*turns[user]))
+            assert (answer.worker, answer.route) == (homes[user], "prefix")
+            assert answer.cached_tokens > 480
+
+
+async def test_a_shared_system_prompt_spreads_while_conversations_stay_put(cluster):
+    gateway, _ = await cluster.start()
+    async with gateway.holding(chat(text(n, 8000), system=SYSTEM) for n in range(20)) as replies:
+        homes = [reply.headers["x-kvgate-worker"] for reply in replies]
+        assert max(Counter(homes).values()) <= 12
+        assert [reply.headers["x-kvgate-route"] for reply in replies].count("spill") == 1
+        for number, home in enumerate(homes):
+            answer = await gateway.post(chat(text(number, 8000), "tok", "more", system=SYSTEM))
+            assert answer.worker == home
+
+
+async def test_a_burst_cannot_outrun_the_count(cluster):
+    gateway, engines = await cluster.start(4)
+    for engine in engines:
+        engine.engine.core.thawed.clear()
+    burst = [asyncio.create_task(gateway.post(chat(text(n, 40), system=SYSTEM))) for n in range(40)]
+    await until(lambda: sum(engine.busy for engine in engines) == 40)
+    assert all(8 <= engine.busy <= 12 for engine in engines)
+    for engine in engines:
+        engine.engine.core.thawed.set()
+    await asyncio.gather(*burst)
+
+
+async def test_new_work_avoids_a_busy_worker(cluster):
+    gateway, [_, second] = await cluster.start()
+    async with gateway.holding([chat(text(0))]):
+        answers = [await gateway.post(chat(text(number))) for number in (1, 2, 3)]
+    assert {(answer.worker, answer.route) for answer in answers} == {(second.name, "least-loaded")}
+
+
+async def test_affinity_ends_with_a_restart_even_between_two_probes(cluster):
+    gateway, [first, second] = await cluster.start()
+    assert (await gateway.post(chat(text(1)))).worker == first.name
+    await first.crash()
+    await first.start()
+    await until(lambda: gateway.worker(first).generation and len(gateway.service.fleet.ready) == 2)
+    answer = await gateway.post(chat(text(1)))
+    assert (answer.worker, answer.route) == (second.name, "round-robin")

@@ -1,0 +1,31 @@
+"""Real vLLM on the CPU. The first run installs it and downloads a 270 MB model."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from engines.install import default_root, install
+from engines.versions import CPU_SET
+from tests.support.processes import Kvgate
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+START_SECONDS = 600
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("real"):
+            item.add_marker(pytest.mark.timeout(3600))
+
+
+@pytest.fixture(scope="session")
+def vllm():
+    return install(CPU_SET, default_root(), print)
+
+
+@pytest.fixture(scope="module")
+def real_gateway(vllm, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("real")
+    flags = ("--install-engine", "--served-model-name", "smol", "--log-dir", folder)
+    with ExitStack() as stack:
+        yield Kvgate.start(stack, folder, MODEL, *flags).ready(START_SECONDS)

@@ -1,0 +1,127 @@
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import anthropic
+import openai
+import pytest
+
+from engines.errors import SetupError
+from gateway.cli.arguments import FIELDS, read_settings
+from tests.real.conftest import MODEL, START_SECONDS
+from tests.support.cluster import chat
+from tests.support.processes import is_alive, wait_for
+
+pytestmark = pytest.mark.real
+
+STORY = " ".join(f"On day {day} the keeper lit {day * 3} lamps." for day in range(24))
+
+
+def ask(*turns, **fields):
+    return chat(*turns, **{"model": "smol", "max_tokens": 8, "temperature": 0} | fields)
+
+
+async def test_curl_and_the_sdk_in_all_four_ways(real_gateway):
+    curl = real_gateway.expect(r"(?m)^curl .*")[0]
+    environment = {"KVGATE_API_KEY": real_gateway.key}
+    assert b'"finish_reason"' in subprocess.check_output(curl, shell=True, env=environment)
+
+    options = {"base_url": f"{real_gateway.url}/v1", "api_key": real_gateway.key}
+    create = openai.OpenAI(**options).chat.completions.create
+    create_async = openai.AsyncOpenAI(**options).chat.completions.create
+    request = ask("What is the capital of France?")
+    stream = await create_async(**request, stream=True)
+    [text] = {
+        create(**request).choices[0].message.content,
+        "".join(chunk.choices[0].delta.content for chunk in create(**request, stream=True)),
+        (await create_async(**request)).choices[0].message.content,
+        "".join([chunk.choices[0].delta.content async for chunk in stream]),
+    }
+    assert "Paris" in text
+
+
+def test_a_second_turn_lands_on_its_cache(real_gateway):
+    firsts = {name: real_gateway.post(ask(f"{name}'s tale. {STORY}")) for name in ("Ann", "Bo")}
+    assert firsts["Ann"].worker != firsts["Bo"].worker
+    for name, first in reversed(firsts.items()):
+        reply = first.json["choices"][0]["message"]["content"]
+        second = real_gateway.post(ask(f"{name}'s tale. {STORY}", reply, "How many lamps?"))
+        assert (second.worker, second.route) == (first.worker, "prefix")
+        assert first.cached_tokens == 0 < second.cached_tokens
+
+
+def test_responses_messages_and_the_tokenizer(real_gateway):
+    client = openai.OpenAI(base_url=f"{real_gateway.url}/v1", api_key=real_gateway.key)
+    *_, last = client.responses.create(input="I am Ann.", max_output_tokens=4, stream=True)
+    for _ in range(2):
+        following = client.responses.create(
+            input="Who am I?", max_output_tokens=4, previous_response_id=last.response.id
+        )
+        assert following.usage.input_tokens > last.response.usage.total_tokens
+
+    messages = anthropic.Anthropic(base_url=real_gateway.url, api_key=real_gateway.key).messages
+    request = {"model": "smol", "messages": [{"role": "user", "content": "Hello"}]}
+    *_, stop = messages.create(**request, max_tokens=4, stream=True)
+    assert stop.type == "message_stop"
+    assert messages.count_tokens(**request).input_tokens > 0
+
+    tokens = real_gateway.post({"prompt": "Hello there"}, "/tokenize").json["tokens"]
+    assert real_gateway.post({"tokens": tokens}, "/detokenize").json["prompt"] == "Hello there"
+    assert real_gateway.post(ask(max_tokens=10**6)).status == 400
+
+
+def test_a_client_that_leaves_frees_the_engine(real_gateway):
+    def running():
+        return sum(engine["engine_load"]["running"] for engine in real_gateway.engines)
+
+    with ThreadPoolExecutor() as pool:
+        request = pool.submit(real_gateway.post, ask(max_tokens=4000, ignore_eos=True), seconds=8)
+        wait_for(running)
+        assert isinstance(request.exception(), TimeoutError)
+    wait_for(lambda: not running())
+
+
+@pytest.mark.parametrize("victim", ["api-server", "core"])
+def test_killing_a_worker_under_traffic_loses_no_request(real_gateway, victim):
+    server, restarts = real_gateway.workers[0], real_gateway.engines[0]["restarts"]
+    tree = [server, *server.children(recursive=True)]
+    [core] = [process for process in tree if "EngineCor" in process.name()]
+    with ThreadPoolExecutor(6) as pool:
+        requests = [ask(f"Count from {number}.", ignore_eos=True) for number in range(18)]
+        answers = pool.map(lambda request: real_gateway.post(request, seconds=300), requests)
+        wait_for(lambda: real_gateway.engines[0]["load"] > 1)
+        (server if victim == "api-server" else core).kill()
+        answers = list(answers)
+    assert [answer.json["usage"]["completion_tokens"] for answer in answers] == [8] * 18
+    assert "failover" in {answer.route for answer in answers}
+
+    wait_for(lambda: real_gateway.engines[0]["restarts"] > restarts)
+    assert not any(map(is_alive, tree))
+    wait_for(lambda: real_gateway.engines[0]["state"] == "ready", START_SECONDS)
+    assert len({real_gateway.post(ask()).worker for _ in range(2)}) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ((MODEL, "--max-model-len", "999999"), "more than the model supports"),
+        (("/no/such/folder",), "no such model"),
+    ],
+)
+def test_vllms_own_failures_are_explained(kvgate, vllm, arguments, said):
+    gateway = kvgate(*arguments, "--workers", "1", "--engine-command", vllm)
+    assert said in gateway.failure(START_SECONDS)
+
+
+def test_no_flag_of_vllms_is_taken_for_a_near_miss(vllm, caplog):
+    usage = subprocess.check_output([vllm, "serve", "--help=all"], text=True)
+    flags = set(re.findall(r"(?m)^  (--[a-z-]+)", usage)) - FIELDS.keys()
+    assert len(flags) > 200
+    refused = 0
+    for flag in flags:
+        try:
+            read_settings(["m", flag, "1"])
+        except SetupError:
+            refused += 1
+    assert refused < 30
+    assert not caplog.text

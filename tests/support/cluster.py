@@ -1,0 +1,202 @@
+import asyncio
+import json
+import socket
+import time
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from random import Random
+
+import aiohttp
+import openai
+from aiohttp import web
+
+from gateway.cli.server import Listener, serving
+from gateway.config import Settings
+from gateway.service import running
+from loadtests.engine.server import Engine, Options
+
+KEY = "test-key-0123456789"
+CHAT = "/v1/chat/completions"
+FOREVER = 10_000  # tokens; over a minute
+
+
+def text(seed, size=2000):
+    return Random(str(seed)).randbytes(size // 2).hex()
+
+
+def chat(*turns, system=None, **fields):
+    messages = [{"role": "system", "content": system}] if system else []
+    messages += [
+        {"role": ("user", "assistant")[number % 2], "content": turn}
+        for number, turn in enumerate(turns or ["hi"])
+    ]
+    return {"model": "sim", "messages": messages, "max_tokens": 2} | fields
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+async def until(condition, seconds=15):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        await asyncio.sleep(0.01)
+
+
+@dataclass
+class Answer:
+    status: int
+    headers: dict
+    body: bytes
+
+    @property
+    def json(self):
+        return json.loads(self.body)
+
+    @property
+    def worker(self):
+        return self.headers["x-kvgate-worker"]
+
+    @property
+    def route(self):
+        return self.headers["x-kvgate-route"]
+
+    @property
+    def message(self):
+        error = self.json["error"]
+        assert error.keys() == {"message", "type", "param", "code"}
+        return error["message"]
+
+    @property
+    def cached_tokens(self):
+        return self.json["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+class SimServer:
+    """A simulated engine that can crash and come back on the same port."""
+
+    def __init__(self, options):
+        self.options = options
+        self.port = 0
+        self._life = AsyncExitStack()
+
+    async def start(self):
+        self.engine = Engine(self.options)
+        site = partial(web.TCPSite, host="127.0.0.1", port=self.port, backlog=2048)
+        _, self.port = await self._life.enter_async_context(self.engine.serving(site))
+        self.name = f"127.0.0.1:{self.port}"
+        self.url = f"http://{self.name}"
+
+    async def crash(self):
+        await self._life.aclose()
+
+    @property
+    def received(self):
+        return self.engine.received
+
+    @property
+    def busy(self):
+        batcher = self.engine.core.batcher
+        return len(batcher.running) + len(batcher.waiting)
+
+
+class Client:
+    def __init__(self, url, session, key=KEY):
+        self.url = url
+        self.session = session
+        self.key = key
+
+    def open(self, method, path, body=None, headers=None):
+        if isinstance(body, dict):
+            body = json.dumps(body).encode()
+        given = {"authorization": f"Bearer {self.key}", "content-type": "application/json"}
+        given = {name: value for name, value in (given | (headers or {})).items() if value}
+        return self.session.request(method, self.url + path, data=body, headers=given)
+
+    async def call(self, method, path, body=None, headers=None):
+        async with self.open(method, path, body, headers) as reply:
+            return Answer(reply.status, reply.headers, await reply.read())
+
+    async def get(self, path, headers=None):
+        return await self.call("GET", path, headers=headers)
+
+    async def post(self, body, path=CHAT, headers=None):
+        return await self.call("POST", path, body, headers)
+
+    @asynccontextmanager
+    async def holding(self, bodies):
+        """Streams that have begun, and go on until the block ends."""
+        async with AsyncExitStack() as stack:
+            replies = []
+            for body in bodies:
+                endless = body | {"stream": True, "max_tokens": FOREVER}
+                replies.append(await stack.enter_async_context(self.open("POST", CHAT, endless)))
+            yield replies
+
+    async def raw(self, request):
+        """Send these bytes, and return the head of the reply."""
+        host, port = self.url.removeprefix("http://").split(":")
+        reader, writer = await asyncio.open_connection(host, int(port))
+        writer.write(request)
+        try:
+            return await reader.readuntil(b"\r\n\r\n")
+        finally:
+            writer.close()
+
+    def sdk(self):
+        return openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0)
+
+
+class GatewayServer(Client):
+    def __init__(self, url, session, service, life):
+        super().__init__(url, session)
+        self.service = service
+        self.stop = life.aclose
+
+    def worker(self, engine):
+        return next(w for w in self.service.fleet.workers if w.name == engine.name)
+
+    @property
+    def is_idle(self):
+        replicas = self.service.router.replicas.values()
+        loads = [
+            (len(r.leases), r.prefilling, r.context, r.worker.activity.in_flight) for r in replicas
+        ]
+        return not self.service.requests and not any(map(any, loads))
+
+
+def new_session():
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), auto_decompress=False)
+
+
+class Cluster:
+    def __init__(self, stack):
+        self._stack = stack
+
+    async def engines(self, count=2, **options):
+        servers = [SimServer(Options(**{"api_key": KEY} | options)) for _ in range(count)]
+        for server in servers:
+            await server.start()
+            self._stack.push_async_callback(server.crash)
+        return servers
+
+    async def gateway(self, engines=(), **given):
+        defaults = {"port": 0, "api_key": KEY, "drain_timeout": 0.1}
+        settings = Settings(**defaults | {"static_backends": [e.url for e in engines]} | given)
+        life = await self._stack.enter_async_context(AsyncExitStack())
+        listener = Listener(settings)
+        service = await life.enter_async_context(running(settings))
+        await life.enter_async_context(serving(service, listener, asyncio.Event()))
+        session = await life.enter_async_context(new_session())
+        await service.until_started()
+        return GatewayServer(listener.url, session, service, life)
+
+    async def start(self, count=2, **settings):
+        engines = await self.engines(count)
+        return await self.gateway(engines, **settings), engines
+
+    async def client(self, url, key=KEY):
+        return Client(url, await self._stack.enter_async_context(new_session()), key)

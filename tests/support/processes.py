@@ -1,0 +1,143 @@
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import redis
+
+from tests.support.cluster import CHAT, KEY, Answer, free_port
+
+BIN = Path(sys.executable).parent
+SIM = str(BIN / "kvgate-sim")
+LAUNCH = ("sim", "--engine-command", SIM)
+ROOT = Path(__file__).parents[2]
+
+
+def wait_for(condition, seconds=30, explain=lambda: "the condition never held"):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, explain()
+        time.sleep(0.03)
+    return result
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def require(program):
+    return shutil.which(program) or pytest.fail(f"{program} is not on PATH; use the make targets")
+
+
+class Kvgate:
+    @classmethod
+    def start(cls, stack, folder, *arguments, env=None, program=("kvgate", "serve"), key=KEY):
+        self = cls()
+        self.port, self.key = free_port(), key
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.log = folder / f"gateway-{self.port}.log"
+        environment = os.environ | ({"KVGATE_API_KEY": key} if key else {}) | (env or {})
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [BIN / program[0], *program[1:], *arguments, "--port", str(self.port)],
+                cwd=folder,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        stack.callback(self.kill)
+        return self
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def expect(self, pattern, seconds=30):
+        def found():
+            exited = self.process.poll() is not None
+            match = re.search(pattern, self.output)
+            assert match or not exited, self.output
+            return match
+
+        return wait_for(found, seconds, lambda: self.output)
+
+    def ready(self, seconds=30):
+        self.expect("kvgate is serving", seconds)
+        return self
+
+    def failure(self, seconds=30):
+        assert self.process.wait(seconds) != 0, self.output
+        assert "Traceback" not in self.output
+        return self.output
+
+    def call(self, path, body=None, seconds=60):
+        headers = {"authorization": f"Bearer {self.key}", "content-type": "application/json"}
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, headers)
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            reply = opener.open(request, timeout=seconds)
+        except urllib.error.HTTPError as error:
+            reply = error
+        with reply:
+            return Answer(reply.status, reply.headers, reply.read())
+
+    def post(self, body, path=CHAT, seconds=60):
+        return self.call(path, body, seconds)
+
+    @property
+    def engines(self):
+        return self.call("/engines").json
+
+    @property
+    def workers(self):
+        return [psutil.Process(engine["pid"]) for engine in self.engines]
+
+    @property
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def kill(self):
+        if self.process.poll() is None:
+            descendants = self.descendants
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+            wait_for(lambda: not any(map(is_alive, descendants)))
+
+
+class RedisServer:
+    def __init__(self, folder):
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}"
+        self.client = redis.Redis.from_url(self.url)
+        self._folder = folder
+
+    def start(self):
+        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
+        self.process = subprocess.Popen(
+            [require("redis-server"), *options], cwd=self._folder, stdout=subprocess.DEVNULL
+        )
+        wait_for(self._answers)
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def _answers(self):
+        with suppress(redis.RedisError):
+            return self.client.ping()
+        return False
