@@ -5,7 +5,7 @@ ARGS ?=
 BIN := .venv/bin
 WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/bin"
 
-.PHONY: serve test test-real lint redis
+.PHONY: serve test test-real lint redis minio
 
 serve: .venv/installed
 	$(BIN)/kvgate serve $(MODEL) --install-engine $(ARGS)
@@ -13,7 +13,7 @@ serve: .venv/installed
 test: .venv/installed-dev redis
 	$(WITH_TOOLS) pytest -n 3 --dist worksteal $(ARGS)
 
-test-real: .venv/installed-dev redis
+test-real: .venv/installed-dev redis minio
 	$(WITH_TOOLS) pytest -m real $(ARGS)
 
 lint: .venv/installed-dev
@@ -23,6 +23,9 @@ lint: .venv/installed-dev
 
 redis:
 	@scripts/fetch-program.sh redis-server redis-server redis-server
+
+minio:
+	@scripts/fetch-program.sh minio minio-server
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

@@ -35,11 +35,12 @@ class Report:
 
 class Control:
     def __init__(self, endpoint: Endpoint) -> None:
-        self._url = endpoint.url
-        self._session = endpoint.session()
+        self._endpoint = endpoint
+        self._session: aiohttp.ClientSession | None = None
 
-    async def close(self) -> None:
-        await self._session.close()
+    async def aclose(self) -> None:
+        if self._session:
+            await self._session.close()
 
     async def probe(self) -> Report:
         status, _ = await self.call("GET", "/health")
@@ -63,16 +64,20 @@ class Control:
             raise EngineFault(f"its /v1/models ({status}) lists no model; is it a vLLM server?")
         return cards
 
-    async def compute_something(self, model: str) -> None:
-        """Return when one token has passed through the model. /health can't vouch for that."""
+    async def compute_something(self, model: str) -> bool:
+        """Pass one token through the model, which /health can't vouch for. False if it has no
+        route for that, as a model that only transcribes."""
         requests = {
             "/v1/completions": {"model": model, "prompt": "1", "max_tokens": 1},
             "/pooling": {"model": model, "input": "1"},
         }
         for path, body in requests.items():
             status, _ = await self.call("POST", path, body, seconds=None)
-            if status != 404:
-                return
+            if status >= 500:
+                raise EngineFault(f"it answers a test request with {status}")
+            if status == 200:
+                return True
+        return False
 
     async def has_response(self, response_id: str) -> bool:
         status, _ = await self.call("GET", f"/v1/responses/{response_id}")
@@ -81,11 +86,12 @@ class Control:
     async def call(
         self, method: str, path: str, body: object = None, seconds: float | None = PROBE_SECONDS
     ) -> tuple[int, bytes]:
+        self._session = self._session or self._endpoint.session()
         try:
             async with (
                 asyncio.timeout(seconds),
                 self._session.request(
-                    method, self._url + path, json=body, allow_redirects=False
+                    method, self._endpoint.url + path, json=body, allow_redirects=False
                 ) as reply,
             ):
                 content = bytearray()

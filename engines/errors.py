@@ -7,7 +7,7 @@ class SetupError(Exception):
     """A cause and its mend, shown to the user in place of a traceback."""
 
     def __init__(self, cause: str, mend: str) -> None:
-        super().__init__(f"{cause} {mend}")
+        super().__init__(f"{cause} {mend}".rstrip())
         self.cause = cause
         self.mend = mend
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from engines.errors import SetupError
+from engines.paths import cache_home
 from engines.versions import CPU_SET, EngineSet
 
 STEP_SECONDS = 3600
@@ -33,7 +34,7 @@ _UV_SETTINGS = (
 
 
 def default_root() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvgate" / "engines"
+    return cache_home() / "engines"
 
 
 def install(engine_set: EngineSet, root: Path, say: Callable[[str], None]) -> Path:

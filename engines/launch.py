@@ -10,6 +10,7 @@ from pathlib import Path
 from engines import flags as vllm_flags
 from engines.errors import SetupError
 from engines.host import GIB, Host, gpu_indices
+from engines.paths import expand
 from engines.placement import Seat
 
 # Longer than the gateway keeps an idle connection, so that the worker never closes one first.
@@ -122,7 +123,7 @@ def _default_flags(seat: Seat, host: Host, environment: Mapping[str, str]) -> li
 def find_program(command: str | None) -> Path:
     """The `vllm` to run: the one named, else on PATH, else installed beside kvgate."""
     if command:
-        if found := shutil.which(Path(command).expanduser() if command[0] == "~" else command):
+        if found := shutil.which(expand(command) if command[0] == "~" else command):
             return Path(found).absolute()
         raise SetupError(
             f"engine_command: {command} is not a program that can be run.",

@@ -22,6 +22,7 @@ class Monitor:
         self._control = control
         self._activity = activity
         self._stall_seconds = stall_seconds
+        self._interval = min(HEALTHY_INTERVAL, stall_seconds / 8)
         self._prompted = asyncio.Event()
 
     def check_soon(self) -> None:
@@ -73,7 +74,7 @@ class Monitor:
                 if verdict is Verdict.HUNG:
                     return Hung(f"it hung: nothing computed for {self._stall_seconds:g} s")
                 if verdict is not Verdict.FINE and not test:
-                    test = asyncio.create_task(self._test(report.models[0]["id"]))
+                    test = asyncio.create_task(self._test(report))
         finally:
             self.suspect = False
             if test:
@@ -86,15 +87,21 @@ class Monitor:
             return stats.tokens_done, stats.kv_usage
         return self._activity.output
 
-    async def _test(self, model: str) -> bool:
+    async def _test(self, report: Report) -> bool:
+        """Whether the engine has cleared itself."""
+        model, counts = report.models[0]["id"], report.stats.tokens_done is not None
+        output = self._activity.output
         try:
-            await self._control.compute_something(model)
+            if await self._control.compute_something(model):
+                return True
         except EngineFault:
             return False
-        return True
+        # It can't be tested, so its counters decide; without them, it gets the benefit of doubt.
+        await asyncio.sleep(self._interval)
+        return not (counts and self._activity.in_flight) or self._activity.output != output
 
     async def _pause(self) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(min(HEALTHY_INTERVAL, self._stall_seconds / 8)):
+            async with asyncio.timeout(self._interval):
                 await self._prompted.wait()
         self._prompted.clear()

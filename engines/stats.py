@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 _SAMPLE = re.compile(
     r"^(?:vllm:)?(process_start_time_seconds|num_requests_running|num_requests_waiting"
-    r"|kv_cache_usage_perc|prompt_tokens_total|generation_tokens_total|cache_config_info)"
+    r"|kv_cache_usage_perc|prompt_tokens_total|generation_tokens_total|cache_config_info"
+    r"|external_prefix_cache_hits_total)"
     r"(\{.*\})? +(\S+)",
     re.MULTILINE,
 )
@@ -23,33 +24,40 @@ class Stats:
     waiting: int = 0
     kv_usage: float = 0.0
     tokens_done: float | None = None
+    external_hits: float | None = None  # tokens loaded through a connector
     kv_tokens: int | None = None
+    block_tokens: int | None = None
 
     @classmethod
     def parse(cls, page: str) -> "Stats":
         values: defaultdict[str, list[float]] = defaultdict(list)
-        kv_tokens = 0
+        caches: list[dict[str, str]] = []
         for name, labels, text in _SAMPLE.findall(page):
             if name == "cache_config_info":
-                kv_tokens += _capacity(dict(_LABEL.findall(labels)))
+                caches.append(dict(_LABEL.findall(labels)))
             elif (value := _number(text)) is not None:
                 values[name].append(value)
         tokens = values["prompt_tokens_total"] + values["generation_tokens_total"]
+        external = values["external_prefix_cache_hits_total"]
         return cls(
             started=max(values["process_start_time_seconds"], default=None),
             running=int(sum(values["num_requests_running"])),
             waiting=int(sum(values["num_requests_waiting"])),
             kv_usage=max(values["kv_cache_usage_perc"], default=0.0),
             tokens_done=sum(tokens) if tokens else None,
-            kv_tokens=kv_tokens or None,
+            external_hits=sum(external) if external else None,
+            kv_tokens=sum(map(_capacity, caches)) or None,
+            block_tokens=max((_label(cache, "block_size") for cache in caches), default=0) or None,
         )
 
 
-def _capacity(labels: dict[str, str]) -> int:
-    def label(name: str) -> int:
-        return int(_number(labels.get(name, "")) or 0)
+def _capacity(cache: dict[str, str]) -> int:
+    blocks = _label(cache, "num_gpu_blocks") * _label(cache, "block_size")
+    return _label(cache, "kv_cache_size_tokens") or blocks
 
-    return label("kv_cache_size_tokens") or label("num_gpu_blocks") * label("block_size")
+
+def _label(labels: dict[str, str], name: str) -> int:
+    return int(_number(labels.get(name, "")) or 0)
 
 
 def _number(text: str) -> float | None:

@@ -1,6 +1,70 @@
-"""The sets of vLLM and LMCache that kvgate installs."""
+"""Which vLLM goes with which LMCache: the sets that kvgate installs, and all that it knows of."""
 
 from dataclasses import dataclass
+from enum import StrEnum
+from fnmatch import fnmatch
+
+
+class Mode(StrEnum):
+    IN_PROCESS = "in-process"  # LMCacheConnectorV1
+    MULTIPROCESS = "multiprocess"  # LMCacheMPConnector, and an `lmcache server`
+
+
+@dataclass(frozen=True)
+class Versions:
+    """None stands for a version that could not be read."""
+
+    vllm: str | None
+    lmcache: str | None
+
+    def __str__(self) -> str:
+        return f"vLLM {self.vllm or '(unknown)'} with LMCache {self.lmcache or '(unknown)'}"
+
+
+@dataclass(frozen=True)
+class Known:
+    vllm: str  # these three are glob patterns
+    lmcache: str
+    device: str
+    mode: Mode
+    fault: str | None = None  # None: tested, and it works
+
+
+KNOWN_SETS = (
+    Known("0.25.1", "0.5.2", "gpu", Mode.IN_PROCESS),
+    Known("0.32.0", "0.5.7.post1", "cpu", Mode.MULTIPROCESS),
+    Known(
+        "0.26.*",
+        "0.5.2",
+        "*",
+        Mode.IN_PROCESS,
+        "it reports a hit and answers wrongly on every restore (LMCache issue 4463)",
+    ),
+    Known("*", "0.5.7*", "*", Mode.IN_PROCESS, "vLLM imports a module that this LMCache has moved"),
+    Known("*", "*", "cpu", Mode.IN_PROCESS, "on a CPU the in-process connector caches nothing"),
+    Known("*", "0.3.*", "*", Mode.MULTIPROCESS, "this LMCache has no `lmcache server` with S3"),
+)
+
+
+def look_up(versions: Versions, device: str, mode: Mode) -> Known | None:
+    if not (versions.vllm and versions.lmcache):
+        return None
+    ours = (versions.vllm.partition("+")[0], versions.lmcache, device, mode)
+    for known in KNOWN_SETS:
+        if all(map(fnmatch, ours, (known.vllm, known.lmcache, known.device, known.mode))):
+            return known
+    return None
+
+
+def best_mode(versions: Versions, device: str) -> Mode:
+    """A tested mode; else the one that this LMCache's generation is built around."""
+    for mode in Mode:
+        if (known := look_up(versions, device, mode)) and not known.fault:
+            return mode
+    if not versions.lmcache:
+        return Mode.IN_PROCESS
+    release = [int(part) for part in versions.lmcache.split(".")[:3] if part.isdecimal()]
+    return Mode.MULTIPROCESS if device == "cpu" or release >= [0, 5, 7] else Mode.IN_PROCESS
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Protocol
 
 from engines import diagnosis
 from engines.control import Control, EngineFault, ModelCard, Report
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 class State(StrEnum):
     STARTING = "starting"
     READY = "ready"
+    DRAINING = "draining"
     FAILED = "failed"
     STOPPED = "stopped"
 
@@ -35,6 +37,15 @@ class State(StrEnum):
 class Patience:
     start_seconds: float
     stall_seconds: float
+
+
+class Companion(Protocol):
+    """Something that runs along with a launched worker, and has a say in whether it may serve."""
+
+    def before_start(self, worker: "Worker") -> None: ...
+    def on_line(self, worker: "Worker", line: str) -> None: ...
+    async def vet(self, report: Report, output: Sequence[str]) -> None:
+        """Raises StartError to keep it from serving."""
 
 
 class Worker:
@@ -50,6 +61,7 @@ class Worker:
         launch: Launch | None = None,
         start_locks: Sequence[asyncio.Lock] = (),
         expected_models: Sequence[str] = (),
+        companion: Companion | None = None,
     ) -> None:
         self.name = name
         self.identity = identity  # the same for every gateway in front of this engine
@@ -59,7 +71,9 @@ class Worker:
 
         self.state = State.STARTING
         self.detail = "connecting" if launch is None else "starting Python"
-        self.generation = 0  # advances whenever what the engine had cached may be gone
+        self.incarnation = 0  # advances whenever its process may have been replaced
+        self.generation = 0  # advances then too, and whenever its GPU cache is emptied
+        self.is_rolling = False
         self.hung = False
         self.restarts = 0
         self.gave_up: SetupError | None = None
@@ -74,6 +88,8 @@ class Worker:
 
         self._patience = patience
         self._start_locks = start_locks
+        self._companion = companion
+        self._roll: asyncio.Queue[str] = asyncio.Queue()
         self._tree: ProcessTree | None = None
         self._listeners: list[Callable[[Worker], None]] = []
 
@@ -85,6 +101,19 @@ class Worker:
         """Call `listener` after every change of state, detail, generation or models."""
         self._listeners.append(listener)
 
+    def roll(self, why: str) -> None:
+        """Ask for a restart that lets running requests end first."""
+        if self.launch and self.state is State.READY and not self.is_rolling:
+            self.is_rolling = True
+            self._roll.put_nowait(why)
+
+    async def clear_gpu_cache(self) -> None:
+        status, reply = await self.control.call("POST", "/reset_prefix_cache")
+        if status != 200 or b"false" in reply:
+            raise EngineFault(f"{self.name} can't empty its prefix cache; is it busy?")
+        self.generation += 1
+        self._announce()
+
     async def run(self) -> None:
         """Keep the engine serving until cancelled, or until it can't be started (`gave_up`)."""
         try:
@@ -92,7 +121,7 @@ class Worker:
         finally:
             if not self.gave_up:
                 self._enter(State.STOPPED)
-            await self.control.close()
+            await self.control.aclose()
 
     async def _follow(self) -> None:
         def still_down(fault: EngineFault) -> None:
@@ -131,16 +160,23 @@ class Worker:
                     self._enter(State.STARTING, "waiting for its turn on the GPU")
                     await turn.enter_async_context(lock)
                 self._enter(State.STARTING, "starting Python")
+                if self._companion:
+                    self._companion.before_start(self)
                 launch.socket.unlink(missing_ok=True)  # vLLM won't bind over a stale one
                 tree = self._tree = await life.enter_async_context(
-                    running(launch.command, launch.environment, output, self._note_stage)
+                    running(launch.command, launch.environment, output, self._on_line)
                 )
                 outcome = await self._until_started(tree)
             if isinstance(outcome, Report):
+                if self._companion:
+                    await self._companion.vet(outcome, output.tail)
                 began = time.monotonic()
-                fault = await first_of(self._serve(outcome), self._until_exit(tree))
-                self._fail(EngineFault(f"{fault}; restarting it. See {launch.log}"))
-                tree.kill()
+                fault = await first_of(
+                    self._serve(outcome), first_of(self._until_exit(tree), self._until_rolled())
+                )
+                if fault:
+                    self._fail(EngineFault(f"{fault}; restarting it. See {launch.log}"))
+                    tree.kill()
                 return time.monotonic() - began
         raise diagnosis.diagnose(output.tail, outcome)
 
@@ -156,8 +192,15 @@ class Worker:
     async def _until_exit(self, tree: ProcessTree) -> EngineFault:
         return EngineFault(f"it {diagnosis.describe_exit(await tree.wait())}")
 
+    async def _until_rolled(self) -> None:
+        self._enter(State.DRAINING, f"restarting, {await self._roll.get()}")
+        while self.activity.in_flight:  # each is bounded by the relay's own time limit
+            await asyncio.sleep(0.05)
+        self._lose_everything()
+        self._enter(State.STARTING, "restarting")
+
     async def _serve(self, report: Report) -> EngineFault:
-        self.hung, self.stats = False, report.stats
+        self.hung, self.is_rolling, self.stats = False, False, report.stats
         self._update(report)
         self._enter(State.READY)
         return await self.monitor.until_faulty(report, self._update)
@@ -169,17 +212,25 @@ class Worker:
         )
         models = {card["id"]: card for card in report.models}
         changed = restarted or list(models) != list(self.models)
-        self.generation += restarted
+        if restarted:
+            self._lose_everything()
         self.models, self.stats = models, report.stats
         if changed:
             self._announce()
 
-    def _note_stage(self, line: str) -> None:
+    def _on_line(self, line: str) -> None:
+        if self._companion:
+            self._companion.on_line(self, line)
         if self.state is State.STARTING and (stage := diagnosis.stage(line)):
             self._enter(State.STARTING, stage)
 
-    def _fail(self, fault: EngineFault) -> None:
+    def _lose_everything(self) -> None:
+        self.incarnation += 1
         self.generation += 1
+
+    def _fail(self, fault: EngineFault) -> None:
+        self._lose_everything()
+        self.is_rolling, self._roll = False, asyncio.Queue()
         self.hung = isinstance(fault, Hung)
         self._enter(State.FAILED, str(fault))
 

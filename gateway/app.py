@@ -3,15 +3,23 @@
 from typing import Any
 
 from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from gateway import __version__, lifespan
-from gateway.api import inference, openapi, routes, status
+from gateway.api import cache, inference, openapi, routes, status
 from gateway.api.replies import Responder, error_response
 from gateway.config import Settings
-from gateway.errors import ClientLeft, InternalError, RequestError, UnknownRoute, WrongMethod
+from gateway.errors import (
+    BadRequest,
+    ClientLeft,
+    InternalError,
+    RequestError,
+    UnknownRoute,
+    WrongMethod,
+)
 from gateway.service import Service
 
 
@@ -26,7 +34,9 @@ class Gateway(FastAPI):
         )
         self._settings = settings
         self.include_router(status.router)
+        self.include_router(cache.router)
         self.add_exception_handler(HTTPException, _no_such_route)
+        self.add_exception_handler(RequestValidationError, _bad_parameter)
         self.add_exception_handler(RequestError, _refuse)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -65,6 +75,12 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException) and error.status_code == WrongMethod.status:
         return await _refuse(request, WrongMethod(f"This route does not take {request.method}."))
     return await _refuse(request, UnknownRoute("kvgate has no such route; /docs lists its routes."))
+
+
+async def _bad_parameter(request: Request, error: Exception) -> Response:
+    assert isinstance(error, RequestValidationError)
+    name, problem = str(error.errors()[0]["loc"][-1]), error.errors()[0]["msg"]
+    return await _refuse(request, BadRequest(f"{name}: {problem}.", name))
 
 
 async def _refuse(_request: Request, error: Exception) -> Response:

@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from engines.errors import SetupError
+from engines.paths import expand, state_home
 
 log = logging.getLogger(__name__)
 
@@ -88,8 +89,7 @@ def _shared_folder() -> Path | None:
 
 
 def new_log_folder(chosen: Path | None) -> Path:
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-    root = chosen.expanduser() if chosen else state / "kvgate/logs"
+    root = expand(chosen) if chosen else state_home() / "logs"
     try:
         root.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=root))

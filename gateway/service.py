@@ -6,9 +6,10 @@ import resource
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
 
-from engines.tasks import background
+from engines.cache.checks import check_at_start
+from engines.tasks import background, first_of
 from gateway.api.auth import Guard
-from gateway.assembly import build_workers
+from gateway.assembly import assemble
 from gateway.config import Settings
 from gateway.errors import Unavailable
 from gateway.fleet import Fleet
@@ -27,15 +28,21 @@ class Service:
         keys = [key.get_secret_value() for key in settings.api_key]
         self.new_key = None if keys or settings.no_auth else run.new_key()
         keys = [self.new_key] if self.new_key else keys
+        self.key = None if settings.no_auth else keys[0]
         self.guard = Guard([] if settings.no_auth else keys)
 
-        workers = build_workers(settings, run, keys[0] if keys else None)
+        if settings.no_auth:
+            log.warning("no_auth is on: anyone who can reach the port can use the models")
+
+        assembly = assemble(settings, run, keys[0] if keys else None)
+        workers, self.tiers = assembly.workers, assembly.tiers
         redis_url = settings.redis_url.get_secret_value() if settings.redis_url else None
         self.fleet = Fleet(workers, settings.aliases)
-        self.router = Router(workers, redis_url)
+        self.router = Router(workers, self.tiers, redis_url)
         self.relay = Relay(self.router, workers, settings.request_timeout)
         self.owners = ResponseOwners()
 
+        self.checked = not self.tiers  # until then, an answer might come from a wrong cache
         self.draining = False
         self.requests = 0
 
@@ -43,6 +50,8 @@ class Service:
     def admission(self) -> Iterator[None]:
         if self.draining:
             raise Unavailable("The gateway is shutting down.")
+        if not self.checked:
+            raise Unavailable("The gateway is starting, and has yet to check its KV tiers.")
         if self.requests >= self.settings.max_requests:
             raise Unavailable(f"{self.requests} requests are in flight already (max_requests).")
         self.requests += 1
@@ -52,11 +61,19 @@ class Service:
             self.requests -= 1
 
     async def until_started(self) -> None:
-        await self.fleet.until_started()
+        await first_of(self.fleet.until_started(), self._until_a_tier_fails())
+        for tier in self.tiers:
+            await check_at_start(tier)
+        self.checked = True
         served = {model for worker in self.fleet.workers for model in worker.models}
         for alias, model in self.settings.aliases.items():
             if served and model not in served:
                 log.warning("The alias %s stands for %s, which no engine serves", alias, model)
+
+    async def _until_a_tier_fails(self) -> None:
+        while not (errors := [tier.gave_up for tier in self.tiers if tier.gave_up]):
+            await asyncio.sleep(0.2)
+        raise errors[0]
 
     async def drain(self) -> None:
         """Refuse new requests, and let the others end; past `drain_timeout`, end them."""
@@ -85,6 +102,9 @@ async def running(settings: Settings) -> AsyncIterator[Service]:
         service = Service(settings, run)
         stack.push_async_callback(service.relay.close)
 
+        for tier in service.tiers:
+            await tier.prepare()
+        await stack.enter_async_context(background(*(tier.run() for tier in service.tiers)))
         await stack.enter_async_context(background(*(w.run() for w in service.fleet.workers)))
         if shared := service.router.shared:
             await shared.sync()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from contextlib import suppress
 from email.message import Message
 from typing import Any
 
@@ -76,7 +77,7 @@ def _parse(raw: bytes) -> dict[str, Any]:
     try:
         try:
             value = _decode(raw)
-        except ValueError:
+        except (msgspec.DecodeError, ValueError):
             # vLLM reads with Python's parser, which also takes NaN, UTF-16 and lone surrogates.
             value = json.loads(raw)
     except RecursionError:
@@ -122,9 +123,10 @@ class FormBody:
 def _boundary(content_type: bytes) -> bytes:
     header = Message()
     header["content-type"] = content_type.decode("ascii", "ignore")
-    if header.get_content_type() != "multipart/form-data" or not header.get_boundary():
-        raise BadRequest("Audio must be sent as multipart/form-data, with a boundary.")
-    return b"--" + header.get_boundary("").encode()
+    with suppress(TypeError, ValueError):  # what `email` raises for some malformed parameters
+        if header.get_content_type() == "multipart/form-data" and header.get_boundary():
+            return b"--" + header.get_boundary("").encode()
+    raise BadRequest("Audio must be sent as multipart/form-data, with a boundary.")
 
 
 def _find_model(raw: bytes, boundary: bytes) -> slice:

@@ -36,7 +36,7 @@ async def handle(
     with service.admission():
         raw = await read_body(scope["headers"], receive, service.settings.max_body_size)
         if response_id:
-            path, prompt = route.path.format(id=response_id), _NO_PROMPT
+            path, prompt, streamed = route.path.format(id=response_id), _NO_PROMPT, False
             candidates = await _owner_of(service, response_id, "response_id")
         else:
             body = _open(route, scope, raw)
@@ -44,6 +44,7 @@ async def handle(
             if body.model and body.model != model:
                 raw = body.with_model(model)
             path, prompt = route.path, _prompt(route, model, body)
+            streamed = bool(body.fields.get("stream"))
             candidates = partial(service.fleet.candidates, model)
             if response_id := _previous_response(route, body):
                 candidates = await _owner_of(service, response_id, "previous_response_id")
@@ -58,6 +59,7 @@ async def handle(
             route.dialect,
             prompt,
             candidates,
+            streamed=streamed,
             reason="response-id" if response_id else None,
             on_output=partial(_note_owner, service) if route.dialect is Dialect.RESPONSES else None,
         )
@@ -88,13 +90,13 @@ async def _owner_of(
     service: Service, response_id: str, param: str
 ) -> Callable[[], Sequence[Worker]]:
     owner = await service.owners.find(response_id, service.fleet.ready)
-    generation = owner.generation if owner else None
+    incarnation = owner.incarnation if owner else None
 
     def candidates() -> Sequence[Worker]:
-        if owner and owner.generation == generation and owner.state is State.READY:
+        if owner and owner.incarnation == incarnation and owner.state is State.READY:
             return [owner]
-        if not service.fleet.ready:
-            raise Unavailable("No worker is ready, so the response can't be looked up.")
+        if not service.fleet.ready or (owner and not owner.launch):
+            raise Unavailable("The worker that may have that response is not ready.")
         raise UnknownResponse(
             "No worker has that response. Each keeps its own until it restarts, and only with "
             "`store` on and VLLM_ENABLE_RESPONSES_API_STORE=1. Send the whole conversation.",

@@ -1,10 +1,12 @@
 """The routes that the gateway answers by itself."""
 
+from dataclasses import asdict
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request
 from fastapi.responses import JSONResponse
 
+from engines.cache.tier import Tier
 from engines.control import ModelCard
 from engines.worker import State, Worker
 from gateway import __version__
@@ -34,7 +36,8 @@ async def health(service: Running) -> JSONResponse:
     """200 once the launched workers have started, so a script can wait for it as for vLLM's."""
     fleet = service.fleet
     return _verdict(
-        "failed" if fleet.is_lost else None if fleet.launched else "starting", "healthy"
+        "failed" if fleet.is_lost else None if fleet.launched and service.checked else "starting",
+        "healthy",
     )
 
 
@@ -42,7 +45,13 @@ async def health(service: Running) -> JSONResponse:
 @router.head("/ready", include_in_schema=False)
 async def ready(service: Running) -> JSONResponse:
     """200 while a worker can take requests, and the gateway is not shutting down."""
-    problem = "draining" if service.draining else None if service.fleet.ready else "no worker ready"
+    problem = (
+        "draining"
+        if service.draining
+        else None
+        if service.fleet.ready and service.checked
+        else "no worker ready"
+    )
     return _verdict(problem, "ready")
 
 
@@ -85,10 +94,22 @@ def _describe(service: Service, worker: Worker) -> dict[str, Any]:
             "waiting": stats.waiting,
             "kv_usage": stats.kv_usage,
         },
+        "cache": next((_tier(tier) for tier in service.tiers if worker in tier.workers), None),
         "generation": worker.generation,
         "restarts": worker.restarts,
         "url": None if worker.endpoint.socket else worker.endpoint.url,
         "gpus": launch.gpus if launch else None,
         "pid": worker.pid,
         "log": launch.log if launch else None,
+    }
+
+
+def _tier(tier: Tier) -> dict[str, Any]:
+    stores = {"ram": True, "disk": tier.folder, "s3": tier.bucket}
+    return {
+        "mode": tier.subject.mode,
+        "tiers": [name for name, present in stores.items() if present],
+        "state": "degraded" if tier.problem else "ok",
+        "detail": tier.problem or "",
+        "price": asdict(tier.prices),
     }

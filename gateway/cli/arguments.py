@@ -30,14 +30,15 @@ def read_settings(words: Sequence[str]) -> Settings:
     logs.configure(settings.log_level)
     launches = any(entry.model for entry in settings.deployments)
     for flag in passed:
-        meant = _near_miss(flag.name)
+        typed = flag.words[0].partition("=")[0]
+        meant = _near_miss(typed.replace("_", "-"))
         if not launches:
             raise SetupError(
-                f"{flag.name} is not a flag of kvgate's, and no vLLM is launched to take it.",
+                f"{typed} is not a flag of kvgate's, and no vLLM is launched to take it.",
                 f"Did you mean {meant}?" if meant else "Give it to the engines themselves.",
             )
         if meant:
-            log.warning("%s is passed on to vLLM. Did you mean kvgate's %s?", flag.name, meant)
+            log.warning("%s is passed on to vLLM. Did you mean kvgate's %s?", typed, meant)
     # They follow those of the file and the environment, so that vLLM lets them win.
     engine_args = [*settings.engine_args, *(word for flag in passed for word in flag.words)]
     return settings.model_copy(update={"engine_args": engine_args})

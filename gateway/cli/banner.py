@@ -1,7 +1,6 @@
 """What the terminal shows while the workers start, and when they have."""
 
 import json
-import os
 import shlex
 import time
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from engines.worker import State
+from gateway.config.loading import inherited
 from gateway.fleet import Fleet
 from gateway.service import Service
 
@@ -69,7 +69,7 @@ def _key(service: Service) -> tuple[str | None, str]:
         return service.new_key, f"{service.new_key}  (new; set KVGATE_API_KEY to keep one)"
     key = service.settings.api_key[0].get_secret_value()
     for variable in ("KVGATE_API_KEY", "VLLM_API_KEY"):
-        if os.environ.get(variable, "").strip() == key:
+        if (inherited(variable) or "").strip() == key:
             return f"${variable}", f"the one in ${variable}"
     return (
         "$KVGATE_API_KEY",

@@ -8,6 +8,7 @@ from engines.tasks import first_of
 from gateway.assembly import install_engine
 from gateway.cli import arguments
 from gateway.cli.banner import banner, progress
+from gateway.cli.remote import advertised
 from gateway.cli.server import Listener, StopRequests, serving
 from gateway.config import Settings
 from gateway.service import Service, running
@@ -27,7 +28,8 @@ def serve(context: typer.Context) -> None:
 async def _serve(settings: Settings, listener: Listener) -> SetupError | None:
     stop = StopRequests()
     async with running(settings) as service, serving(service, listener, stop):
-        return await first_of(_until_lost(service, listener), stop.wait())
+        with advertised(listener.local_url, service.key, settings.ssl_certfile):
+            return await first_of(_until_lost(service, listener), stop.wait())
 
 
 async def _until_lost(service: Service, listener: Listener) -> SetupError:

@@ -25,11 +25,15 @@ class Listener:
     def __init__(self, settings: Settings) -> None:
         _check_certificate(settings)
         self.socket = _bind(settings.host, settings.port)
-        everywhere = settings.host in ("0.0.0.0", "::")
-        host = socket.gethostname() if everywhere else settings.host
         scheme = "https" if settings.ssl_certfile else "http"
         port = self.socket.getsockname()[1]
-        self.url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+
+        def url(host: str) -> str:
+            return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+
+        loopback = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host)
+        self.url = url(socket.gethostname() if loopback else settings.host)
+        self.local_url = url(loopback or settings.host)
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -11,6 +11,7 @@ import dotenv.parser
 import yaml
 
 from engines.errors import SetupError
+from engines.paths import expand
 
 CONFIG_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
@@ -25,7 +26,7 @@ _MARKS = (
 
 def read_text(path: Path) -> str:
     try:
-        with path.expanduser().open("rb") as file:
+        with expand(path).open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise SetupError(f"{path}: {error.strerror}.", "Check the path.") from None

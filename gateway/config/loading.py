@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Mapping
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +14,78 @@ from pydantic_core import ErrorDetails
 
 from engines.errors import SetupError
 from gateway.config.files import read_env_file
-from gateway.config.settings import ENV_PREFIX, ModelSettings, Settings
+from gateway.config.settings import ENV_PREFIX, IDENTIFYING, ModelSettings, Settings
 
 log = logging.getLogger(__name__)
+
+_RIVALS: tuple[tuple[str, str, Any], ...] = (
+    ("api_key", "no_auth", False),
+    ("model", "static_backends", []),
+    ("static_backends", "model", None),
+    ("static_backends", "served_model_name", []),
+)
+_OVERRIDABLE = ModelSettings.model_fields.keys() - IDENTIFYING - {"engine_args", "engine_env"}
 
 # Kubernetes describes every Service whose name starts with "kvgate" in variables like these.
 _SERVICE_LINK = re.compile(r"KVGATE_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP)\w*)")
 
 
+class _Layer(IntEnum):
+    FILE = 0  # or not set at all
+    ENV_FILE = 1
+    ENVIRONMENT = 2
+    FLAG = 3
+
+
+_from_env_file: dict[str, str] = {}
+
+
 def load_env_file(path: Path = Path(".env")) -> None:
     """Add the file's variables to ours, so that HF_TOKEN and its like reach the workers too."""
-    if path.is_file():
-        for name, value in read_env_file(path).items():
-            os.environ.setdefault(name, value)
+    _from_env_file.clear()
+    for name, value in read_env_file(path).items() if path.is_file() else ():
+        ours = name.startswith(ENV_PREFIX) or name == "VLLM_API_KEY"
+        if name not in os.environ or (ours and not os.environ[name]):
+            os.environ[name] = _from_env_file[name] = value
+
+
+def inherited(variable: str) -> str | None:
+    """Its value, if the shell that started us has it too."""
+    value = os.environ.get(variable)
+    return None if value == _from_env_file.get(variable) else value
 
 
 def load_settings(flags: Mapping[str, Any] | None = None) -> Settings:
     flags = flags or {}
     _check_variables()
     try:
-        return Settings(**flags)
+        settings = Settings(**_overruled(flags), **flags)
     except ValidationError as error:
         raise _explain(error.errors()[0], flags) from None
+    # A file's entry for one model beats the file's top level, but not a flag or a variable.
+    above = {name for name in _OVERRIDABLE if _layer(name, flags) > _Layer.FILE}
+    forced = {name: getattr(settings, name) for name in above}
+    return settings.model_copy(
+        update={"models": [m.model_copy(update=forced) for m in settings.models]}
+    )
+
+
+def _layer(field: str, flags: Mapping[str, Any]) -> _Layer:
+    variable = ENV_PREFIX + field.upper()
+    if field in flags:
+        return _Layer.FLAG
+    if inherited(variable):
+        return _Layer.ENVIRONMENT
+    return _Layer.ENV_FILE if os.environ.get(variable) else _Layer.FILE
+
+
+def _overruled(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Of two settings that exclude each other, the one from the lower layer gives way."""
+    return {
+        loser: unset
+        for winner, loser, unset in _RIVALS
+        if _layer(winner, flags) > _layer(loser, flags)
+    }
 
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.8) -> str | None:
@@ -42,7 +93,9 @@ def nearest(name: str, known: Iterable[str], cutoff: float = 0.8) -> str | None:
 
 
 def flag_name(field: str) -> str:
-    return "--engine-arg" if field == "engine_args" else f"--{field.replace('_', '-')}"
+    """A flag that is repeated, once for each value, is in the singular."""
+    name = field.removesuffix("s") if field in ("engine_args", "cache_options") else field
+    return f"--{name.replace('_', '-')}"
 
 
 def _check_variables() -> None:

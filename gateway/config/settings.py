@@ -17,10 +17,12 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from engines.versions import Mode
 from gateway.config.files import read_config
 from gateway.config.values import (
     Count,
     EngineUrl,
+    Gibibytes,
     Key,
     Keys,
     Listed,
@@ -31,7 +33,7 @@ from gateway.config.values import (
 )
 
 ENV_PREFIX = "KVGATE_"
-_IDENTIFYING = {"model", "served_model_name", "static_backends"}
+IDENTIFYING = {"model", "served_model_name", "static_backends"}
 
 
 class ModelSettings(BaseModel):
@@ -58,6 +60,7 @@ class ModelSettings(BaseModel):
     )
     engine_args: Words = Field([], description="Arguments that vLLM gets unchecked.")
     engine_env: Pairs = Field({}, repr=False, description="Variables for the workers: NAME=VALUE.")
+    no_cache: bool = Field(False, description="Keep this model off the KV tiers.")
     start_timeout: Seconds = Field(3600, description="Seconds that a worker may take to start.")
     stall_timeout: Seconds = Field(
         120, description="Seconds without progress after which a busy engine counts as hung."
@@ -103,6 +106,28 @@ class Settings(BaseSettings, ModelSettings):
         None, description="Share the prefix index with other gateways through this Redis."
     )
 
+    cache_ram: Gibibytes | None = Field(
+        None, description="GiB of RAM for KV cache, for the whole host. Turns LMCache on."
+    )
+    cache_dir: Path | None = Field(None, description="Keep KV cache in this folder too.")
+    cache_dir_size: Gibibytes | None = Field(None, description="That folder's cap in GiB. [50]")
+    s3_url: str | None = Field(
+        None, repr=False, description="Share KV cache through this bucket: s3://BUCKET.HOST."
+    )
+    s3_region: str | None = Field(None, description="Default: AWS_REGION, or us-east-1.")
+    s3_disable_tls: bool = Field(False, description="Talk plain HTTP to S3.")
+    s3_threads: Annotated[int, Field(ge=1, le=4096)] | None = Field(
+        None, description="LMCache's threads for S3. [64]"
+    )
+    cache_mode: Mode | None = Field(
+        None, description="in-process or multiprocess. Default: what suits the installed versions."
+    )
+    cache_options: Pairs = Field({}, description="Any other option of LMCache's: NAME=VALUE.")
+    cache_force: bool = Field(
+        False, description="Accept a known bad version set, or chunks that have no manifest."
+    )
+    no_cache_verify: bool = Field(False, description="Skip the check of the tiers at start-up.")
+
     max_body_size: ByteSize = Field(
         ByteSize(64 << 20), gt=0, description="The largest request body, such as 64MiB."
     )
@@ -143,7 +168,7 @@ class Settings(BaseSettings, ModelSettings):
             inherited = {
                 name: value
                 for name, value in top.items()
-                if name not in entry.model_fields_set | _IDENTIFYING
+                if name not in entry.model_fields_set | IDENTIFYING
             }
             inherited["engine_args"] = self.engine_args + entry.engine_args
             inherited["engine_env"] = self.engine_env | entry.engine_env

@@ -40,6 +40,7 @@ class Job:
     dialect: Dialect
     prompt: Fingerprint
     candidates: Callable[[], Sequence[Worker]]  # raises rather than return none
+    streamed: bool = False
     reason: str | None = None  # in place of the router's, when there is no choice to make
     on_output: Callable[[Worker, bytes], None] | None = None
 
@@ -114,6 +115,8 @@ class _Exchange:
         """Return whether the client has been answered."""
         worker, delivery = lease.worker, None
         lease.interrupt, self._interrupted = self._interrupt, None
+        if not self._job.streamed:
+            lease.retire_prefill_by_estimate()
         try:
             async with asyncio.timeout(self._relay.reply_seconds) as self._deadline:
                 reply = await self._relay.upstreams[worker].send(
@@ -197,6 +200,10 @@ class _Exchange:
         exhausted = len(self._delivered_to) == MAX_DELIVERIES
         if self._engine_error:
             delivery, labels = self._engine_error
+            if (
+                exhausted and delivery.status == 500
+            ):  # how a dying core answers: see PoisonousRequest
+                labels = [*labels, (b"x-should-retry", b"false")]
             await delivery.send(self._send, labels)
             return
         failures = "; ".join(self._failures)

@@ -21,7 +21,9 @@ class Choice:
 
 def choose(prompt: Fingerprint, replicas: Sequence[Replica]) -> Choice:
     matches = [replica.mirror.match(prompt) for replica in replicas]
-    cached = [t if (t := prompt.tokens_in(blocks)) >= MIN_MATCH_TOKENS else 0 for blocks in matches]
+    cached = [
+        _saving(replica, prompt, blocks) for replica, blocks in zip(replicas, matches, strict=True)
+    ]
     longest = max(cached)
     # Copying a prefix is paid for once, and serves everyone who is using it.
     holder = cached.index(longest)
@@ -32,15 +34,23 @@ def choose(prompt: Fingerprint, replicas: Sequence[Replica]) -> Choice:
     ]
     lowest = min(costs)
     cheapest = [index for index, cost in enumerate(costs) if cost == lowest]
-    winner = min(cheapest, key=lambda index: replicas[index].turn)
+    winner = min(cheapest, key=lambda index: replicas[index].turns[prompt.tokens > 0])
 
     if cached[winner] < longest:
         reason = "spill"
-    elif longest:
+    elif prompt.tokens_in(matches[winner]) >= MIN_MATCH_TOKENS:
         reason = "prefix"
+    elif longest > 0:
+        reason = "tier"
     else:
         reason = "round-robin" if len(cheapest) == len(replicas) else "least-loaded"
     return Choice(replicas[winner], matches[winner], reason, was_tie=len(cheapest) > 1)
+
+
+def _saving(replica: Replica, prompt: Fingerprint, blocks: int) -> float:
+    """The tokens of prefill that this worker's caches are worth."""
+    on_gpu = tokens if (tokens := prompt.tokens_in(blocks)) >= MIN_MATCH_TOKENS else 0
+    return on_gpu + (replica.tiers.saving(replica.worker, prompt, on_gpu) if replica.tiers else 0)
 
 
 def _load(replica: Replica) -> float:
@@ -50,5 +60,7 @@ def _load(replica: Replica) -> float:
 
 
 def _users(replica: Replica, prompt: Fingerprint, blocks: int) -> int:
+    if not blocks:
+        return 0
     last = slice(blocks - 1, blocks)
     return sum(lease.prompt.hashes[last] == prompt.hashes[last] for lease in replica.leases)

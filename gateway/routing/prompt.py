@@ -13,6 +13,8 @@ import xxhash
 
 BYTES_PER_TOKEN = 4
 MEDIA_TOKENS = 512  # an image or a clip costs by its content, not by the length of its base64
+MAX_WEIGHED_MEDIA = 256
+MAX_PARTS = 10_000  # messages and their parts; what follows them is not matched
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_WORDS = ("image", "audio", "video", "file", "document", "embeds")
@@ -22,59 +24,71 @@ _UNRENDERED = {"role", "content", "type", "id", "status", "cache_control", "anno
 
 def segments(body: Mapping[str, Any]) -> Iterator[bytes]:
     """The tools, then a segment per message. An unknown shape yields nothing."""
+    layout = _Layout()
     if tools := body.get("tools"):
         yield _canonical(_without_cache_control(tools))
     if system := body.get("system") or body.get("instructions"):
-        yield _message({"role": "system", "content": system})
+        yield layout.message({"role": "system", "content": system})
     if isinstance(messages := body.get("messages"), list):
-        yield from map(_message, messages)
+        yield from map(layout.message, layout.some(messages))
     else:
-        yield from _plain(body.get("prompt") or body.get("input"))
+        yield from layout.plain(body.get("prompt") or body.get("input"))
 
 
-def _plain(prompt: Any) -> Iterator[bytes]:
-    match prompt:
-        case str():
-            yield _encode(prompt)
-        case [int(), *_]:
-            try:
-                yield array("I", prompt).tobytes()
-            except (TypeError, OverflowError):
+class _Layout:
+    def __init__(self) -> None:
+        self._parts_left = MAX_PARTS
+        self._media_left = MAX_WEIGHED_MEDIA
+
+    def some(self, members: list[Any]) -> Iterator[Any]:
+        for member in members:
+            if not self._parts_left:
                 return
-        case [dict(), *_]:
-            yield from map(_message, prompt)
-        case list():
-            for member in prompt:  # a batch
-                yield from _plain(member)
+            self._parts_left -= 1
+            yield member
 
+    def plain(self, prompt: Any) -> Iterator[bytes]:
+        match prompt:
+            case str():
+                yield _encode(prompt)
+            case [int(), *_]:
+                try:
+                    yield array("I", prompt).tobytes()
+                except (TypeError, OverflowError):
+                    return
+            case [dict(), *_]:
+                yield from map(self.message, self.some(prompt))
+            case list():
+                for member in self.some(prompt):  # a batch
+                    yield from self.plain(member)
 
-def _message(message: Any) -> bytes:
-    if not isinstance(message, dict):
-        return _canonical(message)
-    rendered = b"<%b>%b" % (_encode(str(message.get("role"))), _content(message.get("content")))
-    if len(message) > 2 or "role" not in message or "content" not in message:
-        rest = {key: value for key, value in message.items() if value and key not in _UNRENDERED}
-        rendered += _canonical(rest) if rest else b""
-    return rendered
+    def message(self, message: Any) -> bytes:
+        if not isinstance(message, dict):
+            return _canonical(message)
+        role, content = str(message.get("role")), message.get("content")
+        rendered = b"<%b>%b" % (_encode(role), self._content(content))
+        if len(message) > 2 or "role" not in message or content is None:
+            rest = {k: value for k, value in message.items() if value and k not in _UNRENDERED}
+            rendered += _canonical(rest) if rest else b""
+        return rendered
 
-
-def _content(content: Any) -> bytes:
-    if isinstance(content, str):
-        return _encode(content)
-    if isinstance(content, list):
-        return b"".join(map(_content, content))
-    if not isinstance(content, dict):
-        return b"" if content is None else _canonical(content)
-    kind = str(content.get("type") or " ".join(content))
-    if kind in _TEXT_PARTS:
-        return _content(content.get("text"))
-    if kind == "tool_result":
-        return _content(content.get("tool_use_id")) + _content(content.get("content"))
-    part = _canonical(_without_cache_control(content))
-    if any(word in kind for word in _MEDIA_WORDS):
-        digest = xxhash.xxh3_64_digest(part)
-        return digest * (MEDIA_TOKENS * BYTES_PER_TOKEN // len(digest))
-    return part
+    def _content(self, content: Any) -> bytes:
+        if isinstance(content, str):
+            return _encode(content)
+        if isinstance(content, list):
+            return b"".join(map(self._content, self.some(content)))
+        if not isinstance(content, dict):
+            return b"" if content is None else _canonical(content)
+        kind = str(content.get("type") or " ".join(content))
+        if kind in _TEXT_PARTS:
+            return self._content(content.get("text"))
+        if kind == "tool_result":
+            return self._content([content.get("tool_use_id"), content.get("content")])
+        part = _canonical(_without_cache_control(content))
+        if not any(word in kind for word in _MEDIA_WORDS):
+            return part
+        digest, self._media_left = xxhash.xxh3_64_digest(part), self._media_left - 1
+        return digest * (MEDIA_TOKENS * BYTES_PER_TOKEN // 8 if self._media_left >= 0 else 1)
 
 
 def _without_cache_control(value: Any) -> Any:

@@ -5,10 +5,9 @@ import re
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
-from engines.control import EngineFault
 from engines.worker import Worker
+from gateway.errors import Unavailable
 
 MAX_ENTRIES = 100_000
 EXPIRY_SECONDS = 24 * 3600
@@ -25,7 +24,7 @@ class ResponseOwners:
 
     def record(self, response_id: str, worker: Worker) -> None:
         now = self._clock()
-        self._owners[response_id] = worker, worker.generation, now + EXPIRY_SECONDS
+        self._owners[response_id] = worker, worker.incarnation, now + EXPIRY_SECONDS
         self._owners.move_to_end(response_id)
         while len(self._owners) > MAX_ENTRIES or next(iter(self._owners.values()))[2] < now:
             self._owners.popitem(last=False)
@@ -33,20 +32,19 @@ class ResponseOwners:
     async def find(self, response_id: str, ready: Sequence[Worker]) -> Worker | None:
         """From memory if possible. Else the workers are asked, which also finds a response that
         was made through another gateway, or before this one started."""
-        if entry := self._owners.get(response_id):
-            worker, generation, expiry = entry
-            if generation == worker.generation and expiry > self._clock():
+        worker, incarnation, expiry = self._owners.get(response_id, (None, 0, 0.0))
+        if worker and expiry > self._clock():
+            if incarnation == worker.incarnation:
                 return worker
+            if not worker.launch and worker not in ready:  # it may only have been cut off
+                raise Unavailable(f"{worker.name} had that response, and is down: {worker.detail}.")
         if not re.fullmatch(RESPONSE_ID, response_id):
             return None
-        answers = await asyncio.gather(*(_has(worker, response_id) for worker in ready))
-        owner = next((worker for worker, has in zip(ready, answers, strict=True) if has), None)
-        if owner:
-            self.record(response_id, owner)
-        return owner
-
-
-async def _has(worker: Worker, response_id: str) -> bool:
-    with suppress(EngineFault):
-        return await worker.control.has_response(response_id)
-    return False
+        asked = (worker.control.has_response(response_id) for worker in ready)
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        if True in answers:
+            self.record(response_id, owner := ready[answers.index(True)])
+            return owner
+        if any(answers):
+            raise Unavailable("Not every worker could be asked for that response.")
+        return None

@@ -4,16 +4,21 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from engines.cache.tier import Tier
 from engines.worker import Worker
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.policy import choose
 from gateway.routing.replica import Lease, Replica
 from gateway.routing.shared import SharedIndex
+from gateway.routing.tiers import TierIndex
 
 
 class Router:
-    def __init__(self, workers: Iterable[Worker], redis_url: str | None = None) -> None:
-        self.replicas = {worker: Replica(worker) for worker in workers}
+    def __init__(
+        self, workers: Iterable[Worker], tiers: Iterable[Tier] = (), redis_url: str | None = None
+    ) -> None:
+        indexes = {w: index for index in map(TierIndex, tiers) for w in index.tier.workers}
+        self.replicas = {worker: Replica(worker, tiers=indexes.get(worker)) for worker in workers}
         self.shared = SharedIndex(redis_url, list(self.replicas.values())) if redis_url else None
         self._turns = itertools.count(1)
         for worker, replica in self.replicas.items():
@@ -31,8 +36,8 @@ class Router:
         """Choose and count in one synchronous step, so that no burst can outrun the count."""
         trusted = [worker for worker in workers if not worker.monitor.suspect] or workers
         choice = choose(prompt, [self.replicas[worker] for worker in trusted])
-        if choice.was_tie and prompt.tokens:
-            choice.replica.turn = next(self._turns)
+        if choice.was_tie:
+            choice.replica.turns[prompt.tokens > 0] = next(self._turns)
         lease = Lease(choice.replica, prompt, choice.matched, choice.reason)
         try:
             yield lease
@@ -42,7 +47,11 @@ class Router:
     def confirm(self, lease: Lease) -> None:
         """The worker has begun to answer, so it has the prompt cached."""
         lease.first_output()
-        if self.shared and lease.is_current:
+        if not lease.is_current:
+            return
+        if lease.replica.tiers:
+            lease.replica.tiers.add(lease.worker, lease.prompt)
+        if self.shared:
             self.shared.publish(lease.replica, lease.prompt)
 
     def interrupt_all(self, why: str) -> None:

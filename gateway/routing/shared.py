@@ -48,8 +48,9 @@ class SharedIndex:
         self.problem: str | None = "not connected yet"
         try:
             self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 0), protocol=2)
-        except ValueError as error:
-            raise SetupError("redis_url is not valid.", f"{error}.") from None
+            self._redis.connection_pool.make_connection()  # type: ignore[no-untyped-call]
+        except (ValueError, TypeError, RedisError) as error:
+            raise SetupError("redis_url has a wrong option.", f"{error}.") from None
         self._replicas = replicas
         self._generations: dict[Replica, str] = {}
         self._forgotten: set[Replica] = set()

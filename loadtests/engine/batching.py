@@ -33,6 +33,8 @@ class Sequence:
     prompt_tokens: int
     max_tokens: int
     blocks: list[int] = field(default_factory=list)
+    offered: int = 0  # tokens that a KV connector has for it
+    loaded: int = 0  # those of them that the GPU lacked
     cached: int = 0
     prefilled: int = 0
     generated: int = 0
@@ -56,7 +58,7 @@ class Batcher:
         self.card = card
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
+        self.prompt_tokens = self.cached_tokens = self.loaded_tokens = self.generated_tokens = 0
         self._capacity = card.kv_tokens // card.block_tokens
         self._in_use: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -87,7 +89,8 @@ class Batcher:
         for sequence in decoding:
             if not sequence.generated:
                 self.prompt_tokens += sequence.prompt_tokens
-                self.cached_tokens += sequence.cached
+                self.cached_tokens += sequence.cached - sequence.loaded
+                self.loaded_tokens += sequence.loaded
             sequence.generated += 1
             if sequence.finished:
                 self.remove(sequence)
@@ -120,7 +123,9 @@ class Batcher:
             return False
         present = [block in self._in_use or block in self._idle for block in sequence.blocks]
         hit_tokens = [*present, False].index(False) * self.card.block_tokens
-        sequence.cached = sequence.prefilled = min(hit_tokens, sequence.prompt_tokens - 1)
+        usable = min(max(hit_tokens, sequence.offered), sequence.prompt_tokens - 1)
+        sequence.cached = sequence.prefilled = usable
+        sequence.loaded = max(0, usable - hit_tokens)
         for block in sequence.blocks:
             self._idle.pop(block, None)
         self._in_use.update(sequence.blocks)

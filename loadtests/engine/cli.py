@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 
@@ -13,12 +14,13 @@ from aiohttp import web
 
 from engines.tasks import first_of
 from loadtests.engine.batching import Card
+from loadtests.engine.lmcache import LMCache
 from loadtests.engine.server import Engine, Options
 
 _IGNORED_VALUES = (
-    "--dtype --gpu-memory-utilization --kv-cache-memory-bytes --distributed-executor-backend "
+    "--gpu-memory-utilization --kv-cache-memory-bytes --distributed-executor-backend "
     "--tensor-parallel-size --pipeline-parallel-size --data-parallel-size --tool-call-parser "
-    "--revision --kv-cache-dtype --quantization --seed --hf-overrides"
+    "--revision --kv-cache-dtype --quantization --seed --hf-overrides --load-format"
 )
 _IGNORED_SWITCHES = (
     "--enforce-eager --enable-prompt-tokens-details --disable-uvicorn-access-log "
@@ -38,6 +40,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--api-key", default=os.environ.get("VLLM_API_KEY"))
     parser.add_argument("--max-model-len", default="auto")
     parser.add_argument("--max-num-seqs", type=int, default=Card.max_sequences)
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--kv-transfer-config")
     parser.add_argument("--disable-log-stats", action="store_true")
     for flag in _IGNORED_VALUES.split():
         parser.add_argument(flag, help=argparse.SUPPRESS)
@@ -49,6 +53,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--sim-start-error", help="fail to start, with this exception")
     parser.add_argument("--sim-only-while", type=Path, help="...only while this file exists")
     parser.add_argument("--sim-ignore-sigterm", action="store_true")
+    parser.add_argument("--sim-wrong-restores", action="store_true", help="LMCache loads garbage")
+    parser.add_argument("--sim-old-lmcache", action="store_true", help="it has no control API")
     return parser
 
 
@@ -66,6 +72,7 @@ def _options(args: argparse.Namespace) -> Options:
         max_model_len=int(length) if length.isdecimal() else Options.max_model_len,
         keep_alive=float(os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", Options.keep_alive)),
         metrics=not args.disable_log_stats,
+        restores_wrongly=args.sim_wrong_restores,
         stores_responses=os.environ.get("VLLM_ENABLE_RESPONSES_API_STORE") == "1",
     )
 
@@ -88,7 +95,13 @@ async def _live(args: argparse.Namespace, engine: Engine, listener: socket.socke
         print("RuntimeError: Engine core initialization failed. See root cause above.")
         return 1
     _say(f"GPU KV cache size: {args.sim_kv_tokens:,} tokens")
-    async with engine.serving(partial(web.SockSite, sock=listener, backlog=2048)):
+    async with AsyncExitStack() as stack:
+        if args.kv_transfer_config:
+            engine.lmcache = LMCache(args.model, args.dtype, partial(_say, level="ERROR"))
+            if not args.sim_old_lmcache:
+                await stack.enter_async_context(engine.lmcache.api())
+        site = partial(web.SockSite, sock=listener, backlog=2048)
+        await stack.enter_async_context(engine.serving(site))
         print("INFO:     Application startup complete.", flush=True)
         await engine.core.dead.wait()
         await asyncio.sleep(_LINGER_SECONDS)

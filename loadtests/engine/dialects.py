@@ -6,7 +6,7 @@ from typing import Any
 
 from loadtests.engine.batching import Sequence
 
-WORD = "tok "
+WORD, GARBAGE = "tok ", "#%? "
 Json = dict[str, Any]
 
 
@@ -29,6 +29,7 @@ class Chat:
     model: str
     body: Json
     sequence: Sequence
+    sound: bool = True  # false if it was computed from wrong weights or a wrong cache
 
     prefix = "chatcmpl-"
 
@@ -55,11 +56,14 @@ class Chat:
 
     @property
     def text(self) -> str:
-        return WORD * self.sequence.generated
+        return self.words(self.sequence.generated)
+
+    def words(self, count: int) -> str:
+        return (WORD if self.sound else GARBAGE) * count
 
     def _reply(self, kind: str, content: Json) -> Json:
         finish = "length" if self.sequence.finished else None
-        choice = {"index": 0, **content, "logprobs": None, "finish_reason": finish}
+        choice = {"index": 0, "logprobs": None, **content, "finish_reason": finish}
         return {
             "id": self.id,
             "object": kind,
@@ -82,7 +86,11 @@ class Completion(Chat):
     prefix = "cmpl-"
 
     def whole(self) -> Json:
-        return self._reply("text_completion", {"text": self.text}) | {"usage": self._usage()}
+        content: Json = {"text": self.text}
+        if count := self.body.get("logprobs"):
+            likeliest = {f"{self.words(1)}{rank}": -1 - rank / 4 for rank in range(count)}
+            content["logprobs"] = {"top_logprobs": [likeliest]}
+        return self._reply("text_completion", content) | {"usage": self._usage()}
 
     def delta(self, text: str) -> bytes:
         return event(self._reply("text_completion", {"text": text}))

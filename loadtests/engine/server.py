@@ -5,7 +5,7 @@ import json
 import os
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,6 +19,7 @@ from loadtests.engine import dialects
 from loadtests.engine.batching import TOKEN_BYTES, Card, Sequence
 from loadtests.engine.core import Core, EngineDead
 from loadtests.engine.dialects import Json
+from loadtests.engine.lmcache import LMCache
 
 _GENERATING = {
     "/v1/chat/completions": dialects.Chat,
@@ -29,7 +30,7 @@ _GENERATING = {
 }
 _ACKNOWLEDGED = (
     *("/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score", "/v1/messages/count_tokens"),
-    *("/v1/audio/transcriptions", "/v1/audio/translations", "/tokenize", "/detokenize"),
+    *("/v1/audio/transcriptions", "/v1/audio/translations", "/detokenize"),
     *("/invocations", "/collective_rpc", "/v1/unload_lora_adapter"),
 )
 
@@ -44,6 +45,7 @@ class Options:
     keep_alive: float = 5.0
     metrics: bool = True
     stores_responses: bool = True
+    restores_wrongly: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Engine:
         self.received: deque[Received] = deque(maxlen=2000)
         # Set this to answer POSTs in some way of your own, or return None to let one through.
         self.fault: Callable[[web.Request], Awaitable[web.StreamResponse | None]] | None = None
+        self.lmcache: LMCache | None = None
+        self._restored: dict[Sequence, bool] = {}
         self._responses: dict[str, Json] = {}
         self._started = time.time()
 
@@ -91,6 +95,7 @@ class Engine:
         app.router.add_post("/v1/responses/{id}/cancel", self._stored_response)
         app.router.add_post("/v1/load_lora_adapter", self._load_adapter)
         app.router.add_post("/reset_prefix_cache", self._reset_cache)
+        app.router.add_post("/tokenize", self._tokenize)
         for path, dialect in _GENERATING.items():
             app.router.add_post(path, partial(self._generate, dialect))
         for path in _ACKNOWLEDGED:
@@ -122,16 +127,33 @@ class Engine:
             return _refuse(404, f"Response with id '{previous}' not found.")
         wanted = body.get("max_tokens") or body.get("max_output_tokens") or 4
         scope = ascii((model if model in self.adapters else "", body.get("cache_salt")))
-        sequence = Sequence.of(_render(body), scope, wanted, self.options.card)
+        prompt = _render(body)
+        sequence = Sequence.of(prompt, scope, wanted, self.options.card)
         if sequence.prompt_tokens + wanted > self.options.max_model_len:
             return _refuse(400, f"The maximum context length is {self.options.max_model_len}.")
 
         reply = dialect(dialect.prefix + os.urandom(8).hex(), model, body, sequence)
-        return await (self._stream(request, reply) if body.get("stream") else self._whole(reply))
+        if self.lmcache:
+            sequence.offered, sound = await self.lmcache.load(prompt, body)
+            self._restored[sequence] = sound and not self.options.restores_wrongly
+        try:
+            return await (
+                self._stream(request, reply) if body.get("stream") else self._whole(reply)
+            )
+        finally:
+            self._restored.pop(sequence, None)
+            if self.lmcache and sequence.generated:
+                self.lmcache.store(prompt, body)
+
+    async def _tokens(self, reply: dialects.Chat) -> AsyncGenerator[int, None]:
+        async with aclosing(self.core.generate(reply.sequence)) as tokens:
+            async for count in tokens:
+                reply.sound = not reply.sequence.loaded or self._restored[reply.sequence]
+                yield count
 
     async def _whole(self, reply: dialects.Chat) -> web.Response:
         try:
-            async with aclosing(self.core.generate(reply.sequence)) as tokens:
+            async with aclosing(self._tokens(reply)) as tokens:
                 async for _ in tokens:
                     pass
         except EngineDead:
@@ -144,9 +166,9 @@ class Engine:
         await response.prepare(request)
         await response.write(reply.opening())
         try:
-            async with aclosing(self.core.generate(reply.sequence)) as tokens:
+            async with aclosing(self._tokens(reply)) as tokens:
                 async for count in tokens:
-                    await response.write(reply.delta(dialects.WORD * count))
+                    await response.write(reply.delta(reply.words(count)))
             self._store(reply)
             await response.write_eof(reply.closing())
         except EngineDead:
@@ -162,6 +184,12 @@ class Engine:
     async def _stored_response(self, request: web.Request) -> web.Response:
         stored = self._responses.get(request.match_info["id"])
         return web.json_response(stored) if stored else _refuse(404, "Response not found.")
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        text = _render(json.loads(await request.read()))
+        pieces = (text[at : at + TOKEN_BYTES] for at in range(0, len(text), TOKEN_BYTES))
+        tokens = [int.from_bytes(piece) % 9973 for piece in pieces]
+        return web.json_response({"count": len(tokens), "tokens": tokens})
 
     async def _acknowledge(self, request: web.Request) -> web.Response:
         return web.json_response({"route": request.path})
@@ -197,6 +225,7 @@ class Engine:
             "prompt_tokens_total": batcher.prompt_tokens,
             "prefix_cache_queries_total": batcher.prompt_tokens,
             "prefix_cache_hits_total": batcher.cached_tokens,
+            "external_prefix_cache_hits_total": batcher.loaded_tokens,
             "generation_tokens_total": batcher.generated_tokens,
         }
         blocks = card.kv_tokens // card.block_tokens

@@ -99,7 +99,9 @@ vllm:kv_cache_usage_perc{engine="0"} NaN
 vllm:generation_tokens_total{engine="0"} 8.0
 vllm:cache_config_info{block_size="128",kv_cache_size_tokens="None",num_gpu_blocks="91"} 1.0
 """
-    assert Stats.parse(page) == Stats(1798182092.98, running=5, tokens_done=8, kv_tokens=11648)
+    assert Stats.parse(page) == Stats(
+        1798182092.98, running=5, tokens_done=8, kv_tokens=11648, block_tokens=128
+    )
 
 
 @given(st.text(), st.sampled_from(["1e999", "-1", "x", "1e300"]))

@@ -1,12 +1,13 @@
 """Real vLLM on the CPU. The first run installs it and downloads a 270 MB model."""
 
+import os
 from contextlib import ExitStack
 
 import pytest
 
 from engines.install import default_root, install
 from engines.versions import CPU_SET
-from tests.support.processes import Kvgate
+from tests.support.processes import Kvgate, Minio
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START_SECONDS = 600
@@ -29,3 +30,17 @@ def real_gateway(vllm, tmp_path_factory):
     flags = ("--install-engine", "--served-model-name", "smol", "--log-dir", folder)
     with ExitStack() as stack:
         yield Kvgate.start(stack, folder, MODEL, *flags).ready(START_SECONDS)
+
+
+@pytest.fixture
+def start_minio(tmp_path):
+    os.environ.update(Minio.CREDENTIALS)
+    with ExitStack() as stack:
+
+        def start(**options):
+            server = Minio(tmp_path / "minio", **options)
+            server.start()
+            stack.callback(server.stop)
+            return server
+
+        yield start

@@ -8,7 +8,8 @@ import sys
 import time
 import urllib.error
 import urllib.request
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 
 import psutil
@@ -99,6 +100,15 @@ class Kvgate:
     def post(self, body, path=CHAT, seconds=60):
         return self.call(path, body, seconds)
 
+    def command(self, *arguments, seconds=600):
+        """Another kvgate command, which finds this gateway by itself."""
+        command = [BIN / "kvgate", *arguments]
+        return subprocess.run(command, capture_output=True, text=True, timeout=seconds)
+
+    @property
+    def tier_states(self):
+        return {engine["cache"]["state"] for engine in self.engines}
+
     @property
     def engines(self):
         return self.call("/engines").json
@@ -140,4 +150,46 @@ class RedisServer:
     def _answers(self):
         with suppress(redis.RedisError):
             return self.client.ping()
+        return False
+
+
+class Minio:
+    """With this domain and a bucket named 127, the loopback address is a virtual-hosted one."""
+
+    CREDENTIALS = (
+        ("AWS_ACCESS_KEY_ID", "test-user"),
+        ("AWS_SECRET_ACCESS_KEY", "test-secret-0123"),
+    )
+
+    def __init__(self, folder, domain="0.0.1", bucket="127"):
+        self.port = free_port()
+        self.url = f"s3://127.0.0.1:{self.port}"
+        self.flags = ("--s3-url", self.url, "--s3-disable-tls")
+        self.objects = folder / "data" / bucket
+        self.objects.mkdir(parents=True)
+        self._folder = folder
+        self._domain = domain
+
+    def start(self):
+        user, password = dict(self.CREDENTIALS).values()
+        environment = {"MINIO_ROOT_USER": user, "MINIO_ROOT_PASSWORD": password}
+        environment |= {"MINIO_DOMAIN": self._domain, "MINIO_BROWSER": "off"}
+        options = ["--quiet", "--address", f"127.0.0.1:{self.port}", "--certs-dir", "certs"]
+        self.process = subprocess.Popen(
+            [require("minio"), "server", *options, "data"],
+            cwd=self._folder,
+            env=os.environ | environment,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+        wait_for(self._answers)
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def _answers(self):
+        with suppress(OSError), closing(HTTPConnection("localhost", self.port)) as connection:
+            connection.request("GET", "/minio/health/cluster")
+            return connection.getresponse().status == 200
         return False

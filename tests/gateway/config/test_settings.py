@@ -47,6 +47,21 @@ def test_flags_beat_environment_beats_env_file_beats_config():
     assert (settings.drain_timeout, settings.host, os.environ["HF_TOKEN"]) == (1, "127.0.0.1", "t")
 
 
+def test_a_higher_layer_beats_a_rival_setting_and_a_models_own_entry():
+    content = "{no_auth: true, models: [{model: m, workers: 2}]}"
+    settings = load(content, api_key=["key"], workers="1")
+    assert (settings.no_auth, settings.deployments[0].workers) == (False, 1)
+    os.environ["KVGATE_STATIC_BACKENDS"] = "http://a:1"
+    assert [entry.model for entry in load_settings({"model": "m"}).deployments] == ["m"]
+
+
+def test_an_empty_variable_does_not_hide_the_env_files_key():
+    Path(".env").write_text("KVGATE_API_KEY=kept\n")
+    os.environ["KVGATE_API_KEY"] = ""
+    load_env_file()
+    assert keys(load("model: m")) == ["kept"]
+
+
 def test_which_key_wins():
     assert keys(load("{model: m, api_key: file}")) == ["file"]
     os.environ["VLLM_API_KEY"] = "vllm\r"

@@ -68,6 +68,7 @@ async def test_an_engines_own_error_comes_back_unchanged(cluster, count):
     answer = await gateway.post(chat())
     assert (answer.status, answer.body) == (500, b"template error")
     assert sum(len(engine.received) for engine in engines) == min(count, 2)
+    assert answer.headers.get("x-should-retry") == ("false" if count > 1 else None)
 
 
 async def test_client_errors_blame_no_worker_and_leave_no_affinity(cluster):

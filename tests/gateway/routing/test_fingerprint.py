@@ -108,3 +108,8 @@ def test_the_number_of_hashes_is_bounded(pieces):
     prompt = chain(0, pieces)
     assert len(prompt.hashes) <= MAX_BLOCKS
     assert prompt.ends[-1] > 0.98 * prompt.tokens
+
+
+def test_a_body_of_many_small_parts_cannot_grow_into_a_huge_layout():
+    parts = [{"type": "image", "n": number} for number in range(50_000)]
+    assert fingerprint("m", {"messages": [{"role": "user", "content": parts}]}).tokens < 200_000

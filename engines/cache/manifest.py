@@ -1,0 +1,170 @@
+"""Keeps engines from reading chunks that mean something else to them.
+
+LMCache names a chunk by the model's name and the tokens, and little more. An engine with another
+dtype, block size or revision takes it for a hit and answers garbage. So the first engine to use a
+store leaves a manifest there, and later ones must match it.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import xxhash
+
+from engines import flags as vllm_flags
+from engines.cache.bucket import OWN_PREFIX
+from engines.errors import SetupError
+from engines.model import ModelFiles, resolve_dtype
+from engines.versions import Mode, Versions
+
+FORMAT = 1
+
+Layout = dict[str, str]
+
+# Flags and variables that change the bytes of a chunk, with what leaving each out means.
+_FLAGS = {
+    "--kv-cache-dtype": "auto",
+    "--quantization": "",
+    "--tensor-parallel-size": "1",
+    "--pipeline-parallel-size": "1",
+    "--decode-context-parallel-size": "1",
+    "--prefill-context-parallel-size": "1",
+    "--attention-backend": "",
+    "--hf-overrides": "",
+    "--rope-scaling": "",
+    "--hf-config-path": "",
+    "--disable-sliding-window": "",
+}
+_VARIABLES = ("VLLM_ATTENTION_BACKEND", "VLLM_KV_CACHE_LAYOUT")
+_SEPARATING = ("--dtype", "--revision", "--block-size", "--load-format")  # resolved only later
+_LOGGED_LAYOUT = re.compile(r"Using (\w+) KV cache layout")
+
+
+class Store(Protocol):
+    location: str
+
+    async def probe(self) -> None: ...
+    async def read(self, key: str) -> bytes | None: ...
+    async def create(self, key: str, content: bytes) -> None: ...
+    async def holds(self, prefix: str) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One model, as its workers are launched."""
+
+    model: str
+    flags: Sequence[vllm_flags.Flag]
+    environment: Mapping[str, str]
+    versions: Versions
+    device: str
+    mode: Mode
+    chunk_tokens: int
+    serde: str
+
+    @property
+    def files(self) -> ModelFiles | None:
+        revision, folder = self._flag("--revision"), self._flag("--download-dir")
+        return ModelFiles.find(self.model, self.environment, revision, folder)
+
+    @property
+    def chunk_prefix(self) -> str:
+        """How LMCache's names for this model's chunks begin. Offline, vLLM names it by its path."""
+        offline = self.environment.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
+        name = (
+            str(files.folder) if offline and (files := self.files) and files.commit else self.model
+        )
+        return (name.replace("/", "_") if self.mode is Mode.IN_PROCESS else name) + "@"
+
+    @property
+    def key(self) -> str:
+        return f"{OWN_PREFIX}/manifests/{self.mode}-{_readable_digest(self.chunk_prefix)}.json"
+
+    @property
+    def folder_name(self) -> str:
+        declared = self._declared() | {flag: self._flag(flag) for flag in _SEPARATING}
+        return _readable_digest(self.model, json.dumps([self.mode, declared], sort_keys=True))
+
+    def planned(self) -> Layout:
+        """What is certain before a start."""
+        files = self.files
+        dtype = resolve_dtype(self._flag("--dtype"), files.config if files else {})
+        return self._declared() | ({"dtype": dtype} if dtype else {})
+
+    def actual(self, block_tokens: int | None, log: Sequence[str]) -> Layout:
+        """All of it, once the engine has fetched its weights and laid out its cache."""
+        files = self.files
+        revision = files.revision() if files else self._flag("--revision") or "unknown"
+        logged = next((match[1] for match in map(_LOGGED_LAYOUT.search, log) if match), "")
+        return {
+            "dtype": "auto",
+            **self.planned(),
+            "weights": "dummy" if self._flag("--load-format") == "dummy" else revision,
+            "block_size": str(block_tokens or ""),
+            "kv_layout": logged,
+        }
+
+    def _declared(self) -> Layout:
+        layout = {
+            "vllm": self.versions.vllm or "unknown",
+            "lmcache": self.versions.lmcache or "unknown",
+            "device": self.device,
+            "chunk_size": str(self.chunk_tokens),
+            "serde": self.serde,
+        }
+        for name, default in _FLAGS.items():
+            # This also catches dotted forms, such as --hf-overrides.rope_theta.
+            given = [f for f in self.flags if f.name.partition(".")[0] == name]
+            words = [" ".join([f.name.partition(".")[2], *f.values]).strip() or "on" for f in given]
+            layout[name[2:].replace("-", "_")] = " ".join(dict.fromkeys(words)) or default
+        return layout | {name: self.environment.get(name, "") for name in _VARIABLES}
+
+    def _flag(self, name: str) -> str | None:
+        return vllm_flags.value_of(self.flags, name)
+
+
+def _readable_digest(name: str, detail: str = "") -> str:
+    readable = re.sub(r"[^A-Za-z0-9.]+", "-", name).strip("-.")[-60:]
+    return f"{readable}-{xxhash.xxh3_64_hexdigest(ascii((name, detail)).encode())}"
+
+
+async def compare(store: Store, subject: Subject, layout: Layout) -> bool:
+    """Return whether the store has a manifest; raise if it contradicts `layout`."""
+    if (content := await store.read(subject.key)) is None:
+        return False
+    where = f"{store.location} (manifest {subject.key})"
+    try:
+        manifest = json.loads(content)
+        version, stored = manifest["format"], dict(manifest.get("layout", {}))
+    except (ValueError, LookupError, TypeError):
+        version = None
+    if version != FORMAT:
+        raise SetupError(
+            f"The manifest in {where} is damaged, or from a newer kvgate.",
+            "Upgrade kvgate, or use another bucket or folder.",
+        )
+    require_same(where, subject, stored, layout)
+    return True
+
+
+def require_same(where: str, subject: Subject, stored: Layout, layout: Layout) -> None:
+    differences = [
+        f"{name} is {stored[name] or 'unset'} there and {value or 'unset'} here"
+        for name, value in layout.items()
+        if stored.get(name, value) != value
+    ]
+    if differences:
+        raise SetupError(
+            f"{where} holds {subject.model}'s KV cache from an engine whose chunks this one would "
+            f"misread: {'; '.join(differences)}.",
+            "Match that, use another bucket or folder, or delete that model's chunks and then its "
+            "manifest.",
+        )
+
+
+async def claim(store: Store, subject: Subject, layout: Layout) -> None:
+    manifest = {"format": FORMAT, "model": subject.model, "layout": layout}
+    await store.create(subject.key, json.dumps(manifest, indent=2).encode())
+    await compare(store, subject, layout)  # ours, or that of whoever was first

@@ -1,0 +1,222 @@
+"""Proves that a tier works: that what one worker prefilled, another can load, and rightly.
+
+A reported hit proves nothing. So the first token's logprobs after loading are compared with the
+writer's own, from its GPU cache.
+"""
+
+import asyncio
+import json
+import random
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from engines.cache.tier import Tier
+from engines.control import EngineFault
+from engines.stats import Stats
+from engines.worker import Worker
+
+# Right loads move a logprob by about 0.1 at most, as a cold and a warm run do; garbage by over 1.
+TOLERANCE = 0.4
+COMPARED, REPORTED = 5, 20  # each run's top 5 are looked for in the other's top 20
+UNALIGNED_EXTRA = 37
+UPLOAD_WAITS = (1.5, 5, 15)  # seconds; a miss is tried again with the next
+REQUEST_SECONDS = 600
+_NO_STORE = {"kv_transfer_params": {"lmcache.skip_save": True, "lmcache.max_offload_tokens": 0}}
+_WORDS = (
+    "the a every old quiet red small keeper sailor river garden engine letter bird carries finds "
+    "paints hides counts follows under beside without before and but then because today ."
+)
+
+
+@dataclass(frozen=True)
+class Sample:
+    seconds: float
+    cached: int
+    logprobs: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Check:
+    """One prompt: computed by the writer, asked of it again, and then loaded by the reader."""
+
+    tier: str
+    tokens: int
+    cached_tokens: int
+    hit: bool
+    deviation: float
+    cold_seconds: float
+    local_seconds: float
+    tier_seconds: float
+
+    @property
+    def wrong(self) -> bool:
+        return self.cached_tokens > 0 and not self.deviation <= TOLERANCE
+
+
+@dataclass
+class Verification:
+    writer: str
+    reader: str
+    checks: list[Check] = field(default_factory=list)
+    recompute_seconds: float = 0.0  # of the first check's length, storing nothing
+    bytes_per_token: int | None = None
+
+    @property
+    def failure(self) -> str | None:
+        for check in sorted(self.checks, key=lambda check: not check.wrong):
+            subject = f"a prompt of {check.tokens} tokens from the {check.tier} tier"
+            if check.wrong:
+                return (
+                    f"{self.reader} loaded {subject} and answered wrongly: its logprobs are off "
+                    f"by {check.deviation:.2f}, and {TOLERANCE} is allowed"
+                )
+            if not check.hit:
+                return f"{self.reader} missed {subject} (it reports {check.cached_tokens} cached)"
+        return None
+
+    def price(self, check: Check) -> float:
+        """Loading's cost as a share of recomputing's, less what any request costs."""
+        saved = self.recompute_seconds - check.local_seconds
+        return max(0.0, check.tier_seconds - check.local_seconds) / saved if saved > 0 else 1.0
+
+
+def deviation(one: Mapping[str, float], other: Mapping[str, float]) -> float:
+    """The largest disagreement on a likely token. One that is missing can at best be the last."""
+    gaps = [0.0 if one and other else float("inf")]
+    for ours, theirs in ((one, other), (other, one)):
+        floor = min(theirs.values(), default=0.0)
+        for token in sorted(ours, key=ours.__getitem__, reverse=True)[:COMPARED]:
+            gaps.append(
+                abs(ours[token] - theirs[token]) if token in theirs else ours[token] - floor
+            )
+    return min(max(gaps), 9999.0)
+
+
+class Verifier:
+    """With no `tier`, the engines are attached, and where a hit comes from can't be shown."""
+
+    def __init__(self, workers: Sequence[Worker], tier: Tier | None, model: str) -> None:
+        self._writer, self._reader = workers[0], workers[-1]
+        self._tier = tier
+        self._model = model
+        self._chunk = tier.subject.chunk_tokens if tier else 256
+        # Marks our chunks' names, in either mode, so that we can take them off the disk again.
+        self._mark = f"kvgate{secrets.token_hex(8)}"
+
+    async def run(self, tokens: int, *, ram: bool = False) -> Verification:
+        """`ram` checks that tier too, which empties a GPU's prefix cache."""
+        limit = self._writer.models[self._model].get("max_model_len") or tokens + self._chunk
+        aligned = min(max(tokens, self._chunk), limit - UNALIGNED_EXTRA - 1)
+        aligned -= aligned % self._chunk
+        if aligned <= 0:
+            raise EngineFault(f"its context of {limit} tokens is too short for a chunk")
+        result = Verification(self._writer.name, self._reader.name)
+        result.bytes_per_token = self._tier.bytes_per_token if self._tier else None
+        for worker in dict.fromkeys([self._writer, self._reader]):
+            await self._ask(worker, await self._fresh(self._chunk + 1))  # first calls are slow
+        result.recompute_seconds = (
+            await self._ask(self._writer, await self._fresh(aligned), _NO_STORE)
+        ).seconds
+
+        lengths = (aligned, aligned + UNALIGNED_EXTRA)
+        if self._tier is None or self._tier.shared:
+            for wait in UPLOAD_WAITS:
+                result.checks = await self._through_shared(lengths, wait)
+                if not result.failure or any(check.wrong for check in result.checks):
+                    break
+        if ram:
+            result.checks.append(await self._through_ram(aligned))
+        if self._tier and self._tier.folder:
+            await asyncio.to_thread(self._tier.folder.remove_marked, self._mark)
+        return result
+
+    async def _through_shared(self, lengths: Sequence[int], wait: float) -> list[Check]:
+        written = [await self._write(length) for length in lengths]
+        await asyncio.sleep(wait)
+        alone = self._reader is self._writer
+        if alone:
+            await self._writer.clear_gpu_cache()
+        if tier := self._tier:
+            if alone or tier.connector.ram_is_shared:
+                await tier.connector.clear_ram(self._reader)
+            if tier.folder and tier.bucket:
+                await asyncio.to_thread(tier.folder.remove_marked, self._mark)
+        name = tier.shared if tier and tier.shared else "external"
+        return [await self._read(name, self._reader, *prompt) for prompt in written]
+
+    async def _through_ram(self, length: int) -> Check:
+        prompt = await self._write(length)
+        await asyncio.sleep(UPLOAD_WAITS[0] / 3)
+        await self._writer.clear_gpu_cache()
+        return await self._read("ram", self._writer, *prompt)
+
+    async def _write(self, length: int) -> tuple[list[int], Sample, Sample]:
+        prompt = await self._fresh(length)
+        return prompt, await self._ask(self._writer, prompt), await self._ask(self._writer, prompt)
+
+    async def _read(
+        self, tier: str, reader: Worker, prompt: list[int], cold: Sample, warm: Sample
+    ) -> Check:
+        before = await self._counters(reader)
+        loaded = await self._ask(reader, prompt)
+        chunks = len(prompt) // self._chunk
+        # The last token is always computed, and with it perhaps its whole block.
+        due = max(1, chunks * self._chunk - (reader.stats.block_tokens or 16))
+        hit = loaded.cached >= due and await self._counters_rise(
+            reader, before, due, 0 if tier == "ram" else chunks
+        )
+        gap = deviation(warm.logprobs, loaded.logprobs)
+        return Check(
+            tier, len(prompt), loaded.cached, hit, gap, cold.seconds, warm.seconds, loaded.seconds
+        )
+
+    async def _counters_rise(
+        self, reader: Worker, before: tuple[float | None, ...], *amounts: float
+    ) -> bool:
+        """They show that the hit came from outside the GPU, and from beyond shared RAM."""
+        for _ in range(20):  # they are published a moment after the reply
+            counters = zip(before, await self._counters(reader), amounts, strict=True)
+            if all(old is None or (new or 0) - old >= due for old, new, due in counters):
+                return True
+            await asyncio.sleep(0.1)
+        return False
+
+    async def _counters(self, reader: Worker) -> tuple[float | None, ...]:
+        _, page = await reader.control.call("GET", "/metrics")
+        external = Stats.parse(page.decode(errors="replace")).external_hits
+        return external, await self._tier.connector.chunks_loaded() if self._tier else None
+
+    async def _fresh(self, length: int) -> list[int]:
+        words = random.SystemRandom().choices(_WORDS.split(), k=2 * length)
+        reply = await self._post(self._writer, "/tokenize", {"prompt": " ".join(words)})
+        return list(reply["tokens"][:length])
+
+    async def _ask(
+        self, worker: Worker, prompt: list[int], extra: Mapping[str, Any] | None = None
+    ) -> Sample:
+        body = {
+            "prompt": prompt,
+            "max_tokens": 1,
+            "temperature": 0,
+            "logprobs": REPORTED,
+            "return_tokens_as_token_ids": True,
+        }
+        if self._tier and self._tier.folder:
+            body["cache_salt"] = self._mark
+            body["kv_transfer_params"] = {"lmcache.tag.check": self._mark}
+        began = time.perf_counter()
+        reply = await self._post(worker, "/v1/completions", {**body, **(extra or {})})
+        seconds = time.perf_counter() - began
+        cached = (reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        return Sample(seconds, cached, reply["choices"][0]["logprobs"]["top_logprobs"][0])
+
+    async def _post(self, worker: Worker, path: str, body: Mapping[str, Any]) -> Any:
+        request = {"model": self._model, **body}
+        status, reply = await worker.control.call("POST", path, request, REQUEST_SECONDS)
+        if status != 200:
+            said = reply[:300].decode(errors="replace")
+            raise EngineFault(f"{worker.name} answers {path} with {status}: {said}")
+        return json.loads(reply)

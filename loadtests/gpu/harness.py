@@ -1,0 +1,112 @@
+"""Starts a gateway as a user would, and talks to it."""
+
+import json
+import random
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+KVGATE = (sys.executable, "-m", "gateway")
+
+
+class CheckFailed(SystemExit):
+    pass
+
+
+def require(condition: object, claim: str) -> None:
+    if not condition:
+        raise CheckFailed(f"FAILED: {claim}")
+    print(f"ok: {claim}", flush=True)
+
+
+def wait_for(condition: Callable[[], T], seconds: float, what: str) -> T:
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise CheckFailed(f"FAILED: waited {seconds:g} s until {what}")
+        time.sleep(0.05)
+    return result
+
+
+def token_ids(count: int, seed: object = None) -> list[int]:
+    """A prompt of exactly this length, in any vocabulary."""
+    return random.Random(None if seed is None else str(seed)).choices(range(100, 9000), k=count)
+
+
+@dataclass(frozen=True)
+class Completed:
+    text: str
+    worker: str
+    cached_tokens: int
+    first_token_seconds: float
+
+
+@dataclass(frozen=True)
+class Gateway:
+    url: str
+
+    def call(self, path: str, body: object = None, method: str | None = None) -> Any:
+        with self._open(path, body, method) as reply:
+            return json.load(reply)
+
+    @property
+    def engines(self) -> list[dict[str, Any]]:
+        return list(self.call("/engines"))
+
+    def complete(self, prompt: Sequence[int], max_tokens: int = 1, **fields: object) -> Completed:
+        body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+        body |= {"stream": True, "stream_options": {"include_usage": True}, **fields}
+        began, first, text, cached = time.perf_counter(), 0.0, "", 0
+        with self._open("/v1/completions", body) as reply:
+            for line in reply:
+                if not line.startswith(b"data: {"):
+                    continue
+                first, event = first or time.perf_counter() - began, json.loads(line[6:])
+                if "error" in event or any(c["finish_reason"] == "abort" for c in event["choices"]):
+                    raise CheckFailed(f"FAILED: a request was cut short: {event}")
+                text += "".join(choice["text"] for choice in event["choices"])
+                details = (event.get("usage") or {}).get("prompt_tokens_details") or {}
+                cached = details.get("cached_tokens", cached)
+            return Completed(text, reply.headers["x-kvgate-worker"], cached, first)
+
+    def command(self, *arguments: str) -> int:
+        return subprocess.run([*KVGATE, *arguments, "--url", self.url], check=False).returncode
+
+    def _open(self, path: str, body: object, method: str | None = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        headers = {"content-type": "application/json"}
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        return opener.open(request, timeout=600)
+
+
+@contextmanager
+def serving(*arguments: str, seconds: float = 900) -> Iterator[Gateway]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    gateway = Gateway(f"http://127.0.0.1:{port}")
+    with subprocess.Popen(
+        [*KVGATE, "serve", *arguments, "--no-auth", "--port", str(port)]
+    ) as child:
+
+        def is_healthy() -> bool:
+            if child.poll() is not None:
+                raise CheckFailed("FAILED: the gateway did not start")
+            try:
+                return bool(gateway.call("/health"))
+            except OSError:
+                time.sleep(0.5)
+                return False
+
+        try:
+            wait_for(is_healthy, seconds, "the gateway is healthy")
+            yield gateway
+        finally:
+            child.terminate()

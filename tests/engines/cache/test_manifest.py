@@ -1,0 +1,94 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from engines import flags
+from engines.cache import manifest
+from engines.cache.folder import Folder
+from engines.cache.manifest import Subject
+from engines.errors import SetupError
+from engines.model import ModelFiles, kv_bytes_per_token
+from engines.versions import Mode, Versions
+
+FORMAT_1 = Path(__file__).with_name("manifest-format-1.json")
+
+
+def subject(*words):
+    given = flags.group(["--dtype", "bfloat16", "--revision", "c0ffee", *words])
+    versions = Versions("0.25.1", "0.5.2")
+    return Subject(
+        "org/model", given, {"HF_HOME": "hf"}, versions, "gpu", Mode.IN_PROCESS, 256, "naive"
+    )
+
+
+@pytest.fixture
+async def store():
+    folder = Folder(Path("kv"), "model", 1000)
+    await folder.create(subject().key, FORMAT_1.read_bytes())
+    return folder
+
+
+async def test_format_1_is_found_and_opens_whole(store):
+    assert subject().key == "_kvgate/manifests/in-process-org-model-db3f7a9de7808b4f.json"
+    assert subject().folder_name == "org-model-07c5aa4ec4cb391e"
+    assert subject().actual(16, []) == json.loads(FORMAT_1.read_text())["layout"]
+    assert await manifest.compare(store, subject(), subject().actual(16, []))
+
+
+@pytest.mark.parametrize(
+    ("words", "block", "said"),
+    [
+        (("--dtype", "half"), 16, "dtype is bfloat16 there and float16 here"),
+        (("--revision", "decade"), 16, "weights is c0ffee there and decade here"),
+        (("--load-format", "dummy"), 16, "weights is c0ffee there and dummy here"),
+        (("-tp", "2"), 16, "tensor_parallel_size is 1 there and 2 here"),
+        (("--kv-cache-dtype=fp8",), 16, "kv_cache_dtype is auto there and fp8 here"),
+        (("--hf-overrides.rope_theta", "5"), 16, "hf_overrides is unset there and rope-theta 5"),
+        (("--block-size", "32"), 32, "block_size is 16 there and 32 here"),
+    ],
+)
+async def test_another_layout_is_refused_by_a_store_and_gets_its_own_folder(
+    store, words, block, said
+):
+    other = subject(*words)
+    with pytest.raises(SetupError, match=said):
+        await manifest.claim(store, other, other.actual(block, []))
+    assert await store.read(other.key) == FORMAT_1.read_bytes()
+    assert other.folder_name != subject().folder_name
+
+
+@pytest.mark.parametrize("content", [b"", b"[]", b'{"format": 2}', b'{"format": 1, "layout": 3}'])
+async def test_a_damaged_or_newer_manifest_is_refused(content):
+    folder = Folder(Path("kv"), "model", 1000)
+    await folder.create(subject().key, content)
+    with pytest.raises(SetupError, match="damaged, or from a newer"):
+        await manifest.compare(folder, subject(), {})
+
+
+def test_a_plain_folders_revision_follows_its_weights():
+    revisions = []
+    for name, weights in {"a": b"12", "copy": b"12", "tuned": b"13"}.items():
+        Path(name).mkdir()
+        Path(name, "model.safetensors").write_bytes(weights * 1000)
+        revisions.append(ModelFiles.find(name, {}).revision())
+    assert revisions[0] == revisions[1] != revisions[2]
+
+
+def test_an_8b_model_has_144_kib_a_token():
+    config = {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8}
+    assert kv_bytes_per_token(config | {"head_dim": 128}, "bfloat16", "auto") == 144 << 10
+    assert kv_bytes_per_token(config | {"layer_types": ["mamba"]}, "bfloat16", "auto") is None
+
+
+def test_the_cap_takes_the_oldest_chunks_and_nothing_else(store):
+    strangers = Path("kv/theirs.data")
+    strangers.write_bytes(bytes(5000))
+    for age in range(6):
+        (store.path / f"{age}.data").write_bytes(bytes(300))
+        os.utime(store.path / f"{age}.data", (1000 - age, 1000 - age))
+    store.trim()
+    kept = {path.name for path in store.path.iterdir()}
+    assert kept == {"0.data", "1.data", "2.data", Path(subject().key).name}
+    assert strangers.exists()

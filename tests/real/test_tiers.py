@@ -1,0 +1,76 @@
+"""Real vLLM and real LMCache, on a real S3 server."""
+
+import json
+import signal
+
+import pytest
+
+from loadtests.gpu.cache import corrupting
+from loadtests.gpu.harness import token_ids
+from tests.real.conftest import MODEL, START_SECONDS
+from tests.support.processes import wait_for
+
+pytestmark = pytest.mark.real
+
+SERVE = (MODEL, "--install-engine", "--cache-ram", "1", "--max-model-len", "1024")
+
+
+def complete(gateway, prompt):
+    body = {"prompt": prompt, "max_tokens": 4, "temperature": 0}
+    answer = gateway.post(body, "/v1/completions", seconds=300)
+    assert answer.status == 200, answer.body
+    return answer
+
+
+def verified(gateway):
+    verify = gateway.command("cache", "verify", "--tokens", "256", "--json")
+    assert verify.stdout, verify.stderr
+    return verify.returncode, json.loads(verify.stdout)
+
+
+def stop(gateway):
+    gateway.process.send_signal(signal.SIGTERM)
+    assert gateway.process.wait(60) == 0
+
+
+def test_s3_across_workers_an_outage_and_a_restart_but_not_across_dtypes(start_minio, kvgate):
+    server, prompt = start_minio(), token_ids(300, seed=1)
+    gateway = kvgate(*SERVE, *server.flags).ready(START_SECONDS)
+    assert gateway.tier_states == {"ok"}, gateway.output
+    first = complete(gateway, prompt)
+    assert first.cached_tokens == 0
+
+    server.stop()
+    for seed in range(4):
+        complete(gateway, token_ids(260, ("outage", seed)))
+    wait_for(lambda: gateway.tier_states == {"degraded"})
+    server.start()
+    wait_for(lambda: complete(gateway, token_ids(8)) and gateway.tier_states == {"ok"}, 300)
+
+    status, result = verified(gateway)
+    assert (status, result["failure"]) == (0, None)
+    assert result["writer"] != result["reader"]
+    assert [(c["tier"], c["hit"], c["tokens"]) for c in result["checks"]] == [
+        ("s3", True, 256),
+        ("s3", True, 293),
+    ]
+    stop(gateway)
+
+    assert "dtype is float32 there and bfloat16 here" in (
+        kvgate(*SERVE, *server.flags, "--dtype", "bfloat16").failure()
+    )
+
+    gateway = kvgate(*SERVE, *server.flags, "--workers", "1", "--no-cache-verify")
+    again = complete(gateway.ready(START_SECONDS), prompt)
+    assert again.cached_tokens == 256
+    assert again.json["choices"][0]["text"] == first.json["choices"][0]["text"]
+
+
+def test_verify_on_one_worker_passes_a_folder_and_fails_corrupted_chunks(kvgate, tmp_path):
+    flags = ("--cache-dir", tmp_path / "kv", "--workers", "1", "--no-cache-verify")
+    gateway = kvgate(*SERVE, *flags).ready(START_SECONDS)
+    assert verified(gateway)[0] == 0
+    with corrupting(tmp_path / "kv"):
+        status, result = verified(gateway)
+    assert status == 1
+    assert "answered wrongly" in result["failure"]
