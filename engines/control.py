@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,9 +47,20 @@ class Control:
         status, _ = await self.call("GET", "/health")
         if status >= 500:
             raise EngineFault(f"its /health answers {status}")
-        models = await self._models()
+        return Report(await self._models(), await self.stats())
+
+    async def stats(self) -> Stats:
         status, page = await self.call("GET", "/metrics")
-        return Report(models, Stats.parse(page.decode(errors="replace") if status == 200 else ""))
+        return Stats.parse(page.decode(errors="replace") if status == 200 else "")
+
+    async def is_sleeping(self, seconds: float = PROBE_SECONDS) -> bool | None:
+        """None if it has no sleep routes. The core answers this one, between two of its steps."""
+        status, body = await self.call("GET", "/is_sleeping", seconds=seconds)
+        if status >= 500:
+            raise Unanswered(f"its /is_sleeping answers {status}")
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            return json.loads(body)["is_sleeping"] is True
+        return None
 
     async def _models(self) -> list[ModelCard]:
         status, body = await self.call("GET", "/v1/models")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from engines.errors import SetupError
@@ -97,13 +98,17 @@ def _canonical(name: str) -> str:
     return name
 
 
+def collision(flag: Flag) -> str | None:
+    reasons = (why for name, why in _COLLISIONS.items() if re.fullmatch(f"--({name})", flag.name))
+    return next(reasons, None)
+
+
 def refuse_collision(flag: Flag) -> None:
-    for pattern, reason in _COLLISIONS.items():
-        if re.fullmatch(f"--(?:{pattern})", flag.name):
-            raise SetupError(
-                f"{flag.name} can't be used: {reason}.",
-                f"Leave it out, or force it with --engine-arg={flag.name}.",
-            )
+    if reason := collision(flag):
+        raise SetupError(
+            f"{flag.name} can't be used: {reason}.",
+            f"Leave it out, or force it with --engine-arg={flag.name}.",
+        )
 
 
 def value_of(flags: Sequence[Flag], name: str) -> str | None:
@@ -124,3 +129,12 @@ def gpus_per_worker(flags: Sequence[Flag]) -> int:
             raise SetupError(f"{name} is {value!r}.", "Give a whole number, 1 or more.")
         count *= int(value)
     return count
+
+
+def memory_share(flags: Sequence[Flag]) -> float | None:
+    if (value := value_of(flags, "--gpu-memory-utilization")) is None:
+        return None
+    with suppress(ValueError):
+        if 0 < float(value) <= 1:
+            return float(value)
+    raise SetupError(f"--gpu-memory-utilization is {value!r}.", "Give a share from 0 to 1.")

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -45,6 +46,21 @@ def gpu_indices(gpus: Sequence[str]) -> tuple[str, ...] | None:
             handles = map(pynvml.nvmlDeviceGetHandleByUUID, gpus)
             return tuple(str(pynvml.nvmlDeviceGetIndex(handle)) for handle in handles)
     return None
+
+
+def free_memory(gpu: str) -> int | None:
+    """In bytes, or None where NVML can't tell, as for a MIG slice."""
+    with suppress(pynvml.NVMLError):
+        return int(pynvml.nvmlDeviceGetMemoryInfo(_handle(gpu)).free)
+    return None
+
+
+@cache
+def _handle(gpu: str) -> object:
+    pynvml.nvmlInit()  # for good: it is slow, and a wake is waiting
+    if gpu.isdecimal():
+        return pynvml.nvmlDeviceGetHandleByIndex(int(gpu))
+    return pynvml.nvmlDeviceGetHandleByUUID(gpu)
 
 
 def _nvml_gpus() -> tuple[str, ...]:

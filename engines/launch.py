@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from engines import flags as vllm_flags
+from engines.endpoint import Endpoint
 from engines.errors import SetupError
 from engines.host import GIB, Host, gpu_indices
 from engines.paths import expand
@@ -15,8 +16,8 @@ from engines.placement import Seat
 
 # Longer than the gateway keeps an idle connection, so that the worker never closes one first.
 KEEP_ALIVE_SECONDS = 600
-SHARED_GPU_MEMORY = 0.9
 MAX_CPU_CACHE_BYTES = 2 * GIB
+SLEEP_FLAG = "--enable-sleep-mode"
 
 _WITHHELD = (
     "VLLM_PORT",  # starts vLLM's internal port scan; workers given the same one race for it
@@ -33,6 +34,17 @@ class Launch:
     socket: Path
     log: Path
     gpus: tuple[str, ...] = ()
+    share: float = 0.0  # of each GPU's memory; none is set aside for an elastic cache
+    swaps: bool = False
+    cache_tokens: int | None = None  # a cap on its prefix cache that its metrics do not show
+
+    @property
+    def name(self) -> str:
+        return self.log.stem
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return Endpoint(socket=self.socket, key=self.environment.get("VLLM_API_KEY"))
 
     def with_gpu_indices(self) -> "Launch":
         """The same GPUs by index, for a vLLM that can't read UUIDs."""
@@ -58,7 +70,7 @@ class Recipe:
         for flag in flags:
             if flag.name in vllm_flags.SECRET_FLAGS and flag.values:
                 environment[vllm_flags.SECRET_FLAGS[flag.name]] = flag.values[0]
-            else:
+            elif seat.gpus or flag.name != SLEEP_FLAG:  # a CPU build refuses it
                 arguments += flag.words
         defaults = [
             word
@@ -66,8 +78,16 @@ class Recipe:
             if not vllm_flags.is_set(flags, default[0])
             for word in default
         ]
-        command = (str(self.program), "serve", self.model, "--uds", str(socket))
-        return Launch((*command, *defaults, *arguments), environment, socket, log, seat.gpus)
+        command = (
+            str(self.program),
+            "serve",
+            self.model,
+            "--uds",
+            str(socket),
+            *defaults,
+            *arguments,
+        )
+        return Launch(command, environment, socket, log, seat.gpus, seat.share, seat.swaps)
 
     def _environment(self, seat: Seat, host: Host) -> dict[str, str]:
         defaults = {
@@ -84,6 +104,7 @@ class Recipe:
             **inherited_environment(self.program),
             **self.environment,
             "CUDA_VISIBLE_DEVICES": ",".join(seat.gpus),
+            "VLLM_SERVER_DEV_MODE": "1",  # the routes for sleep and cache; the socket is private
             "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_SECONDS),
         }
 
@@ -105,8 +126,8 @@ def inherited_environment(program: Path) -> dict[str, str]:
 def _default_flags(seat: Seat, host: Host, environment: Mapping[str, str]) -> list[list[str]]:
     flags = [["--enable-prompt-tokens-details"], ["--disable-uvicorn-access-log"]]
     if seat.gpus:
-        if seat.sharers > 1:
-            flags.append(["--gpu-memory-utilization", f"{SHARED_GPU_MEMORY / seat.sharers:.3g}"])
+        if seat.sharers > 1 and seat.share:
+            flags.append(["--gpu-memory-utilization", f"{seat.share:.3g}"])
         return flags
     flags += [
         ["--dtype", "float32"],  # bfloat16 is four times slower without hardware for it

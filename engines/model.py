@@ -2,13 +2,14 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from engines.flags import Flag, value_of
 from engines.paths import expand
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
@@ -39,6 +40,13 @@ class ModelFiles:
             if commit and (repository / "snapshots" / commit).is_dir():
                 return cls(repository / "snapshots" / commit, commit)
         return None
+
+    @classmethod
+    def as_launched(
+        cls, model: str, flags: Sequence[Flag], environment: Mapping[str, str]
+    ) -> "ModelFiles | None":
+        revision, folder = value_of(flags, "--revision"), value_of(flags, "--download-dir")
+        return cls.find(model, environment, revision, folder)
 
     @property
     def config(self) -> dict[str, Any]:

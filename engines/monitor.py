@@ -1,11 +1,12 @@
 """Watches one engine over HTTP: until it is fit for requests, and then until it is not."""
 
 import asyncio
-import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from typing import NoReturn
 
 from engines.control import Control, EngineFault, Report, Unanswered
+from engines.tasks import now, until_set
 from engines.watchdog import Activity, Verdict, Watchdog
 
 HEALTHY_INTERVAL = 1.0
@@ -34,7 +35,7 @@ class Monitor:
         while True:
             try:
                 report = await self._control.probe()
-                if after_hang:
+                if after_hang and not await self._control.is_sleeping():
                     async with asyncio.timeout(self._stall_seconds):
                         await self._control.compute_something(report.models[0]["id"])
                 return report
@@ -44,27 +45,44 @@ class Monitor:
                 continue
             await asyncio.sleep(UNHEALTHY_INTERVAL)
 
-    async def until_faulty(
-        self, report: Report, on_report: Callable[[Report], None]
-    ) -> EngineFault:
+    async def watch_asleep(self, on_report: Callable[[Report], None]) -> NoReturn:
+        """Raises when it is gone. A sleeping engine owes no progress, and must not be tested."""
+        while True:
+            await until_set(self._prompted, self._interval)
+            with suppress(Unanswered):
+                on_report(await self._control.probe())
+
+    async def until_stalled(self) -> NoReturn:
+        """Raises once a whole stall timeout has passed with nothing computed."""
+        before = None
+        while True:
+            try:
+                done = (await self._control.stats()).tokens_done or 0
+            except Unanswered:
+                done = 0
+            if done == before:
+                raise Hung(f"it hung for {self._stall_seconds:g} s")
+            before = done
+            await asyncio.sleep(self._stall_seconds)
+
+    async def watch(self, report: Report, on_report: Callable[[Report], None]) -> NoReturn:
+        """Raises when it is no longer fit for requests."""
         activity, watchdog = self._activity, Watchdog(self._stall_seconds)
         test: asyncio.Task[bool] | None = None
         tests_passed = misses = 0
         abandoned = activity.abandoned
         try:
             while True:
-                await self._pause()
+                await until_set(self._prompted, self._interval)
                 try:
                     report, misses = await self._control.probe(), 0
                     on_report(report)
                 except Unanswered:
                     misses += 1
-                except EngineFault as fault:
-                    return fault
                 if test and test.done():
                     tests_passed, test = tests_passed + test.result(), None
                 verdict = watchdog.observe(
-                    time.monotonic(),
+                    now(),
                     (tests_passed, self._progress(report, fresh=not misses)),
                     busy=bool(activity.in_flight or misses),
                     left_owing=activity.abandoned != abandoned,
@@ -72,7 +90,7 @@ class Monitor:
                 abandoned = activity.abandoned
                 self.suspect = verdict is Verdict.SUSPECT or misses > 1
                 if verdict is Verdict.HUNG:
-                    return Hung(f"it hung: nothing computed for {self._stall_seconds:g} s")
+                    raise Hung(f"it hung: nothing computed for {self._stall_seconds:g} s")
                 if verdict is not Verdict.FINE and not test:
                     test = asyncio.create_task(self._test(report))
         finally:
@@ -99,9 +117,3 @@ class Monitor:
         # It can't be tested, so its counters decide; without them, it gets the benefit of doubt.
         await asyncio.sleep(self._interval)
         return not (counts and self._activity.in_flight) or self._activity.output != output
-
-    async def _pause(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._interval):
-                await self._prompted.wait()
-        self._prompted.clear()

@@ -3,11 +3,13 @@
 import itertools
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engines.errors import SetupError
 
 CPU_WORKERS = 2
+USUAL_SHARE = 0.9  # of a GPU's memory, as in vLLM
+MAX_SHARES = 0.98  # each process also needs a CUDA context
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Demand:
     gpus_per_worker: int = 1
     workers: int | None = None
     gpus: tuple[int, ...] = ()  # positions in the visible list
+    share: float | None = None  # 0 for an elastic cache
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Seat:
 
     gpus: tuple[str, ...]
     sharers: int  # workers on its busiest GPU (or on the CPU), itself included
+    share: float = 0.0
+    swaps: bool = False  # whether it and its neighbours can't all be awake
 
 
 def place(demands: Sequence[Demand], visible: Sequence[str]) -> list[list[Seat]]:
@@ -53,8 +58,39 @@ def place(demands: Sequence[Demand], visible: Sequence[str]) -> list[list[Seat]]
         count = demand.workers or max(1, (len(own) or fair_share) // width)
         groups.append([tuple(itertools.islice(source, width)) for _ in range(count)])
 
+    return _with_shares(demands, groups)
+
+
+def _with_shares(
+    demands: Sequence[Demand], groups: Sequence[Sequence[tuple[str, ...]]]
+) -> list[list[Seat]]:
     users = Counter(gpu for model in groups for gpus in model for gpu in gpus)
-    return [[Seat(gpus, max(users[gpu] for gpu in gpus)) for gpus in model] for model in groups]
+
+    def seat(demand: Demand, gpus: tuple[str, ...]) -> Seat:
+        sharers = max(users[gpu] for gpu in gpus)
+        return Seat(gpus, sharers, USUAL_SHARE / sharers if demand.share is None else demand.share)
+
+    seating = [[seat(d, gpus) for gpus in model] for d, model in zip(demands, groups, strict=True)]
+    for demand, seats in zip(demands, seating, strict=True):
+        if _overfull(seats):
+            raise SetupError(
+                f"The workers of {demand.model} share a GPU, and ask for more than all of it.",
+                "Lower --gpu-memory-utilization or --workers.",
+            )
+    overfull = _overfull([seat for seats in seating for seat in seats])
+    return [[replace(s, swaps=bool(overfull & set(s.gpus))) for s in seats] for seats in seating]
+
+
+def _overfull(seats: Sequence[Seat]) -> set[str]:
+    return {
+        gpu
+        for gpu in {gpu for seat in seats for gpu in seat.gpus}
+        if not fit_together([seat.share for seat in seats if gpu in seat.gpus])
+    }
+
+
+def fit_together(shares: Sequence[float]) -> bool:
+    return len(shares) < 2 or round(sum(shares), 6) <= MAX_SHARES
 
 
 def _chosen(demand: Demand, visible: Sequence[str]) -> list[str]:

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 _SAMPLE = re.compile(
     r"^(?:vllm:)?(process_start_time_seconds|num_requests_running|num_requests_waiting"
     r"|kv_cache_usage_perc|prompt_tokens_total|generation_tokens_total|cache_config_info"
-    r"|external_prefix_cache_hits_total)"
+    r"|external_prefix_cache_hits_total|engine_sleep_state)"
     r"(\{.*\})? +(\S+)",
     re.MULTILINE,
 )
 _LABEL = re.compile(r'(\w+)="([^"]*)"')
+_SLEEP_LEVELS: dict[str | None, int] = {"weights_offloaded": 1, "discard_all": 2}
 
 
 @dataclass(frozen=True)
@@ -27,16 +28,20 @@ class Stats:
     external_hits: float | None = None  # tokens loaded through a connector
     kv_tokens: int | None = None
     block_tokens: int | None = None
+    sleep_level: int | None = None  # set only once it is sound asleep
 
     @classmethod
     def parse(cls, page: str) -> "Stats":
         values: defaultdict[str, list[float]] = defaultdict(list)
         caches: list[dict[str, str]] = []
+        sleep_level = None
         for name, labels, text in _SAMPLE.findall(page):
             if name == "cache_config_info":
                 caches.append(dict(_LABEL.findall(labels)))
             elif (value := _number(text)) is not None:
                 values[name].append(value)
+                if name == "engine_sleep_state" and value:
+                    sleep_level = _SLEEP_LEVELS.get(dict(_LABEL.findall(labels)).get("sleep_state"))
         tokens = values["prompt_tokens_total"] + values["generation_tokens_total"]
         external = values["external_prefix_cache_hits_total"]
         return cls(
@@ -48,6 +53,7 @@ class Stats:
             external_hits=sum(external) if external else None,
             kv_tokens=sum(map(_capacity, caches)) or None,
             block_tokens=max((_label(cache, "block_size") for cache in caches), default=0) or None,
+            sleep_level=sleep_level,
         )
 
 

@@ -2,11 +2,24 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 A = TypeVar("A")
 B = TypeVar("B")
+
+
+def now() -> float:
+    """The event loop's clock, which a simulation can replace."""
+    return asyncio.get_running_loop().time()
+
+
+async def until_set(event: asyncio.Event, seconds: float | None = None) -> None:
+    """Wait for the event, or that long, and leave it clear."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    event.clear()
 
 
 async def first_of(one: Coroutine[Any, Any, A], other: Coroutine[Any, Any, B]) -> A | B:

@@ -1,5 +1,6 @@
 """Which vLLM goes with which LMCache: the sets that kvgate installs, and all that it knows of."""
 
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 from fnmatch import fnmatch
@@ -63,8 +64,14 @@ def best_mode(versions: Versions, device: str) -> Mode:
             return mode
     if not versions.lmcache:
         return Mode.IN_PROCESS
-    release = [int(part) for part in versions.lmcache.split(".")[:3] if part.isdecimal()]
-    return Mode.MULTIPROCESS if device == "cpu" or release >= [0, 5, 7] else Mode.IN_PROCESS
+    modern = release(versions.lmcache) >= (0, 5, 7)
+    return Mode.MULTIPROCESS if device == "cpu" or modern else Mode.IN_PROCESS
+
+
+def release(version: str | None) -> tuple[int, ...]:
+    """0.5.7.post1 is (0, 5, 7), and an unknown version is older than any."""
+    match = re.match(r"\d+(\.\d+){0,2}", version or "")
+    return tuple(map(int, match[0].split("."))) if match else ()
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from gateway import __version__, lifespan
-from gateway.api import cache, inference, openapi, routes, status
+from gateway.api import cache, inference, openapi, routes, sleep, status
 from gateway.api.replies import Responder, error_response
 from gateway.config import Settings
 from gateway.errors import (
@@ -35,6 +35,7 @@ class Gateway(FastAPI):
         self._settings = settings
         self.include_router(status.router)
         self.include_router(cache.router)
+        self.include_router(sleep.router)
         self.add_exception_handler(HTTPException, _no_such_route)
         self.add_exception_handler(RequestValidationError, _bad_parameter)
         self.add_exception_handler(RequestError, _refuse)

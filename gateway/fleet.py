@@ -15,7 +15,7 @@ _SHOWN_NAME_LENGTH = 200
 class Fleet:
     def __init__(self, workers: Sequence[Worker], aliases: Mapping[str, str]) -> None:
         self.workers = workers
-        self.ready: list[Worker] = []
+        self.available: list[Worker] = []  # ready, or able to be so for a request that waits
         self.launched = False  # whether every launched worker has been ready once
         self._aliases = aliases
         self._serving: dict[str, list[Worker]] = {}
@@ -31,7 +31,7 @@ class Fleet:
     def resolve(self, asked: str | None) -> str:
         """The name under which engines serve what the client asked for."""
         if not self._serving:
-            raise self._unavailable("No engine has answered yet", self.workers)
+            raise unavailable("No engine has answered yet", self.workers)
         if not asked:
             return self._sole_model()
         model = self._aliases.get(asked, asked)
@@ -41,10 +41,13 @@ class Fleet:
         return model
 
     def candidates(self, model: str) -> list[Worker]:
-        serving = self._serving.get(model, [])
-        if ready := [worker for worker in serving if worker.state is State.READY]:
-            return ready
-        raise self._unavailable(f"No worker of {model} is ready", serving)
+        serving = self.serving(model)
+        if expected := [worker for worker in serving if worker.is_expected]:
+            return expected
+        raise unavailable(f"No worker of {model} is ready", serving)
+
+    def serving(self, model: str) -> list[Worker]:
+        return self._serving.get(model, [])
 
     def cards(self) -> dict[str, ModelCard]:
         cards = {}
@@ -63,7 +66,10 @@ class Fleet:
         await self._until(
             lambda: (
                 any(worker.gave_up for worker in self.workers)
-                or (self.launched and all(w.state is not State.STARTING for w in self.workers))
+                or all(
+                    w.up_since or (w.state is State.FAILED and not w.endpoint.socket)
+                    for w in self.workers
+                )
             )
         )
         for worker in self.workers:
@@ -81,8 +87,8 @@ class Fleet:
             await self._changed.wait()
 
     def _review(self, _changed: Worker | None = None) -> None:
-        self.ready = [worker for worker in self.workers if worker.state is State.READY]
-        self.launched |= all(w.state is State.READY for w in self.workers if w.endpoint.socket)
+        self.available = [worker for worker in self.workers if worker.is_expected]
+        self.launched = all(w.up_since is not None for w in self.workers if w.endpoint.socket)
         self._serving = {}
         for worker in self.workers:
             for model in worker.models:
@@ -101,6 +107,7 @@ class Fleet:
     def _listing(self) -> str:
         return f"Known models: {', '.join(self.cards())}."
 
-    def _unavailable(self, what: str, workers: Sequence[Worker]) -> Unavailable:
-        states = "; ".join(f"{w.name} {w.state}: {w.detail}" for w in workers[:8])
-        return Unavailable(f"{what} ({states}).")
+
+def unavailable(what: str, workers: Sequence[Worker]) -> Unavailable:
+    states = "; ".join(f"{w.name} {w.state}: {w.detail}".rstrip(": ") for w in workers[:8])
+    return Unavailable(f"{what} ({states}).")

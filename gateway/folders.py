@@ -32,7 +32,9 @@ class RunFolder:
     """
 
     def __init__(self) -> None:
-        self.path = _shared_folder() or Path(tempfile.mkdtemp(prefix="kvgate-", dir=_base()))
+        shared = _shared_folder()
+        self.is_shared = shared is not None
+        self.path = shared or Path(tempfile.mkdtemp(prefix="kvgate-", dir=_base()))
         self._presence = os.open(self.path, os.O_RDONLY)
         fcntl.flock(self._presence, fcntl.LOCK_SH)  # which also keeps systemd's cleaner away
         self._lead = os.open(self.path / "lead", os.O_CREAT | os.O_RDWR, 0o600)

@@ -3,11 +3,15 @@
 import asyncio
 import logging
 import resource
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
 
 from engines.cache.checks import check_at_start
+from engines.control import EngineFault
+from engines.room import Room
+from engines.steward import Steward
 from engines.tasks import background, first_of
+from engines.worker import Worker
 from gateway.api.auth import Guard
 from gateway.assembly import assemble
 from gateway.config import Settings
@@ -15,6 +19,7 @@ from gateway.errors import Unavailable
 from gateway.fleet import Fleet
 from gateway.folders import RunFolder
 from gateway.proxy.relay import LAST_WORDS_SECONDS, SHUTTING_DOWN, Relay
+from gateway.routing.queue import Limits
 from gateway.routing.responses import ResponseOwners
 from gateway.routing.router import Router
 
@@ -38,7 +43,11 @@ class Service:
         workers, self.tiers = assembly.workers, assembly.tiers
         redis_url = settings.redis_url.get_secret_value() if settings.redis_url else None
         self.fleet = Fleet(workers, settings.aliases)
-        self.router = Router(workers, self.tiers, redis_url)
+        limits = Limits(settings.max_queue, settings.max_queue_size, settings.queue_timeout)
+        self.router = Router(workers, limits, self.tiers, redis_url)
+        self.steward = Steward(workers, self.router.needs, Room(workers))
+        self.steward.may_idle = run.leads
+        self.router.on_need = self.steward.review_soon
         self.relay = Relay(self.router, workers, settings.request_timeout)
         self.owners = ResponseOwners()
 
@@ -63,12 +72,20 @@ class Service:
     async def until_started(self) -> None:
         await first_of(self.fleet.until_started(), self._until_a_tier_fails())
         for tier in self.tiers:
-            await check_at_start(tier)
+            await check_at_start(tier, self._awake)
         self.checked = True
         served = {model for worker in self.fleet.workers for model in worker.models}
         for alias, model in self.settings.aliases.items():
             if served and model not in served:
                 log.warning("The alias %s stands for %s, which no engine serves", alias, model)
+
+    @asynccontextmanager
+    async def _awake(self, workers: Sequence[Worker]) -> AsyncIterator[None]:
+        try:
+            async with self.router.holding(workers):
+                yield
+        except Unavailable as error:
+            raise EngineFault(str(error)) from None
 
     async def _until_a_tier_fails(self) -> None:
         while not (errors := [tier.gave_up for tier in self.tiers if tier.gave_up]):
@@ -106,6 +123,7 @@ async def running(settings: Settings) -> AsyncIterator[Service]:
             await tier.prepare()
         await stack.enter_async_context(background(*(tier.run() for tier in service.tiers)))
         await stack.enter_async_context(background(*(w.run() for w in service.fleet.workers)))
+        await stack.enter_async_context(background(service.steward.run()))
         if shared := service.router.shared:
             await shared.sync()
             await stack.enter_async_context(background(shared.run()))

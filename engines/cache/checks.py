@@ -1,7 +1,8 @@
 """When tiers are verified, and what follows from the result."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 
 from engines.cache.tier import Tier
 from engines.cache.verify import Verification, Verifier
@@ -12,18 +13,21 @@ from engines.worker import Worker
 log = logging.getLogger(__name__)
 
 # Long enough that the transfer outweighs a request's fixed costs.
-START_TOKENS = {"gpu": 1024, "cpu": 256}
+START_TOKENS = {"gpu": 4096, "cpu": 256}
 FULL_TOKENS = {"gpu": 4096, "cpu": 512}
 
 
-async def check_at_start(tier: Tier) -> None:
+async def check_at_start(
+    tier: Tier, awake: Callable[[Sequence[Worker]], AbstractAsyncContextManager[None]]
+) -> None:
     """A wrong answer stops the start. A miss harms nobody, so it only marks the tier degraded."""
     if not tier.connector.site.options.verify:
         return
     model, tokens = tier.subject.model, START_TOKENS[tier.subject.device]
     log.info("Checking that the KV tiers of %s give right answers", model)
     try:
-        result = await verify(tier.workers[:2], tier, tokens, ram=True)
+        async with awake(tier.workers[:2]):
+            result = await verify(tier.workers[:2], tier, tokens, ram=True)
     except EngineFault as fault:
         tier.failed_check = f"it could not be checked: {fault}"
     else:

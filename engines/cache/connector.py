@@ -10,13 +10,13 @@ from engines.cache.folder import Folder
 from engines.cache.options import CacheOptions
 from engines.errors import SetupError
 from engines.launch import Launch
+from engines.launched import LaunchedWorker
 from engines.worker import Worker
 
 _AGREED = {
     "PYTHONHASHSEED": "0",  # vLLM seeds the chain of chunk hashes from it
     # With the V2 runner, a cached prompt of whole chunks reports a hit and loads nothing.
     "VLLM_USE_V2_MODEL_RUNNER": "0",
-    "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache; the socket is private
 }
 
 
@@ -37,7 +37,7 @@ class Connector(ABC):
 
     def __init__(self, site: Site) -> None:
         self.site = site
-        self.workers: list[Worker] = []
+        self.workers: list[LaunchedWorker] = []
         self.ram_generation = 0  # advances whenever RAM is emptied, but for a worker's restart
         self.problem: str | None = None
 
@@ -64,10 +64,10 @@ class Connector(ABC):
     async def resume_s3(self) -> None:
         """S3 is up: see to it that LMCache uses it, which after three failures it never would."""
 
-    def before_start(self, worker: Worker) -> None:  # noqa: B027
+    def before_start(self, worker: LaunchedWorker) -> None:  # noqa: B027
         pass
 
-    def on_line(self, worker: Worker, line: str) -> None:  # noqa: B027
+    def on_line(self, worker: LaunchedWorker, line: str) -> None:  # noqa: B027
         pass
 
     def _environment(self, launch: Launch) -> dict[str, str]:

@@ -14,6 +14,7 @@ from engines.endpoint import Endpoint
 from engines.errors import SetupError
 from engines.host import GIB
 from engines.launch import Launch
+from engines.launched import LaunchedWorker
 from engines.worker import State, Worker
 
 log = logging.getLogger(__name__)
@@ -27,8 +28,8 @@ class InProcess(Connector):
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self._paused: set[Worker] = set()
-        self._disabled: set[Worker] = set()
+        self._paused: set[LaunchedWorker] = set()
+        self._disabled: set[LaunchedWorker] = set()
 
     def attach(self, launch: Launch, workers: int) -> Launch:
         ranks, own = max(1, len(launch.gpus)), _own_folder(launch)
@@ -72,14 +73,13 @@ class InProcess(Connector):
     async def run(self) -> SetupError:
         return await asyncio.Future()
 
-    def before_start(self, worker: Worker) -> None:
-        assert worker.launch
+    def before_start(self, worker: LaunchedWorker) -> None:
         shutil.rmtree(own := _own_folder(worker.launch), ignore_errors=True)
         own.mkdir()
         self._paused.discard(worker)
         self._disabled.discard(worker)
 
-    def on_line(self, worker: Worker, line: str) -> None:
+    def on_line(self, worker: LaunchedWorker, line: str) -> None:
         if "S3 connection disabled" in line:
             self._disabled.add(worker)
             self.problem = f"LMCache has switched S3 off in {worker.name}"
@@ -102,7 +102,7 @@ class InProcess(Connector):
             if await _tell(worker, "POST", f"/backends/{_S3}/recreate"):
                 log.info("Switched S3 on again in %s", worker.name)
                 self._disabled.discard(worker)
-            elif not any(other.is_rolling for other in self.workers):
+            elif not any(other.restart_reason for other in self.workers):
                 worker.roll("to switch S3 on again")
         for worker in list(self._paused):
             if await _tell(worker, "PUT", f"/bypass/remove?backend_name={_S3}"):

@@ -66,8 +66,7 @@ class Subject:
 
     @property
     def files(self) -> ModelFiles | None:
-        revision, folder = self._flag("--revision"), self._flag("--download-dir")
-        return ModelFiles.find(self.model, self.environment, revision, folder)
+        return ModelFiles.as_launched(self.model, self.flags, self.environment)
 
     @property
     def chunk_prefix(self) -> str:

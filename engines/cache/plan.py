@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from engines import flags as vllm_flags
+from engines.bedding import has_sleep_flag
 from engines.cache.connector import Connector, Site
 from engines.cache.folder import Folder
 from engines.cache.in_process import InProcess
@@ -67,6 +68,11 @@ def plan(
     device = "gpu" if first.gpus else "cpu"
     installed = inspect(program, first.environment)
     mode = _choose_mode(installed, device, options)
+    if mode is Mode.MULTIPROCESS and has_sleep_flag(first.command) and not options.force:
+        raise SetupError(
+            f"{model} is meant to sleep, but `lmcache server` can't reach sleep mode's GPU memory.",
+            "Choose --cache-mode in-process, do without one of them, or insist with --cache-force.",
+        )
     serde = str(options.other.get("remote_serde", "naive"))
     subject = Subject(
         model,

@@ -13,9 +13,9 @@ from engines.cache.connector import Connector
 from engines.cache.manifest import Layout, Store, Subject
 from engines.control import Report
 from engines.errors import SetupError, StartError
+from engines.launched import Companion, LaunchedWorker
 from engines.model import kv_bytes_per_token
 from engines.tasks import background
-from engines.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Prices:
     shared: float = 1.0
 
 
-class Tier:
+class Tier(Companion):
     def __init__(self, subject: Subject, connector: Connector) -> None:
         self.subject = subject
         self.connector = connector
@@ -85,10 +85,10 @@ class Tier:
                 self.bucket.location,
             )
 
-    def before_start(self, worker: Worker) -> None:
+    def before_start(self, worker: LaunchedWorker) -> None:
         self.connector.before_start(worker)
 
-    def on_line(self, worker: Worker, line: str) -> None:
+    def on_line(self, worker: LaunchedWorker, line: str) -> None:
         self.connector.on_line(worker, line)
         self.note_line(line)
 
@@ -96,7 +96,7 @@ class Tier:
         if not self._outages and _FAILED_WRITE.search(line):
             self._failed_write_at = time.monotonic()
 
-    async def vet(self, report: Report, output: Sequence[str]) -> None:
+    async def vet(self, worker: LaunchedWorker, report: Report, output: Sequence[str]) -> None:
         """At every start, since the weights behind a name can change between two."""
         layout = await asyncio.to_thread(
             self.subject.actual, report.stats.block_tokens, list(output)

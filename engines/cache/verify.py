@@ -15,12 +15,9 @@ from typing import Any
 
 from engines.cache.tier import Tier
 from engines.control import EngineFault
-from engines.stats import Stats
+from engines.logprobs import FIRST_TOKEN, TOLERANCE, Logprobs, deviation, of_first_token
 from engines.worker import Worker
 
-# Right loads move a logprob by about 0.1 at most, as a cold and a warm run do; garbage by over 1.
-TOLERANCE = 0.4
-COMPARED, REPORTED = 5, 20  # each run's top 5 are looked for in the other's top 20
 UNALIGNED_EXTRA = 37
 UPLOAD_WAITS = (1.5, 5, 15)  # seconds; a miss is tried again with the next
 REQUEST_SECONDS = 600
@@ -35,7 +32,7 @@ _WORDS = (
 class Sample:
     seconds: float
     cached: int
-    logprobs: Mapping[str, float]
+    logprobs: Logprobs
 
 
 @dataclass(frozen=True)
@@ -78,21 +75,8 @@ class Verification:
         return None
 
     def price(self, check: Check) -> float:
-        """Loading's cost as a share of recomputing's, less what any request costs."""
-        saved = self.recompute_seconds - check.local_seconds
-        return max(0.0, check.tier_seconds - check.local_seconds) / saved if saved > 0 else 1.0
-
-
-def deviation(one: Mapping[str, float], other: Mapping[str, float]) -> float:
-    """The largest disagreement on a likely token. One that is missing can at best be the last."""
-    gaps = [0.0 if one and other else float("inf")]
-    for ours, theirs in ((one, other), (other, one)):
-        floor = min(theirs.values(), default=0.0)
-        for token in sorted(ours, key=ours.__getitem__, reverse=True)[:COMPARED]:
-            gaps.append(
-                abs(ours[token] - theirs[token]) if token in theirs else ours[token] - floor
-            )
-    return min(max(gaps), 9999.0)
+        """The time to a first token through the tier, as a share of that by recomputing."""
+        return check.tier_seconds / self.recompute_seconds
 
 
 class Verifier:
@@ -185,8 +169,7 @@ class Verifier:
         return False
 
     async def _counters(self, reader: Worker) -> tuple[float | None, ...]:
-        _, page = await reader.control.call("GET", "/metrics")
-        external = Stats.parse(page.decode(errors="replace")).external_hits
+        external = (await reader.control.stats()).external_hits
         return external, await self._tier.connector.chunks_loaded() if self._tier else None
 
     async def _fresh(self, length: int) -> list[int]:
@@ -197,13 +180,7 @@ class Verifier:
     async def _ask(
         self, worker: Worker, prompt: list[int], extra: Mapping[str, Any] | None = None
     ) -> Sample:
-        body = {
-            "prompt": prompt,
-            "max_tokens": 1,
-            "temperature": 0,
-            "logprobs": REPORTED,
-            "return_tokens_as_token_ids": True,
-        }
+        body = {"prompt": prompt, **FIRST_TOKEN}
         if self._tier and self._tier.folder:
             body["cache_salt"] = self._mark
             body["kv_transfer_params"] = {"lmcache.tag.check": self._mark}
@@ -211,7 +188,7 @@ class Verifier:
         reply = await self._post(worker, "/v1/completions", {**body, **(extra or {})})
         seconds = time.perf_counter() - began
         cached = (reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        return Sample(seconds, cached, reply["choices"][0]["logprobs"]["top_logprobs"][0])
+        return Sample(seconds, cached, of_first_token(reply))
 
     async def _post(self, worker: Worker, path: str, body: Mapping[str, Any]) -> Any:
         request = {"model": self._model, **body}

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query
 
 from engines.cache.checks import verify
-from engines.cache.verify import TOLERANCE, Verification
+from engines.cache.verify import Verification
 from engines.control import EngineFault
+from engines.logprobs import TOLERANCE
 from gateway.api.status import Running
 from gateway.errors import BadRequest, Unavailable, WorkerFailed
 
@@ -24,7 +25,7 @@ async def verify_cache(
 ) -> dict[str, Any]:
     """Prefill on one worker, load through the shared tier on another, and compare the answers."""
     model = service.fleet.resolve(model)
-    ready = service.fleet.candidates(model)
+    ready = sorted(service.fleet.candidates(model), key=lambda worker: not worker.is_open)
     tier = next((tier for tier in service.tiers if ready[0] in tier.workers), None)
     workers = [worker for worker in ready if not tier or worker in tier.workers][:2]
     if not (tier.shared if tier else len(workers) == 2 and not workers[0].launch):
@@ -37,7 +38,7 @@ async def verify_cache(
         raise Unavailable("That tier is being verified already.")
     try:
         with service.admission():
-            async with checking:
+            async with checking, service.router.holding(workers):
                 return _describe(model, await verify(workers, tier, tokens))
     except EngineFault as fault:
         raise WorkerFailed(f"The tier could not be verified: {fault}.") from None
@@ -48,8 +49,7 @@ def _describe(model: str, result: Verification) -> dict[str, Any]:
     moved = (result.bytes_per_token or 0) * first.tokens
 
     def bandwidth(seconds: float) -> float | None:
-        extra = seconds - first.local_seconds
-        return moved / extra if moved and first.hit and extra > 0 else None
+        return moved / seconds if moved and first.hit else None
 
     return asdict(result) | {
         "model": model,

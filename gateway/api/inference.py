@@ -6,7 +6,7 @@ from functools import partial
 
 from starlette.types import Receive, Scope
 
-from engines.worker import State, Worker
+from engines.worker import Worker
 from gateway.api.body import FormBody, JsonBody, read_body
 from gateway.api.replies import Responder
 from gateway.api.routes import Route
@@ -89,13 +89,13 @@ def _previous_response(route: Route, body: JsonBody | FormBody) -> str | None:
 async def _owner_of(
     service: Service, response_id: str, param: str
 ) -> Callable[[], Sequence[Worker]]:
-    owner = await service.owners.find(response_id, service.fleet.ready)
+    owner = await service.owners.find(response_id, service.fleet.available)
     incarnation = owner.incarnation if owner else None
 
     def candidates() -> Sequence[Worker]:
-        if owner and owner.incarnation == incarnation and owner.state is State.READY:
+        if owner and owner.incarnation == incarnation and owner.is_expected:
             return [owner]
-        if not service.fleet.ready or (owner and not owner.launch):
+        if not service.fleet.available or (owner and not owner.launch):
             raise Unavailable("The worker that may have that response is not ready.")
         raise UnknownResponse(
             "No worker has that response. Each keeps its own until it restarts, and only with "

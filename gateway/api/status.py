@@ -49,7 +49,7 @@ async def ready(service: Running) -> JSONResponse:
         "draining"
         if service.draining
         else None
-        if service.fleet.ready and service.checked
+        if service.fleet.available and service.checked
         else "no worker ready"
     )
     return _verdict(problem, "ready")
@@ -97,6 +97,7 @@ def _describe(service: Service, worker: Worker) -> dict[str, Any]:
         "cache": next((_tier(tier) for tier in service.tiers if worker in tier.workers), None),
         "generation": worker.generation,
         "restarts": worker.restarts,
+        "sleep": _sleep(worker) if worker.can_sleep else None,
         "url": None if worker.endpoint.socket else worker.endpoint.url,
         "gpus": launch.gpus if launch else None,
         "pid": worker.pid,
@@ -112,4 +113,13 @@ def _tier(tier: Tier) -> dict[str, Any]:
         "state": "degraded" if tier.problem else "ok",
         "detail": tier.problem or "",
         "price": asdict(tier.prices),
+    }
+
+
+def _sleep(worker: Worker) -> dict[str, Any]:
+    sleeper = worker.sleeper
+    return {
+        "level": sleeper.level or worker.sleep_policy.level,
+        "wakes": sleeper.wakes,
+        "wake_seconds": sleeper.wake_seconds if sleeper.wakes else None,
     }

@@ -7,13 +7,16 @@ import typer
 
 from engines.errors import SetupError
 from gateway import __version__
-from gateway.cli import cache, serve
+from gateway.cli import cache, config, serve, sleep
 
 # These take any vLLM flag, so they read their own arguments.
 _OPEN_ENDED = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 cli = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 cli.command(context_settings=_OPEN_ENDED, add_help_option=False)(serve.serve)
+cli.command()(sleep.sleep)
+cli.command()(sleep.wake)
+cli.add_typer(config.commands, name="config")
 cli.add_typer(cache.commands, name="cache")
 
 

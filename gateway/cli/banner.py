@@ -26,7 +26,7 @@ def progress(fleet: Fleet) -> Iterator[None]:
     def rows() -> Table:
         table = Table.grid(padding=(0, 1))
         for worker in fleet.workers:
-            ready = worker.state is State.READY
+            ready = worker.state in (State.READY, State.ASLEEP)
             elapsed = "" if ready else f"{time.monotonic() - began:.0f} s"
             detail = Text(worker.detail or worker.state)
             table.add_row("✓" if ready else spinner, Text(worker.name), detail, elapsed)
@@ -49,7 +49,7 @@ def banner(service: Service, url: str) -> str:
     return "\n".join(
         [
             "",
-            f"kvgate is serving, with {len(fleet.ready)} of {len(fleet.workers)} workers ready.",
+            f"kvgate is serving, with {len(fleet.available)} of {len(fleet.workers)} workers up.",
             f"  URL:     {url}/v1",
             f"  API key: {shown}",
             f"  Models:  {', '.join(filter(str.isprintable, models)) or 'none yet'}",

@@ -2,7 +2,8 @@
 
 import codecs
 import io
-from collections.abc import Hashable
+import re
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from engines.paths import expand
 CONFIG_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
 
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -32,15 +34,44 @@ def read_text(path: Path) -> str:
         raise SetupError(f"{path}: {error.strerror}.", "Check the path.") from None
     if len(data) > MAX_FILE_BYTES:
         raise SetupError(f"{path} is over {MAX_FILE_BYTES} bytes.", "Is it the right file?")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SetupError(f"{path}, line {line}: this is not UTF-8.", "Save it as UTF-8.") from None
     if "\0" in text:
         raise SetupError(f"{path} holds NUL characters.", "Save it as UTF-8 text.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding(start: bytes) -> str:
+    return next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
+
+
+def all_lines(path: Path, max_line_bytes: int) -> Iterator[str]:
+    """A file of any size, line by line, with the lines' own endings."""
+    try:
+        with expand(path).open("rb") as raw:
+            file = io.TextIOWrapper(raw, _encoding(raw.peek(4)), "surrogateescape", newline="")
+            for number, line in enumerate(iter(lambda: file.readline(max_line_bytes + 1), ""), 1):
+                if len(line) > max_line_bytes:
+                    cause = f"{path}, line {number}: it is over {max_line_bytes} bytes."
+                    raise SetupError(cause, "Is it the right file?")
+                if _NOT_TEXT.search(line):
+                    cause = f"{path}, line {number}: this is not UTF-8 text."
+                    raise SetupError(cause, "Save it as UTF-8.")
+                yield line
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}.", "Check the path.") from None
+    except UnicodeError:
+        raise SetupError(f"{path} is damaged UTF-16.", "Save it as UTF-8.") from None
+
+
+def numbered_lines(path: Path, max_line_bytes: int) -> Iterator[tuple[int, str]]:
+    """Those that are not blank. A mark may start any of them, where files were joined."""
+    for number, line in enumerate(all_lines(path, max_line_bytes), 1):
+        if (line := line.removeprefix("\ufeff").rstrip("\r\n")).strip():
+            yield number, line
 
 
 def read_env_file(path: Path) -> dict[str, str]:

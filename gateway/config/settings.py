@@ -55,6 +55,20 @@ class ModelSettings(BaseModel):
     )
     tensor_parallel_size: Count = Field(1, description="GPUs that split each layer of a worker.")
     pipeline_parallel_size: Count = Field(1, description="Pipeline stages in a worker.")
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = Field(
+        None, description="A worker's share of its GPUs. Models whose shares don't fit take turns."
+    )
+    kvcached: bool = Field(False, description="Run under kvcached, for elastic KV memory.")
+    idle_sleep: Seconds | None = Field(
+        None, description="Put a worker to sleep this many seconds after its last request."
+    )
+    sleep_level: int = Field(
+        1, ge=1, le=2, description="1 keeps the weights in RAM; 2 reloads them on waking."
+    )
+    min_awake: int = Field(0, ge=0, le=256, description="Replicas that idle_sleep leaves awake.")
+    min_sleep: float = Field(
+        0, ge=0, le=86400, description="Seconds for which load alone does not wake a replica."
+    )
     engine_command: str | None = Field(
         None, description="The `vllm` program. Default: the one on PATH."
     )
@@ -132,6 +146,11 @@ class Settings(BaseSettings, ModelSettings):
         ByteSize(64 << 20), gt=0, description="The largest request body, such as 64MiB."
     )
     max_requests: int = Field(10_000, ge=1, description="Requests in flight; more get a 503.")
+    max_queue: int = Field(4096, ge=0, description="Requests that may wait in the gateway.")
+    max_queue_size: ByteSize = Field(ByteSize(1 << 30), description="The size of their bodies.")
+    queue_timeout: Seconds = Field(
+        300, description="Seconds that a request may wait for a worker to wake or have room."
+    )
     request_timeout: Seconds = Field(3600, description="Seconds that a worker has for one reply.")
     drain_timeout: Seconds = Field(30, description="Seconds that requests get to end at shutdown.")
 

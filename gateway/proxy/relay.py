@@ -21,14 +21,16 @@ from gateway.proxy.delivery import Delivery
 from gateway.proxy.events import Dialect
 from gateway.proxy.upstream import Call, Headers, Upstream, UpstreamError
 from gateway.routing.fingerprint import Fingerprint
+from gateway.routing.queue import Ticket
 from gateway.routing.replica import Lease
-from gateway.routing.router import Router
+from gateway.routing.router import FELL_ASLEEP, Router
 
 log = logging.getLogger(__name__)
 
 MAX_DELIVERIES = 2  # a request that kills engines must not be handed to all of them
 LAST_WORDS_SECONDS = 5
 SHUTTING_DOWN = "the gateway is shutting down"
+_DRAINED = "The gateway is shutting down, and drain_timeout has passed."
 _CLIENT_LEFT = "the client left"
 _TOO_SLOW = "it passed request_timeout"
 
@@ -74,12 +76,14 @@ class _Exchange:
         self._engine_error: tuple[Delivery, Headers] | None = None
 
     async def run(self, receive: Receive) -> None:
-        await self._relay.router.recall(self._job.prompt, self._job.candidates())
+        router = self._relay.router
+        await router.recall(self._job.prompt, self._job.candidates())
         listener = asyncio.create_task(self._listen_for_disconnect(receive))
         try:
             while workers := self._worth_trying():
-                with self._relay.router.lease(self._job.prompt, workers) as lease:
-                    if await self._attempt(lease):
+                size = len(self._job.call.body)
+                with router.ticket(self._job.prompt, workers, size, self._interrupt) as ticket:
+                    if await self._attempt(ticket.lease or await self._wait(ticket)):
                         return
             await self._give_up()
         finally:
@@ -111,10 +115,23 @@ class _Exchange:
         # With no other, the same one: a silent close may only have been a stale connection.
         return others or ([] if self._engine_error else reachable)
 
+    async def _wait(self, ticket: Ticket) -> Lease:
+        try:
+            async with asyncio.timeout(None) as self._deadline:
+                return await ticket.granted()
+        except TimeoutError:
+            if self._client_left:
+                raise ClientLeft from None
+            if self._interrupted == SHUTTING_DOWN or not ticket.lease:
+                raise Unavailable(_DRAINED) from None
+            return ticket.lease
+        finally:
+            self._deadline = None
+
     async def _attempt(self, lease: Lease) -> bool:
         """Return whether the client has been answered."""
         worker, delivery = lease.worker, None
-        lease.interrupt, self._interrupted = self._interrupt, None
+        self._interrupted = None
         if not self._job.streamed:
             lease.retire_prefill_by_estimate()
         try:
@@ -133,6 +150,8 @@ class _Exchange:
             if self._client_left:
                 worker.activity.abandoned += 1
                 raise ClientLeft from None
+            if self._interrupted == FELL_ASLEEP and not (delivery and delivery.begun):
+                return False  # nobody is to blame, and it goes back to the queue
             failure = UpstreamError(self._interrupted or _TOO_SLOW)
         finally:
             self._deadline = None
@@ -183,7 +202,7 @@ class _Exchange:
     def _final_error(self, worker: Worker, why: UpstreamError) -> RequestError | None:
         """Some failures are no reason to try again."""
         if str(why) == SHUTTING_DOWN:
-            return Unavailable("The gateway is shutting down, and drain_timeout has passed.")
+            return Unavailable(_DRAINED)
         if str(why) == _TOO_SLOW:
             seconds = self._relay.reply_seconds
             return ReplyTooSlow(f"Worker {worker.name} took over {seconds:g} s (request_timeout).")
@@ -200,9 +219,7 @@ class _Exchange:
         exhausted = len(self._delivered_to) == MAX_DELIVERIES
         if self._engine_error:
             delivery, labels = self._engine_error
-            if (
-                exhausted and delivery.status == 500
-            ):  # how a dying core answers: see PoisonousRequest
+            if exhausted and delivery.status == 500:  # as a dying core does: see PoisonousRequest
                 labels = [*labels, (b"x-should-retry", b"false")]
             await delivery.send(self._send, labels)
             return

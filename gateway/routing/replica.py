@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from engines.tasks import now
 from engines.worker import Worker
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.mirror import DEFAULT_CAPACITY_TOKENS, Mirror
@@ -80,3 +81,4 @@ class Lease:
         self._retire_prefill()
         replica.context -= self.prompt.tokens
         self.worker.activity.in_flight -= 1
+        self.worker.activity.last_used = now()

@@ -38,6 +38,8 @@ class Sequence:
     cached: int = 0
     prefilled: int = 0
     generated: int = 0
+    aborted: bool = False
+    own_blocks: int = 0  # for its output, and the end of its prompt
 
     @classmethod
     def of(cls, prompt: bytes, scope: str, max_tokens: int, card: Card) -> "Sequence":
@@ -56,6 +58,7 @@ class Sequence:
 class Batcher:
     def __init__(self, card: Card) -> None:
         self.card = card
+        self.paused = False  # it admits nothing
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.prompt_tokens = self.cached_tokens = self.loaded_tokens = self.generated_tokens = 0
@@ -102,7 +105,7 @@ class Batcher:
             self.waiting.remove(sequence)
         elif sequence in self.running:
             self.running.remove(sequence)
-            self._reserved -= self._own_blocks(sequence)
+            self._reserved -= sequence.own_blocks
             computed = sequence.prefilled // self.card.block_tokens
             for depth, block in reversed(list(enumerate(sequence.blocks))):
                 self._in_use[block] -= 1
@@ -115,10 +118,12 @@ class Batcher:
         self._idle.clear()
 
     def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self.card.max_sequences:
+        if self.paused or not self.waiting or len(self.running) >= self.card.max_sequences:
             return False
         sequence = self.waiting[0]
-        needed = self._own_blocks(sequence) + sum(b not in self._in_use for b in sequence.blocks)
+        total = -(-(sequence.prompt_tokens + sequence.max_tokens) // self.card.block_tokens)
+        sequence.own_blocks = total - len(sequence.blocks)
+        needed = sequence.own_blocks + sum(b not in self._in_use for b in sequence.blocks)
         if self.running and len(self._in_use) + self._reserved + needed > self._capacity:
             return False
         present = [block in self._in_use or block in self._idle for block in sequence.blocks]
@@ -129,12 +134,8 @@ class Batcher:
         for block in sequence.blocks:
             self._idle.pop(block, None)
         self._in_use.update(sequence.blocks)
-        self._reserved += self._own_blocks(sequence)
+        self._reserved += sequence.own_blocks
         while self._idle and len(self._idle) + len(self._in_use) + self._reserved > self._capacity:
             self._idle.popitem(last=False)
         self.running.append(self.waiting.popleft())
         return True
-
-    def _own_blocks(self, sequence: Sequence) -> int:
-        total = -(-(sequence.prompt_tokens + sequence.max_tokens) // self.card.block_tokens)
-        return total - len(sequence.blocks)

@@ -24,7 +24,8 @@ _IGNORED_VALUES = (
 )
 _IGNORED_SWITCHES = (
     "--enforce-eager --enable-prompt-tokens-details --disable-uvicorn-access-log "
-    "--enable-auto-tool-choice --enable-lora --trust-remote-code"
+    "--enable-auto-tool-choice --enable-lora --trust-remote-code --enable-sleep-mode "
+    "--no-enable-prefix-caching"
 )
 _LINGER_SECONDS = 1  # vLLM's API server answers 500 for a while after its core has died
 
@@ -53,6 +54,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--sim-start-error", help="fail to start, with this exception")
     parser.add_argument("--sim-only-while", type=Path, help="...only while this file exists")
     parser.add_argument("--sim-ignore-sigterm", action="store_true")
+    parser.add_argument("--sim-wake-seconds", type=float, default=Options.wake_seconds)
+    parser.add_argument("--sim-no-memory-while", type=Path, help="wakes fail while it exists")
     parser.add_argument("--sim-wrong-restores", action="store_true", help="LMCache loads garbage")
     parser.add_argument("--sim-old-lmcache", action="store_true", help="it has no control API")
     return parser
@@ -73,6 +76,8 @@ def _options(args: argparse.Namespace) -> Options:
         keep_alive=float(os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", Options.keep_alive)),
         metrics=not args.disable_log_stats,
         restores_wrongly=args.sim_wrong_restores,
+        dev_mode=os.environ.get("VLLM_SERVER_DEV_MODE") == "1",
+        wake_seconds=args.sim_wake_seconds,
         stores_responses=os.environ.get("VLLM_ENABLE_RESPONSES_API_STORE") == "1",
     )
 
@@ -110,6 +115,8 @@ async def _live(args: argparse.Namespace, engine: Engine, listener: socket.socke
 
 async def _run(args: argparse.Namespace) -> int:
     listener, engine, stop = _bind(args), Engine(_options(args)), asyncio.Event()
+    if crowded := args.sim_no_memory_while:
+        engine.sleep.has_memory = lambda: not crowded.exists()
     for number in (signal.SIGINT, signal.SIGTERM):
         handler = (lambda: None) if args.sim_ignore_sigterm else stop.set
         asyncio.get_running_loop().add_signal_handler(number, handler)

@@ -51,6 +51,16 @@ class Core:
             del self._progress[sequence]
             self.batcher.remove(sequence)
 
+    def abort_all(self) -> None:
+        for sequence, progress in self._progress.items():
+            sequence.max_tokens, sequence.aborted = sequence.generated, True
+            progress.set()
+
+    def resume(self) -> None:
+        self.batcher.paused = False
+        self.thawed.set()
+        self._work.set()
+
     def die(self) -> None:
         self.dead.set()
         for progress in self._progress.values():
@@ -76,7 +86,7 @@ class Core:
         while not self.dead.is_set():
             await self._work.wait()
             due = loop.time()
-            while batcher.waiting or batcher.running:
+            while batcher.running or (batcher.waiting and not batcher.paused):
                 await self._heartbeat()
                 # Time is kept as a running total, so that late wake-ups do not add up.
                 due = max(due, loop.time() - 0.05) + batcher.step() / self._speed

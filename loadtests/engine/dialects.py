@@ -62,7 +62,7 @@ class Chat:
         return (WORD if self.sound else GARBAGE) * count
 
     def _reply(self, kind: str, content: Json) -> Json:
-        finish = "length" if self.sequence.finished else None
+        finish = "abort" if self.sequence.aborted else "length" if self.sequence.finished else None
         choice = {"index": 0, "logprobs": None, **content, "finish_reason": finish}
         return {
             "id": self.id,

@@ -20,6 +20,7 @@ from loadtests.engine.batching import TOKEN_BYTES, Card, Sequence
 from loadtests.engine.core import Core, EngineDead
 from loadtests.engine.dialects import Json
 from loadtests.engine.lmcache import LMCache
+from loadtests.engine.sleep import Sleep
 
 _GENERATING = {
     "/v1/chat/completions": dialects.Chat,
@@ -31,7 +32,7 @@ _GENERATING = {
 _ACKNOWLEDGED = (
     *("/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score", "/v1/messages/count_tokens"),
     *("/v1/audio/transcriptions", "/v1/audio/translations", "/detokenize"),
-    *("/invocations", "/collective_rpc", "/v1/unload_lora_adapter"),
+    *("/invocations", "/v1/unload_lora_adapter"),
 )
 
 
@@ -46,6 +47,8 @@ class Options:
     metrics: bool = True
     stores_responses: bool = True
     restores_wrongly: bool = False
+    dev_mode: bool = True
+    wake_seconds: float = 0.01
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class Engine:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.core = Core(options.card, options.speed)
+        self.sleep = Sleep(self.core, options.wake_seconds)
+        self.met_asleep = 0  # requests that came while it slept
         self.adapters: list[str] = []
         self.received: deque[Received] = deque(maxlen=2000)
         # Set this to answer POSTs in some way of your own, or return None to let one through.
@@ -94,7 +99,9 @@ class Engine:
         app.router.add_get("/v1/responses/{id}", self._stored_response)
         app.router.add_post("/v1/responses/{id}/cancel", self._stored_response)
         app.router.add_post("/v1/load_lora_adapter", self._load_adapter)
-        app.router.add_post("/reset_prefix_cache", self._reset_cache)
+        if self.options.dev_mode:
+            app.router.add_post("/reset_prefix_cache", self._reset_cache)
+            self.sleep.add_routes(app.router)
         app.router.add_post("/tokenize", self._tokenize)
         for path, dialect in _GENERATING.items():
             app.router.add_post(path, partial(self._generate, dialect))
@@ -133,6 +140,7 @@ class Engine:
             return _refuse(400, f"The maximum context length is {self.options.max_model_len}.")
 
         reply = dialect(dialect.prefix + os.urandom(8).hex(), model, body, sequence)
+        self.met_asleep += self.sleep.is_sleeping
         if self.lmcache:
             sequence.offered, sound = await self.lmcache.load(prompt, body)
             self._restored[sequence] = sound and not self.options.restores_wrongly
@@ -148,7 +156,8 @@ class Engine:
     async def _tokens(self, reply: dialects.Chat) -> AsyncGenerator[int, None]:
         async with aclosing(self.core.generate(reply.sequence)) as tokens:
             async for count in tokens:
-                reply.sound = not reply.sequence.loaded or self._restored[reply.sequence]
+                restored = not reply.sequence.loaded or self._restored[reply.sequence]
+                reply.sound = restored and self.sleep.has_weights
                 yield count
 
     async def _whole(self, reply: dialects.Chat) -> web.Response:
@@ -232,6 +241,7 @@ class Engine:
         lines = [
             f"process_start_time_seconds {self._started}",
             *(f"vllm:{name}{{{labels}}} {float(value)}" for name, value in values.items()),
+            f'vllm:engine_sleep_state{{{labels},sleep_state="{self.sleep.gauge}"}} 1.0',
             f'vllm:cache_config_info{{block_size="{card.block_tokens}",engine="0",'
             f'num_gpu_blocks="{blocks}"}} 1.0',
         ]

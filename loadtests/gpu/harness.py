@@ -1,16 +1,22 @@
 """Starts a gateway as a user would, and talks to it."""
 
+import asyncio
 import json
 import random
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
+
+from loadtests.replay import Client, Run, replay
+from loadtests.report import Summary
+from loadtests.workloads import Conversation
 
 T = TypeVar("T")
 KVGATE = (sys.executable, "-m", "gateway")
@@ -20,10 +26,14 @@ class CheckFailed(SystemExit):
     pass
 
 
+_failed: list[str] = []
+
+
 def require(condition: object, claim: str) -> None:
+    """Engines take minutes to start, so the other checks go on; `serving` fails at its end."""
+    print(f"{'ok' if condition else 'FAILED'}: {claim}", flush=True)
     if not condition:
-        raise CheckFailed(f"FAILED: {claim}")
-    print(f"ok: {claim}", flush=True)
+        _failed.append(claim)
 
 
 def wait_for(condition: Callable[[], T], seconds: float, what: str) -> T:
@@ -76,6 +86,13 @@ class Gateway:
                 cached = details.get("cached_tokens", cached)
             return Completed(text, reply.headers["x-kvgate-worker"], cached, first)
 
+    def replay(self, conversations: Sequence[Conversation]) -> Summary:
+        async def play() -> Run:
+            async with aclosing(Client(self.url, None)) as client:
+                return await replay(conversations, client.send)
+
+        return Summary.of(asyncio.run(play()))
+
     def command(self, *arguments: str) -> int:
         return subprocess.run([*KVGATE, *arguments, "--url", self.url], check=False).returncode
 
@@ -110,3 +127,15 @@ def serving(*arguments: str, seconds: float = 900) -> Iterator[Gateway]:
             yield gateway
         finally:
             child.terminate()
+    if _failed:
+        raise CheckFailed(f"FAILED: {'; '.join(_failed)}")
+
+
+@contextmanager
+def serving_models(models: Sequence[Mapping[str, object]], *arguments: str) -> Iterator[Gateway]:
+    """One worker of each, all on the first GPU."""
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        json.dump({"models": [{"gpus": [0], **model} for model in models]}, file)
+        file.flush()
+        with serving("--config", file.name, *arguments) as gateway:
+            yield gateway

@@ -22,7 +22,7 @@ def test_layouts():
     assert layout("0123", Demand("a"), Demand("b")) == [["0", "1"], ["2", "3"]]
     assert layout("0123", Demand("a"), Demand("b", workers=1)) == [["0", "1", "2"], ["3"]]
     assert layout("456", Demand("a"), Demand("b", gpus=(1,))) == [["4", "6"], ["5"]]
-    assert place([Demand("a"), Demand("b")], ["0"]) == [[Seat(("0",), 2)]] * 2
+    assert place([Demand("a"), Demand("b")], ["0"]) == [[Seat(("0",), 2, 0.45)]] * 2
     assert place([Demand("a")], []) == [[Seat((), 2)] * 2]
 
 

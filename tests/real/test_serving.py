@@ -81,6 +81,23 @@ def test_a_client_that_leaves_frees_the_engine(real_gateway):
     wait_for(lambda: not running())
 
 
+@pytest.mark.parametrize("level", [1, 2])
+def test_workers_sleep_and_wake_under_traffic(real_gateway, level):
+    def wakes():
+        return sum(engine["sleep"]["wakes"] for engine in real_gateway.engines)
+
+    request, before = ask("Count to ten.", ignore_eos=True), wakes()
+    expected = real_gateway.post(request).json["choices"]
+    with ThreadPoolExecutor(3) as pool:
+        answers = pool.map(lambda _: real_gateway.post(request, seconds=300), range(9))
+        wait_for(lambda: any(engine["load"] for engine in real_gateway.engines))
+        assert real_gateway.command("sleep", "smol", "--level", str(level)).returncode == 0
+        assert [answer.json["choices"] for answer in answers] == [expected] * 9
+    assert wakes() > before
+    assert real_gateway.command("wake").returncode == 0
+    assert not any(engine["restarts"] for engine in real_gateway.engines)
+
+
 @pytest.mark.parametrize("victim", ["api-server", "core"])
 def test_killing_a_worker_under_traffic_loses_no_request(real_gateway, victim):
     server, restarts = real_gateway.workers[0], real_gateway.engines[0]["restarts"]

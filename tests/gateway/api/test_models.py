@@ -70,7 +70,7 @@ async def test_an_engine_that_starts_after_the_gateway_is_found(cluster):
     gateway = await cluster.gateway([engine])
     assert (await gateway.post(chat())).status == 503
     await engine.start()
-    await until(lambda: gateway.service.fleet.ready)
+    await until(lambda: gateway.service.fleet.available)
     assert (await gateway.post(chat())).status == 200
 
 

@@ -67,6 +67,8 @@ async def test_affinity_ends_with_a_restart_even_between_two_probes(cluster):
     assert (await gateway.post(chat(text(1)))).worker == first.name
     await first.crash()
     await first.start()
-    await until(lambda: gateway.worker(first).generation and len(gateway.service.fleet.ready) == 2)
+    await until(
+        lambda: gateway.worker(first).generation and len(gateway.service.fleet.available) == 2
+    )
     answer = await gateway.post(chat(text(1)))
     assert (answer.worker, answer.route) == (second.name, "round-robin")

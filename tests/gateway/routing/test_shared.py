@@ -70,7 +70,7 @@ async def test_format_1_is_still_read(cluster, redis_server):
 async def test_a_lost_cache_is_forgotten_by_every_gateway(cluster, redis_server, monkeypatch):
     gateway, [first, _] = await cluster.start(redis_url=redis_server.url)
     unaware = await cluster.gateway([first, _], redis_url=redis_server.url)
-    monkeypatch.setattr(unaware.worker(first).monitor, "_pause", lambda: until(lambda: False))
+    monkeypatch.setattr(unaware.worker(first).control, "probe", lambda: until(lambda: False))
     await converse(gateway, [1])
     assert (await follow_up(unaware, 1)).route == "prefix"
 

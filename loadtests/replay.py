@@ -1,0 +1,137 @@
+"""Plays a workload against an OpenAI endpoint, or anything else that can answer a call."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from engines.errors import SetupError
+from engines.tasks import now
+from loadtests.workloads import Call, Conversation
+
+REQUEST_SECONDS = 1800
+
+
+@dataclass
+class Result:
+    """Times are in seconds from when the call was due, so a late client hides no wait."""
+
+    first_token: float = 0.0
+    end: float = 0.0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    failure: str | None = None
+
+
+# Makes one call. It notes the first token by calling the function that it is given.
+Sender = Callable[[Call, Result, Callable[[], None]], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Run:
+    results: list[Result]
+    seconds: float
+
+
+async def replay(
+    conversations: Iterable[Conversation],
+    send: Sender,
+    speed: float = 1.0,
+    on_result: Callable[[], None] = lambda: None,
+) -> Run:
+    """Open-loop, but for the turns of a conversation. `speed` is that of simulated engines."""
+    results: list[Result] = []
+    began = now()
+
+    async def play(call: Call, origin: float) -> None:
+        due, result = origin + call.delay / speed, Result()
+
+        def first_token() -> None:
+            result.first_token = result.first_token or (now() - due) * speed
+
+        await asyncio.sleep(due - now())
+        await send(call, result, first_token)
+        result.end = (now() - due) * speed
+        results.append(result)
+        on_result()
+
+    async def converse(conversation: Conversation) -> None:
+        for turn, call in enumerate(conversation):
+            await play(call, now() if turn else began)
+
+    await asyncio.gather(*map(converse, conversations))
+    return Run(results, (now() - began) * speed)
+
+
+class Client:
+    def __init__(self, url: str, key: str | None, *, stream: bool = True) -> None:
+        self.model: str | None = None
+        self._url = url.rstrip("/").removesuffix("/v1")
+        self._stream = stream
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            headers={"content-type": "application/json", "authorization": f"Bearer {key}"},
+            timeout=aiohttp.ClientTimeout(total=REQUEST_SECONDS),
+            read_bufsize=1 << 20,
+        )
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def find_model(self) -> str:
+        try:
+            async with asyncio.timeout(10), self._session.get(f"{self._url}/v1/models") as reply:
+                reply.raise_for_status()
+                return str((await reply.json())["data"][0]["id"])
+        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+            raise SetupError(
+                f"{self._url}/v1/models names no model: {_describe(error)}.",
+                "Check the URL, and set KVGATE_API_KEY or OPENAI_API_KEY.",
+            ) from None
+
+    async def send(self, call: Call, result: Result, first_token: Callable[[], None]) -> None:
+        body = {
+            "model": call.model or self.model,
+            "messages": [message.render() for message in call.messages],
+            "max_tokens": call.max_tokens,
+            "ignore_eos": True,
+            "stream": self._stream,
+        } | ({"stream_options": {"include_usage": True}} if self._stream else {})
+        url = f"{self._url}/v1/chat/completions"
+        try:
+            async with self._session.post(url, data=msgspec.json.encode(body)) as reply:
+                reply.raise_for_status()
+                if not self._stream:
+                    _take(msgspec.json.decode(await reply.read()), result, first_token)
+                    return
+                result.failure = "the stream ended early"
+                async for line in reply.content:
+                    if line.startswith(b"data:") and line[5:].strip() == b"[DONE]":
+                        result.failure = None if result.first_token else "no token came"
+                    elif line.startswith(b"data:"):
+                        _take(msgspec.json.decode(line[5:]), result, first_token)
+        except (aiohttp.ClientError, TimeoutError, ValueError, msgspec.DecodeError) as error:
+            result.failure = _describe(error)
+
+
+def _take(event: Any, result: Result, first_token: Callable[[], None]) -> None:
+    if not isinstance(event, dict) or "error" in event:
+        raise ValueError("an error event")
+    for choice in event.get("choices") or ():
+        if choice.get("finish_reason") == "abort":
+            raise ValueError("the engine aborted it")
+        first_token()
+    if usage := event.get("usage"):
+        result.prompt_tokens = usage.get("prompt_tokens") or 0
+        result.output_tokens = usage.get("completion_tokens") or 0
+        result.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientResponseError):
+        return f"HTTP {error.status}"
+    return str(error) if type(error) is ValueError else type(error).__name__

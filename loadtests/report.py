@@ -1,0 +1,99 @@
+"""A run's figures, as a table, as JSON and as a plot."""
+
+import importlib.util
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+from rich.markup import escape
+from rich.table import Table
+from rich.text import Text
+
+from engines.errors import SetupError
+from loadtests.replay import Run
+
+
+@dataclass(frozen=True)
+class Spread:
+    mean: float
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Spread":
+        ordered = sorted(values) or [math.nan]
+        ranks = (math.ceil(share * len(ordered)) - 1 for share in (0.5, 0.9, 0.99, 1))
+        return cls(fmean(ordered), *(ordered[rank] for rank in ranks))
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Seconds are over the requests that succeeded."""
+
+    requests: int
+    failures: dict[str, int]
+    ttft: Spread
+    end_to_end: Spread
+    requests_per_second: float
+    output_tokens_per_second: float
+    cached_share: float
+
+    @classmethod
+    def of(cls, run: Run) -> "Summary":
+        done = [result for result in run.results if not result.failure]
+        return cls(
+            len(run.results),
+            dict(Counter(result.failure for result in run.results if result.failure)),
+            Spread.of([result.first_token for result in done]),
+            Spread.of([result.end for result in done]),
+            len(done) / run.seconds,
+            sum(result.output_tokens for result in done) / run.seconds,
+            sum(r.cached_tokens for r in done) / (sum(r.prompt_tokens for r in done) or 1),
+        )
+
+
+def table(summaries: Mapping[str, Summary], title: str | None = None) -> Table:
+    rows = Table("", *map(escape, summaries), title=title and Text(title), box=None)
+    every = summaries.values()
+    for label, name in (("TTFT", "ttft"), ("end to end", "end_to_end")):
+        for figure in ("mean", "p50", "p90", "p99", "max"):
+            values = (getattr(getattr(summary, name), figure) for summary in every)
+            rows.add_row(f"{label} {figure}, s", *(f"{value:.3f}" for value in values))
+    rows.add_row("requests/s", *(f"{s.requests_per_second:.2f}" for s in every))
+    rows.add_row("output tokens/s", *(f"{s.output_tokens_per_second:.0f}" for s in every))
+    rows.add_row("prompt tokens cached", *(f"{s.cached_share:.1%}" for s in every))
+    rows.add_row("failed", *(f"{sum(s.failures.values())} of {s.requests}" for s in every))
+    for failure in dict.fromkeys(failure for summary in every for failure in summary.failures):
+        rows.add_row(Text(f"  {failure}"), *(str(s.failures.get(failure, 0)) for s in every))
+    return rows
+
+
+def require_plotting() -> None:
+    if not importlib.util.find_spec("matplotlib"):
+        raise SetupError("A plot needs matplotlib.", 'Install kvgate with the extra: ".[plot]".')
+
+
+def plot(runs: Mapping[str, Mapping[str, Run]], caption: str, path: Path) -> None:
+    """A panel per workload, with a curve per router: the share of requests answered by when."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import FormatStrFormatter, PercentFormatter
+
+    figure = Figure((3.6 * len(runs) + 1, 3.6), dpi=130, layout="constrained")
+    panels = figure.subplots(1, len(runs), sharey=True, squeeze=False)[0]
+    for panel, (workload, by_router) in zip(panels, runs.items(), strict=True):
+        for name, run in by_router.items():
+            if waits := [result.first_token for result in run.results if not result.failure]:
+                panel.ecdf(waits, label=f"{name}: mean {fmean(waits):.2f} s".replace("$", ""))
+        panel.set(title=workload, xscale="log", xlabel="time to first token, s")
+        panel.xaxis.set_major_formatter(FormatStrFormatter("%g"))
+        panel.yaxis.set_major_formatter(PercentFormatter(1))
+        panel.grid(alpha=0.25)
+        panel.legend(loc="lower right", fontsize="small")
+    panels[0].set_ylabel("requests")
+    figure.suptitle(caption, fontsize="medium")
+    figure.savefig(path)

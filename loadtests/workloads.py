@@ -1,0 +1,181 @@
+"""Seeded workloads. Each is a list of conversations, whose turns wait for one another."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from random import Random
+
+from engines.errors import SetupError
+from gateway.config.files import numbered_lines
+
+TRACE_BLOCK_TOKENS = 512
+MAX_TRACE_LINE_BYTES = 1 << 20
+MAX_TRACE_TOKENS = 1 << 22
+# With its space, each is four bytes, and one token in the usual vocabularies.
+_VOCABULARY = (
+    "the and for are but not you all any can had her was one our out day get has him his how man "
+    "new now old see two way who boy did its let put say she too use air bad big box car cat cup"
+)
+_WORDS = [f" {word}" for word in _VOCABULARY.split()]
+
+
+@lru_cache(maxsize=1 << 14)
+def text(name: object, tokens: int) -> str:
+    return "".join(Random(str(name)).choices(_WORDS, k=tokens))
+
+
+@dataclass(frozen=True)
+class Message:
+    """Its text is made only when it is sent, since a trace's would not fit in memory."""
+
+    role: str
+    pieces: tuple[tuple[object, int], ...]  # the name and length of each
+
+    @classmethod
+    def of(cls, role: str, name: object, tokens: int) -> "Message":
+        return cls(role, ((name, tokens),))
+
+    def render(self) -> dict[str, str]:
+        return {"role": self.role, "content": "".join(text(*piece) for piece in self.pieces)}
+
+
+@dataclass(frozen=True)
+class Call:
+    delay: float  # seconds after the conversation's last reply, or after the run's start
+    messages: tuple[Message, ...]
+    max_tokens: int
+    model: str | None = None
+
+
+Conversation = list[Call]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """How much of a workload to make."""
+
+    seconds: float = 120  # over which conversations begin
+    rate: float = 1.0  # a factor on the workload's own arrival rate
+    seed: int = 0
+    max_prompt_tokens: int = 100_000
+
+
+def _arrivals(random: Random, per_second: float, start: float, end: float) -> Iterator[float]:
+    while (start := start + random.expovariate(per_second)) < end:
+        yield start
+
+
+def _length(random: Random, median: int, spread: float, most: int) -> int:
+    return min(most, math.ceil(median * random.lognormvariate(0, spread)))
+
+
+def _dialogues(
+    shape: Shape,
+    per_second: float,
+    system: int,
+    question: int,
+    answer: int,
+    think: float,
+    turns: int,
+) -> list[Conversation]:
+    random, conversations = Random(shape.seed), []
+    for number, delay in enumerate(_arrivals(random, per_second * shape.rate, 0, shape.seconds)):
+        history, size = [Message.of("system", (shape.seed, "system"), system)], system
+        conversation: Conversation = []
+        for turn in range(random.randint(2, 2 * turns - 2)):
+            asked = _length(random, question, 1.0, 10 * question)
+            answered = _length(random, answer, 0.5, 4 * answer)
+            if (size := size + asked + answered) > shape.max_prompt_tokens:
+                break
+            history.append(Message.of("user", (shape.seed, number, turn), asked))
+            conversation.append(Call(delay, tuple(history), answered))
+            history.append(Message.of("assistant", (shape.seed, number, turn, "reply"), answered))
+            delay = think * (0.25 + random.expovariate(1 / 0.75))
+        conversations.append(conversation)
+    return conversations
+
+
+def chat(shape: Shape) -> list[Conversation]:
+    """People, who paste things in and take time to read."""
+    return _dialogues(shape, 3.5, system=200, question=900, answer=200, think=10, turns=6)
+
+
+def agents(shape: Shape) -> list[Conversation]:
+    """Programs behind one long system prompt, which come back at once with a tool's output."""
+    return _dialogues(shape, 1.2, system=8000, question=1200, answer=100, think=3, turns=10)
+
+
+def documents(shape: Shape) -> list[Conversation]:
+    """Single questions over a library in which a few documents are popular."""
+    random = Random(shape.seed)
+    sizes = [_length(random, 12_000, 0.9, shape.max_prompt_tokens - 200) for _ in range(400)]
+    popularity = [1 / (rank + 5) for rank in range(len(sizes))]
+    conversations = []
+    for number, at in enumerate(_arrivals(random, 6 * shape.rate, 0, shape.seconds)):
+        [chosen] = random.choices(range(len(sizes)), popularity)
+        pieces = ((shape.seed, "document", chosen), sizes[chosen]), ((shape.seed, number), 60)
+        conversations.append([Call(at, (Message("user", pieces),), _length(random, 120, 0.5, 500))])
+    return conversations
+
+
+def bursts(
+    shape: Shape, models: Sequence[str | None] = (None, None), answer: int = 512
+) -> list[Conversation]:
+    """Unrelated requests for one model after another. Each burst fills half of its model's slot."""
+    random, slot = Random(shape.seed), shape.seconds / len(models)
+    return [
+        [Call(at, (Message.of("user", (shape.seed, at), 1024),), answer, model)]
+        for number, model in enumerate(models)
+        for at in _arrivals(random, 20 * shape.rate, number * slot, (number + 0.5) * slot)
+    ]
+
+
+WORKLOADS: dict[str, Callable[[Shape], list[Conversation]]] = {
+    "chat": chat,
+    "agents": agents,
+    "documents": documents,
+    "bursts": bursts,
+}
+
+
+def trace(path: Path, shape: Shape, skip: int = 0) -> list[Conversation]:
+    """Mooncake's format: a JSON line per request, with `timestamp` in ms, `input_length`,
+    `output_length`, and `hash_ids` that name its blocks of 512 tokens."""
+    conversations: list[Conversation] = []
+    origin = None
+    for stamp, prompt, answer, blocks in islice(_rows(path), skip, None):
+        origin = stamp if origin is None else origin
+        if (at := (stamp - origin) / 1000 / shape.rate) >= shape.seconds:
+            break
+        prompt = min(prompt, shape.max_prompt_tokens)
+        starts = range(0, prompt, TRACE_BLOCK_TOKENS)
+        # A block that the trace does not name is shared with nobody.
+        names = [*blocks, *((len(conversations), start) for start in starts[len(blocks) :])]
+        pieces = tuple(
+            ((shape.seed, name), min(TRACE_BLOCK_TOKENS, prompt - start))
+            for name, start in zip(names, starts, strict=False)
+        )
+        conversations.append([Call(max(0, at), (Message("user", pieces),), max(1, answer))])
+    if not conversations:
+        raise SetupError(f"{path} has no requests after the first {skip}.", "Is it the right file?")
+    return conversations
+
+
+def _rows(path: Path) -> Iterator[tuple[float, int, int, list[int]]]:
+    for number, line in numbered_lines(path, MAX_TRACE_LINE_BYTES):
+        try:
+            row = json.loads(line)
+            stamp, lengths = float(row["timestamp"]), (row["input_length"], row["output_length"])
+            prompt, answer = map(int, lengths)
+            if not (math.isfinite(stamp) and 0 < prompt <= MAX_TRACE_TOKENS):
+                raise ValueError("a number is out of range")
+            yield stamp, prompt, answer, list(map(int, row["hash_ids"]))
+        except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+            raise SetupError(
+                f"{path}, line {number}: {type(error).__name__}: {error}.",
+                "Each line is an object of timestamp, input_length, output_length and hash_ids.",
+            ) from None
