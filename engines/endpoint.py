@@ -1,4 +1,4 @@
-"""Where an engine listens, and the one way in which connections to it are made."""
+"""Where an engine listens."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,15 +16,12 @@ class Endpoint:
     socket: Path | None = None
     key: str | None = field(default=None, repr=False)
 
-    def session(self, *, reuse: bool = True) -> aiohttp.ClientSession:
-        """A client with the engine's key and no cap on connections, that no proxy can capture."""
-        idle = IDLE_SECONDS if reuse else None
+    def session(self) -> aiohttp.ClientSession:
+        """A client for control calls, with the engine's key, that no proxy can capture."""
         connector = (
-            aiohttp.UnixConnector(
-                str(self.socket), limit=0, force_close=not reuse, keepalive_timeout=idle
-            )
+            aiohttp.UnixConnector(str(self.socket), limit=0, keepalive_timeout=IDLE_SECONDS)
             if self.socket
-            else aiohttp.TCPConnector(limit=0, force_close=not reuse, keepalive_timeout=idle)
+            else aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS)
         )
         credentials = {"authorization": f"Bearer {self.key}"} if self.key else {}
         return aiohttp.ClientSession(

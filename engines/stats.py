@@ -8,7 +8,8 @@ from dataclasses import dataclass
 _SAMPLE = re.compile(
     r"^(?:vllm:)?(process_start_time_seconds|num_requests_running|num_requests_waiting"
     r"|kv_cache_usage_perc|prompt_tokens_total|generation_tokens_total|cache_config_info"
-    r"|external_prefix_cache_hits_total|engine_sleep_state)"
+    r"|external_prefix_cache_hits_total|engine_sleep_state"
+    r"|time_to_first_token_seconds_(?:sum|count))"
     r"(\{.*\})? +(\S+)",
     re.MULTILINE,
 )
@@ -28,6 +29,8 @@ class Stats:
     external_hits: float | None = None  # tokens loaded through a connector
     kv_tokens: int | None = None
     block_tokens: int | None = None
+    first_tokens: int = 0
+    first_token_seconds: float = 0.0  # their sum
     sleep_level: int | None = None  # set only once it is sound asleep
 
     @classmethod
@@ -53,6 +56,8 @@ class Stats:
             external_hits=sum(external) if external else None,
             kv_tokens=sum(map(_capacity, caches)) or None,
             block_tokens=max((_label(cache, "block_size") for cache in caches), default=0) or None,
+            first_tokens=int(sum(values["time_to_first_token_seconds_count"])),
+            first_token_seconds=sum(values["time_to_first_token_seconds_sum"]),
             sleep_level=sleep_level,
         )
 

@@ -90,6 +90,7 @@ class Worker:
             for model in expected_models
         }
         self.stats = Stats()
+        self.on_stats: Callable[[Worker], None] = lambda _worker: None
         self.activity = Activity()
         self.control = Control(endpoint)
         self.monitor = Monitor(self.control, self.activity, patience.stall_seconds)
@@ -247,6 +248,7 @@ class Worker:
         self.models, self.stats, self._reported_at = models, stats, now()
         if changed:
             self._announce()
+        self.on_stats(self)
 
     def _lose_everything(self) -> None:
         self.incarnation += 1

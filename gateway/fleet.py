@@ -17,8 +17,9 @@ class Fleet:
         self.workers = workers
         self.available: list[Worker] = []  # ready, or able to be so for a request that waits
         self.launched = False  # whether every launched worker has been ready once
-        self._aliases = aliases
-        self._serving: dict[str, list[Worker]] = {}
+        self.aliases = aliases
+        self.sole_model: str | None = None
+        self._serving: dict[str, tuple[Worker, ...]] = {}
         self._changed = asyncio.Event()
         for worker in workers:
             worker.subscribe(self._review)
@@ -33,21 +34,26 @@ class Fleet:
         if not self._serving:
             raise unavailable("No engine has answered yet", self.workers)
         if not asked:
-            return self._sole_model()
-        model = self._aliases.get(asked, asked)
+            if self.sole_model:
+                return self.sole_model
+            raise BadRequest(
+                f"`model` is missing, and there are several. {self._listing()}", "model"
+            )
+        model = self.aliases.get(asked, asked)
         if model not in self._serving:
             shown = json.dumps(asked[:_SHOWN_NAME_LENGTH], ensure_ascii=False)
             raise UnknownModel(f"There is no model {shown}. {self._listing()}", "model")
         return model
 
-    def candidates(self, model: str) -> list[Worker]:
-        serving = self.serving(model)
-        if expected := [worker for worker in serving if worker.is_expected]:
-            return expected
+    def candidates(self, model: str) -> tuple[Worker, ...]:
+        """Its workers, if one of them is worth waiting for."""
+        for worker in (serving := self.serving(model)):
+            if worker.is_expected:
+                return serving
         raise unavailable(f"No worker of {model} is ready", serving)
 
-    def serving(self, model: str) -> list[Worker]:
-        return self._serving.get(model, [])
+    def serving(self, model: str) -> tuple[Worker, ...]:
+        return self._serving.get(model, ())
 
     def cards(self) -> dict[str, ModelCard]:
         cards = {}
@@ -56,7 +62,7 @@ class Fleet:
             cards[model] = best.models[model]
         aliased = {
             alias: cards[model] | {"id": alias}
-            for alias, model in self._aliases.items()
+            for alias, model in self.aliases.items()
             if model in cards
         }
         return cards | aliased
@@ -92,17 +98,11 @@ class Fleet:
         self._serving = {}
         for worker in self.workers:
             for model in worker.models:
-                self._serving.setdefault(model, []).append(worker)
-        self._changed.set()
-
-    def _sole_model(self) -> str:
+                self._serving[model] = (*self.serving(model), worker)
         # An engine lists its main name first; other names and adapters follow.
         mains = {next(iter(worker.models)) for worker in self.workers if worker.models}
-        if len(mains) > 1:
-            raise BadRequest(
-                f"`model` is missing, and there are several. {self._listing()}", "model"
-            )
-        return mains.pop()
+        self.sole_model = mains.pop() if len(mains) == 1 else None
+        self._changed.set()
 
     def _listing(self) -> str:
         return f"Known models: {', '.join(self.cards())}."

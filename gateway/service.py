@@ -13,15 +13,16 @@ from engines.steward import Steward
 from engines.tasks import background, first_of
 from engines.worker import Worker
 from gateway.api.auth import Guard
+from gateway.api.offload import Offload
 from gateway.assembly import assemble
 from gateway.config import Settings
 from gateway.errors import Unavailable
 from gateway.fleet import Fleet
 from gateway.folders import RunFolder
 from gateway.proxy.relay import LAST_WORDS_SECONDS, SHUTTING_DOWN, Relay
-from gateway.routing.queue import Limits
 from gateway.routing.responses import ResponseOwners
 from gateway.routing.router import Router
+from gateway.routing.scheduler import Limits, Logic, Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -44,12 +45,16 @@ class Service:
         redis_url = settings.redis_url.get_secret_value() if settings.redis_url else None
         self.fleet = Fleet(workers, settings.aliases)
         limits = Limits(settings.max_queue, settings.max_queue_size, settings.queue_timeout)
-        self.router = Router(workers, limits, self.tiers, redis_url)
+        self.router = Router(
+            workers, Scheduler(settings.routing_logic, limits), self.tiers, redis_url
+        )
         self.steward = Steward(workers, self.router.needs, Room(workers))
         self.steward.may_idle = run.leads
         self.router.on_need = self.steward.review_soon
         self.relay = Relay(self.router, workers, settings.request_timeout)
         self.owners = ResponseOwners()
+        self.offload = Offload()
+        self.session_key = settings.session_key if settings.routing_logic is Logic.SESSION else None
 
         self.checked = not self.tiers  # until then, an answer might come from a wrong cache
         self.draining = False
@@ -117,7 +122,8 @@ async def running(settings: Settings) -> AsyncIterator[Service]:
     async with AsyncExitStack() as stack:
         run = stack.enter_context(closing(RunFolder()))
         service = Service(settings, run)
-        stack.push_async_callback(service.relay.close)
+        stack.callback(service.relay.close)
+        stack.callback(service.offload.close)
 
         for tier in service.tiers:
             await tier.prepare()

@@ -25,6 +25,7 @@ class Result:
     cached_tokens: int = 0
     output_tokens: int = 0
     failure: str | None = None
+    worker: str | None = None
 
 
 # Makes one call. It notes the first token by calling the function that it is given.
@@ -105,6 +106,7 @@ class Client:
         try:
             async with self._session.post(url, data=msgspec.json.encode(body)) as reply:
                 reply.raise_for_status()
+                result.worker = reply.headers.get("x-kvgate-worker")
                 if not self._stream:
                     _take(msgspec.json.decode(await reply.read()), result, first_token)
                     return

@@ -25,7 +25,8 @@ async def verify_cache(
 ) -> dict[str, Any]:
     """Prefill on one worker, load through the shared tier on another, and compare the answers."""
     model = service.fleet.resolve(model)
-    ready = sorted(service.fleet.candidates(model), key=lambda worker: not worker.is_open)
+    expected = (worker for worker in service.fleet.candidates(model) if worker.is_expected)
+    ready = sorted(expected, key=lambda worker: not worker.is_open)
     tier = next((tier for tier in service.tiers if ready[0] in tier.workers), None)
     workers = [worker for worker in ready if not tier or worker in tier.workers][:2]
     if not (tier.shared if tier else len(workers) == 2 and not workers[0].launch):

@@ -1,13 +1,15 @@
 """The inference routes, as one plain ASGI handler: read, fingerprint, relay."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from starlette.types import Receive, Scope
 
 from engines.worker import Worker
-from gateway.api.body import FormBody, JsonBody, read_body
+from gateway.api.body import read_body
+from gateway.api.digest import Digest, Rules, digest_form, digest_json
+from gateway.api.offload import LARGE_BYTES
 from gateway.api.replies import Responder
 from gateway.api.routes import Route
 from gateway.errors import Unavailable, UnknownResponse, WrongMethod
@@ -15,12 +17,10 @@ from gateway.proxy import headers
 from gateway.proxy.events import Dialect
 from gateway.proxy.relay import Job
 from gateway.proxy.upstream import Call
-from gateway.routing.fingerprint import Fingerprint, fingerprint
-from gateway.routing.prompt import BYTES_PER_TOKEN, MEDIA_TOKENS
+from gateway.routing.fingerprint import Fingerprint
 from gateway.service import Service
 
 _FIRST_ID = re.compile(rb'"id": ?"([^"\\]{1,200})"')
-_NO_PROMPT = Fingerprint()
 
 
 async def handle(
@@ -36,17 +36,12 @@ async def handle(
     with service.admission():
         raw = await read_body(scope["headers"], receive, service.settings.max_body_size)
         if response_id:
-            path, prompt, streamed = route.path.format(id=response_id), _NO_PROMPT, False
+            path, digest = route.path.format(id=response_id), Digest(None, Fingerprint())
             candidates = await _owner_of(service, response_id, "response_id")
         else:
-            body = _open(route, scope, raw)
-            model = service.fleet.resolve(body.model)
-            if body.model and body.model != model:
-                raw = body.with_model(model)
-            path, prompt = route.path, _prompt(route, model, body)
-            streamed = bool(body.fields.get("stream"))
-            candidates = partial(service.fleet.candidates, model)
-            if response_id := _previous_response(route, body):
+            path, digest = route.path, await read_digest(service, route, scope, raw)
+            candidates = partial(service.fleet.candidates, service.fleet.resolve(digest.model))
+            if route.dialect is Dialect.RESPONSES and (response_id := digest.previous_response):
                 candidates = await _owner_of(service, response_id, "previous_response_id")
 
         if query := scope["query_string"]:
@@ -55,46 +50,41 @@ async def handle(
         forwarded.append((b"x-request-id", responder.request_id.encode()))
         job = Job(
             responder.request_id,
-            Call(route.method, path, forwarded, raw),
+            Call(route.method, path, forwarded, digest.rewritten or raw),
             route.dialect,
-            prompt,
+            digest.prompt,
             candidates,
-            streamed=streamed,
+            streamed=digest.streamed,
+            session=digest.session,
             reason="response-id" if response_id else None,
             on_output=partial(_note_owner, service) if route.dialect is Dialect.RESPONSES else None,
         )
         await service.relay.serve(job, receive, responder)
 
 
-def _open(route: Route, scope: Scope, raw: bytes) -> JsonBody | FormBody:
+async def read_digest(service: Service, route: Route, scope: Scope, raw: bytes) -> Digest:
+    fleet, key = service.fleet, service.session_key
+    rules = Rules(fleet.aliases, fleet.sole_model, key, route.computes, route.caches)
     if route.multipart:
-        return FormBody(raw, headers.value(scope["headers"], b"content-type"))
-    return JsonBody(raw)
-
-
-def _prompt(route: Route, model: str, body: JsonBody | FormBody) -> Fingerprint:
-    if not route.computes:
-        return _NO_PROMPT
-    if route.caches and (prompt := fingerprint(model, body.fields)).tokens:
-        return prompt
-    # Nothing to match, so it is routed by load, and weighs what its size suggests.
-    return Fingerprint(tokens=MEDIA_TOKENS if route.multipart else len(body.raw) // BYTES_PER_TOKEN)
-
-
-def _previous_response(route: Route, body: JsonBody | FormBody) -> str | None:
-    previous = body.fields.get("previous_response_id")
-    return previous if route.dialect is Dialect.RESPONSES and isinstance(previous, str) else None
+        digest = digest_form(raw, headers.value(scope["headers"], b"content-type"), rules)
+    elif len(raw) < LARGE_BYTES:
+        digest = digest_json(raw, rules)
+    else:
+        digest = await service.offload.digest(raw, rules)
+    if key and (session := headers.value(scope["headers"], key.lower().encode())):
+        digest.session = session.decode("latin-1")
+    return digest
 
 
 async def _owner_of(
     service: Service, response_id: str, param: str
-) -> Callable[[], Sequence[Worker]]:
+) -> Callable[[], tuple[Worker, ...]]:
     owner = await service.owners.find(response_id, service.fleet.available)
     incarnation = owner.incarnation if owner else None
 
-    def candidates() -> Sequence[Worker]:
+    def candidates() -> tuple[Worker, ...]:
         if owner and owner.incarnation == incarnation and owner.is_expected:
-            return [owner]
+            return (owner,)
         if not service.fleet.available or (owner and not owner.launch):
             raise Unavailable("The worker that may have that response is not ready.")
         raise UnknownResponse(

@@ -19,7 +19,7 @@ async def _chosen(
 ) -> list[Worker]:
     fleet = service.fleet
     if model and not id:
-        return fleet.serving(fleet.resolve(model))
+        return list(fleet.serving(fleet.resolve(model)))
     if not model and (named := [worker for worker in fleet.workers if worker.name == id]):
         return named
     names = ", ".join(worker.name for worker in fleet.workers)

@@ -11,6 +11,7 @@ from engines.control import ModelCard
 from engines.worker import State, Worker
 from gateway import __version__
 from gateway.errors import Unavailable
+from gateway.routing.costs import REFERENCE_TOKENS
 from gateway.service import Service
 
 router = APIRouter()
@@ -80,7 +81,7 @@ async def engines(service: Running) -> list[dict[str, Any]]:
 
 
 def _describe(service: Service, worker: Worker) -> dict[str, Any]:
-    launch, stats = worker.launch, worker.stats
+    launch, stats, replica = worker.launch, worker.stats, service.router.replicas[worker]
     draining = service.draining and worker.state is State.READY
     return {
         "engine_id": worker.name,
@@ -95,6 +96,10 @@ def _describe(service: Service, worker: Worker) -> dict[str, Any]:
             "kv_usage": stats.kv_usage,
         },
         "cache": next((_tier(tier) for tier in service.tiers if worker in tier.workers), None),
+        "prefill_tokens_per_second": (
+            REFERENCE_TOKENS / replica.costs.pace if replica.costs.samples else None
+        ),
+        "cached_tokens": asdict(replica.accuracy),
         "generation": worker.generation,
         "restarts": worker.restarts,
         "sleep": _sleep(worker) if worker.can_sleep else None,

@@ -2,19 +2,24 @@
 
 import asyncio
 import errno
+import logging
 import signal
 import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from engines.errors import SetupError
 from engines.tasks import first_of
 from gateway.app import create_app
 from gateway.config import Settings
 from gateway.service import Service
+
+log = logging.getLogger(__name__)
 
 # Longer than clients and load balancers keep an idle connection, so they close it first.
 KEEP_ALIVE_SECONDS = 620
@@ -80,9 +85,53 @@ class StopRequests:
 
 
 class _Server(uvicorn.Server):
+    """uvloop accepts one connection a turn, so a burst of new clients would wait seconds behind
+    the streams that are already running. This accepts them in batches."""
+
+    def __init__(self, config: uvicorn.Config, listener: socket.socket) -> None:
+        super().__init__(config)
+        self._listener = listener
+        self._loop = asyncio.get_running_loop()
+        self._greetings: set[asyncio.Task[None]] = set()
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # StopRequests has them
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])
+        self._listener.setblocking(False)
+        self._listen()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._loop.remove_reader(self._listener.fileno())
+        await super().shutdown([self._listener])
+
+    def _listen(self) -> None:
+        if not self.should_exit:
+            self._loop.add_reader(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        for _ in range(BACKLOG):
+            try:
+                connection, _address = self._listener.accept()
+            except (BlockingIOError, ConnectionAbortedError):
+                return
+            except OSError as error:
+                log.warning("Can't accept connections: %s", error.strerror)
+                self._loop.remove_reader(self._listener.fileno())
+                self._loop.call_later(1, self._listen)
+                return
+            self._greetings.add(task := self._loop.create_task(self._greet(connection)))
+            task.add_done_callback(self._greetings.discard)
+
+    async def _greet(self, connection: socket.socket) -> None:
+        protocol = partial(HttpToolsProtocol, self.config, self.server_state, {}, self._loop)
+        try:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await self._loop.connect_accepted_socket(protocol, connection, ssl=self.config.ssl)
+        except OSError:  # the client left, or does not speak TLS
+            connection.close()
 
 
 @asynccontextmanager
@@ -106,8 +155,8 @@ async def serving(service: Service, listener: Listener, stop: StopRequests) -> A
         ssl_certfile=settings.ssl_certfile,
         ssl_keyfile=settings.ssl_keyfile,
     )
-    server = _Server(config)
-    task = asyncio.create_task(server.serve([listener.socket]))
+    server = _Server(config, listener.socket)
+    task = asyncio.create_task(server.serve())
     try:
         yield
     finally:

@@ -31,6 +31,7 @@ from gateway.config.values import (
     Seconds,
     Words,
 )
+from gateway.routing.scheduler import Logic
 
 ENV_PREFIX = "KVGATE_"
 IDENTIFYING = {"model", "served_model_name", "static_backends"}
@@ -116,6 +117,12 @@ class Settings(BaseSettings, ModelSettings):
     ssl_certfile: FilePath | None = Field(None, description="Serve TLS with this certificate.")
     ssl_keyfile: FilePath | None = Field(None, description="The certificate's private key.")
 
+    routing_logic: Logic = Field(
+        Logic.KVAWARE, description="kvaware (or prefixaware), session or roundrobin."
+    )
+    session_key: str | None = Field(
+        None, description="For session routing: the header or body field that names the session."
+    )
     redis_url: RedisUrl | None = Field(
         None, description="Share the prefix index with other gateways through this Redis."
     )
@@ -172,6 +179,8 @@ class Settings(BaseSettings, ModelSettings):
                 "Nothing to serve: give a MODEL (first, before any flag), --static-backends or "
                 "--config; or set KVGATE_MODEL, KVGATE_STATIC_BACKENDS or KVGATE_CONFIG"
             )
+        if self.routing_logic is Logic.SESSION and not self.session_key:
+            raise ValueError("routing_logic is session, but session_key is not set; name a header")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("ssl_keyfile is set without ssl_certfile; give both")
         return self

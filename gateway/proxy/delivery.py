@@ -12,6 +12,8 @@ from engines.watchdog import Activity
 from gateway.errors import RequestError
 from gateway.proxy import events, headers
 from gateway.proxy.upstream import Headers, Reply, UpstreamError
+from gateway.proxy.usage import find_usage
+from gateway.routing.ticket import Usage
 
 MAX_HELD_BYTES = 16 << 20  # a longer body is passed on as it comes
 _ENGINE_FAULTS = (500, 502, 503, 504)
@@ -25,7 +27,7 @@ class Delivery:
         self._reply = reply
         self._activity = activity
         self._ended = False
-        self._latest = b""  # the last events that held data
+        self._latest = self._before_latest = b""  # the last events that held data
         is_stream = headers.value(reply.headers, b"content-type").startswith(b"text/event-stream")
         readable = headers.value(reply.headers, b"content-encoding") in (b"", b"identity")
         self._is_stream = is_stream and reply.status == 200
@@ -40,6 +42,12 @@ class Delivery:
     @property
     def is_whole(self) -> bool:
         return self._ended
+
+    @property
+    def usage(self) -> Usage | None:
+        if not self._ended or self.status != 200:
+            return None
+        return find_usage(self._before_latest + self._latest if self._framer else self.opening)
 
     async def open(self, on_output: Callable[[bytes], None]) -> None:
         """Read as far as can still be taken back."""
@@ -87,7 +95,7 @@ class Delivery:
                 return chunk
             if whole := self._framer.feed(chunk):
                 if b"data:" in whole:
-                    self._latest = whole
+                    self._before_latest, self._latest = self._latest, whole
                     self._activity.output += 1
                 return whole
         if self._ended or not self._framer:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -21,9 +21,9 @@ from gateway.proxy.delivery import Delivery
 from gateway.proxy.events import Dialect
 from gateway.proxy.upstream import Call, Headers, Upstream, UpstreamError
 from gateway.routing.fingerprint import Fingerprint
-from gateway.routing.queue import Ticket
 from gateway.routing.replica import Lease
 from gateway.routing.router import FELL_ASLEEP, Router
+from gateway.routing.ticket import Ticket
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +35,15 @@ _CLIENT_LEFT = "the client left"
 _TOO_SLOW = "it passed request_timeout"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Job:
     request_id: str
     call: Call
     dialect: Dialect
     prompt: Fingerprint
-    candidates: Callable[[], Sequence[Worker]]  # raises rather than return none
+    candidates: Callable[[], tuple[Worker, ...]]  # raises if none of them can be waited for
     streamed: bool = False
+    session: str | None = None
     reason: str | None = None  # in place of the router's, when there is no choice to make
     on_output: Callable[[Worker, bytes], None] | None = None
 
@@ -56,9 +57,9 @@ class Relay:
     async def serve(self, job: Job, receive: Receive, send: Send) -> None:
         await _Exchange(self, job, send).run(receive)
 
-    async def close(self) -> None:
+    def close(self) -> None:
         for upstream in self.upstreams.values():
-            await upstream.close()
+            upstream.close()
 
 
 class _Exchange:
@@ -76,13 +77,17 @@ class _Exchange:
         self._engine_error: tuple[Delivery, Headers] | None = None
 
     async def run(self, receive: Receive) -> None:
-        router = self._relay.router
-        await router.recall(self._job.prompt, self._job.candidates())
+        router, job = self._relay.router, self._job
+        if router.shared:
+            await router.recall(job.prompt, job.candidates())
         listener = asyncio.create_task(self._listen_for_disconnect(receive))
+        # A Responses stream opens before the engine has computed anything.
+        timed = job.streamed and job.dialect is not Dialect.RESPONSES
         try:
             while workers := self._worth_trying():
-                size = len(self._job.call.body)
-                with router.ticket(self._job.prompt, workers, size, self._interrupt) as ticket:
+                size, session = len(job.call.body), job.session
+                ticket = Ticket(job.prompt, workers, size, timed, session, self._interrupt)
+                with router.submitted(ticket):
                     if await self._attempt(ticket.lease or await self._wait(ticket)):
                         return
             await self._give_up()
@@ -100,7 +105,7 @@ class _Exchange:
             self._interrupted = why
             self._deadline.reschedule(0)
 
-    def _worth_trying(self) -> Sequence[Worker]:
+    def _worth_trying(self) -> tuple[Worker, ...]:
         if self._client_left:
             raise ClientLeft
         if not self._failures:
@@ -108,17 +113,19 @@ class _Exchange:
         if len(self._delivered_to) == MAX_DELIVERIES:
             return ()
         try:
-            reachable = [w for w in self._job.candidates() if w not in self._unreachable]
+            reachable = [
+                w for w in self._job.candidates() if w.is_expected and w not in self._unreachable
+            ]
         except RequestError:
             return ()
         others = [worker for worker in reachable if worker not in self._delivered_to]
         # With no other, the same one: a silent close may only have been a stale connection.
-        return others or ([] if self._engine_error else reachable)
+        return tuple(others or ([] if self._engine_error else reachable))
 
     async def _wait(self, ticket: Ticket) -> Lease:
         try:
             async with asyncio.timeout(None) as self._deadline:
-                return await ticket.granted()
+                return await self._relay.router.granted(ticket)
         except TimeoutError:
             if self._client_left:
                 raise ClientLeft from None
@@ -132,8 +139,6 @@ class _Exchange:
         """Return whether the client has been answered."""
         worker, delivery = lease.worker, None
         self._interrupted = None
-        if not self._job.streamed:
-            lease.retire_prefill_by_estimate()
         try:
             async with asyncio.timeout(self._relay.reply_seconds) as self._deadline:
                 reply = await self._relay.upstreams[worker].send(
@@ -160,7 +165,7 @@ class _Exchange:
     async def _deliver(self, lease: Lease, delivery: Delivery) -> bool:
         def on_output(opening: bytes) -> None:
             self._relay.router.confirm(lease)
-            lease.worker.activity.output += bool(lease.prompt.tokens)
+            lease.worker.activity.output += bool(self._job.prompt.tokens)
             if self._job.on_output:
                 self._job.on_output(lease.worker, opening)
 
@@ -172,9 +177,8 @@ class _Exchange:
         if delivery.blames_engine and delivery.is_whole:
             self._engine_error = delivery, labels
             raise UpstreamError(f"it reported an error of its own (HTTP {delivery.status})")
-        if not lease.answered:
-            lease.refused()
         await delivery.send(self._send, labels)
+        lease.ticket.usage = delivery.usage
         return True
 
     def _reason(self, lease: Lease) -> str:
@@ -189,7 +193,6 @@ class _Exchange:
             error = final or WorkerFailed(f"Worker {worker.name} failed mid-reply: {why}.")
             await self._end_broken_reply(delivery, error)
             return True
-        lease.refused()
         if final:
             raise final
         self._failures.append(f"{worker.name}: {why}")

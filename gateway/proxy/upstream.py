@@ -1,14 +1,24 @@
-"""The HTTP client that carries requests to one worker."""
+"""The HTTP/1.1 client that carries requests to one worker.
 
+It is httptools under a thin pool, because a general client costs more CPU per request than all
+the rest of the gateway. Control calls, which are few, use aiohttp.
+"""
+
+import asyncio
+import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
+from urllib.parse import urlsplit
 
-import aiohttp
-from yarl import URL
+import httptools
 
-from engines.endpoint import Endpoint
+from engines.endpoint import CONNECT_SECONDS, IDLE_SECONDS, Endpoint
 
 Headers = list[tuple[bytes, bytes]]
+
+MAX_HEAD_BYTES = 64 << 10
+MAX_UNREAD_BYTES = 256 << 10  # beyond it, the engine waits for a slow client
 
 
 class UpstreamError(Exception):
@@ -17,7 +27,7 @@ class UpstreamError(Exception):
         self.delivered = delivered  # whether the engine may have seen the request
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Call:
     method: str
     target: str  # path and query
@@ -25,48 +35,153 @@ class Call:
     body: bytes
 
 
-class Reply:
-    """Owns its connection until closed. Closing it early makes the engine drop the request."""
+class Reply(asyncio.Protocol):
+    """A connection, and the reply that is on it. Closing it early aborts the engine's work."""
 
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
-        self.status = response.status
-        self.headers: Headers = [(name.lower(), value) for name, value in response.raw_headers]
-        self._response = response
+    def __init__(self, pool: dict["Reply", float]) -> None:
+        self.status = 0
+        self.headers: Headers = []
+        self._pool = pool
+        self._loop = asyncio.get_running_loop()
+        self._parser = httptools.HttpResponseParser(self)
+        self._pieces: list[bytes] = []
+        self._unread = 0
+        self._complete = True
+        self._reusable = self._lost = self._paused = False
+        self._waiter: asyncio.Future[None] | None = None
+
+    async def exchange(self, head: bytes, body: bytes) -> None:
+        """Send a request, and wait for the head of its reply."""
+        self.status, self.headers, self._complete, self._unread = 0, [], False, 0
+        if not (self._lost or self._transport.is_closing()):
+            self._transport.writelines((head, body) if body else (head,))
+        while not self.status:
+            await self._more("it closed the connection")
 
     async def read(self) -> bytes:
         """Whatever has arrived, or b"" at the end."""
-        try:
-            return await self._response.content.readany()
-        except (aiohttp.ClientError, OSError) as error:
-            raise UpstreamError("its reply broke off") from error
+        while not (self._pieces or self._complete):
+            await self._more("its reply broke off")
+        data, self._pieces, self._unread = b"".join(self._pieces), [], 0
+        if self._paused and not self._lost:
+            self._paused = False
+            self._transport.resume_reading()
+        return data
 
     def close(self) -> None:
-        self._response.release()
+        idle = self._complete and not (self._pieces or self._paused or self._lost)
+        if idle and self._reusable and not self._transport.get_write_buffer_size():
+            self._pool[self] = self._loop.time()
+        else:
+            self.abort()
+
+    def abort(self) -> None:
+        self._pool.pop(self, None)
+        self._transport.abort()
+
+    def _more(self, otherwise: str) -> "asyncio.Future[None]":
+        if self._lost:
+            raise UpstreamError(otherwise)
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    # The rest is called by the transport and by the parser.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._unread += len(data)
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._lost = True
+        if self._lost or (not self.status and self._unread > MAX_HEAD_BYTES):
+            self.abort()
+        elif self._unread > MAX_UNREAD_BYTES and self._pieces and not self._paused:
+            self._paused = True
+            self._transport.pause_reading()
+        self._wake()
+
+    def eof_received(self) -> None:
+        framed = any(name in (b"content-length", b"transfer-encoding") for name, _ in self.headers)
+        self._complete |= bool(self.status) and not framed
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._lost = True
+        self._pool.pop(self, None)
+        self._wake()
+
+    def on_message_begin(self) -> None:
+        if self._complete:
+            raise UpstreamError("it sent a reply that nobody asked for")
+        self.headers = []
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self.status:  # or it is a trailer
+            self.headers.append((name.lower(), value))
+
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) >= 200:
+            self.status, self._reusable = status, self._parser.should_keep_alive()
+
+    def on_body(self, body: bytes) -> None:
+        self._pieces.append(body)
+
+    def on_message_complete(self) -> None:
+        self._complete = bool(self.status)
 
 
 class Upstream:
     def __init__(self, endpoint: Endpoint) -> None:
-        self._url = endpoint.url
-        self._pooled = endpoint.session()
-        self._unpooled = endpoint.session(reuse=False)
+        self._socket = endpoint.socket
+        self._url = url = urlsplit(endpoint.url)
+        self._tls = ssl.create_default_context() if url.scheme == "https" else None
+        fixed = [b"host: " + url.netloc.encode(), b"accept-encoding: identity"]
+        fixed += [f"authorization: Bearer {endpoint.key}".encode()] if endpoint.key else []
+        self._fixed = b"\r\n".join(fixed)
+        self._idle: dict[Reply, float] = {}  # with the time at which each was last used
 
     async def send(self, call: Call, *, new_connection: bool = False) -> Reply:
-        session = self._unpooled if new_connection else self._pooled
+        reply = (not new_connection and self._take_idle()) or await self._connect()
+        start = f"{call.method} {self._url.path}{call.target} HTTP/1.1".encode("latin-1")
+        length = b"content-length: %d\r\n\r\n" % len(call.body)
+        head = b"\r\n".join((start, self._fixed, *map(b": ".join, call.headers), length))
         try:
-            response = await session.request(
-                call.method,
-                URL(self._url + call.target, encoded=True),
-                headers=[(n.decode(), v.decode(errors="replace")) for n, v in call.headers],
-                data=call.body or None,
-                skip_auto_headers=("content-type",),
-                allow_redirects=False,
-            )
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise UpstreamError("it can't be reached", delivered=False) from error
-        except (aiohttp.ClientError, OSError) as error:
-            raise UpstreamError("it closed the connection") from error
-        return Reply(response)
+            await reply.exchange(head, call.body)
+        except BaseException:
+            reply.abort()
+            raise
+        return reply
 
-    async def close(self) -> None:
-        await self._pooled.close()
-        await self._unpooled.close()
+    def close(self) -> None:
+        for connection in list(self._idle):
+            connection.abort()
+
+    def _take_idle(self) -> Reply | None:
+        if self._idle:
+            connection, used = self._idle.popitem()
+            if asyncio.get_running_loop().time() - used < IDLE_SECONDS:
+                return connection
+            connection.abort()
+            self.close()  # the rest are older still
+        return None
+
+    async def _connect(self) -> Reply:
+        loop, url, reply = asyncio.get_running_loop(), self._url, Reply(self._idle)
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                if self._socket:
+                    await loop.create_unix_connection(lambda: reply, str(self._socket))
+                else:
+                    port = url.port or (443 if self._tls else 80)
+                    await loop.create_connection(
+                        lambda: reply, str(url.hostname), port, ssl=self._tls
+                    )
+        except OSError as error:
+            raise UpstreamError("it can't be reached", delivered=False) from error
+        return reply

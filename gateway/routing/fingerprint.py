@@ -1,5 +1,6 @@
 """A prompt as chained block hashes: equal hashes mean equal prompts up to that block's end."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +16,7 @@ _GROWTH_SHIFT = 6
 MAX_BLOCKS = 2048
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Fingerprint:
     hashes: list[int] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)  # in tokens, where each block ends
@@ -23,6 +24,13 @@ class Fingerprint:
 
     def tokens_in(self, blocks: int) -> int:
         return self.ends[blocks - 1] if blocks else 0
+
+    def blocks_shared_with(self, other: "Fingerprint") -> int:
+        ours, theirs = self.hashes, other.hashes
+        if not ours or not theirs or ours[0] != theirs[0]:
+            return 0
+        common = range(min(len(ours), len(theirs)))
+        return bisect_left(common, True, key=lambda index: ours[index] != theirs[index])
 
 
 def fingerprint(model: str, body: Mapping[str, Any]) -> Fingerprint:

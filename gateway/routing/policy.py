@@ -1,66 +1,119 @@
-"""Which worker gets a request: saved prefill weighed against load, both in tokens of prefill."""
+"""Which worker suits a request best, and whether the request should go there yet."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from gateway.routing.costs import Average
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.replica import Replica
 
+# All in tokens of prefill, so that they scale with the card.
 MIN_MATCH_TOKENS = 16  # vLLM caches nothing shorter
-REQUEST_TOKENS = 256  # what one running request costs a newcomer, apart from its context
-CONTEXT_SHARE = 1 / 32
+SHORT_TOKENS = 512  # a prefill this small delays nobody, and is never held for another
+SLACK_TOKENS = 2048  # an engine is fed while it owes less, so that it never runs dry
+REQUEST_TOKENS = 256  # a running request's claim on the engine, apart from its context
+CONTEXT_SHARE = 0.08
+
+PREFILL_WEIGHT = 3.0  # a prefill delays those behind it too
+EVICTION_WEIGHT = 10.0
+KV_FULL = 0.95
 
 
-@dataclass(frozen=True, slots=True)
-class Choice:
+@dataclass(slots=True)
+class Offer:
     replica: Replica
     matched: int  # blocks
-    reason: str
-    was_tie: bool
+    cached: float  # tokens that its caches are worth
+    prefill: float  # seconds, like the rest
+    wait: float
+    cost: float = 0.0
+    is_free: bool = True
 
 
-def choose(prompt: Fingerprint, replicas: Sequence[Replica]) -> Choice:
-    matches = [replica.mirror.match(prompt) for replica in replicas]
-    cached = [
-        _saving(replica, prompt, blocks) for replica, blocks in zip(replicas, matches, strict=True)
-    ]
-    longest = max(cached)
-    # Copying a prefix is paid for once, and serves everyone who is using it.
-    holder = cached.index(longest)
-    sharers = _users(replicas[holder], prompt, matches[holder]) if longest > min(cached) else 0
-    costs = [
-        _load(replica) + (longest - tokens) / (1 + sharers)
-        for replica, tokens in zip(replicas, cached, strict=True)
-    ]
-    lowest = min(costs)
-    cheapest = [index for index, cost in enumerate(costs) if cost == lowest]
-    winner = min(cheapest, key=lambda index: replicas[index].turns[prompt.tokens > 0])
+class Pricing:
+    def __init__(self) -> None:
+        self.reuse_gap = Average(0.0, 200)  # how long a prefix rests before it is used again
 
-    if cached[winner] < longest:
+    def offers(
+        self,
+        prompt: Fingerprint,
+        replicas: Sequence[Replica],
+        now: float,
+        promised: Mapping[Replica, float],
+    ) -> list[Offer]:
+        """`promised` is the prefill of requests that stand before this one in the queue."""
+        offers = [_offer(prompt, replica, now, promised.get(replica, 0.0)) for replica in replicas]
+        holder = max(offers, key=lambda offer: offer.cached)
+        sharers = None
+        for offer in offers:
+            replica, curve, price = offer.replica, offer.replica.curve, offer.prefill
+            if offer.cached < holder.cached:
+                if sharers is None:
+                    sharers = (
+                        holder.replica.pinned.users(prompt, holder.matched) if holder.matched else 0
+                    )
+                # Copying a prefix is paid for once, and serves everyone who is using it.
+                copying = curve.prefill(holder.cached, offer.cached)
+                price -= copying * sharers / (1 + sharers)
+            weight = PREFILL_WEIGHT + EVICTION_WEIGHT * self._heat(replica, now)
+            offer.cost = offer.wait + weight * price + curve.per_token * _load(replica)
+        return offers
+
+    def _heat(self, replica: Replica, now: float) -> float:
+        """The chance that what a prefill evicts there would have been used again."""
+        mirror, gap = replica.mirror, self.reuse_gap.value
+        if not (mirror.has_evicted and gap and replica.leases):
+            return 0.0
+        return math.exp((mirror.oldest_use() - now) / gap)
+
+
+def slack(replica: Replica) -> float:
+    return replica.costs.per_token * SLACK_TOKENS
+
+
+def _offer(prompt: Fingerprint, replica: Replica, now: float, promised: float) -> Offer:
+    matched = replica.mirror.match(prompt)
+    cached: float = tokens if (tokens := prompt.tokens_in(matched)) >= MIN_MATCH_TOKENS else 0
+    if replica.tiers:
+        cached += replica.tiers.saving(replica.worker, prompt, int(cached))
+    seconds = replica.curve.prefill(prompt.tokens, max(0, cached))
+    seconds -= replica.curve.per_token * min(0, cached)  # a tier that is slower than recomputing
+    wait = replica.backlog(now) + promised
+    is_free = wait <= slack(replica) or prompt.tokens - cached <= SHORT_TOKENS
+    offer = Offer(replica, matched, cached, seconds, wait, is_free=is_free)
+
+    room = KV_FULL * replica.kv_capacity - replica.pinned.tokens
+    if (
+        prompt.tokens > room
+        and replica.leases
+        and (lacking := replica.pinned.extra(prompt) - room) > 0
+    ):
+        offer.wait += replica.lease_seconds.value * min(1, lacking / max(1, replica.pinned.tokens))
+        offer.is_free = False
+    offer.wait += replica.foreign_waiting * replica.curve.pace
+    return offer
+
+
+def _load(replica: Replica) -> float:
+    requests = len(replica.leases) + replica.foreign_running
+    return (
+        requests * REQUEST_TOKENS + (replica.pinned.tokens + replica.foreign_tokens) * CONTEXT_SHARE
+    )
+
+
+def choose(prompt: Fingerprint, offers: Sequence[Offer]) -> tuple[Offer, str, bool]:
+    """The best offer, why, and whether it won by turn."""
+    lowest = min(offer.cost for offer in offers)
+    cheapest = [offer for offer in offers if offer.cost == lowest]
+    best = min(cheapest, key=lambda offer: offer.replica.turns[prompt.tokens > 0])
+    longest = max(offer.cached for offer in offers)
+    if best.cached < longest:
         reason = "spill"
-    elif prompt.tokens_in(matches[winner]) >= MIN_MATCH_TOKENS:
+    elif prompt.tokens_in(best.matched) >= MIN_MATCH_TOKENS:
         reason = "prefix"
     elif longest > 0:
         reason = "tier"
     else:
-        reason = "round-robin" if len(cheapest) == len(replicas) else "least-loaded"
-    return Choice(replicas[winner], matches[winner], reason, was_tie=len(cheapest) > 1)
-
-
-def _saving(replica: Replica, prompt: Fingerprint, blocks: int) -> float:
-    """The tokens of prefill that this worker's caches are worth."""
-    on_gpu = tokens if (tokens := prompt.tokens_in(blocks)) >= MIN_MATCH_TOKENS else 0
-    return on_gpu + (replica.tiers.saving(replica.worker, prompt, on_gpu) if replica.tiers else 0)
-
-
-def _load(replica: Replica) -> float:
-    return (
-        replica.prefilling + len(replica.leases) * REQUEST_TOKENS + replica.context * CONTEXT_SHARE
-    )
-
-
-def _users(replica: Replica, prompt: Fingerprint, blocks: int) -> int:
-    if not blocks:
-        return 0
-    last = slice(blocks - 1, blocks)
-    return sum(lease.prompt.hashes[last] == prompt.hashes[last] for lease in replica.leases)
+        reason = "round-robin" if len(cheapest) == len(offers) else "least-loaded"
+    return best, reason, len(cheapest) > 1

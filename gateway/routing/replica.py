@@ -1,84 +1,203 @@
-"""The router's books on one worker: its cache, and the requests that it is running."""
+"""The books on one worker: its cache, its running requests, and the prefill that it owes."""
 
-import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import math
+from bisect import bisect_right
+from collections import deque
+from dataclasses import dataclass
 
-from engines.tasks import now
+from engines.stats import Stats
 from engines.worker import Worker
-from gateway.routing.fingerprint import Fingerprint
+from gateway.routing.costs import Average, Costs, Work
 from gateway.routing.mirror import DEFAULT_CAPACITY_TOKENS, Mirror
+from gateway.routing.pinned import Pinned
+from gateway.routing.ticket import Ticket, Usage
 from gateway.routing.tiers import TierIndex
 
-ASSUMED_PREFILL_RATE = 10_000  # tokens a second
+GROSS_MISS_TOKENS = 256
 
 
-@dataclass(eq=False)
-class Replica:
-    worker: Worker
-    mirror: Mirror = field(default_factory=Mirror)
-    leases: set["Lease"] = field(default_factory=set)
-    prefilling: int = 0  # uncached tokens of requests that have shown no output yet
-    context: int = 0  # prompt tokens of all its requests
-    # When it last won a tie, apart for requests that compute, so that tokenizing skips no turn.
-    turns: dict[bool, int] = field(default_factory=lambda: {False: 0, True: 0})
-    tiers: TierIndex | None = None
-    generation: int = 0
-
-    def forget(self) -> None:
-        self.mirror = Mirror()
-
-
+@dataclass(eq=False, slots=True)
 class Lease:
     """One request on one worker. Nothing else counts load."""
 
-    def __init__(self, replica: Replica, prompt: Fingerprint, matched: int, reason: str) -> None:
-        self.replica = replica
-        self.worker = replica.worker
-        self.prompt = prompt
-        self.reason = reason
-        self.answered = False
-        self.interrupt: Callable[[str], None] = lambda _why: None  # set by whoever holds the lease
-        self._matched = matched
-        self._timer: asyncio.TimerHandle | None = None
-        self._mirror = mirror = replica.mirror
-        self._prefill = prompt.tokens - prompt.tokens_in(matched)
-
-        # Recorded now, so that requests which arrive during its prefill can follow it.
-        mirror.capacity = self.worker.stats.kv_tokens or DEFAULT_CAPACITY_TOKENS
-        mirror.add(prompt)
-        replica.leases.add(self)
-        replica.prefilling += self._prefill
-        replica.context += prompt.tokens
-        self.worker.activity.in_flight += 1
+    ticket: Ticket
+    replica: "Replica"
+    reason: str
+    mirror: Mirror  # no longer the replica's, once the worker has lost its cache
+    matched: int  # blocks
+    matched_use: float
+    work: Work
+    began: float
+    seconds: float  # by which its prefill delays the next
+    due: float  # when that should be over
+    first_output: float | None = None
 
     @property
-    def is_current(self) -> bool:
-        """False once the worker has lost the cache that this request filled."""
-        return self._mirror is self.replica.mirror
+    def worker(self) -> Worker:
+        return self.replica.worker
 
-    def first_output(self) -> None:
-        self.answered = True
-        self._retire_prefill()
+    @property
+    def predicted_tokens(self) -> int:
+        return self.ticket.prompt.tokens_in(self.matched)
 
-    def retire_prefill_by_estimate(self) -> None:
-        """An unstreamed request shows no first token, and may decode for minutes."""
-        seconds = self.replica.prefilling / ASSUMED_PREFILL_RATE
-        self._timer = asyncio.get_running_loop().call_later(seconds, self._retire_prefill)
 
-    def _retire_prefill(self) -> None:
-        self.replica.prefilling -= self._prefill
-        self._prefill = 0
+@dataclass(slots=True)
+class Accuracy:
+    """Cached tokens, over the replies that reported them."""
 
-    def refused(self) -> None:
-        self._mirror.discard(self.prompt, keep=self._matched)
+    prompt: int = 0
+    predicted: float = 0.0
+    actual: int = 0
+    error: float = 0.0
 
-    def release(self) -> None:
-        replica = self.replica
-        replica.leases.remove(self)
-        if self._timer:
-            self._timer.cancel()
-        self._retire_prefill()
-        replica.context -= self.prompt.tokens
-        self.worker.activity.in_flight -= 1
-        self.worker.activity.last_used = now()
+
+class Replica:
+    def __init__(self, worker: Worker, tiers: TierIndex | None = None) -> None:
+        self.worker = worker
+        self.tiers = tiers
+        self.generation = worker.generation
+        self.mirror = Mirror()
+        self.pinned = Pinned()
+        self.leases: set[Lease] = set()
+        self.costs = Costs()
+        self.curve = self.costs  # to compare it by: its equals', unless it really differs
+        self.accuracy = Accuracy()
+        self.token_ratio = Average(1.0, 200)  # the engine's tokens in one of our estimate's
+        self.lease_seconds = Average(0.0, 50)
+        self.foreign_running = self.foreign_waiting = 0
+        self.foreign_tokens = 0.0
+        self.engine_queued_since: float | None = None
+        # When it last won a tie, apart for requests that compute, so that tokenizing skips no turn.
+        self.turns = {False: 0, True: 0}
+        self.kv_capacity = math.inf
+
+        self._prefills: deque[Lease] = deque()
+        self._unseen: deque[Work] = deque(maxlen=1024)  # prefills that ended with no sign to us
+        self._kv_scale = Average(1.0, 10)
+        self._peak_leases = 0
+        self._stats = Stats()
+
+    def forget(self) -> None:
+        self.mirror = Mirror()
+        self._size_caches()
+
+    def backlog(self, now: float) -> float:
+        """Seconds of prefill that it still owes."""
+        prefills = self._prefills
+        while prefills and prefills[0].due <= now and not prefills[0].ticket.shows_first_token:
+            self._unseen.append(prefills.popleft().work)
+        if not prefills:
+            return 0.0
+        head = prefills[0]
+        # A first token that is late is expected to be later still.
+        lateness = (now - head.due - self.costs.fixed) / 2
+        return (
+            prefills[-1].due - head.due + max(head.due - now, lateness * self.costs.blocking, 0.0)
+        )
+
+    def begin(self, ticket: Ticket, reason: str, now: float) -> Lease:
+        prompt, mirror, costs = ticket.prompt, self.mirror, self.costs
+        matched, ahead = mirror.match(prompt), self.backlog(now)
+        cached = prompt.tokens_in(matched)
+        seconds = costs.prefill(prompt.tokens, cached) * costs.blocking
+        start = max(now, self._prefills[-1].due) if self._prefills else now
+        used = mirror.last_use(prompt, matched) if matched else now
+        work = Work.of(prompt.tokens, cached, ahead)
+        lease = Lease(
+            ticket, self, reason, mirror, matched, used, work, now, seconds, start + seconds
+        )
+        mirror.add(prompt, now=now)  # at once, so that requests during its prefill can follow it
+        self.pinned.add(prompt)
+        self.leases.add(lease)
+        if prompt.tokens:
+            self._prefills.append(lease)
+        self._peak_leases = max(self._peak_leases, len(self.leases))
+        self.worker.activity.in_flight += 1
+        return lease
+
+    def first_token(self, lease: Lease, now: float) -> None:
+        if lease.ticket.prompt.tokens:
+            self.costs.learn(lease.work, now - lease.began, now)
+        if lease in self._prefills:
+            # The engine works in order, so what came before it is done too.
+            while self._prefills.popleft() is not lease:
+                pass
+            self._reschedule(now)
+
+    def end(self, lease: Lease, now: float, usage: Usage | None) -> None:
+        prompt, activity = lease.ticket.prompt, self.worker.activity
+        self.leases.remove(lease)
+        self.pinned.remove(prompt)
+        activity.in_flight, activity.last_used = activity.in_flight - 1, now
+        if lease in self._prefills:
+            was_next = lease is self._prefills[0]
+            self._prefills.remove(lease)
+            self._reschedule(now if was_next else self._prefills[0].due - self._prefills[0].seconds)
+        if lease.first_output is None:
+            # Others may have followed it, and the engine computes for them what they share.
+            needed = prompt.tokens - self.pinned.extra(prompt)
+            lease.mirror.discard(prompt, keep=max(lease.matched, bisect_right(prompt.ends, needed)))
+            return
+        took = now - lease.began
+        self.lease_seconds.add(took)
+        if lease.mirror.has_evicted and lease.mirror.match(prompt):
+            lease.mirror.add(prompt, now=now)  # the engine counts a block's age from here
+        if prompt.tokens and not lease.ticket.shows_first_token:
+            brief = usage and usage.output_tokens <= 1
+            if brief or took < self.costs.first_token(lease.work):
+                self.costs.learn(lease.work, took, now)
+        if usage and prompt.hashes:
+            self._compare(lease, usage)
+
+    def observe(self, stats: Stats, now: float) -> None:
+        """Take in the engine's own figures."""
+        foreign = max(0, stats.running + stats.waiting - self._peak_leases)
+        self.foreign_waiting = min(foreign, stats.waiting)
+        self.foreign_running = foreign - self.foreign_waiting
+        held = stats.kv_usage * (stats.kv_tokens or 0) - self.pinned.tokens
+        self.foreign_tokens = max(0.0, held) if foreign else 0.0
+        self.engine_queued_since = (self.engine_queued_since or now) if stats.waiting else None
+        believed = self.pinned.tokens * self.token_ratio.value / (stats.kv_tokens or math.inf)
+        if believed > 0.5 and not stats.waiting:  # some models keep less KV than a token each
+            self._kv_scale.add(max(0.01, min(1.0, stats.kv_usage / believed)))
+        self._learn_from_histogram(stats, now)
+        self._stats, self._peak_leases = stats, len(self.leases)
+        self._size_caches()
+
+    def _learn_from_histogram(self, stats: Stats, now: float) -> None:
+        """Unstreamed replies show no first token, but the engine has timed them."""
+        self.backlog(now)
+        count, works = stats.first_tokens - self._stats.first_tokens, self._unseen
+        if count <= 0:
+            return
+        if count / 2 <= len(works):  # or else most were streamed, or somebody else's
+            parts = zip(*((work.tokens, work.pairs, work.ahead) for work in works), strict=True)
+            mean = Work(*(sum(part) / len(works) for part in parts))
+            seconds = (stats.first_token_seconds - self._stats.first_token_seconds) / count
+            self.costs.learn(mean, seconds, now, weight=min(count, len(works)))
+        works.clear()
+
+    def _compare(self, lease: Lease, usage: Usage) -> None:
+        prompt = lease.ticket.prompt
+        if prompt.tokens >= GROSS_MISS_TOKENS:  # in a shorter one, the chat template dominates
+            self.token_ratio.add(max(0.1, min(10, usage.prompt_tokens / prompt.tokens)))
+        if usage.cached_tokens is None:
+            return
+        predicted = lease.predicted_tokens * usage.prompt_tokens / prompt.tokens
+        accuracy = self.accuracy
+        accuracy.prompt += usage.prompt_tokens
+        accuracy.predicted += predicted
+        accuracy.actual += usage.cached_tokens
+        accuracy.error += abs(predicted - usage.cached_tokens)
+        if usage.cached_tokens < (predicted - GROSS_MISS_TOKENS) / 2:
+            lease.mirror.expire(lease.matched_use)
+
+    def _reschedule(self, start: float) -> None:
+        for lease in self._prefills:
+            start = lease.due = start + lease.seconds
+
+    def _size_caches(self) -> None:
+        tokens, ratio, launch = self._stats.kv_tokens, self.token_ratio.value, self.worker.launch
+        self.kv_capacity = (tokens or math.inf) / ratio / self._kv_scale.value
+        cached = (launch and launch.cache_tokens) or tokens or DEFAULT_CAPACITY_TOKENS
+        self.mirror.capacity = int(cached / ratio)

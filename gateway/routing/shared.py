@@ -21,8 +21,8 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
+from engines import tasks
 from engines.errors import SetupError
-from engines.tasks import cancel
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.mirror import MAX_BLOCKS
 from gateway.routing.replica import Replica
@@ -95,7 +95,7 @@ class SharedIndex:
             return
         for (_, mirror), scores in zip(asked, answers, strict=True):
             if found := [*scores, None].index(None):
-                mirror.add(prompt, known + found)
+                mirror.add(prompt, known + found, tasks.now())
 
     async def run(self) -> None:
         try:
@@ -105,7 +105,7 @@ class SharedIndex:
                 await asyncio.sleep(SYNC_SECONDS if self.problem else FLUSH_SECONDS)
                 await self.sync()
         finally:
-            await cancel(self._recalls)
+            await tasks.cancel(self._recalls)
             if not self.problem:
                 await self.sync()
             await self._redis.aclose()

@@ -86,18 +86,25 @@ class Batcher:
             budget -= chunk
         return seconds
 
-    def emit(self) -> list[Sequence]:
-        """Give a token to each sequence whose prompt is done, and return those."""
+    @property
+    def quiet_steps(self) -> int:
+        """How many steps like the last could pass with nothing to see, unless a request comes."""
+        return min(
+            (s.max_tokens - s.generated if s.generated else 1 for s in self.running), default=1
+        )
+
+    def emit(self, steps: int = 1) -> list[Sequence]:
+        """Give a token a step to each sequence whose prompt is done, and return those."""
         decoding = [s for s in self.running if s.prefilled == s.prompt_tokens]
         for sequence in decoding:
             if not sequence.generated:
                 self.prompt_tokens += sequence.prompt_tokens
                 self.cached_tokens += sequence.cached - sequence.loaded
                 self.loaded_tokens += sequence.loaded
-            sequence.generated += 1
+            sequence.generated += steps
             if sequence.finished:
                 self.remove(sequence)
-        self.generated_tokens += len(decoding)
+        self.generated_tokens += len(decoding) * steps
         return decoding
 
     def remove(self, sequence: Sequence) -> None:

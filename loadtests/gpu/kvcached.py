@@ -12,6 +12,8 @@ from loadtests.gpu.harness import require, serving_models
 from loadtests.report import Summary, table
 from loadtests.workloads import Shape, bursts
 
+# Neither the prefix cache nor the gateway's own queue is the subject here.
+PLAIN = ("--no-enable-prefix-caching", "--routing-logic", "roundrobin")
 BURST_RATE = 20  # requests a second, as the workload comes
 
 
@@ -29,7 +31,7 @@ def main() -> None:
         common = {"model": args.model, "kvcached": kind == "kvcached"}
         models = [common | {"served_model_name": name} for name in names]
         summaries: dict[str, Summary] = {}
-        with serving_models(models, "--no-enable-prefix-caching", *serve) as gateway:
+        with serving_models(models, *PLAIN, *serve) as gateway:
             gateway.replay(bursts(Shape(seconds=args.copies), names, answer=8))  # warm up
             print(f"Idle, {(free_memory('0') or 0) / GIB:.1f} GiB of the GPU are free")
             for rate in args.rates.split(","):

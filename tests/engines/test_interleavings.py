@@ -21,8 +21,9 @@ from engines.worker import Patience, State
 from gateway.errors import Unavailable
 from gateway.fleet import Fleet
 from gateway.routing.fingerprint import Fingerprint
-from gateway.routing.queue import Limits
 from gateway.routing.router import Router
+from gateway.routing.scheduler import Limits, Logic, Scheduler
+from gateway.routing.ticket import Ticket
 from loadtests import virtual_time
 
 MEMORY = 1000
@@ -126,7 +127,7 @@ class World:
             worker.control.call = engine.call
         self.workers = list(self.engines)
         self.fleet = Fleet(self.workers, {})
-        self.router = Router(self.workers, Limits(seconds=200))
+        self.router = Router(self.workers, Scheduler(Logic.KVAWARE, Limits(seconds=200)))
         self.steward = Steward(self.workers, self.router.needs, Room(self.workers, self.free))
         self.router.on_need = self.steward.review_soon
 
@@ -163,8 +164,8 @@ class World:
     async def request(self, model, seconds=0.1):
         """Return how long it waited."""
         began = now()
-        with self.router.ticket(Fingerprint(), self.fleet.candidates(model)) as ticket:
-            lease = await ticket.granted()
+        with self.router.submitted(Ticket(Fingerprint(), self.fleet.candidates(model))) as ticket:
+            lease = await self.router.granted(ticket)
             waited = now() - began
             served = await self.engines[lease.worker].serve(seconds)
         self.outcomes[model, served] += 1

@@ -28,8 +28,9 @@ def vllm():
 def real_gateway(vllm, tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
     flags = ("--install-engine", "--served-model-name", "smol", "--log-dir", folder)
+    state = {"XDG_STATE_HOME": str(folder)}
     with ExitStack() as stack:
-        yield Kvgate.start(stack, folder, MODEL, *flags).ready(START_SECONDS)
+        yield Kvgate.start(stack, folder, MODEL, *flags, env=state).ready(START_SECONDS)
 
 
 @pytest.fixture

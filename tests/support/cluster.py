@@ -11,6 +11,7 @@ import aiohttp
 import openai
 from aiohttp import web
 
+from engines.tasks import now
 from gateway.cli.server import Listener, serving
 from gateway.config import Settings
 from gateway.service import running
@@ -163,7 +164,8 @@ class GatewayServer(Client):
     def is_idle(self):
         replicas = self.service.router.replicas.values()
         loads = [
-            (len(r.leases), r.prefilling, r.context, r.worker.activity.in_flight) for r in replicas
+            (r.leases, r.backlog(now()), r.pinned.tokens, r.worker.activity.in_flight)
+            for r in replicas
         ]
         return not self.service.requests and not any(map(any, loads))
 

@@ -49,12 +49,12 @@ class Kvgate:
         self.port, self.key = free_port(), key
         self.url = f"http://127.0.0.1:{self.port}"
         self.log = folder / f"gateway-{self.port}.log"
-        environment = os.environ | ({"KVGATE_API_KEY": key} if key else {}) | (env or {})
+        self.environment = os.environ | ({"KVGATE_API_KEY": key} if key else {}) | (env or {})
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [BIN / program[0], *program[1:], *arguments, "--port", str(self.port)],
                 cwd=folder,
-                env=environment,
+                env=self.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -103,7 +103,9 @@ class Kvgate:
     def command(self, *arguments, seconds=600):
         """Another kvgate command, which finds this gateway by itself."""
         command = [BIN / "kvgate", *arguments]
-        return subprocess.run(command, capture_output=True, text=True, timeout=seconds)
+        return subprocess.run(
+            command, env=self.environment, capture_output=True, text=True, timeout=seconds
+        )
 
     @property
     def tier_states(self):

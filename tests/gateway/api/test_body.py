@@ -5,9 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.api.body import MAX_DEPTH, FormBody, JsonBody
+from gateway.api.digest import MAX_DEPTH, Rules, digest_form, parse, with_model
 from gateway.errors import BadRequest
 from tests.support.cluster import KEY, chat
+
+RULES = Rules({"alias": "real"}, None, None, computes=True, caches=False)
 
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
@@ -96,13 +98,13 @@ def test_an_alias_changes_the_models_name_and_nothing_else(before, after, indent
         fields = {"before": before, "model": model, "after": after}
         return json.dumps(fields, indent=indent, ensure_ascii=False).encode(encoding)
 
-    assert JsonBody(body("alias")).with_model("real") == body("real")
+    assert with_model(body("alias"), "real") == body("real")
 
 
 @given(st.binary(max_size=30) | json_values.map(lambda value: json.dumps(value).encode()))
 def test_any_bytes_are_read_as_python_reads_them_or_refused(raw):
     try:
-        fields = JsonBody(raw).fields
+        fields = parse(raw)
     except BadRequest:
         return
     assert json.dumps(fields) == json.dumps(json.loads(raw))
@@ -119,12 +121,14 @@ def form(model, audio, model_first):
 
 @given(st.binary() | st.just(b'\r\nContent-Disposition: a; name="model"\r\n\r\nx'), st.booleans())
 def test_a_forms_model_is_found_whatever_the_file_holds(audio, model_first):
-    body = FormBody(form(b"alias", audio, model_first), b'multipart/form-data; boundary="edge"')
+    body = digest_form(
+        form(b"alias", audio, model_first), b'multipart/form-data; boundary="edge"', RULES
+    )
     assert body.model == "alias"
-    assert body.with_model("real") == form(b"real", audio, model_first)
+    assert body.rewritten == form(b"real", audio, model_first)
 
 
 @pytest.mark.parametrize("content_type", [b"application/json", b"multipart/form-data", b"\xff"])
 def test_audio_must_come_as_a_form(content_type):
     with pytest.raises(BadRequest, match="multipart/form-data"):
-        FormBody(b"{}", content_type)
+        digest_form(b"{}", content_type, RULES)

@@ -1,0 +1,207 @@
+"""Binds requests to workers as late as it can.
+
+An engine serves first come, first served, so a request sent to a busy one is stuck there. Held
+here, it can be passed by cheaper ones, and can take whichever worker comes free. Everything is
+synchronous and is handed the time, so a simulation runs this very code.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from xxhash import xxh3_64_intdigest
+
+from engines.steward import Need
+from engines.worker import State, Worker
+from gateway.routing.costs import TRUSTED_SAMPLES
+from gateway.routing.line import Line
+from gateway.routing.policy import SHORT_TOKENS, Pricing, choose, slack
+from gateway.routing.replica import Replica
+from gateway.routing.ticket import Ticket
+
+LOOK_AHEAD = 32  # waiters considered in one decision, however many there are
+NOISE = 1.5  # workers whose paces are within this factor count as equals
+STALE_SECONDS = 60  # after which a worker that seemed slow is given another chance
+MAX_LINES = 1024
+
+
+class Logic(StrEnum):
+    KVAWARE = "kvaware"
+    PREFIXAWARE = "prefixaware"
+    ROUNDROBIN = "roundrobin"
+    SESSION = "session"
+
+
+@dataclass(frozen=True)
+class Limits:
+    requests: int = 4096
+    bytes: int = 1 << 30
+    seconds: float = 300
+
+
+class Scheduler:
+    def __init__(self, logic: Logic, limits: Limits) -> None:
+        self.limits = limits
+        self.replicas: dict[Worker, Replica] = {}
+        self.pricing = Pricing()
+        self.queued: dict[Ticket, Line] = {}  # by arrival
+        self._queued_bytes = 0
+        self._logic = logic
+        self._lines: dict[tuple[Worker, ...], Line] = {}
+        self._turns = itertools.count(1)
+
+    def submit(self, ticket: Ticket, now: float) -> None:
+        """Afterwards it has a lease or a refusal, or is queued."""
+        ticket.arrived, line, limits = now, self._line(ticket.workers), self.limits
+        usable = _usable(line.replicas)
+        if usable and self._place(ticket, usable, now, {}, only_if_short=bool(line.waiters)):
+            return
+        if len(self.queued) >= limits.requests or self._queued_bytes + ticket.size > limits.bytes:
+            ticket.refusal = "The gateway's queue is full (max_queue, max_queue_size)"
+            return
+        self.queued[ticket] = line
+        self._queued_bytes += ticket.size
+        line.add(ticket)
+
+    def withdraw(self, ticket: Ticket, now: float) -> None:
+        """However far it has come."""
+        if ticket.lease:
+            ticket.lease.replica.end(ticket.lease, now, ticket.usage)
+        else:
+            self._dequeue(ticket)
+
+    def dispatch(self, now: float) -> float:
+        """Release whoever can go. Return when to look again, if nothing happens before."""
+        while (
+            self.queued and (oldest := next(iter(self.queued))).arrived + self.limits.seconds <= now
+        ):
+            seconds = self.limits.seconds
+            self._refuse(oldest, f"No worker took the request in {seconds:g} s, the queue_timeout")
+        waiting = [line for line in self._lines.values() if line.waiters]
+        again = min((self._serve(line, now) for line in waiting), default=math.inf)
+        if self.queued:
+            return min(again, next(iter(self.queued)).arrived + self.limits.seconds)
+        return math.inf
+
+    def refuse_the_hopeless(self) -> None:
+        for workers, line in list(self._lines.items()):
+            if not any(worker.is_expected for worker in workers):
+                for ticket in list(line.waiters):
+                    self._refuse(ticket, "The workers that the request waited for have failed")
+
+    def compare_paces(self, workers: Iterable[Worker], now: float) -> None:
+        """Let replicas that differ only by noise share one curve, so that they tie exactly."""
+        replicas = [self.replicas[worker] for worker in workers]
+        known = [
+            replica.costs
+            for replica in replicas
+            if replica.costs.samples >= TRUSTED_SAMPLES
+            and now - replica.costs.sampled_at < STALE_SECONDS
+        ]
+        best_known = max((replica.costs for replica in replicas), key=lambda costs: costs.samples)
+        fastest = min(known, key=lambda costs: costs.pace, default=best_known)
+        for replica in replicas:
+            slower = replica.costs in known and replica.costs.pace > NOISE * fastest.pace
+            replica.curve = replica.costs if slower else fastest
+
+    def needs(self, now: float) -> Iterator[Need]:
+        for workers, line in self._lines.items():
+            if not (line.waiters or any(worker.state is State.ASLEEP for worker in workers)):
+                continue
+            since = next(iter(line.waiters)).arrived if line.waiters else now
+            usable = _usable(line.replicas)
+            delays = (max(r.backlog(now), now - (r.engine_queued_since or now)) for r in usable)
+            wait = max(now - since, min(delays, default=0) + line.seconds / (len(usable) or 1))
+            if line.waiters or (wait and len(workers) > 1):
+                yield Need(workers, since, wait)
+
+    def _serve(self, line: Line, now: float) -> float:
+        usable = _usable(line.replicas)
+        if not usable:
+            return math.inf
+        is_usable = set(usable).__contains__
+        free = [replica for replica in usable if replica.backlog(now) <= slack(replica)]
+        promised: dict[Replica, float] = {}
+        position = 0
+        while position < min(LOOK_AHEAD, len(line.order)):
+            waiter = line.order[position]
+            uncached = waiter.ticket.prompt.tokens - waiter.ticket.prompt.tokens_in(waiter.matched)
+            if uncached <= SHORT_TOKENS or self._is_plain(waiter.ticket):
+                choices = usable
+            elif free:
+                # A worker that is busy and has none of the prompt can't beat one that is free.
+                choices = list(dict.fromkeys([*free, *filter(is_usable, waiter.holders)]))
+            else:
+                break
+            position += not self._place(waiter.ticket, choices, now, promised)
+            free = [r for r in free if r.backlog(now) + promised.get(r, 0) <= slack(r)]
+        waits = (replica.backlog(now) - slack(replica) for replica in usable)
+        return now + max(min((wait for wait in waits if wait > 0), default=math.inf), 1e-3)
+
+    def _place(
+        self,
+        ticket: Ticket,
+        replicas: Sequence[Replica],
+        now: float,
+        promised: dict[Replica, float],
+        only_if_short: bool = False,
+    ) -> bool:
+        """Lease it the best of these, if that one is free; or else note the promise."""
+        prompt = ticket.prompt
+        if self._is_plain(ticket):
+            replica, reason, by_turn = _plain_choice(ticket, replicas)
+        else:
+            offer, reason, by_turn = choose(
+                prompt, self.pricing.offers(prompt, replicas, now, promised)
+            )
+            replica = offer.replica
+            if not offer.is_free or (only_if_short and prompt.tokens - offer.cached > SHORT_TOKENS):
+                promised[replica] = promised.get(replica, 0) + offer.prefill
+                return False
+        if by_turn:
+            replica.turns[prompt.tokens > 0] = next(self._turns)
+        self._dequeue(ticket)
+        lease = ticket.lease = replica.begin(ticket, reason, now)
+        self.pricing.reuse_gap.add(now - lease.matched_use, lease.predicted_tokens)
+        if self.queued:
+            self._line(ticket.workers).note_cached(ticket, replica)
+        ticket.on_settled()
+        return True
+
+    def _is_plain(self, ticket: Ticket) -> bool:
+        return self._logic is Logic.ROUNDROBIN or ticket.session is not None
+
+    def _line(self, workers: tuple[Worker, ...]) -> Line:
+        if not (line := self._lines.get(workers)):
+            if len(self._lines) >= MAX_LINES:
+                self._lines = {key: line for key, line in self._lines.items() if line.waiters}
+            line = self._lines[workers] = Line([self.replicas[worker] for worker in workers])
+        return line
+
+    def _dequeue(self, ticket: Ticket) -> None:
+        if line := self.queued.pop(ticket, None):
+            line.remove(ticket)
+            self._queued_bytes -= ticket.size
+
+    def _refuse(self, ticket: Ticket, why: str) -> None:
+        self._dequeue(ticket)
+        ticket.refusal = why
+        ticket.on_settled()
+
+
+def _usable(replicas: Iterable[Replica]) -> list[Replica]:
+    open_ = [replica for replica in replicas if replica.worker.is_open]
+    return [replica for replica in open_ if not replica.worker.monitor.suspect] or open_
+
+
+def _plain_choice(ticket: Ticket, replicas: Sequence[Replica]) -> tuple[Replica, str, bool]:
+    if ticket.session is None:
+        return min(replicas, key=lambda r: r.turns[ticket.prompt.tokens > 0]), "round-robin", True
+
+    def score(replica: Replica) -> int:
+        """Rendezvous hashing: every gateway agrees, and a lost worker moves only its own."""
+        return xxh3_64_intdigest(ascii((ticket.session, replica.worker.identity)).encode())
+
+    return max(replicas, key=score), "session", False
