@@ -5,7 +5,7 @@ ARGS ?=
 BIN := .venv/bin
 WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/bin"
 
-.PHONY: serve test test-real lint redis minio
+.PHONY: serve test test-real lint bench redis minio
 
 serve: .venv/installed
 	$(BIN)/kvgate serve $(MODEL) --install-engine $(ARGS)
@@ -20,6 +20,18 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+
+bench: .venv/installed-dev .tools/bin/vllm-router .tools/bin/smg
+	$(WITH_TOOLS) python -m loadtests.peers --plot docs/ttft.png $(ARGS)
+	$(WITH_TOOLS) python -m loadtests.overhead
+
+# Each peer gets an environment of its own.
+.tools/bin/vllm-router: VERSION := 0.1.17
+.tools/bin/smg: VERSION := 1.13.0
+.tools/bin/vllm-router .tools/bin/smg: .tools/bin/%:
+	$(PYTHON) -m venv .tools/$*
+	.tools/$*/bin/pip install --quiet $*==$(VERSION)
+	mkdir -p .tools/bin && ln -sf ../$*/bin/$* $@
 
 redis:
 	@scripts/fetch-program.sh redis-server redis-server redis-server

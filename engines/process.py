@@ -80,7 +80,7 @@ async def running(
     """Run `command` for the length of the block. Afterwards `output` has all that it wrote."""
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-I", "-S", keeper.__file__, *command),
-        env=environment,
+        env=dict(environment),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,

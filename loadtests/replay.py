@@ -1,6 +1,7 @@
 """Plays a workload against an OpenAI endpoint, or anything else that can answer a call."""
 
 import asyncio
+import ssl
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -69,12 +70,14 @@ async def replay(
 
 
 class Client:
-    def __init__(self, url: str, key: str | None, *, stream: bool = True) -> None:
+    def __init__(
+        self, url: str, key: str | None, *, stream: bool = True, tls: ssl.SSLContext | bool = True
+    ) -> None:
         self.model: str | None = None
         self._url = url.rstrip("/").removesuffix("/v1")
         self._stream = stream
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2, ssl=tls),
             headers={"content-type": "application/json", "authorization": f"Bearer {key}"},
             timeout=aiohttp.ClientTimeout(total=REQUEST_SECONDS),
             read_bufsize=1 << 20,

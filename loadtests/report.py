@@ -3,17 +3,22 @@
 import importlib.util
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+from rich.console import Console
 from rich.markup import escape
+from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
 from engines.errors import SetupError
 from loadtests.replay import Run
+from loadtests.workloads import Conversation
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,20 @@ class Summary:
             sum(result.output_tokens for result in done) / run.seconds,
             sum(r.cached_tokens for r in done) / (sum(r.prompt_tokens for r in done) or 1),
         )
+
+
+def summarize(runs: Mapping[str, Run]) -> dict[str, Summary]:
+    return {name: Summary.of(run) for name, run in runs.items()}
+
+
+@contextmanager
+def progress(label: str, conversations: Sequence[Conversation]) -> Iterator[Callable[[], None]]:
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    console = Console(stderr=True)
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        yield partial(bar.advance, bar.add_task(escape(label), total=sum(map(len, conversations))))
 
 
 def table(summaries: Mapping[str, Summary], title: str | None = None) -> Table:

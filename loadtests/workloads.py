@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
@@ -61,7 +61,9 @@ class Shape:
     seconds: float = 120  # over which conversations begin
     rate: float = 1.0  # a factor on the workload's own arrival rate
     seed: int = 0
-    max_prompt_tokens: int = 100_000
+    max_prompt_tokens: int = 130_000
+    skip: int = 0  # requests at the start of a trace
+    models: tuple[str, ...] = ()  # for bursts
 
 
 def _arrivals(random: Random, per_second: float, start: float, end: float) -> Iterator[float]:
@@ -112,7 +114,9 @@ def agents(shape: Shape) -> list[Conversation]:
 def documents(shape: Shape) -> list[Conversation]:
     """Single questions over a library in which a few documents are popular."""
     random = Random(shape.seed)
-    sizes = [_length(random, 12_000, 0.9, shape.max_prompt_tokens - 200) for _ in range(400)]
+    sizes = [
+        _length(random, 12_000, 0.9, max(1, shape.max_prompt_tokens - 600)) for _ in range(400)
+    ]
     popularity = [1 / (rank + 5) for rank in range(len(sizes))]
     conversations = []
     for number, at in enumerate(_arrivals(random, 6 * shape.rate, 0, shape.seconds)):
@@ -122,10 +126,9 @@ def documents(shape: Shape) -> list[Conversation]:
     return conversations
 
 
-def bursts(
-    shape: Shape, models: Sequence[str | None] = (None, None), answer: int = 512
-) -> list[Conversation]:
+def bursts(shape: Shape, answer: int = 512) -> list[Conversation]:
     """Unrelated requests for one model after another. Each burst fills half of its model's slot."""
+    models = shape.models or (None, None)
     random, slot = Random(shape.seed), shape.seconds / len(models)
     return [
         [Call(at, (Message.of("user", (shape.seed, at), 1024),), answer, model)]
@@ -142,12 +145,26 @@ WORKLOADS: dict[str, Callable[[Shape], list[Conversation]]] = {
 }
 
 
-def trace(path: Path, shape: Shape, skip: int = 0) -> list[Conversation]:
+def named(name: str, shape: Shape) -> list[Conversation]:
+    if name not in WORKLOADS and not Path(name).exists():
+        raise SetupError(
+            f"{name} is neither a workload nor a file.", f"Name a trace, or {', '.join(WORKLOADS)}."
+        )
+    conversations = WORKLOADS[name](shape) if name in WORKLOADS else trace(Path(name), shape)
+    if not any(conversations):
+        raise SetupError(
+            f"{name} has no request with these settings.",
+            "Raise --seconds, --rate or --max-prompt-tokens, or lower --skip.",
+        )
+    return conversations
+
+
+def trace(path: Path, shape: Shape) -> list[Conversation]:
     """Mooncake's format: a JSON line per request, with `timestamp` in ms, `input_length`,
     `output_length`, and `hash_ids` that name its blocks of 512 tokens."""
     conversations: list[Conversation] = []
     origin = None
-    for stamp, prompt, answer, blocks in islice(_rows(path), skip, None):
+    for stamp, prompt, answer, blocks in islice(_rows(path), shape.skip, None):
         origin = stamp if origin is None else origin
         if (at := (stamp - origin) / 1000 / shape.rate) >= shape.seconds:
             break
@@ -160,8 +177,6 @@ def trace(path: Path, shape: Shape, skip: int = 0) -> list[Conversation]:
             for name, start in zip(names, starts, strict=False)
         )
         conversations.append([Call(max(0, at), (Message("user", pieces),), max(1, answer))])
-    if not conversations:
-        raise SetupError(f"{path} has no requests after the first {skip}.", "Is it the right file?")
     return conversations
 
 

@@ -3,6 +3,7 @@ from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 
 import pytest
+import uvloop
 from hypothesis import settings
 
 from tests.support.cluster import Cluster
@@ -19,6 +20,11 @@ NO_REPORTING_HOME = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "MINIO_UPDATE": "off",
 }
+
+
+def pytest_asyncio_loop_factories():
+    """The gateway runs on uvloop, whose clock and timers differ from asyncio's."""
+    return {"uvloop": uvloop.new_event_loop}
 
 
 def pytest_configure():

@@ -7,7 +7,7 @@ import typer
 
 from engines.errors import SetupError
 from gateway import __version__
-from gateway.cli import cache, config, serve, sleep
+from gateway.cli import bench, cache, config, serve, sleep
 
 # These take any vLLM flag, so they read their own arguments.
 _OPEN_ENDED = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -16,6 +16,7 @@ cli = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 cli.command(context_settings=_OPEN_ENDED, add_help_option=False)(serve.serve)
 cli.command()(sleep.sleep)
 cli.command()(sleep.wake)
+cli.command()(bench.bench)
 cli.add_typer(config.commands, name="config")
 cli.add_typer(cache.commands, name="cache")
 

@@ -93,12 +93,15 @@ class Remote:
             cause = f"No gateway answers at {self.url}: {getattr(error, 'reason', error)}."
             raise SetupError(cause, "Give --url as http://HOST:PORT.") from None
 
-    def _opener(self) -> urllib.request.OpenerDirector:
+    def tls(self) -> ssl.SSLContext:
         context = ssl.create_default_context(cafile=self.certificate)
         if self.certificate:  # our own gateway's, by whatever name it was issued for
             context.check_hostname = False
             context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
+        return context
+
+    def _opener(self) -> urllib.request.OpenerDirector:
+        handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=self.tls())
         return urllib.request.build_opener(*handlers)
 
 

@@ -1,5 +1,7 @@
 """`kvgate serve`."""
 
+import gc
+
 import typer
 import uvloop
 
@@ -35,5 +37,8 @@ async def _serve(settings: Settings, listener: Listener) -> SetupError | None:
 async def _until_lost(service: Service, listener: Listener) -> SetupError:
     with progress(service.fleet):
         await service.until_started()
+    # What exists by now lives for good, and a request makes few cycles, so collect less.
+    gc.freeze()
+    gc.set_threshold(20_000)
     print(banner(service, listener.url), flush=True)
     return await service.fleet.until_lost()

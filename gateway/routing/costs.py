@@ -5,8 +5,13 @@ from dataclasses import dataclass
 
 REFERENCE_TOKENS = 4096
 TRUSTED_SAMPLES = 8
-_SETTLED_RATE = 0.08
-_MAX_SURPRISE = math.log(2)  # once settled, one stall must not undo what has been learnt
+
+# Variances of logarithms.
+_PRIOR, _PRIOR_SHARED = 6.0, 4.0  # a card that is slow in one way is likely slow in the other
+_SAMPLE_NOISE = 0.12
+_DRIFT = 5e-4  # per sample
+_MAX_SURPRISE = 2.5  # standard deviations, so that one stall does not undo what has been learnt
+_SHAPE_RATE = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +37,7 @@ class Costs:
         self.blocking = 1.0  # how far one prefill delays the next; less with several engines
         self.samples = 0
         self.sampled_at = -math.inf
+        self._doubt = _PRIOR, _PRIOR_SHARED, _PRIOR  # of `fixed`, of both, and of the prefill
 
     @property
     def pace(self) -> float:
@@ -44,20 +50,33 @@ class Costs:
         return self.fixed + self.per_token * work.tokens + self.per_pair * work.pairs + work.ahead
 
     def learn(self, work: Work, seconds: float, now: float, weight: int = 1) -> None:
-        """Each term takes the blame for the error in proportion to its part in the estimate. The
-        steps are multiplicative, so a card ten times slower is learnt as quickly as any."""
+        """A Kalman filter on the logarithms of the fixed cost and of the prefill's, each of which
+        answers for its share of the estimate. `weight` is how many requests this is the mean of."""
         expected = self.first_token(work)
-        surprise = math.log(max(seconds, 1e-4) / expected)
-        if self.samples >= TRUSTED_SAMPLES:
-            surprise = max(-_MAX_SURPRISE, min(_MAX_SURPRISE, surprise))
-        rate = max(weight / (self.samples / 2 + weight), min(0.5, _SETTLED_RATE * weight))
-        step = rate * surprise / expected
-        linear, quadratic = self.per_token * work.tokens, self.per_pair * work.pairs
-        self.fixed *= math.exp(step * self.fixed)
-        # The two prefill terms move together, and only slowly apart.
-        self.per_token *= math.exp(step * (linear + quadratic / 2))
-        self.per_pair *= math.exp(step * (linear + quadratic * 2))
-        self.blocking = max(1 / 256, min(1.0, self.blocking * math.exp(step * work.ahead)))
+        fixed, quadratic = self.fixed / expected, self.per_pair * work.pairs / expected
+        prefill = self.per_token * work.tokens / expected + quadratic
+        ahead = work.ahead / expected
+
+        of_fixed, of_both, of_prefill = self._doubt
+        to_fixed, to_prefill = (
+            of_fixed * fixed + of_both * prefill,
+            of_both * fixed + of_prefill * prefill,
+        )
+        variance = to_fixed * fixed + to_prefill * prefill + _SAMPLE_NOISE / min(weight, 4)
+        limit = _MAX_SURPRISE * math.sqrt(variance)
+        surprise = max(-limit, min(limit, math.log(max(seconds, 1e-4) / expected)))
+        self._doubt = (
+            min(_PRIOR, of_fixed - to_fixed * to_fixed / variance + _DRIFT),
+            of_both - to_fixed * to_prefill / variance,
+            min(_PRIOR, of_prefill - to_prefill * to_prefill / variance + _DRIFT),
+        )
+        self.fixed *= math.exp(surprise * to_fixed / variance)
+        scale = math.exp(surprise * to_prefill / variance)
+        # The curve's shape, and how far prefills block each other, only creep.
+        creep = _SHAPE_RATE * max(-1.0, min(1.0, surprise))
+        self.per_token *= scale
+        self.per_pair *= scale * math.exp(creep * quadratic)
+        self.blocking = max(1 / 256, min(1.0, self.blocking * math.exp(2 * creep * ahead)))
         self.samples, self.sampled_at = self.samples + weight, now
 
 

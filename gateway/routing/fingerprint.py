@@ -9,10 +9,10 @@ from xxhash import xxh3_64_intdigest
 
 from gateway.routing.prompt import BYTES_PER_TOKEN, segments
 
-MIN_BLOCK_BYTES = 128
-# Past 8 kB a block is 1/64 of the text before it. A match is then exact to under 2%, and the
-# number of hashes grows with the logarithm of the length.
-_GROWTH_SHIFT = 6
+# Every block costs CPU on every request. So a block is 1/16 of the text before it, within these
+# bounds, and a match is exact to 6% or to 1,024 tokens, whichever is less.
+MIN_BLOCK_BYTES, MAX_BLOCK_BYTES = 128, 4096
+_GROWTH_SHIFT = 4
 MAX_BLOCKS = 2048
 
 
@@ -54,7 +54,8 @@ def chain(link: int, pieces: Iterable[bytes]) -> Fingerprint:
             offset += len(block)
             hashes.append(link)
             ends.append(offset // BYTES_PER_TOKEN)
-            size = max(MIN_BLOCK_BYTES, offset >> _GROWTH_SHIFT)
+            if (grown := offset >> _GROWTH_SHIFT) > size:
+                size = grown if grown < MAX_BLOCK_BYTES else MAX_BLOCK_BYTES
         carried = text[start:]
         if len(hashes) == MAX_BLOCKS:
             offset, carried = offset + len(carried), b""

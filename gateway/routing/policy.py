@@ -6,17 +6,18 @@ from dataclasses import dataclass
 
 from gateway.routing.costs import Average
 from gateway.routing.fingerprint import Fingerprint
-from gateway.routing.replica import Replica
+from gateway.routing.replica import Lease, Replica
 
 # All in tokens of prefill, so that they scale with the card.
 MIN_MATCH_TOKENS = 16  # vLLM caches nothing shorter
 SHORT_TOKENS = 512  # a prefill this small delays nobody, and is never held for another
 SLACK_TOKENS = 2048  # an engine is fed while it owes less, so that it never runs dry
 REQUEST_TOKENS = 256  # a running request's claim on the engine, apart from its context
-CONTEXT_SHARE = 0.08
+CONTEXT_SHARE = 0.15
 
-PREFILL_WEIGHT = 3.0  # a prefill delays those behind it too
-EVICTION_WEIGHT = 10.0
+# What a prefill costs others, as multiples of its own length.
+DELAY_WEIGHT = 1.0
+EVICTION_WEIGHT = 30.0  # where what it evicts is sure to be needed again
 KV_FULL = 0.95
 
 
@@ -35,6 +36,9 @@ class Pricing:
     def __init__(self) -> None:
         self.reuse_gap = Average(0.0, 200)  # how long a prefix rests before it is used again
 
+    def note(self, lease: Lease) -> None:
+        self.reuse_gap.add(lease.began - lease.matched_use, lease.predicted_tokens)
+
     def offers(
         self,
         prompt: Fingerprint,
@@ -45,19 +49,16 @@ class Pricing:
         """`promised` is the prefill of requests that stand before this one in the queue."""
         offers = [_offer(prompt, replica, now, promised.get(replica, 0.0)) for replica in replicas]
         holder = max(offers, key=lambda offer: offer.cached)
-        sharers = None
+        quickest = min(replica.curve.per_token for replica in replicas)
+        sharers = holder.replica.pinned.users(prompt, holder.matched) if holder.matched else 0
         for offer in offers:
             replica, curve, price = offer.replica, offer.replica.curve, offer.prefill
-            if offer.cached < holder.cached:
-                if sharers is None:
-                    sharers = (
-                        holder.replica.pinned.users(prompt, holder.matched) if holder.matched else 0
-                    )
+            if sharers and offer.cached < holder.cached:
                 # Copying a prefix is paid for once, and serves everyone who is using it.
-                copying = curve.prefill(holder.cached, offer.cached)
-                price -= copying * sharers / (1 + sharers)
-            weight = PREFILL_WEIGHT + EVICTION_WEIGHT * self._heat(replica, now)
-            offer.cost = offer.wait + weight * price + curve.per_token * _load(replica)
+                price -= curve.prefill(holder.cached, offer.cached) * sharers / (1 + sharers)
+            harm = DELAY_WEIGHT + EVICTION_WEIGHT * self._heat(replica, now)
+            price *= 1 + harm * quickest / curve.per_token
+            offer.cost = offer.wait + price + curve.per_token * load(replica)
         return offers
 
     def _heat(self, replica: Replica, now: float) -> float:
@@ -95,7 +96,7 @@ def _offer(prompt: Fingerprint, replica: Replica, now: float, promised: float) -
     return offer
 
 
-def _load(replica: Replica) -> float:
+def load(replica: Replica) -> float:
     requests = len(replica.leases) + replica.foreign_running
     return (
         requests * REQUEST_TOKENS + (replica.pinned.tokens + replica.foreign_tokens) * CONTEXT_SHARE

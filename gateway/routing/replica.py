@@ -174,7 +174,7 @@ class Replica:
             parts = zip(*((work.tokens, work.pairs, work.ahead) for work in works), strict=True)
             mean = Work(*(sum(part) / len(works) for part in parts))
             seconds = (stats.first_token_seconds - self._stats.first_token_seconds) / count
-            self.costs.learn(mean, seconds, now, weight=min(count, len(works)))
+            self.costs.learn(mean, seconds, now, min(count, len(works)))
         works.clear()
 
     def _compare(self, lease: Lease, usage: Usage) -> None:

@@ -37,7 +37,8 @@ class Router:
         self.shared = SharedIndex(redis_url, list(self.replicas.values())) if redis_url else None
         self.on_need: Callable[[], None] = lambda: None
         self._loop = asyncio.get_running_loop()
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: asyncio.Handle | None = None
+        self._timer_due = math.inf
         for worker, replica in self.replicas.items():
             worker.subscribe(self._on_change)
             worker.on_stats = self._on_stats
@@ -105,13 +106,13 @@ class Router:
         if not self.queued:
             return
         again = self.scheduler.dispatch(self._loop.time())
-        if again < (self._timer.when() if self._timer else math.inf):
+        if again < self._timer_due:
             if self._timer:
                 self._timer.cancel()
-            self._timer = self._loop.call_at(again, self._on_timer)
+            self._timer, self._timer_due = self._loop.call_at(again, self._on_timer), again
 
     def _on_timer(self) -> None:
-        self._timer = None
+        self._timer_due = math.inf
         self._dispatch()
 
     def _on_stats(self, worker: Worker) -> None:

@@ -16,12 +16,14 @@ from xxhash import xxh3_64_intdigest
 from engines.steward import Need
 from engines.worker import State, Worker
 from gateway.routing.costs import TRUSTED_SAMPLES
+from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.line import Line
-from gateway.routing.policy import SHORT_TOKENS, Pricing, choose, slack
+from gateway.routing.policy import SHORT_TOKENS, Pricing, choose, load, slack
 from gateway.routing.replica import Replica
 from gateway.routing.ticket import Ticket
 
-LOOK_AHEAD = 32  # waiters considered in one decision, however many there are
+# One decision weighs this many waiters and free workers, however many there are.
+LOOK_AHEAD, FREE_CHOICES = 16, 4
 NOISE = 1.5  # workers whose paces are within this factor count as equals
 STALE_SECONDS = 60  # after which a worker that seemed slow is given another chance
 MAX_LINES = 1024
@@ -56,7 +58,8 @@ class Scheduler:
         """Afterwards it has a lease or a refusal, or is queued."""
         ticket.arrived, line, limits = now, self._line(ticket.workers), self.limits
         usable = _usable(line.replicas)
-        if usable and self._place(ticket, usable, now, {}, only_if_short=bool(line.waiters)):
+        may_pass = not line.waiters or _is_short(ticket.prompt, usable)
+        if usable and may_pass and self._place(ticket, usable, now, {}):
             return
         if len(self.queued) >= limits.requests or self._queued_bytes + ticket.size > limits.bytes:
             ticket.refusal = "The gateway's queue is full (max_queue, max_queue_size)"
@@ -67,8 +70,9 @@ class Scheduler:
 
     def withdraw(self, ticket: Ticket, now: float) -> None:
         """However far it has come."""
-        if ticket.lease:
-            ticket.lease.replica.end(ticket.lease, now, ticket.usage)
+        if lease := ticket.lease:
+            ticket.lease = None  # a cycle would keep the request's body until the next collection
+            lease.replica.end(lease, now, ticket.usage)
         else:
             self._dequeue(ticket)
 
@@ -123,20 +127,26 @@ class Scheduler:
             return math.inf
         is_usable = set(usable).__contains__
         free = [replica for replica in usable if replica.backlog(now) <= slack(replica)]
+        free.sort(key=load)
         promised: dict[Replica, float] = {}
         position = 0
         while position < min(LOOK_AHEAD, len(line.order)):
             waiter = line.order[position]
-            uncached = waiter.ticket.prompt.tokens - waiter.ticket.prompt.tokens_in(waiter.matched)
-            if uncached <= SHORT_TOKENS or self._is_plain(waiter.ticket):
+            ticket, holders = waiter.ticket, list(filter(is_usable, waiter.holders))
+            if self._is_plain(ticket):
                 choices = usable
             elif free:
                 # A worker that is busy and has none of the prompt can't beat one that is free.
-                choices = list(dict.fromkeys([*free, *filter(is_usable, waiter.holders)]))
+                choices = list(dict.fromkeys([*free[:FREE_CHOICES], *holders]))
+            elif _is_short(ticket.prompt, holders):
+                choices = holders or [min(usable, key=load)]
             else:
                 break
-            position += not self._place(waiter.ticket, choices, now, promised)
-            free = [r for r in free if r.backlog(now) + promised.get(r, 0) <= slack(r)]
+            position += not self._place(ticket, choices, now, promised)
+            head = free[:FREE_CHOICES]
+            free[:FREE_CHOICES] = [
+                r for r in head if r.backlog(now) + promised.get(r, 0) <= slack(r)
+            ]
         waits = (replica.backlog(now) - slack(replica) for replica in usable)
         return now + max(min((wait for wait in waits if wait > 0), default=math.inf), 1e-3)
 
@@ -146,7 +156,6 @@ class Scheduler:
         replicas: Sequence[Replica],
         now: float,
         promised: dict[Replica, float],
-        only_if_short: bool = False,
     ) -> bool:
         """Lease it the best of these, if that one is free; or else note the promise."""
         prompt = ticket.prompt
@@ -157,14 +166,14 @@ class Scheduler:
                 prompt, self.pricing.offers(prompt, replicas, now, promised)
             )
             replica = offer.replica
-            if not offer.is_free or (only_if_short and prompt.tokens - offer.cached > SHORT_TOKENS):
+            if not offer.is_free:
                 promised[replica] = promised.get(replica, 0) + offer.prefill
                 return False
         if by_turn:
             replica.turns[prompt.tokens > 0] = next(self._turns)
         self._dequeue(ticket)
-        lease = ticket.lease = replica.begin(ticket, reason, now)
-        self.pricing.reuse_gap.add(now - lease.matched_use, lease.predicted_tokens)
+        ticket.lease = replica.begin(ticket, reason, now)
+        self.pricing.note(ticket.lease)
         if self.queued:
             self._line(ticket.workers).note_cached(ticket, replica)
         ticket.on_settled()
@@ -194,6 +203,11 @@ class Scheduler:
 def _usable(replicas: Iterable[Replica]) -> list[Replica]:
     open_ = [replica for replica in replicas if replica.worker.is_open]
     return [replica for replica in open_ if not replica.worker.monitor.suspect] or open_
+
+
+def _is_short(prompt: Fingerprint, replicas: Iterable[Replica]) -> bool:
+    matched = max((replica.mirror.match(prompt) for replica in replicas), default=0)
+    return prompt.tokens - prompt.tokens_in(matched) <= SHORT_TOKENS
 
 
 def _plain_choice(ticket: Ticket, replicas: Sequence[Replica]) -> tuple[Replica, str, bool]:

@@ -4,7 +4,8 @@ Pure: `step` says how long a step takes, and the caller lets that time pass.
 """
 
 from collections import Counter, OrderedDict, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import xxhash
 
@@ -23,6 +24,11 @@ class Card:
     per_prefill_token: float = 25e-6
     per_attention_pair: float = 1e-9
     per_context_token: float = 6e-8
+
+    def slowed(self, factor: float) -> "Card":
+        costs = ("step", "per_prefill_token", "per_attention_pair", "per_context_token")
+        slower: dict[str, Any] = {name: getattr(self, name) * factor for name in costs}
+        return replace(self, **slower)
 
     def prefill_seconds(self, done: int, more: int) -> float:
         return more * (self.per_prefill_token + (done + more / 2) * self.per_attention_pair)

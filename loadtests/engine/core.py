@@ -5,6 +5,7 @@ import sys
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 
+from engines.tasks import now
 from loadtests.engine.batching import Batcher, Card, Sequence
 
 # Every step is a round trip to this child. Like the real one it outlives a killed parent, though
@@ -22,12 +23,14 @@ class EngineDead(Exception):
 
 
 class Core:
-    def __init__(self, card: Card, speed: float = 1.0) -> None:
+    def __init__(self, card: Card, speed: float = 1.0, tokens_per_event: int = 1) -> None:
         self.batcher = Batcher(card)
         self.dead = asyncio.Event()
         self.thawed = asyncio.Event()  # clear it to freeze a core that has no child to signal
         self.thawed.set()
+        self.first_tokens, self.first_token_seconds = 0, 0.0
         self._speed = speed
+        self._tokens_per_event = tokens_per_event
         self._child: asyncio.subprocess.Process | None = None
         self._work = asyncio.Event()
         self._progress: dict[Sequence, asyncio.Event] = {}
@@ -37,7 +40,7 @@ class Core:
         progress = self._progress[sequence] = asyncio.Event()
         self.batcher.waiting.append(sequence)
         self._work.set()
-        reported = 0
+        reported, began = 0, now()
         try:
             while reported < sequence.max_tokens:
                 if not self.dead.is_set():
@@ -45,6 +48,9 @@ class Core:
                 if self.dead.is_set():
                     raise EngineDead
                 progress.clear()
+                if not reported:
+                    self.first_tokens += 1
+                    self.first_token_seconds += now() - began
                 new, reported = sequence.generated - reported, sequence.generated
                 yield new
         finally:
@@ -92,7 +98,8 @@ class Core:
                 due = max(due, loop.time() - 0.05) + batcher.step() / self._speed
                 await asyncio.sleep(max(0, due - loop.time()))
                 for sequence in batcher.emit():
-                    self._progress[sequence].set()
+                    if sequence.finished or (sequence.generated - 1) % self._tokens_per_event == 0:
+                        self._progress[sequence].set()
             self._work.clear()
 
     async def _heartbeat(self) -> None:

@@ -15,6 +15,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from engines.tasks import background
+from engines.versions import GPU_SET
 from loadtests.engine import dialects
 from loadtests.engine.batching import TOKEN_BYTES, Card, Sequence
 from loadtests.engine.core import Core, EngineDead
@@ -47,6 +48,8 @@ class Options:
     metrics: bool = True
     stores_responses: bool = True
     restores_wrongly: bool = False
+    tokens_per_event: int = 1  # more keeps a fast clock from swamping the machine
+    remembered_requests: int = 2000
     dev_mode: bool = True
     wake_seconds: float = 0.01
 
@@ -61,11 +64,11 @@ class Received:
 class Engine:
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.core = Core(options.card, options.speed)
+        self.core = Core(options.card, options.speed, options.tokens_per_event)
         self.sleep = Sleep(self.core, options.wake_seconds)
         self.met_asleep = 0  # requests that came while it slept
         self.adapters: list[str] = []
-        self.received: deque[Received] = deque(maxlen=2000)
+        self.received: deque[Received] = deque(maxlen=options.remembered_requests)
         # Set this to answer POSTs in some way of your own, or return None to let one through.
         self.fault: Callable[[web.Request], Awaitable[web.StreamResponse | None]] | None = None
         self.lmcache: LMCache | None = None
@@ -94,6 +97,7 @@ class Engine:
     def _application(self) -> web.Application:
         app = web.Application(client_max_size=1 << 28, middlewares=[self._front])
         app.router.add_get("/health", self._health)
+        app.router.add_get("/version", self._version)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/responses/{id}", self._stored_response)
@@ -214,6 +218,9 @@ class Engine:
     async def _health(self, _request: web.Request) -> web.Response:
         return web.Response(status=503 if self.core.dead.is_set() else 200)
 
+    async def _version(self, _request: web.Request) -> web.Response:
+        return web.json_response({"version": GPU_SET.vllm})
+
     async def _models(self, _request: web.Request) -> web.Response:
         names = self.options.names
         common = {"object": "model", "created": int(time.time()), "owned_by": "vllm"}
@@ -236,6 +243,8 @@ class Engine:
             "prefix_cache_hits_total": batcher.cached_tokens,
             "external_prefix_cache_hits_total": batcher.loaded_tokens,
             "generation_tokens_total": batcher.generated_tokens,
+            "time_to_first_token_seconds_count": self.core.first_tokens,
+            "time_to_first_token_seconds_sum": self.core.first_token_seconds,
         }
         blocks = card.kv_tokens // card.block_tokens
         lines = [

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import random
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from typing import Any, TypeVar
 
 from loadtests.replay import Client, Run, replay
 from loadtests.report import Summary
+from loadtests.routers import free_port
 from loadtests.workloads import Conversation
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ class Gateway:
 
     def call(self, path: str, body: object = None, method: str | None = None) -> Any:
         with self._open(path, body, method) as reply:
-            return json.load(reply)
+            return json.loads(reply.read() or "null")
 
     @property
     def engines(self) -> list[dict[str, Any]]:
@@ -106,8 +106,7 @@ class Gateway:
 
 @contextmanager
 def serving(*arguments: str, seconds: float = 900) -> Iterator[Gateway]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     gateway = Gateway(f"http://127.0.0.1:{port}")
     with subprocess.Popen(
         [*KVGATE, "serve", *arguments, "--no-auth", "--port", str(port)]

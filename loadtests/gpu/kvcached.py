@@ -25,18 +25,18 @@ def main() -> None:
     parser.add_argument("--burst-seconds", type=float, default=10)
     parser.add_argument("--kinds", default="static,kvcached")
     args, serve = parser.parse_known_args()
-    names = [f"copy{number}" for number in range(args.copies)]
+    names = tuple(f"copy{number}" for number in range(args.copies))
     seconds = 2 * args.burst_seconds * args.copies
     for kind in args.kinds.split(","):
         common = {"model": args.model, "kvcached": kind == "kvcached"}
         models = [common | {"served_model_name": name} for name in names]
         summaries: dict[str, Summary] = {}
         with serving_models(models, *PLAIN, *serve) as gateway:
-            gateway.replay(bursts(Shape(seconds=args.copies), names, answer=8))  # warm up
+            gateway.replay(bursts(Shape(args.copies, models=names), answer=8))  # warm up
             print(f"Idle, {(free_memory('0') or 0) / GIB:.1f} GiB of the GPU are free")
             for rate in args.rates.split(","):
-                shape = Shape(seconds, float(rate) / BURST_RATE, seed=1)
-                summaries[f"{rate}/s"] = gateway.replay(bursts(shape, names))
+                shape = Shape(seconds, float(rate) / BURST_RATE, seed=1, models=names)
+                summaries[f"{rate}/s"] = gateway.replay(bursts(shape))
             Console().print(table(summaries, kind))
             require(not any(each.failures for each in summaries.values()), "no request failed")
 

@@ -12,7 +12,8 @@ import pytest
 from engines.cache.bucket import Bucket
 from engines.cache.options import S3Options
 from engines.errors import SetupError
-from tests.support.cluster import chat, free_port, text
+from loadtests.routers import free_port
+from tests.support.cluster import chat, text
 from tests.support.processes import LAUNCH, ROOT, Minio, wait_for
 
 pytestmark = pytest.mark.real

@@ -1,6 +1,5 @@
 import asyncio
 import json
-import socket
 import time
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -33,11 +32,6 @@ def chat(*turns, system=None, **fields):
         for number, turn in enumerate(turns or ["hi"])
     ]
     return {"model": "sim", "messages": messages, "max_tokens": 2} | fields
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 async def until(condition, seconds=15):

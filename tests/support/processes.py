@@ -16,7 +16,8 @@ import psutil
 import pytest
 import redis
 
-from tests.support.cluster import CHAT, KEY, Answer, free_port
+from loadtests.routers import free_port
+from tests.support.cluster import CHAT, KEY, Answer
 
 BIN = Path(sys.executable).parent
 SIM = str(BIN / "kvgate-sim")

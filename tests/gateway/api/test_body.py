@@ -1,3 +1,5 @@
+import asyncio
+import gc
 import gzip
 import json
 
@@ -6,8 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.api.digest import MAX_DEPTH, Rules, digest_form, parse, with_model
+from gateway.api.offload import LARGE_BYTES
 from gateway.errors import BadRequest
-from tests.support.cluster import KEY, chat
+from gateway.proxy.relay import Job
+from tests.support.cluster import KEY, chat, until
 
 RULES = Rules({"alias": "real"}, None, None, computes=True, caches=False)
 
@@ -132,3 +136,28 @@ def test_a_forms_model_is_found_whatever_the_file_holds(audio, model_first):
 def test_audio_must_come_as_a_form(content_type):
     with pytest.raises(BadRequest, match="multipart/form-data"):
         digest_form(b"{}", content_type, RULES)
+
+
+async def test_a_large_body_is_treated_like_any_other(cluster):
+    gateway, engines = await cluster.start(aliases={"alias": "sim"})
+    padding = {"padding": "x" * LARGE_BYTES}
+    home = (await gateway.post(chat("a" * 2000))).worker
+    answer = await gateway.post(chat("a" * 2000, model="alias", **padding))
+    assert (answer.status, answer.worker, answer.route) == (200, home, "prefix")
+    assert json.loads(engines[0].received[-1].body) == chat("a" * 2000, **padding)
+    assert "must be a string" in (await gateway.post(chat(model=1, **padding))).message
+    assert "not valid JSON" in (await gateway.post(b"{" + bytes(range(32, 96)) * 20_000)).message
+
+
+async def test_a_served_request_leaves_no_cycle_that_holds_its_body(cluster):
+    gateway, _ = await cluster.start(1)
+    gc.collect()
+    gc.disable()
+    try:
+        for streamed in (True, False):
+            await gateway.post(chat(stream=streamed))
+        await until(lambda: gateway.is_idle)
+        await asyncio.sleep(0.05)
+        assert not [each for each in gc.get_objects() if type(each) is Job]
+    finally:
+        gc.enable()

@@ -8,8 +8,9 @@ import pytest
 from engines.endpoint import IDLE_SECONDS
 from engines.launch import KEEP_ALIVE_SECONDS
 from loadtests.engine.server import Options
+from loadtests.routers import free_port
 from tests.support import faults
-from tests.support.cluster import CHAT, FOREVER, chat, free_port, text, until
+from tests.support.cluster import CHAT, FOREVER, chat, text, until
 
 EVENT = b'data: {"n": 1}\n\n'
 DONE = b"data: [DONE]\n\n"

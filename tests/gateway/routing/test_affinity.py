@@ -72,3 +72,35 @@ async def test_affinity_ends_with_a_restart_even_between_two_probes(cluster):
     )
     answer = await gateway.post(chat(text(1)))
     assert (answer.worker, answer.route) == (second.name, "round-robin")
+
+
+async def test_a_session_is_named_by_a_header_or_else_a_field(cluster):
+    gateway, _ = await cluster.start(4, routing_logic="session", session_key="X-User")
+    by_header = [await gateway.post(chat(), headers={"x-user": str(n)}) for n in range(12)]
+    by_field = [await gateway.post(chat(**{"X-User": n})) for n in range(12)]
+    assert [answer.worker for answer in by_header] == [answer.worker for answer in by_field]
+    assert {answer.route for answer in by_field} == {"session"}
+    assert (await gateway.post(chat())).route == "round-robin"
+
+
+async def test_a_reset_behind_the_gateways_back_is_learnt_from_the_reply(cluster):
+    gateway, [first, _] = await cluster.start()
+    await gateway.post(chat(text(1, 8000)))
+    await gateway.post(chat(text("for the other worker")))
+    await gateway.post(chat(text(2, 8000)))
+    first.engine.core.batcher.reset_cache()
+    missed = await gateway.post(
+        chat(text(2, 8000), stream=True, stream_options={"include_usage": 1})
+    )
+    assert (missed.worker, missed.route) == (first.name, "prefix")
+    assert (await gateway.get("/engines")).json[0]["cached_tokens"]["error"] > 1800
+    assert (await gateway.post(chat(text(1, 8000)))).route == "round-robin"
+
+
+async def test_load_wakes_a_sleeping_replica_but_not_within_its_minimum_sleep(cluster):
+    engines = await cluster.engines()
+    for min_sleep, workers in ((3600, 1), (0, 2)):
+        gateway = await cluster.gateway(engines, min_sleep=min_sleep)
+        await gateway.post(None, f"/sleep?id={engines[1].name}")
+        burst = (gateway.post(chat(text((min_sleep, n), 32_000), stream=True)) for n in range(10))
+        assert len({answer.worker for answer in await asyncio.gather(*burst)}) == workers

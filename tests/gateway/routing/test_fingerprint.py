@@ -107,7 +107,7 @@ def test_a_later_turn_repeats_every_hash_of_an_earlier_one(sizes, turns):
 def test_the_number_of_hashes_is_bounded(pieces):
     prompt = chain(0, pieces)
     assert len(prompt.hashes) <= MAX_BLOCKS
-    assert prompt.ends[-1] > 0.98 * prompt.tokens
+    assert prompt.ends[-1] > min(0.98 * prompt.tokens, 400_000)
 
 
 def test_a_body_of_many_small_parts_cannot_grow_into_a_huge_layout():

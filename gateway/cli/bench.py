@@ -1,0 +1,121 @@
+"""`kvgate bench`."""
+
+import os
+from contextlib import aclosing
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated
+
+import msgspec
+import typer
+import uvloop
+from rich.console import Console
+
+from engines.errors import SetupError
+from gateway.cli.remote import Remote
+from gateway.routing.scheduler import Logic
+from loadtests import report
+from loadtests.engine.batching import Card
+from loadtests.replay import Client, Run, replay
+from loadtests.simulation import Setup, Simulation
+from loadtests.workloads import Conversation, Shape, named
+
+_PLOT_KINDS = (".png", ".svg", ".pdf")
+
+
+def bench(
+    workload: Annotated[
+        str, typer.Argument(help="chat, agents, documents, bursts, or a Mooncake trace's path.")
+    ] = "chat",
+    url: Annotated[
+        str | None, typer.Option(help="Any OpenAI endpoint. Default: your gateway on this machine.")
+    ] = None,
+    model: Annotated[
+        list[str] | None, typer.Option(help="Default: its first. Repeat it for bursts.")
+    ] = None,
+    simulate: Annotated[
+        int | None,
+        typer.Option(min=1, max=256, help="Compare policies on this many simulated engines."),
+    ] = None,
+    slowdown: Annotated[
+        list[float] | None,
+        typer.Option(min=0.01, max=1000, help="Of the simulated cards, in turn; 1 is an H100."),
+    ] = None,
+    seconds: Annotated[
+        float, typer.Option(min=0.1, max=86400, help="Over which conversations begin.")
+    ] = Shape.seconds,
+    rate: Annotated[
+        float, typer.Option(min=0.001, max=1000, help="1 loads four H100s with an 8B model.")
+    ] = Shape.rate,
+    max_prompt_tokens: Annotated[int, typer.Option(min=1)] = Shape.max_prompt_tokens,
+    seed: int = Shape.seed,
+    skip: Annotated[int, typer.Option(min=0, help="Requests at the start of a trace.")] = 0,
+    stream: bool = True,
+    json: Annotated[
+        Path | None, typer.Option(help="Write the figures here; - prints them.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw TTFT into this PNG, SVG or PDF.")] = None,
+) -> None:
+    """Replay a workload, and report its latency, throughput, cache hits and failures."""
+    _check_outputs(json, plot)
+    if simulate and url:
+        raise SetupError("--simulate and --url are both given.", "Choose one.")
+    shape = Shape(seconds, rate, seed, max_prompt_tokens, skip, tuple(model or ()))
+    conversations = named(workload, shape)
+    if simulate:
+        factors = slowdown or [1]
+        cards = [Card(block_tokens=64).slowed(factors[n % len(factors)]) for n in range(simulate)]
+        runs, caption = _simulate(Setup(cards, stream=stream), conversations), "simulated engines"
+    else:
+        remote = Remote.find(url)
+        runs = {remote.url: uvloop.run(_call(remote, shape, conversations, stream))}
+        caption = "streamed" if stream else "unstreamed: TTFT is the time to the whole reply"
+    summaries = report.summarize(runs)
+    Console(stderr=str(json) == "-").print(report.table(summaries, f"{workload}, {caption}"))
+    if json:
+        document = {"format": 1, "workload": workload, "simulated": bool(simulate), "shape": shape}
+        text = msgspec.json.format(msgspec.json.encode(document | {"runs": summaries})).decode()
+        if str(json) == "-":
+            print(text)
+        else:
+            json.write_text(text)
+    if plot:
+        report.plot({Path(workload).name: runs}, caption, plot)
+    raise typer.Exit(any(summary.failures for summary in summaries.values()))
+
+
+def _check_outputs(json: Path | None, plot: Path | None) -> None:
+    """Before the run, which may be long."""
+    for path in filter(None, (json, plot)):
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise SetupError(f"Can't write {path}.", "Name a file in a folder that exists.")
+    if plot:
+        report.require_plotting()
+        if plot.suffix.lower() not in _PLOT_KINDS:
+            raise SetupError(f"Can't draw {plot}.", f"End its name in {', '.join(_PLOT_KINDS)}.")
+
+
+async def _call(
+    remote: Remote, shape: Shape, conversations: list[Conversation], stream: bool
+) -> Run:
+    key = remote.key or os.environ.get("OPENAI_API_KEY")
+    async with aclosing(Client(remote.url, key, stream=stream, tls=remote.tls())) as client:
+        client.model = shape.models[0] if shape.models else await client.find_model()
+        with report.progress(client.model, conversations) as advance:
+            return await replay(conversations, client.send, on_result=advance)
+
+
+def _simulate(setup: Setup, conversations: list[Conversation]) -> dict[str, Run]:
+    runs: dict[str, Run] = {}
+    for logic in (Logic.KVAWARE, Logic.ROUNDROBIN):
+        simulation = Simulation(replace(setup, logic=logic))
+        with report.progress(logic, conversations) as advance:
+            runs[logic.value] = simulation.run(conversations, advance)
+        if longest := max(queued for queued, _ in simulation.decisions):
+            crowded = [took for queued, took in simulation.decisions if queued >= 0.9 * longest]
+            Console(stderr=True, highlight=False).print(
+                f"{logic}: with {longest} requests queued, at the most, a decision took "
+                f"{fmean(crowded) * 1e6:.0f} µs on average."
+            )
+    return runs

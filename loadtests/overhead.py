@@ -1,0 +1,146 @@
+"""What a router itself costs, in front of engines that answer at once."""
+
+import argparse
+import asyncio
+import itertools
+import time
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+
+import aiohttp
+import msgspec
+import uvloop
+from aiohttp import web
+from rich.console import Console
+from rich.table import Table
+
+from loadtests import routers
+from loadtests.engine import dialects
+from loadtests.engine.batching import Sequence
+from loadtests.engine.server import Engine, Options
+from loadtests.report import Spread
+from loadtests.workloads import text
+
+ROUNDS = 3  # the routers take turns, and the best of each counts, since noise only ever adds
+EVENT_SECONDS = 0.02
+_REPLY = dialects.Chat("chatcmpl-0", routers.MODEL, {}, Sequence(10, 2, generated=1))
+_WHOLE, _EVENT = msgspec.json.encode(_REPLY.whole()), _REPLY.delta(dialects.WORD)
+
+
+class _Options(msgspec.Struct):
+    stream: bool = False
+    max_tokens: int = 1
+
+
+async def _answer(request: web.Request) -> web.StreamResponse:
+    raw = await request.read()
+    options = msgspec.json.decode(raw, type=_Options) if len(raw) < 1000 else _Options()
+    if not options.stream:
+        return web.Response(body=_WHOLE, content_type="application/json")
+    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+    await response.prepare(request)
+    for _ in range(options.max_tokens):
+        await response.write(_EVENT)
+        await asyncio.sleep(EVENT_SECONDS)
+    await response.write_eof(_REPLY.closing())
+    return response
+
+
+def _body(*turns: str, **fields: object) -> bytes:
+    roles = itertools.cycle(["user", "assistant"])
+    messages = [{"role": next(roles), "content": turn} for turn in turns]
+    return msgspec.json.encode({"model": routers.MODEL, "messages": messages, **fields})
+
+
+class _Bench:
+    def __init__(self, router: routers.Running, session: aiohttp.ClientSession) -> None:
+        self.router = router
+        self._session = session
+
+    async def post(self, body: bytes) -> list[float]:
+        """When each piece of the reply came."""
+        url, began = f"{self.router.url}/v1/chat/completions", time.perf_counter()
+        async with self._session.post(url, data=body) as reply:
+            reply.raise_for_status()
+            return [time.perf_counter() - began async for _ in reply.content.iter_any()]
+
+    async def cpu_microseconds(self, bodies: Iterable[bytes], count: int, lanes: int = 16) -> float:
+        remaining, before = iter(bodies), self.router.cpu_seconds
+
+        async def lane() -> None:
+            for body in remaining:
+                await self.post(body)
+
+        await asyncio.gather(*(lane() for _ in range(lanes)))
+        return (self.router.cpu_seconds - before) / count * 1e6
+
+    async def first_byte_p99(self, streams: int) -> float:
+        bodies = [_body(f"Burst {n}", stream=True, max_tokens=20) for n in range(streams)]
+        return Spread.of([times[0] for times in await asyncio.gather(*map(self.post, bodies))]).p99
+
+    async def stall(self, body: bytes) -> float:
+        """The longest gap in a stream, while this body passes."""
+        stream = asyncio.create_task(self.post(_body("Watch", stream=True, max_tokens=250)))
+        await asyncio.sleep(0.2)
+        await self.post(body)
+        return max(later - earlier for earlier, later in itertools.pairwise(await stream))
+
+
+@asynccontextmanager
+async def _bench(name: str) -> AsyncIterator[_Bench]:
+    engines = [Engine(Options(remembered_requests=0)) for _ in range(2)]
+    for engine in engines:
+        engine.fault = _answer
+    headers = {"authorization": f"Bearer {routers.KEY}", "content-type": "application/json"}
+    async with (
+        routers.in_front_of(engines, name) as router,
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=headers) as session,
+    ):
+        yield _Bench(router, session)
+
+
+async def _costs(name: str) -> dict[str, float]:
+    small = [_body(f"What is {number} squared?") for number in range(4000)]
+    histories = [[text((chat, turn), 1000) for turn in range(16)] for chat in range(50)]
+    large = [_body(*histories[number % 50], f"And {number}?") for number in range(1500)]
+    streams = [_body(f"Stream {number}", stream=True, max_tokens=200) for number in range(100)]
+    async with _bench(name) as bench:
+        await bench.cpu_microseconds(small[:300], 300)
+        return {
+            "CPU per small request, µs": await bench.cpu_microseconds(small, len(small)),
+            "CPU per 64 kB request, µs": await bench.cpu_microseconds(large, len(large)),
+            "CPU per streamed event, µs": await bench.cpu_microseconds(streams, 100 * 200, 100),
+            "1,000 streams at once: first byte p99, ms": 1000 * await bench.first_byte_p99(1000),
+        }
+
+
+async def _limits(prompts: int) -> None:
+    async with _bench("kvgate") as bench:
+        filler = text("filler", 2000)
+        bodies = (_body(f"{number}{filler}") for number in itertools.count())
+        for done, count in itertools.pairwise((0, prompts // 10, prompts // 2, prompts)):
+            await bench.cpu_microseconds(itertools.islice(bodies, count - done), 1)
+            print(
+                f"After {count:,} distinct 8 kB prompts: {bench.router.memory_bytes / 1e6:.0f} MB"
+            )
+        shapes = {"text": _body("x" * 60_000_000), "numbers": _body("x", ids=[12345] * 10_000_000)}
+        for shape, body in shapes.items():
+            print(f"60 MB of {shape} stalls a stream for {await bench.stall(body) * 1000:.0f} ms")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("routers", nargs="*", default=["kvgate", "smg"])
+    parser.add_argument("--prompts", type=int, default=200_000, help="for the test of memory")
+    args = parser.parse_args()
+    rounds = [[uvloop.run(_costs(name)) for name in args.routers] for _ in range(ROUNDS)]
+    table = Table("", *args.routers, box=None)
+    for figure in rounds[0][0]:
+        best = (min(each[figure] for each in router) for router in zip(*rounds, strict=True))
+        table.add_row(figure, *(f"{value:.0f}" for value in best))
+    Console().print(table)
+    uvloop.run(_limits(args.prompts))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""Starts a router under test on loopback, in front of simulated engines."""
+
+import asyncio
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+
+import psutil
+from aiohttp import web
+
+from engines.errors import SetupError
+from loadtests.engine.server import Engine
+from loadtests.replay import Client, replay
+from loadtests.workloads import Call, Message
+
+KEY = "benchmark-key"
+MODEL = "sim"
+START_SECONDS = 120
+
+_KVGATE = (
+    f"{shlex.quote(sys.executable)} -m gateway serve --port {{port}} --static-backends {{urls}}"
+)
+_PEER = (
+    "--policy cache_aware --worker-urls {urls} --host 127.0.0.1 --port {port} --log-level error "
+    "--prometheus-host 127.0.0.1 --prometheus-port {other_port} --worker-startup-check-interval 1"
+)
+COMMANDS = {
+    "kvgate": _KVGATE,
+    "round robin": f"{_KVGATE} --routing-logic roundrobin",
+    "vllm-router": f"vllm-router {_PEER}",
+    # Its timers are shortened to suit engines on a fast clock.
+    "smg": f"smg launch {_PEER} --backend vllm --disable-tokenizer-autoload "
+    "--load-monitor-interval 1 --worker-warmup-secs 0",
+}
+
+
+@dataclass(frozen=True)
+class Running:
+    url: str
+    process: psutil.Process
+
+    @property
+    def cpu_seconds(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self._tree)
+
+    @property
+    def memory_bytes(self) -> int:
+        return sum(process.memory_info().rss for process in self._tree)
+
+    @property
+    def _tree(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+@asynccontextmanager
+async def in_front_of(engines: Sequence[Engine], name: str) -> AsyncIterator[Running]:
+    async with AsyncExitStack() as stack:
+        site = partial(web.TCPSite, host="127.0.0.1", port=0, backlog=4096)
+        addresses = [await stack.enter_async_context(engine.serving(site)) for engine in engines]
+        urls = " ".join(f"http://{host}:{port}" for host, port in addresses)
+        async with started(COMMANDS[name].replace("{urls}", urls)) as router:
+            yield router
+
+
+@asynccontextmanager
+async def started(command: str) -> AsyncIterator[Running]:
+    port = free_port()
+    words = shlex.split(command.format(port=port, other_port=free_port()))
+    environment = {name: value for name, value in os.environ.items() if "KVGATE_" not in name}
+    environment |= {"VLLM_API_KEY": KEY, "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+        try:
+            child = subprocess.Popen(
+                words, cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True
+            )
+        except FileNotFoundError:
+            raise SetupError(f"There is no {words[0]} on PATH.", "Use `make bench`.") from None
+        try:
+            router = Running(f"http://127.0.0.1:{port}", psutil.Process(child.pid))
+            if not await _comes_up(router.url, child):
+                log.seek(0)
+                raise SetupError(f"{words[0]} did not start:", log.read()[-2000:])
+            yield router
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+
+
+async def _comes_up(url: str, child: "subprocess.Popen[bytes]") -> bool:
+    hello = Call(0.25, (Message.of("user", "hello", 1),), 1, MODEL)
+    async with aclosing(Client(url, KEY, stream=False)) as client:
+        for _ in range(4 * START_SECONDS):
+            if child.poll() is not None:
+                break
+            if not (await replay([[hello]], client.send)).results[0].failure:
+                await asyncio.sleep(2)  # a peer finds its other engines a moment later
+                return True
+    return False

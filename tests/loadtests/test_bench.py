@@ -1,0 +1,75 @@
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from engines.errors import SetupError
+from gateway.routing.scheduler import Logic
+from loadtests.engine.batching import Card
+from loadtests.report import Spread, Summary
+from loadtests.simulation import Setup, Simulation
+from loadtests.workloads import WORKLOADS, Shape, named
+from tests.support.processes import BIN, LAUNCH
+
+ROW = '{"timestamp": %d, "input_length": %d, "output_length": 3, "hash_ids": %s}\n'
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_workload_follows_its_seed(name):
+    first, again, other = (named(name, Shape(5, seed=seed)) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_a_trace_keeps_its_times_lengths_and_shared_blocks():
+    rows = ROW % (5000, 1100, [7, 8, 9]) + "\n" + ROW % (6000, 1030, [7, 1]) + ROW % (99_000, 1, [])
+    Path("trace.jsonl").write_bytes(rows.replace("\n", "\r\n").encode("utf-16"))
+    [first], [second] = named("trace.jsonl", Shape(seconds=10, rate=2))
+    one, other = (call.messages[0].render()["content"] for call in (first, second))
+    assert (first.delay, second.delay, len(one), len(other)) == (0, 0.5, 4400, 4120)
+    assert one[:2048] == other[:2048]
+    assert one[2048:2100] != other[2048:2100]
+
+
+@pytest.mark.parametrize("line", ["[]", "{", '{"timestamp": 1}', ROW % (1, -5, []), "\0"])
+def test_a_bad_line_of_a_trace_is_named(line):
+    Path("trace.jsonl").write_text(ROW % (0, 5, [1]) + line)
+    with pytest.raises(SetupError, match="line 2"):
+        named("trace.jsonl", Shape())
+
+
+def test_percentiles_are_values_that_occurred():
+    assert Spread.of(range(100, 0, -1)) == Spread(50.5, 50, 90, 99, 100)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("slowdowns", [(1, 1), (5, 5), (1, 3)])
+def test_in_simulation_the_default_beats_round_robin_on_any_cards(slowdowns, stream):
+    """The clock is virtual, so this compares decisions and not the machine's speed."""
+    cards = [Card(kv_tokens=100_000, block_tokens=64).slowed(factor) for factor in slowdowns]
+    pace = sum(1 / factor for factor in slowdowns)
+    conversations = named("agents", Shape(80 / pace, pace / 4, max_prompt_tokens=20_000))
+    ours, plain = (
+        Summary.of(Simulation(Setup(cards, logic, stream)).run(conversations, lambda: None))
+        for logic in (Logic.KVAWARE, Logic.ROUNDROBIN)
+    )
+    assert not ours.failures
+    assert ours.ttft.mean < plain.ttft.mean
+    assert ours.cached_share > plain.cached_share
+
+
+def test_bench_finds_the_gateway_and_writes_json_and_a_plot(kvgate):
+    gateway = kvgate(*LAUNCH, "--sim-speed", "20").ready()
+    flags = ("--seconds", "1", "--max-prompt-tokens", "3000", "--json", "-", "--plot", "ttft.png")
+    bench = gateway.command("bench", "documents", *flags)
+    [run] = json.loads(bench.stdout)["runs"].values()
+    assert (bench.returncode, run["failures"]) == (0, {})
+    assert 0 < run["ttft"]["mean"] < run["end_to_end"]["mean"]
+    assert Path("ttft.png").read_bytes().startswith(b"\x89PNG")
+    failing = gateway.command("bench", "documents", "--seconds", "1", "--model", "nobody")
+    assert (failing.returncode, "HTTP 404" in failing.stdout) == (1, True)
+
+
+def test_bench_says_that_a_simulation_is_one():
+    command = [BIN / "kvgate", "bench", "chat", "--simulate", "2", "--seconds", "2"]
+    assert "chat, simulated engines" in subprocess.check_output(command, text=True)
