@@ -1,13 +1,14 @@
 """What a launched model needs in order to sleep: flags, routes, and RAM for its weights."""
 
 import asyncio
+import os
 from collections.abc import Sequence
 
 from engines import flags as vllm_flags
 from engines.control import Report
 from engines.errors import SetupError, StartError
 from engines.host import GIB
-from engines.launch import SLEEP_FLAG, Launch
+from engines.launch import SLEEP_FLAG, Recipe
 from engines.launched import Companion, LaunchedWorker
 from engines.model import ModelFiles
 
@@ -27,21 +28,22 @@ def has_sleep_flag(arguments: Sequence[str]) -> bool:
 class Bedding(Companion):
     """Level 1 keeps a worker's weights in the host's RAM, beside the KV cache's RAM tier."""
 
-    def __init__(self, host_bytes: int) -> None:
-        self.cache_bytes = 0
+    def __init__(self, host_bytes: int, cache_bytes: int) -> None:
         self._host_bytes = host_bytes
-        self._sleepers: list[tuple[str, Launch]] = []
+        self._cache_bytes = cache_bytes
+        self._sleepers: list[Recipe] = []
 
-    def reserve(self, model: str, launch: Launch) -> None:
-        self._sleepers.append((model, launch))
+    def reserve(self, recipe: Recipe) -> None:
+        """For one more worker."""
+        self._sleepers.append(recipe)
 
     def require_room(self) -> None:
         """Weights that have yet to be downloaded are counted when their worker has started."""
-        weights = sum(_weight_bytes(*sleeper) for sleeper in self._sleepers)
-        if weights and weights + self.cache_bytes > self._host_bytes:
+        weights = sum(map(_weight_bytes, self._sleepers))
+        if weights and weights + self._cache_bytes > self._host_bytes:
             raise StartError(
                 f"Sleeping weights take {weights / GIB:.1f} GiB of RAM and the KV cache "
-                f"{self.cache_bytes / GIB:.1f} GiB, but this machine or job has "
+                f"{self._cache_bytes / GIB:.1f} GiB, but this machine or job has "
                 f"{self._host_bytes / GIB:.1f} GiB.",
                 "Set --sleep-level 2, which keeps no weights; or lower --cache-ram.",
             )
@@ -55,6 +57,7 @@ class Bedding(Companion):
             )
 
 
-def _weight_bytes(model: str, launch: Launch) -> int:
-    files = ModelFiles.as_launched(model, vllm_flags.group(launch.command), launch.environment)
+def _weight_bytes(recipe: Recipe) -> int:
+    flags, environment = vllm_flags.group(recipe.arguments), {**os.environ, **recipe.environment}
+    files = ModelFiles.as_launched(recipe.model, flags, environment)
     return files.weight_bytes if files else 0

@@ -188,3 +188,13 @@ def describe_exit(status: int) -> str:
     if status - 128 in set(signal.Signals):
         return f"was ended by {signal.Signals(status - 128).name}"
     return f"exited with status {status}"
+
+
+def hint_for(refusal: bytes) -> str | None:
+    """What the operator can do about an engine's 400."""
+    if b"--tool-call-parser" in refusal[:2000]:
+        return (
+            "A request has tools, as Open WebUI's chats do, and vLLM has no parser for them. Add "
+            "--enable-auto-tool-choice --tool-call-parser NAME to kvgate serve (hermes suits Qwen)."
+        )
+    return None

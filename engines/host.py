@@ -23,20 +23,40 @@ class Host:
 
     @classmethod
     def detect(cls, environ: Mapping[str, str]) -> "Host":
-        return cls(visible_gpus(environ), len(os.sched_getaffinity(0)), memory_limit())
+        """Not every Slurm cluster fences a job in, so its variables count too."""
+
+        def allotted(*names: str) -> int | None:
+            values = (environ.get(f"SLURM_{name}", "") for name in names)
+            return next((int(value) for value in values if value.isdecimal() and int(value)), None)
+
+        job_cpus = allotted("CPUS_PER_TASK", "CPUS_ON_NODE")
+        job_mib = allotted("MEM_PER_NODE") or (allotted("MEM_PER_CPU") or 0) * (job_cpus or 0)
+        cpus = min(filter(None, [len(os.sched_getaffinity(0)), job_cpus]))
+        return cls(visible_gpus(environ), cpus, min(filter(None, [memory_limit(), job_mib << 20])))
 
 
 def visible_gpus(environ: Mapping[str, str]) -> tuple[str, ...]:
     """An inherited list is a scheduler's allocation, so it is trusted without asking NVML."""
     inherited = environ.get("CUDA_VISIBLE_DEVICES")
     if inherited is None:
-        return _nvml_gpus()
+        return _job_gpus(environ, _nvml_gpus())
     gpus: list[str] = []
     for entry in map(str.strip, inherited.split(",")):
         if not (entry.isdecimal() or entry.startswith(("GPU-", "MIG-"))):
             break  # as in CUDA, the list ends at its first invalid entry: "-1" means none
         gpus.append(entry)
     return tuple(dict.fromkeys(gpus))
+
+
+def _job_gpus(environ: Mapping[str, str], present: tuple[str, ...]) -> tuple[str, ...]:
+    if "SLURM_JOB_ID" not in environ:
+        return present
+    listed = environ.get("SLURM_STEP_GPUS") or environ.get("SLURM_JOB_GPUS") or ""
+    allotted = tuple(filter(None, listed.split(",")))
+    if not allotted:
+        return present if environ.get("SLURM_GPUS_ON_NODE") == str(len(present)) else ()
+    # Inside a fence, only the job's GPUs are present, and they are counted from 0.
+    return allotted if len(present) > len(allotted) else present
 
 
 def gpu_indices(gpus: Sequence[str]) -> tuple[str, ...] | None:

@@ -20,19 +20,23 @@ from pathlib import Path
 CANNOT_RUN = 127
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None).prctl
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
+
+
+def as_a_shell_reports(status: int) -> int:
+    return 128 - status if status < 0 else status
 
 
 def keep(command: list[str]) -> int:
-    """Return the command's exit status, as a shell would report it."""
-    prctl = ctypes.CDLL(None).prctl
-    prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children, even from a new session
+    """Return the command's exit status."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children, even from a new session
     try:
-        child = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            # If the keeper and the gateway are killed together, the engine still shuts down.
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
-        )
+        # If the keeper and the gateway are killed together, the engine still shuts down.
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=die_with_parent)
     except OSError as error:
         print(f"Cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return CANNOT_RUN
@@ -40,7 +44,7 @@ def keep(command: list[str]) -> int:
     threading.Thread(target=_kill_when_gateway_leaves, args=[child], daemon=True).start()
     status = child.wait()
     _kill_descendants()
-    return 128 - status if status < 0 else status
+    return as_a_shell_reports(status)
 
 
 def _kill_when_gateway_leaves(child: "subprocess.Popen[bytes]") -> None:

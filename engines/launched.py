@@ -70,13 +70,13 @@ class LaunchedWorker(Worker):
     async def _live(self) -> None:
         restarts = Restarts()
         while True:
-            self.is_expected |= self.launch.swaps  # only a waiting request can win it room
+            self._expected |= self.launch.swaps  # only a waiting request can win it room
             await self._obey_until_serve(State.STARTING)
             try:
                 delay = restarts.after_serving(await self._live_once())
             except StartError as error:
                 if (retry := restarts.after_failed_start(error.attempts)) is None:
-                    self.gave_up, self.is_expected = error.report(self.name, self.launch.log), False
+                    self.gave_up, self._expected = error.report(self.name, self.launch.log), False
                     self._enter(State.FAILED, f"gave up. {error.cause} See {self.launch.log}")
                     return
                 if error.cause == diagnosis.UNREADABLE_UUID:

@@ -34,8 +34,7 @@ class ProcessTree:
         # Process.wait() may also wait for the output pipe, which an orphan can hold open.
         while self._keeper.returncode is None:
             await asyncio.sleep(_POLL_SECONDS)
-        status = self._keeper.returncode
-        return 128 - status if status < 0 else status
+        return keeper.as_a_shell_reports(self._keeper.returncode)
 
     def kill(self) -> None:
         assert self._keeper.stdin

@@ -9,7 +9,7 @@ _SAMPLE = re.compile(
     r"^(?:vllm:)?(process_start_time_seconds|num_requests_running|num_requests_waiting"
     r"|kv_cache_usage_perc|prompt_tokens_total|generation_tokens_total|cache_config_info"
     r"|external_prefix_cache_hits_total|engine_sleep_state"
-    r"|time_to_first_token_seconds_(?:sum|count))"
+    r"|prefix_cache_(?:hits|queries)_total|time_to_first_token_seconds_(?:sum|count))"
     r"(\{.*\})? +(\S+)",
     re.MULTILINE,
 )
@@ -22,10 +22,13 @@ class Stats:
     """Each field is None, or zero, when the engine does not report it."""
 
     started: float | None = None
+    engines: int = 0  # several behind data parallelism, or behind another gateway
     running: int = 0
     waiting: int = 0
     kv_usage: float = 0.0
     tokens_done: float | None = None
+    prompt_tokens: float = 0
+    gpu_hits: float = 0
     external_hits: float | None = None  # tokens loaded through a connector
     kv_tokens: int | None = None
     block_tokens: int | None = None
@@ -49,6 +52,11 @@ class Stats:
         external = values["external_prefix_cache_hits_total"]
         return cls(
             started=max(values["process_start_time_seconds"], default=None),
+            engines=len(values["num_requests_running"]),
+            prompt_tokens=sum(
+                values["prefix_cache_queries_total"] or values["prompt_tokens_total"]
+            ),
+            gpu_hits=sum(values["prefix_cache_hits_total"]),
             running=int(sum(values["num_requests_running"])),
             waiting=int(sum(values["num_requests_waiting"])),
             kv_usage=max(values["kv_cache_usage_perc"], default=0.0),

@@ -35,19 +35,38 @@ class _Claim:
     may_evict: bool
 
 
+class Peers:
+    """The other gateways in front of the same engines. Here there are none."""
+
+    def __init__(self, leads: bool = True) -> None:
+        self.leads = leads
+
+    def may_idle(self, worker: Worker) -> bool:
+        """Whether this gateway is the one to put it to sleep for idleness."""
+        return self.leads
+
+    def have_closed(self, worker: Worker) -> bool:
+        """Whether another is putting it to sleep, or waking it."""
+        return False
+
+    def have_let_go(self, worker: Worker) -> bool:
+        """Whether they have heard that it is to sleep, and have no request left on it."""
+        return True
+
+
 class Steward:
     def __init__(
         self, workers: Sequence[Worker], needs: Callable[[], Iterable[Need]], room: Room
     ) -> None:
-        self.may_idle = True  # whether this gateway is the one to put idle workers to sleep
+        """`workers` may change. Subscribe `review_soon` to each."""
+        self.peers = Peers()
+        self.bound_for_sleep: set[Worker] = set()
         self._workers = workers
         self._needs = needs
         self._room = room
         self._sent_to_bed: dict[Worker, int | None] = {}  # by hand, with the level
         self._idled: set[Worker] = set()
         self._prompted = asyncio.Event()
-        for worker in workers:
-            worker.subscribe(self.review_soon)
 
     def review_soon(self, _changed: Worker | None = None) -> None:
         self._prompted.set()
@@ -75,6 +94,8 @@ class Steward:
                 self._room.after_sleep(worker)
             if not (worker.is_up or worker.state is State.WAKING):
                 self._sent_to_bed.pop(worker, None)
+                self.bound_for_sleep.discard(worker)
+        self._idled.intersection_update(self._workers)
         needs = list(self._needs())
         wanted = {worker for need in needs for worker in need.workers}
         evicted = self._admit(self._claims(needs), wanted)
@@ -99,7 +120,7 @@ class Steward:
     def _claim_for(self, need: Need) -> _Claim | None:
         if any(map(_is_waking, need.workers)):
             return None  # all who wait share that wake
-        candidates = list(filter(_can_rise, need.workers))
+        candidates = [w for w in need.workers if _can_rise(w) and not w.is_drained]
         served = any(worker.is_open for worker in need.workers)
         if served:
             candidates = [worker for worker in candidates if _beats_queueing(worker, need)]
@@ -139,7 +160,9 @@ class Steward:
             if claim.may_evict and movable:
                 promised |= gpus
                 victim = min(movable, key=_last_use)
-                if victim.wish is Wish.DRAIN or _has_had_its_turn(victim, worker, victim in wanted):
+                if (victim.is_up and victim.wish is Wish.DRAIN) or _has_had_its_turn(
+                    victim, worker, victim in wanted
+                ):
                     evicted[victim] = worker
         return evicted
 
@@ -156,9 +179,15 @@ class Steward:
             why = "for want of requests"
             self._idled.add(worker)
         else:
-            worker.ask(Wish.SERVE)
+            self.bound_for_sleep.discard(worker)
+            if worker.is_drained or self.peers.have_closed(worker):
+                worker.ask(Wish.DRAIN, "as asked" if worker.is_drained else "for another gateway")
+            else:
+                worker.ask(Wish.SERVE)
             return
-        if worker.activity.in_flight or not self._room.is_quiet(worker):
+        self.bound_for_sleep.add(worker)
+        vacated = not worker.activity.in_flight and self.peers.have_let_go(worker)
+        if not (vacated and self._room.is_quiet(worker)):
             worker.ask(Wish.DRAIN, why)
         else:
             self._room.before_sleep(worker)
@@ -167,12 +196,13 @@ class Steward:
     def _is_idle(self, worker: Worker) -> bool:
         policy, activity = worker.sleep_policy, worker.activity
         return (
-            self.may_idle
-            and policy.idle_seconds is not None
+            policy.idle_seconds is not None
+            and self.peers.may_idle(worker)
             and worker.can_sleep
             and not activity.in_flight
             and now() - activity.last_used >= policy.idle_seconds
-            and sum(other.is_open for other in self._replicas(worker)) > policy.min_awake
+            and sum(w.is_open for w in self._replicas(worker) if w is not worker)
+            >= policy.min_awake
         )
 
     def _is_below_floor(self, worker: Worker) -> bool:
@@ -209,7 +239,7 @@ def _last_use(worker: Worker) -> tuple[bool, float, float]:
 
 
 def _has_had_its_turn(worker: Worker, successor: Worker, wanted: bool) -> bool:
-    if not worker.is_open or worker.up_since is None:
+    if not worker.is_up or worker.up_since is None:
         return False
     swap = worker.sleeper.sleep_seconds + successor.sleeper.wake_seconds
     turn = min(max(TURN_FACTOR * swap, MIN_TURN_SECONDS), MAX_TURN_SECONDS)

@@ -39,14 +39,19 @@ async def cancel(tasks: Iterable["asyncio.Task[Any]"]) -> None:
 
 @asynccontextmanager
 async def background(*works: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    """Run these for the length of the block. One that crashes is reported at once."""
-    tasks = [asyncio.create_task(work) for work in works]
-    for task in tasks:
-        task.add_done_callback(_report_crash)
+    """Run these for the length of the block."""
+    tasks = list(map(spawn, works))
     try:
         yield
     finally:
         await cancel(tasks)
+
+
+def spawn(work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+    """A task whose crash is reported at once."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(_report_crash)
+    return task
 
 
 def _report_crash(task: "asyncio.Task[None]") -> None:

@@ -27,6 +27,7 @@ class Activity:
     in_flight: int = 0
     output: int = 0  # pieces of generated output
     abandoned: int = 0  # requests whose client left
+    last_served: float = 0.0  # when a request of ours last ended
     last_used: float = 0.0  # when it last had work, from anyone
 
 

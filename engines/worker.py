@@ -77,7 +77,8 @@ class Worker:
         self.wish = Wish.SERVE
         self.is_up = False  # from ready, until it has given its memory back
         self.up_since: float | None = None  # None until it has first served
-        self.is_expected = False  # whether requests may wait for it
+        self.is_awaited = False
+        self.is_drained = False  # by an operator, until further notice
         self.incarnation = 0  # advances whenever its process may have been replaced
         self.generation = 0  # advances then too, and whenever its GPU cache is emptied
         self.hung = False
@@ -96,6 +97,7 @@ class Worker:
         self.monitor = Monitor(self.control, self.activity, patience.stall_seconds)
         self.sleeper = Sleeper(self.control)
 
+        self._expected = False
         self._why = ""
         self._level = self.sleep_policy.level
         self._asked = asyncio.Event()
@@ -109,7 +111,12 @@ class Worker:
     @property
     def is_open(self) -> bool:
         """Whether it may be sent a request at this instant."""
-        return self.state is State.READY and self.wish is Wish.SERVE
+        return self.state is State.READY and self.wish is Wish.SERVE and not self.is_drained
+
+    @property
+    def is_expected(self) -> bool:
+        """Whether requests may wait for it."""
+        return (self._expected or self.is_awaited) and not self.is_drained
 
     @property
     def can_sleep(self) -> bool:
@@ -125,6 +132,15 @@ class Worker:
             self.wish, self._why, self._level = wish, why, level or self.sleep_policy.level
             self._asked.set()
 
+    def set_awaited(self, awaited: bool) -> None:
+        """Whether requests may wait for its first start, and even past its failure."""
+        self.is_awaited = awaited
+        self._announce()
+
+    def set_drained(self, drained: bool) -> None:
+        self.is_drained = drained
+        self._announce()
+
     async def clear_gpu_cache(self) -> None:
         status, reply = await self.control.call("POST", "/reset_prefix_cache")
         if status != 200 or b"false" in reply:
@@ -134,10 +150,11 @@ class Worker:
 
     async def run(self) -> None:
         """Keep the engine serving until cancelled, or until it can't be started (`gave_up`)."""
+        self.gave_up = None
         try:
             await self._live()
         finally:
-            self.is_expected = False
+            self._expected = False
             if not self.gave_up:
                 self._enter(State.STOPPED)
             await self.control.aclose()
@@ -146,7 +163,7 @@ class Worker:
         def still_down(fault: EngineFault) -> None:
             # A socket that has never answered belongs to a worker that a sibling is starting.
             if self.generation or not self.endpoint.socket:
-                self.is_expected = False
+                self._expected = False
                 self._enter(State.FAILED, str(fault))
 
         while True:
@@ -175,7 +192,7 @@ class Worker:
     async def _stay_awake(self) -> bool:
         """Until it is asked to sleep (True), or found asleep."""
         self.ask(Wish.SERVE)
-        self.is_up = self.is_expected = True
+        self.is_up = self._expected = True
         self.up_since = self.activity.last_used = now()
         self.failed_wakes = 0
         report = Report(list(self.models.values()), self.stats)
@@ -202,7 +219,7 @@ class Worker:
 
     async def _stay_asleep(self) -> bool:
         """Until it is asked to wake (True), or found awake."""
-        self.is_up, self.is_expected = False, True
+        self.is_up, self._expected = False, True
         self.up_since = self.up_since or now()
         self.generation += 1
         ending = first_of(
@@ -262,7 +279,7 @@ class Worker:
         self._lose_everything()
         # Those who were waiting for it keep their place. After a plain crash, none were.
         awaited = self.state is not State.FAILED and not self.is_open
-        self.is_expected = awaited and self.failed_wakes < MAX_AWAITED_WAKES
+        self._expected = awaited and self.failed_wakes < MAX_AWAITED_WAKES
         if self.is_up:
             self.is_up = False
             self.ask(Wish.SERVE)  # its memory is taken until its process has gone

@@ -1,15 +1,18 @@
 """The ASGI application. `uvicorn gateway.app:app` serves it; importing it starts nothing."""
 
+from functools import lru_cache
 from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway import __version__, lifespan
-from gateway.api import cache, inference, openapi, routes, sleep, status
+from gateway.api import cache, control, explain, openapi, routes, sleep, status, ui
+from gateway.api.inference import Inference
 from gateway.api.replies import Responder, error_response
 from gateway.config import Settings
 from gateway.errors import (
@@ -21,6 +24,7 @@ from gateway.errors import (
     WrongMethod,
 )
 from gateway.service import Service
+from gateway.telemetry.record import CLIENT_LEFT, Record
 
 
 class Gateway(FastAPI):
@@ -33,43 +37,66 @@ class Gateway(FastAPI):
             title="kvgate", version=__version__, redoc_url=None, redirect_slashes=False
         )
         self._settings = settings
-        self.include_router(status.router)
-        self.include_router(cache.router)
-        self.include_router(sleep.router)
+        for routes_of in (status, cache, sleep, control, explain, ui):
+            self.include_router(routes_of.router)
         self.add_exception_handler(HTTPException, _no_such_route)
         self.add_exception_handler(RequestValidationError, _bad_parameter)
         self.add_exception_handler(RequestError, _refuse)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            await self._serve(scope, receive, Responder(scope, send))
+            origins = self.service.settings.cors_origins
+            await (_with_cors(self._serve, tuple(origins)) if origins else self._serve)(
+                scope, receive, send
+            )
         elif scope["type"] == "lifespan":
             await lifespan.run(self._settings, self._adopt, receive, send)
         else:
             await send({"type": "websocket.close"})
 
-    async def _serve(self, scope: Scope, receive: Receive, responder: Responder) -> None:
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The path that is served, never one rebuilt from the Host header.
         path = scope["path"].removeprefix(scope.get("root_path", ""))
+        service, responder, found = self.service, Responder(scope, send), routes.find(path)
+        record, span = Record(responder.request_id, found[0].path if found else "other"), None
+        tracer = service.observer.tracer
         try:
-            self.service.guard.check(path, scope["headers"])
-            if found := routes.find(path):
-                await inference.handle(self.service, *found, scope, receive, responder)
-            else:
+            key = scope["key"] = service.guard.check(path, scope["headers"], relayed=bool(found))
+            record.key = key.name
+            if not found:
                 await super().__call__(scope, receive, responder)
+                return
+            if tracer:
+                span, scope["headers"] = tracer.begin(record, scope["headers"])
+            await Inference(service, key, record, scope).handle(*found, receive, responder)
         except RequestError as error:
+            record.error = error.code
             await responder.refuse(error)
         except ClientLeft:
-            pass
+            responder.status = CLIENT_LEFT
         except Exception:
+            record.error = InternalError.code
             await responder.refuse(InternalError("kvgate failed on this request; see its log."))
             raise
+        finally:
+            if found or record.error:  # probes and the dashboard's polling would drown the rest
+                record.status = responder.status or CLIENT_LEFT
+                service.observer.finish(record)
+            if tracer and span:
+                tracer.end(span, record)
 
     def _adopt(self, service: Service) -> None:
         self.service = service
 
     def openapi(self) -> dict[str, Any]:
         return openapi.complete(super().openapi())
+
+
+@lru_cache(maxsize=4)
+def _with_cors(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
+    exposed = ["retry-after", "x-request-id", "x-kvgate-worker", "x-kvgate-route"]
+    allowed = [origin.rstrip("/") for origin in origins]
+    return CORSMiddleware(app, allowed, ["GET", "POST"], ["*"], expose_headers=exposed)
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

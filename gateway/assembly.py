@@ -1,18 +1,19 @@
 """Turns the settings into workers."""
 
+import itertools
 import logging
 import os
 import re
 import socket
 import sys
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from engines import flags, kvcached
 from engines.bedding import Bedding, has_sleep_flag, with_sleep_flag
+from engines.cache.options import CacheOptions
 from engines.cache.plan import plan, ram_per_gpu
 from engines.cache.tier import Tier
 from engines.endpoint import Endpoint
@@ -43,108 +44,169 @@ def install_engine(settings: Settings) -> Settings:
     return settings.model_copy(update={"engine_command": str(program)})
 
 
-@dataclass
-class Assembly:
-    workers: list[Worker] = field(default_factory=list)
-    tiers: list[Tier] = field(default_factory=list)
+@dataclass(frozen=True)
+class Member:
+    worker: Worker
+    tier: Tier | None = None
 
 
-def assemble(settings: Settings, run: RunFolder, gateway_key: str | None) -> Assembly:
-    assembly = Assembly()
-    if launched := [entry for entry in settings.deployments if entry.model]:
-        _Launcher(launched, settings, run).add_to(assembly)
-    elif settings.s3_url or settings.cache_dir or settings.cache_ram:
-        raise SetupError(
-            "KV tiers are set, but no engine is launched to use them.",
-            "Attached engines need LMCache in their own settings.",
-        )
-    attached = {url: entry for entry in settings.deployments for url in entry.static_backends}
-    for url, entry in attached.items():
-        key = entry.backend_api_key.get_secret_value() if entry.backend_api_key else gateway_key
-        name = _slug(url.partition("://")[2])
-        endpoint, policy = Endpoint(url, key=key), _sleep_policy(entry)
-        assembly.workers.append(Worker(name, url, endpoint, _patience(entry), sleep_policy=policy))
-    return assembly
+# Each is filed under all that would make it another worker, so that a reload can keep it.
+Members = dict[str, Member]
 
 
-class _Launcher:
-    def __init__(
-        self, entries: Sequence[ModelSettings], settings: Settings, run: RunFolder
-    ) -> None:
+def attach(
+    entry: ModelSettings, url: str, model: str | None, key: str | None, old: Members
+) -> Members:
+    key = entry.backend_api_key.get_secret_value() if entry.backend_api_key else key
+    if kept := old.get(signature := repr((url, key))):
+        return {signature: _retuned(kept, entry)}
+    worker = Worker(
+        _slug(url.partition("://")[2]),
+        url,
+        Endpoint(url, key=key),
+        _patience(entry),
+        sleep_policy=_sleep_policy(entry),
+        expected_models=[model] if model else (),
+    )
+    return {signature: Member(worker)}
+
+
+class Launcher:
+    def __init__(self, settings: Settings, run: RunFolder) -> None:
+        self._settings = settings
         self._run = run
-        self._cache = cache_options(settings) if run.leads else None
-        self._host = Host.detect(os.environ)
-        recipes = [_recipe(entry) for entry in entries]
-        seating = place(list(map(_demand, entries, recipes)), self._host.gpus)
-        self._models = list(zip(entries, recipes, seating, strict=True))
-        cached = [seat for entry, _, seats in self._models if not entry.no_cache for seat in seats]
-        self._ram_per_gpu = (
-            ram_per_gpu(self._cache, _gpu_count(cached), self._host)
-            if self._cache and cached
-            else 0
-        )
-        self._logs = new_log_folder(settings.log_dir) if run.leads else run.path
-        self._bedding = Bedding(self._host.memory_bytes)
-        self._bedding.cache_bytes = self._ram_per_gpu * _gpu_count(cached)
-        self._numbers: Counter[str] = Counter()
+        self._sockets = itertools.count()
 
-    def add_to(self, assembly: Assembly) -> None:
-        seats = [seat for _, _, seats in self._models for seat in seats]
+    @cached_property
+    def _cache(self) -> CacheOptions | None:
+        return cache_options(self._settings) if self._run.leads else None
+
+    @cached_property
+    def _logs(self) -> Path:
+        return new_log_folder(self._settings.log_dir) if self._run.leads else self._run.path
+
+    def assemble(self, settings: Settings, old: Members) -> Members:
+        """The launched workers that these settings ask for. None is started."""
+        if not (entries := [entry for entry in settings.deployments if entry.model]):
+            if settings.s3_url or settings.cache_dir or settings.cache_ram:
+                raise SetupError(
+                    "KV tiers are set, but no engine is launched to use them.",
+                    "Attached engines need LMCache in their own settings.",
+                )
+            return {}
+        host, recipes = Host.detect(os.environ), list(map(_recipe, entries))
+        seating = place(list(map(_demand, entries, recipes)), host.gpus)
+        models = list(zip(entries, recipes, seating, strict=True))
+        seats = [seat for own in seating for seat in own]
         if self._run.is_shared and any(seat.swaps for seat in seats):
             raise SetupError(
                 "Models that take turns on a GPU need one gateway process to keep order.",
                 "Use `kvgate serve`, or uvicorn without --workers and --reload.",
             )
-        for model in self._models:
-            self._add_model(assembly, *model)
-        if self._run.leads:
-            self._bedding.require_room()
-            _announce(self._host, seats, self._logs)
+        gpus = _gpu_count([seat for entry, _, own in models if not entry.no_cache for seat in own])
+        ram = ram_per_gpu(self._cache, gpus, host) if self._cache and gpus else 0
+        draft = _Draft(host, Bedding(host.memory_bytes, ram * gpus), ram, old)
+        for model in models:
+            self._add_model(draft, *model)
+        if self._run.leads and draft.members.keys() - old.keys():
+            draft.bedding.require_room()
+            _announce(host, seats, self._logs)
+        return draft.members
 
     def _add_model(
-        self, assembly: Assembly, entry: ModelSettings, recipe: Recipe, seats: Sequence[Seat]
+        self, draft: "_Draft", entry: ModelSettings, recipe: Recipe, seats: Sequence[Seat]
     ) -> None:
         on_gpu = bool(seats[0].gpus)
         if on_gpu and (entry.idle_sleep or any(seat.swaps for seat in seats)):
             recipe = replace(recipe, arguments=with_sleep_flag(recipe.arguments))
         sleeps = on_gpu and has_sleep_flag(recipe.arguments)
-        policy = replace(_sleep_policy(entry), allowed=sleeps or not on_gpu)
-        launches = [self._launch(entry, recipe, seat) for seat in seats]
-        if not self._run.leads:
-            assembly.workers += [_followed(launch, entry, policy) for launch in launches]
-            return
+        for _ in seats if sleeps and entry.sleep_level == 1 else ():
+            draft.bedding.reserve(recipe)
+        ram_bytes = 0 if entry.no_cache else draft.ram_per_gpu * _gpu_count(seats)
 
-        companions: list[Companion] = [self._bedding] if sleeps else []
-        for launch in launches if sleeps and entry.sleep_level == 1 else ():
-            self._bedding.reserve(recipe.model, launch)
+        launches: dict[str, Launch] = {}
+        for seat in seats:
+            # A tier is laid out for all of its workers, so they stay or go together.
+            traits = (
+                recipe,
+                entry.kvcached,
+                seat.gpus,
+                seat.share,
+                ram_bytes and (ram_bytes, seats),
+            )
+            signature = draft.new_signature(traits)
+            if kept := draft.old.get(signature):
+                draft.members[signature] = _retuned(kept, entry)
+            else:
+                name = draft.new_name(_slug(entry.names[0].rstrip("/").rpartition("/")[2]))
+                socket_path = self._run.path / f"{next(self._sockets)}.sock"
+                launches[signature] = recipe.launch(
+                    seat, draft.host, socket_path, self._logs / f"{name}.log"
+                )
+        if launches:
+            policy = replace(_sleep_policy(entry), allowed=sleeps or not on_gpu)
+            companions = [draft.bedding] if sleeps else []
+            members = self._members(entry, list(launches.values()), policy, companions, ram_bytes)
+            draft.members |= dict(zip(launches, members, strict=True))
+
+    def _members(
+        self,
+        entry: ModelSettings,
+        launches: list[Launch],
+        policy: SleepPolicy,
+        companions: Sequence[Companion],
+        ram_bytes: int,
+    ) -> list[Member]:
+        assert entry.model
+        if not self._run.leads:
+            return [Member(_followed(launch, entry, policy)) for launch in launches]
         if entry.kvcached:
-            installed = inspect(recipe.program, launches[0].environment)
-            launches = [kvcached.attach(recipe.model, launch, installed) for launch in launches]
+            installed = inspect(Path(launches[0].command[0]), launches[0].environment)
+            launches = [kvcached.attach(entry.model, launch, installed) for launch in launches]
         tier = None
-        if self._cache and not entry.no_cache:
-            ram_bytes = self._ram_per_gpu * _gpu_count(seats)
-            tier, launches = plan(recipe.model, launches, self._cache, ram_bytes)
-            assembly.tiers.append(tier)
-            companions.append(tier)
-        for launch in launches:
-            worker = LaunchedWorker(
+        if self._cache and ram_bytes:
+            tier, launches = plan(entry.model, launches, self._cache, ram_bytes)
+        workers = [
+            LaunchedWorker(
                 launch,
                 _identity(launch),
                 _patience(entry),
                 sleep_policy=policy,
                 expected_models=entry.names,
-                companions=companions,
+                companions=[*companions, *filter(None, [tier])],
             )
-            assembly.workers.append(worker)
-            if tier:
-                tier.workers.append(worker)
+            for launch in launches
+        ]
+        if tier:
+            tier.workers += workers
+        return [Member(worker, tier) for worker in workers]
 
-    def _launch(self, entry: ModelSettings, recipe: Recipe, seat: Seat) -> Launch:
-        stem = _slug(entry.names[0].rstrip("/").rpartition("/")[2])
-        path = self._run.path / f"{self._numbers.total()}.sock"
-        log_path = self._logs / f"{stem}-{self._numbers[stem]}.log"
-        self._numbers[stem] += 1
-        return recipe.launch(seat, self._host, path, log_path)
+
+@dataclass
+class _Draft:
+    host: Host
+    bedding: Bedding
+    ram_per_gpu: int
+    old: Members
+    members: Members = field(default_factory=dict)
+    _taken: set[str] = field(default_factory=set)
+
+    def new_signature(self, traits: object) -> str:
+        return self._first_free(repr(traits), ())
+
+    def new_name(self, stem: str) -> str:
+        return self._first_free(stem, {member.worker.name for member in self.old.values()})
+
+    def _first_free(self, stem: str, in_use: Collection[str]) -> str:
+        names = (f"{stem}-{number}" for number in itertools.count())
+        self._taken.add(free := next(n for n in names if n not in self._taken and n not in in_use))
+        return free
+
+
+def _retuned(member: Member, entry: ModelSettings) -> Member:
+    worker = member.worker
+    worker.sleep_policy = replace(_sleep_policy(entry), allowed=worker.sleep_policy.allowed)
+    return member
 
 
 def _followed(launch: Launch, entry: ModelSettings, policy: SleepPolicy) -> Worker:

@@ -1,12 +1,13 @@
 """Why the gateway itself refuses or fails a request. `api.replies` turns these into HTTP."""
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 
 class RequestError(Exception):
     status: ClassVar[int]
     code: ClassVar[str]
-    headers: ClassVar[dict[str, str]] = {}
+    headers: Mapping[str, str] = {}
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -24,7 +25,11 @@ class BadRequest(RequestError):
 
 class Unauthorized(RequestError):
     status, code = 401, "invalid_api_key"
-    headers: ClassVar = {"www-authenticate": "Bearer"}
+    headers: Mapping[str, str] = {"www-authenticate": "Bearer"}
+
+
+class Forbidden(RequestError):
+    status, code = 403, "admin_only"
 
 
 class UnknownRoute(RequestError):
@@ -51,6 +56,14 @@ class BodyTooLarge(RequestError):
     status, code = 413, "request_too_large"
 
 
+class OverQuota(RequestError):
+    status, code = 429, "rate_limit_exceeded"
+
+    def __init__(self, message: str, retry_seconds: int) -> None:
+        super().__init__(message)
+        self.headers = {"retry-after": str(retry_seconds)}
+
+
 class InternalError(RequestError):
     status, code = 500, "internal_error"
 
@@ -62,17 +75,17 @@ class WorkerFailed(RequestError):
 class PoisonousRequest(WorkerFailed):
     """Two workers died holding it. The SDKs' own retries would carry it to the rest."""
 
-    headers: ClassVar = {"x-should-retry": "false"}
+    headers: Mapping[str, str] = {"x-should-retry": "false"}
 
 
 class Unavailable(RequestError):
     status, code = 503, "unavailable"
-    headers: ClassVar = {"retry-after": "2"}
+    headers: Mapping[str, str] = {"retry-after": "2"}
 
 
 class ReplyTooSlow(RequestError):
     status, code = 504, "worker_timeout"
-    headers: ClassVar = {"x-should-retry": "false"}
+    headers: Mapping[str, str] = {"x-should-retry": "false"}
 
 
 class ClientLeft(Exception):

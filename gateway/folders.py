@@ -5,7 +5,6 @@ import fcntl
 import logging
 import multiprocessing
 import os
-import secrets
 import shutil
 import stat
 import tempfile
@@ -17,6 +16,7 @@ import psutil
 
 from engines.errors import SetupError
 from engines.paths import expand, state_home
+from gateway.config.keys import new_secret
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class RunFolder:
     def new_key(self) -> str:
         """One key for all the processes of the run."""
         with tempfile.NamedTemporaryFile("w", dir=self.path) as draft, suppress(FileExistsError):
-            print(f"kvg-{secrets.token_urlsafe(24)}", end="", file=draft, flush=True)
+            print(new_secret(), end="", file=draft, flush=True)
             os.link(draft.name, self.path / "key")
         return (self.path / "key").read_text()
 

@@ -5,6 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
+from functools import partial
 from types import FrameType
 
 from starlette.types import Receive, Send
@@ -13,6 +14,7 @@ from engines.errors import SetupError
 from engines.tasks import first_of
 from gateway.assembly import install_engine
 from gateway.config import Settings, load_env_file, load_settings
+from gateway.reload import on_hangup
 from gateway.service import Service, running
 from gateway.telemetry import logs
 
@@ -24,11 +26,16 @@ async def run(
     await receive()
     try:
         async with AsyncExitStack() as stack:
-            settings = await asyncio.to_thread(install_engine, settings or _from_environment())
-            service = await stack.enter_async_context(running(settings))
+            first = await asyncio.to_thread(install_engine, settings or _first_settings())
+            service = await stack.enter_async_context(running(first))
             adopt(service)
             with _stop_signals() as stopped:
                 await first_of(service.until_started(), stopped.wait())
+            if not settings:
+                service.read_settings = _from_environment
+                stop = partial(signal.raise_signal, signal.SIGTERM)
+                await stack.enter_async_context(on_hangup(service, stop))
+            logs.flush()
             if service.new_key and service.run.leads:
                 print(f"API key: {service.new_key}", flush=True)
             await send({"type": "lifespan.startup.complete"})
@@ -44,12 +51,16 @@ async def run(
         await send({"type": "lifespan.shutdown.complete"})
 
 
-def _from_environment() -> Settings:
+def _first_settings() -> Settings:
     logs.configure()
-    load_env_file()
-    settings = load_settings()
-    logs.configure(settings.log_level)
+    settings = _from_environment()
+    logs.configure(settings.log_level, settings.log_format)
     return settings
+
+
+def _from_environment() -> Settings:
+    load_env_file()
+    return load_settings()
 
 
 @contextmanager

@@ -3,62 +3,79 @@
 import asyncio
 import logging
 import resource
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
 
-from engines.cache.checks import check_at_start
-from engines.control import EngineFault
 from engines.room import Room
-from engines.steward import Steward
-from engines.tasks import background, first_of
-from engines.worker import Worker
+from engines.steward import Peers, Steward
+from engines.tasks import background, now
+from gateway import discovery
 from gateway.api.auth import Guard
 from gateway.api.offload import Offload
-from gateway.assembly import assemble
+from gateway.api.quotas import Quotas
+from gateway.assembly import Launcher
 from gateway.config import Settings
+from gateway.council import Council
 from gateway.errors import Unavailable
 from gateway.fleet import Fleet
 from gateway.folders import RunFolder
 from gateway.proxy.relay import LAST_WORDS_SECONDS, SHUTTING_DOWN, Relay
+from gateway.roster import Roster
+from gateway.routing.logic import Logic
 from gateway.routing.responses import ResponseOwners
 from gateway.routing.router import Router
-from gateway.routing.scheduler import Limits, Logic, Scheduler
+from gateway.routing.scheduler import Limits, Scheduler
+from gateway.store import Connection
+from gateway.telemetry.observer import Observer
 
 log = logging.getLogger(__name__)
 
 
 class Service:
     def __init__(self, settings: Settings, run: RunFolder) -> None:
-        self.settings = settings
         self.run = run
-        keys = [key.get_secret_value() for key in settings.api_key]
-        self.new_key = None if keys or settings.no_auth else run.new_key()
-        keys = [self.new_key] if self.new_key else keys
-        self.key = None if settings.no_auth else keys[0]
-        self.guard = Guard([] if settings.no_auth else keys)
+        url = settings.redis_url
+        self.redis = Connection(url.get_secret_value()) if url else None
+        self.fleet = Fleet(settings.aliases)
+        self.router = Router(Scheduler(settings.routing_logic, Limits()), self.redis)
+        self.relay = Relay(self.router)
+        self.steward = Steward(self.fleet.workers, self.router.needs, Room(self.fleet.workers))
+        self.steward.peers = Peers(run.leads)
+        self.router.on_need = self.steward.review_soon
+        launcher = Launcher(settings, run)
+        self.roster = Roster(launcher, self.fleet, self.router, self.relay, self.steward)
+        self.owners = ResponseOwners()
+        self.offload = Offload()
+        self.quotas = Quotas(self.redis)
+        self.observer = Observer(self.fleet, self.router)
 
+        self.read_settings: Callable[[], Settings] | None = None  # for a reload
+        self.on_adopted: Callable[[], None] = lambda: None
+        self.reloading = asyncio.Lock()
+        self.checked = False  # until then, an answer might come from a wrong cache
+        self.draining = False
+        self.requests = 0
+        self.last_request = now()
+        self.adopt(settings)
         if settings.no_auth:
             log.warning("no_auth is on: anyone who can reach the port can use the models")
 
-        assembly = assemble(settings, run, keys[0] if keys else None)
-        workers, self.tiers = assembly.workers, assembly.tiers
-        redis_url = settings.redis_url.get_secret_value() if settings.redis_url else None
-        self.fleet = Fleet(workers, settings.aliases)
-        limits = Limits(settings.max_queue, settings.max_queue_size, settings.queue_timeout)
-        self.router = Router(
-            workers, Scheduler(settings.routing_logic, limits), self.tiers, redis_url
-        )
-        self.steward = Steward(workers, self.router.needs, Room(workers))
-        self.steward.may_idle = run.leads
-        self.router.on_need = self.steward.review_soon
-        self.relay = Relay(self.router, workers, settings.request_timeout)
-        self.owners = ResponseOwners()
-        self.offload = Offload()
+    def adopt(self, settings: Settings) -> None:
+        """All that can change in an instant."""
+        self.settings = settings
+        keys = [key.get_secret_value() for key in settings.api_key]
+        made = None if keys or settings.no_auth else self.run.new_key()
+        # An admin with a named key needs no other. Local commands find this one in their file.
+        self.new_key = None if any(key.role == "admin" for key in settings.keys) else made
+        self.backend_key = keys[0] if keys else made
+        self.key = None if settings.no_auth else self.backend_key
+        self.guard = Guard(settings, [made] if made else keys)
         self.session_key = settings.session_key if settings.routing_logic is Logic.SESSION else None
-
-        self.checked = not self.tiers  # until then, an answer might come from a wrong cache
-        self.draining = False
-        self.requests = 0
+        self.fleet.aliases = settings.aliases
+        self.relay.reply_seconds = settings.request_timeout
+        limits = Limits(settings.max_queue, settings.max_queue_size, settings.queue_timeout)
+        self.router.scheduler.limits = limits
+        self.on_adopted()
 
     @contextmanager
     def admission(self) -> Iterator[None]:
@@ -73,29 +90,24 @@ class Service:
             yield
         finally:
             self.requests -= 1
+            self.last_request = now()
 
     async def until_started(self) -> None:
-        await first_of(self.fleet.until_started(), self._until_a_tier_fails())
-        for tier in self.tiers:
-            await check_at_start(tier, self._awake)
-        self.checked = True
-        served = {model for worker in self.fleet.workers for model in worker.models}
-        for alias, model in self.settings.aliases.items():
-            if served and model not in served:
-                log.warning("The alias %s stands for %s, which no engine serves", alias, model)
+        await self.roster.until_trusted(list(self.fleet.workers), self.roster.tiers)
+        self.checked, self.last_request = True, now()
+        self.warn_of_missing_models()
 
-    @asynccontextmanager
-    async def _awake(self, workers: Sequence[Worker]) -> AsyncIterator[None]:
-        try:
-            async with self.router.holding(workers):
-                yield
-        except Unavailable as error:
-            raise EngineFault(str(error)) from None
+    def warn_of_missing_models(self) -> None:
+        settings, served = self.settings, self.fleet.cards()
+        named = {model: f"The alias {alias}" for alias, model in settings.aliases.items()}
+        named |= {model: f"The key {key.name}" for key in settings.keys for model in key.models}
+        named |= {m: "static_models" for entry in settings.deployments for m in entry.static_models}
+        for model in named.keys() - served.keys() if served else ():
+            log.warning("%s names %s, which no engine serves", named[model], model)
 
-    async def _until_a_tier_fails(self) -> None:
-        while not (errors := [tier.gave_up for tier in self.tiers if tier.gave_up]):
-            await asyncio.sleep(0.2)
-        raise errors[0]
+    async def until_idle_for(self, seconds: float) -> None:
+        while (left := seconds if self.requests else self.last_request + seconds - now()) > 0:
+            await asyncio.sleep(left)
 
     async def drain(self) -> None:
         """Refuse new requests, and let the others end; past `drain_timeout`, end them."""
@@ -103,12 +115,20 @@ class Service:
         if self.requests:
             log.info("Draining %d request(s); a second signal ends them now", self.requests)
         try:
-            await self._until_idle(self.settings.drain_timeout)
+            await self._until_empty(self.settings.drain_timeout)
         finally:
             self.router.interrupt_all(SHUTTING_DOWN)
-            await self._until_idle(LAST_WORDS_SECONDS)
+            await self._until_empty(LAST_WORDS_SECONDS)
 
-    async def _until_idle(self, seconds: float) -> None:
+    async def follow_dns(self) -> None:
+        while True:
+            await asyncio.sleep(discovery.INTERVAL_SECONDS)
+            async with self.reloading:
+                if any(entry.service_discovery == "dns" for entry in self.settings.deployments):
+                    await self.roster.add_attached(self.settings, self.backend_key)
+                    self.roster.retire_the_rest()
+
+    async def _until_empty(self, seconds: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while self.requests:
@@ -122,17 +142,19 @@ async def running(settings: Settings) -> AsyncIterator[Service]:
     async with AsyncExitStack() as stack:
         run = stack.enter_context(closing(RunFolder()))
         service = Service(settings, run)
-        stack.callback(service.relay.close)
-        stack.callback(service.offload.close)
-
-        for tier in service.tiers:
-            await tier.prepare()
-        await stack.enter_async_context(background(*(tier.run() for tier in service.tiers)))
-        await stack.enter_async_context(background(*(w.run() for w in service.fleet.workers)))
-        await stack.enter_async_context(background(service.steward.run()))
-        if shared := service.router.shared:
+        for part in (service.observer, service.relay, service.offload):
+            stack.callback(part.close)
+        stack.push_async_callback(service.roster.close)
+        await service.roster.open(settings, service.backend_key)
+        service.checked = not service.roster.tiers
+        works = [service.steward.run, service.observer.run, service.follow_dns]
+        if service.redis and (shared := service.router.shared):
+            stack.push_async_callback(service.redis.redis.aclose)
             await shared.sync()
-            await stack.enter_async_context(background(shared.run()))
+            council = Council(service.redis, service.fleet.workers, service.steward)
+            service.steward.peers = council
+            works += [shared.run, council.run, service.quotas.run]
+        await stack.enter_async_context(background(*(work() for work in works)))
         yield service
         await run.wait_for_followers(settings.drain_timeout)
 

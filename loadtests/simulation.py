@@ -16,8 +16,9 @@ from engines.tasks import background, now, until_set
 from engines.worker import Patience, State, Worker
 from gateway.errors import Unavailable
 from gateway.routing.fingerprint import fingerprint
+from gateway.routing.logic import Logic
 from gateway.routing.router import Router
-from gateway.routing.scheduler import Limits, Logic, Scheduler
+from gateway.routing.scheduler import Limits, Scheduler
 from gateway.routing.ticket import Ticket, Usage
 from loadtests import virtual_time
 from loadtests.engine.batching import Batcher, Card, Sequence
@@ -43,7 +44,8 @@ class _Engine(Worker):
         super().__init__(
             name, name, Endpoint(), Patience(math.inf, math.inf), expected_models=[MODEL]
         )
-        self.state, self.is_up, self.is_expected = State.READY, True, True
+        self.state, self.is_up = State.READY, True
+        self.set_awaited(True)
         self.batcher = Batcher(card)
         self._progress: dict[Sequence, asyncio.Event] = {}
         self._arrival = asyncio.Event()
@@ -123,7 +125,9 @@ class Simulation:
         self, conversations: Several[Conversation], on_result: Callable[[], None]
     ) -> Run:
         engines = self._engines = tuple(_Engine(*each) for each in enumerate(self.setup.cards))
-        self._router = Router(engines, self.scheduler)
+        self._router = Router(self.scheduler)
+        for engine in engines:
+            self._router.add(engine)
         reports = (engine.report(self.setup.probe_seconds) for engine in engines)
         async with background(*(engine.compute() for engine in engines), *reports):
             return await replay(conversations, self._send, on_result=on_result)

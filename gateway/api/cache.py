@@ -27,7 +27,7 @@ async def verify_cache(
     model = service.fleet.resolve(model)
     expected = (worker for worker in service.fleet.candidates(model) if worker.is_expected)
     ready = sorted(expected, key=lambda worker: not worker.is_open)
-    tier = next((tier for tier in service.tiers if ready[0] in tier.workers), None)
+    tier = service.roster.tier_of(ready[0])
     workers = [worker for worker in ready if not tier or worker in tier.workers][:2]
     if not (tier.shared if tier else len(workers) == 2 and not workers[0].launch):
         raise BadRequest(

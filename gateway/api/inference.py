@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
-from starlette.types import Receive, Scope
+from starlette.types import Receive, Scope, Send
 
 from engines.worker import Worker
 from gateway.api.body import read_body
 from gateway.api.digest import Digest, Rules, digest_form, digest_json
 from gateway.api.offload import LARGE_BYTES
-from gateway.api.replies import Responder
 from gateway.api.routes import Route
+from gateway.config.keys import NamedKey
 from gateway.errors import Unavailable, UnknownResponse, WrongMethod
 from gateway.proxy import headers
 from gateway.proxy.events import Dialect
@@ -19,37 +20,53 @@ from gateway.proxy.relay import Job
 from gateway.proxy.upstream import Call
 from gateway.routing.fingerprint import Fingerprint
 from gateway.service import Service
+from gateway.telemetry.record import Record
 
+_UNLIMITED = nullcontext()
 _FIRST_ID = re.compile(rb'"id": ?"([^"\\]{1,200})"')
 
 
-async def handle(
-    service: Service,
-    route: Route,
-    response_id: str | None,
-    scope: Scope,
-    receive: Receive,
-    responder: Responder,
-) -> None:
-    if scope["method"] != route.method:
-        raise WrongMethod(f"{route.path} takes {route.method}.")
-    with service.admission():
-        raw = await read_body(scope["headers"], receive, service.settings.max_body_size)
+class Inference:
+    """One request on a relayed route."""
+
+    def __init__(self, service: Service, key: NamedKey, record: Record, scope: Scope) -> None:
+        self._service = service
+        self._key = key
+        self._record = record
+        self._scope = scope
+
+    async def handle(
+        self, route: Route, response_id: str | None, receive: Receive, send: Send
+    ) -> None:
+        service, key = self._service, self._key
+        if self._scope["method"] != route.method:
+            raise WrongMethod(f"{route.path} takes {route.method}.")
+        limited = key.max_concurrent or key.requests_per_minute
+        with service.admission():
+            async with service.quotas.seat(key) if limited else _UNLIMITED:
+                raw = await read_body(
+                    self._scope["headers"], receive, service.settings.max_body_size
+                )
+                await service.relay.serve(await self._job(route, response_id, raw), receive, send)
+
+    async def _job(self, route: Route, response_id: str | None, raw: bytes) -> Job:
+        service, scope, record = self._service, self._scope, self._record
         if response_id:
             path, digest = route.path.format(id=response_id), Digest(None, Fingerprint())
-            candidates = await _owner_of(service, response_id, "response_id")
+            candidates = await self._owner_of(response_id, "response_id")
         else:
             path, digest = route.path, await read_digest(service, route, scope, raw)
-            candidates = partial(service.fleet.candidates, service.fleet.resolve(digest.model))
+            record.model = service.fleet.resolve(digest.model, self._key.models)
+            candidates = partial(service.fleet.candidates, record.model)
             if route.dialect is Dialect.RESPONSES and (response_id := digest.previous_response):
-                candidates = await _owner_of(service, response_id, "previous_response_id")
-
+                candidates = await self._owner_of(response_id, "previous_response_id")
         if query := scope["query_string"]:
             path += "?" + query.decode("latin-1")
         forwarded = headers.to_worker(scope["headers"])
-        forwarded.append((b"x-request-id", responder.request_id.encode()))
-        job = Job(
-            responder.request_id,
+        forwarded.append((b"x-request-id", record.id.encode()))
+        record.streamed = digest.streamed
+        return Job(
+            record,
             Call(route.method, path, forwarded, digest.rewritten or raw),
             route.dialect,
             digest.prompt,
@@ -57,9 +74,33 @@ async def handle(
             streamed=digest.streamed,
             session=digest.session,
             reason="response-id" if response_id else None,
-            on_output=partial(_note_owner, service) if route.dialect is Dialect.RESPONSES else None,
+            on_output=self._note_owner if route.dialect is Dialect.RESPONSES else None,
         )
-        await service.relay.serve(job, receive, responder)
+
+    async def _owner_of(self, response_id: str, param: str) -> Callable[[], tuple[Worker, ...]]:
+        fleet, allowed = self._service.fleet, self._key.models
+        owner = await self._service.owners.find(response_id, fleet.available)
+        if owner and not any(fleet.permits(allowed, model) for model in owner.models):
+            owner = None
+        incarnation = owner.incarnation if owner else None
+
+        def candidates() -> tuple[Worker, ...]:
+            if owner and owner.incarnation == incarnation and owner in fleet.available:
+                return (owner,)
+            if not fleet.available or (owner in fleet.workers and owner and not owner.launch):
+                raise Unavailable("The worker that may have that response is not ready.")
+            raise UnknownResponse(
+                "No worker has that response. Each keeps its own until it restarts, and only with "
+                "`store` on and VLLM_ENABLE_RESPONSES_API_STORE=1. Send the whole conversation.",
+                param,
+            )
+
+        return candidates
+
+    def _note_owner(self, worker: Worker, opening: bytes) -> None:
+        # A miss costs nothing but time: an id that is not on record is asked for.
+        if match := _FIRST_ID.search(opening, 0, 1024):
+            self._service.owners.record(match[1].decode(errors="replace"), worker)
 
 
 async def read_digest(service: Service, route: Route, scope: Scope, raw: bytes) -> Digest:
@@ -74,29 +115,3 @@ async def read_digest(service: Service, route: Route, scope: Scope, raw: bytes) 
     if key and (session := headers.value(scope["headers"], key.lower().encode())):
         digest.session = session.decode("latin-1")
     return digest
-
-
-async def _owner_of(
-    service: Service, response_id: str, param: str
-) -> Callable[[], tuple[Worker, ...]]:
-    owner = await service.owners.find(response_id, service.fleet.available)
-    incarnation = owner.incarnation if owner else None
-
-    def candidates() -> tuple[Worker, ...]:
-        if owner and owner.incarnation == incarnation and owner.is_expected:
-            return (owner,)
-        if not service.fleet.available or (owner and not owner.launch):
-            raise Unavailable("The worker that may have that response is not ready.")
-        raise UnknownResponse(
-            "No worker has that response. Each keeps its own until it restarts, and only with "
-            "`store` on and VLLM_ENABLE_RESPONSES_API_STORE=1. Send the whole conversation.",
-            param,
-        )
-
-    return candidates
-
-
-def _note_owner(service: Service, worker: Worker, opening: bytes) -> None:
-    # A miss costs nothing but time: an id that is not on record is asked for.
-    if match := _FIRST_ID.search(opening, 0, 1024):
-        service.owners.record(match[1].decode(errors="replace"), worker)

@@ -20,18 +20,18 @@ class Responder:
         offered = headers.value(scope["headers"], b"x-request-id")
         # The client's own id is kept only if it can't be mistaken for anything else in a log.
         self.request_id = offered.decode() if _SAFE_ID.fullmatch(offered) else os.urandom(12).hex()
-        self.begun = False
+        self.status: int | None = None
         self._send = send
 
     async def __call__(self, message: Message) -> None:
-        if not self.begun:
-            self.begun = True
+        if self.status is None:
+            self.status = message["status"]
             message["headers"] = [*message["headers"], (b"x-request-id", self.request_id.encode())]
         await self._send(message)
 
     async def refuse(self, error: RequestError) -> None:
         # Once a reply has begun, the server cuts it short, which is all that is left to say.
-        if not self.begun:
+        if self.status is None:
             response = error_response(error)
             head = {"status": response.status_code, "headers": response.raw_headers}
             await self({"type": "http.response.start", **head})

@@ -11,7 +11,7 @@ from gateway.errors import BadRequest, Unavailable, WorkerFailed
 from gateway.fleet import unavailable
 
 router = APIRouter()
-_SUCCESS = {"status": "success"}
+SUCCESS = {"status": "success"}
 
 
 async def _chosen(
@@ -47,7 +47,7 @@ async def sleep(
         raise Unavailable(f"It was still busy after {seconds:g} s (queue_timeout).") from None
     if not all(slept):
         raise WorkerFailed("A worker failed on its way to sleep; see the gateway's log.")
-    return _SUCCESS
+    return SUCCESS
 
 
 def _how_to_allow(worker: Worker) -> str:
@@ -62,7 +62,7 @@ async def wake_up(service: Running, workers: Chosen) -> dict[str, str]:
     if down := [worker for worker in workers if not worker.is_expected]:
         raise unavailable("Only a running worker can wake", down)
     async with service.router.holding(workers):
-        return _SUCCESS
+        return SUCCESS
 
 
 @router.get("/is_sleeping")

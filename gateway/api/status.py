@@ -1,10 +1,14 @@
 """The routes that the gateway answers by itself."""
 
+import time
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Annotated, Any
 
+import msgspec
 from fastapi import APIRouter, Depends, Request
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, Response
 
 from engines.cache.tier import Tier
 from engines.control import ModelCard
@@ -13,6 +17,7 @@ from gateway import __version__
 from gateway.errors import Unavailable
 from gateway.routing.costs import REFERENCE_TOKENS
 from gateway.service import Service
+from gateway.telemetry.metrics import CONTENT_TYPE
 
 router = APIRouter()
 
@@ -62,14 +67,14 @@ async def version() -> dict[str, str]:
 
 
 @router.get("/v1/models")
-async def models(service: Running) -> dict[str, Any]:
+async def models(service: Running, request: Request) -> dict[str, Any]:
     """The workers' own entries, merged, with LoRA adapters and aliases."""
-    return {"object": "list", "data": list(service.fleet.cards().values())}
+    return {"object": "list", "data": list(service.fleet.cards(request["key"].models).values())}
 
 
 @router.get("/v1/models/{model:path}")
-async def model(service: Running, model: str) -> ModelCard:
-    resolved = service.fleet.resolve(model)
+async def model(service: Running, request: Request, model: str) -> ModelCard:
+    resolved = service.fleet.resolve(model, request["key"].models)
     cards = service.fleet.cards()
     return cards.get(model) or cards[resolved]
 
@@ -78,6 +83,45 @@ async def model(service: Running, model: str) -> ModelCard:
 async def engines(service: Running) -> list[dict[str, Any]]:
     """Every worker, with its state and load."""
     return [_describe(service, worker) for worker in service.fleet.workers]
+
+
+@router.get("/status")
+async def status(service: Running) -> dict[str, Any]:
+    """All that the dashboard shows. `tokens` covers the time that `history` does."""
+    observer = service.observer
+    tokens: defaultdict[str, float] = defaultdict(float)
+    for sample in observer.history:
+        for source, count in sample.tokens.items():
+            tokens[source] += count
+    return {
+        "version": __version__,
+        "time": time.time(),
+        "requests": service.requests,
+        "queued": len(service.router.queued),
+        "problems": list(dict.fromkeys(_problems(service))),
+        "workers": await engines(service),
+        "tokens": tokens,
+        "history": msgspec.to_builtins(list(observer.history)),
+        "recent": msgspec.to_builtins(list(reversed(observer.recent))),
+    }
+
+
+@router.get("/metrics", response_class=Response)
+async def metrics(service: Running) -> Response:
+    """For Prometheus: the gateway's, and those of the workers that it has launched."""
+    return Response(await service.observer.metrics.page(), media_type=CONTENT_TYPE)
+
+
+def _problems(service: Service) -> Iterator[str]:
+    for worker in service.fleet.workers:
+        if worker.state is State.FAILED:
+            yield f"{worker.name} has failed: {worker.detail}"
+    for tier in service.roster.tiers:
+        if tier.problem:
+            yield f"The KV tier of {tier.subject.model} is degraded: {tier.problem}"
+    if service.redis and service.redis.problem:
+        yield f"Redis is unusable: {service.redis.problem}"
+    yield from (record.hint for record in service.observer.recent if record.hint)
 
 
 def _describe(service: Service, worker: Worker) -> dict[str, Any]:
@@ -89,13 +133,14 @@ def _describe(service: Service, worker: Worker) -> dict[str, Any]:
         "created": worker.created,
         "state": "draining" if draining else worker.state,
         "detail": worker.detail,
+        "drained": worker.is_drained,
         "load": worker.activity.in_flight,
         "engine_load": {
             "running": stats.running,
             "waiting": stats.waiting,
             "kv_usage": stats.kv_usage,
         },
-        "cache": next((_tier(tier) for tier in service.tiers if worker in tier.workers), None),
+        "cache": _tier(tier) if (tier := service.roster.tier_of(worker)) else None,
         "prefill_tokens_per_second": (
             REFERENCE_TOKENS / replica.costs.pace if replica.costs.samples else None
         ),

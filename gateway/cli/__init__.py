@@ -1,5 +1,6 @@
 """The `kvgate` command: a file a subcommand."""
 
+import importlib
 import sys
 from typing import Annotated
 
@@ -7,18 +8,24 @@ import typer
 
 from engines.errors import SetupError
 from gateway import __version__
-from gateway.cli import bench, cache, config, serve, sleep
+from gateway.telemetry import logs
 
+# Each command's file. Only the one that is asked for is imported, so that it starts quickly.
+_COMMANDS = {
+    "serve": "serve",
+    "run": "run",
+    "status": "status",
+    "explain": "explain",
+    "reload": "status",
+    "sleep": "sleep",
+    "wake": "sleep",
+    "bench": "bench",
+    "cache": "cache",
+    "config": "config",
+    "key": "key",
+}
 # These take any vLLM flag, so they read their own arguments.
-_OPEN_ENDED = {"allow_extra_args": True, "ignore_unknown_options": True}
-
-cli = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-cli.command(context_settings=_OPEN_ENDED, add_help_option=False)(serve.serve)
-cli.command()(sleep.sleep)
-cli.command()(sleep.wake)
-cli.command()(bench.bench)
-cli.add_typer(config.commands, name="config")
-cli.add_typer(cache.commands, name="cache")
+_OPEN_ENDED = ("serve", "run", "doctor", "batch")
 
 
 def _show_version(asked: bool) -> None:
@@ -27,8 +34,7 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@cli.callback()
-def kvgate(
+def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
@@ -36,8 +42,25 @@ def kvgate(
     """One OpenAI-compatible endpoint in front of vLLM workers."""
 
 
+def _build(wanted: str) -> typer.Typer:
+    cli = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    cli.callback()(_options)
+    for name in [wanted] if wanted in _COMMANDS else _COMMANDS:
+        module = importlib.import_module(f"{__name__}.{_COMMANDS[name]}")
+        if group := getattr(module, "commands", None):
+            cli.add_typer(group, name=name)
+        elif name in _OPEN_ENDED:
+            anything = {"allow_extra_args": True, "ignore_unknown_options": True}
+            cli.command(context_settings=anything, add_help_option=False)(getattr(module, name))
+        else:
+            cli.command()(getattr(module, name))
+    return cli
+
+
 def main() -> None:
+    logs.configure()
     try:
-        cli(prog_name="kvgate")
+        _build("".join(sys.argv[1:2]))(prog_name="kvgate")
     except SetupError as error:
+        logs.flush()
         sys.exit(f"kvgate: {error}")

@@ -12,22 +12,28 @@ from engines import flags as vllm_flags
 from engines.errors import SetupError
 from gateway.config import Settings, load_env_file, load_settings
 from gateway.config.loading import flag_name, nearest
-from gateway.telemetry import logs
 
 log = logging.getLogger(__name__)
 
-FIELDS = {flag_name(field): field for field in Settings.model_fields if field != "models"}
+FIELDS = {
+    flag_name(field): field for field in Settings.model_fields if field not in ("models", "keys")
+}
 _SYNONYMS = {"--data-parallel-size": "workers"}
+# The flags of production-stack's router that kvgate does not have, by how they begin.
+_ROUTER_ONLY = (
+    *("--k8s-", "--static-", "--lmcache-", "--sentry-", "--otel-", "--semantic-cache-"),
+    *("--dynamic-config-", "--file-storage-", "--log-stats", "--engine-stats-", "--request-stats-"),
+    *("--callbacks", "--request-rewriter", "--enable-batch-api", "--batch-processor"),
+    *("--feature-gates", "--kv-aware-", "--prefill-model-", "--decode-model-", "--max-instance-"),
+)
 _NEAR_MISS = 0.83
 _FORCE = flag_name("engine_args")
 
 
 def read_settings(words: Sequence[str]) -> Settings:
-    logs.configure()
     load_env_file()
     own, passed = split(words)
     settings = load_settings(own)
-    logs.configure(settings.log_level)
     launches = any(entry.model for entry in settings.deployments)
     for flag in passed:
         typed = flag.words[0].partition("=")[0]
@@ -44,8 +50,8 @@ def read_settings(words: Sequence[str]) -> Settings:
     return settings.model_copy(update={"engine_args": engine_args})
 
 
-def _near_miss(name: str) -> str | None:
-    meant = nearest(name.lstrip("-"), (flag.lstrip("-") for flag in FIELDS), _NEAR_MISS)
+def _near_miss(name: str, cutoff: float = _NEAR_MISS) -> str | None:
+    meant = nearest(name.lstrip("-"), (flag.lstrip("-") for flag in FIELDS), cutoff)
     return meant and f"--{meant}"
 
 
@@ -55,10 +61,18 @@ def split(words: Sequence[str]) -> tuple[dict[str, Any], list[vllm_flags.Flag]]:
     passed: list[vllm_flags.Flag] = []
     loose: list[str] = []
     for flag in vllm_flags.group(_glue_forced(words)):
-        if not flag.name:
+        if not flag.name or flag.name == "--static-backend-health-checks":
             loose += flag.values
+        elif flag.name == "--static-aliases":
+            flag.values = [pair for value in flag.values for pair in value.split(",")]
+            _take(own, "aliases", flag)
         elif field := FIELDS.get(flag.name) or _SYNONYMS.get(flag.name):
             loose += _take(own, field, flag)
+        elif flag.name.startswith(_ROUTER_ONLY) and not _near_miss(flag.name, cutoff=0.9):
+            raise SetupError(
+                f"{flag.name} is unsupported: it is a flag of production-stack's router.",
+                "Leave it out; docs/production-stack.md says what takes its place.",
+            )
         else:
             vllm_flags.refuse_collision(flag)
             passed.append(flag)

@@ -5,6 +5,7 @@ import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from rich.console import Console
 from rich.live import Live
@@ -39,7 +40,7 @@ def progress(fleet: Fleet) -> Iterator[None]:
         yield
 
 
-def banner(service: Service, url: str) -> str:
+def banner(service: Service, url: str, file: Path) -> str:
     fleet = service.fleet
     models = list(fleet.cards())
     key, shown = _key(service)
@@ -53,6 +54,8 @@ def banner(service: Service, url: str) -> str:
             f"  URL:     {url}/v1",
             f"  API key: {shown}",
             f"  Models:  {', '.join(filter(str.isprintable, models)) or 'none yet'}",
+            f"  Status:  {url}/ui, or `kvgate status`",
+            f"  The URL and the key are in {file}",
             "",
             f"curl {url}/v1/chat/completions{authorization}"
             f" -H 'Content-Type: application/json' -d {shlex.quote(request)}",
@@ -67,6 +70,8 @@ def _key(service: Service) -> tuple[str | None, str]:
         return None, "none (--no-auth): anyone who can reach the port can use it"
     if service.new_key:
         return service.new_key, f"{service.new_key}  (new; set KVGATE_API_KEY to keep one)"
+    if not service.settings.api_key:
+        return "$KVGATE_API_KEY", "a named one; for the line below, export it as KVGATE_API_KEY"
     key = service.settings.api_key[0].get_secret_value()
     for variable in ("KVGATE_API_KEY", "VLLM_API_KEY"):
         if (inherited(variable) or "").strip() == key:

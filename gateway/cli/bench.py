@@ -14,7 +14,7 @@ from rich.console import Console
 
 from engines.errors import SetupError
 from gateway.cli.remote import Remote
-from gateway.routing.scheduler import Logic
+from gateway.routing.logic import Logic
 from loadtests import report
 from loadtests.engine.batching import Card
 from loadtests.replay import Client, Run, replay

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gateway.cli.remote import Remote, UrlOption
+from gateway.cli.remote import JsonOption, Remote, UrlOption
 
 commands = typer.Typer(no_args_is_help=True, help="The KV tiers of a running gateway.")
 
@@ -20,7 +20,7 @@ def verify(
     tokens: Annotated[
         int | None, typer.Option(help="The prompts' length. Default: 4096, or 512 on a CPU.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Prove that one worker can load, rightly, what another prefilled. Exits 1 if it can't."""
     remote = Remote.find(url)

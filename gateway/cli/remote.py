@@ -9,7 +9,7 @@ import tempfile
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http.client import HTTPException
 from pathlib import Path
@@ -20,7 +20,7 @@ import psutil
 import typer
 
 from engines.errors import SetupError
-from engines.paths import state_home
+from engines.paths import expand, state_home
 from gateway.config import load_env_file
 
 log = logging.getLogger(__name__)
@@ -31,30 +31,49 @@ CALL_SECONDS = 3600
 UrlOption = Annotated[
     str | None, typer.Option(help="The gateway. Default: the one that you run on this machine.")
 ]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 def _folder() -> Path:
     return state_home() / "running" / socket.gethostname()  # a home may be shared between hosts
 
 
-@contextmanager
-def advertised(url: str, key: str | None, certificate: Path | None) -> Iterator[None]:
-    """Leave the address and key in a file that only this user can read."""
-    path, started = _folder() / f"{os.getpid()}.json", psutil.Process().create_time()
-    record = {"format": FORMAT, "url": url, "key": key, "started": started}
-    record["certificate"] = str(certificate.absolute()) if certificate else None
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
-            json.dump(record, draft)
-        Path(draft.name).replace(path)
-    except OSError as error:
-        log.warning("Other commands will need --url: can't write %s: %s", path, error.strerror)
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            path.unlink()
+class Advert:
+    """The gateway's address and key, in files that only this user can read."""
+
+    def __init__(
+        self, local_url: str, url: str, certificate: Path | None, extra: Path | None
+    ) -> None:
+        self.paths = [*([expand(extra)] if extra else []), _folder() / f"{os.getpid()}.json"]
+        self._record = {
+            "format": FORMAT,
+            "url": url,
+            "local_url": local_url,
+            "started": psutil.Process().create_time(),
+            "certificate": str(certificate.absolute()) if certificate else None,
+        }
+        self._written: set[Path] = set()
+
+    def post(self, key: str | None) -> None:
+        for path in self.paths:
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
+                    json.dump(self._record | {"key": key}, draft, indent=2)
+                Path(draft.name).replace(path)
+                self._written.add(path)
+            except OSError as error:
+                if path is not self.paths[-1]:
+                    cause = f"connection_file: can't write {path}: {error.strerror}."
+                    raise SetupError(cause, "Choose another place.") from None
+                log.warning(
+                    "Other commands will need --url: can't write %s: %s", path, error.strerror
+                )
+
+    def close(self) -> None:
+        for path in self._written:
+            with suppress(OSError):
+                path.unlink()
 
 
 @dataclass(frozen=True)
@@ -77,12 +96,12 @@ class Remote:
         cause = f"You run several gateways here: {urls}." if local else "You run no gateway here."
         raise SetupError(cause, "Name one with --url.")
 
-    def call(self, method: str, path: str, **query: object) -> Any:
+    def call(self, method: str, path: str, body: bytes | None = None, **query: object) -> Any:
         given = urlencode({name: value for name, value in query.items() if value is not None})
         headers = {"authorization": f"Bearer {self.key}"} if self.key else {}
         try:
             request = urllib.request.Request(
-                f"{self.url}{path}?{given}", None, headers, method=method
+                f"{self.url}{path}?{given}", body, headers, method=method
             )
             with self._opener().open(request, timeout=CALL_SECONDS) as reply:
                 return json.load(reply)
@@ -113,7 +132,7 @@ def _running() -> Iterator[Remote]:
                 process = psutil.Process(pid)
                 same = abs(process.create_time() - record["started"]) < 2
                 if same and process.status() != psutil.STATUS_ZOMBIE:
-                    yield Remote(record["url"], record["key"], record["certificate"])
+                    yield Remote(record["local_url"], record["key"], record["certificate"])
                     continue
             path.unlink()  # a killed gateway left it
 

@@ -38,7 +38,8 @@ class Listener:
 
         loopback = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host)
         self.url = url(socket.gethostname() if loopback else settings.host)
-        self.local_url = url(loopback or settings.host)
+        self.local_host = loopback or settings.host
+        self.local_url = url(self.local_host)
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -73,12 +74,15 @@ def _check_certificate(settings: Settings) -> None:
 
 
 class StopRequests:
-    """SIGINT and SIGTERM: the first asks for a drain, the next for an end to it."""
+    """The first asks for a drain, the next for an end to it. Slurm can send a USR ahead of time."""
 
     def __init__(self) -> None:
         self._pending: asyncio.Queue[None] = asyncio.Queue()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self._pending.put_nowait, None)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+            asyncio.get_running_loop().add_signal_handler(number, self.request)
+
+    def request(self) -> None:
+        self._pending.put_nowait(None)
 
     async def wait(self) -> None:
         await self._pending.get()
@@ -145,6 +149,7 @@ async def serving(service: Service, listener: Listener, stop: StopRequests) -> A
         lifespan="off",
         http="httptools",
         ws="none",
+        log_config=None,
         log_level="error",
         access_log=False,
         proxy_headers=False,

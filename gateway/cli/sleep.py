@@ -32,5 +32,5 @@ def _send(
 ) -> None:
     ids = [engine["engine_id"] for engine in remote.call("GET", "/engines")]
     for name in [target] if target else ids:
-        remote.call("POST", path, level=level, **{"id" if name in ids else "model": name})
+        remote.call("POST", path, None, level=level, **{"id" if name in ids else "model": name})
         print(f"{name} is {outcome}.")

@@ -26,14 +26,14 @@ _MARKS = (
 )
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
     try:
         with expand(path).open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+            data = file.read(max_bytes + 1)
     except OSError as error:
         raise SetupError(f"{path}: {error.strerror}.", "Check the path.") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise SetupError(f"{path} is over {MAX_FILE_BYTES} bytes.", "Is it the right file?")
+    if len(data) > max_bytes:
+        raise SetupError(f"{path} is over {max_bytes} bytes.", "Is it the right file?")
     try:
         text = data.decode(_encoding(data))
     except UnicodeDecodeError as error:

@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 
 from engines.errors import SetupError
 from gateway.config.files import read_env_file
+from gateway.config.keys import NamedKey
 from gateway.config.settings import ENV_PREFIX, IDENTIFYING, ModelSettings, Settings
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 _RIVALS: tuple[tuple[str, str, Any], ...] = (
     ("api_key", "no_auth", False),
     ("model", "static_backends", []),
+    ("model", "static_models", []),
+    ("static_backends", "static_models", []),
     ("static_backends", "model", None),
     ("static_backends", "served_model_name", []),
 )
@@ -42,8 +45,12 @@ _from_env_file: dict[str, str] = {}
 
 def load_env_file(path: Path = Path(".env")) -> None:
     """Add the file's variables to ours, so that HF_TOKEN and its like reach the workers too."""
-    _from_env_file.clear()
-    for name, value in read_env_file(path).items() if path.is_file() else ():
+    values = read_env_file(path) if path.is_file() else {}
+    while _from_env_file:  # what an earlier version of the file said
+        name, value = _from_env_file.popitem()
+        if os.environ.get(name) == value:
+            del os.environ[name]
+    for name, value in values.items():
         ours = name.startswith(ENV_PREFIX) or name == "VLLM_API_KEY"
         if name not in os.environ or (ours and not os.environ[name]):
             os.environ[name] = _from_env_file[name] = value
@@ -120,6 +127,10 @@ def _explain(error: ErrorDetails, flags: Mapping[str, Any]) -> SetupError:
     key = _origin(location, flags)
     if error["type"] == "extra_forbidden":
         name, top_level = str(location[-1]), len(location) == 1
+        if location[0] == "keys":
+            return SetupError(
+                f"{key} is not a setting.", f"Use {', '.join(NamedKey.model_fields)}."
+            )
         if not top_level and name in Settings.model_fields:
             return SetupError(f"{key} is not a model's setting.", "Move it to the top level.")
         meant = nearest(name.lower(), (Settings if top_level else ModelSettings).model_fields, 0.75)

@@ -2,6 +2,7 @@
 `some_name:` in kvgate.yaml; its description is its help."""
 
 import os
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -19,6 +20,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from engines.versions import Mode
 from gateway.config.files import read_config
+from gateway.config.keys import NamedKey
 from gateway.config.values import (
     Count,
     EngineUrl,
@@ -31,10 +33,10 @@ from gateway.config.values import (
     Seconds,
     Words,
 )
-from gateway.routing.scheduler import Logic
+from gateway.routing.logic import Logic
 
 ENV_PREFIX = "KVGATE_"
-IDENTIFYING = {"model", "served_model_name", "static_backends"}
+IDENTIFYING = {"model", "served_model_name", "static_backends", "static_models"}
 
 
 class ModelSettings(BaseModel):
@@ -45,6 +47,12 @@ class ModelSettings(BaseModel):
     model: str | None = Field(None, description="A Hugging Face name or a folder, to launch.")
     served_model_name: Listed[str] = Field([], description="What clients call the model.")
     static_backends: Listed[EngineUrl] = Field([], description="Running engines to attach to.")
+    static_models: Listed[str] = Field(
+        [], description="What each of those serves, so that it is known before they answer."
+    )
+    service_discovery: Literal["static", "dns"] = Field(
+        "static", description="With dns, each address of a backend's host name is an engine."
+    )
     backend_api_key: Key | None = Field(
         None, description="The attached engines' key, if it is not the gateway's."
     )
@@ -90,7 +98,15 @@ class ModelSettings(BaseModel):
             )
         if self.served_model_name and not self.model:
             raise ValueError("served_model_name needs a model to launch; for others, use aliases")
+        if self.static_models and len(self.static_models) != len(self.static_backends):
+            raise ValueError("static_models and static_backends differ in length; give one each")
+        if self.service_discovery == "dns" and any("https:" in u for u in self.static_backends):
+            raise ValueError("service_discovery dns dials bare addresses, so it needs http://")
         return self
+
+    @property
+    def backends(self) -> dict[str, str | None]:
+        return dict(zip_longest(self.static_backends, self.static_models))
 
     @property
     def names(self) -> list[str]:
@@ -113,7 +129,16 @@ class Settings(BaseSettings, ModelSettings):
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port; 0 picks a free one.")
     api_key: Keys = Field([], description="The clients' key. Default: VLLM_API_KEY, or a new one.")
+    keys: list[NamedKey] = Field([], max_length=1000, description="Named keys, hashed.")
     no_auth: bool = Field(False, description="Serve without a key.")
+    open_metrics: bool = Field(False, description="Serve /metrics without the key.")
+    cors_origins: Listed[str] = Field([], description="Web origins that may call the API.")
+    connection_file: Path | None = Field(
+        None, description="Write the URL and the key here, for the owner's eyes alone."
+    )
+    exit_after_idle: Seconds | None = Field(
+        None, description="Exit after this many seconds without a request."
+    )
     ssl_certfile: FilePath | None = Field(None, description="Serve TLS with this certificate.")
     ssl_keyfile: FilePath | None = Field(None, description="The certificate's private key.")
 
@@ -168,6 +193,7 @@ class Settings(BaseSettings, ModelSettings):
         Literal["debug", "info", "warning", "error", "critical"],
         BeforeValidator(lambda level: str(level).lower()),
     ] = Field("info", description="How much the gateway logs.")
+    log_format: Literal["text", "json"] = Field("text", description="text, or a JSON line each.")
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
@@ -179,6 +205,8 @@ class Settings(BaseSettings, ModelSettings):
                 "Nothing to serve: give a MODEL (first, before any flag), --static-backends or "
                 "--config; or set KVGATE_MODEL, KVGATE_STATIC_BACKENDS or KVGATE_CONFIG"
             )
+        if len({key.name for key in self.keys} - {"default"}) < len(self.keys):
+            raise ValueError("keys: each needs a name of its own, other than default")
         if self.routing_logic is Logic.SESSION and not self.session_key:
             raise ValueError("routing_logic is session, but session_key is not set; name a header")
         if self.ssl_keyfile and not self.ssl_certfile:

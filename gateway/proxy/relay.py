@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from starlette.types import Receive, Send
 
+from engines.diagnosis import hint_for
+from engines.tasks import now
 from engines.worker import Worker
 from gateway.errors import (
     ClientLeft,
@@ -22,8 +24,9 @@ from gateway.proxy.events import Dialect
 from gateway.proxy.upstream import Call, Headers, Upstream, UpstreamError
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.replica import Lease
-from gateway.routing.router import FELL_ASLEEP, Router
+from gateway.routing.router import SENT_BACK, Router
 from gateway.routing.ticket import Ticket
+from gateway.telemetry.record import Record
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +40,7 @@ _TOO_SLOW = "it passed request_timeout"
 
 @dataclass(slots=True)
 class Job:
-    request_id: str
+    record: Record
     call: Call
     dialect: Dialect
     prompt: Fingerprint
@@ -49,10 +52,17 @@ class Job:
 
 
 class Relay:
-    def __init__(self, router: Router, workers: Iterable[Worker], reply_seconds: float) -> None:
+    reply_seconds: float
+
+    def __init__(self, router: Router) -> None:
         self.router = router
-        self.reply_seconds = reply_seconds
-        self.upstreams = {worker: Upstream(worker.endpoint) for worker in workers}
+        self.upstreams: dict[Worker, Upstream] = {}
+
+    def add(self, worker: Worker) -> None:
+        self.upstreams[worker] = Upstream(worker.endpoint)
+
+    def remove(self, worker: Worker) -> None:
+        self.upstreams.pop(worker).close()
 
     async def serve(self, job: Job, receive: Receive, send: Send) -> None:
         await _Exchange(self, job, send).run(receive)
@@ -85,10 +95,13 @@ class _Exchange:
         timed = job.streamed and job.dialect is not Dialect.RESPONSES
         try:
             while workers := self._worth_trying():
-                size, session = len(job.call.body), job.session
-                ticket = Ticket(job.prompt, workers, size, timed, session, self._interrupt)
+                size, owner = len(job.call.body), job.record.key or ""
+                ticket = Ticket(
+                    job.prompt, workers, size, timed, job.session, self._interrupt, owner
+                )
                 with router.submitted(ticket):
-                    if await self._attempt(ticket.lease or await self._wait(ticket)):
+                    lease = ticket.lease or await self._wait(ticket)
+                    if lease and await self._attempt(lease):
                         return
             await self._give_up()
         finally:
@@ -122,23 +135,37 @@ class _Exchange:
         # With no other, the same one: a silent close may only have been a stale connection.
         return tuple(others or ([] if self._engine_error else reachable))
 
-    async def _wait(self, ticket: Ticket) -> Lease:
+    async def _wait(self, ticket: Ticket) -> Lease | None:
+        record, none_open = self._job.record, not any(worker.is_open for worker in ticket.workers)
         try:
             async with asyncio.timeout(None) as self._deadline:
                 return await self._relay.router.granted(ticket)
         except TimeoutError:
             if self._client_left:
                 raise ClientLeft from None
-            if self._interrupted == SHUTTING_DOWN or not ticket.lease:
+            if self._interrupted == SHUTTING_DOWN:
                 raise Unavailable(_DRAINED) from None
             return ticket.lease
         finally:
+            record.queue += now() - ticket.arrived
+            if none_open:
+                woken = ticket.lease.worker.up_since if ticket.lease else None
+                record.wake += max(0.0, (woken or now()) - ticket.arrived)
             self._deadline = None
 
     async def _attempt(self, lease: Lease) -> bool:
         """Return whether the client has been answered."""
         worker, delivery = lease.worker, None
-        self._interrupted = None
+        self._interrupted, record = None, self._job.record
+        record.worker, record.reason, record.sent = (
+            worker.name,
+            self._reason(lease),
+            record.elapsed(),
+        )
+        record.predicted_cached_tokens, record.attempts = (
+            lease.predicted_tokens,
+            record.attempts + 1,
+        )
         try:
             async with asyncio.timeout(self._relay.reply_seconds) as self._deadline:
                 reply = await self._relay.upstreams[worker].send(
@@ -155,15 +182,18 @@ class _Exchange:
             if self._client_left:
                 worker.activity.abandoned += 1
                 raise ClientLeft from None
-            if self._interrupted == FELL_ASLEEP and not (delivery and delivery.begun):
-                return False  # nobody is to blame, and it goes back to the queue
+            if self._interrupted == SENT_BACK and not (delivery and delivery.begun):
+                return False
             failure = UpstreamError(self._interrupted or _TOO_SLOW)
         finally:
             self._deadline = None
         return await self._recover(lease, delivery, failure)
 
     async def _deliver(self, lease: Lease, delivery: Delivery) -> bool:
+        record = self._job.record
+
         def on_output(opening: bytes) -> None:
+            record.first_token = record.elapsed()
             self._relay.router.confirm(lease)
             lease.worker.activity.output += bool(self._job.prompt.tokens)
             if self._job.on_output:
@@ -177,8 +207,14 @@ class _Exchange:
         if delivery.blames_engine and delivery.is_whole:
             self._engine_error = delivery, labels
             raise UpstreamError(f"it reported an error of its own (HTTP {delivery.status})")
+        if delivery.status == 400 and (hint := hint_for(delivery.opening)):
+            record.hint = hint
+            labels.append((b"x-kvgate-hint", hint.encode()))
         await delivery.send(self._send, labels)
-        lease.ticket.usage = delivery.usage
+        if usage := delivery.usage:
+            lease.ticket.usage = usage
+            record.prompt_tokens, record.cached_tokens = usage.prompt_tokens, usage.cached_tokens
+            record.output_tokens = usage.output_tokens
         return True
 
     def _reason(self, lease: Lease) -> str:
@@ -186,11 +222,12 @@ class _Exchange:
 
     async def _recover(self, lease: Lease, delivery: Delivery | None, why: UpstreamError) -> bool:
         worker = lease.worker
-        log.warning("Request %s failed on %s: %s", self._job.request_id, worker.name, why)
+        log.warning("Request %s failed on %s: %s", self._job.record.id, worker.name, why)
         worker.monitor.check_soon()
         final = self._final_error(worker, why)
         if delivery and delivery.begun:
             error = final or WorkerFailed(f"Worker {worker.name} failed mid-reply: {why}.")
+            self._job.record.error = error.code
             await self._end_broken_reply(delivery, error)
             return True
         if final:

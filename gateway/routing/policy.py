@@ -11,14 +11,14 @@ from gateway.routing.replica import Lease, Replica
 # All in tokens of prefill, so that they scale with the card.
 MIN_MATCH_TOKENS = 16  # vLLM caches nothing shorter
 SHORT_TOKENS = 512  # a prefill this small delays nobody, and is never held for another
-SLACK_TOKENS = 2048  # an engine is fed while it owes less, so that it never runs dry
+SLACK_TOKENS = 768  # an engine is fed while it owes less, so that it never runs dry
 REQUEST_TOKENS = 256  # a running request's claim on the engine, apart from its context
 CONTEXT_SHARE = 0.15
 
 # What a prefill costs others, as multiples of its own length.
-DELAY_WEIGHT = 1.0
-EVICTION_WEIGHT = 30.0  # where what it evicts is sure to be needed again
-KV_FULL = 0.95
+DELAY_WEIGHT = 0.5
+EVICTION_WEIGHT = 20.0  # where what it evicts is sure to be needed again
+OVERBOOKING = 1.25  # of a batch that seems full, so that a wrong guess at its size corrects itself
 
 
 @dataclass(slots=True)
@@ -84,13 +84,16 @@ def _offer(prompt: Fingerprint, replica: Replica, now: float, promised: float) -
     is_free = wait <= slack(replica) or prompt.tokens - cached <= SHORT_TOKENS
     offer = Offer(replica, matched, cached, seconds, wait, is_free=is_free)
 
-    room = KV_FULL * replica.kv_capacity - replica.pinned.tokens
+    room = replica.kv_capacity - replica.pinned.tokens
     if (
         prompt.tokens > room
         and replica.leases
         and (lacking := replica.pinned.extra(prompt) - room) > 0
     ):
         offer.wait += replica.lease_seconds.value * min(1, lacking / max(1, replica.pinned.tokens))
+        offer.is_free = False
+    if (excess := len(replica.leases) - OVERBOOKING * replica.max_running) > 0:
+        offer.wait += replica.lease_seconds.value * excess / replica.max_running
         offer.is_free = False
     offer.wait += replica.foreign_waiting * replica.curve.pace
     return offer

@@ -7,6 +7,7 @@ segments that share a prefix of about the same size, however their JSON was spel
 import json
 from array import array
 from collections.abc import Iterator, Mapping
+from operator import itemgetter
 from typing import Any
 
 import xxhash
@@ -16,6 +17,7 @@ MEDIA_TOKENS = 512  # an image or a clip costs by its content, not by the length
 MAX_WEIGHED_MEDIA = 256
 MAX_PARTS = 10_000  # messages and their parts; what follows them is not matched
 
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_WORDS = ("image", "audio", "video", "file", "document", "embeds")
 # Clients echo or move these between turns, and none of them reaches the model.
@@ -24,15 +26,24 @@ _UNRENDERED = {"role", "content", "type", "id", "status", "cache_control", "anno
 
 def segments(body: Mapping[str, Any]) -> Iterator[bytes]:
     """The tools, then a segment per message. An unknown shape yields nothing."""
+    return map(itemgetter(2), labelled_segments(body))
+
+
+def labelled_segments(body: Mapping[str, Any]) -> Iterator[tuple[str, str | None, bytes]]:
+    """Each with its place in the body, and its role if that is one of the usual ones."""
     layout = _Layout()
     if tools := body.get("tools"):
-        yield _canonical(_without_cache_control(tools))
+        yield "tools", None, _canonical(_without_cache_control(tools))
     if system := body.get("system") or body.get("instructions"):
-        yield layout.message({"role": "system", "content": system})
+        yield "system", "system", layout.message({"role": "system", "content": system})
     if isinstance(messages := body.get("messages"), list):
-        yield from map(layout.message, layout.some(messages))
+        for number, message in enumerate(layout.some(messages)):
+            role = message.get("role") if isinstance(message, dict) else None
+            yield f"messages[{number}]", role if role in _ROLES else None, layout.message(message)
     else:
-        yield from layout.plain(body.get("prompt") or body.get("input"))
+        field = "prompt" if body.get("prompt") else "input"
+        for number, segment in enumerate(layout.plain(body.get(field))):
+            yield f"{field}[{number}]", None, segment
 
 
 class _Layout:

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
 
 from engines.stats import Stats
@@ -70,6 +70,8 @@ class Replica:
         # When it last won a tie, apart for requests that compute, so that tokenizing skips no turn.
         self.turns = {False: 0, True: 0}
         self.kv_capacity = math.inf
+        self.max_running = math.inf  # its --max-num-seqs, once it has been seen to queue at that
+        self.tier_tokens: Counter[str] = Counter()  # expected from under the GPU, by tier
 
         self._prefills: deque[Lease] = deque()
         self._unseen: deque[Work] = deque(maxlen=1024)  # prefills that ended with no sign to us
@@ -78,7 +80,7 @@ class Replica:
         self._stats = Stats()
 
     def forget(self) -> None:
-        self.mirror = Mirror()
+        self.mirror, self.max_running = Mirror(), math.inf
         self._size_caches()
 
     def backlog(self, now: float) -> float:
@@ -128,7 +130,8 @@ class Replica:
         prompt, activity = lease.ticket.prompt, self.worker.activity
         self.leases.remove(lease)
         self.pinned.remove(prompt)
-        activity.in_flight, activity.last_used = activity.in_flight - 1, now
+        activity.in_flight -= 1
+        activity.last_served = activity.last_used = now
         if lease in self._prefills:
             was_next = lease is self._prefills[0]
             self._prefills.remove(lease)
@@ -160,6 +163,12 @@ class Replica:
         believed = self.pinned.tokens * self.token_ratio.value / (stats.kv_tokens or math.inf)
         if believed > 0.5 and not stats.waiting:  # some models keep less KV than a token each
             self._kv_scale.add(max(0.01, min(1.0, stats.kv_usage / believed)))
+        before = self._stats
+        if stats.waiting and before.waiting and 0 < stats.running == before.running:
+            self.max_running = stats.running
+        elif stats.running > self.max_running:
+            self.max_running = math.inf
+        self.costs.blocking = min(self.costs.blocking, 1 / max(1, stats.engines))
         self._learn_from_histogram(stats, now)
         self._stats, self._peak_leases = stats, len(self.leases)
         self._size_caches()

@@ -16,34 +16,37 @@ from gateway.routing.scheduler import Scheduler
 from gateway.routing.shared import SharedIndex
 from gateway.routing.ticket import Ticket
 from gateway.routing.tiers import TierIndex
+from gateway.store import Connection
 
-FELL_ASLEEP = "it was put to sleep"
+SENT_BACK = "it goes back to the queue, and nobody is to blame"
 
 
 class Router:
-    def __init__(
-        self,
-        workers: Iterable[Worker],
-        scheduler: Scheduler,
-        tiers: Iterable[Tier] = (),
-        redis_url: str | None = None,
-    ) -> None:
-        indexes: dict[Worker, TierIndex] = {
-            worker: index for index in map(TierIndex, tiers) for worker in index.tier.workers
-        }
+    def __init__(self, scheduler: Scheduler, redis: Connection | None = None) -> None:
         self.scheduler = scheduler
         self.replicas, self.queued = scheduler.replicas, scheduler.queued
-        self.replicas |= {worker: Replica(worker, indexes.get(worker)) for worker in workers}
-        self.shared = SharedIndex(redis_url, list(self.replicas.values())) if redis_url else None
+        self.shared = SharedIndex(redis, self.replicas.values()) if redis else None
         self.on_need: Callable[[], None] = lambda: None
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.Handle | None = None
         self._timer_due = math.inf
-        for worker, replica in self.replicas.items():
-            worker.subscribe(self._on_change)
-            worker.on_stats = self._on_stats
-            if self.shared and worker.launch:
-                self.shared.forget(replica)  # an earlier worker of this name took its cache along
+
+    def add(self, worker: Worker, tier: Tier | None = None) -> None:
+        indexes = (r.tiers for r in self.replicas.values() if r.tiers and r.tiers.tier is tier)
+        index = next(indexes, None) or TierIndex(tier) if tier else None
+        replica = self.replicas[worker] = Replica(worker, index)
+        worker.subscribe(self._on_change)
+        worker.on_stats = self._on_stats
+        if self.shared and worker.launch:
+            self.shared.forget(replica)  # an earlier worker of this name took its cache along
+
+    def send_back(self, worker: Worker) -> None:
+        """Have the requests that wait for it choose their workers afresh."""
+        for ticket in [ticket for ticket in self.queued if worker in ticket.workers]:
+            ticket.interrupt(SENT_BACK)
+
+    def is_done_with(self, worker: Worker) -> bool:
+        return not (worker.activity.in_flight or any(worker in t.workers for t in self.queued))
 
     async def recall(self, prompt: Fingerprint, workers: Sequence[Worker]) -> None:
         """Learn what other gateways know of this prompt."""
@@ -93,6 +96,8 @@ class Router:
             self._dispatch()
         if lease.mirror is replica.mirror:
             if replica.tiers:
+                ram, stored = replica.tiers.holdings(lease.worker, prompt, lease.predicted_tokens)
+                replica.tier_tokens.update(ram=ram, shared=stored)
                 replica.tiers.add(lease.worker, prompt)
             if self.shared:
                 self.shared.publish(replica, prompt)
@@ -132,6 +137,6 @@ class Router:
                 if worker.hung:
                     lease.ticket.interrupt("it hung")
                 elif worker.state is State.ASLEEP and lease.first_output is None:
-                    lease.ticket.interrupt(FELL_ASLEEP)
+                    lease.ticket.interrupt(SENT_BACK)
         self.scheduler.refuse_the_hopeless()
         self._dispatch()

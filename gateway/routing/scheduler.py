@@ -7,9 +7,9 @@ synchronous and is handed the time, so a simulation runs this very code.
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
 
 from xxhash import xxh3_64_intdigest
 
@@ -17,7 +17,8 @@ from engines.steward import Need
 from engines.worker import State, Worker
 from gateway.routing.costs import TRUSTED_SAMPLES
 from gateway.routing.fingerprint import Fingerprint
-from gateway.routing.line import Line
+from gateway.routing.line import Line, Waiter
+from gateway.routing.logic import Logic
 from gateway.routing.policy import SHORT_TOKENS, Pricing, choose, load, slack
 from gateway.routing.replica import Replica
 from gateway.routing.ticket import Ticket
@@ -27,13 +28,7 @@ LOOK_AHEAD, FREE_CHOICES = 16, 4
 NOISE = 1.5  # workers whose paces are within this factor count as equals
 STALE_SECONDS = 60  # after which a worker that seemed slow is given another chance
 MAX_LINES = 1024
-
-
-class Logic(StrEnum):
-    KVAWARE = "kvaware"
-    PREFIXAWARE = "prefixaware"
-    ROUNDROBIN = "roundrobin"
-    SESSION = "session"
+_FULL = "The gateway's queue is full (max_queue, max_queue_size)"
 
 
 @dataclass(frozen=True)
@@ -49,7 +44,8 @@ class Scheduler:
         self.replicas: dict[Worker, Replica] = {}
         self.pricing = Pricing()
         self.queued: dict[Ticket, Line] = {}  # by arrival
-        self._queued_bytes = 0
+        self._counts: Counter[str] = Counter()  # by owner
+        self._bytes: Counter[str] = Counter()
         self._logic = logic
         self._lines: dict[tuple[Worker, ...], Line] = {}
         self._turns = itertools.count(1)
@@ -61,11 +57,15 @@ class Scheduler:
         may_pass = not line.waiters or _is_short(ticket.prompt, usable)
         if usable and may_pass and self._place(ticket, usable, now, {}):
             return
-        if len(self.queued) >= limits.requests or self._queued_bytes + ticket.size > limits.bytes:
-            ticket.refusal = "The gateway's queue is full (max_queue, max_queue_size)"
-            return
+        while (
+            len(self.queued) >= limits.requests or self._bytes.total() + ticket.size > limits.bytes
+        ):
+            self._refuse(loser := self._to_shed(ticket), _FULL)
+            if loser is ticket:
+                return
         self.queued[ticket] = line
-        self._queued_bytes += ticket.size
+        self._counts[ticket.owner] += 1
+        self._bytes[ticket.owner] += ticket.size
         line.add(ticket)
 
     def withdraw(self, ticket: Ticket, now: float) -> None:
@@ -88,6 +88,22 @@ class Scheduler:
         if self.queued:
             return min(again, next(iter(self.queued)).arrived + self.limits.seconds)
         return math.inf
+
+    def favourite(self, ticket: Ticket, now: float) -> tuple[Replica, str] | None:
+        """Where it would go now, and why; or None if it would have to wait for a wake."""
+        if not (usable := _usable(self.replicas[worker] for worker in ticket.workers)):
+            return None
+        if self._is_plain(ticket):
+            return _plain_choice(ticket, usable)[:2]
+        offer, reason, _ = choose(
+            ticket.prompt, self.pricing.offers(ticket.prompt, usable, now, {})
+        )
+        return offer.replica, reason
+
+    def remove(self, worker: Worker) -> None:
+        """One that has no lease, and for which nobody waits."""
+        del self.replicas[worker]
+        self._lines = {key: line for key, line in self._lines.items() if worker not in key}
 
     def refuse_the_hopeless(self) -> None:
         for workers, line in list(self._lines.items()):
@@ -129,9 +145,10 @@ class Scheduler:
         free = [replica for replica in usable if replica.backlog(now) <= slack(replica)]
         free.sort(key=load)
         promised: dict[Replica, float] = {}
-        position = 0
-        while position < min(LOOK_AHEAD, len(line.order)):
-            waiter = line.order[position]
+        held: set[Waiter] = set()
+        while len(held) < LOOK_AHEAD and (
+            waiter := next((w for w in line.front() if w not in held), None)
+        ):
             ticket, holders = waiter.ticket, list(filter(is_usable, waiter.holders))
             if self._is_plain(ticket):
                 choices = usable
@@ -142,7 +159,8 @@ class Scheduler:
                 choices = holders or [min(usable, key=load)]
             else:
                 break
-            position += not self._place(ticket, choices, now, promised)
+            if not self._place(ticket, choices, now, promised):
+                held.add(waiter)
             head = free[:FREE_CHOICES]
             free[:FREE_CHOICES] = [
                 r for r in head if r.backlog(now) + promised.get(r, 0) <= slack(r)
@@ -171,8 +189,8 @@ class Scheduler:
                 return False
         if by_turn:
             replica.turns[prompt.tokens > 0] = next(self._turns)
-        self._dequeue(ticket)
         ticket.lease = replica.begin(ticket, reason, now)
+        self._dequeue(ticket)
         self.pricing.note(ticket.lease)
         if self.queued:
             self._line(ticket.workers).note_cached(ticket, replica)
@@ -189,10 +207,20 @@ class Scheduler:
             line = self._lines[workers] = Line([self.replicas[worker] for worker in workers])
         return line
 
+    def _to_shed(self, newcomer: Ticket) -> Ticket:
+        """The newest request of whichever key takes the most of a full queue."""
+        by_count = len(self.queued) >= self.limits.requests
+        shares, size = (self._counts, 1) if by_count else (self._bytes, newcomer.size)
+        for owner, share in shares.most_common(1):
+            if share > shares[newcomer.owner] + size:
+                return next(ticket for ticket in reversed(self.queued) if ticket.owner == owner)
+        return newcomer
+
     def _dequeue(self, ticket: Ticket) -> None:
         if line := self.queued.pop(ticket, None):
             line.remove(ticket)
-            self._queued_bytes -= ticket.size
+            self._counts[ticket.owner] -= 1
+            self._bytes[ticket.owner] -= ticket.size
 
     def _refuse(self, ticket: Ticket, why: str) -> None:
         self._dequeue(ticket)

@@ -7,56 +7,44 @@ Redis only ever adds hints to the local mirrors. No request depends on it.
 """
 
 import asyncio
-import logging
 import secrets
 import struct
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-from redis.asyncio import Redis
-from redis.asyncio.client import Pipeline
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-from redis.exceptions import RedisError
-
 from engines import tasks
-from engines.errors import SetupError
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.mirror import MAX_BLOCKS
 from gateway.routing.replica import Replica
+from gateway.store import PREFIX, Connection
 
-log = logging.getLogger(__name__)
-
-PREFIX = "kvgate:v1"
 EXPIRY_SECONDS = 6 * 3600
 RECALL_SECONDS = 0.007  # with the timer's slack, a request loses at most 10 ms
 RECALL_MIN_TOKENS = 32
 MAX_RECALLS = 32
-CALL_SECONDS = 1.0
 FLUSH_SECONDS = 0.02
 SYNC_SECONDS = 0.5
 MAX_UNFLUSHED = 1024  # prompts; beyond that the oldest hints are dropped
 
-_FAILURES = (RedisError, OSError, TimeoutError)
 _pack = struct.Struct(">Q").pack
 
 
 class SharedIndex:
-    def __init__(self, url: str, replicas: Sequence[Replica]) -> None:
-        self.problem: str | None = "not connected yet"
-        try:
-            self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 0), protocol=2)
-            self._redis.connection_pool.make_connection()  # type: ignore[no-untyped-call]
-        except (ValueError, TypeError, RedisError) as error:
-            raise SetupError("redis_url has a wrong option.", f"{error}.") from None
+    def __init__(self, connection: Connection, replicas: Collection[Replica]) -> None:
+        self._connection = connection
+        self._redis = connection.redis
         self._replicas = replicas
         self._generations: dict[Replica, str] = {}
         self._forgotten: set[Replica] = set()
         self._unflushed: deque[tuple[Replica, Fingerprint]] = deque(maxlen=MAX_UNFLUSHED)
         self._recalls: set[asyncio.Task[None]] = set()
         self._dirty = asyncio.Event()
+
+    @property
+    def problem(self) -> str | None:
+        return self._connection.problem
 
     def publish(self, replica: Replica, prompt: Fingerprint) -> None:
         if prompt.hashes:
@@ -82,20 +70,17 @@ class SharedIndex:
         await asyncio.wait([call], timeout=RECALL_SECONDS)
 
     async def _recall(self, prompt: Fingerprint, replicas: Sequence[Replica], known: int) -> None:
-        asked = [(r, r.mirror) for r in replicas if r not in self._forgotten]
+        asked = [
+            (r, r.mirror) for r in replicas if r in self._generations and r not in self._forgotten
+        ]
         members = list(map(_pack, prompt.hashes[known:]))
         pipeline = self._redis.pipeline(transaction=False)
         for replica, _ in asked:
             pipeline.execute_command("ZMSCORE", self._blocks_key(replica), *members)
-        try:
-            async with asyncio.timeout(CALL_SECONDS):
-                answers = await pipeline.execute()
-        except _FAILURES as error:
-            self._set_problem(error)
-            return
-        for (_, mirror), scores in zip(asked, answers, strict=True):
-            if found := [*scores, None].index(None):
-                mirror.add(prompt, known + found, tasks.now())
+        async with self._connection.attempt():
+            for (_, mirror), scores in zip(asked, await pipeline.execute(), strict=True):
+                if found := [*scores, None].index(None):
+                    mirror.add(prompt, known + found, tasks.now())
 
     async def run(self) -> None:
         try:
@@ -108,26 +93,20 @@ class SharedIndex:
             await tasks.cancel(self._recalls)
             if not self.problem:
                 await self.sync()
-            await self._redis.aclose()
 
     async def sync(self) -> None:
         """Agree on generations, then write what has been served since the last time."""
         self._dirty.clear()
-        try:
-            async with asyncio.timeout(CALL_SECONDS):
-                await self._exchange_generations()
-                await self._flush()
-        except _FAILURES as error:
-            self._set_problem(error)
-        else:
-            if self.problem:
-                log.info("Redis is connected; the prefix index is shared")
-            self.problem = None
+        async with self._connection.attempt():
+            await self._exchange_generations()
+            await self._flush()
+            self._connection.note_working()
 
     async def _exchange_generations(self) -> None:
-        forgotten = set(self._forgotten)
+        replicas, forgotten = list(self._replicas), set(self._forgotten)
         pipeline = self._redis.pipeline(transaction=False)
-        for replica in self._replicas:
+        pipeline.ping()
+        for replica in replicas:
             key = f"{PREFIX}:generation:{replica.worker.identity}"
             lost = replica in forgotten
             # Offering the known token lets a Redis that lost its data pick up where it was.
@@ -135,11 +114,11 @@ class SharedIndex:
             pipeline.set(key, token, nx=not lost, ex=EXPIRY_SECONDS)
             pipeline.getex(key, ex=EXPIRY_SECONDS)
         answers = await pipeline.execute()
-        for replica, answer in zip(self._replicas, answers[1::2], strict=True):
-            token = answer.decode(errors="replace")
-            if replica not in forgotten and self._generations.get(replica, token) != token:
+        tokens = (answer.decode(errors="replace") for answer in answers[2::2])
+        before, self._generations = self._generations, dict(zip(replicas, tokens, strict=True))
+        for replica, token in self._generations.items():
+            if replica not in forgotten and before.get(replica, token) != token:
                 replica.forget()  # another gateway saw this worker lose its cache
-            self._generations[replica] = token
         self._forgotten -= forgotten
 
     async def _flush(self) -> None:
@@ -152,24 +131,15 @@ class SharedIndex:
                 (_pack(block), now - depth * 1e-6) for depth, block in enumerate(prompt.hashes)
             )
         pipeline = self._redis.pipeline(transaction=False)
-        for replica, blocks in scores.items():
-            self._write(pipeline, replica, blocks, now)
+        for replica in scores.keys() & self._generations.keys():
+            key, mirror = self._blocks_key(replica), replica.mirror
+            pipeline.zadd(key, scores[replica])
+            pipeline.zremrangebyscore(key, "-inf", now - EXPIRY_SECONDS)
+            pipeline.zremrangebyrank(
+                key, 0, -1 - (len(mirror) if mirror.has_evicted else MAX_BLOCKS)
+            )
+            pipeline.expire(key, EXPIRY_SECONDS)
         await pipeline.execute()
-
-    def _write(
-        self, pipeline: Pipeline, replica: Replica, blocks: dict[bytes, float], now: float
-    ) -> None:
-        key, mirror = self._blocks_key(replica), replica.mirror
-        pipeline.zadd(key, blocks)
-        pipeline.zremrangebyscore(key, "-inf", now - EXPIRY_SECONDS)
-        pipeline.zremrangebyrank(key, 0, -1 - (len(mirror) if mirror.has_evicted else MAX_BLOCKS))
-        pipeline.expire(key, EXPIRY_SECONDS)
 
     def _blocks_key(self, replica: Replica) -> str:
         return f"{PREFIX}:blocks:{replica.worker.identity}:{self._generations[replica]}"
-
-    def _set_problem(self, error: Exception) -> None:
-        problem = str(error) or f"no answer in {CALL_SECONDS:g} s"
-        if self.problem in (None, "not connected yet"):
-            log.warning("Redis is unusable (%s); routing from this gateway's own index", problem)
-        self.problem = problem

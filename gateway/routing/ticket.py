@@ -30,6 +30,7 @@ class Ticket:
     shows_first_token: bool = False
     session: str | None = None
     interrupt: Callable[[str], None] = _nothing
+    owner: str = ""  # the name of its key
 
     arrived: float = 0.0
     on_settled: Callable[[], None] = _nothing

@@ -36,10 +36,14 @@ class TierIndex:
     def saving(self, worker: Worker, prompt: Fingerprint, on_gpu: int) -> float:
         """Tokens of prefill saved beyond the GPU's. LMCache loads whatever it finds, so a tier that
         is slower than recomputing makes this negative."""
-        prices = self.tier.prices
+        prices, (in_ram, stored) = self.tier.prices, self.holdings(worker, prompt, on_gpu)
+        return in_ram * (1 - prices.ram) + stored * (1 - prices.shared)
+
+    def holdings(self, worker: Worker, prompt: Fingerprint, on_gpu: int) -> tuple[int, int]:
+        """The tokens that RAM would add to the GPU's, and the shared tier to those."""
         in_ram = max(on_gpu, self._whole_chunks(self._ram_of(worker), prompt))
         stored = 0 if self.tier.problem else self._whole_chunks(self._stored, prompt)
-        return (in_ram - on_gpu) * (1 - prices.ram) + max(0, stored - in_ram) * (1 - prices.shared)
+        return in_ram - on_gpu, max(0, stored - in_ram)
 
     def _whole_chunks(self, mirror: Mirror, prompt: Fingerprint) -> int:
         tokens = prompt.tokens_in(mirror.match(prompt))

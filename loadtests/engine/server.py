@@ -247,13 +247,16 @@ class Engine:
             "time_to_first_token_seconds_sum": self.core.first_token_seconds,
         }
         blocks = card.kv_tokens // card.block_tokens
-        lines = [
-            f"process_start_time_seconds {self._started}",
-            *(f"vllm:{name}{{{labels}}} {float(value)}" for name, value in values.items()),
-            f'vllm:engine_sleep_state{{{labels},sleep_state="{self.sleep.gauge}"}} 1.0',
-            f'vllm:cache_config_info{{block_size="{card.block_tokens}",engine="0",'
-            f'num_gpu_blocks="{blocks}"}} 1.0',
-        ]
+        samples = {
+            **{f"{name}{{{labels}}}": float(value) for name, value in values.items()},
+            f'engine_sleep_state{{{labels},sleep_state="{self.sleep.gauge}"}}': 1.0,
+            f'cache_config_info{{block_size="{card.block_tokens}",num_gpu_blocks="{blocks}"}}': 1.0,
+        }
+        lines = [f"process_start_time_seconds {self._started}"]
+        for sample, value in samples.items():
+            name = sample.partition("{")[0]
+            kind = "counter" if name.endswith("_total") else "gauge"
+            lines += [f"# TYPE vllm:{name} {kind}", f"vllm:{sample} {value}"]
         return web.Response(text="\n".join(lines) + "\n")
 
 

@@ -30,10 +30,15 @@ _failed: list[str] = []
 
 
 def require(condition: object, claim: str) -> None:
-    """Engines take minutes to start, so the other checks go on; `serving` fails at its end."""
+    """Engines take minutes to start, so the other checks go on until `conclude`."""
     print(f"{'ok' if condition else 'FAILED'}: {claim}", flush=True)
     if not condition:
         _failed.append(claim)
+
+
+def conclude() -> None:
+    if _failed:
+        raise CheckFailed(f"FAILED: {'; '.join(_failed)}")
 
 
 def wait_for(condition: Callable[[], T], seconds: float, what: str) -> T:
@@ -126,8 +131,7 @@ def serving(*arguments: str, seconds: float = 900) -> Iterator[Gateway]:
             yield gateway
         finally:
             child.terminate()
-    if _failed:
-        raise CheckFailed(f"FAILED: {'; '.join(_failed)}")
+    conclude()
 
 
 @contextmanager

@@ -21,8 +21,9 @@ from engines.worker import Patience, State
 from gateway.errors import Unavailable
 from gateway.fleet import Fleet
 from gateway.routing.fingerprint import Fingerprint
+from gateway.routing.logic import Logic
 from gateway.routing.router import Router
-from gateway.routing.scheduler import Limits, Logic, Scheduler
+from gateway.routing.scheduler import Limits, Scheduler
 from gateway.routing.ticket import Ticket
 from loadtests import virtual_time
 
@@ -126,9 +127,13 @@ class World:
             engine = self.engines[worker] = Engine(self, model, launch)
             worker.control.call = engine.call
         self.workers = list(self.engines)
-        self.fleet = Fleet(self.workers, {})
-        self.router = Router(self.workers, Scheduler(Logic.KVAWARE, Limits(seconds=200)))
+        self.fleet = Fleet({})
+        self.router = Router(Scheduler(Logic.KVAWARE, Limits(seconds=200)))
         self.steward = Steward(self.workers, self.router.needs, Room(self.workers, self.free))
+        self.fleet.add(self.workers)
+        for worker in self.workers:
+            self.router.add(worker)
+            worker.subscribe(self.steward.review_soon)
         self.router.on_need = self.steward.review_soon
 
     @asynccontextmanager
@@ -145,7 +150,7 @@ class World:
     @asynccontextmanager
     async def started(self):
         async with background(self.steward.run(), *(worker.run() for worker in self.workers)):
-            await self.fleet.until_started()
+            await self.fleet.until_started(self.workers)
             yield self
         assert self.misuse == []
 

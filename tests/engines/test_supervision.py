@@ -100,7 +100,7 @@ vllm:generation_tokens_total{engine="0"} 8.0
 vllm:cache_config_info{block_size="128",kv_cache_size_tokens="None",num_gpu_blocks="91"} 1.0
 """
     assert Stats.parse(page) == Stats(
-        1798182092.98, running=5, tokens_done=8, kv_tokens=11648, block_tokens=128
+        1798182092.98, engines=2, running=5, tokens_done=8, kv_tokens=11648, block_tokens=128
     )
 
 

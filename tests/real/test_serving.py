@@ -1,3 +1,4 @@
+import math
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -5,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import anthropic
 import openai
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from engines.errors import SetupError
 from gateway.cli.arguments import FIELDS, read_settings
@@ -68,6 +70,37 @@ def test_responses_messages_and_the_tokenizer(real_gateway):
     tokens = real_gateway.post({"prompt": "Hello there"}, "/tokenize").json["tokens"]
     assert real_gateway.post({"tokens": tokens}, "/detokenize").json["prompt"] == "Hello there"
     assert real_gateway.post(ask(max_tokens=10**6)).status == 400
+
+
+def test_tools_are_taken_and_a_named_one_is_called(real_gateway):
+    client = openai.OpenAI(base_url=f"{real_gateway.url}/v1", api_key=real_gateway.key)
+    unit = {"type": "object", "properties": {"unit": {"enum": ["C"]}}, "required": ["unit"]}
+    tool = {"type": "function", "function": {"name": "weather", "parameters": unit}}
+    request = ask("How warm is it?", tools=[tool], max_tokens=40)
+    assert list(client.chat.completions.create(**request, stream=True))
+    forced = {"type": "function", "function": {"name": "weather"}}
+    [call] = (
+        client.chat.completions.create(**request, tool_choice=forced).choices[0].message.tool_calls
+    )
+    assert call.function.name == "weather"
+    assert '"unit"' in call.function.arguments
+
+
+def test_the_workers_own_metrics_are_offered(real_gateway):
+    families = text_string_to_metric_families(real_gateway.call("/metrics").body.decode())
+    [ttft] = [family for family in families if family.name == "vllm:time_to_first_token_seconds"]
+    assert {sample.labels["worker"] for sample in ttft.samples} == {"smol-0", "smol-1"}
+
+
+def test_embeddings(kvgate, vllm):
+    model = "sentence-transformers/all-MiniLM-L6-v2"
+    gateway = kvgate(model, "--workers", "1", "--engine-command", vllm).ready(START_SECONDS)
+    client = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key=gateway.key)
+    texts = ["A cat sleeps.", "A kitten naps.", "Interest rates rose."]
+    cat, kitten, rates = (
+        each.embedding for each in client.embeddings.create(model=model, input=texts).data
+    )
+    assert math.dist(cat, kitten) < math.dist(cat, rates)
 
 
 def test_a_client_that_leaves_frees_the_engine(real_gateway):

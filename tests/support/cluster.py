@@ -13,6 +13,7 @@ from aiohttp import web
 from engines.tasks import now
 from gateway.cli.server import Listener, serving
 from gateway.config import Settings
+from gateway.config.keys import fingerprint_of
 from gateway.service import running
 from loadtests.engine.server import Engine, Options
 
@@ -73,16 +74,16 @@ class Answer:
 class SimServer:
     """A simulated engine that can crash and come back on the same port."""
 
-    def __init__(self, options):
+    def __init__(self, options, host="127.0.0.1", port=0):
         self.options = options
-        self.port = 0
+        self.host, self.port = host, port
         self._life = AsyncExitStack()
 
     async def start(self):
         self.engine = Engine(self.options)
-        site = partial(web.TCPSite, host="127.0.0.1", port=self.port, backlog=2048)
+        site = partial(web.TCPSite, host=self.host, port=self.port, backlog=2048)
         _, self.port = await self._life.enter_async_context(self.engine.serving(site))
-        self.name = f"127.0.0.1:{self.port}"
+        self.name = f"{self.host}:{self.port}"
         self.url = f"http://{self.name}"
 
     async def crash(self):
@@ -164,6 +165,33 @@ class GatewayServer(Client):
         return not self.service.requests and not any(map(any, loads))
 
 
+def named_key(name, **fields):
+    """Its secret is its name."""
+    return {"name": name, "hash": fingerprint_of(name.encode()), **fields}
+
+
+def using(key):
+    return {"authorization": f"Bearer {key}"}
+
+
+@asynccontextmanager
+async def traffic(client, body=chat, lanes=4):
+    """Requests for the length of the block. Yields the list of their answers."""
+    answers, stop = [], asyncio.Event()
+
+    async def lane():
+        while not stop.is_set():
+            answers.append(await client.post(body()))
+
+    tasks = [asyncio.create_task(lane()) for _ in range(lanes)]
+    try:
+        await until(lambda: answers)
+        yield answers
+    finally:
+        stop.set()
+        await asyncio.gather(*tasks)
+
+
 def new_session():
     return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), auto_decompress=False)
 
@@ -172,8 +200,8 @@ class Cluster:
     def __init__(self, stack):
         self._stack = stack
 
-    async def engines(self, count=2, **options):
-        servers = [SimServer(Options(**{"api_key": KEY} | options)) for _ in range(count)]
+    async def engines(self, count=2, address=(), **options):
+        servers = [SimServer(Options(**{"api_key": KEY} | options), *address) for _ in range(count)]
         for server in servers:
             await server.start()
             self._stack.push_async_callback(server.crash)
@@ -193,6 +221,18 @@ class Cluster:
     async def start(self, count=2, **settings):
         engines = await self.engines(count)
         return await self.gateway(engines, **settings), engines
+
+    async def reloading(self, engines, **given):
+        """A gateway, and a function that reloads it with some settings changed."""
+        gateway = await self.gateway(engines, **given)
+        first = gateway.service.settings
+
+        async def reload(**changes):
+            fields = {name: getattr(first, name) for name in first.model_fields_set}
+            gateway.service.read_settings = lambda: Settings(**fields | changes)
+            return await gateway.post(None, "/reload")
+
+        return gateway, reload
 
     async def client(self, url, key=KEY):
         return Client(url, await self._stack.enter_async_context(new_session()), key)

@@ -8,7 +8,7 @@ from engines import kvcached
 from engines.bedding import Bedding
 from engines.errors import SetupError
 from engines.installed import Installed
-from engines.launch import Launch
+from engines.launch import Launch, Recipe
 from tests.support.cluster import chat
 from tests.support.processes import LAUNCH, SIM, wait_for
 
@@ -59,11 +59,10 @@ def test_sleeping_weights_and_the_cache_share_the_hosts_ram():
     Path("m").mkdir()
     with Path("m/model.safetensors").open("wb") as weights:
         weights.truncate(16 << 30)
-    bedding = Bedding(host_bytes=64 << 30)
-    bedding.cache_bytes = 40 << 30
-    bedding.reserve("m", launch())
+    bedding, recipe = Bedding(64 << 30, cache_bytes=40 << 30), Recipe(Path("vllm"), "m", [], {})
+    bedding.reserve(recipe)
     bedding.require_room()
-    bedding.reserve("m", launch())
+    bedding.reserve(recipe)
     with pytest.raises(SetupError, match=r"take 32.0 GiB .* 40.0 GiB.* --sleep-level 2"):
         bedding.require_room()
 

@@ -12,9 +12,11 @@ from engines.watchdog import Activity
 from engines.worker import State
 from gateway.routing.costs import Costs, Work
 from gateway.routing.fingerprint import chain
+from gateway.routing.line import CREDIT
+from gateway.routing.logic import Logic
 from gateway.routing.pinned import Pinned
 from gateway.routing.replica import Replica
-from gateway.routing.scheduler import Limits, Logic, Scheduler
+from gateway.routing.scheduler import Limits, Scheduler
 from gateway.routing.ticket import Ticket, Usage
 from loadtests.workloads import text
 
@@ -86,14 +88,14 @@ def test_a_waiter_moves_up_when_its_prefix_is_placed():
 
 def test_a_dear_request_is_not_starved_by_a_stream_of_cheap_ones():
     desk = Desk(1)
-    running, dear = desk.submit(("first", 4000)), desk.submit(("dear", 100_000))
+    running, dear = desk.submit(("first", 4000)), desk.submit(("dear", 60_000))
     for number in range(1000):
         following = desk.submit((number, 4000))
         desk.finish(running)
         if dear.lease:
             break
         running = following
-    assert 10 < desk.now < 60
+    assert desk.now == pytest.approx(dear.lease.seconds / CREDIT, rel=0.1)
 
 
 def test_short_requests_are_never_held():

@@ -1,0 +1,32 @@
+"""`POST /explain`."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request
+
+from engines.tasks import now
+from gateway.api.body import read_body
+from gateway.api.digest import parse
+from gateway.api.inference import read_digest
+from gateway.api.routes import ROUTES
+from gateway.api.status import Running
+from gateway.errors import BadRequest
+from gateway.routing.explain import explain
+from gateway.routing.ticket import Ticket
+
+router = APIRouter()
+MAX_BYTES = 8 << 20
+
+
+@router.post("/explain")
+async def explain_request(service: Running, request: Request) -> dict[str, Any]:
+    """Takes the body of a chat, completion, response or message. Nothing is sent or kept."""
+    limit = min(MAX_BYTES, service.settings.max_body_size)
+    raw = await read_body(request.scope["headers"], request.receive, limit)
+    digest, body = await read_digest(service, ROUTES[0], request.scope, raw), parse(raw)
+    if not any(map(body.get, ("messages", "prompt", "input"))):
+        raise BadRequest("There is no prompt in it: no `messages`, `prompt` or `input`.")
+    model = service.fleet.resolve(digest.model)
+    await service.router.recall(digest.prompt, service.fleet.serving(model))
+    ticket = Ticket(digest.prompt, service.fleet.candidates(model), session=digest.session)
+    return {"model": model, **explain(service.router.scheduler, ticket, body, now())}

@@ -1,0 +1,62 @@
+"""`kvgate run`."""
+
+import asyncio
+import os
+import shutil
+import signal
+import sys
+from contextlib import suppress
+from functools import partial
+
+import typer
+
+from engines import keeper
+from engines.errors import SetupError
+from gateway.cli import arguments
+from gateway.cli.remote import Advert
+from gateway.cli.serve import with_gateway
+from gateway.cli.server import Listener
+from gateway.service import Service
+
+USAGE = "kvgate run MODEL [FLAGS] -- COMMAND [ARGUMENTS]"
+
+
+def run(context: typer.Context) -> None:
+    """Start a gateway, run a command with OPENAI_BASE_URL and OPENAI_API_KEY set, and stop."""
+    words = sys.argv[sys.argv.index("run") + 1 :]  # the parser would swallow the `--`
+    split = words.index("--") if "--" in words else len(words)
+    flags, command = words[:split], words[split + 1 :]
+    if {"-h", "--help"} & set(flags):
+        arguments.print_help(USAGE, run.__doc__ or "")
+        return
+    if not command:
+        raise SetupError("There is no command to run.", f"Write: {USAGE}")
+    if not shutil.which(command[0]):
+        raise SetupError(f"{command[0]} is not a program that can be run.", "Check its path.")
+    status = with_gateway(flags, partial(_run, command), port=0)
+    raise typer.Exit(128 + signal.SIGTERM if status is None else status)
+
+
+async def _run(command: list[str], service: Service, listener: Listener, _advert: Advert) -> int:
+    environment = os.environ | {
+        "OPENAI_BASE_URL": f"{listener.local_url}/v1",
+        "OPENAI_API_KEY": service.key or "none",
+    }
+    for name in ("no_proxy", "NO_PROXY"):  # a cluster's proxy can't reach this node's loopback
+        known = os.environ.get(name) or os.environ.get(name.swapcase())
+        environment[name] = ",".join(filter(None, [known, listener.local_host]))
+    try:
+        child = await asyncio.create_subprocess_exec(
+            *command, env=environment, preexec_fn=keeper.die_with_parent
+        )
+    except OSError as error:
+        raise SetupError(f"Can't run {command[0]}: {error.strerror}.", "Check it.") from None
+    try:
+        return keeper.as_a_shell_reports(await child.wait())
+    finally:
+        # It is told to end while the gateway still serves, so that it can finish what it is at.
+        with suppress(ProcessLookupError, TimeoutError):
+            child.terminate()
+            await asyncio.wait_for(child.wait(), service.settings.drain_timeout)
+        with suppress(ProcessLookupError):
+            child.kill()

@@ -1,0 +1,42 @@
+"""Finds engines by the addresses of a DNS name, such as a headless Service's."""
+
+import asyncio
+import logging
+import socket
+from urllib.parse import urlsplit
+
+log = logging.getLogger(__name__)
+
+INTERVAL_SECONDS = 2
+LOOK_UP_SECONDS = 5
+MAX_ADDRESSES = 256
+
+
+class Directory:
+    def __init__(self) -> None:
+        self._known: dict[str, list[str]] = {}
+        self._failing: set[str] = set()
+
+    async def engines(self, url: str) -> list[str]:
+        """One URL for each address of this one's host. A failed look-up keeps the last list."""
+        parts = urlsplit(url)
+        try:
+            async with asyncio.timeout(LOOK_UP_SECONDS):
+                addresses = await look_up(str(parts.hostname))
+        except (OSError, UnicodeError) as error:
+            if url not in self._failing:
+                log.warning("Can't look up %s (%r); keeping its last list", parts.hostname, error)
+            self._failing.add(url)
+            return self._known.get(url, [])
+        self._failing.discard(url)
+        port = f":{parts.port}" if parts.port else ""
+        hosts = [f"[{address}]" if ":" in address else address for address in addresses]
+        self._known[url] = [f"http://{host}{port}{parts.path}" for host in hosts[:MAX_ADDRESSES]]
+        return self._known[url]
+
+
+async def look_up(host: str) -> list[str]:
+    found = await asyncio.to_thread(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
+    addresses = {str(address[0]) for *_, address in found}
+    # A dual-stack pod has one of each, and must not count twice.
+    return sorted({address for address in addresses if ":" not in address} or addresses)

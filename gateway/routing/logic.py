@@ -1,0 +1,10 @@
+"""The routing policies, by the names that production-stack's router gives them."""
+
+from enum import StrEnum
+
+
+class Logic(StrEnum):
+    KVAWARE = "kvaware"
+    PREFIXAWARE = "prefixaware"  # the same as kvaware
+    ROUNDROBIN = "roundrobin"
+    SESSION = "session"

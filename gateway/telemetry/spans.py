@@ -1,0 +1,123 @@
+"""A span for each request, with the GenAI conventions' attributes."""
+
+import importlib
+import os
+import threading
+
+from opentelemetry import trace
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter, SpanExporter
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from engines.errors import SetupError
+from gateway import __version__
+from gateway.proxy import headers
+from gateway.proxy.upstream import Headers
+from gateway.telemetry.record import Record
+
+CLOSE_SECONDS = 2
+_OPERATIONS = {
+    "/v1/chat/completions": "chat",
+    "/v1/responses": "chat",
+    "/v1/messages": "chat",
+    "/v1/completions": "text_completion",
+    "/v1/embeddings": "embeddings",
+}
+_W3C = TraceContextTextMapPropagator()
+_W3C_HEADERS = (b"traceparent", b"tracestate")
+
+
+class Tracer:
+    def __init__(self, protocol: str) -> None:
+        named = "service.name" in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "")
+        name = {} if named or os.environ.get("OTEL_SERVICE_NAME") else {"service.name": "kvgate"}
+        resource = Resource.create({**name, "service.version": __version__})
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        self._provider.add_span_processor(BatchSpanProcessor(_exporter(protocol)))
+        self._tracer = self._provider.get_tracer("kvgate", __version__)
+
+    def begin(self, record: Record, request_headers: Headers) -> tuple[trace.Span, Headers]:
+        """The span, and the headers that make it the parent of the engine's."""
+        carrier = {
+            n.decode(): headers.value(request_headers, n).decode("latin-1") for n in _W3C_HEADERS
+        }
+        span = self._tracer.start_span(
+            record.route, _W3C.extract(carrier), trace.SpanKind.SERVER, start_time=_at(record, 0)
+        )
+        onward: dict[str, str] = {}
+        _W3C.inject(onward, trace.set_span_in_context(span))
+        kept = [header for header in request_headers if header[0] not in _W3C_HEADERS]
+        return span, kept + [(name.encode(), value.encode()) for name, value in onward.items()]
+
+    def end(self, span: trace.Span, record: Record) -> None:
+        if not span.is_recording():
+            return
+        operation = _OPERATIONS.get(record.route)
+        attributes = {
+            "gen_ai.operation.name": operation,
+            "gen_ai.provider.name": "vllm",
+            "gen_ai.request.model": record.model,
+            "gen_ai.request.stream": record.streamed,
+            "gen_ai.usage.input_tokens": record.prompt_tokens,
+            "gen_ai.usage.output_tokens": record.output_tokens,
+            "gen_ai.usage.cache_read.input_tokens": record.cached_tokens,
+            "http.route": record.route,
+            "http.response.status_code": record.status,
+            "error.type": record.error or (str(record.status) if record.status >= 500 else None),
+            "kvgate.request_id": record.id,
+            "kvgate.key": record.key,
+            "kvgate.worker": record.worker,
+            "kvgate.route": record.reason,
+            "kvgate.attempts": record.attempts,
+            "kvgate.predicted_cached_tokens": record.predicted_cached_tokens,
+            "kvgate.queue_seconds": record.queue,
+            "kvgate.wake_seconds": record.wake,
+            "kvgate.upstream_seconds": record.sent and record.total - record.sent,
+            "kvgate.first_token_seconds": record.first_token,
+        }
+        span.set_attributes(
+            {name: value for name, value in attributes.items() if value is not None}
+        )
+        if operation and record.model:
+            span.update_name(f"{operation} {record.model}")
+        if record.status >= 500 or (record.error and record.status < 400):
+            span.set_status(trace.StatusCode.ERROR)
+        if (sent := record.sent) is not None:
+            queued = max(0.0, sent - record.queue)
+            parts = {"queue": (queued, sent), "wake": (queued, queued + record.wake)}
+            parent = trace.set_span_in_context(span)
+            for name, (start, end) in (parts | {"upstream": (sent, record.total)}).items():
+                if end > start:
+                    self._tracer.start_span(name, parent, start_time=_at(record, start)).end(
+                        _at(record, end)
+                    )
+        span.end(_at(record, record.total))
+
+    def close(self) -> None:
+        """A dead collector must not hold up the exit."""
+        closing = threading.Thread(target=self._provider.shutdown, daemon=True)
+        closing.start()
+        closing.join(CLOSE_SECONDS)
+
+
+def _at(record: Record, seconds: float) -> int:
+    return int((record.time + seconds) * 1e9)
+
+
+def _exporter(protocol: str) -> SpanExporter:
+    if protocol == "console":
+        return ConsoleSpanExporter()
+    if not (kind := {"http/protobuf": "http", "grpc": "grpc"}.get(protocol)):
+        raise SetupError(f"The OTLP protocol is {protocol}.", "Use http/protobuf or grpc.")
+    try:
+        module = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{kind}.trace_exporter")
+        exporter: SpanExporter = module.OTLPSpanExporter()
+    except ImportError:
+        raise SetupError(
+            f"OTLP over {protocol} needs opentelemetry-exporter-otlp-proto-{kind}.",
+            "Install it beside kvgate, or set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf.",
+        ) from None
+    except (ValueError, OSError) as error:
+        raise SetupError("An OTEL_EXPORTER_OTLP variable is not valid.", f"{error}.") from None
+    return exporter

@@ -1,0 +1,120 @@
+import asyncio
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from engines.errors import SetupError
+from gateway.config import load_settings
+from gateway.config.keys import NamedKey, add_to_file, fingerprint_of
+from tests.support.cluster import chat, named_key, text, until, using
+from tests.support.processes import BIN
+
+
+async def test_an_inference_key_reaches_only_its_models_and_no_control_route(cluster):
+    engines = await cluster.engines(1) + await cluster.engines(1, names=["private"])
+    keys = [named_key("ann", models=["alias"]), named_key("root", role="admin")]
+    gateway = await cluster.gateway(engines, keys=keys, aliases={"alias": "sim"})
+    ann = await cluster.client(gateway.url, "ann")
+    assert (await ann.post(chat())).status == 200
+    assert [card["id"] for card in (await ann.get("/v1/models")).json["data"]] == ["sim", "alias"]
+    refused = await ann.post(chat(model="private"))
+    assert (refused.status, refused.message.partition("Known")[2]) == (404, " models: sim, alias.")
+    theirs = (await gateway.post({"model": "private", "input": "a"}, "/v1/responses")).json["id"]
+    for path in ("/v1/models/private", f"/v1/responses/{theirs}"):
+        assert (await ann.get(path)).status == 404
+
+    paths = (await gateway.get("/openapi.json")).json["paths"]
+    control = [(m.upper(), p) for p in paths for m in paths[p] if "tags" not in paths[p][m]]
+    answers = {path: (await ann.call(method, path)).status for method, path in control}
+    allowed = {path for path, status in answers.items() if status != 403}
+    assert allowed == {"/health", "/ready", "/version", "/v1/models", "/v1/models/{model}"}
+    assert (await gateway.get("/engines", using("root"))).status == 200
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+async def test_limits_hold_on_one_gateway_and_across_several(cluster, redis_server, replicas):
+    keys = [named_key("few", max_concurrent=2), named_key("slow", requests_per_minute=3)]
+    shared = {"redis_url": redis_server.url} if replicas > 1 else {}
+    engines = await cluster.engines(1)
+    gateways = [await cluster.gateway(engines, keys=keys, **shared) for _ in range(replicas)]
+    answers = [await gateways[n % replicas].post(chat(), headers=using("slow")) for n in range(4)]
+    assert [answer.status for answer in answers] == [200, 200, 200, 429]
+    assert 50 < int(answers[-1].headers["retry-after"]) <= 60
+
+    first, last = [await cluster.client(gateways[n].url, "few") for n in (0, -1)]
+    async with first.holding([chat(), chat()]):
+        assert "may run 2 at once" in (await last.post(chat())).message
+    await until(lambda: gateways[0].is_idle and not redis_server.client.keys("*:running:*"))
+    assert (await last.post(chat())).status == 200
+
+
+async def test_without_redis_each_gateway_still_keeps_the_limit(cluster, redis_server):
+    keys = [named_key("slow", requests_per_minute=1)]
+    gateway, _ = await cluster.start(1, keys=keys, redis_url=redis_server.url)
+    redis_server.stop()
+    assert [(await gateway.post(chat(), headers=using("slow"))).status for _ in "12"] == [200, 429]
+
+
+async def test_a_flood_neither_starves_another_key_nor_keeps_it_out_of_the_queue(cluster):
+    gateway, _ = await cluster.start(1, keys=[named_key("ann")], max_queue=12)
+    bodies = (chat(text(number, 12_000), stream=True) for number in range(20))
+    flood = [asyncio.create_task(gateway.post(body)) for body in bodies]
+    await until(lambda: len(gateway.service.router.queued) >= 11)
+    dearer = await gateway.post(chat(text("ann", 30_000), stream=True), headers=using("ann"))
+    assert dearer.status == 200
+    assert sum(not task.done() for task in flood) > 5
+    await asyncio.gather(*flood)
+
+
+async def test_cors_is_off_unless_an_origin_is_listed(cluster):
+    asking = {"origin": "https://a.example", "access-control-request-method": "POST"}
+    engines = await cluster.engines(1)
+    for origins, allowed in (
+        ([], None),
+        (["https://b.example"], None),
+        (["https://a.example/"], asking["origin"]),
+    ):
+        gateway = await cluster.gateway(engines, cors_origins=origins)
+        preflight = await gateway.call("OPTIONS", "/v1/chat/completions", None, asking | using(""))
+        assert preflight.headers.get("access-control-allow-origin") == allowed
+        assert (await gateway.post(chat(), headers=asking | using("wrong"))).status == 401
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "model: m  # mine",
+        "\ufeffkeys: []  # mine\r\nmodel: m\r\n",
+        "keys:  # mine\nmodel: m\n",
+        "keys:\n# mine\n- {name: old, hash: 'sha256:" + "0" * 64 + "'}\nmodel: m\n",
+        "model: m\nkeys:\n    - name: old  # mine\n      hash: sha256:" + "0" * 64,
+    ],
+)
+def test_a_key_joins_the_file_and_leaves_the_rest_as_it_was(content):
+    Path("kvgate.yaml").write_bytes(content.encode())
+    key = NamedKey(**named_key("007", models=["no"], max_concurrent=2))
+    add_to_file(key, Path("kvgate.yaml"))
+    settings = load_settings({"config": "kvgate.yaml"})
+    assert (settings.model, settings.keys[0], len(settings.keys)) == (
+        "m",
+        key,
+        1 + ("old" in content),
+    )
+    assert "# mine" in Path("kvgate.yaml").read_text()
+    with pytest.raises(SetupError, match="has a key named 007"):
+        add_to_file(key, Path("kvgate.yaml"))
+
+
+def test_a_file_that_cannot_take_a_key_is_left_alone():
+    Path("kvgate.yaml").write_text("{model: m}")
+    with pytest.raises(SetupError, match="--print"):
+        add_to_file(NamedKey(**named_key("ann")), Path("kvgate.yaml"))
+    assert Path("kvgate.yaml").read_text() == "{model: m}"
+
+
+def test_key_new_prints_the_secret_and_stores_only_its_hash():
+    secret = subprocess.check_output([BIN / "kvgate", "key", "new", "ann", "--admin"]).strip()
+    [key] = load_settings({"config": "kvgate.yaml", "model": "m"}).keys
+    assert (key.hash, key.role) == (fingerprint_of(secret), "admin")
+    assert secret not in Path("kvgate.yaml").read_bytes()

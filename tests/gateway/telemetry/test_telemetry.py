@@ -1,0 +1,156 @@
+import json
+import os
+import subprocess
+import sys
+import threading
+from contextlib import asynccontextmanager
+
+import pytest
+from aiohttp import web
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from prometheus_client.parser import text_string_to_metric_families
+
+from gateway.telemetry import logs
+from loadtests.routers import free_port
+from tests.support import faults
+from tests.support.cluster import KEY, chat, text, until, using
+from tests.support.processes import LAUNCH
+
+TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
+
+
+@asynccontextmanager
+async def otlp_receiver():
+    spans = {}
+
+    async def receive(request):
+        for resource in ExportTraceServiceRequest.FromString(await request.read()).resource_spans:
+            spans.update(
+                {span.name: span for scope in resource.scope_spans for span in scope.spans}
+            )
+        return web.Response()
+
+    app = web.Application()
+    app.router.add_post("/v1/traces", receive)
+    runner = web.AppRunner(app, shutdown_timeout=0.01)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://127.0.0.1:{runner.addresses[0][1]}"
+    os.environ["OTEL_BSP_SCHEDULE_DELAY"] = "20"
+    try:
+        yield spans
+    finally:
+        await runner.cleanup()
+
+
+async def test_a_span_reaches_a_collector_and_is_the_engines_parent(cluster):
+    async with otlp_receiver() as spans:
+        gateway, [server] = await cluster.start(1)
+        await gateway.post(None, "/sleep?model=sim")
+        await gateway.post(
+            chat("private words"), headers={"traceparent": f"00-{TRACE}-{PARENT}-01"}
+        )
+        await until(lambda: "chat sim" in spans)
+    span = spans.pop("chat sim")
+    assert (span.trace_id.hex(), span.parent_span_id.hex()) == (TRACE, PARENT)
+    assert server.received[-1].headers["traceparent"] == f"00-{TRACE}-{span.span_id.hex()}-01"
+    assert {name: child.parent_span_id for name, child in spans.items()} == dict.fromkeys(
+        ["queue", "wake", "upstream"], span.span_id
+    )
+    values = {pair.key: pair.value for pair in span.attributes}
+    assert values["gen_ai.request.model"].string_value == "sim"
+    assert values["gen_ai.usage.output_tokens"].int_value == 2
+    assert "private" not in str(span)
+
+
+def test_a_dead_collector_harms_neither_requests_nor_the_exit(kvgate):
+    dead = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    gateway = kvgate(*LAUNCH, "--workers", "1", env=dead).ready()
+    assert {gateway.post(chat()).status for _ in range(20)} == {200}
+    gateway.process.terminate()
+    assert gateway.process.wait(15) == 0
+
+
+def test_nothing_heavy_is_imported_until_it_is_needed():
+    program = "import sys, gateway.cli.serve; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    assert not loaded & {"opentelemetry.sdk", "numpy", "matplotlib", "torch", "vllm"}
+
+
+def samples(page):
+    families = list(text_string_to_metric_families(page.decode()))
+    assert len({family.name for family in families}) == len(families)
+    return [sample for family in families for sample in family.samples]
+
+
+def test_metrics_cover_the_gateway_and_its_private_workers_and_logs_are_json(kvgate):
+    gateway = kvgate(*LAUNCH, "--log-format", "json").ready()
+    for body in (chat(text(1)), chat(text(1)), chat("private", stream=True), chat(model="made up")):
+        gateway.post(body)
+    found = samples(gateway.call("/metrics").body)
+
+    def total(name, **labels):
+        return sum(s.value for s in found if s.name == name and labels.items() <= s.labels.items())
+
+    assert total("kvgate_requests_total", model="sim", status="200") == 3
+    assert total("kvgate_errors_total", code="model_not_found") == 1
+    assert total("kvgate_time_to_first_token_seconds_count") == 1
+    assert total("kvgate_reported_cached_tokens_total") == 496
+    assert total("kvgate_predicted_cached_tokens_total") == pytest.approx(496, rel=0.05)
+    assert total("kvgate_worker_state", state="ready") == 2
+    assert total("vllm:generation_tokens_total", worker="sim-0") == 4
+    assert "made up" not in str(found)
+
+    gateway.expect("model_not_found")
+    lines = [json.loads(line) for line in gateway.output.splitlines() if line.startswith("{")]
+    assert [line["request"]["status"] for line in lines if "request" in line] == [
+        200,
+        200,
+        200,
+        404,
+    ]
+    assert "private" not in gateway.output
+    assert KEY not in gateway.output
+
+    status = gateway.command("status")
+    assert "sim-1" in status.stdout
+    assert "496/502" in status.stdout
+    assert len(json.loads(gateway.command("status", "--json").stdout)["recent"]) == 4
+
+
+async def test_metrics_need_the_key_unless_they_are_opened(cluster):
+    for opened, status in ((False, 401), (True, 200)):
+        gateway, _ = await cluster.start(1, open_metrics=opened)
+        assert (await gateway.get("/metrics", using(""))).status == status
+
+
+def test_a_log_that_nobody_reads_drops_lines_and_says_so(monkeypatch):
+    class Stuck:
+        freed, written = threading.Event(), []
+
+        def write(self, text):
+            self.freed.wait()
+            self.written.append(text)
+
+        def flush(self):
+            pass
+
+    monkeypatch.setattr(sys, "stderr", Stuck())
+    monkeypatch.setattr(logs, "MAX_UNWRITTEN", 10)
+    writer = logs._Writer()
+    for _ in range(100):
+        writer.emit(logs.logging.makeLogRecord({"msg": "line"}))
+    Stuck.freed.set()
+    writer.flush()
+    writer.emit(logs.logging.makeLogRecord({"msg": "last"}))
+    writer.flush()
+    assert "log lines were dropped" in "".join(Stuck.written)
+
+
+async def test_tools_without_a_parser_get_a_hint_beside_the_engines_own_reply(cluster):
+    gateway, [server] = await cluster.start(1)
+    said = b'"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set'
+    server.engine.fault = faults.answer(400, said)
+    answer = await gateway.post(chat())
+    assert answer.body == said
+    assert (await gateway.get("/status")).json["problems"] == [answer.headers["x-kvgate-hint"]]
