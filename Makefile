@@ -1,20 +1,37 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# Open WebUI attaches tools to every chat, which vLLM refuses unless it has a parser.
+TOOLS ?= --enable-auto-tool-choice --tool-call-parser hermes
 ARGS ?=
 
 BIN := .venv/bin
 WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/bin"
 
-.PHONY: serve test test-real lint bench redis minio
+.PHONY: serve test test-real test-browser test-deploy lint bench soak redis minio
 
 serve: .venv/installed
-	$(BIN)/kvgate serve $(MODEL) --install-engine $(ARGS)
+	$(BIN)/kvgate serve $(MODEL) --install-engine $(TOOLS) $(ARGS)
 
 test: .venv/installed-dev redis
 	$(WITH_TOOLS) pytest -n 3 --dist worksteal $(ARGS)
 
 test-real: .venv/installed-dev redis minio
 	$(WITH_TOOLS) pytest -m real $(ARGS)
+
+test-browser: .venv/installed-dev
+	$(WITH_TOOLS) pytest -m browser $(ARGS)
+
+test-deploy: .venv/installed-dev
+	@scripts/fetch-program.sh shellcheck shellcheck shellcheck
+	@scripts/fetch-program.sh etcd etcd
+	@scripts/fetch-program.sh kube-apiserver kubernetes-server
+	@scripts/fetch-program.sh kubectl kubernetes-client
+	@scripts/fetch-program.sh docker-compose docker-compose
+	@scripts/fetch-program.sh prometheus prometheus
+	$(WITH_TOOLS) pytest -m deploy $(ARGS)
+
+soak: .venv/installed-dev redis
+	$(WITH_TOOLS) python -m loadtests.soak $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,0 +1,8 @@
+global:
+  scrape_interval: 10s
+scrape_configs:
+  - job_name: kvgate
+    authorization:
+      credentials_file: /run/secrets/kvgate_key
+    static_configs:
+      - targets: ["gateway:8000"]

@@ -1,0 +1,10 @@
+# Anyone may reach the gateways, which check the key. Only they may reach the rest.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: behind-the-gateway}
+spec:
+  podSelector:
+    matchExpressions: [{key: app, operator: In, values: [workers, redis]}]
+  policyTypes: [Ingress]
+  ingress:
+    - from: [{podSelector: {matchLabels: {app: gateway}}}]

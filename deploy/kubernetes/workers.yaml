@@ -1,0 +1,62 @@
+# Each pod is vLLM with LMCache, under a kvgate of its own. That checks the KV tiers, restarts an
+# engine that hangs, and keeps vLLM's unguarded routes off the network.
+apiVersion: apps/v1
+kind: StatefulSet
+metadata: {name: workers}
+spec:
+  serviceName: workers
+  replicas: 2
+  podManagementPolicy: Parallel
+  selector: {matchLabels: {app: workers}}
+  template:
+    metadata: {labels: {app: workers}}
+    spec:
+      terminationGracePeriodSeconds: 160
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        fsGroup: 10001
+        seccompProfile: {type: RuntimeDefault}
+      tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+      containers:
+        - name: vllm
+          image: kvgate-gpu
+          envFrom: [{configMapRef: {name: workers}}, {secretRef: {name: secrets}}]
+          ports: [{name: http, containerPort: 8000}]
+          startupProbe: {httpGet: {path: /health, port: http}, periodSeconds: 10, failureThreshold: 360}
+          livenessProbe: {httpGet: {path: /health, port: http}, timeoutSeconds: 5, failureThreshold: 6}
+          readinessProbe: {httpGet: {path: /ready, port: http}, periodSeconds: 2, timeoutSeconds: 2}
+          # It serves on while its address is being taken out of DNS, which may be cached for 30 s.
+          lifecycle: {preStop: {exec: {command: [sleep, "35"]}}}
+          resources:
+            requests: {cpu: "4", memory: 48Gi}
+            limits: {memory: 48Gi, nvidia.com/gpu: 1}
+          volumeMounts:
+            - {name: models, mountPath: /home/kvgate/.cache}
+            - {name: shm, mountPath: /dev/shm}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+      volumes: [{name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}]
+  volumeClaimTemplates:
+    - metadata: {name: models}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources: {requests: {storage: 100Gi}}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: workers}
+spec:
+  clusterIP: None
+  selector: {app: workers}
+  ports: [{name: http, port: 8000, targetPort: http}]
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {name: workers}
+spec:
+  maxUnavailable: 1
+  selector: {matchLabels: {app: workers}}

@@ -1,0 +1,22 @@
+#!/bin/bash
+#SBATCH --job-name=kvgate
+#SBATCH --gpus=1
+#SBATCH --cpus-per-task=8
+#SBATCH --mem=64G
+#SBATCH --time=4:00:00
+#SBATCH --signal=B:USR1@90
+#
+# A server for Open WebUI or your own programs, until it has been idle for half an hour:
+#
+#   sbatch server.sbatch Qwen/Qwen3-8B --max-model-len 16384
+#
+# Submit it with your environment active and CUDA loaded. The URL and key are written to
+# kvgate-JOB.json, which only you can read.
+set -euo pipefail
+
+# A key of our own is never printed, and the job's output may be readable by others.
+export KVGATE_API_KEY=${KVGATE_API_KEY:-$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')}
+
+# With exec, the signal that comes 90 s before the time limit reaches kvgate, which drains.
+exec kvgate serve "$@" --host "${LISTEN:-0.0.0.0}" --port 0 --drain-timeout 60 \
+  --exit-after-idle "${IDLE_SECONDS:-1800}" --connection-file "kvgate-$SLURM_JOB_ID.json"
