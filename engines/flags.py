@@ -138,3 +138,10 @@ def memory_share(flags: Sequence[Flag]) -> float | None:
         if 0 < float(value) <= 1:
             return float(value)
     raise SetupError(f"--gpu-memory-utilization is {value!r}.", "Give a share from 0 to 1.")
+
+
+def token_count(value: str | None) -> int | None:
+    """As vLLM reads a length: 4k is 4,000, and 4K is 4,096. One that adapts itself counts as 1."""
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", value or "")):
+        return 1 if value else None
+    return int(float(match[1]) * {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[match[2]])

@@ -1,6 +1,7 @@
 """What this machine, or this job's share of it, has to offer."""
 
 import os
+import resource
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -75,6 +76,16 @@ def free_memory(gpu: str) -> int | None:
     return None
 
 
+def describe_gpu(gpu: str) -> tuple[str, int] | None:
+    """Its name, and its memory in bytes."""
+    with suppress(pynvml.NVMLError):
+        handle = _handle(gpu)
+        return str(pynvml.nvmlDeviceGetName(handle)), int(
+            pynvml.nvmlDeviceGetMemoryInfo(handle).total
+        )
+    return None
+
+
 @cache
 def _handle(gpu: str) -> object:
     pynvml.nvmlInit()  # for good: it is slow, and a wake is waiting
@@ -129,3 +140,10 @@ def _read(path: Path) -> str:
         return path.read_text()
     except OSError:
         return ""
+
+
+def allow_all_descriptors() -> None:
+    """A request takes two, so the usual soft limit of 1024 would be a hidden cap."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -37,14 +37,23 @@ def default_root() -> Path:
     return cache_home() / "engines"
 
 
+def _home(engine_set: EngineSet, root: Path) -> Path:
+    return root / f"{engine_set.name}-py{sysconfig.get_python_version()}"
+
+
+def installed_program(engine_set: EngineSet, root: Path) -> Path | None:
+    home = _home(engine_set, root)
+    return home / "bin/vllm" if (home / _DONE).exists() and (home / "bin/python").exists() else None
+
+
 def install(engine_set: EngineSet, root: Path, say: Callable[[str], None]) -> Path:
     """Return the set's `vllm` program, installing it if no earlier call has."""
-    home = root / f"{engine_set.name}-py{sysconfig.get_python_version()}"
+    home = _home(engine_set, root)
     try:
         root.mkdir(parents=True, exist_ok=True)
         with (root / f"{home.name}.lock").open("w") as lock:
             _take(lock.fileno(), say)
-            if not ((home / _DONE).exists() and (home / "bin/python").exists()):
+            if not installed_program(engine_set, root):
                 say(f"Installing {', '.join(engine_set.requirements)} into {home}, once.")
                 if engine_set is CPU_SET:
                     say(_THIRD_PARTY)

@@ -43,6 +43,11 @@ class Launch:
         return self.log.stem
 
     @property
+    def max_running(self) -> int | None:
+        given = vllm_flags.value_of(vllm_flags.group(self.command), "--max-num-seqs")
+        return int(given) if given and given.isdecimal() else None
+
+    @property
     def endpoint(self) -> Endpoint:
         return Endpoint(socket=self.socket, key=self.environment.get("VLLM_API_KEY"))
 

@@ -1,7 +1,9 @@
 """A model's files, wherever vLLM finds them on this host. Nothing here downloads."""
 
 import json
+import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +17,12 @@ from engines.paths import expand
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
 _SAMPLES, _SAMPLE_BYTES = 16, 64 << 10
 _DTYPE_NAMES = {"half": "float16", "float": "float32"}
-_DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_UNUSUAL = re.compile(
+    r"mamba|ssm_|state_size|linear_(attn|conv|key)|hybrid|attn_layer_|layers_block_type|block_types"
+    r"|attention_chunk_size|is_encoder_decoder|cross_attention_layers|num_kv_shared|multi_query"
+    r"|index_topk|block_configs|attn_type_list|num_kv_heads"
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +40,7 @@ class ModelFiles:
     ) -> "ModelFiles | None":
         if Path(model).exists():
             return cls(Path(model), None)
-        for cache in (_hub_cache(environment), *([Path(download_dir)] if download_dir else [])):
+        for cache in (hub_cache(environment), *([Path(download_dir)] if download_dir else [])):
             repository = Path(cache, "models--" + model.replace("/", "--"))
             reference = repository / "refs" / (revision or "main")
             commit = reference.read_text().strip() if reference.is_file() else revision
@@ -50,17 +57,17 @@ class ModelFiles:
 
     @property
     def config(self) -> dict[str, Any]:
-        """config.json, with a multimodal model's language part brought to the top."""
         try:
-            config = json.loads((self.folder / "config.json").read_bytes())
-            return {**config, **(config.get("text_config") or {})}
-        except (OSError, ValueError, TypeError):
+            return read_config((self.folder / "config.json").read_bytes())
+        except OSError:
             return {}
 
     @property
     def weights(self) -> list[Path]:
         files = [self.folder] if self.folder.is_file() else sorted(self.folder.iterdir())
-        return [file for file in files if file.suffix in _WEIGHT_SUFFIXES]
+        weights = [file for file in files if file.suffix in _WEIGHT_SUFFIXES]
+        # Mistral's repositories hold the same weights twice.
+        return [file for file in weights if not file.name.startswith("consolidated")] or weights
 
     @property
     def weight_bytes(self) -> int:
@@ -86,10 +93,22 @@ class ModelFiles:
         return digest.hexdigest()
 
 
-def _hub_cache(environment: Mapping[str, str]) -> Path:
+def read_config(content: bytes) -> dict[str, Any]:
+    """config.json, with a multimodal model's language part brought to the top."""
+    try:
+        config = json.loads(content)
+        return {**config, **(config.get("text_config") or {})}
+    except (ValueError, TypeError, RecursionError):
+        return {}
+
+
+def hub_home(environment: Mapping[str, str]) -> Path:
     cache = Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    home = Path(environment.get("HF_HOME") or cache / "huggingface")
-    return expand(environment.get("HF_HUB_CACHE") or home / "hub")
+    return expand(environment.get("HF_HOME") or cache / "huggingface")
+
+
+def hub_cache(environment: Mapping[str, str]) -> Path:
+    return expand(environment.get("HF_HUB_CACHE") or hub_home(environment) / "hub")
 
 
 def resolve_dtype(asked: str | None, config: Mapping[str, Any]) -> str | None:
@@ -102,18 +121,34 @@ def resolve_dtype(asked: str | None, config: Mapping[str, Any]) -> str | None:
     return f"auto from {stored}" if config else None
 
 
+def unusual_cache(config: Mapping[str, Any]) -> str | None:
+    """What keeps its cache from being one full-attention block for each layer and token."""
+    if kinds := set(map(str, config.get("layer_types") or ())) - {"full_attention"}:
+        return f"layers of the kind {', '.join(sorted(kinds))}"
+    window = config.get("use_sliding_window", True) and config.get("sliding_window")
+    longest = config.get("max_position_embeddings") or math.inf
+    if isinstance(window, int) and 0 < window < longest and not config.get("layer_types"):
+        return "a sliding window"
+    return next((name for name, value in config.items() if value and _UNUSUAL.match(name)), None)
+
+
+def kv_heads(config: Mapping[str, Any]) -> tuple[int, int]:
+    """How many there are, and the size of each."""
+    heads = int(config["num_attention_heads"])
+    size = config.get("head_dim") or config["hidden_size"] // heads
+    return int(config.get("num_key_value_heads") or heads), int(size)
+
+
 def kv_bytes_per_token(config: Mapping[str, Any], dtype: str, cache_dtype: str) -> int | None:
-    """None for an architecture whose cache is not one full-attention block per layer."""
-    width = 1 if cache_dtype.startswith("fp8") else _DTYPE_BYTES.get(dtype, 2)
-    if set(config.get("layer_types") or ()) - {"full_attention"}:
-        return None
+    """None for an architecture that can't be sized."""
+    width = 1 if cache_dtype.startswith("fp8") else DTYPE_BYTES.get(dtype, 2)
     try:
+        if unusual_cache(config):
+            return None
         if config.get("kv_lora_rank"):
             per_layer = config["kv_lora_rank"] + config["qk_rope_head_dim"]
         else:
-            heads = config["num_attention_heads"]
-            head_size = config.get("head_dim") or config["hidden_size"] // heads
-            per_layer = 2 * (config.get("num_key_value_heads") or heads) * head_size
-        return int(config["num_hidden_layers"] * per_layer * width)
-    except (KeyError, TypeError):
+            per_layer = 2 * math.prod(kv_heads(config))
+        return max(0, int(config["num_hidden_layers"]) * int(per_layer) * width) or None
+    except (LookupError, TypeError, ValueError, ArithmeticError):
         return None

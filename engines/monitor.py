@@ -22,9 +22,12 @@ class Monitor:
         self.suspect = False
         self._control = control
         self._activity = activity
-        self._stall_seconds = stall_seconds
-        self._interval = min(HEALTHY_INTERVAL, stall_seconds / 8)
+        self.stall_seconds = stall_seconds
         self._prompted = asyncio.Event()
+
+    @property
+    def _interval(self) -> float:
+        return min(HEALTHY_INTERVAL, self.stall_seconds / 8)
 
     def check_soon(self) -> None:
         self._prompted.set()
@@ -36,7 +39,7 @@ class Monitor:
             try:
                 report = await self._control.probe()
                 if after_hang and not await self._control.is_sleeping():
-                    async with asyncio.timeout(self._stall_seconds):
+                    async with asyncio.timeout(self.stall_seconds):
                         await self._control.compute_something(report.models[0]["id"])
                 return report
             except EngineFault as fault:
@@ -61,13 +64,13 @@ class Monitor:
             except Unanswered:
                 done = 0
             if done == before:
-                raise Hung(f"it hung for {self._stall_seconds:g} s")
+                raise Hung(f"it hung for {self.stall_seconds:g} s")
             before = done
-            await asyncio.sleep(self._stall_seconds)
+            await asyncio.sleep(self.stall_seconds)
 
     async def watch(self, report: Report, on_report: Callable[[Report], None]) -> NoReturn:
         """Raises when it is no longer fit for requests."""
-        activity, watchdog = self._activity, Watchdog(self._stall_seconds)
+        activity, watchdog = self._activity, Watchdog(self.stall_seconds)
         test: asyncio.Task[bool] | None = None
         tests_passed = misses = 0
         abandoned = activity.abandoned
@@ -81,6 +84,7 @@ class Monitor:
                     misses += 1
                 if test and test.done():
                     tests_passed, test = tests_passed + test.result(), None
+                watchdog.stall_seconds = self.stall_seconds  # a reload may change it
                 verdict = watchdog.observe(
                     now(),
                     (tests_passed, self._progress(report, fresh=not misses)),
@@ -90,7 +94,7 @@ class Monitor:
                 abandoned = activity.abandoned
                 self.suspect = verdict is Verdict.SUSPECT or misses > 1
                 if verdict is Verdict.HUNG:
-                    raise Hung(f"it hung: nothing computed for {self._stall_seconds:g} s")
+                    raise Hung(f"it hung: nothing computed for {self.stall_seconds:g} s")
                 if verdict is not Verdict.FINE and not test:
                     test = asyncio.create_task(self._test(report))
         finally:

@@ -49,6 +49,9 @@ class Peers:
         """Whether another is putting it to sleep, or waking it."""
         return False
 
+    def are_waking(self, worker: Worker) -> bool:
+        return False
+
     def have_let_go(self, worker: Worker) -> bool:
         """Whether they have heard that it is to sleep, and have no request left on it."""
         return True
@@ -146,7 +149,7 @@ class Steward:
         promised: set[str] = set()  # GPUs on which later claims must wait
         for claim in claims:
             worker, gpus = claim.worker, set(gpus_of(claim.worker))
-            if gpus & promised or not _can_rise(worker):
+            if gpus & promised or not _can_rise(worker) or self.peers.are_waking(worker):
                 continue
             if not (obstacle := self._room.obstacle(worker)):
                 if self._room.is_quiet(worker):

@@ -33,7 +33,7 @@ class Activity:
 
 class Watchdog:
     def __init__(self, stall_seconds: float) -> None:
-        self._stall_seconds = stall_seconds
+        self.stall_seconds = stall_seconds
         self._progress: Hashable = None
         self._silent_since: float | None = None
 
@@ -47,7 +47,7 @@ class Watchdog:
             if not (busy or left_owing):
                 return Verdict.FINE
             self._silent_since = now
-        silence = (now - self._silent_since) / self._stall_seconds
+        silence = (now - self._silent_since) / self.stall_seconds
         if silence >= 1:
             return Verdict.HUNG
         if silence >= SUSPECT_AFTER:

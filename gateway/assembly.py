@@ -95,7 +95,7 @@ class Launcher:
                 )
             return {}
         host, recipes = Host.detect(os.environ), list(map(_recipe, entries))
-        seating = place(list(map(_demand, entries, recipes)), host.gpus)
+        seating = place(list(map(demand_of, entries)), host.gpus)
         models = list(zip(entries, recipes, seating, strict=True))
         seats = [seat for own in seating for seat in own]
         if self._run.is_shared and any(seat.swaps for seat in seats):
@@ -206,6 +206,8 @@ class _Draft:
 def _retuned(member: Member, entry: ModelSettings) -> Member:
     worker = member.worker
     worker.sleep_policy = replace(_sleep_policy(entry), allowed=worker.sleep_policy.allowed)
+    worker.patience = _patience(entry)
+    worker.monitor.stall_seconds = entry.stall_timeout
     return member
 
 
@@ -229,16 +231,14 @@ def _gpu_count(seats: Sequence[Seat]) -> int:
     return sum(len(seat.gpus) or 1 for seat in seats)
 
 
-def _demand(entry: ModelSettings, recipe: Recipe) -> Demand:
-    given = flags.group(recipe.arguments)
+def demand_of(entry: ModelSettings) -> Demand:
+    given = flags.group(arguments_of(entry))
     share = 0.0 if entry.kvcached else flags.memory_share(given)
-    return Demand(
-        recipe.model, flags.gpus_per_worker(given), entry.workers, tuple(entry.gpus), share
-    )
+    width = flags.gpus_per_worker(given)
+    return Demand(str(entry.model), width, entry.workers, tuple(entry.gpus), share)
 
 
-def _recipe(entry: ModelSettings) -> Recipe:
-    assert entry.model
+def arguments_of(entry: ModelSettings) -> list[str]:
     arguments = ["--served-model-name", *entry.names] if entry.served_model_name else []
     if entry.tensor_parallel_size > 1:
         arguments += ["--tensor-parallel-size", str(entry.tensor_parallel_size)]
@@ -246,8 +246,12 @@ def _recipe(entry: ModelSettings) -> Recipe:
         arguments += ["--pipeline-parallel-size", str(entry.pipeline_parallel_size)]
     if entry.gpu_memory_utilization:
         arguments += ["--gpu-memory-utilization", str(entry.gpu_memory_utilization)]
+    return arguments + entry.engine_args
+
+
+def _recipe(entry: ModelSettings) -> Recipe:
     program = find_program(entry.engine_command)
-    return Recipe(program, entry.model, arguments + entry.engine_args, entry.engine_env)
+    return Recipe(program, str(entry.model), arguments_of(entry), entry.engine_env)
 
 
 def _announce(host: Host, seats: Sequence[Seat], logs: Path) -> None:

@@ -36,7 +36,7 @@ class Council(Peers):
         self._name = secrets.token_hex(8)
         self._synced_at = 0.0
         self._wards: set[Worker] = set()
-        self._closed: set[Worker] = set()
+        self._closed: dict[Worker, str] = {}  # with what the other gateway is doing to it
         self._busy: set[Worker] = set()
         self._announced: dict[Worker, float] = {}
         self._wakes: dict[Worker, int] = {}
@@ -46,6 +46,9 @@ class Council(Peers):
 
     def have_closed(self, worker: Worker) -> bool:
         return self._is_informed and worker in self._closed
+
+    def are_waking(self, worker: Worker) -> bool:
+        return self._is_informed and self._closed.get(worker) == "waking"
 
     def have_let_go(self, worker: Worker) -> bool:
         """Without Redis, only the engine's own drain protects their requests."""
@@ -84,7 +87,7 @@ class Council(Peers):
                 )
         answers = iter(await pipeline.execute())
 
-        self._wards, self._closed, self._busy = set(), set(), set()
+        self._wards, self._closed, self._busy = set(), {}, set()
         for worker in workers:
             self._hear(
                 worker,
@@ -116,7 +119,7 @@ class Council(Peers):
         if gateway == self._name:
             return
         if news in ("sleeping", "waking"):
-            self._closed.add(worker)
+            self._closed[worker] = news
         if news in ("waking", "awake") and worker.state is State.ASLEEP:
             worker.sleeper.forget()  # that gateway sees to its weights
 

@@ -18,6 +18,7 @@ class Fleet:
         self.available: list[Worker] = []  # ready, or able to be so for a request that waits
         self.launched = False  # whether the workers that were launched first have all been ready
         self.aliases = aliases
+        self.coming_aliases: Mapping[str, str] = {}  # each holds once its old model has gone
         self.sole_model: str | None = None
         self._leaving: set[Worker] = set()
         self._serving: dict[str, tuple[Worker, ...]] = {}
@@ -113,6 +114,10 @@ class Fleet:
         for worker in staying:
             for model in worker.models:
                 self._serving[model] = (*self.serving(model), worker)
+        due = (
+            alias for alias in self.coming_aliases if self.aliases.get(alias) not in self._serving
+        )
+        self.aliases = {**self.aliases, **{alias: self.coming_aliases[alias] for alias in due}}
         # An engine lists its main name first; other names and adapters follow.
         mains = {next(iter(worker.models)) for worker in staying if worker.models}
         self.sole_model = mains.pop() if len(mains) == 1 else None

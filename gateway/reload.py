@@ -50,6 +50,7 @@ async def _apply(service: Service, settings: Settings) -> None:
     launched = service.roster.draft(settings)
     # An alias may lead to a model that has yet to start, so the old ones hold until it has.
     service.adopt(settings.model_copy(update={"aliases": service.fleet.aliases}))
+    service.fleet.coming_aliases = settings.aliases
     logs.configure(settings.log_level, settings.log_format)
     await service.roster.add_attached(settings, service.backend_key)
     await service.roster.add_launched(launched)

@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-import resource
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
 
+from engines.host import allow_all_descriptors
 from engines.room import Room
 from engines.steward import Peers, Steward
 from engines.tasks import background, now
@@ -57,6 +57,8 @@ class Service:
         self.requests = 0
         self.last_request = now()
         self.adopt(settings)
+        # Attached engines keep this one, since a reload does not change theirs.
+        self.backend_key = settings.api_key[0].get_secret_value() if settings.api_key else self.key
         if settings.no_auth:
             log.warning("no_auth is on: anyone who can reach the port can use the models")
 
@@ -67,8 +69,7 @@ class Service:
         made = None if keys or settings.no_auth else self.run.new_key()
         # An admin with a named key needs no other. Local commands find this one in their file.
         self.new_key = None if any(key.role == "admin" for key in settings.keys) else made
-        self.backend_key = keys[0] if keys else made
-        self.key = None if settings.no_auth else self.backend_key
+        self.key = None if settings.no_auth else made or keys[0]
         self.guard = Guard(settings, [made] if made else keys)
         self.session_key = settings.session_key if settings.routing_logic is Logic.SESSION else None
         self.fleet.aliases = settings.aliases
@@ -138,7 +139,7 @@ class Service:
 @asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[Service]:
     """Start everything. The workers may not be ready yet: see `until_started`."""
-    _allow_all_descriptors()
+    allow_all_descriptors()
     async with AsyncExitStack() as stack:
         run = stack.enter_context(closing(RunFolder()))
         service = Service(settings, run)
@@ -157,10 +158,3 @@ async def running(settings: Settings) -> AsyncIterator[Service]:
         await stack.enter_async_context(background(*(work() for work in works)))
         yield service
         await run.wait_for_followers(settings.drain_timeout)
-
-
-def _allow_all_descriptors() -> None:
-    """A request takes two, so the usual soft limit of 1024 would be a hidden cap."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -3,20 +3,18 @@
 import importlib.util
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-from rich.console import Console
 from rich.markup import escape
-from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
 from engines.errors import SetupError
+from gateway.cli.tables import progress_bar
 from loadtests.replay import Run
 from loadtests.workloads import Conversation
 
@@ -66,14 +64,10 @@ def summarize(runs: Mapping[str, Run]) -> dict[str, Summary]:
     return {name: Summary.of(run) for name, run in runs.items()}
 
 
-@contextmanager
-def progress(label: str, conversations: Sequence[Conversation]) -> Iterator[Callable[[], None]]:
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    console = Console(stderr=True)
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        yield partial(bar.advance, bar.add_task(escape(label), total=sum(map(len, conversations))))
+def progress(
+    label: str, conversations: Sequence[Conversation]
+) -> AbstractContextManager[Callable[[], None]]:
+    return progress_bar(label, sum(map(len, conversations)))
 
 
 def table(summaries: Mapping[str, Summary], title: str | None = None) -> Table:

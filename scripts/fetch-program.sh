@@ -40,9 +40,8 @@ if works "$program" || works "$wrapper"; then exit 0; fi
 echo "There is no $program on PATH; fetching one into .tools" >&2
 rm -rf "$home"
 mkdir -p "$tools/bin"
-for source in from_debian from_conda_forge; do
-  if "$source" && works "$wrapper"; then exit 0; fi
-done
+if from_debian && works "$wrapper"; then exit 0; fi
+if from_conda_forge && works "$wrapper"; then exit 0; fi
 echo "Could not get $program${debian_package:+ from Debian (apt-get) or} from conda-forge" \
   "(micromamba, mamba or conda). The tests need the real one: install it, and run this again." >&2
 exit 1

@@ -67,7 +67,7 @@ def plan(
         )
     device = "gpu" if first.gpus else "cpu"
     installed = inspect(program, first.environment)
-    mode = _choose_mode(installed, device, options)
+    mode = choose_mode(installed, device, options)
     if mode is Mode.MULTIPROCESS and has_sleep_flag(first.command) and not options.force:
         raise SetupError(
             f"{model} is meant to sleep, but `lmcache server` can't reach sleep mode's GPU memory.",
@@ -98,7 +98,7 @@ def plan(
     return tier, [connector.attach(launch, len(launches)) for launch in launches]
 
 
-def _choose_mode(installed: Installed, device: str, options: CacheOptions) -> Mode:
+def choose_mode(installed: Installed, device: str, options: CacheOptions) -> Mode:
     if installed.lacks("lmcache"):
         raise SetupError(
             f"The KV tiers need LMCache, and {installed.python} has none.",

@@ -28,5 +28,7 @@ async def explain_request(service: Running, request: Request) -> dict[str, Any]:
         raise BadRequest("There is no prompt in it: no `messages`, `prompt` or `input`.")
     model = service.fleet.resolve(digest.model)
     await service.router.recall(digest.prompt, service.fleet.serving(model))
-    ticket = Ticket(digest.prompt, service.fleet.candidates(model), session=digest.session)
+    ticket = Ticket(
+        digest.prompt, service.fleet.candidates(model), session=digest.session, arrived=now()
+    )
     return {"model": model, **explain(service.router.scheduler, ticket, body, now())}

@@ -47,7 +47,16 @@ class Inference:
                 raw = await read_body(
                     self._scope["headers"], receive, service.settings.max_body_size
                 )
-                await service.relay.serve(await self._job(route, response_id, raw), receive, send)
+                job, record = await self._job(route, response_id, raw), self._record
+                try:
+                    await service.relay.serve(job, receive, send)
+                except Unavailable:
+                    if not record.model or service.fleet.serving(record.model):
+                        raise
+                    # A reload took its model away while it waited; its alias may lead elsewhere.
+                    await service.relay.serve(
+                        await self._job(route, response_id, raw), receive, send
+                    )
 
     async def _job(self, route: Route, response_id: str | None, raw: bytes) -> Job:
         service, scope, record = self._service, self._scope, self._record
@@ -73,6 +82,7 @@ class Inference:
             candidates,
             streamed=digest.streamed,
             session=digest.session,
+            is_patient=bool(headers.value(forwarded, b"x-kvgate-batch")),
             reason="response-id" if response_id else None,
             on_output=self._note_owner if route.dialect is Dialect.RESPONSES else None,
         )

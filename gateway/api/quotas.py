@@ -6,6 +6,7 @@ import secrets
 from collections import Counter, defaultdict, deque
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from engines.tasks import cancel, now, spawn
@@ -105,7 +106,11 @@ class Quotas:
         names = _name("running", key.name), _name("started", key.name)
         limits = key.max_concurrent or 0, key.requests_per_minute or 0, SEAT_SECONDS * 1000
         async with self._connection.attempt():
-            verdict.append(await self._connection.redis.eval(_ADMIT, 2, *names, seat, *limits))
+            admit = partial(self._connection.redis.eval, _ADMIT, 2, *names, seat, *limits)
+            if (answer := await admit()) < 0:  # the seat of a reply just sent may be on its way out
+                await asyncio.sleep(ASK_SECONDS / 5)
+                answer = await admit()
+            verdict.append(answer)
 
     async def _leave(self, key: NamedKey, seat: str, asking: "asyncio.Task[None]") -> None:
         assert self._connection

@@ -41,10 +41,9 @@ def _verdict(problem: str | None, otherwise: str) -> JSONResponse:
 async def health(service: Running) -> JSONResponse:
     """200 once the launched workers have started, so a script can wait for it as for vLLM's."""
     fleet = service.fleet
-    return _verdict(
-        "failed" if fleet.is_lost else None if fleet.launched and service.checked else "starting",
-        "healthy",
-    )
+    if fleet.is_lost and not service.reloading.locked():
+        return _verdict("failed", "")
+    return _verdict(None if fleet.launched and service.checked else "starting", "healthy")
 
 
 @router.get("/ready")

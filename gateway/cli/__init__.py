@@ -14,6 +14,9 @@ from gateway.telemetry import logs
 _COMMANDS = {
     "serve": "serve",
     "run": "run",
+    "batch": "batch",
+    "plan": "plan",
+    "doctor": "doctor",
     "status": "status",
     "explain": "explain",
     "reload": "status",
@@ -23,9 +26,11 @@ _COMMANDS = {
     "cache": "cache",
     "config": "config",
     "key": "key",
+    "kv": "kv",
 }
-# These take any vLLM flag, so they read their own arguments.
-_OPEN_ENDED = ("serve", "run", "doctor", "batch")
+# These hand the flags that they do not know to vLLM.
+OPEN_ENDED = {"allow_extra_args": True, "ignore_unknown_options": True}
+_WITH_OWN_HELP = ("serve", "run", "doctor")
 
 
 def _show_version(asked: bool) -> None:
@@ -49,11 +54,12 @@ def _build(wanted: str) -> typer.Typer:
         module = importlib.import_module(f"{__name__}.{_COMMANDS[name]}")
         if group := getattr(module, "commands", None):
             cli.add_typer(group, name=name)
-        elif name in _OPEN_ENDED:
-            anything = {"allow_extra_args": True, "ignore_unknown_options": True}
-            cli.command(context_settings=anything, add_help_option=False)(getattr(module, name))
         else:
-            cli.command()(getattr(module, name))
+            own_help = name in _WITH_OWN_HELP
+            settings = OPEN_ENDED if own_help or name == "batch" else None
+            cli.command(context_settings=settings, add_help_option=not own_help)(
+                getattr(module, name)
+            )
     return cli
 
 

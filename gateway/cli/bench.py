@@ -1,6 +1,5 @@
 """`kvgate bench`."""
 
-import os
 from contextlib import aclosing
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from rich.console import Console
 
 from engines.errors import SetupError
 from gateway.cli.remote import Remote
+from gateway.config.files import require_writable
 from gateway.routing.logic import Logic
 from loadtests import report
 from loadtests.engine.batching import Card
@@ -68,7 +68,7 @@ def bench(
         cards = [Card(block_tokens=64).slowed(factors[n % len(factors)]) for n in range(simulate)]
         runs, caption = _simulate(Setup(cards, stream=stream), conversations), "simulated engines"
     else:
-        remote = Remote.find(url)
+        remote = Remote.find(url, "OPENAI_API_KEY")
         runs = {remote.url: uvloop.run(_call(remote, shape, conversations, stream))}
         caption = "streamed" if stream else "unstreamed: TTFT is the time to the whole reply"
     summaries = report.summarize(runs)
@@ -88,8 +88,7 @@ def bench(
 def _check_outputs(json: Path | None, plot: Path | None) -> None:
     """Before the run, which may be long."""
     for path in filter(None, (json, plot)):
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise SetupError(f"Can't write {path}.", "Name a file in a folder that exists.")
+        require_writable(path)
     if plot:
         report.require_plotting()
         if plot.suffix.lower() not in _PLOT_KINDS:
@@ -99,8 +98,7 @@ def _check_outputs(json: Path | None, plot: Path | None) -> None:
 async def _call(
     remote: Remote, shape: Shape, conversations: list[Conversation], stream: bool
 ) -> Run:
-    key = remote.key or os.environ.get("OPENAI_API_KEY")
-    async with aclosing(Client(remote.url, key, stream=stream, tls=remote.tls())) as client:
+    async with aclosing(Client(remote.url, remote.key, stream=stream, tls=remote.tls())) as client:
         client.model = shape.models[0] if shape.models else await client.find_model()
         with report.progress(client.model, conversations) as advance:
             return await replay(conversations, client.send, on_result=advance)

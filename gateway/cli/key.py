@@ -27,6 +27,8 @@ def new(
     ] = False,
 ) -> None:
     """Make a key, store its hash in the config file, and print it this once."""
+    if name == "default":
+        raise SetupError("default is the name of the plain api_key.", "Choose another.")
     secret = new_secret()
     try:
         key = NamedKey(

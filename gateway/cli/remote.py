@@ -83,12 +83,13 @@ class Remote:
     certificate: str | None = None
 
     @classmethod
-    def find(cls, url: str | None) -> "Remote":
+    def find(cls, url: str | None, *first_variables: str) -> "Remote":
         local = list(_running())
         if url:
             url = url.rstrip("/").removesuffix("/v1")
             load_env_file()
-            key = os.environ.get("KVGATE_API_KEY") or os.environ.get("VLLM_API_KEY")
+            variables = (*first_variables, "KVGATE_API_KEY", "VLLM_API_KEY")
+            key = next(filter(None, map(os.environ.get, variables)), None)
             return next((remote for remote in local if remote.url == url), cls(url, key))
         if len(local) == 1:
             return local[0]

@@ -86,4 +86,8 @@ async def _live(
 
 
 async def _until_lost(service: Service) -> NoReturn:
-    raise await service.fleet.until_lost()
+    while True:
+        error = await service.fleet.until_lost()
+        async with service.reloading:  # a failed reload goes back to what worked
+            if service.fleet.is_lost:
+                raise error

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import os
 import re
 from collections.abc import Hashable, Iterator
 from pathlib import Path
@@ -72,6 +73,12 @@ def numbered_lines(path: Path, max_line_bytes: int) -> Iterator[tuple[int, str]]
     for number, line in enumerate(all_lines(path, max_line_bytes), 1):
         if (line := line.removeprefix("\ufeff").rstrip("\r\n")).strip():
             yield number, line
+
+
+def require_writable(path: Path) -> None:
+    """For the output of work that takes long, before that work."""
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise SetupError(f"Can't write {path}.", "Name a file in a folder that exists.")
 
 
 def read_env_file(path: Path) -> dict[str, str]:

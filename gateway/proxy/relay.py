@@ -47,6 +47,7 @@ class Job:
     candidates: Callable[[], tuple[Worker, ...]]  # raises if none of them can be waited for
     streamed: bool = False
     session: str | None = None
+    is_patient: bool = False
     reason: str | None = None  # in place of the router's, when there is no choice to make
     on_output: Callable[[Worker, bytes], None] | None = None
 
@@ -99,6 +100,7 @@ class _Exchange:
                 ticket = Ticket(
                     job.prompt, workers, size, timed, job.session, self._interrupt, owner
                 )
+                ticket.is_patient = job.is_patient
                 with router.submitted(ticket):
                     lease = ticket.lease or await self._wait(ticket)
                     if lease and await self._attempt(lease):

@@ -26,7 +26,7 @@ def explain(
     scheduler: Scheduler, ticket: Ticket, body: Mapping[str, Any], now: float
 ) -> dict[str, Any]:
     prompt, replicas = ticket.prompt, [scheduler.replicas[worker] for worker in ticket.workers]
-    offers = scheduler.pricing.offers(prompt, replicas, now, {})
+    offers = scheduler.pricing.offers(ticket, replicas, now, {})
     winner, reason = scheduler.favourite(ticket, now) or (None, None)
     return {
         "prompt_tokens": prompt.tokens,

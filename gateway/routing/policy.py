@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from gateway.routing.costs import Average
 from gateway.routing.fingerprint import Fingerprint
+from gateway.routing.line import CREDIT
 from gateway.routing.replica import Lease, Replica
+from gateway.routing.ticket import Ticket
 
 # All in tokens of prefill, so that they scale with the card.
 MIN_MATCH_TOKENS = 16  # vLLM caches nothing shorter
@@ -18,6 +20,7 @@ CONTEXT_SHARE = 0.15
 # What a prefill costs others, as multiples of its own length.
 DELAY_WEIGHT = 0.5
 EVICTION_WEIGHT = 20.0  # where what it evicts is sure to be needed again
+PATIENCE = 8.0
 OVERBOOKING = 1.25  # of a batch that seems full, so that a wrong guess at its size corrects itself
 
 
@@ -41,22 +44,25 @@ class Pricing:
 
     def offers(
         self,
-        prompt: Fingerprint,
+        ticket: Ticket,
         replicas: Sequence[Replica],
         now: float,
         promised: Mapping[Replica, float],
     ) -> list[Offer]:
         """`promised` is the prefill of requests that stand before this one in the queue."""
-        offers = [_offer(prompt, replica, now, promised.get(replica, 0.0)) for replica in replicas]
+        prompt = ticket.prompt
+        offers = [_offer(ticket, replica, now, promised.get(replica, 0.0)) for replica in replicas]
         holder = max(offers, key=lambda offer: offer.cached)
         quickest = min(replica.curve.per_token for replica in replicas)
         sharers = holder.replica.pinned.users(prompt, holder.matched) if holder.matched else 0
+        sharers *= not ticket.is_patient
         for offer in offers:
             replica, curve, price = offer.replica, offer.replica.curve, offer.prefill
             if sharers and offer.cached < holder.cached:
                 # Copying a prefix is paid for once, and serves everyone who is using it.
                 price -= curve.prefill(holder.cached, offer.cached) * sharers / (1 + sharers)
             harm = DELAY_WEIGHT + EVICTION_WEIGHT * self._heat(replica, now)
+            harm += PATIENCE * ticket.is_patient
             price *= 1 + harm * quickest / curve.per_token
             offer.cost = offer.wait + price + curve.per_token * load(replica)
         return offers
@@ -73,7 +79,8 @@ def slack(replica: Replica) -> float:
     return replica.costs.per_token * SLACK_TOKENS
 
 
-def _offer(prompt: Fingerprint, replica: Replica, now: float, promised: float) -> Offer:
+def _offer(ticket: Ticket, replica: Replica, now: float, promised: float) -> Offer:
+    prompt = ticket.prompt
     matched = replica.mirror.match(prompt)
     cached: float = tokens if (tokens := prompt.tokens_in(matched)) >= MIN_MATCH_TOKENS else 0
     if replica.tiers:
@@ -84,14 +91,15 @@ def _offer(prompt: Fingerprint, replica: Replica, now: float, promised: float) -
     is_free = wait <= slack(replica) or prompt.tokens - cached <= SHORT_TOKENS
     offer = Offer(replica, matched, cached, seconds, wait, is_free=is_free)
 
-    room = replica.kv_capacity - replica.pinned.tokens
+    # One that could never fit is for the engine to refuse.
+    room, lasting = replica.kv_capacity - replica.pinned.tokens, replica.lease_seconds.value
     if (
-        prompt.tokens > room
-        and replica.leases
+        room < prompt.tokens <= replica.kv_capacity
         and (lacking := replica.pinned.extra(prompt) - room) > 0
     ):
-        offer.wait += replica.lease_seconds.value * min(1, lacking / max(1, replica.pinned.tokens))
-        offer.is_free = False
+        offer.wait += lasting * min(1, lacking / replica.pinned.tokens)
+        # Smaller ones would take the room for ever, so in the end it joins the engine's queue.
+        offer.is_free &= now - ticket.arrived > max(2 * lasting, seconds / CREDIT)
     if (excess := len(replica.leases) - OVERBOOKING * replica.max_running) > 0:
         offer.wait += replica.lease_seconds.value * excess / replica.max_running
         offer.is_free = False

@@ -70,7 +70,8 @@ class Replica:
         # When it last won a tie, apart for requests that compute, so that tokenizing skips no turn.
         self.turns = {False: 0, True: 0}
         self.kv_capacity = math.inf
-        self.max_running = math.inf  # its --max-num-seqs, once it has been seen to queue at that
+        # Its --max-num-seqs, if that is given or once it has been seen to queue at that.
+        self.max_running = (worker.launch and worker.launch.max_running) or math.inf
         self.tier_tokens: Counter[str] = Counter()  # expected from under the GPU, by tier
 
         self._prefills: deque[Lease] = deque()
@@ -80,7 +81,7 @@ class Replica:
         self._stats = Stats()
 
     def forget(self) -> None:
-        self.mirror, self.max_running = Mirror(), math.inf
+        self.mirror = Mirror()
         self._size_caches()
 
     def backlog(self, now: float) -> float:

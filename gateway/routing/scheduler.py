@@ -95,9 +95,7 @@ class Scheduler:
             return None
         if self._is_plain(ticket):
             return _plain_choice(ticket, usable)[:2]
-        offer, reason, _ = choose(
-            ticket.prompt, self.pricing.offers(ticket.prompt, usable, now, {})
-        )
+        offer, reason, _ = choose(ticket.prompt, self.pricing.offers(ticket, usable, now, {}))
         return offer.replica, reason
 
     def remove(self, worker: Worker) -> None:
@@ -181,7 +179,7 @@ class Scheduler:
             replica, reason, by_turn = _plain_choice(ticket, replicas)
         else:
             offer, reason, by_turn = choose(
-                prompt, self.pricing.offers(prompt, replicas, now, promised)
+                prompt, self.pricing.offers(ticket, replicas, now, promised)
             )
             replica = offer.replica
             if not offer.is_free:

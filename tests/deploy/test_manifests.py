@@ -71,7 +71,7 @@ def kubernetes():
         "--service-account-issuer kvgate --service-cluster-ip-range 10.0.0.0/24 "
         "--endpoint-reconciler-type none"
     )
-    access = f"--server https://127.0.0.1:{port} --token token --insecure-skip-tls-verify --cache-dir cache"
+    access = f"-s https://127.0.0.1:{port} --token token --insecure-skip-tls-verify --cache-dir ."
 
     def kubectl(*words):
         return subprocess.run(

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from engines.worker import State
-from tests.support.cluster import chat, named_key, traffic, until, using
+from tests.support.cluster import KEY, chat, named_key, traffic, until, using
 from tests.support.processes import SIM, wait_for
 
 
@@ -37,6 +37,17 @@ async def test_an_alias_moves_to_another_model_without_a_gap(cluster):
     assert {answer.status for answer in answers} == {200}
 
 
+async def test_a_new_key_and_timeout_leave_attached_engines_attached(cluster):
+    [server] = await cluster.engines(1)
+    gateway, reload = await cluster.reloading([server])
+    await reload(api_key="rotated", stall_timeout=900)
+    assert [(await gateway.post(chat(), headers=using(k))).status for k in (KEY, "rotated")] == [
+        401,
+        200,
+    ]
+    assert gateway.worker(server).monitor.stall_seconds == 900
+
+
 async def test_a_drained_worker_gets_nothing_until_it_is_resumed(cluster):
     gateway, [first, second] = await cluster.start()
     await gateway.post(None, f"/drain?id={first.name}")
@@ -49,8 +60,8 @@ async def test_a_drained_worker_gets_nothing_until_it_is_resumed(cluster):
     assert "attached" in (await gateway.post(None, "/restart?model=sim")).message
 
 
-def configure(*models):
-    Path("kvgate.yaml").write_text(json.dumps({"engine_command": SIM, "models": models}))
+def configure(*models, **rest):
+    Path("kvgate.yaml").write_text(json.dumps({"engine_command": SIM, "models": models, **rest}))
 
 
 @contextmanager
@@ -102,3 +113,15 @@ def test_models_come_change_and_go_and_a_bad_file_changes_nothing(kvgate, gpus):
         gateway.call(f"/restart?id={name}", {})
         wait_for(lambda: [(e["restarts"], e["state"]) for e in gateway.engines] == [(1, "ready")])
     assert gateway.post(chat(model="b")).status == 404
+
+
+def test_the_only_worker_on_the_only_gpu_is_replaced_badly_and_then_well(kvgate):
+    configure({"model": "v1"}, aliases={"chat": "v1"})
+    gateway = kvgate("--config", "kvgate.yaml", env={"CUDA_VISIBLE_DEVICES": "GPU-aa"}).ready()
+    with unbroken_traffic(gateway, "chat"):
+        configure({"model": "v2", "engine_args": "--no-such-flag"}, aliases={"chat": "v2"})
+        assert gateway.call("/reload", {}).status == 400
+        assert gateway.post(chat(model="chat")).json["model"] == "v1"
+        configure({"model": "v2"}, aliases={"chat": "v2"})
+        assert gateway.call("/reload", {}).status == 200
+    assert gateway.post(chat(model="chat")).json["model"] == "v2"

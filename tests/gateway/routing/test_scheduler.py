@@ -126,6 +126,28 @@ def test_a_request_waits_for_kv_memory_in_the_gateway():
     assert other.lease
 
 
+def test_the_wait_for_kv_memory_ends_and_what_can_never_fit_is_not_held():
+    desk = Desk(1)
+    desk.replicas[0].observe(Stats(kv_tokens=30_000), desk.now)
+    desk.first_token(desk.submit(("endless", 20_000)))
+    desk.finish(desk.submit(("too long", 40_000)))
+    large = desk.submit(("large", 20_000))
+    assert not large.lease
+    desk.wait(30)
+    assert large.lease
+
+
+def test_an_engine_that_queues_at_its_batch_size_is_fed_no_faster():
+    desk = Desk(1)
+    for _ in range(2):
+        desk.replicas[0].observe(Stats(running=8, waiting=3), desk.now)
+    tickets = [desk.submit((number, 20)) for number in range(30)]
+    assert len(desk.scheduler.queued) == 19
+    desk.replicas[0].observe(Stats(running=11), desk.now)
+    desk.wait(0)
+    assert all(ticket.lease for ticket in tickets)
+
+
 def test_noise_rotates_and_a_really_slow_worker_is_passed_over():
     for slowdown, expected in ((1.2, {0: 5, 1: 5}), (4, {0: 10})):
         desk, homes = Desk(), []

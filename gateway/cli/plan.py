@@ -1,0 +1,107 @@
+"""`kvgate plan`."""
+
+import json
+import os
+import shlex
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from engines import cards, hub
+from engines.cards import Card
+from engines.errors import SetupError
+from engines.host import GIB, Host
+from engines.placement import USUAL_SHARE
+from engines.sizing import Choices, Model
+from gateway.cli.remote import JsonOption
+from gateway.cli.tables import table
+from gateway.config import load_env_file
+
+
+def plan(
+    model: Annotated[str, typer.Argument(help="A Hugging Face name, or a folder.")],
+    gpus: Annotated[str | None, typer.Option(help="Such as l40s:2. Default: this host's.")] = None,
+    max_model_len: Annotated[int | None, typer.Option(min=1, help="Default: the model's.")] = None,
+    gpu_memory_utilization: Annotated[float, typer.Option(min=0.01, max=1)] = USUAL_SHARE,
+    kv_cache_dtype: Annotated[str, typer.Option(help="auto or fp8.")] = "auto",
+    quantization: Annotated[str | None, typer.Option(help="fp8, to quantize at load.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Say how a model fits on some GPUs and how to serve it there. Downloads no weights."""
+    if not kv_cache_dtype.startswith(("auto", "fp8")) or quantization not in (None, "fp8"):
+        raise SetupError("Only fp8 can be planned for.", "For others, name a quantized checkpoint.")
+    load_env_file()
+    card, count = cards.parse(gpus) if gpus else _local_cards()
+    choices = Choices(max_model_len, gpu_memory_utilization, "auto", kv_cache_dtype, quantization)
+    sized = Model(model, hub.describe(model, os.environ), choices)
+    if sized.longest and sized.context > sized.longest:
+        cause = f"{model} takes at most {sized.longest} tokens."
+        raise SetupError(cause, "Lower --max-model-len.")
+    if not (width := sized.best_width(card, count)):
+        raise SetupError(
+            f"{model} does not fit on {card.name}:{count}. Its weights take "
+            f"{sized.weight_bytes / GIB:.1f} GiB, and one request of {sized.context} tokens "
+            f"{sized.context * sized.token_bytes / GIB:.1f} GiB.",
+            f"Do one of these: {'; '.join(sized.mends(card, count))}.",
+        )
+    figures = _figures(sized, card, count, width)
+    if as_json:
+        print(json.dumps(figures, indent=2))
+        return
+    Console().print(table(("", ""), _rows(sized, figures)))
+    print(f"\n{figures['command']}")
+
+
+def _local_cards() -> tuple[Card, int]:
+    gpus = Host.detect(os.environ).gpus
+    if not (card := cards.smallest_of(gpus)):
+        raise SetupError("No GPU can be seen here.", "Name some, such as --gpus l40s:2.")
+    return card, len(gpus)
+
+
+def _figures(model: Model, card: Card, count: int, width: int) -> dict[str, Any]:
+    choices, tokens = model.choices, model.kv_tokens(card, width)
+    flags = {
+        "--workers": count // width,
+        "--tensor-parallel-size": width if width > 1 else None,
+        "--max-model-len": model.context,
+        "--gpu-memory-utilization": choices.share,
+        "--kv-cache-dtype": None if choices.kv_cache_dtype == "auto" else choices.kv_cache_dtype,
+        "--quantization": choices.quantization,
+    }
+    words = (str(word) for flag in flags.items() if flag[1] for word in flag)
+    return {
+        "gpus": f"{card.name}:{count}",
+        "weight_bytes": model.weight_bytes,
+        "kv_bytes_per_token": model.token_bytes,
+        "kv_tokens_per_worker": tokens,
+        "concurrency": tokens / model.context,
+        "tensor_parallel_size": width,
+        "workers": count // width,
+        "unused_gpus": count % width,
+        "estimated_break_even_bytes_per_second": model.break_even(card, width),
+        "command": shlex.join(["kvgate", "serve", model.name, *words]),
+    }
+
+
+def _rows(model: Model, figures: dict[str, Any]) -> list[tuple[str, str]]:
+    guessed = "" if model.description.weight_bytes else ", estimated from its config"
+    unused = f", leaving {figures['unused_gpus']} GPU(s) unused" if figures["unused_gpus"] else ""
+    bandwidth = figures["estimated_break_even_bytes_per_second"]
+    return [
+        ("GPUs", figures["gpus"]),
+        ("Weights", f"{model.weight_bytes / GIB:.1f} GiB{guessed}"),
+        ("KV cache per token", f"{model.token_bytes / 1024:g} KiB"),
+        ("KV tokens per worker", f"{figures['kv_tokens_per_worker']:,}"),
+        (
+            "Concurrency",
+            f"{figures['concurrency']:.1f} requests of {model.context:,} tokens a worker",
+        ),
+        ("Tensor-parallel size", str(figures["tensor_parallel_size"])),
+        ("Workers", f"{figures['workers']}{unused}"),
+        (
+            "S3 beats recomputing",
+            f"above {bandwidth / 1e9:.2g} GB/s a worker (an estimate)" if bandwidth else "unknown",
+        ),
+    ]
