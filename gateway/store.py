@@ -33,6 +33,9 @@ class Connection:
     @asynccontextmanager
     async def attempt(self) -> AsyncIterator[None]:
         """A failure or a long silence ends the block quietly, and is left in `problem`."""
+        task = asyncio.current_task()
+        assert task
+        cancellations = task.cancelling()
         try:
             async with asyncio.timeout(CALL_SECONDS):
                 yield
@@ -41,6 +44,9 @@ class Connection:
             if self.problem in (None, _NOT_YET):
                 log.warning("Redis is unusable (%s); this gateway goes on by itself", problem)
             self.problem = problem
+        # The client uses asyncio.wait_for, which before Python 3.12 can swallow a cancellation.
+        if task.cancelling() > cancellations:
+            raise asyncio.CancelledError
 
     def note_working(self) -> None:
         if self.problem:

@@ -29,8 +29,11 @@ def pytest_asyncio_loop_factories():
 
 def pytest_configure():
     for name in list(os.environ):
-        if name.startswith(("KVGATE_", "VLLM_API_KEY", "LMCACHE_", "AWS_", "OTEL_")):
+        if name.startswith(
+            ("KVGATE_", "VLLM_API_KEY", "LMCACHE_", "AWS_", "OTEL_", "SLURM_", "OPENAI_")
+        ):
             del os.environ[name]
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # the tests start hundreds of processes
     os.environ.update(NO_REPORTING_HOME, CUDA_VISIBLE_DEVICES="")
 
 

@@ -133,7 +133,8 @@ class Multiprocess(Connector):
         answered = time.monotonic()
         while time.monotonic() - answered < SILENT_SECONDS:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._restart.wait(), 4 * _POLL_SECONDS)
+                async with asyncio.timeout(4 * _POLL_SECONDS):
+                    await self._restart.wait()
                 return "had switched S3 off"
             if await self._read_status():
                 answered = time.monotonic()

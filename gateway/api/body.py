@@ -1,24 +1,25 @@
 """Reads a request's body, within its limits."""
 
-import asyncio
-
 from starlette.types import Receive
 
 from gateway.errors import BadRequest, BodyTooLarge, ClientLeft, SlowBody
 from gateway.proxy import headers
+from gateway.proxy.deadlines import Deadlines
 from gateway.proxy.upstream import Headers
 
 MAX_SILENCE_SECONDS = 60
 
 
-async def read_body(request_headers: Headers, receive: Receive, limit: int) -> bytes:
+async def read_body(
+    request_headers: Headers, receive: Receive, limit: int, deadlines: Deadlines
+) -> bytes:
     if headers.value(request_headers, b"content-encoding").lower() not in (b"", b"identity"):
         raise BadRequest("The body has a Content-Encoding, which vLLM can't read. Send it plain.")
     pieces: list[bytes] = []
     size, declared = 0, int(headers.value(request_headers, b"content-length") or 0)
     while max(size, declared) <= limit:
         try:
-            async with asyncio.timeout(MAX_SILENCE_SECONDS):
+            with deadlines.after(MAX_SILENCE_SECONDS):
                 message = await receive()
         except TimeoutError:
             raise SlowBody(f"The body stopped arriving for {MAX_SILENCE_SECONDS} s.") from None

@@ -22,7 +22,7 @@ MAX_BYTES = 8 << 20
 async def explain_request(service: Running, request: Request) -> dict[str, Any]:
     """Takes the body of a chat, completion, response or message. Nothing is sent or kept."""
     limit = min(MAX_BYTES, service.settings.max_body_size)
-    raw = await read_body(request.scope["headers"], request.receive, limit)
+    raw = await read_body(request.scope["headers"], request.receive, limit, service.relay.deadlines)
     digest, body = await read_digest(service, ROUTES[0], request.scope, raw), parse(raw)
     if not any(map(body.get, ("messages", "prompt", "input"))):
         raise BadRequest("There is no prompt in it: no `messages`, `prompt` or `input`.")

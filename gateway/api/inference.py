@@ -45,7 +45,10 @@ class Inference:
         with service.admission():
             async with service.quotas.seat(key) if limited else _UNLIMITED:
                 raw = await read_body(
-                    self._scope["headers"], receive, service.settings.max_body_size
+                    self._scope["headers"],
+                    receive,
+                    service.settings.max_body_size,
+                    service.relay.deadlines,
                 )
                 job, record = await self._job(route, response_id, raw), self._record
                 try:

@@ -1,8 +1,8 @@
 """What every reply has in common, and the one place where errors become HTTP."""
 
 import json
-import os
 import re
+from random import getrandbits
 
 from starlette.responses import Response
 from starlette.types import Message, Scope, Send
@@ -19,7 +19,9 @@ class Responder:
     def __init__(self, scope: Scope, send: Send) -> None:
         offered = headers.value(scope["headers"], b"x-request-id")
         # The client's own id is kept only if it can't be mistaken for anything else in a log.
-        self.request_id = offered.decode() if _SAFE_ID.fullmatch(offered) else os.urandom(12).hex()
+        self.request_id = (
+            offered.decode() if _SAFE_ID.fullmatch(offered) else f"{getrandbits(96):024x}"
+        )
         self.status: int | None = None
         self._send = send
 

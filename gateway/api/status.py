@@ -87,7 +87,7 @@ async def engines(service: Running) -> list[dict[str, Any]]:
 @router.get("/status")
 async def status(service: Running) -> dict[str, Any]:
     """All that the dashboard shows. `tokens` covers the time that `history` does."""
-    observer = service.observer
+    (observer := service.observer).book()
     tokens: defaultdict[str, float] = defaultdict(float)
     for sample in observer.history:
         for source, count in sample.tokens.items():
@@ -108,6 +108,7 @@ async def status(service: Running) -> dict[str, Any]:
 @router.get("/metrics", response_class=Response)
 async def metrics(service: Running) -> Response:
     """For Prometheus: the gateway's, and those of the workers that it has launched."""
+    service.observer.book()
     return Response(await service.observer.metrics.page(), media_type=CONTENT_TYPE)
 
 

@@ -1,6 +1,7 @@
 """The `kvgate` command: a file a subcommand."""
 
 import importlib
+import io
 import sys
 from typing import Annotated
 
@@ -64,6 +65,8 @@ def _build(wanted: str) -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # for a terminal that has only ASCII
     logs.configure()
     try:
         _build("".join(sys.argv[1:2]))(prog_name="kvgate")

@@ -5,7 +5,7 @@ import sys
 import time
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 import uvloop
@@ -18,10 +18,11 @@ from gateway.batch.runner import Runner
 from gateway.batch.work import Defaults, Work
 from gateway.cli import arguments
 from gateway.cli.remote import Advert, Remote
-from gateway.cli.serve import with_gateway
-from gateway.cli.server import Listener
 from gateway.cli.tables import progress_bar
-from gateway.service import Service
+
+if TYPE_CHECKING:
+    from gateway.cli.server import Listener
+    from gateway.service import Service
 
 LANES_PER_WORKER = 256
 MAX_LANES = 4096
@@ -74,6 +75,8 @@ def batch(
             allow_all_descriptors()
             uvloop.run(job.run_on(*_reach(url, served_as)))
         elif job.left:
+            from gateway.cli.serve import with_gateway  # slow to import, and --url needs none
+
             with_gateway(words, job.run_here, port=0)
         print(job.summary(output), file=sys.stderr)
         raise typer.Exit(INTERRUPTED if job.left else SOME_FAILED if results.failed else 0)
@@ -101,7 +104,7 @@ class _Job:
     def left(self) -> int:
         return self._results.done.count(0)
 
-    async def run_here(self, service: Service, listener: Listener, _advert: Advert) -> None:
+    async def run_here(self, service: "Service", listener: "Listener", _advert: Advert) -> None:
         logging.getLogger("gateway.requests").disabled = True  # the output has a line for each
         certificate = service.settings.ssl_certfile
         remote = Remote(listener.local_url, service.key, str(certificate) if certificate else None)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from gateway.errors import (
     Unavailable,
     WorkerFailed,
 )
+from gateway.proxy.deadlines import Deadline, Deadlines
 from gateway.proxy.delivery import Delivery
 from gateway.proxy.events import Dialect
 from gateway.proxy.upstream import Call, Headers, Upstream, UpstreamError
@@ -57,6 +59,7 @@ class Relay:
 
     def __init__(self, router: Router) -> None:
         self.router = router
+        self.deadlines = Deadlines()
         self.upstreams: dict[Worker, Upstream] = {}
 
     def add(self, worker: Worker) -> None:
@@ -78,7 +81,7 @@ class _Exchange:
         self._relay = relay
         self._job = job
         self._send = send
-        self._deadline: asyncio.Timeout | None = None
+        self._deadline: Deadline | None = None
         self._interrupted: str | None = None
         self._client_left = False
 
@@ -116,9 +119,9 @@ class _Exchange:
         self._interrupt(_CLIENT_LEFT)
 
     def _interrupt(self, why: str) -> None:
-        if self._deadline and not self._deadline.expired():
+        if self._deadline and not self._deadline.expired:
             self._interrupted = why
-            self._deadline.reschedule(0)
+            self._deadline.expire()
 
     def _worth_trying(self) -> tuple[Worker, ...]:
         if self._client_left:
@@ -140,7 +143,7 @@ class _Exchange:
     async def _wait(self, ticket: Ticket) -> Lease | None:
         record, none_open = self._job.record, not any(worker.is_open for worker in ticket.workers)
         try:
-            async with asyncio.timeout(None) as self._deadline:
+            with self._relay.deadlines.after(math.inf) as self._deadline:
                 return await self._relay.router.granted(ticket)
         except TimeoutError:
             if self._client_left:
@@ -169,7 +172,7 @@ class _Exchange:
             record.attempts + 1,
         )
         try:
-            async with asyncio.timeout(self._relay.reply_seconds) as self._deadline:
+            with self._relay.deadlines.after(self._relay.reply_seconds) as self._deadline:
                 reply = await self._relay.upstreams[worker].send(
                     self._job.call, new_connection=bool(self._failures)
                 )

@@ -9,10 +9,10 @@ from xxhash import xxh3_64_intdigest
 
 from gateway.routing.prompt import BYTES_PER_TOKEN, segments
 
-# Every block costs CPU on every request. So a block is 1/16 of the text before it, within these
-# bounds, and a match is exact to 6% or to 1,024 tokens, whichever is less.
+# Every block costs CPU on every request. So a block is 1/8 of the text before it, within these
+# bounds, and a match is exact to 12% or to 1,024 tokens, whichever is less.
 MIN_BLOCK_BYTES, MAX_BLOCK_BYTES = 128, 4096
-_GROWTH_SHIFT = 4
+_GROWTH_SHIFT = 3
 MAX_BLOCKS = 2048
 
 

@@ -14,6 +14,7 @@ from gateway.routing.ticket import Ticket, Usage
 from gateway.routing.tiers import TierIndex
 
 GROSS_MISS_TOKENS = 256
+LONG_SECONDS = 0.1  # a briefer request's blocks age hardly at all while it runs
 
 
 @dataclass(eq=False, slots=True)
@@ -144,7 +145,7 @@ class Replica:
             return
         took = now - lease.began
         self.lease_seconds.add(took)
-        if lease.mirror.has_evicted and lease.mirror.match(prompt):
+        if lease.mirror.has_evicted and took > LONG_SECONDS and lease.mirror.match(prompt):
             lease.mirror.add(prompt, now=now)  # the engine counts a block's age from here
         if prompt.tokens and not lease.ticket.shows_first_token:
             brief = usage and usage.output_tokens <= 1

@@ -12,7 +12,6 @@ import struct
 import time
 from collections import deque
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 
 from engines import tasks
 from gateway.routing.fingerprint import Fingerprint
@@ -85,8 +84,7 @@ class SharedIndex:
     async def run(self) -> None:
         try:
             while True:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._dirty.wait(), SYNC_SECONDS)
+                await tasks.until_set(self._dirty, SYNC_SECONDS)
                 await asyncio.sleep(SYNC_SECONDS if self.problem else FLUSH_SECONDS)
                 await self.sync()
         finally:

@@ -2,7 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from prometheus_client import (
@@ -54,16 +55,23 @@ class Metrics:
         self._queue = seconds("queue_wait", "In the gateway, waking included.")
         self._total = seconds("request_duration", "From arrival to the reply's end.")
 
-    def count(self, record: Record) -> None:
-        model = record.model or ""
-        self._requests.labels(record.route, model, record.key or "", record.status).inc()
-        if record.error:
-            self._errors.labels(record.error).inc()
-        if record.worker:
-            self._queue.labels(model).observe(record.queue)
-            self._total.labels(model).observe(record.total)
-        if record.streamed and record.first_token is not None:
-            self._ttft.labels(model).observe(record.first_token)
+    def count(self, records: Iterable[Record]) -> None:
+        alike: defaultdict[tuple[str, str, str, int], list[Record]] = defaultdict(list)
+        for record in records:
+            alike[record.route, record.model or "", record.key or "", record.status].append(record)
+            if record.error:
+                self._errors.labels(record.error).inc()
+        for labels, group in alike.items():
+            self._requests.labels(*labels).inc(len(group))
+            ttft, queue, total = (
+                h.labels(labels[1]) for h in (self._ttft, self._queue, self._total)
+            )
+            for record in group:
+                if record.worker:
+                    queue.observe(record.queue)
+                    total.observe(record.total)
+                if record.streamed and record.first_token is not None:
+                    ttft.observe(record.first_token)
 
     def count_tokens(self, tokens: Mapping[str, float]) -> None:
         for source, count in tokens.items():

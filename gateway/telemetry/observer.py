@@ -16,6 +16,7 @@ from gateway.telemetry.record import Record
 
 log = logging.getLogger("gateway.requests")
 
+BOOK_SECONDS = 0.05
 RECENT_REQUESTS = 100
 SAMPLE_SECONDS = 2
 SAMPLES = 150
@@ -41,23 +42,29 @@ class Observer:
         self._router = router
         self._waits: deque[float] = deque(maxlen=_MAX_WAITS)
         self._seen: dict[Worker, Stats] = {}
+        self._unbooked: list[Record] = []
         self._hinted: set[str] = set()
 
     def finish(self, record: Record) -> None:
+        """Records are booked in batches, which costs a fraction of booking each by itself."""
         record.total = record.elapsed()
-        self.recent.append(record)
-        self.metrics.count(record)
-        if record.streamed and record.first_token is not None:
-            self._waits.append(record.first_token)
-        if record.hint and record.hint not in self._hinted:
-            self._hinted.add(record.hint)
-            log.warning("%s", record.hint)
-        if log.isEnabledFor(logging.INFO):
+        if not self._unbooked:
+            asyncio.get_running_loop().call_later(BOOK_SECONDS, self.book)
+        self._unbooked.append(record)
+
+    def book(self) -> None:
+        records, self._unbooked = self._unbooked, []
+        self.recent += records
+        self.metrics.count(records)
+        self._waits += (r.first_token for r in records if r.streamed and r.first_token is not None)
+        for hint in {record.hint for record in records if record.hint} - self._hinted:
+            self._hinted.add(hint)
+            log.warning("%s", hint)
+        for record in records if log.isEnabledFor(logging.INFO) else ():
             # Made by hand, since finding the caller's line is most of what a log call costs.
             fields = {"fields": {"request": asdict(record)}} if logs.wants_fields() else None
-            log.handle(
-                log.makeRecord(log.name, logging.INFO, "", 0, record.line(), (), None, extra=fields)
-            )
+            line = record.line()
+            log.handle(log.makeRecord(log.name, logging.INFO, "", 0, line, (), None, extra=fields))
 
     async def run(self) -> None:
         while True:
@@ -71,6 +78,7 @@ class Observer:
             self.history.append(Sample(time.time(), peak, p50, p95, self._count_tokens()))
 
     def close(self) -> None:
+        self.book()
         if self.tracer:
             self.tracer.close()
 

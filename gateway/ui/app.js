@@ -60,11 +60,12 @@ function showTokens(tokens) {
 
 function showChart(name, { history, time }, fields, format) {
   const peak = Math.max(0, ...history.flatMap((sample) => fields.map((field) => sample[field] ?? 0)));
+  const span = Math.min(WINDOW_SECONDS, Math.max(30, time - (history[0]?.time ?? time)));
   const paths = fields.map((field) => {
     const steps = history.map((sample, index) => {
       if (sample[field] === null) return "";
       const joined = index > 0 && history[index - 1][field] !== null;
-      const x = 300 * (1 - (time - sample.time) / WINDOW_SECONDS);
+      const x = 300 * (1 - (time - sample.time) / span);
       return `${joined ? "L" : "M"}${x} ${67 - (64 * sample[field]) / (peak || 1)}h0`;
     });
     const path = document.createElementNS("http://www.w3.org/2000/svg", "path");
@@ -73,8 +74,8 @@ function showChart(name, { history, time }, fields, format) {
   });
   const top = `peak ${format(peak) || 0}`;
   $(`${name}-chart`).replaceChildren(...paths);
-  $(`${name}-chart`).setAttribute("aria-label", `The last five minutes, ${top}`);
-  $(`${name}-scale`).replaceChildren(make("span", "5 min ago"), make("span", top), make("span", "now"));
+  $(`${name}-chart`).setAttribute("aria-label", `The last ${Math.round(span)} seconds, ${top}`);
+  $(`${name}-scale`).replaceChildren(make("span", `${Math.round(span)} s ago`), make("span", top), make("span", "now"));
 }
 
 // A row is made once and then changed in place, so that it keeps the keyboard's focus.

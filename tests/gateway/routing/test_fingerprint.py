@@ -76,7 +76,11 @@ def test_spelling_that_never_reaches_the_model_does_not_count():
 )
 def test_a_match_is_found_inside_one_message(shape):
     document = text(1, 40_000)
-    assert 9800 <= shared_tokens(shape(document + text(2)), shape(document + text(3))) <= 10_010
+    assert (
+        10_000 - 1024
+        <= shared_tokens(shape(document + text(2)), shape(document + text(3)))
+        <= 10_010
+    )
 
 
 def test_an_image_weighs_the_same_however_long_its_base64():

@@ -28,10 +28,10 @@ def test_what_survives_eviction_is_always_a_prefix(paths, capacity):
 def test_distinct_documents_do_not_grow_it_without_limit():
     mirror = Mirror()
     mirror.capacity = 10**12
-    for number in range(2000):
+    for number in range(3000):
         mirror.add(chain(number, [bytes(8192)]))
     assert len(mirror) == MAX_BLOCKS
-    first, last = chain(0, [bytes(8192)]), chain(1999, [bytes(8192)])
+    first, last = chain(0, [bytes(8192)]), chain(2999, [bytes(8192)])
     assert (mirror.match(first), mirror.match(last)) == (0, len(last.hashes))
 
 

@@ -1,9 +1,13 @@
+import asyncio
 import signal
+from contextlib import suppress
 
 import pytest
 
 from engines.worker import State
 from gateway.routing import shared
+from gateway.routing.fingerprint import fingerprint
+from gateway.store import Connection
 from loadtests.engine.batching import Card
 from tests.support.cluster import chat, text, until
 
@@ -35,7 +39,9 @@ async def test_a_second_or_restarted_gateway_sends_a_conversation_to_its_worker(
     gateway, engines = await cluster.start(3, redis_url=redis_server.url)
     second = await cluster.gateway(engines[::-1], redis_url=redis_server.url)
     homes = {user: (await gateway.post(chat(text(user)))).worker for user in range(6)}
-    await until(lambda: stored_blocks(redis_server) == 6 * 16)
+    await until(
+        lambda: stored_blocks(redis_server) == 6 * len(fingerprint("sim", chat(text(0))).hashes)
+    )
     await gateway.stop()
     restarted = await cluster.gateway(engines, redis_url=redis_server.url)
     for other in (second, restarted):
@@ -116,3 +122,17 @@ async def test_a_wrong_password_is_reported_but_not_shown(cluster, redis_server,
     assert (await gateway.post(chat(text(1)))).status == 200
     assert "password" in caplog.text
     assert "hunter2" not in caplog.text
+
+
+async def test_a_cancellation_that_the_client_swallows_still_ends_the_task():
+    async def loop():
+        while True:
+            async with Connection("redis://127.0.0.1:1").attempt():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.sleep(0.5)
+
+    task = asyncio.create_task(loop())
+    await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task], timeout=5)
+    assert task.cancelled()
