@@ -36,10 +36,10 @@ async def _measure(router: str, conversations: list[Conversation], args: argpars
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["chat", "agents", "documents"])
-    parser.add_argument("--routers", default=",".join(routers.COMMANDS))
+    parser.add_argument("--routers", default="kvgate,vllm-router,smg", help="also: round robin")
     parser.add_argument("--engines", type=int, default=4)
     parser.add_argument("--speed", type=float, default=8, help="simulated seconds in a second")
-    parser.add_argument("--seconds", type=float, default=Shape.seconds)
+    parser.add_argument("--seconds", type=float, default=100)
     parser.add_argument("--rate", type=float, default=Shape.rate)
     parser.add_argument("--skip", type=int, default=0, help="requests at the start of a trace")
     parser.add_argument("--no-stream", action="store_true")
