@@ -23,6 +23,10 @@ def ask(*turns, **fields):
     return chat(*turns, **{"model": "smol", "max_tokens": 8, "temperature": 0} | fields)
 
 
+def joined(chunks):
+    return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+
 async def test_curl_and_the_sdk_in_all_four_ways(real_gateway):
     curl = real_gateway.expect(r"(?m)^curl .*")[0]
     environment = {"KVGATE_API_KEY": real_gateway.key}
@@ -35,9 +39,9 @@ async def test_curl_and_the_sdk_in_all_four_ways(real_gateway):
     stream = await create_async(**request, stream=True)
     [text] = {
         create(**request).choices[0].message.content,
-        "".join(chunk.choices[0].delta.content for chunk in create(**request, stream=True)),
+        joined(create(**request, stream=True)),
         (await create_async(**request)).choices[0].message.content,
-        "".join([chunk.choices[0].delta.content async for chunk in stream]),
+        joined([chunk async for chunk in stream]),
     }
     assert "Paris" in text
 
@@ -75,8 +79,9 @@ def test_responses_messages_and_the_tokenizer(real_gateway):
 def test_tools_are_taken_and_a_named_one_is_called(real_gateway):
     client = openai.OpenAI(base_url=f"{real_gateway.url}/v1", api_key=real_gateway.key)
     unit = {"type": "object", "properties": {"unit": {"enum": ["C"]}}, "required": ["unit"]}
-    tool = {"type": "function", "function": {"name": "weather", "parameters": unit}}
-    request = ask("How warm is it?", tools=[tool], max_tokens=40)
+    unit["additionalProperties"] = False  # or so small a model invents keys until it is cut off
+    tool = {"type": "function", "function": {"name": "weather", "parameters": unit, "strict": True}}
+    request = ask("How warm is it?", tools=[tool], max_tokens=80)
     assert list(client.chat.completions.create(**request, stream=True))
     forced = {"type": "function", "function": {"name": "weather"}}
     [call] = (
