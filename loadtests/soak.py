@@ -114,9 +114,11 @@ async def _run(requests: int, redis: Redis) -> bool:
     )
     command += f" --port {{port}} --workers 3 --redis-url redis://127.0.0.1:{redis.port}"
     headers = {"authorization": f"Bearer {routers.KEY}"}
+    # Descriptors are counted at rest, so this side's idle connections must have gone by then.
+    connector = aiohttp.TCPConnector(keepalive_timeout=2)
     async with (
         routers.started(f"{command} --sim-speed 20 --sim-kv-tokens 100000") as gateway,
-        aiohttp.ClientSession(gateway.url, headers=headers) as session,
+        aiohttp.ClientSession(gateway.url, headers=headers, connector=connector) as session,
     ):
         soak = Soak(gateway, session, redis)
         before = _counted(await soak.get("/metrics"))

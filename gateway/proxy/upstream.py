@@ -38,7 +38,7 @@ class Call:
 class Reply(asyncio.Protocol):
     """A connection, and the reply that is on it. Closing it early aborts the engine's work."""
 
-    def __init__(self, pool: dict["Reply", float]) -> None:
+    def __init__(self, pool: "_Pool") -> None:
         self.status = 0
         self.headers: Headers = []
         self._pool = pool
@@ -71,12 +71,12 @@ class Reply(asyncio.Protocol):
     def close(self) -> None:
         idle = self._complete and not (self._pieces or self._paused or self._lost)
         if idle and self._reusable and not self._transport.get_write_buffer_size():
-            self._pool[self] = self._loop.time()
+            self._pool.put(self)
         else:
             self.abort()
 
     def abort(self) -> None:
-        self._pool.pop(self, None)
+        self._pool.discard(self)
         self._transport.abort()
 
     def _more(self, otherwise: str) -> "asyncio.Future[None]":
@@ -113,7 +113,7 @@ class Reply(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._lost = True
-        self._pool.pop(self, None)
+        self._pool.discard(self)
         self._wake()
 
     def on_message_begin(self) -> None:
@@ -136,6 +136,41 @@ class Reply(asyncio.Protocol):
         self._complete = bool(self.status)
 
 
+class _Pool:
+    """Idle connections. The newest is used first, so those that a burst left behind expire."""
+
+    def __init__(self) -> None:
+        self._expiry: dict[Reply, float] = {}  # the soonest first
+        self._sweeper: asyncio.TimerHandle | None = None
+
+    def put(self, connection: Reply) -> None:
+        loop = asyncio.get_running_loop()
+        self._expiry[connection] = loop.time() + IDLE_SECONDS
+        self._sweeper = self._sweeper or loop.call_later(IDLE_SECONDS, self._sweep)
+
+    def take(self) -> Reply | None:
+        if self._expiry:
+            connection, expiry = self._expiry.popitem()
+            if asyncio.get_running_loop().time() < expiry:
+                return connection
+            connection.abort()
+        return None
+
+    def discard(self, connection: Reply) -> None:
+        self._expiry.pop(connection, None)
+
+    def close(self) -> None:
+        for connection in list(self._expiry):
+            connection.abort()
+
+    def _sweep(self) -> None:
+        loop = asyncio.get_running_loop()
+        for connection, expiry in list(self._expiry.items()):
+            if expiry <= loop.time():
+                connection.abort()
+        self._sweeper = loop.call_later(IDLE_SECONDS, self._sweep) if self._expiry else None
+
+
 class Upstream:
     def __init__(self, endpoint: Endpoint) -> None:
         self._socket = endpoint.socket
@@ -144,10 +179,10 @@ class Upstream:
         fixed = [b"host: " + url.netloc.encode(), b"accept-encoding: identity"]
         fixed += [f"authorization: Bearer {endpoint.key}".encode()] if endpoint.key else []
         self._fixed = b"\r\n".join(fixed)
-        self._idle: dict[Reply, float] = {}  # with the time at which each was last used
+        self._idle = _Pool()
 
     async def send(self, call: Call, *, new_connection: bool = False) -> Reply:
-        reply = (not new_connection and self._take_idle()) or await self._connect()
+        reply = (not new_connection and self._idle.take()) or await self._connect()
         start = f"{call.method} {self._url.path}{call.target} HTTP/1.1".encode("latin-1")
         length = b"content-length: %d\r\n\r\n" % len(call.body)
         head = b"\r\n".join((start, self._fixed, *map(b": ".join, call.headers), length))
@@ -159,17 +194,7 @@ class Upstream:
         return reply
 
     def close(self) -> None:
-        for connection in list(self._idle):
-            connection.abort()
-
-    def _take_idle(self) -> Reply | None:
-        if self._idle:
-            connection, used = self._idle.popitem()
-            if asyncio.get_running_loop().time() - used < IDLE_SECONDS:
-                return connection
-            connection.abort()
-            self.close()  # the rest are older still
-        return None
+        self._idle.close()
 
     async def _connect(self) -> Reply:
         loop, url, reply = asyncio.get_running_loop(), self._url, Reply(self._idle)

@@ -88,6 +88,17 @@ async def test_a_second_reply_is_never_given_to_the_next_request():
             await asyncio.sleep(0.05)
 
 
+async def test_what_a_burst_leaves_open_is_closed_while_a_trickle_goes_on(monkeypatch):
+    monkeypatch.setattr(upstream, "IDLE_SECONDS", 0.2)
+    async with saying(SIZED) as (client, connections), asyncio.timeout(10):
+        await asyncio.gather(*(fetch(client) for _ in range(8)))
+        assert len(connections) == 8
+        while sum(not each.is_closing() for each in connections) > 1:
+            assert await fetch(client) == (200, b"hello")
+        while not all(each.is_closing() for each in connections):
+            await asyncio.sleep(0.05)
+
+
 async def test_a_slow_reader_slows_the_engine_and_loses_nothing():
     size = 32 << 20
     async with saying(OK + b"Content-Length: %d\r\n\r\n" % size, bytes(size)) as (client, _):
