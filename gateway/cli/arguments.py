@@ -27,6 +27,8 @@ _ROUTER_ONLY = (
     *("--feature-gates", "--kv-aware-", "--prefill-model-", "--decode-model-", "--max-instance-"),
 )
 _NEAR_MISS = 0.83
+# Flags of vLLM's that resemble one of kvgate's. `make test-real` tries all that it has.
+_LOOKALIKES = {"--load-format"}
 _FORCE = flag_name("engine_args")
 
 
@@ -51,6 +53,8 @@ def read_settings(words: Sequence[str]) -> Settings:
 
 
 def _near_miss(name: str, cutoff: float = _NEAR_MISS) -> str | None:
+    if name in _LOOKALIKES:
+        return None
     meant = nearest(name.lstrip("-"), (flag.lstrip("-") for flag in FIELDS), cutoff)
     return meant and f"--{meant}"
 

@@ -61,6 +61,11 @@ def test_a_near_miss_is_warned_of_and_passed_on(caplog, typo):
     assert "Did you mean kvgate's" in caplog.text
 
 
+def test_a_flag_of_vllms_is_no_near_miss(caplog):
+    assert read("m --load-format dummy").engine_args == ["--load-format", "dummy"]
+    assert not caplog.text
+
+
 def test_engine_arg_forces_anything_through(caplog):
     settings = read(
         "m --engine-arg --root-path=/a --engine-arg '--worker 2' --engine-arg=-dpl --port 1"
