@@ -11,6 +11,7 @@ log = logging.getLogger(__name__)
 
 PREFIX = "kvgate:v1"
 CALL_SECONDS = 1.0
+MAX_CONNECTIONS = 100  # the client keeps one for each call that was ever under way at once
 _NOT_YET = "not connected yet"
 
 
@@ -25,7 +26,9 @@ class Connection:
         self.problem: str | None = _NOT_YET
         self._failures = (RedisError, OSError, TimeoutError)
         try:
-            self.redis = Redis.from_url(url, retry=Retry(NoBackoff(), 0), protocol=2)
+            self.redis = Redis.from_url(
+                url, retry=Retry(NoBackoff(), 0), protocol=2, max_connections=MAX_CONNECTIONS
+            )
             self.redis.connection_pool.make_connection()  # type: ignore[no-untyped-call]
         except (ValueError, TypeError, RedisError) as error:
             raise SetupError("redis_url has a wrong option.", f"{error}.") from None

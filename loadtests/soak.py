@@ -18,6 +18,7 @@ import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
 from engines.tasks import background
+from gateway.store import MAX_CONNECTIONS
 from loadtests import routers
 from loadtests.workloads import text
 
@@ -37,8 +38,8 @@ class Soak:
         self._gateway, self._session, self._redis = gateway, session, redis
         self._random = Random(0)
 
-    async def phase(self, requests: int) -> tuple[int, int]:
-        """Return the gateway's memory and descriptors, once it has settled afterwards."""
+    async def phase(self, requests: int) -> tuple[int, int, int]:
+        """Return the gateway's memory, Redis connections and other descriptors, at rest."""
         numbers = iter(range(requests))
 
         async def lane() -> None:
@@ -50,7 +51,8 @@ class Soak:
         self._redis.start()
         await asyncio.sleep(8)
         process = self._gateway.process
-        return process.memory_info().rss, process.num_fds()
+        pooled = sum(each.raddr[1:] == (self._redis.port,) for each in process.net_connections())
+        return process.memory_info().rss, pooled, process.num_fds() - pooled
 
     async def get(self, path: str) -> Any:
         async with self._session.get(path) as reply:
@@ -125,17 +127,17 @@ async def _run(requests: int, redis: Redis) -> bool:
         marks = [await soak.phase(requests // 4) for _ in range(4)]
         counted, status = _counted(await soak.get("/metrics")) - before, await soak.get("/status")
     print(f"Faults: {dict(soak.faults)}\nRequests: {dict(soak.outcomes)}")
-    print(
-        "After each quarter:", ", ".join(f"{rss / 1e6:.0f} MB and {fds} fds" for rss, fds in marks)
-    )
+    for rss, pooled, others in marks:
+        print(f"After a quarter: {rss / 1e6:.0f} MB, {pooled} fds for Redis and {others} others")
     loads = [status["requests"], status["queued"], *(w["load"] for w in status["workers"])]
-    (first_memory, first_descriptors), (memory, descriptors) = marks[0], marks[-1]
+    (first_memory, _, first_descriptors), (memory, _, descriptors) = marks[0], marks[-1]
     checks = {
         "the gateway has counted every request": counted == soak.outcomes.total(),
         "none was cut short in silence": "CUT SHORT IN SILENCE" not in soak.outcomes,
         "every load count is zero": not any(loads),
         "memory is flat": memory - first_memory < MAX_GROWTH_BYTES,
-        "descriptors are flat": descriptors - first_descriptors <= MAX_MORE_DESCRIPTORS,
+        "the Redis pool is within its limit": max(mark[1] for mark in marks) <= MAX_CONNECTIONS,
+        "other descriptors are flat": descriptors - first_descriptors <= MAX_MORE_DESCRIPTORS,
     }
     for claim, holds in checks.items():
         print(f"{'ok' if holds else 'FAILED'}: {claim}")
