@@ -42,6 +42,11 @@ def engine_arguments(given: Sequence[str], folder: Path) -> list[str]:
     ]
 
 
+def engine_environment(*, on_gpu: bool) -> dict[str, str]:
+    """The model runner that was checked, and float32 that Triton does not round to TF32."""
+    return {"VLLM_USE_V2_MODEL_RUNNER": "0", "TRITON_F32_DEFAULT": "ieee"} if on_gpu else {}
+
+
 @dataclass(frozen=True)
 class Dump:
     keys: list[Array]  # for each layer, [tokens, kv_heads, head_dim]

@@ -3,75 +3,84 @@
 import argparse
 import asyncio
 import json
-import sys
 import tempfile
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from pathlib import Path
 from random import Random
 
 import uvloop
 
+from gateway.cli.batch import LANES_PER_WORKER
 from loadtests import routers
 from loadtests.engine.server import Engine, Options
 from loadtests.peers import CARD
-from loadtests.replay import Client, replay
+from loadtests.replay import Client, Result, replay
 from loadtests.workloads import Call, Message
 
 SPEED = 6
+OUTPUT_TOKENS = 32
+
+# Runs the calls through a router, with so many at once. Returns the seconds and the results.
+Way = Callable[[list[Call], str, int], Awaitable[tuple[float, list[Result]]]]
 
 
-def _questions(documents: int, each: int, tokens: int) -> list[Call]:
-    pairs = [(document, question) for document in range(documents) for question in range(each)]
+def add_options(parser: argparse.ArgumentParser, documents: int, each: int, tokens: int) -> None:
+    parser.add_argument("--documents", type=int, default=documents)
+    parser.add_argument("--questions", type=int, default=each, help="on each document")
+    parser.add_argument("--tokens", type=int, default=tokens, help="in each document")
+
+
+def shuffled_questions(args: argparse.Namespace) -> list[Call]:
+    pairs = [(d, question) for d in range(args.documents) for question in range(args.questions)]
     Random(0).shuffle(pairs)
-    messages = (Message("user", ((pair[0], tokens), (pair, 40))) for pair in pairs)
-    return [Call(0, (message,), 32, routers.MODEL) for message in messages]
+    messages = (Message("user", ((pair[0], args.tokens), (pair, 40))) for pair in pairs)
+    return [Call(0, (message,), OUTPUT_TOKENS) for message in messages]
 
 
-def _engines(count: int) -> list[Engine]:
-    options = Options(card=CARD, speed=SPEED, tokens_per_event=32, remembered_requests=0)
-    return [Engine(options) for _ in range(count)]
+async def in_order(calls: list[Call], url: str, lanes: int) -> tuple[float, list[Result]]:
+    async with aclosing(Client(url, routers.KEY, stream=False)) as client:
+        run = await replay([calls[lane::lanes] for lane in range(lanes)], client.send)
+    return run.seconds, run.results
 
 
-async def _in_order(calls: list[Call], engines: list[Engine]) -> float:
-    async with (
-        routers.in_front_of(engines, "round robin") as router,
-        aclosing(Client(router.url, routers.KEY, stream=False)) as client,
-    ):
-        lanes = 256 * len(engines)
-        run = await replay([calls[lane::lanes] for lane in range(lanes)], client.send, SPEED)
-    assert not any(result.failure for result in run.results)
-    return run.seconds
-
-
-async def _batched(calls: list[Call], engines: list[Engine]) -> float:
+async def batched(calls: list[Call], url: str, lanes: int) -> tuple[float, list[Result]]:
     """The whole command's time, with its own start and its reading of the file."""
     with tempfile.TemporaryDirectory() as folder:
-        lines = (json.dumps({"messages": [call.messages[0].render()]}) for call in calls)
-        Path(folder, "in.jsonl").write_text("\n".join(lines))
-        async with routers.in_front_of(engines, "kvgate") as router:
-            command = ["-m", "gateway", "batch", "--url", router.url, "--max-tokens", "32"]
-            files = ["-i", f"{folder}/in.jsonl", "-o", f"{folder}/out.jsonl"]
-            began = time.monotonic()
-            process = await asyncio.create_subprocess_exec(sys.executable, *command, *files)
-            assert await process.wait() == 0
-            return (time.monotonic() - began) * SPEED
+        source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
+        lines = ({"url": "/v1/chat/completions", "body": call.body()} for call in calls)
+        source.write_text("\n".join(map(json.dumps, lines)))
+        flags = ["--url", url, "--concurrency", str(lanes), "-i", str(source), "-o", str(output)]
+        began = time.monotonic()
+        process = await asyncio.create_subprocess_exec(*routers.KVGATE, "batch", *flags)
+        if status := await process.wait():
+            raise SystemExit(status)
+        seconds, records = time.monotonic() - began, output.read_text().splitlines()
+    return seconds, [Result.of(json.loads(line)["response"]["body"]) for line in records]
+
+
+def describe(name: str, seconds: float, results: list[Result]) -> str:
+    cached = sum(r.cached_tokens for r in results) / sum(r.prompt_tokens for r in results)
+    failed = sum(bool(result.failure) for result in results)
+    return f"{name}: {seconds:.0f} s, {cached:.0%} of prompt tokens cached, {failed} failed"
+
+
+async def _measure(way: Way, router: str, args: argparse.Namespace) -> tuple[float, list[Result]]:
+    options = Options(card=CARD, speed=SPEED, tokens_per_event=OUTPUT_TOKENS, remembered_requests=0)
+    calls, engines = shuffled_questions(args), [Engine(options) for _ in range(args.engines)]
+    async with routers.in_front_of(engines, router) as running:
+        return await way(calls, running.url, LANES_PER_WORKER * args.engines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engines", type=int, default=4)
-    parser.add_argument("--documents", type=int, default=200)
-    parser.add_argument("--questions", type=int, default=8, help="on each document")
-    parser.add_argument("--tokens", type=int, default=12_000, help="in each document")
+    add_options(parser, documents=200, each=8, tokens=12_000)
     args = parser.parse_args()
-    calls = _questions(args.documents, args.questions, args.tokens)
-    for name, way in (("in order, round robin", _in_order), ("kvgate batch", _batched)):
-        engines = _engines(args.engines)
-        seconds = uvloop.run(way(calls, engines))
-        batchers = [engine.core.batcher for engine in engines]
-        cached = sum(b.cached_tokens for b in batchers) / sum(b.prompt_tokens for b in batchers)
-        print(f"{name}: {seconds:.0f} simulated seconds, {cached:.0%} of prompt tokens cached")
+    for way, router in ((in_order, "round robin"), (batched, "kvgate")):
+        seconds, results = uvloop.run(_measure(way, router, args))
+        print(describe(f"{router}, simulated", seconds * SPEED, results))
 
 
 if __name__ == "__main__":

@@ -10,40 +10,15 @@ from contextlib import asynccontextmanager
 import aiohttp
 import msgspec
 import uvloop
-from aiohttp import web
 from rich.console import Console
 from rich.table import Table
 
 from loadtests import routers
-from loadtests.engine import dialects
-from loadtests.engine.batching import Sequence
-from loadtests.engine.server import Engine, Options
+from loadtests.engine.instant import instant_engines
 from loadtests.report import Spread
 from loadtests.workloads import text
 
 ROUNDS = 3  # the routers take turns, and the best of each counts, since noise only ever adds
-EVENT_SECONDS = 0.02
-_REPLY = dialects.Chat("chatcmpl-0", routers.MODEL, {}, Sequence(10, 2, generated=1))
-_WHOLE, _EVENT = msgspec.json.encode(_REPLY.whole()), _REPLY.delta(dialects.WORD)
-
-
-class _Options(msgspec.Struct):
-    stream: bool = False
-    max_tokens: int = 1
-
-
-async def _answer(request: web.Request) -> web.StreamResponse:
-    raw = await request.read()
-    options = msgspec.json.decode(raw, type=_Options) if len(raw) < 1000 else _Options()
-    if not options.stream:
-        return web.Response(body=_WHOLE, content_type="application/json")
-    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
-    await response.prepare(request)
-    for _ in range(options.max_tokens):
-        await response.write(_EVENT)
-        await asyncio.sleep(EVENT_SECONDS)
-    await response.write_eof(_REPLY.closing())
-    return response
 
 
 def _body(*turns: str, **fields: object) -> bytes:
@@ -88,12 +63,9 @@ class _Bench:
 
 @asynccontextmanager
 async def _bench(name: str) -> AsyncIterator[_Bench]:
-    engines = [Engine(Options(remembered_requests=0)) for _ in range(2)]
-    for engine in engines:
-        engine.fault = _answer
     headers = {"authorization": f"Bearer {routers.KEY}", "content-type": "application/json"}
     async with (
-        routers.in_front_of(engines, name) as router,
+        routers.in_front_of(instant_engines(2), name) as router,
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=headers) as session,
     ):
         yield _Bench(router, session)

@@ -9,6 +9,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from engines.endpoint import IDLE_SECONDS
 from engines.errors import SetupError
 from engines.tasks import now
 from loadtests.workloads import Call, Conversation
@@ -27,6 +28,12 @@ class Result:
     output_tokens: int = 0
     failure: str | None = None
     worker: str | None = None
+
+    @classmethod
+    def of(cls, reply: object) -> "Result":
+        """The counts in a whole reply, without any times."""
+        _take(reply, result := cls(), lambda: None)
+        return result
 
 
 # Makes one call. It notes the first token by calling the function that it is given.
@@ -77,7 +84,7 @@ class Client:
         self._url = url.rstrip("/").removesuffix("/v1")
         self._stream = stream
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2, ssl=tls),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS, ssl=tls),
             headers={"content-type": "application/json", "authorization": f"Bearer {key}"},
             timeout=aiohttp.ClientTimeout(total=REQUEST_SECONDS),
             read_bufsize=1 << 20,
@@ -98,13 +105,8 @@ class Client:
             ) from None
 
     async def send(self, call: Call, result: Result, first_token: Callable[[], None]) -> None:
-        body = {
-            "model": call.model or self.model,
-            "messages": [message.render() for message in call.messages],
-            "max_tokens": call.max_tokens,
-            "ignore_eos": True,
-            "stream": self._stream,
-        } | ({"stream_options": {"include_usage": True}} if self._stream else {})
+        body = call.body() | {"model": call.model or self.model, "stream": self._stream}
+        body |= {"stream_options": {"include_usage": True}} if self._stream else {}
         url = f"{self._url}/v1/chat/completions"
         try:
             async with self._session.post(url, data=msgspec.json.encode(body)) as reply:

@@ -25,16 +25,15 @@ KEY = "benchmark-key"
 MODEL = "sim"
 START_SECONDS = 120
 
-_KVGATE = (
-    f"{shlex.quote(sys.executable)} -m gateway serve --port {{port}} --static-backends {{urls}}"
-)
+KVGATE = (sys.executable, "-m", "gateway")
+_SERVE = f"{shlex.join(KVGATE)} serve --port {{port}} --static-backends {{urls}}"
 _PEER = (
     "--policy cache_aware --worker-urls {urls} --host 127.0.0.1 --port {port} --log-level error "
     "--prometheus-host 127.0.0.1 --prometheus-port {other_port} --worker-startup-check-interval 1"
 )
 COMMANDS = {
-    "kvgate": _KVGATE,
-    "round robin": f"{_KVGATE} --routing-logic roundrobin",
+    "kvgate": _SERVE,
+    "round robin": f"{_SERVE} --routing-logic roundrobin",
     "vllm-router": f"vllm-router {_PEER}",
     # Its timers are shortened to suit engines on a fast clock.
     "smg": f"smg launch {_PEER} --backend vllm --disable-tokenizer-autoload "
@@ -66,13 +65,21 @@ def free_port() -> int:
 
 
 @asynccontextmanager
-async def in_front_of(engines: Sequence[Engine], name: str) -> AsyncIterator[Running]:
+async def listening(engines: Sequence[Engine]) -> AsyncIterator[list[str]]:
+    """Yields their URLs."""
     async with AsyncExitStack() as stack:
         site = partial(web.TCPSite, host="127.0.0.1", port=0, backlog=4096)
         addresses = [await stack.enter_async_context(engine.serving(site)) for engine in engines]
-        urls = " ".join(f"http://{host}:{port}" for host, port in addresses)
-        async with started(COMMANDS[name].replace("{urls}", urls)) as router:
-            yield router
+        yield [f"http://{host}:{port}" for host, port in addresses]
+
+
+@asynccontextmanager
+async def in_front_of(engines: Sequence[Engine], name: str) -> AsyncIterator[Running]:
+    async with (
+        listening(engines) as urls,
+        started(COMMANDS[name].replace("{urls}", " ".join(urls))) as router,
+    ):
+        yield router
 
 
 @asynccontextmanager

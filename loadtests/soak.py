@@ -17,6 +17,7 @@ import psutil
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
+from engines.endpoint import IDLE_SECONDS
 from engines.tasks import background
 from gateway.store import MAX_CONNECTIONS
 from loadtests import routers
@@ -111,13 +112,11 @@ class Redis:
 
 
 async def _run(requests: int, redis: Redis) -> bool:
-    command = shlex.join(
-        [sys.executable, "-m", "gateway", "serve", "sim", "--engine-command", str(_SIM)]
-    )
+    command = shlex.join([*routers.KVGATE, "serve", "sim", "--engine-command", str(_SIM)])
     command += f" --port {{port}} --workers 3 --redis-url redis://127.0.0.1:{redis.port}"
     headers = {"authorization": f"Bearer {routers.KEY}"}
     # Descriptors are counted at rest, so this side's idle connections must have gone by then.
-    connector = aiohttp.TCPConnector(keepalive_timeout=2)
+    connector = aiohttp.TCPConnector(keepalive_timeout=IDLE_SECONDS)
     async with (
         routers.started(f"{command} --sim-speed 20 --sim-kv-tokens 100000") as gateway,
         aiohttp.ClientSession(gateway.url, headers=headers, connector=connector) as session,

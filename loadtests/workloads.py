@@ -50,6 +50,10 @@ class Call:
     max_tokens: int
     model: str | None = None
 
+    def body(self) -> dict[str, object]:
+        messages = [message.render() for message in self.messages]
+        return {"messages": messages, "max_tokens": self.max_tokens, "ignore_eos": True}
+
 
 Conversation = list[Call]
 

@@ -64,8 +64,7 @@ async def take(
 
 def _for_capture(settings: Settings, folder: Path) -> Settings:
     """One plain worker, whatever else is configured for serving."""
-    gpus = Host.detect(os.environ).gpus
-    runner = {"VLLM_USE_V2_MODEL_RUNNER": "0"} if gpus else {}  # the one that was checked
+    environment = kv_dump.engine_environment(on_gpu=bool(Host.detect(os.environ).gpus))
     entry = ModelSettings(
         model=settings.model,
         workers=1,
@@ -73,7 +72,7 @@ def _for_capture(settings: Settings, folder: Path) -> Settings:
         no_cache=True,
         engine_command=settings.engine_command,
         engine_args=kv_dump.engine_arguments(arguments_of(settings), folder),
-        engine_env=settings.engine_env | runner,
+        engine_env=environment | settings.engine_env,
         start_timeout=settings.start_timeout,
         stall_timeout=kv_dump.CALL_SECONDS,  # a whole prompt is one step
     )

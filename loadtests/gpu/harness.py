@@ -2,24 +2,23 @@
 
 import asyncio
 import json
+import os
 import random
 import subprocess
-import sys
 import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import aclosing, contextmanager
+from contextlib import ExitStack, aclosing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from loadtests.replay import Client, Run, replay
 from loadtests.report import Summary
-from loadtests.routers import free_port
+from loadtests.routers import KVGATE, free_port
 from loadtests.workloads import Conversation
 
 T = TypeVar("T")
-KVGATE = (sys.executable, "-m", "gateway")
 
 
 class CheckFailed(SystemExit):
@@ -70,6 +69,10 @@ class Gateway:
     def call(self, path: str, body: object = None, method: str | None = None) -> Any:
         with self._open(path, body, method) as reply:
             return json.loads(reply.read() or "null")
+
+    def read(self, path: str) -> str:
+        with self._open(path, None) as reply:
+            return str(reply.read().decode())
 
     @property
     def engines(self) -> list[dict[str, Any]]:
@@ -142,3 +145,37 @@ def serving_models(models: Sequence[Mapping[str, object]], *arguments: str) -> I
         file.flush()
         with serving("--config", file.name, *arguments) as gateway:
             yield gateway
+
+
+@contextmanager
+def two_engines(arguments: Sequence[str]) -> Iterator[list[Gateway]]:
+    """Plain `vllm serve`, sharing the first GPU, for gateways to take turns in front of."""
+    flags = ["--host", "127.0.0.1", "--enable-prompt-tokens-details"]
+    flags += ["--disable-uvicorn-access-log", "--gpu-memory-utilization", "0.4"]
+    environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1"}  # to empty its cache
+    ports = [free_port(), free_port()]
+    with ExitStack() as stack:
+        for port in ports:
+            command = ["vllm", "serve", *arguments, *flags, "--port", str(port)]
+            process = stack.enter_context(subprocess.Popen(command, env=environment))
+            stack.callback(process.terminate)
+        engines = [Gateway(f"http://127.0.0.1:{port}") for port in ports]
+        wait_for(lambda: all(map(_lists_models, engines)), 900, "the engines are up")
+        yield engines
+
+
+def _lists_models(engine: Gateway) -> bool:
+    with suppress(OSError):
+        return bool(engine.call("/v1/models"))
+    return False
+
+
+@contextmanager
+def serving_afresh(engines: Sequence[Gateway], logic: str) -> Iterator[Gateway]:
+    """A gateway in front of engines that are warmed up, and have nothing cached."""
+    for engine in engines:
+        engine.call("/v1/completions", {"prompt": token_ids(4000), "max_tokens": 8})
+        engine.call("/reset_prefix_cache", method="POST")
+    urls = ",".join(engine.url for engine in engines)
+    with serving("--static-backends", urls, "--routing-logic", logic) as gateway:
+        yield gateway

@@ -9,36 +9,50 @@ import sys
 import tempfile
 from pathlib import Path
 
-from loadtests.gpu.harness import KVGATE, conclude, require
+import numpy as np
+from safetensors.numpy import load_file
+
+from engines.kv_dump import Array
+from gateway import kv
+from loadtests.gpu.harness import conclude, require
+from loadtests.routers import KVGATE
 
 PROMPT = " ".join(f"On day {day} the keeper lit {day * 3} lamps." for day in range(13))
-# By the engine's dtype. In 16 bits the two programs round differently, layer upon layer, so the
-# error is taken as a share of the tensor's own size; a wrong layout is off by more than 1.
-LIMITS = {"float32": ("largest error", 1e-3), "16 bits": ("relative error", 0.1)}
-_COMPARE = """
+FLOAT32_LIMIT = 1e-3
+# In 16 bits, rounding grows layer upon layer in any program. So the yardstick is how far
+# transformers strays from its own float32; a wrong layout is off by the tensor's whole size.
+ROUNDING_FACTOR = 2
+_REFERENCE = """
 import sys, torch, transformers
-from safetensors import safe_open
-with safe_open(sys.argv[2], "pt") as file:
-    exact = file.metadata()["dtype"] == "float32"
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]).to(device).float()
-    with torch.no_grad():
-        cache = model(file.get_tensor("token_ids")[None].to(device), use_cache=True).past_key_values
-    errors = []
-    for number, layer in enumerate(cache.layers):
-        for kind in ("keys", "values"):
-            theirs = getattr(layer, kind)[0].transpose(0, 1).cpu()
-            gap = file.get_tensor(f"layers.{number}.{kind}").float() - theirs
-            errors.append(gap.abs().max() if exact else gap.norm() / theirs.norm())
-print("float32" if exact else "16 bits", float(torch.stack(errors).max()))
+from safetensors.torch import load_file, save_file
+model, capture, dtype, output = sys.argv[1:]
+device = "cuda" if torch.cuda.is_available() else "cpu"
+model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
+with torch.no_grad():
+    cache = model(load_file(capture, device)["token_ids"][None], use_cache=True).past_key_values
+tensors = [[layer.keys[0], layer.values[0]] for layer in cache.layers]
+stacked = torch.stack([tensor.transpose(0, 1) for pair in tensors for tensor in pair])
+save_file({"kv": stacked.float().contiguous().cpu()}, output)
 """
 
 
-def compare(python: str | Path, model: str, capture: Path) -> tuple[str, float]:
-    """The capture's precision, and its worst error in any layer."""
-    said = subprocess.check_output([python, "-c", _COMPARE, model, capture], text=True)
-    precision, _, error = said.splitlines()[-1].rpartition(" ")
-    return precision, float(error)
+def reference(python: str | Path, capture: Path, dtype: str = "float32") -> Array:
+    """What transformers computes for the same model and tokens, arranged as by `stacked`."""
+    model = kv.load(capture).metadata["model"]
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "reference")
+        subprocess.run([python, "-c", _REFERENCE, model, capture, dtype, output], check=True)
+        return load_file(output)["kv"]
+
+
+def stacked(capture: kv.Capture) -> Array:
+    pairs = zip(capture.keys, capture.values, strict=True)
+    return np.stack([tensor for pair in pairs for tensor in pair], dtype=np.float32)
+
+
+def _worst_share(tensors: Array, exact: Array) -> float:
+    norm = np.linalg.norm
+    return max(float(norm(a - b) / norm(b)) for a, b in zip(tensors, exact, strict=True))
 
 
 def main() -> None:
@@ -47,11 +61,17 @@ def main() -> None:
     args, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "capture.safetensors")
-        capture = ["kv", "capture", args.model, "--prompt", PROMPT, "-o", str(path), *flags]
-        subprocess.run([*KVGATE, *capture], check=True)
-        precision, error = compare(sys.executable, args.model, path)
-    measure, limit = LIMITS[precision]
-    require(error < limit, f"in {precision}, the {measure} is {error:.2g}, under {limit:g}")
+        command = ["kv", "capture", args.model, "--prompt", PROMPT, "-o", str(path), *flags]
+        subprocess.run([*KVGATE, *command], check=True)
+        capture, exact = kv.load(path), reference(sys.executable, path)
+        if (dtype := capture.metadata["dtype"]) == "float32":
+            error = np.abs(stacked(capture) - exact).max()
+            require(error < FLOAT32_LIMIT, f"in float32, no number is off by over {error:.2g}")
+        else:
+            ours = _worst_share(stacked(capture), exact)
+            theirs = _worst_share(reference(sys.executable, path, dtype), exact)
+            claim = f"in {dtype}, the worst layer is off by {ours:.1%}; transformers' {theirs:.1%}"
+            require(ours < ROUNDING_FACTOR * theirs, claim)
     conclude()
 
 

@@ -5,36 +5,12 @@ Both policies get the same conversations, from empty caches. Arguments that it d
 """
 
 import argparse
-import os
-import subprocess
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
 
 from rich.console import Console
 
-from loadtests.gpu.harness import Gateway, require, serving, token_ids, wait_for
+from loadtests.gpu.harness import require, serving_afresh, two_engines
 from loadtests.report import Summary, table
-from loadtests.routers import free_port
 from loadtests.workloads import Shape, named
-
-
-@contextmanager
-def engine(arguments: list[str]) -> Iterator[Gateway]:
-    port = free_port()
-    flags = ["--host", "127.0.0.1", "--port", str(port), "--enable-prompt-tokens-details"]
-    flags += ["--disable-uvicorn-access-log", "--gpu-memory-utilization", "0.4"]
-    environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1"}  # to empty its cache
-    with subprocess.Popen(["vllm", "serve", *arguments, *flags], env=environment) as process:
-        try:
-            yield Gateway(f"http://127.0.0.1:{port}")
-        finally:
-            process.terminate()
-
-
-def is_up(server: Gateway) -> bool:
-    with suppress(OSError):
-        return bool(server.call("/v1/models"))
-    return False
 
 
 def main() -> None:
@@ -50,15 +26,9 @@ def main() -> None:
     print(f"{len(conversations)} conversations hold {sum(size for _, size in pieces):,} tokens")
 
     summaries: dict[str, Summary] = {}
-    with ExitStack() as stack:
-        engines = [stack.enter_context(engine(vllm)) for _ in range(2)]
-        wait_for(lambda: all(map(is_up, engines)), 900, "the engines are up")
-        backends = ("--static-backends", ",".join(server.url for server in engines))
+    with two_engines(vllm) as engines:
         for logic in ("kvaware", "roundrobin"):
-            for server in engines:
-                server.call("/v1/completions", {"prompt": token_ids(4000), "max_tokens": 8})
-                server.call("/reset_prefix_cache", method="POST")
-            with serving(*backends, "--routing-logic", logic) as gateway:
+            with serving_afresh(engines, logic) as gateway:
                 summaries[logic] = summary = gateway.replay(conversations)
                 require(not summary.failures, f"no request failed with {logic}")
                 for each in gateway.engines:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gateway import kv
-from loadtests.gpu.kv import PROMPT, compare
+from loadtests.gpu.kv import PROMPT, reference, stacked
 from tests.real.conftest import MODEL
 from tests.support.processes import BIN
 
@@ -25,8 +25,9 @@ def test_captures_match_transformers_in_every_token(vllm):
     for taken in (long, short):
         assert [layer.shape for layer in taken.values] == [(len(taken.token_ids), 3, 64)] * 30
         taken.save("out.safetensors")
-        precision, error = compare(vllm.with_name("python"), MODEL, Path("out.safetensors"))
-        assert (precision, error < 1e-3) == ("float32", True), error
+        exact = reference(vllm.with_name("python"), Path("out.safetensors"))
+        assert taken.metadata["dtype"] == "float32"
+        assert abs(stacked(kv.load("out.safetensors")) - exact).max() < 1e-3
     assert "Drew out.png" in kvgate("kv", "show", "out.safetensors").stdout
 
 

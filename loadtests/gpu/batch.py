@@ -1,0 +1,27 @@
+"""`kvgate batch` against sending the same file in its order, round robin, on two real engines that
+share the first GPU. Arguments that it does not know go to `vllm serve`."""
+
+import argparse
+import asyncio
+
+from gateway.cli.batch import LANES_PER_WORKER
+from loadtests import batch
+from loadtests.gpu.harness import require, serving_afresh, two_engines
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    batch.add_options(parser, documents=100, each=6, tokens=5000)
+    args, vllm = parser.parse_known_args()
+    calls = batch.shuffled_questions(args)
+    with two_engines(vllm) as engines:
+        for way, logic in ((batch.batched, "kvaware"), (batch.in_order, "roundrobin")):
+            with serving_afresh(engines, logic) as gateway:
+                lanes = LANES_PER_WORKER * len(engines)
+                seconds, results = asyncio.run(way(calls, gateway.url, lanes))
+                served = sum(not result.failure for result in results)
+                require(served == len(calls), batch.describe(logic, seconds, results))
+
+
+if __name__ == "__main__":
+    main()
