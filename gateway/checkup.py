@@ -25,9 +25,9 @@ from engines.placement import Seat, place
 from engines.sizing import Choices, Model
 from engines.versions import CPU_SET, GPU_SET, release
 from gateway.assembly import arguments_of, demand_of
-from gateway.cli.server import Listener
 from gateway.config import ModelSettings, Settings
 from gateway.config.cache import cache_options
+from gateway.server import Listener
 from gateway.store import Connection
 
 SPARE_DISK_BYTES = 2 * GIB  # for compiled kernels

@@ -12,6 +12,7 @@ from engines.tasks import background, now
 from gateway import discovery
 from gateway.api.auth import Guard
 from gateway.api.offload import Offload
+from gateway.api.owners import ResponseOwners
 from gateway.api.quotas import Quotas
 from gateway.assembly import Launcher
 from gateway.config import Settings
@@ -22,7 +23,6 @@ from gateway.folders import RunFolder
 from gateway.proxy.relay import LAST_WORDS_SECONDS, SHUTTING_DOWN, Relay
 from gateway.roster import Roster
 from gateway.routing.logic import Logic
-from gateway.routing.responses import ResponseOwners
 from gateway.routing.router import Router
 from gateway.routing.scheduler import Limits, Scheduler
 from gateway.store import Connection

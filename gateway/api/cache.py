@@ -10,7 +10,7 @@ from engines.cache.checks import verify
 from engines.cache.verify import Verification
 from engines.control import EngineFault
 from engines.logprobs import TOLERANCE
-from gateway.api.status import Running
+from gateway.api.running import Running
 from gateway.errors import BadRequest, Unavailable, WorkerFailed
 
 router = APIRouter()

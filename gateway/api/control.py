@@ -9,8 +9,8 @@ from engines.errors import SetupError
 from engines.launched import LaunchedWorker
 from engines.output import TAIL_LINES
 from engines.worker import State, Worker
+from gateway.api.running import Running
 from gateway.api.sleep import SUCCESS, Chosen
-from gateway.api.status import Running
 from gateway.errors import BadRequest
 from gateway.reload import reload
 

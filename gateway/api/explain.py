@@ -9,7 +9,7 @@ from gateway.api.body import read_body
 from gateway.api.digest import parse
 from gateway.api.inference import read_digest
 from gateway.api.routes import ROUTES
-from gateway.api.status import Running
+from gateway.api.running import Running
 from gateway.errors import BadRequest
 from gateway.routing.explain import explain
 from gateway.routing.ticket import Ticket

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from gateway.api.owners import RESPONSE_ID
 from gateway.proxy.events import Dialect
-from gateway.routing.responses import RESPONSE_ID
 
 
 @dataclass(frozen=True)

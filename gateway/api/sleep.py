@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query
 
 from engines.worker import State, Worker
-from gateway.api.status import Running
+from gateway.api.running import Running
 from gateway.errors import BadRequest, Unavailable, WorkerFailed
 from gateway.fleet import unavailable
 

@@ -4,30 +4,23 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response
 
 from engines.cache.tier import Tier
 from engines.control import ModelCard
 from engines.worker import State, Worker
 from gateway import __version__
+from gateway.api.running import Running
 from gateway.errors import Unavailable
 from gateway.routing.costs import REFERENCE_TOKENS
 from gateway.service import Service
 from gateway.telemetry.metrics import CONTENT_TYPE
 
 router = APIRouter()
-
-
-async def _service(request: Request) -> Service:
-    service: Service = request.app.service
-    return service
-
-
-Running = Annotated[Service, Depends(_service)]
 
 
 def _verdict(problem: str | None, otherwise: str) -> JSONResponse:

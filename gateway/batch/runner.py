@@ -11,7 +11,7 @@ from engines.errors import SetupError
 from engines.tasks import cancel, now
 from gateway.batch.results import Outcome, Results
 from gateway.batch.work import Request
-from gateway.cli.remote import Remote
+from gateway.remote import Remote
 
 PATIENCE_SECONDS = 600  # with no answer to any request, before the job stops
 REQUEST_SECONDS = 2 * 3600

@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import signal
 import sys
 from typing import Annotated
 
@@ -9,6 +10,7 @@ import typer
 
 from engines.errors import SetupError
 from gateway import __version__
+from gateway.cli.options import OpenEnded
 from gateway.telemetry import logs
 
 # Each command's file. Only the one that is asked for is imported, so that it starts quickly.
@@ -29,9 +31,8 @@ _COMMANDS = {
     "key": "key",
     "kv": "kv",
 }
-# These hand the flags that they do not know to vLLM.
-OPEN_ENDED = {"allow_extra_args": True, "ignore_unknown_options": True}
-_WITH_OWN_HELP = ("serve", "run", "doctor")
+_WITH_OWN_HELP = ("serve", "run", "doctor")  # since their flags are the settings
+_OPEN_ENDED = (*_WITH_OWN_HELP, "batch")
 
 
 def _show_version(asked: bool) -> None:
@@ -50,17 +51,15 @@ def _options(
 
 def _build(wanted: str) -> typer.Typer:
     cli = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-    cli.callback()(_options)
+    cli.callback(context_settings={"help_option_names": ["-h", "--help"]})(_options)
     for name in [wanted] if wanted in _COMMANDS else _COMMANDS:
         module = importlib.import_module(f"{__name__}.{_COMMANDS[name]}")
         if group := getattr(module, "commands", None):
             cli.add_typer(group, name=name)
         else:
-            own_help = name in _WITH_OWN_HELP
-            settings = OPEN_ENDED if own_help or name == "batch" else None
-            cli.command(context_settings=settings, add_help_option=not own_help)(
-                getattr(module, name)
-            )
+            kind = OpenEnded if name in _OPEN_ENDED else None
+            register = cli.command(cls=kind, add_help_option=name not in _WITH_OWN_HELP)
+            register(getattr(module, name))
     return cli
 
 
@@ -73,3 +72,5 @@ def main() -> None:
     except SetupError as error:
         logs.flush()
         sys.exit(f"kvgate: {error}")
+    except KeyboardInterrupt:  # during the imports; Typer sees to any later one
+        sys.exit(128 + signal.SIGINT)

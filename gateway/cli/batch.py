@@ -12,16 +12,17 @@ import uvloop
 
 from engines.errors import SetupError
 from engines.host import allow_all_descriptors
+from gateway.advert import Advert
 from gateway.batch import sources
 from gateway.batch.results import Results
 from gateway.batch.runner import Runner
 from gateway.batch.work import Defaults, Work
 from gateway.cli import arguments
-from gateway.cli.remote import Advert, Remote
 from gateway.cli.tables import progress_bar
+from gateway.remote import Remote
 
 if TYPE_CHECKING:
-    from gateway.cli.server import Listener
+    from gateway.server import Listener
     from gateway.service import Service
 
 LANES_PER_WORKER = 256

@@ -12,8 +12,8 @@ import uvloop
 from rich.console import Console
 
 from engines.errors import SetupError
-from gateway.cli.remote import Remote
 from gateway.config.files import require_writable
+from gateway.remote import Remote
 from gateway.routing.logic import Logic
 from loadtests import report
 from loadtests.engine.batching import Card

@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gateway.cli.remote import JsonOption, Remote, UrlOption
+from gateway.cli.options import JsonOption, UrlOption
+from gateway.remote import Remote
 
 commands = typer.Typer(no_args_is_help=True, help="The KV tiers of a running gateway.")
 

@@ -9,9 +9,10 @@ import typer
 from rich.console import Console
 
 from gateway.api.explain import MAX_BYTES
-from gateway.cli.remote import JsonOption, Remote, UrlOption
+from gateway.cli.options import JsonOption, UrlOption
 from gateway.cli.tables import duration, table, text
 from gateway.config.files import read_text
+from gateway.remote import Remote
 
 
 def explain(

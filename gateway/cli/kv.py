@@ -13,7 +13,8 @@ from rich.console import Console
 from engines.errors import SetupError
 from gateway.assembly import install_engine
 from gateway.batch import sources
-from gateway.cli import OPEN_ENDED, arguments
+from gateway.cli import arguments
+from gateway.cli.options import OpenEnded
 from gateway.cli.tables import table, text
 from gateway.config.files import read_text, require_writable
 
@@ -25,7 +26,7 @@ commands = typer.Typer(no_args_is_help=True, help="A prompt's K and V tensors.")
 MAX_PROMPTS = 10_000
 
 
-@commands.command(context_settings=OPEN_ENDED)
+@commands.command(cls=OpenEnded)
 def capture(
     context: typer.Context,
     output: Annotated[

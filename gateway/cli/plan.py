@@ -14,7 +14,7 @@ from engines.errors import SetupError
 from engines.host import GIB, Host
 from engines.placement import USUAL_SHARE
 from engines.sizing import Choices, Model
-from gateway.cli.remote import JsonOption
+from gateway.cli.options import JsonOption
 from gateway.cli.tables import table
 from gateway.config import load_env_file
 

@@ -4,7 +4,6 @@ import asyncio
 import os
 import shutil
 import signal
-import sys
 from contextlib import suppress
 from functools import partial
 
@@ -12,10 +11,10 @@ import typer
 
 from engines import keeper
 from engines.errors import SetupError
+from gateway.advert import Advert
 from gateway.cli import arguments
-from gateway.cli.remote import Advert
 from gateway.cli.serve import with_gateway
-from gateway.cli.server import Listener
+from gateway.server import Listener
 from gateway.service import Service
 
 USAGE = "kvgate run MODEL [FLAGS] -- COMMAND [ARGUMENTS]"
@@ -23,7 +22,7 @@ USAGE = "kvgate run MODEL [FLAGS] -- COMMAND [ARGUMENTS]"
 
 def run(context: typer.Context) -> None:
     """Start a gateway, run a command with OPENAI_BASE_URL and OPENAI_API_KEY set, and stop."""
-    words = sys.argv[sys.argv.index("run") + 1 :]  # the parser would swallow the `--`
+    words = context.args
     split = words.index("--") if "--" in words else len(words)
     flags, command = words[:split], words[split + 1 :]
     if {"-h", "--help"} & set(flags):

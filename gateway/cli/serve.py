@@ -11,13 +11,13 @@ import typer
 import uvloop
 
 from engines.tasks import first_of
+from gateway.advert import Advert
 from gateway.assembly import install_engine
 from gateway.cli import arguments
 from gateway.cli.banner import banner, progress
-from gateway.cli.remote import Advert
-from gateway.cli.server import Listener, StopRequests, serving
 from gateway.config import Settings
 from gateway.reload import on_hangup
+from gateway.server import Listener, StopRequests, serving
 from gateway.service import Service, running
 from gateway.telemetry import logs
 

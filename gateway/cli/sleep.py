@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli.remote import Remote, UrlOption
+from gateway.cli.options import UrlOption
+from gateway.remote import Remote
 
 Target = Annotated[
     str | None, typer.Argument(help="An engine id or a model. Default: every worker.")

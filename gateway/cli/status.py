@@ -11,8 +11,9 @@ from rich.live import Live
 from rich.text import Text
 
 from engines.errors import SetupError
-from gateway.cli.remote import JsonOption, Remote, UrlOption
+from gateway.cli.options import JsonOption, UrlOption
 from gateway.cli.tables import duration, table, text
+from gateway.remote import Remote
 
 RECENT_SHOWN = 10
 _SPARKS = " ▁▂▃▄▅▆▇█"

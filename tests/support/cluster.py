@@ -11,9 +11,9 @@ import openai
 from aiohttp import web
 
 from engines.tasks import now
-from gateway.cli.server import Listener, serving
 from gateway.config import Settings
 from gateway.config.keys import fingerprint_of
+from gateway.server import Listener, serving
 from gateway.service import running
 from loadtests.engine.server import Engine, Options
 

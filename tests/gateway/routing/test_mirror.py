@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gateway.api.owners import EXPIRY_SECONDS, ResponseOwners
 from gateway.routing.fingerprint import chain
 from gateway.routing.mirror import MAX_BLOCKS, Mirror
-from gateway.routing.responses import EXPIRY_SECONDS, ResponseOwners
 from tests.support.cluster import text
 
 
@@ -36,7 +36,7 @@ def test_distinct_documents_do_not_grow_it_without_limit():
 
 
 async def test_response_ids_are_bounded_in_number_and_age(cluster, monkeypatch):
-    monkeypatch.setattr("gateway.routing.responses.MAX_ENTRIES", 3)
+    monkeypatch.setattr("gateway.api.owners.MAX_ENTRIES", 3)
     gateway, [engine] = await cluster.start(1)
     worker, now = gateway.worker(engine), 0
     owners = ResponseOwners(lambda: now)
