@@ -58,6 +58,13 @@ _COLLISIONS = {
 # A worker is given these through its environment, where `ps` does not show them.
 SECRET_FLAGS = {"--hf-token": "HF_TOKEN", "--api-key": "VLLM_API_KEY"}
 
+# Under another value of one of these, a model of the same name gives other answers.
+_SHAPING = re.compile(
+    r"--(revision|dtype|quantization|kv-cache-dtype|tokenizer|hf-overrides|lora-modules"
+    r"|(override-)?generation-config|chat-template|default-chat-template-kwargs|reasoning-parser)"
+    r"(\..*)?"
+)
+
 _GPU_FACTORS = (
     "--tensor-parallel-size",
     "--pipeline-parallel-size",
@@ -121,6 +128,12 @@ def is_set(flags: Sequence[Flag], name: str) -> bool:
     return any(flag.name in (name, f"--no-{name[2:]}") for flag in flags)
 
 
+def shaping_answers(flags: Sequence[Flag]) -> list[str]:
+    """Those flags' words, however they were spelt or ordered."""
+    last = {flag.name: flag.values for flag in flags if _SHAPING.fullmatch(flag.name)}
+    return [word for name in sorted(last) for word in (name, *last[name])]
+
+
 def gpus_per_worker(flags: Sequence[Flag]) -> int:
     count = 1
     for name in _GPU_FACTORS:
@@ -140,8 +153,10 @@ def memory_share(flags: Sequence[Flag]) -> float | None:
     raise SetupError(f"--gpu-memory-utilization is {value!r}.", "Give a share from 0 to 1.")
 
 
-def token_count(value: str | None) -> int | None:
+def token_count(name: str, value: str | None) -> int | None:
     """As vLLM reads a length: 4k is 4,000, and 4K is 4,096. One that adapts itself counts as 1."""
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", value or "")):
+    if value in (None, "auto", "-1"):
         return 1 if value else None
+    if not (match := re.fullmatch(r"([1-9]\d{0,9}(?:\.\d+)?)([kKmM]?)", str(value))):
+        raise SetupError(f"{name} is {value!r}.", "Give a number of tokens, such as 16384 or 16k.")
     return int(float(match[1]) * {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[match[2]])

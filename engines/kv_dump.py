@@ -74,9 +74,8 @@ class Dumper:
     async def dump(self, tokens: Sequence[int]) -> Dump:
         # It saves whole blocks, short of the last token. Padding changes nothing that is before it.
         padded = [*tokens, *[tokens[-1]] * (-len(tokens) % self.block_tokens + 1)]
-        limit = vllm_flags.token_count(
-            vllm_flags.value_of(vllm_flags.group(self.command), _BATCH_FLAG)
-        )
+        given = vllm_flags.value_of(vllm_flags.group(self.command), _BATCH_FLAG)
+        limit = vllm_flags.token_count(_BATCH_FLAG, given)
         if len(padded) > (limit or 0):
             cause = f"A prompt has {len(tokens)} tokens, too many for one step."
             raise SetupError(cause, f"Add {_BATCH_FLAG} {len(padded)}.")

@@ -1,12 +1,28 @@
 """Structured concurrency that asyncio lacks."""
 
 import asyncio
+import signal
 from collections.abc import AsyncIterator, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 A = TypeVar("A")
 B = TypeVar("B")
+
+
+class StopRequests:
+    """The first asks for a drain, the next for an end to it. Slurm can send a USR ahead of time."""
+
+    def __init__(self) -> None:
+        self._pending: asyncio.Queue[None] = asyncio.Queue()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+            asyncio.get_running_loop().add_signal_handler(number, self.request)
+
+    def request(self) -> None:
+        self._pending.put_nowait(None)
+
+    async def wait(self) -> None:
+        await self._pending.get()
 
 
 def now() -> float:

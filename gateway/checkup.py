@@ -210,7 +210,11 @@ class _ModelCheckup:
         )
         description = self._description
         choices = Choices(
-            flags.token_count(length), share, dtype or "auto", cache_dtype or "auto", quantization
+            flags.token_count("--max-model-len", length),
+            share,
+            dtype or "auto",
+            cache_dtype or "auto",
+            quantization,
         )
         try:
             return Model(self._name, description, choices)

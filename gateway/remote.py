@@ -15,7 +15,7 @@ from engines.errors import SetupError
 from gateway import advert
 from gateway.config import load_env_file
 
-CALL_SECONDS = 3600
+CALL_SECONDS = {"GET": 30, "POST": 3600}  # a POST may wait for a worker to start
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,17 @@ class Remote:
         cause = f"You run several gateways here: {urls}." if local else "You run no gateway here."
         raise SetupError(cause, "Name one with --url.")
 
+    @property
+    def credentials(self) -> dict[str, str]:
+        return {"authorization": f"Bearer {self.key}"} if self.key else {}
+
     def call(self, method: str, path: str, body: bytes | None = None, **query: object) -> Any:
         given = urlencode({name: value for name, value in query.items() if value is not None})
-        headers = {"authorization": f"Bearer {self.key}"} if self.key else {}
         try:
             request = urllib.request.Request(
-                f"{self.url}{path}?{given}", body, headers, method=method
+                f"{self.url}{path}?{given}", body, self.credentials, method=method
             )
-            with self._opener().open(request, timeout=CALL_SECONDS) as reply:
+            with self._opener().open(request, timeout=CALL_SECONDS[method]) as reply:
                 return json.load(reply)
         except urllib.error.HTTPError as error:
             mend = "Set KVGATE_API_KEY." if error.code == 401 else ""

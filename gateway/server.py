@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import logging
-import signal
 import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
@@ -14,7 +13,7 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from engines.errors import SetupError
-from engines.tasks import first_of
+from engines.tasks import StopRequests, first_of
 from gateway.app import create_app
 from gateway.config import Settings
 from gateway.service import Service
@@ -71,21 +70,6 @@ def _check_certificate(settings: Settings) -> None:
                 f"Can't serve TLS with {settings.ssl_certfile}: {error.strerror}.",
                 "--ssl-certfile and --ssl-keyfile must be a matching PEM pair with no passphrase.",
             ) from None
-
-
-class StopRequests:
-    """The first asks for a drain, the next for an end to it. Slurm can send a USR ahead of time."""
-
-    def __init__(self) -> None:
-        self._pending: asyncio.Queue[None] = asyncio.Queue()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
-            asyncio.get_running_loop().add_signal_handler(number, self.request)
-
-    def request(self) -> None:
-        self._pending.put_nowait(None)
-
-    async def wait(self) -> None:
-        await self._pending.get()
 
 
 class _Server(uvicorn.Server):

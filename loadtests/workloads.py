@@ -10,7 +10,7 @@ from pathlib import Path
 from random import Random
 
 from engines.errors import SetupError
-from gateway.config.files import numbered_lines
+from gateway.config.files import all_lines, numbered
 
 TRACE_BLOCK_TOKENS = 512
 MAX_TRACE_LINE_BYTES = 1 << 20
@@ -185,7 +185,7 @@ def trace(path: Path, shape: Shape) -> list[Conversation]:
 
 
 def _rows(path: Path) -> Iterator[tuple[float, int, int, list[int]]]:
-    for number, line in numbered_lines(path, MAX_TRACE_LINE_BYTES):
+    for number, line in numbered(all_lines(path, MAX_TRACE_LINE_BYTES)):
         try:
             row = json.loads(line)
             stamp, lengths = float(row["timestamp"]), (row["input_length"], row["output_length"])

@@ -1,9 +1,11 @@
 """`kvgate batch`."""
 
+import asyncio
 import logging
 import sys
-import time
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,21 +14,21 @@ import uvloop
 
 from engines.errors import SetupError
 from engines.host import allow_all_descriptors
+from engines.tasks import StopRequests, first_of
 from gateway.advert import Advert
 from gateway.batch import sources
-from gateway.batch.results import Results
-from gateway.batch.runner import Runner
+from gateway.batch.job import LANES_PER_WORKER, MAX_LANES, Job, Models
 from gateway.batch.work import Defaults, Work
 from gateway.cli import arguments
 from gateway.cli.tables import progress_bar
+from gateway.config import Settings
 from gateway.remote import Remote
+from gateway.telemetry import logs
 
 if TYPE_CHECKING:
     from gateway.server import Listener
     from gateway.service import Service
 
-LANES_PER_WORKER = 256
-MAX_LANES = 4096
 SOME_FAILED, INTERRUPTED = 3, 130
 
 
@@ -40,7 +42,9 @@ def batch(
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="JSONL, or CSV by its suffix.")],
     url: Annotated[str | None, typer.Option(help="Use this running gateway.")] = None,
-    system: Annotated[str | None, typer.Option(help="For chats that have none.")] = None,
+    system: Annotated[
+        str | None, typer.Option("--system", "--system-prompt", help="For chats that have none.")
+    ] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1)] = None,
     temperature: Annotated[float | None, typer.Option(min=0)] = None,
     top_p: Annotated[float | None, typer.Option(min=0, max=1)] = None,
@@ -50,6 +54,9 @@ def batch(
     concurrency: Annotated[
         int | None, typer.Option(min=1, max=MAX_LANES, help="Default: 256 for each worker.")
     ] = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Send those again that an earlier run failed.")
+    ] = False,
 ) -> None:
     """Run a file of requests through MODEL, which comes first. Other flags are those of `serve`.
 
@@ -57,73 +64,69 @@ def batch(
     """
     words = context.args
     if url and (len(words) > 1 or "".join(words).startswith("-")):
-        raise SetupError("With --url no engine is started.", "Give only MODEL, or nothing.")
-    if url:
-        model = served_as = words[0] if words else None
-    else:
-        deployments = arguments.read_settings(words).deployments
-        model = ",".join(entry.model or "attached" for entry in deployments)
-        served_as = None  # it is the sole one, or else each request must name its own
+        cause = "With --url, the flags of `serve` have no use."
+        raise SetupError(cause, "Give only MODEL, or nothing; a key goes in KVGATE_API_KEY.")
+    settings = None if url else arguments.read_settings(words)
     sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
     sampling |= {"top_k": top_k, "seed": seed}
     given = {name: value for name, value in {**sampling, "stop": stop}.items() if value is not None}
-    with (
-        closing(Work(source, sources.read(source), Defaults(model, system, given))) as work,
-        closing(Results(output, work.identity, work.count)) as results,
-    ):
-        job = _Job(work, results, served_as, concurrency)
-        if job.left and url:
-            allow_all_descriptors()
-            uvloop.run(job.run_on(*_reach(url, served_as)))
-        elif job.left:
-            from gateway.cli.serve import with_gateway  # slow to import, and --url needs none
+    with ExitStack() as stack:
+        defaults = Defaults(system, given)
+        work = stack.enter_context(closing(Work(source, sources.read(source), defaults)))
 
-            with_gateway(words, job.run_here, port=0)
-        print(job.summary(output), file=sys.stderr)
-        raise typer.Exit(INTERRUPTED if job.left else SOME_FAILED if results.failed else 0)
+        def open_job(models: Models) -> Job:
+            job = stack.enter_context(closing(Job(work, models, output)))
+            if retry_failed and job.results.failed:
+                job.retry_failed()
+            return job
 
-
-def _reach(url: str, model: str | None) -> tuple[Remote, int]:
-    """The gateway and its number of workers, as far as this key may know."""
-    remote = Remote.find(url)
-    served = [card["id"] for card in remote.call("GET", "/v1/models")["data"]]
-    if model and model not in served:
-        raise SetupError(f"{remote.url} does not serve {model}.", f"It has: {served!a}.")
-    try:
-        return remote, len(remote.call("GET", "/engines"))
-    except SetupError:
-        return remote, 1
+        run = _Run(open_job, concurrency)
+        if settings:
+            run.launch(settings, words)
+        else:
+            uvloop.run(run.call(Remote.find(url), "".join(words) or None))
+        raise typer.Exit(run.conclude())
 
 
-class _Job:
-    def __init__(self, work: Work, results: Results, model: str | None, lanes: int | None) -> None:
-        self._work, self._results, self._model, self._lanes = work, results, model, lanes
-        self._earlier = work.count - self.left
-        self._seconds = 0.0
+class _Run:
+    """The job opens as soon as it is known what will answer it: for launched engines, before they
+    start, so that a wrong output or a finished one costs no start."""
 
-    @property
-    def left(self) -> int:
-        return self._results.done.count(0)
+    def __init__(self, open_job: Callable[[Models], Job], lanes: int | None) -> None:
+        self._open_job, self._lanes = open_job, lanes
+        self._job: Job | None = None
 
-    async def run_here(self, service: "Service", listener: "Listener", _advert: Advert) -> None:
+    def launch(self, settings: Settings, words: list[str]) -> None:
+        from gateway.cli.serve import with_gateway  # slow to import, and --url needs none
+
+        if all(entry.model for entry in settings.deployments):
+            self._job = self._open_job(Models.to_be_launched(settings))
+        if not self._job or self._job.results.left:
+            with_gateway(words, self._use, port=0)
+
+    async def call(self, remote: Remote, model: str | None) -> None:
+        allow_all_descriptors()
+        try:
+            workers = len(remote.call("GET", "/engines"))
+        except SetupError:  # this key may not know
+            workers = 1
+        await first_of(self._send(remote, model, workers), StopRequests().wait())
+
+    def conclude(self) -> int:
+        if not (job := self._job):
+            return INTERRUPTED
+        logs.flush()
+        print(*map(logs.printable, job.summary()), sep="\n", file=sys.stderr)
+        return INTERRUPTED if job.results.left else SOME_FAILED if job.results.failed else 0
+
+    async def _use(self, service: "Service", listener: "Listener", _advert: Advert) -> None:
         logging.getLogger("gateway.requests").disabled = True  # the output has a line for each
         certificate = service.settings.ssl_certfile
         remote = Remote(listener.local_url, service.key, str(certificate) if certificate else None)
-        await self.run_on(remote, len(service.fleet.workers))
+        await self._send(remote, None, len(service.fleet.workers))
 
-    async def run_on(self, remote: Remote, workers: int) -> None:
+    async def _send(self, remote: Remote, model: str | None, workers: int) -> None:
+        if not self._job:
+            self._job = self._open_job(await asyncio.to_thread(Models.served_by, remote, model))
         lanes = self._lanes or min(MAX_LANES, LANES_PER_WORKER * max(1, workers))
-        began = time.monotonic()
-        with progress_bar("Requests", self._work.count, self._earlier) as advance:
-            runner = Runner(remote, self._model, self._results)
-            await runner.run(self._work.in_order(), min(lanes, self.left), advance)
-        self._seconds = time.monotonic() - began
-
-    def summary(self, output: Path) -> str:
-        count, failed = self._work.count, self._results.failed
-        text = f"{count - self.left} of {count} results are in {output}, {failed} of them failed."
-        if self._earlier:
-            text += f" {self._earlier} were there already."
-        if self.left:
-            return f"{text} The same command goes on from here."
-        return f"{text} This run took {self._seconds:.1f} s." if self._earlier < count else text
+        await self._job.run(remote, lanes, partial(progress_bar, "Requests"))

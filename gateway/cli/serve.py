@@ -10,14 +10,14 @@ from typing import Any, NoReturn, TypeVar
 import typer
 import uvloop
 
-from engines.tasks import first_of
+from engines.tasks import StopRequests, first_of
 from gateway.advert import Advert
 from gateway.assembly import install_engine
 from gateway.cli import arguments
 from gateway.cli.banner import banner, progress
 from gateway.config import Settings
 from gateway.reload import on_hangup
-from gateway.server import Listener, StopRequests, serving
+from gateway.server import Listener, serving
 from gateway.service import Service, running
 from gateway.telemetry import logs
 

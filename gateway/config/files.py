@@ -4,7 +4,7 @@ import codecs
 import io
 import os
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,6 +19,7 @@ CONFIG_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
 
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_PACKED = (b"PK\3\4", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PAR1\x15")  # zip, gzip, zstd, Parquet
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -53,7 +54,10 @@ def all_lines(path: Path, max_line_bytes: int) -> Iterator[str]:
     """A file of any size, line by line, with the lines' own endings."""
     try:
         with expand(path).open("rb") as raw:
-            file = io.TextIOWrapper(raw, _encoding(raw.peek(4)), "surrogateescape", newline="")
+            if (start := raw.peek(4)).startswith(_PACKED):
+                cause = f"{path} is compressed, a workbook or Parquet."
+                raise SetupError(cause, "Unpack it, or save it as CSV or JSON lines.")
+            file = io.TextIOWrapper(raw, _encoding(start), "surrogateescape", newline="")
             for number, line in enumerate(iter(lambda: file.readline(max_line_bytes + 1), ""), 1):
                 if len(line) > max_line_bytes:
                     cause = f"{path}, line {number}: it is over {max_line_bytes} bytes."
@@ -68,9 +72,9 @@ def all_lines(path: Path, max_line_bytes: int) -> Iterator[str]:
         raise SetupError(f"{path} is damaged UTF-16.", "Save it as UTF-8.") from None
 
 
-def numbered_lines(path: Path, max_line_bytes: int) -> Iterator[tuple[int, str]]:
+def numbered(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     """Those that are not blank. A mark may start any of them, where files were joined."""
-    for number, line in enumerate(all_lines(path, max_line_bytes), 1):
+    for number, line in enumerate(lines, 1):
         if (line := line.removeprefix("\ufeff").rstrip("\r\n")).strip():
             yield number, line
 

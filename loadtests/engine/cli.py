@@ -20,7 +20,8 @@ from loadtests.engine.server import Engine, Options
 _IGNORED_VALUES = (
     "--gpu-memory-utilization --kv-cache-memory-bytes --distributed-executor-backend "
     "--tensor-parallel-size --pipeline-parallel-size --data-parallel-size --tool-call-parser "
-    "--revision --kv-cache-dtype --quantization --seed --hf-overrides --load-format"
+    "--revision --kv-cache-dtype --quantization --seed --hf-overrides --load-format "
+    "-cc.cudagraph_mode"
 )
 _IGNORED_SWITCHES = (
     "--enforce-eager --enable-prompt-tokens-details --disable-uvicorn-access-log "

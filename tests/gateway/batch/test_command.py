@@ -1,7 +1,12 @@
+import asyncio
 import json
+import os
 import subprocess
 from pathlib import Path
 
+from aiohttp import web
+
+from tests.support.cluster import KEY, until
 from tests.support.processes import BIN, LAUNCH, wait_for
 
 FILES = ("-i", "in.jsonl", "-o", "out.jsonl")
@@ -12,11 +17,10 @@ def results():
 
 
 def test_a_killed_job_goes_on_and_a_failed_line_sets_the_status():
-    lines = [
-        {"prompt": f"Question {n}", "model": "nobody" if n == 7 else "sim"} for n in range(120)
-    ]
+    lines = [{"prompt": f"Question {n}" * (200 if n == 7 else 1)} for n in range(120)]
     Path("in.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    command = [BIN / "kvgate", "batch", *LAUNCH, *FILES, "--concurrency", "4", "--max-tokens", "3"]
+    command = [BIN / "kvgate", "batch", *LAUNCH, *FILES, "--concurrency", "4", "--max_tokens", "3"]
+    command += ["-cc.cudagraph_mode=NONE", "--max-model-len", "100"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as first:
         wait_for(lambda: Path("out.jsonl").exists() and Path("out.jsonl").stat().st_size > 5000)
         first.kill()
@@ -32,6 +36,63 @@ def test_a_killed_job_goes_on_and_a_failed_line_sets_the_status():
     assert (third.returncode, "worker" in third.stderr) == (3, False)
     other = subprocess.run([*command, "--seed", "1"], capture_output=True, text=True)
     assert (other.returncode, len(results())) == (1, 120)
+    mended = subprocess.run([*command, "--max-model-len", "9000", "--retry-failed"])
+    assert (mended.returncode, [result["error"] for result in results()]) == (0, [None] * 120)
+
+
+def test_a_line_for_another_model_is_named_before_any_engine_starts():
+    Path("in.jsonl").write_text('"a"\n{"prompt": "b", "model": "gpt-4o"}')
+    command = [BIN / "kvgate", "batch", *LAUNCH, *FILES, "--workers", "1"]
+    refused = subprocess.run(command, capture_output=True, text=True)
+    assert 'line 2: its model, "gpt-4o", is not served' in refused.stderr
+    assert (refused.returncode, "worker" in refused.stderr) == (1, False)
+    assert subprocess.run([*command, "--aliases", "gpt-4o=sim"]).returncode == 0
+
+
+async def start(url, *flags):
+    return await asyncio.create_subprocess_exec(
+        *(BIN / "kvgate", "batch", *FILES, "--url", url, *flags),
+        env=os.environ | {"KVGATE_API_KEY": KEY},
+        stderr=subprocess.PIPE,
+    )
+
+
+async def test_only_the_line_that_crashes_workers_is_blamed(cluster):
+    gateway, engines = await cluster.start()
+    crashes = []
+
+    async def crash_with_company(request):
+        before = len(crashes)
+        if b"poison" in await request.read():
+            await asyncio.sleep(0.02)
+            crashes.append(request)
+        else:
+            await asyncio.sleep(0.2)
+        return web.json_response({}, status=500 if len(crashes) > before else 200)
+
+    for engine in engines:
+        engine.engine.fault = crash_with_company
+    Path("in.jsonl").write_text('"poison"\n' + "".join(f'"Question {n}"\n' for n in range(8)))
+    _, said = await (job := await start(gateway.url)).communicate()
+    assert (job.returncode, len(results())) == (3, 9)
+    assert [result["custom_id"] for result in results() if result["error"]] == ["line-1"]
+    assert b"The first to fail was line-1: HTTP 500" in said
+
+
+async def test_a_stopped_job_says_so_and_takes_no_results_of_another_model(cluster):
+    gateway, _ = await cluster.start(1)
+    Path("in.jsonl").write_text('"a"\n' * 200)
+    job = await start(gateway.url, "--concurrency", "1")
+    await until(lambda: Path("out.jsonl").exists() and Path("out.jsonl").stat().st_size)
+    job.terminate()
+    _, said = await job.communicate()
+    assert (job.returncode, b"goes on from here" in said) == (130, True)
+
+    other = await cluster.gateway(await cluster.engines(1, names=["other"]))
+    _, said = await (job := await start(other.url)).communicate()
+    assert (job.returncode, b"other than this job's" in said) == (1, True)
+    assert await (await start(gateway.url, "sim")).wait() == 0
+    assert len(results()) == 200
 
 
 def test_with_a_url_it_waits_out_a_full_gateway(kvgate):

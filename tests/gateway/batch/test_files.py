@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import json
 from contextlib import closing
@@ -12,8 +13,12 @@ from hypothesis import strategies as st
 
 from engines.errors import SetupError
 from gateway.batch import sources
-from gateway.batch.results import Outcome, Results
+from gateway.batch.job import Job, Models
+from gateway.batch.records import Outcome
+from gateway.batch.results import Results
 from gateway.batch.work import Defaults, Request, Work
+from gateway.cli.arguments import read_settings
+from gateway.config import Settings
 from tests.support.cluster import text
 
 PROMPTS = {"1": "Hello, wörld", "b": 'Say "a";\nthen b'}
@@ -43,6 +48,8 @@ def prompts(name, content):
         ("in.tsv", 'Custom ID\tnote\tQuestion\n1\t\tHello, wörld\nb\tx\t"Say ""a"";\nthen b"'),
         ("in.jsonl", "\ufeff\r\n" + JSONL.replace("}\n", "}\r\n\r\n")),
         ("no-suffix", JSONL.encode("utf-16")),
+        ("unicode.txt", CSV.replace("id,", "id\t").replace(',"', '\t"').encode("utf-16")),
+        ("in.csv", "Prompts,\nBy,Ann\n\n" + CSV),
     ],
 )
 def test_files_as_people_save_them(name, content):
@@ -52,6 +59,30 @@ def test_files_as_people_save_them(name, content):
 @pytest.mark.parametrize(("name", "head"), [("in.txt", "\n"), ("in.csv", "Prompt\r\n")])
 def test_with_one_column_a_comma_is_just_a_comma(name, head):
     assert prompts(name, head + "a, b; c\r\n\r\n{d}") == {"line-2": "a, b; c", "line-4": "{d}"}
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("question,lang,kind\nWho?,en,text\nApa?,id,text\n", ["Who?", "Apa?"]),
+        ("prompt\nFirst\nOf name, id, text\n", ["First", "Of name, id, text"]),
+    ],
+)
+def test_a_row_is_never_taken_for_the_header(content, expected):
+    assert sorted(prompts("in.csv", content).values()) == sorted(expected)
+
+
+def test_it_says_how_it_read_a_file_and_what_it_left_out(caplog):
+    caplog.set_level("INFO")
+    line = {"instruction": "a", "input": "b", "url": "c", "top_k": 1, "output": ""}
+    assert requests("in.txt", json.dumps(line))["line-1"]["top_k"] == 1
+    requests("in.csv", "Title\nprompt,max_tokens\na,5")
+    assert caplog.messages == [
+        "Read 1 request(s) from in.txt, as JSON lines",
+        "These fields of in.txt are not sent to the model: instruction, url",
+        "Read 1 request(s) from in.csv, as a table whose header is line 2",
+        "These fields of in.csv are not sent to the model: max_tokens",
+    ]
 
 
 @given(
@@ -81,6 +112,11 @@ def test_whatever_a_csv_writer_writes_is_read_back(texts, delimiter):
         ("in.csv", CSV + 'c,"unclosed\nd,x', "line 5: unexpected end"),
         ("in.csv", "a,b\n1,2", "no header with a column named prompt"),
         ("in.txt", "fine\ncafé".encode("cp1252"), "line 2: this is not UTF-8"),
+        ("in.csv", "query,kind\nWho?,text\nWhy?,text", "no header with a column named prompt"),
+        ("in.tsv", 'id\tprompt\n1\t"Hello" in French?', "line 2: .* in quotes as a whole"),
+        ("in.txt", '{"prompt": "a",}', "line 1: this is not JSON"),
+        ("in.json", '[\n {"prompt": "a"}\n]', "is a JSON array"),
+        ("in.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0), "is compressed"),
         ("in.txt", "\n\n", "holds no request"),
     ],
 )
@@ -95,6 +131,7 @@ def test_flags_fill_in_only_what_a_request_leaves_out():
         {"custom_id": "own", "method": "POST", "url": "/v1/chat/completions", "body": own},
         {"custom_id": "embedding", "url": "/v1/embeddings", "body": {"input": "a"}},
         "bare",
+        {"custom_id": "null", "url": "/v1/completions", "body": {"temperature": None, "n": None}},
     ]
     read = requests(
         "in.jsonl", "\n".join(map(json.dumps, lines)), system="s", sampling={"temperature": 0}
@@ -103,6 +140,20 @@ def test_flags_fill_in_only_what_a_request_leaves_out():
     assert read["embedding"] == {"input": "a"}
     assert [message["content"] for message in read["line-3"]["messages"]] == ["s", "bare"]
     assert read["line-3"]["temperature"] == 0
+    assert read["null"] == {"temperature": 0, "n": None}
+
+
+@pytest.mark.parametrize(
+    ("url", "added"),
+    [
+        ("/v1/responses", {"instructions": "s", "max_output_tokens": 5}),
+        ("/v1/messages", {"system": "s", "max_tokens": 5}),
+    ],
+)
+def test_flags_are_spelt_as_each_route_has_them(url, added):
+    line = json.dumps({"url": url, "body": {"messages": []}})
+    read = requests("in.jsonl", line, system="s", sampling={"max_tokens": 5})
+    assert read["line-1"] == {"messages": [], **added}
 
 
 def test_prompts_with_a_shared_prefix_come_together():
@@ -136,6 +187,24 @@ def test_after_a_cut_at_any_byte_no_line_is_lost_or_doubled(name):
         assert finish() == whole
 
 
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+def test_failures_can_be_forgotten_and_nothing_else_is(name):
+    with closing(Results(Path(name), "job", 4)) as results:
+        for number in range(3):
+            add(results, number)
+    before = Path(name).read_bytes()
+    Path(name).write_bytes(before + b"\n")  # as an editor may leave it
+    Path(name).chmod(0o600)
+    with closing(Results(Path(name), "job", 4)) as results:
+        results.forget_failures()
+        assert (list(results.done), results.failed) == ([1, 0, 1, 0], 0)
+        with pytest.raises(SetupError, match="Another kvgate"):
+            Results(Path(name), "job", 4)
+        add(results, 1)
+    assert sorted(Path(name).read_bytes().splitlines()) == sorted(before.splitlines())
+    assert (Path(name).stat().st_mode & 0o777, list(Path().iterdir())) == (0o600, [Path(name)])
+
+
 def test_no_cell_can_become_a_formula():
     with closing(Results(Path("out.csv"), "job", 2)) as results:
         add(results, 0)
@@ -163,6 +232,16 @@ def test_format_1_is_still_taken_up():
     Path("out.jsonl").write_text(
         '{"id": "batch_req_v1_fb3763f2b1ba7efd_1", "error": null, "custom_id": "line-2"}\n'
     )
-    work = Work(Path("in.txt"), sources.read(Path("in.txt")), Defaults("m", "s", {"seed": 1}))
-    with closing(work), closing(Results(Path("out.jsonl"), work.identity, work.count)) as results:
-        assert (list(results.done), results.failed) == ([0, 1], 0)
+    work = Work(Path("in.txt"), sources.read(Path("in.txt")), Defaults("s", {"seed": 1}))
+    models = Models.to_be_launched(Settings(model="m"))
+    with closing(work), closing(Job(work, models, Path("out.jsonl"))) as job:
+        assert (list(job.results.done), job.results.failed) == ([0, 1], 0)
+
+
+def test_other_weights_make_another_job_and_other_capacity_does_not():
+    def identity(*words):
+        return Models.to_be_launched(read_settings(words)).identity
+
+    first = identity("a/m", "--revision", "v1", "--dtype", "half")
+    same = identity("a/m/", "--dtype=half", "--revision=v1", "--max-model-len", "9", "-dp", "3")
+    assert same == first != identity("a/m", "--revision", "v2", "--dtype", "half")

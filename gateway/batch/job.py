@@ -1,0 +1,95 @@
+"""A file's requests, what answers them, and the file of their results."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from engines import flags
+from engines.errors import SetupError
+from gateway.batch.results import Results
+from gateway.batch.runner import Runner
+from gateway.batch.work import Work
+from gateway.config import Settings
+from gateway.remote import Remote
+
+LANES_PER_WORKER = 256
+MAX_LANES = 4096
+
+# Takes the total and how many are done; yields the function that advances it.
+Progress = Callable[[int, int], AbstractContextManager[Callable[[], None]]]
+
+
+@dataclass(frozen=True)
+class Models:
+    """What answers a job."""
+
+    identity: str  # results of another are never mixed with these
+    default: str | None  # for a request that names none
+    names: Sequence[str] | None  # None if they can't be known yet
+
+    @classmethod
+    def to_be_launched(cls, settings: Settings) -> "Models":
+        entries = settings.deployments
+        given = [flags.group(entry.engine_args) for entry in entries]
+        recipes = (
+            " ".join([os.path.normpath(str(entry.model)), *flags.shaping_answers(own)])
+            for entry, own in zip(entries, given, strict=True)
+        )
+        mains = {entry.names[0] for entry in entries}
+        names = [*(name for entry in entries for name in entry.names), *settings.aliases]
+        has_adapters = any(flags.is_set(own, "--lora-modules") for own in given)
+        default = mains.pop() if len(mains) == 1 else None
+        return cls(",".join(recipes), default, None if has_adapters else names)
+
+    @classmethod
+    def served_by(cls, remote: Remote, chosen: str | None) -> "Models":
+        cards = remote.call("GET", "/v1/models")["data"]
+        # Aliases and a model's other names share its root; an adapter has a parent.
+        roots = {card["id"]: card.get("root") or card["id"] for card in cards}
+        if not roots or (chosen and chosen not in roots):
+            cause = f"{remote.url} does not serve {chosen or 'any model'}."
+            raise SetupError(cause, f"It has: {list(roots)!a}." if roots else "See its log.")
+        bases = {roots[card["id"]] for card in cards if not card.get("parent")}
+        default = chosen or (cards[0]["id"] if len(bases) == 1 else None)
+        identity = roots[default] if default else ",".join(sorted(bases))
+        return cls(os.path.normpath(identity), default, list(roots))
+
+
+class Job:
+    def __init__(self, work: Work, models: Models, output: Path) -> None:
+        if models.names is not None:
+            work.require_models(models.names, has_default=bool(models.default))
+        self.results = Results(output, work.identity(models.identity), work.count)
+        self._work, self._models, self._output = work, models, output
+        self._earlier = work.count - self.results.left
+        self._seconds = 0.0
+
+    def close(self) -> None:
+        self.results.close()
+
+    def retry_failed(self) -> None:
+        self._earlier -= self.results.failed
+        self.results.forget_failures()
+
+    async def run(self, remote: Remote, lanes: int, progress: Progress) -> None:
+        began = time.monotonic()
+        with progress(self._work.count, self._earlier) as advance:
+            await Runner(remote, self._models.default, self._work, self.results).run(lanes, advance)
+        self._seconds = time.monotonic() - began
+
+    def summary(self) -> list[str]:
+        count, results = self._work.count, self.results
+        done, failed = count - results.left, results.failed
+        lines = [f"{done} of {count} results are in {self._output}, {failed} of them failed."]
+        if self._earlier:
+            lines.append(f"{self._earlier} were there already.")
+        if results.first_failure:
+            lines.append(f"The first to fail was {results.first_failure[:500]}")
+        if results.left:
+            lines.append("The same command goes on from here.")
+        elif self._earlier < count:
+            lines.append(f"This run took {self._seconds:.1f} s.")
+        return [*lines, "With --retry-failed, it sends the failed ones again."] if failed else lines
