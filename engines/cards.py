@@ -13,7 +13,7 @@ class Card:
     name: str
     gibibytes: float  # as CUDA sees it, which is less than the name on the box
     teraflops: float | None  # dense, in 16 bits
-    has_fp8: bool = True
+    has_fp8: bool = True  # as far as is known
 
     @property
     def memory_bytes(self) -> int:
@@ -41,7 +41,7 @@ def parse(text: str) -> tuple[Card, int]:
     """As Slurm's --gpus has it, `l40s:2`; or by size, `24g:2`."""
     name, _, count = text.strip().lower().replace("-", "_").removeprefix("gpu:").partition(":")
     size = re.fullmatch(r"([1-9]\d{0,3})gi?b?", name)
-    card = Card(name, int(size[1]) * 0.95, None) if size else CARDS.get(name)
+    card = Card(name, int(size[1]) * 0.95, None, has_fp8=False) if size else CARDS.get(name)
     if not card or not re.fullmatch(r"([1-9]\d{0,2})?", count):
         raise SetupError(
             f"--gpus {text} is not understood.",
@@ -59,5 +59,5 @@ def smallest_of(gpus: Sequence[str]) -> Card | None:
 def _local(name: str, total_bytes: int) -> Card:
     words = re.split(r"[^a-z0-9]+", name.lower())
     known = (card for card in CARDS.values() if set(card.name.split("_")) <= set(words))
-    card = next(known, Card(name, 0, None))
+    card = next(known, Card(name, 0, None, has_fp8=False))
     return replace(card, gibibytes=total_bytes / GIB - _RESERVED_GIB)

@@ -4,8 +4,10 @@ import json
 import urllib.error
 import urllib.request
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from http.client import HTTPException
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -14,6 +16,8 @@ from engines.errors import SetupError
 from engines.model import ModelFiles, hub_home, read_config
 
 CALL_SECONDS = 8
+CALLS_AT_ONCE = 16
+MAX_SHARDS = 1024
 MAX_FILE_BYTES = 64 << 20
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
@@ -22,32 +26,27 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 class Description:
     config: dict[str, Any]
     weight_bytes: int  # 0 if there is no telling
-    is_here: bool  # whether the weights are on this host
+    is_here: bool = False  # whether all the weights are on this host
+    is_folder: bool = False  # into which nothing will be downloaded
 
 
 def describe(
     model: str, environment: Mapping[str, str], revision: str | None = None
 ) -> Description:
     files = ModelFiles.find(model, environment, revision)
-    indexed = _indexed_size(files) if files else 0
-    if files and files.config and (files.weight_bytes or indexed or not files.commit):
-        here = files.weight_bytes
-        return Description(files.config, max(here, indexed), here >= max(1, indexed))
+    config = files.config if files else {}
+    if files and config and (files.weight_bytes or not files.commit):
+        return Description(
+            config, files.weight_bytes, is_folder=not files.commit, is_here=bool(files.weight_bytes)
+        )
     if (files and not files.commit) or model.startswith(("/", ".", "~")):
         raise SetupError(f"{model} is not a folder with a model's config.json.", "Check the path.")
-    return _Hub(model, revision or "main", environment).describe()
-
-
-def _indexed_size(files: ModelFiles) -> int:
-    with suppress(OSError):
-        return _total_size((files.folder / f"{_WEIGHTS[0]}.index.json").read_bytes())
-    return 0
-
-
-def _total_size(index: bytes) -> int:
-    with suppress(ValueError, LookupError, TypeError):
-        return int(json.loads(index)["metadata"]["total_size"])
-    return 0
+    try:
+        return _Hub(model, revision or "main", environment).describe()
+    except SetupError:
+        if config:  # of a download that is not complete
+            return Description(config, 0)
+        raise
 
 
 class _Hub:
@@ -66,11 +65,19 @@ class _Hub:
             raise SetupError(
                 f"Hugging Face has no config.json for {self._model}.", "Check the name."
             )
-        for name in _WEIGHTS:
-            index = self._fetch("GET", f"{name}.index.json")[0]
-            if size := _total_size(index) or self._fetch("HEAD", name)[1]:
-                return Description(config, size, is_here=False)
-        return Description(config, 0, is_here=False)
+        return Description(config, next(filter(None, map(self._weight_bytes, _WEIGHTS)), 0))
+
+    def _weight_bytes(self, name: str) -> int:
+        """The files' own sizes, since an index's total can be of the weights before quantizing."""
+        shards = [name]
+        with suppress(ValueError, LookupError, TypeError, AttributeError):
+            index = json.loads(self._fetch("GET", f"{name}.index.json")[0])
+            shards = list(set(map(quote, index["weight_map"].values())))
+        if len(shards) > MAX_SHARDS:
+            return 0
+        with ThreadPoolExecutor(CALLS_AT_ONCE) as pool:
+            sizes = [size for _, size in pool.map(partial(self._fetch, "HEAD"), shards)]
+        return sum(sizes) if all(sizes) else 0
 
     def _fetch(self, method: str, name: str) -> tuple[bytes, int]:
         """Its content and its size; both empty if there is no such file."""

@@ -14,9 +14,9 @@ import safetensors
 from numpy.typing import NDArray
 
 from engines import flags as vllm_flags
+from engines.architecture import kv_heads
 from engines.control import Control
 from engines.errors import SetupError
-from engines.model import kv_heads
 
 Array = NDArray[np.floating[Any]]
 

@@ -1,7 +1,6 @@
 """A model's files, wherever vLLM finds them on this host. Nothing here downloads."""
 
 import json
-import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -16,13 +15,9 @@ from engines.paths import expand
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
 _SAMPLES, _SAMPLE_BYTES = 16, 64 << 10
-_DTYPE_NAMES = {"half": "float16", "float": "float32"}
-DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
-_UNUSUAL = re.compile(
-    r"mamba|ssm_|state_size|linear_(attn|conv|key)|hybrid|attn_layer_|layers_block_type|block_types"
-    r"|attention_chunk_size|is_encoder_decoder|cross_attention_layers|num_kv_shared|multi_query"
-    r"|index_topk|block_configs|attn_type_list|num_kv_heads"
-)
+_NOT_WEIGHTS = re.compile("training_args|optimizer|scheduler|rng_state")  # a trainer leaves them
+_SHARDS = re.compile(r"-of-(\d+)\.")
+_POINTER_BYTES = 1024  # a clone without Git LFS has one such file in place of each
 
 
 @dataclass(frozen=True)
@@ -65,18 +60,25 @@ class ModelFiles:
     @property
     def weights(self) -> list[Path]:
         files = [self.folder] if self.folder.is_file() else sorted(self.folder.iterdir())
-        weights = [file for file in files if file.suffix in _WEIGHT_SUFFIXES]
+        weights = [
+            file
+            for file in files
+            if file.suffix in _WEIGHT_SUFFIXES
+            and file.is_file()
+            and not _NOT_WEIGHTS.match(file.name)
+        ]
         # Mistral's repositories hold the same weights twice.
         return [file for file in weights if not file.name.startswith("consolidated")] or weights
 
     @property
     def weight_bytes(self) -> int:
-        """A folder may hold the same weights in two formats, of which vLLM reads one."""
-        sizes = (
-            sum(file.stat().st_size for file in self.weights if file.suffix == suffix)
-            for suffix in _WEIGHT_SUFFIXES
-        )
-        return next(filter(None, sizes), 0)
+        """Of the first format that is all here, since vLLM reads one; 0 if none is."""
+        for suffix in _WEIGHT_SUFFIXES:
+            sizes = {f.name: f.stat().st_size for f in self.weights if f.suffix == suffix}
+            shards = max(map(int, _SHARDS.findall(" ".join(sizes))), default=1)
+            if len(sizes) >= shards and max(sizes.values(), default=0) > _POINTER_BYTES:
+                return sum(sizes.values())
+        return 0
 
     def revision(self) -> str:
         """The commit, or for a plain folder a digest that is the same for a copy of it. It reads
@@ -109,46 +111,3 @@ def hub_home(environment: Mapping[str, str]) -> Path:
 
 def hub_cache(environment: Mapping[str, str]) -> Path:
     return expand(environment.get("HF_HUB_CACHE") or hub_home(environment) / "hub")
-
-
-def resolve_dtype(asked: str | None, config: Mapping[str, Any]) -> str | None:
-    """The dtype that vLLM computes in, or None while that can't be known."""
-    if asked and asked != "auto":
-        return _DTYPE_NAMES.get(asked, asked)
-    stored = config.get("dtype") or config.get("torch_dtype")
-    if stored in ("float16", "bfloat16"):
-        return str(stored)
-    return f"auto from {stored}" if config else None
-
-
-def unusual_cache(config: Mapping[str, Any]) -> str | None:
-    """What keeps its cache from being one full-attention block for each layer and token."""
-    if kinds := set(map(str, config.get("layer_types") or ())) - {"full_attention"}:
-        return f"layers of the kind {', '.join(sorted(kinds))}"
-    window = config.get("use_sliding_window", True) and config.get("sliding_window")
-    longest = config.get("max_position_embeddings") or math.inf
-    if isinstance(window, int) and 0 < window < longest and not config.get("layer_types"):
-        return "a sliding window"
-    return next((name for name, value in config.items() if value and _UNUSUAL.match(name)), None)
-
-
-def kv_heads(config: Mapping[str, Any]) -> tuple[int, int]:
-    """How many there are, and the size of each."""
-    heads = int(config["num_attention_heads"])
-    size = config.get("head_dim") or config["hidden_size"] // heads
-    return int(config.get("num_key_value_heads") or heads), int(size)
-
-
-def kv_bytes_per_token(config: Mapping[str, Any], dtype: str, cache_dtype: str) -> int | None:
-    """None for an architecture that can't be sized."""
-    width = 1 if cache_dtype.startswith("fp8") else DTYPE_BYTES.get(dtype, 2)
-    try:
-        if unusual_cache(config):
-            return None
-        if config.get("kv_lora_rank"):
-            per_layer = config["kv_lora_rank"] + config["qk_rope_head_dim"]
-        else:
-            per_layer = 2 * math.prod(kv_heads(config))
-        return max(0, int(config["num_hidden_layers"]) * int(per_layer) * width) or None
-    except (LookupError, TypeError, ValueError, ArithmeticError):
-        return None

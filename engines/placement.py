@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from engines.errors import SetupError
 
 CPU_WORKERS = 2
-USUAL_SHARE = 0.9  # of a GPU's memory, as in vLLM
+USUAL_SHARE = 0.9  # of a GPU's memory; a worker that has one to itself is left vLLM's default
 MAX_SHARES = 0.98  # each process also needs a CUDA context
 
 

@@ -14,9 +14,10 @@ from typing import Protocol
 import xxhash
 
 from engines import flags as vllm_flags
+from engines.architecture import resolve_dtype
 from engines.cache.bucket import OWN_PREFIX
 from engines.errors import SetupError
-from engines.model import ModelFiles, resolve_dtype
+from engines.model import ModelFiles
 from engines.versions import Mode, Versions
 
 FORMAT = 1

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from engines.architecture import kv_bytes_per_token
 from engines.cache import manifest
 from engines.cache.bucket import Bucket
 from engines.cache.connector import Connector
@@ -14,7 +15,6 @@ from engines.cache.manifest import Layout, Store, Subject
 from engines.control import Report
 from engines.errors import SetupError, StartError
 from engines.launched import Companion, LaunchedWorker
-from engines.model import kv_bytes_per_token
 from engines.tasks import background
 
 log = logging.getLogger(__name__)

@@ -1,11 +1,14 @@
 """`kvgate doctor`."""
 
+import logging
+
 import typer
 from rich.console import Console
 from rich.text import Text
 
 from engines.errors import SetupError
-from gateway.checkup import Checkup, Doubt
+from gateway.checkup.checks import Checkup
+from gateway.checkup.findings import Doubt
 from gateway.cli import arguments
 from gateway.cli.tables import text
 
@@ -15,6 +18,7 @@ def doctor(context: typer.Context) -> None:
     if {"-h", "--help"} & set(context.args):
         arguments.print_help("kvgate doctor [MODEL] [FLAGS]", doctor.__doc__ or "")
         return
+    logging.getLogger("gateway.store").disabled = True  # its warning is for a gateway that serves
     console, failed = Console(soft_wrap=True), False
     for subject, check in Checkup(arguments.read_settings(context.args)).checks():
         try:

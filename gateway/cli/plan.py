@@ -8,36 +8,38 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from engines import cards, hub
+from engines import cards, flags, hub
 from engines.cards import Card
 from engines.errors import SetupError
 from engines.host import GIB, Host
 from engines.placement import USUAL_SHARE
-from engines.sizing import Choices, Model
+from engines.sizing import Choices, Model, require_context
 from gateway.cli.options import JsonOption
 from gateway.cli.tables import table
 from gateway.config import load_env_file
+
+_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3", "fp8_e5m2")
 
 
 def plan(
     model: Annotated[str, typer.Argument(help="A Hugging Face name, or a folder.")],
     gpus: Annotated[str | None, typer.Option(help="Such as l40s:2. Default: this host's.")] = None,
-    max_model_len: Annotated[int | None, typer.Option(min=1, help="Default: the model's.")] = None,
+    max_model_len: Annotated[str | None, typer.Option(help="Default: the model's.")] = None,
     gpu_memory_utilization: Annotated[float, typer.Option(min=0.01, max=1)] = USUAL_SHARE,
     kv_cache_dtype: Annotated[str, typer.Option(help="auto or fp8.")] = "auto",
     quantization: Annotated[str | None, typer.Option(help="fp8, to quantize at load.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Say how a model fits on some GPUs and how to serve it there. Downloads no weights."""
-    if not kv_cache_dtype.startswith(("auto", "fp8")) or quantization not in (None, "fp8"):
+    if kv_cache_dtype not in _CACHE_DTYPES or quantization not in (None, "fp8"):
         raise SetupError("Only fp8 can be planned for.", "For others, name a quantized checkpoint.")
     load_env_file()
     card, count = cards.parse(gpus) if gpus else _local_cards()
-    choices = Choices(max_model_len, gpu_memory_utilization, "auto", kv_cache_dtype, quantization)
-    sized = Model(model, hub.describe(model, os.environ), choices)
-    if sized.longest and sized.context > sized.longest:
-        cause = f"{model} takes at most {sized.longest} tokens."
-        raise SetupError(cause, "Lower --max-model-len.")
+    if (length := flags.token_count("--max-model-len", max_model_len)) == 1:
+        raise SetupError("A plan needs --max-model-len as a number.", "Give one, or leave it out.")
+    choices = Choices(length, gpu_memory_utilization, "auto", kv_cache_dtype, quantization)
+    require_context(model, description := hub.describe(model, os.environ), choices)
+    sized = Model(model, description, choices)
     if not (width := sized.best_width(card, count)):
         raise SetupError(
             f"{model} does not fit on {card.name}:{count}. Its weights take "
@@ -62,7 +64,7 @@ def _local_cards() -> tuple[Card, int]:
 
 def _figures(model: Model, card: Card, count: int, width: int) -> dict[str, Any]:
     choices, tokens = model.choices, model.kv_tokens(card, width)
-    flags = {
+    options = {
         "--workers": count // width,
         "--tensor-parallel-size": width if width > 1 else None,
         "--max-model-len": model.context,
@@ -70,7 +72,7 @@ def _figures(model: Model, card: Card, count: int, width: int) -> dict[str, Any]
         "--kv-cache-dtype": None if choices.kv_cache_dtype == "auto" else choices.kv_cache_dtype,
         "--quantization": choices.quantization,
     }
-    words = (str(word) for flag in flags.items() if flag[1] for word in flag)
+    words = (str(word) for flag in options.items() if flag[1] for word in flag)
     return {
         "gpus": f"{card.name}:{count}",
         "weight_bytes": model.weight_bytes,

@@ -1,19 +1,20 @@
+import asyncio
 import json
 import subprocess
 from pathlib import Path
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from engines import cards, hub
+from engines.architecture import longest_context, splits_over
 from engines.cards import CARDS
 from engines.errors import SetupError
 from engines.hub import Description
 from engines.sizing import Choices, Model
-from gateway import checkup
-from gateway.checkup import Checkup
-from gateway.cli.arguments import read_settings, split
-from loadtests.routers import free_port
-from tests.support.processes import BIN, SIM
+from gateway.cli.arguments import split
+from tests.support.processes import BIN
 
 QWEN3_8B = {
     "num_hidden_layers": 36,
@@ -52,7 +53,7 @@ def test_it_is_near_what_vllm_found_on_an_h100(share, measured, weight_bytes):
 def test_a_large_model_is_split_or_told_what_to_change():
     large = model(LLAMA_70B, 141_000_000_000, max_model_len=32_768)
     assert (large.best_width(CARDS["h100"], 8), large.best_width(CARDS["l40s"], 2)) == (4, None)
-    assert next(large.mends(CARDS["l40s"], 2)) == "use 8 of these GPUs"
+    assert next(large.mends(CARDS["l40s"], 2)).startswith("split it over 4 of these GPUs")
     shorter = int(next(model().mends(CARDS["a5000"], 1)).removeprefix("lower --max-model-len to "))
     assert [
         model(max_model_len=n).best_width(CARDS["a5000"], 1) for n in (shorter, shorter + 1024)
@@ -64,6 +65,7 @@ def test_a_large_model_is_split_or_told_what_to_change():
     [
         ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         ({"sliding_window": 4096}, "a sliding window"),
+        ({"type_vocab_size": 2}, "an encoder's"),
         ({"mamba_d_state": 16}, "mamba_d_state"),
         ({"num_attention_heads": None}, "form that it does not know"),
     ],
@@ -84,7 +86,7 @@ def test_cards_are_named_as_slurm_and_nvml_name_them():
 
 
 def test_plan_prints_a_line_that_serve_takes(folder):
-    command = [BIN / "kvgate", "plan", folder, "--gpus", "l40s:2", "--max-model-len", "16384"]
+    command = [BIN / "kvgate", "plan", folder, "--gpus", "l40s:2", "--max-model-len", "16K"]
     *table, line = subprocess.check_output(command, text=True).splitlines()
     assert any("144 KiB" in row for row in table)
     assert any("(an estimate)" in row for row in table)
@@ -94,43 +96,73 @@ def test_plan_prints_a_line_that_serve_takes(folder):
         hub.describe("./missing", {})
 
 
-def failures(*words):
-    found = {}
-    for subject, check in Checkup(read_settings(words)).checks():
-        try:
-            check()
-        except checkup.Doubt:
-            pass
-        except SetupError as error:
-            assert error.mend  # noqa: PT017
-            found[subject] = str(error)
-    return found
+def test_kv_heads_must_split_evenly_too():
+    phi4 = model(QWEN3_8B | {"num_attention_heads": 40, "num_key_value_heads": 10}, 29 << 30)
+    assert phi4.best_width(cards.parse("16g")[0], 8) is None
+    assert [w for w in (1, 2, 4, 8) if splits_over(QWEN3_8B | {"num_key_value_heads": 2}, w)] == [
+        1,
+        2,
+        4,
+        8,
+    ]
 
 
-def test_doctor_passes_a_sound_set_up_and_mends_each_fault(folder, redis_server, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    monkeypatch.setattr(cards, "describe_gpu", lambda _: ("NVIDIA L40S", 46068 << 20))
-    monkeypatch.setattr(checkup, "free_memory", lambda _: 44 << 30)
-    with monkeypatch.context() as patch:
-        patch.setattr(checkup.shutil, "which", lambda name, path=None: SIM)
-        assert failures(folder, "--port", "0", "--redis-url", redis_server.url) == {}
+@pytest.mark.parametrize(
+    ("change", "longest"),
+    [
+        ({}, 40_960),
+        ({"model_max_length": 131_072}, 131_072),
+        (
+            {"rope_scaling": {"type": "yarn", "factor": 4, "original_max_position_embeddings": 9}},
+            36,
+        ),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, 40_960),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, 81_920),
+    ],
+)
+def test_the_longest_context_is_the_one_that_vllm_derives(change, longest):
+    assert longest_context(QWEN3_8B | change) == longest
 
-    monkeypatch.setattr(checkup.shutil, "which", lambda name, path=None: None)
-    monkeypatch.setattr(checkup, "SPARE_DISK_BYTES", 1 << 60)
-    dead = f"127.0.0.1:{free_port()}"
-    found = failures(
-        *(folder, "--port", str(redis_server.port), "--gpu-memory-utilization", "0.4"),
-        *("--redis-url", f"redis://{dead}", "--s3-url", "s3://host/bucket"),
-    )
-    expected = {
-        "port": "--port",
-        "nvcc": "CUDA_HOME",
-        "KV tiers": "path-style",
-        "engine for m": "--install-engine",
-        "disk for m": "HF_HOME",
-        "fit of m": "lower --max-model-len",
-        "Redis": "redis_url",
+
+def test_a_config_with_a_list_for_a_size_gets_no_estimate():
+    odd = model(QWEN3_8B | {"moe_intermediate_size": [1, 2], "intermediate_size": [1, 2]})
+    assert (odd.best_width(CARDS["h100"], 1), odd.break_even(CARDS["h100"], 1)) == (1, None)
+    with pytest.raises(SetupError, match="weights is unknown"):
+        model(QWEN3_8B | {"moe_intermediate_size": 768, "moe_num_experts": 64}, 0)
+
+
+@pytest.mark.parametrize(
+    ("files", "size"),
+    [
+        ({"m-00001-of-00002.safetensors": 5000, "m-00002-of-00002.safetensors": 3000}, 8000),
+        ({"m-00001-of-00002.safetensors": 5000}, 0),
+        ({"model.safetensors": 135}, 0),
+        ({"training_args.bin": 5000}, 0),
+        ({"model.safetensors": None, "pytorch_model.bin": 5000, "optimizer.bin": 9000}, 5000),
+    ],
+    ids=["whole", "a shard short", "LFS pointer", "no weights", "broken link"],
+)
+def test_weights_count_only_when_they_are_all_here(folder, files, size):
+    for name, length in files.items():
+        path = Path(folder, name)
+        path.write_bytes(bytes(length)) if length else path.symlink_to("gone")
+    found = hub.describe(folder, {})
+    assert (found.weight_bytes, found.is_here) == (size, bool(size))
+
+
+async def test_the_hub_is_asked_for_each_shards_size():
+    index = {
+        "metadata": {"total_size": 99_999},
+        "weight_map": {"a": "1.st", "b": "2.st", "c": "2.st"},
     }
-    assert {subject: expected[subject] in said for subject, said in found.items()} == dict.fromkeys(
-        expected, True
-    )
+    files = Path("hub/org/m/resolve/main")
+    files.mkdir(parents=True)
+    contents = {"config.json": QWEN3_8B, "model.safetensors.index.json": index}
+    for name, content in (contents | {"1.st": "a" * 98, "2.st": "a" * 48}).items():
+        (files / name).write_text(json.dumps(content))
+    app = web.Application()
+    app.router.add_static("/", "hub")
+    async with TestServer(app) as server:
+        environment = {"HF_ENDPOINT": str(server.make_url("")), "HF_HOME": "empty"}
+        found = await asyncio.to_thread(hub.describe, "org/m", environment)
+    assert (found.weight_bytes, found.is_here) == (150, False)

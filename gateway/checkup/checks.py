@@ -4,41 +4,32 @@ import asyncio
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import cached_property, partial
-from pathlib import Path
 
-from engines import cards, flags, hub
+from engines import cards
 from engines.cache.bucket import Bucket
 from engines.cache.options import CacheOptions
 from engines.cache.plan import choose_mode, ram_per_gpu
 from engines.control import Control, EngineFault
 from engines.endpoint import Endpoint
 from engines.errors import SetupError
-from engines.host import GIB, Host, free_memory
+from engines.host import GIB, Host
 from engines.install import default_root, installed_program
 from engines.installed import inspect
 from engines.launch import find_program, inherited_environment
-from engines.model import hub_cache
-from engines.paths import expand
 from engines.placement import Seat, place
-from engines.sizing import Choices, Model
 from engines.versions import CPU_SET, GPU_SET, release
-from gateway.assembly import arguments_of, demand_of
+from gateway.assembly import demand_of
+from gateway.checkup.findings import Doubt, require_room
+from gateway.checkup.model import ModelCheckup
 from gateway.config import ModelSettings, Settings
 from gateway.config.cache import cache_options
 from gateway.server import Listener
 from gateway.store import Connection
 
-SPARE_DISK_BYTES = 2 * GIB  # for compiled kernels
-CPU_WORKER_BYTES = 2 * GIB  # apart from its weights
-
 # It returns what it found, or raises a SetupError.
 Check = Callable[[], str]
-
-
-class Doubt(SetupError):
-    """Worth knowing, but no reason not to start."""
 
 
 class Checkup:
@@ -50,18 +41,22 @@ class Checkup:
         yield "port", self._port
         if self._launched:
             yield "GPUs", self._gpus
-            yield "nvcc", self._nvcc
-            yield "KV tiers", self._tiers
-        for number, entry in enumerate(self._launched):
-            model = _ModelCheckup(entry, partial(self._seats, number), self._host)
-            yield f"engine for {entry.names[0]}", partial(self._engine, entry)
-            yield f"disk for {entry.names[0]}", model.disk
-            yield f"fit of {entry.names[0]}", model.fit
+            with suppress(SetupError):  # a broken driver, which the last check has reported
+                yield from self._checks_on(self._host)
         for entry in self._settings.deployments:
             for url in entry.static_backends:
                 yield url, partial(self._backend, entry, url)
         if self._settings.redis_url:
             yield "Redis", partial(self._redis, self._settings.redis_url.get_secret_value())
+
+    def _checks_on(self, host: Host) -> Iterator[tuple[str, Check]]:
+        yield "nvcc", self._nvcc
+        yield "KV tiers", self._tiers
+        for number, entry in enumerate(self._launched):
+            model = ModelCheckup(entry, partial(self._seats, number), host)
+            yield f"engine for {entry.names[0]}", partial(self._engine, entry)
+            yield f"disk for {entry.names[0]}", model.disk
+            yield f"fit of {entry.names[0]}", model.fit
 
     @cached_property
     def _host(self) -> Host:
@@ -86,6 +81,10 @@ class Checkup:
                 "If that is not meant, check `nvidia-smi` and CUDA_VISIBLE_DEVICES.",
             )
         card = cards.smallest_of(self._host.gpus)
+        absent = [gpu for gpu in self._host.gpus if not cards.smallest_of([gpu])]
+        if card and absent:
+            cause = f"CUDA_VISIBLE_DEVICES names GPU {', '.join(absent)}, which NVML does not find."
+            raise SetupError(cause, "List only those that `nvidia-smi -L` shows.")
         return (
             f"{len(self._host.gpus)} x {card.name if card else 'unknown'}, for {workers} worker(s)"
         )
@@ -121,15 +120,18 @@ class Checkup:
         if not (cache := self._cache):
             return "none is set"
         ram_per_gpu(cache, len(self._host.gpus) or 1, self._host)
+        if bucket := cache.s3 and Bucket(cache.s3):
+            asyncio.run(bucket.probe())
         if cache.folder:
-            _require_room(cache.folder, 0, "Choose another --cache-dir.")
-        if not cache.s3:
+            free = require_room(cache.folder, 0, "Choose another --cache-dir.")
+            if free < cache.folder_bytes:
+                cause = f"{cache.folder} has {free / GIB:.0f} GiB free, less than its cap."
+                raise Doubt(cause, "Unless its chunks hold the rest, lower --cache-dir-size.")
+        if not bucket:
             return "fine"
-        asyncio.run((bucket := Bucket(cache.s3)).probe())
         if not asyncio.run(bucket.expires()):
-            raise Doubt(
-                f"S3 works, but {bucket.location} has no expiry rule.", "See docs/cache.md."
-            )
+            cause = f"S3 works, but {bucket.location} has no expiry rule."
+            raise Doubt(cause, "See docs/cache.md.")
         return f"S3 at {bucket.location} takes a write, a read and a delete"
 
     def _backend(self, entry: ModelSettings, url: str) -> str:
@@ -154,81 +156,3 @@ class Checkup:
         if release(found := asyncio.run(version())) < (6, 2):
             raise SetupError(f"It is version {found}.", "kvgate needs 6.2 or newer.")
         return f"version {found}"
-
-
-class _ModelCheckup:
-    def __init__(self, entry: ModelSettings, seats: Callable[[], list[Seat]], host: Host) -> None:
-        self._name, self._seats, self._host = str(entry.model), seats, host
-        self._flags = flags.group(arguments_of(entry))
-        self._environment = {**os.environ, **entry.engine_env}
-
-    @cached_property
-    def _description(self) -> hub.Description:
-        return hub.describe(
-            self._name, self._environment, flags.value_of(self._flags, "--revision")
-        )
-
-    def disk(self) -> str:
-        if self._description.is_here:
-            return "its weights are here"
-        folder = Path(flags.value_of(self._flags, "--download-dir") or hub_cache(self._environment))
-        needed = self._description.weight_bytes
-        free = _require_room(
-            folder, needed + SPARE_DISK_BYTES, "Set HF_HOME to a folder with room."
-        )
-        return f"{needed / GIB:.1f} GiB to download into {folder}, which has {free / GIB:.0f} GiB"
-
-    def fit(self) -> str:
-        seats = self._seats()
-        if not (gpus := seats[0].gpus):
-            # On a CPU, weights of 16 bits are widened to 32.
-            needed = len(seats) * (2 * self._description.weight_bytes + CPU_WORKER_BYTES)
-            if needed > self._host.memory_bytes:
-                cause = f"Its workers need about {needed / GIB:.0f} GiB of RAM, more than there is."
-                raise SetupError(cause, "Use a GPU, fewer --workers or a smaller model.")
-            return f"about {needed / GIB:.0f} of {self._host.memory_bytes / GIB:.0f} GiB of RAM"
-        if not (card := cards.smallest_of(gpus)):
-            raise Doubt("NVML can't describe the GPUs.", "Try `kvgate plan` with --gpus.")
-        model = self._sized(seats[0].share or Choices.share)
-        if (tokens := model.kv_tokens(card, len(gpus))) < model.context:
-            raise SetupError(
-                f"A worker holds {tokens:,} tokens, and a request may take {model.context:,}.",
-                f"Do one of these: {'; '.join(model.mends(card, len(gpus)))}.",
-            )
-        for gpu in {gpu for seat in seats for gpu in seat.gpus}:
-            if (free := free_memory(gpu)) is not None and free < seats[0].share * card.memory_bytes:
-                raise SetupError(
-                    f"Something else is using GPU {gpu}: only {free / GIB:.1f} GiB are free.",
-                    "End it (`nvidia-smi` lists it), or lower --gpu-memory-utilization.",
-                )
-        return f"room for about {tokens:,} tokens a worker"
-
-    def _sized(self, share: float) -> Model:
-        length, dtype, cache_dtype, quantization = (
-            flags.value_of(self._flags, f"--{name}")
-            for name in ("max-model-len", "dtype", "kv-cache-dtype", "quantization")
-        )
-        description = self._description
-        choices = Choices(
-            flags.token_count("--max-model-len", length),
-            share,
-            dtype or "auto",
-            cache_dtype or "auto",
-            quantization,
-        )
-        try:
-            return Model(self._name, description, choices)
-        except SetupError as error:
-            raise Doubt(error.cause, error.mend) from None
-
-
-def _require_room(folder: Path, needed: int, mend: str) -> int:
-    folder = expand(folder).absolute()
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    if not (existing.is_dir() and os.access(existing, os.W_OK)):
-        raise SetupError(f"You can't write in {existing}.", mend)
-    if (free := shutil.disk_usage(existing).free) < needed:
-        raise SetupError(
-            f"{folder} has {free / GIB:.1f} GiB free, and needs {needed / GIB:.1f}.", mend
-        )
-    return free
