@@ -42,8 +42,7 @@ def place(demands: Sequence[Demand], visible: Sequence[str]) -> list[list[Seat]]
     roaming = [demand for demand in demands if not demand.gpus]
     widest = max((demand.gpus_per_worker for demand in roaming), default=1)
     commons = unclaimed if len(unclaimed) >= widest else list(visible)
-    spare = len(commons) - sum((d.workers or 0) * d.gpus_per_worker for d in roaming)
-    fair_share = spare // max(1, sum(demand.workers is None for demand in roaming))
+    counts = iter(_divide(roaming, len(commons)))
 
     rotation = itertools.cycle(commons)
     groups: list[list[tuple[str, ...]]] = []
@@ -55,10 +54,22 @@ def place(demands: Sequence[Demand], visible: Sequence[str]) -> list[list[Seat]]
                 "Lower --tensor-parallel-size or --pipeline-parallel-size, or ask for more GPUs.",
             )
         source = itertools.cycle(own) if own else rotation
-        count = demand.workers or max(1, (len(own) or fair_share) // width)
+        count = (demand.workers or len(own) // width) if own else next(counts)
         groups.append([tuple(itertools.islice(source, width)) for _ in range(count)])
 
     return _with_shares(demands, groups)
+
+
+def _divide(demands: Sequence[Demand], gpus: int) -> list[int]:
+    """How many workers each gets: what it asks for or one, and then the poorest another."""
+    counts = [demand.workers or 1 for demand in demands]
+    while True:
+        held = [count * d.gpus_per_worker for count, d in zip(counts, demands, strict=True)]
+        spare = gpus - sum(held)
+        growing = [n for n, d in enumerate(demands) if not d.workers and d.gpus_per_worker <= spare]
+        if not growing:
+            return counts
+        counts[min(growing, key=held.__getitem__)] += 1
 
 
 def _with_shares(

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pynvml
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engines import host
@@ -21,6 +21,8 @@ def test_layouts():
     assert layout("01", Demand("a", workers=3)) == [["0", "1", "0"]]
     assert layout("0123", Demand("a"), Demand("b")) == [["0", "1"], ["2", "3"]]
     assert layout("0123", Demand("a"), Demand("b", workers=1)) == [["0", "1", "2"], ["3"]]
+    assert layout("01234", Demand("a", 4), Demand("b")) == [["0,1,2,3"], ["4"]]
+    assert layout("012", Demand("a"), Demand("b")) == [["0", "1"], ["2"]]
     assert layout("456", Demand("a"), Demand("b", gpus=(1,))) == [["4", "6"], ["5"]]
     assert place([Demand("a"), Demand("b")], ["0"]) == [[Seat(("0",), 2, 0.45)]] * 2
     assert place([Demand("a")], []) == [[Seat((), 2)] * 2]
@@ -29,7 +31,8 @@ def test_layouts():
 demands = st.builds(Demand, st.just("m"), st.sampled_from([1, 2, 4]), st.none() | st.integers(1, 3))
 
 
-@given(st.lists(demands, min_size=1, max_size=3), st.integers(4, 16))
+@settings(max_examples=500)
+@given(st.lists(demands, min_size=1, max_size=4), st.integers(4, 16))
 def test_gpus_are_shared_only_when_too_few(demands, count):
     seating = place(demands, [str(gpu) for gpu in range(count)])
     users = Counter(gpu for seats in seating for seat in seats for gpu in seat.gpus)
