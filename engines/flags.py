@@ -35,7 +35,7 @@ _ABBREVIATED = {
     "--served-model-name": "--ser",
     "--api-key": "--api-k",
     "--hf-token": "--hf-t",
-    "--gpu-memory-utilization": "--gp",
+    "--gpu-memory-utilization": "--gpu-",
     "--max-model-len": "--max-m",
 }
 
@@ -45,13 +45,14 @@ _COLLISIONS = {
     r"api-server-count": "stored responses and metrics need one API server per worker",
     r"data-parallel-.+": "kvgate runs the replicas itself; --data-parallel-size sets how many",
     r"nnodes|node-rank": "a worker lives on one host; attach others with --static-backends",
+    r"gpu?": "vLLM would read it as --gpu-memory-utilization; choose GPUs with --gpus",
     r"device-ids": "kvgate places the workers; choose GPUs with --gpus or CUDA_VISIBLE_DEVICES",
     r"ssl-(ca-certs|cert-reqs|ciphers)|enable-ssl-refresh": (
         "TLS ends at kvgate, which takes --ssl-keyfile and --ssl-certfile only"
     ),
     r"root-path": "clients reach kvgate, not the engine; strip the prefix in your reverse proxy",
     r"allow-credentials|allowed-(origins|methods|headers)": (
-        "browsers reach kvgate, not the engine, so its CORS settings would do nothing"
+        "browsers reach kvgate, not the engine, so give --cors-origins instead"
     ),
 }
 

@@ -10,21 +10,20 @@ from rich.text import Text
 
 from engines import flags as vllm_flags
 from engines.errors import SetupError
-from gateway.config import Settings, load_env_file, load_settings
-from gateway.config.loading import flag_name, nearest
+from gateway.config import ModelSettings, Settings, load_env_file, load_settings
+from gateway.config.loading import WITHOUT_FLAGS, flag_name, nearest
 
 log = logging.getLogger(__name__)
 
-FIELDS = {
-    flag_name(field): field for field in Settings.model_fields if field not in ("models", "keys")
-}
-_SYNONYMS = {"--data-parallel-size": "workers"}
+FIELDS = {flag_name(field): field for field in Settings.model_fields if field not in WITHOUT_FLAGS}
+_SYNONYMS = {"--data-parallel-size": "workers", "--static-aliases": "aliases"}
 # The flags of production-stack's router that kvgate does not have, by how they begin.
 _ROUTER_ONLY = (
     *("--k8s-", "--static-", "--lmcache-", "--sentry-", "--otel-", "--semantic-cache-"),
     *("--dynamic-config-", "--file-storage-", "--log-stats", "--engine-stats-", "--request-stats-"),
     *("--callbacks", "--request-rewriter", "--enable-batch-api", "--batch-processor"),
     *("--feature-gates", "--kv-aware-", "--prefill-model-", "--decode-model-", "--max-instance-"),
+    "--backend-health-check-",
 )
 _NEAR_MISS = 0.83
 # Flags of vLLM's that resemble one of kvgate's. `make test-real` tries all that it has.
@@ -47,9 +46,8 @@ def read_settings(words: Sequence[str]) -> Settings:
             )
         if meant:
             log.warning("%s is passed on to vLLM. Did you mean kvgate's %s?", typed, meant)
-    # They follow those of the file and the environment, so that vLLM lets them win.
-    engine_args = [*settings.engine_args, *(word for flag in passed for word in flag.words)]
-    return settings.model_copy(update={"engine_args": engine_args})
+    engine_args = [word for flag in passed for word in flag.words]
+    return settings.overridden_by(ModelSettings.model_construct(engine_args=engine_args))
 
 
 def _near_miss(name: str, cutoff: float = _NEAR_MISS) -> str | None:
@@ -67,9 +65,8 @@ def split(words: Sequence[str]) -> tuple[dict[str, Any], list[vllm_flags.Flag]]:
     for flag in vllm_flags.group(_glue_forced(words)):
         if not flag.name or flag.name == "--static-backend-health-checks":
             loose += flag.values
-        elif flag.name == "--static-aliases":
-            flag.values = [pair for value in flag.values for pair in value.split(",")]
-            _take(own, "aliases", flag)
+        elif flag.name == "--static-model-types":  # which that router needs for its health checks
+            continue
         elif field := FIELDS.get(flag.name) or _SYNONYMS.get(flag.name):
             loose += _take(own, field, flag)
         elif flag.name.startswith(_ROUTER_ONLY) and not _near_miss(flag.name, cutoff=0.9):

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from engines.errors import SetupError
-from gateway.config.files import read_env_file
+from gateway.config.files import read_config, read_env_file
 from gateway.config.keys import NamedKey
 from gateway.config.settings import ENV_PREFIX, IDENTIFYING, ModelSettings, Settings
 
@@ -27,7 +27,9 @@ _RIVALS: tuple[tuple[str, str, Any], ...] = (
     ("static_backends", "model", None),
     ("static_backends", "served_model_name", []),
 )
-_OVERRIDABLE = ModelSettings.model_fields.keys() - IDENTIFYING - {"engine_args", "engine_env"}
+_CUMULATIVE = {"engine_args", "engine_env"}
+_OVERRIDABLE = ModelSettings.model_fields.keys() - IDENTIFYING - _CUMULATIVE
+WITHOUT_FLAGS = {"models", "keys"}
 
 # Kubernetes describes every Service whose name starts with "kvgate" in variables like these.
 _SERVICE_LINK = re.compile(r"KVGATE_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP)\w*)")
@@ -51,9 +53,16 @@ def load_env_file(path: Path = Path(".env")) -> None:
         if os.environ.get(name) == value:
             del os.environ[name]
     for name, value in values.items():
-        ours = name.startswith(ENV_PREFIX) or name == "VLLM_API_KEY"
-        if name not in os.environ or (ours and not os.environ[name]):
+        if name not in os.environ or (_is_ours(name) and not os.environ[name]):
             os.environ[name] = _from_env_file[name] = value
+
+
+def for_workers_from_env_file() -> dict[str, str]:
+    return {name: value for name, value in _from_env_file.items() if not _is_ours(name)}
+
+
+def _is_ours(variable: str) -> bool:
+    return variable.startswith(ENV_PREFIX) or variable == "VLLM_API_KEY"
 
 
 def inherited(variable: str) -> str | None:
@@ -66,7 +75,7 @@ def load_settings(flags: Mapping[str, Any] | None = None) -> Settings:
     flags = flags or {}
     _check_variables()
     try:
-        settings = Settings(**_overruled(flags), **flags)
+        settings = _accumulated(Settings(**_overruled(flags), **flags), flags)
     except ValidationError as error:
         raise _explain(error.errors()[0], flags) from None
     # A file's entry for one model beats the file's top level, but not a flag or a variable.
@@ -75,6 +84,20 @@ def load_settings(flags: Mapping[str, Any] | None = None) -> Settings:
     return settings.model_copy(
         update={"models": [m.model_copy(update=forced) for m in settings.models]}
     )
+
+
+def _accumulated(settings: Settings, flags: Mapping[str, Any]) -> Settings:
+    """What goes to the engines is added up over the layers, where all else is replaced."""
+    if all(_layer(name, flags) is _Layer.FILE for name in _CUMULATIVE):
+        return settings
+    file = read_config(settings.config) if settings.config else {}
+    variables = {name: os.environ.get(ENV_PREFIX + name.upper()) for name in _CUMULATIVE}
+    lowest, middle, highest = (
+        ModelSettings(**{name: layer[name] for name in _CUMULATIVE if layer.get(name)})
+        for layer in (file, variables, flags)
+    )
+    settings = settings.model_copy(update=lowest.model_dump(include=_CUMULATIVE))
+    return settings.overridden_by(middle).overridden_by(highest)
 
 
 def _layer(field: str, flags: Mapping[str, Any]) -> _Layer:
@@ -113,7 +136,7 @@ def _check_variables() -> None:
         if _SERVICE_LINK.fullmatch(variable) or (name.endswith("port") and "://" in value):
             del os.environ[variable]
         elif name not in Settings.model_fields:
-            if meant := nearest(name, Settings.model_fields):
+            if meant := nearest(name, Settings.model_fields.keys() - WITHOUT_FLAGS):
                 mend = f"Did you mean {ENV_PREFIX}{meant.upper()}?"
                 raise SetupError(f"{variable} is not a setting.", mend)
             # It may be the user's own, such as a KVGATE_URL for their scripts.

@@ -4,7 +4,7 @@
 import os
 from itertools import zip_longest
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -14,6 +14,7 @@ from pydantic import (
     Field,
     FilePath,
     NonNegativeInt,
+    PrivateAttr,
     model_validator,
 )
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
@@ -22,6 +23,7 @@ from engines.versions import Mode
 from gateway.config.files import read_config
 from gateway.config.keys import NamedKey
 from gateway.config.values import (
+    Aliases,
     Count,
     EngineUrl,
     Gibibytes,
@@ -114,6 +116,15 @@ class ModelSettings(BaseModel):
         return self.served_model_name or ([self.model] if self.model else [])
 
 
+M = TypeVar("M", bound=ModelSettings)
+
+
+def _joined(lower: M, higher: ModelSettings) -> M:
+    """vLLM lets the later of two flags win."""
+    args, env = lower.engine_args + higher.engine_args, lower.engine_env | higher.engine_env
+    return lower.model_copy(update={"engine_args": args, "engine_env": env})
+
+
 class Settings(BaseSettings, ModelSettings):
     model_config = SettingsConfigDict(
         env_prefix=ENV_PREFIX, env_ignore_empty=True, enable_decoding=False, extra="forbid"
@@ -121,7 +132,7 @@ class Settings(BaseSettings, ModelSettings):
 
     config: Path | None = Field(None, description="A YAML file of these settings.")
     models: list[ModelSettings] = Field([], max_length=256, description="Several models.")
-    aliases: Pairs = Field({}, description="Other names for served models: ALIAS=MODEL.")
+    aliases: Aliases = Field({}, description="Other names for served models: ALIAS=MODEL.")
     install_engine: bool = Field(
         False, description="Install a tested vLLM and LMCache into a private cache, and use it."
     )
@@ -195,6 +206,15 @@ class Settings(BaseSettings, ModelSettings):
     ] = Field("info", description="How much the gateway logs.")
     log_format: Literal["text", "json"] = Field("text", description="text, or a JSON line each.")
 
+    # The part of engine_args and engine_env that beats a model's own.
+    _decisive: ModelSettings = PrivateAttr(default_factory=ModelSettings)
+
+    def overridden_by(self, layer: ModelSettings) -> Self:
+        """With that layer's engine_args and engine_env, as every model's last word."""
+        result = _joined(self, layer)
+        result._decisive = _joined(self._decisive, layer)
+        return result
+
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         for number, entry in enumerate(self.models):
@@ -220,15 +240,16 @@ class Settings(BaseSettings, ModelSettings):
         entries = (
             [ModelSettings.model_construct(**top)] if self.model or self.static_backends else []
         )
+        defaults = self.engine_args[: len(self.engine_args) - len(self._decisive.engine_args)]
         for entry in self.models:
             inherited = {
                 name: value
                 for name, value in top.items()
                 if name not in entry.model_fields_set | IDENTIFYING
             }
-            inherited["engine_args"] = self.engine_args + entry.engine_args
+            inherited["engine_args"] = defaults + entry.engine_args
             inherited["engine_env"] = self.engine_env | entry.engine_env
-            entries.append(entry.model_copy(update=inherited))
+            entries.append(_joined(entry.model_copy(update=inherited), self._decisive))
         return entries
 
     @classmethod

@@ -51,14 +51,23 @@ def _split_words(value: Any) -> Any:
 
 
 def _split_pairs(value: Any) -> Any:
+    """In one string, a comma parts them only before a NAME=, since values have commas too."""
     value = _json_or(value, "{")
     if not isinstance(value, str | list):
         return value
-    items = _split_commas(value) if isinstance(value, str) else value
-    pairs = [re.split("[=:]", str(item), maxsplit=1) for item in items]
+    items = re.split(r",\s*(?=[\w.-]+=)", value.strip()) if isinstance(value, str) else value
+    pairs = [str(item).split("=", 1) for item in items]
     if any(len(pair) != 2 or not pair[0] for pair in pairs):
         raise ValueError("write each entry as NAME=VALUE")
     return dict(pairs)
+
+
+def _split_aliases(value: Any) -> Any:
+    """production-stack's router writes ALIAS:MODEL, but a name may hold a colon of its own."""
+    if not isinstance(value := _json_or(value, "{"), str | list):
+        return value
+    items = map(str, _split_commas(value))
+    return _split_pairs([item if "=" in item else item.replace(":", "=", 1) for item in items])
 
 
 def _engine_url(url: str) -> str:
@@ -94,6 +103,7 @@ def _key(secret: SecretStr) -> SecretStr:
 Listed = Annotated[list[T], BeforeValidator(_split_commas)]
 Words = Annotated[list[str], BeforeValidator(_split_words)]
 Pairs = Annotated[dict[str, str], BeforeValidator(_split_pairs)]
+Aliases = Annotated[dict[str, str], BeforeValidator(_split_aliases)]
 EngineUrl = Annotated[str, AfterValidator(_engine_url)]
 RedisUrl = Annotated[SecretStr, AfterValidator(_redis_url)]
 Key = Annotated[SecretStr, AfterValidator(_key)]

@@ -1,4 +1,6 @@
+import os
 import shlex
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -40,6 +42,7 @@ def test_the_model_may_stand_where_vllm_allows(line):
         ("m --data_parallel_rank 1", "--data-parallel-rank can't be used"),
         ("m -asc 2", "--api-server-count can't be used"),
         ("m --ssl-ca-certs ca.pem", "TLS ends at kvgate"),
+        ("m --gpu 1", "choose GPUs with --gpus"),
         ("m n", "More than one MODEL"),
         ("m --port", "--port has no value"),
         ("m --api-key ''", "--api-key has no value"),
@@ -72,6 +75,27 @@ def test_engine_arg_forces_anything_through(caplog):
     )
     assert settings.engine_args == ["--root-path=/a", "--worker", "2", "-dpl"]
     assert not caplog.text
+
+
+def test_what_goes_to_vllm_adds_up_from_the_file_to_the_flags():
+    Path("f.yaml").write_text(
+        "engine_args: --top\nengine_env: {A: top, B: top, C: top}\n"
+        "models: [{model: m, engine_args: --entry, engine_env: {B: entry, C: entry}}]"
+    )
+    os.environ["KVGATE_ENGINE_ARGS"] = "--variable"
+    own, entry = read(
+        "n --config f.yaml --bare --engine-arg=--flag --engine-env C=flag"
+    ).deployments
+    assert own.engine_args == ["--top", "--variable", "--flag", "--bare"]
+    assert entry.engine_args == ["--top", "--entry", "--variable", "--flag", "--bare"]
+    assert entry.engine_env == {"A": "top", "B": "entry", "C": "flag"}
+
+
+def test_names_may_hold_colons_and_values_commas():
+    os.environ["KVGATE_ENGINE_ENV"] = "NO_PROXY=a,b:80, X=1"
+    settings = read("m --aliases llama3:8b=m,org/a=m b:m")
+    assert settings.aliases == {"llama3:8b": "m", "org/a": "m", "b": "m"}
+    assert settings.engine_env == {"NO_PROXY": "a,b:80", "X": "1"}
 
 
 foreign = st.lists(

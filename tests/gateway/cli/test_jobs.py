@@ -91,11 +91,11 @@ def test_production_stacks_flags_work_or_are_named():
     line = (
         "--port 8000 --service-discovery static --static-backends http://a:1,http://b:1 "
         "--static-models m,n --static-aliases x:m,y:n --static-backend-health-checks "
-        "--routing-logic session --session-key x-user-id"
+        "--static-model-types chat,chat --routing-logic session --session-key x-user-id"
     )
     settings = read_settings(line.split())
     assert settings.backends == {"http://a:1": "m", "http://b:1": "n"}
     assert settings.aliases == {"x": "m", "y": "n"}
-    for flag in ("--k8s-namespace", "--static-model-types", "--engine-stats-interval"):
+    for flag in ("--k8s-namespace", "--static-model-labels", "--engine-stats-interval"):
         with pytest.raises(SetupError, match=f"{flag} is unsupported"):
             read_settings(["m", flag, "1"])
