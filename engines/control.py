@@ -44,9 +44,12 @@ class Control:
             await self._session.close()
 
     async def probe(self) -> Report:
-        status, _ = await self.call("GET", "/health")
+        status, body = await self.call("GET", "/health")
         if status >= 500:
             raise EngineFault(f"its /health answers {status}")
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            if json.loads(body)["ready"] is False:
+                raise EngineFault("it is a gateway that is draining, or has no worker ready")
         return Report(await self._models(), await self.stats())
 
     async def stats(self) -> Stats:

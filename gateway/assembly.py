@@ -224,7 +224,8 @@ def _followed(launch: Launch, entry: ModelSettings, policy: SleepPolicy) -> Work
 
 
 def _identity(launch: Launch) -> str:
-    return f"{socket.gethostname()}/{launch.name}"
+    """Its socket's folder tells it from a namesake under another gateway of this host."""
+    return f"{socket.gethostname()}/{launch.socket.parent.name}/{launch.name}"
 
 
 def _gpu_count(seats: Sequence[Seat]) -> int:

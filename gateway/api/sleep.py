@@ -53,7 +53,10 @@ async def sleep(
 def _how_to_allow(worker: Worker) -> str:
     if worker.endpoint.socket:
         return "Start kvgate with --enable-sleep-mode or --idle-sleep."
-    return "Start that engine with --enable-sleep-mode and VLLM_SERVER_DEV_MODE=1."
+    return (
+        "Start that engine with --enable-sleep-mode and VLLM_SERVER_DEV_MODE=1. If it is another "
+        "kvgate, ask that one."
+    )
 
 
 @router.post("/wake_up")

@@ -23,10 +23,14 @@ from gateway.telemetry.metrics import CONTENT_TYPE
 router = APIRouter()
 
 
-def _verdict(problem: str | None, otherwise: str) -> JSONResponse:
-    if problem:
-        return JSONResponse({"status": problem}, Unavailable.status, Unavailable.headers)
-    return JSONResponse({"status": otherwise})
+def _unfit(status: str) -> JSONResponse:
+    return JSONResponse({"status": status}, Unavailable.status, Unavailable.headers)
+
+
+def _unreadiness(service: Service) -> str | None:
+    if service.draining:
+        return "draining"
+    return None if service.fleet.available and service.checked else "no worker ready"
 
 
 @router.get("/health")
@@ -35,22 +39,18 @@ async def health(service: Running) -> JSONResponse:
     """200 once the launched workers have started, so a script can wait for it as for vLLM's."""
     fleet = service.fleet
     if fleet.is_lost and not service.reloading.locked():
-        return _verdict("failed", "")
-    return _verdict(None if fleet.launched and service.checked else "starting", "healthy")
+        return _unfit("failed")
+    if not (fleet.launched and service.checked):
+        return _unfit("starting")
+    return JSONResponse({"status": "healthy", "ready": not _unreadiness(service)})
 
 
 @router.get("/ready")
 @router.head("/ready", include_in_schema=False)
 async def ready(service: Running) -> JSONResponse:
     """200 while a worker can take requests, and the gateway is not shutting down."""
-    problem = (
-        "draining"
-        if service.draining
-        else None
-        if service.fleet.available and service.checked
-        else "no worker ready"
-    )
-    return _verdict(problem, "ready")
+    problem = _unreadiness(service)
+    return _unfit(problem) if problem else JSONResponse({"status": "ready"})
 
 
 @router.get("/version")

@@ -149,3 +149,23 @@ async def test_a_gateway_in_front_of_gateways_keeps_affinity_and_sees_their_size
     for user in (2, 0, 3, 1):
         assert (await front.post(chat(text(user), "tok", "more"))).cached_tokens > 480
     assert [(w.stats.engines, w.can_sleep) for w in front.service.fleet.workers] == [(2, False)] * 2
+
+
+async def test_a_front_gateway_passes_over_nodes_that_have_no_worker_ready(cluster):
+    nodes = [(await cluster.start(1))[0] for _ in range(3)]
+    front = await cluster.gateway(static_backends=[node.url for node in nodes])
+    for node in nodes[:2]:
+        await node.post(None, "/drain?model=sim")
+    await until(lambda: len(front.service.fleet.available) == 1)
+    assert {(await front.post(chat(text(user)))).status for user in range(6)} == {200}
+    await nodes[0].post(None, "/resume?model=sim")
+    await until(lambda: len(front.service.fleet.available) == 2)
+
+
+def test_two_gateways_on_a_host_keep_their_launched_workers_apart(kvgate, redis_server):
+    flags = (*LAUNCH, "--workers", "1", "--redis-url", redis_server.url, "--idle-sleep", "0.5")
+    gateways = [kvgate(*flags), kvgate(*flags)]
+    for gateway in gateways:
+        gateway.expect("sim-0 asleep")
+    assert len(redis_server.client.keys("*:warden:*")) == 2
+    assert not any("for another gateway" in gateway.output for gateway in gateways)
