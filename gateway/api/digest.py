@@ -12,7 +12,7 @@ import msgspec
 
 from gateway.errors import BadRequest
 from gateway.routing.fingerprint import Fingerprint, fingerprint
-from gateway.routing.prompt import BYTES_PER_TOKEN, MEDIA_TOKENS
+from gateway.routing.prompt import BYTES_PER_TOKEN, MEDIA_TOKENS, Part, outline
 
 MAX_DEPTH = 128
 MAX_FORM_FIELDS = 1000
@@ -58,6 +58,12 @@ def digest_json(raw: bytes, rules: Rules) -> Digest:
         _name(fields.get(rules.session_key or "")) if rules.session_key else None,
         with_model(raw, model) if asked and model and asked != model else None,
     )
+
+
+def outline_json(raw: bytes) -> list[Part]:
+    if not any(map((fields := parse(raw)).get, ("messages", "prompt", "input"))):
+        raise BadRequest("There is no prompt in it: no `messages`, `prompt` or `input`.")
+    return outline(fields)
 
 
 def digest_form(raw: bytes, content_type: bytes, rules: Rules) -> Digest:

@@ -6,11 +6,11 @@ from fastapi import APIRouter, Request
 
 from engines.tasks import now
 from gateway.api.body import read_body
-from gateway.api.digest import parse
+from gateway.api.digest import outline_json
 from gateway.api.inference import read_digest
+from gateway.api.offload import LARGE_BYTES
 from gateway.api.routes import ROUTES
 from gateway.api.running import Running
-from gateway.errors import BadRequest
 from gateway.routing.explain import explain
 from gateway.routing.ticket import Ticket
 
@@ -23,12 +23,12 @@ async def explain_request(service: Running, request: Request) -> dict[str, Any]:
     """Takes the body of a chat, completion, response or message. Nothing is sent or kept."""
     limit = min(MAX_BYTES, service.settings.max_body_size)
     raw = await read_body(request.scope["headers"], request.receive, limit, service.relay.deadlines)
-    digest, body = await read_digest(service, ROUTES[0], request.scope, raw), parse(raw)
-    if not any(map(body.get, ("messages", "prompt", "input"))):
-        raise BadRequest("There is no prompt in it: no `messages`, `prompt` or `input`.")
+    digest = await read_digest(service, ROUTES[0], request.scope, raw)
+    is_large = len(raw) >= LARGE_BYTES
+    parts = await service.offload.apply(outline_json, raw) if is_large else outline_json(raw)
     model = service.fleet.resolve(digest.model)
     await service.router.recall(digest.prompt, service.fleet.serving(model))
     ticket = Ticket(
         digest.prompt, service.fleet.candidates(model), session=digest.session, arrived=now()
     )
-    return {"model": model, **explain(service.router.scheduler, ticket, body, now())}
+    return {"model": model, **explain(service.router.scheduler, ticket, parts, now())}

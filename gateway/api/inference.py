@@ -85,7 +85,7 @@ class Inference:
             candidates,
             streamed=digest.streamed,
             session=digest.session,
-            is_patient=bool(headers.value(forwarded, b"x-kvgate-batch")),
+            is_patient=headers.value(forwarded, b"x-kvgate-batch") == b"1",
             reason="response-id" if response_id else None,
             on_output=self._note_owner if route.dialect is Dialect.RESPONSES else None,
         )
@@ -124,7 +124,7 @@ async def read_digest(service: Service, route: Route, scope: Scope, raw: bytes) 
     elif len(raw) < LARGE_BYTES:
         digest = digest_json(raw, rules)
     else:
-        digest = await service.offload.digest(raw, rules)
+        digest = await service.offload.apply(partial(digest_json, rules=rules), raw)
     if key and (session := headers.value(scope["headers"], key.lower().encode())):
         digest.session = session.decode("latin-1")
     return digest

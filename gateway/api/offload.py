@@ -1,4 +1,4 @@
-"""Digests large bodies in another process.
+"""Reads large bodies in another process.
 
 Parsing 60 MB of JSON can hold the interpreter for seconds, in a thread too, and every stream would
 stand still meanwhile. The helper is started when first needed, and ends when its input closes.
@@ -9,13 +9,16 @@ import os
 import pickle
 import struct
 import sys
+from collections.abc import Callable
+from typing import TypeVar
 
-from gateway.api.digest import Digest, Rules, digest_json
 from gateway.errors import BadRequest, RequestError
 
 LARGE_BYTES = 1 << 20
 MAX_SECONDS = 120
 _LENGTH = struct.Struct("Q")
+
+T = TypeVar("T")
 
 
 class Offload:
@@ -23,11 +26,12 @@ class Offload:
         self._helper: asyncio.subprocess.Process | None = None
         self._turn = asyncio.Lock()
 
-    async def digest(self, raw: bytes, rules: Rules) -> Digest:
+    async def apply(self, work: Callable[[bytes], T], raw: bytes) -> T:
+        """`work` must be a module's function, or a partial of one, so that it can be pickled."""
         async with self._turn:
             try:
                 async with asyncio.timeout(MAX_SECONDS):
-                    outcome = await self._exchange(raw, rules)
+                    outcome = await self._exchange(work, raw)
             except BaseException as error:
                 self.close()  # it may be halfway through a reply
                 if isinstance(error, OSError | EOFError):
@@ -42,7 +46,7 @@ class Offload:
             self._helper.kill()
         self._helper = None
 
-    async def _exchange(self, raw: bytes, rules: Rules) -> Digest | RequestError:
+    async def _exchange(self, work: Callable[[bytes], T], raw: bytes) -> T | RequestError:
         if not self._helper or self._helper.returncode is not None:
             self._helper = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", __name__),
@@ -54,21 +58,21 @@ class Offload:
         sink, source = self._helper.stdin, self._helper.stdout
         assert sink
         assert source
-        sink.write(pickle.dumps((rules, len(raw))))
+        sink.write(pickle.dumps((work, len(raw))))
         for start in range(0, len(raw), LARGE_BYTES):
             sink.write(raw[start : start + LARGE_BYTES])
             await sink.drain()
         [length] = _LENGTH.unpack(await source.readexactly(_LENGTH.size))
-        outcome: Digest | RequestError = pickle.loads(await source.readexactly(length))
+        outcome: T | RequestError = pickle.loads(await source.readexactly(length))
         return outcome
 
 
 def _help() -> None:
     source, sink = sys.stdin.buffer, sys.stdout.buffer
     while source.peek(1):  # type: ignore[union-attr]
-        rules, length = pickle.load(source)
+        work, length = pickle.load(source)
         try:
-            reply = pickle.dumps(digest_json(source.read(length), rules))
+            reply = pickle.dumps(work(source.read(length)))
         except RequestError as error:
             reply = pickle.dumps(error)
         sink.writelines((_LENGTH.pack(len(reply)), reply))

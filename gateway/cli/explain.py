@@ -42,7 +42,10 @@ def explain(
     console.print(table(("", "worker", "state", "cached", "prefill", "wait", "cost"), rows))
     winner = f"{result['winner']} ({result['reason']})" if result["winner"] else "the first to wake"
     console.print(text(f"It would go to {winner}."))
-    console.print(text(_divergence(result["diverges_at"])))
+    if result["diverges_at"] or any(worker["cached_tokens"] for worker in result["workers"]):
+        console.print(text(_divergence(result["diverges_at"])))
+    else:
+        console.print("It is too short to be cached.")
 
 
 def _divergence(at: dict[str, Any] | None) -> str:

@@ -1,11 +1,11 @@
 """What the scheduler makes of a request, found out without changing any of its books."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gateway.routing.fingerprint import Fingerprint
-from gateway.routing.prompt import BYTES_PER_TOKEN, labelled_segments
+from gateway.routing.prompt import BYTES_PER_TOKEN, Part
 from gateway.routing.replica import Replica
 from gateway.routing.scheduler import Scheduler
 from gateway.routing.ticket import Ticket
@@ -23,7 +23,7 @@ class Divergence:
 
 
 def explain(
-    scheduler: Scheduler, ticket: Ticket, body: Mapping[str, Any], now: float
+    scheduler: Scheduler, ticket: Ticket, parts: Sequence[Part], now: float
 ) -> dict[str, Any]:
     prompt, replicas = ticket.prompt, [scheduler.replicas[worker] for worker in ticket.workers]
     offers = scheduler.pricing.offers(ticket, replicas, now, {})
@@ -32,7 +32,7 @@ def explain(
         "prompt_tokens": prompt.tokens,
         "winner": winner and winner.worker.name,
         "reason": reason,
-        "diverges_at": _divergence(prompt, body, replicas),
+        "diverges_at": _divergence(prompt, parts, replicas),
         "workers": [
             {
                 "engine_id": offer.replica.worker.name,
@@ -49,18 +49,18 @@ def explain(
 
 
 def _divergence(
-    prompt: Fingerprint, body: Mapping[str, Any], replicas: Sequence[Replica]
+    prompt: Fingerprint, parts: Sequence[Part], replicas: Sequence[Replica]
 ) -> Divergence | None:
     matched = max(replica.mirror.match(prompt) for replica in replicas)
     if matched == len(prompt.hashes):
         return None
     start, end = (prompt.tokens_in(blocks) * BYTES_PER_TOKEN for blocks in (matched, matched + 1))
-    parts, offset = list(labelled_segments(body)), 0
-    for number, (label, role, segment) in enumerate(parts, 1):
+    offset = 0
+    for number, (label, role, size) in enumerate(parts, 1):
         # The first unmatched block ends in this part; it may begin with a scrap of the last.
-        if offset + len(segment) >= end:
+        if offset + size >= end:
             return Divergence(
                 label, role, max(0, start - offset), end - offset, len(parts) - number
             )
-        offset += len(segment)
+        offset += size
     return None

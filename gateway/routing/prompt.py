@@ -8,7 +8,7 @@ import json
 from array import array
 from collections.abc import Iterator, Mapping
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -24,12 +24,22 @@ _MEDIA_WORDS = ("image", "audio", "video", "file", "document", "embeds")
 _UNRENDERED = {"role", "content", "type", "id", "status", "cache_control", "annotations", "parsed"}
 
 
+class Part(NamedTuple):
+    place: str
+    role: str | None
+    size: int  # in bytes, as laid out
+
+
 def segments(body: Mapping[str, Any]) -> Iterator[bytes]:
     """The tools, then a segment per message. An unknown shape yields nothing."""
-    return map(itemgetter(2), labelled_segments(body))
+    return map(itemgetter(2), _labelled_segments(body))
 
 
-def labelled_segments(body: Mapping[str, Any]) -> Iterator[tuple[str, str | None, bytes]]:
+def outline(body: Mapping[str, Any]) -> list[Part]:
+    return [Part(place, role, len(segment)) for place, role, segment in _labelled_segments(body)]
+
+
+def _labelled_segments(body: Mapping[str, Any]) -> Iterator[tuple[str, str | None, bytes]]:
     """Each with its place in the body, and its role if that is one of the usual ones."""
     layout = _Layout()
     if tools := body.get("tools"):

@@ -1,6 +1,8 @@
 import json
 from pathlib import Path
 
+from gateway.api import digest
+from gateway.api.offload import LARGE_BYTES
 from tests.support.cluster import chat, text
 from tests.support.processes import LAUNCH
 
@@ -29,6 +31,13 @@ async def test_it_names_the_winner_and_changes_nothing(cluster):
     assert "no prompt" in (await gateway.post({"model": "sim"}, "/explain")).message
 
 
+async def test_a_large_body_is_not_parsed_beside_the_streams(cluster, monkeypatch):
+    gateway, _ = await cluster.start()
+    monkeypatch.setattr(digest, "parse", None)  # which leaves the helper process its own
+    answer = await gateway.post(chat(text("long", LARGE_BYTES)), "/explain")
+    assert answer.json["diverges_at"]["part"] == "messages[0]"
+
+
 def test_a_clock_in_the_system_prompt_is_revealed(kvgate):
     gateway = kvgate(*LAUNCH).ready()
     gateway.post(at("09:00"))
@@ -39,3 +48,5 @@ def test_a_clock_in_the_system_prompt_is_revealed(kvgate):
     assert "in messages[0] (system)" in said
     assert "such as the time" in said
     assert RULES[:20] not in gateway.output + said
+    Path("short.json").write_text(json.dumps(chat("hi")))
+    assert "too short" in gateway.command("explain", "short.json").stdout
