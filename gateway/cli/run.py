@@ -7,6 +7,7 @@ import signal
 from contextlib import suppress
 from functools import partial
 
+import psutil
 import typer
 
 from engines import keeper
@@ -53,9 +54,33 @@ async def _run(command: list[str], service: Service, listener: Listener, _advert
     try:
         return keeper.as_a_shell_reports(await child.wait())
     finally:
-        # It is told to end while the gateway still serves, so that it can finish what it is at.
-        with suppress(ProcessLookupError, TimeoutError):
-            child.terminate()
-            await asyncio.wait_for(child.wait(), service.settings.drain_timeout)
-        with suppress(ProcessLookupError):
-            child.kill()
+        if child.returncode is None:
+            await _end(child.pid, service.settings.drain_timeout)
+
+
+async def _end(pid: int, seconds: float) -> None:
+    """It and its children are told while the gateway still serves, so that they can finish."""
+    tree: list[psutil.Process] = []
+    with suppress(psutil.Error):
+        command = psutil.Process(pid)
+        tree = [command, *command.children(recursive=True)]
+    _signal(tree, signal.SIGTERM)
+    try:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while any(map(_is_alive, tree)):
+                    await asyncio.sleep(0.05)
+    finally:
+        _signal(tree, signal.SIGKILL)
+
+
+def _signal(processes: list[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

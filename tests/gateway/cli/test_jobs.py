@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from engines import host
@@ -14,7 +15,7 @@ from engines.errors import SetupError
 from engines.host import Host
 from gateway.cli.arguments import read_settings
 from tests.support.cluster import chat
-from tests.support.processes import BIN, LAUNCH, wait_for
+from tests.support.processes import BIN, LAUNCH, is_alive, wait_for
 
 CLIENT = """
 import json, os, sys, urllib.request as web
@@ -49,6 +50,16 @@ def test_run_gives_the_command_a_gateway_its_arguments_and_the_last_word(monkeyp
 def test_a_failed_start_fails_the_job_with_its_cause(words, said):
     done = run(*LAUNCH, *words)
     assert (done.returncode, said in done.stderr, Path("ran").exists()) == (1, True, False)
+
+
+def test_a_stopped_run_ends_the_commands_children_too():
+    command = [BIN / "kvgate", "run", *LAUNCH, "--workers", "1", "--drain-timeout", "1", "--"]
+    script = "(trap '' TERM; echo $BASHPID; exec sleep 60) & wait"
+    with subprocess.Popen([*command, "bash", "-c", script], stdout=subprocess.PIPE) as job:
+        stubborn = psutil.Process(int(job.stdout.readline()))
+        job.send_signal(signal.SIGUSR1)
+    assert job.returncode == 143
+    wait_for(lambda: not is_alive(stubborn), 5)
 
 
 def test_the_connection_file_is_private_and_the_time_limit_signal_drains(kvgate):
