@@ -34,6 +34,11 @@ def attach(model: str, launch: Launch, installed: Installed) -> Launch:
     )
 
 
+def needs_v2_runner(launch: Launch) -> bool:
+    variables = launch.environment
+    return "ENABLE_KVCACHED" in variables and variables.get("VLLM_USE_V2_MODEL_RUNNER") == "1"
+
+
 def _refuse_misfits(model: str, launch: Launch, installed: Installed) -> None:
     if not launch.gpus:
         raise SetupError(f"{model} is set to use kvcached, which needs a GPU.", "Drop kvcached.")

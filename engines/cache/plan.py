@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from engines import flags as vllm_flags
+from engines import kvcached
 from engines.bedding import has_sleep_flag
 from engines.cache.connector import Connector, Site
 from engines.cache.folder import Folder
@@ -64,6 +65,11 @@ def plan(
             f"{model} has LoRA on, but LMCache's keys can't tell adapters apart, so one would be "
             "served another's KV cache.",
             "Drop LoRA, or set no_cache for this model.",
+        )
+    if kvcached.needs_v2_runner(first):
+        raise SetupError(
+            "Here kvcached needs vLLM's V2 model runner, under which LMCache loads wrongly.",
+            f"Set no_cache for {model}, or drop kvcached.",
         )
     device = "gpu" if first.gpus else "cpu"
     installed = inspect(program, first.environment)

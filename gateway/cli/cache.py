@@ -13,6 +13,11 @@ from gateway.remote import Remote
 
 commands = typer.Typer(no_args_is_help=True, help="The KV tiers of a running gateway.")
 
+_STILL_IN_USE = (
+    "\nThe engines go on loading from it, so clients may be getting wrong answers. Stop the "
+    "gateway, and start it with an empty tier or none."
+)
+
 
 @commands.command()
 def verify(
@@ -52,7 +57,8 @@ def _table(result: dict[str, Any]) -> Table:
 
 def _verdict(result: dict[str, Any]) -> str:
     if result["failure"]:
-        return f"FAILED: {result['failure']}."
+        is_wrong = any(check["wrong"] for check in result["checks"])
+        return f"FAILED: {result['failure']}.{_STILL_IN_USE if is_wrong else ''}"
     tier, price = result["checks"][0]["tier"], result["price"]
     lines = [
         f"The {tier} tier works: both prompts hit, with logprobs within {result['tolerance']}.",

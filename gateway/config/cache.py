@@ -1,6 +1,7 @@
 """The KV tiers' options: kvgate's own settings, over those of an existing LMCache config file."""
 
 import json
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -15,6 +16,8 @@ from engines.errors import SetupError
 from engines.host import GIB
 from gateway.config.files import read_yaml
 from gateway.config.settings import Settings
+
+log = logging.getLogger(__name__)
 
 DEFAULT_FOLDER_GIB = 50
 _EXTRA = "extra_config."
@@ -48,6 +51,8 @@ def cache_options(settings: Settings) -> CacheOptions | None:
     """None if nothing asks for a tier."""
     path = os.environ.get("LMCACHE_CONFIG_FILE")
     if not (path or settings.s3_url or settings.cache_dir or settings.cache_ram):
+        if idle := [n for n, value in settings if value and n.startswith(("cache_", "s3_"))]:
+            log.warning("%s has no effect without cache_ram, cache_dir or s3_url", ", ".join(idle))
         return None
     from_file = _flatten(read_yaml(Path(path))) if path else {}
     chosen = _flatten(_take_variables()) | _flatten(settings.cache_options)

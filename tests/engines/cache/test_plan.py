@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from engines import kvcached
 from engines.cache import plan as planning
 from engines.cache.options import CacheOptions, S3Options, s3_endpoint
 from engines.errors import SetupError
@@ -98,3 +99,10 @@ def test_more_ram_than_the_host_has_is_refused():
     assert planning.ram_per_gpu(CacheOptions(ram_bytes=100 * GIB), 2, host) == 50 * GIB
     with pytest.raises(SetupError, match=r"for each of 2 GPUs, asks for 200 GiB, but .* 128"):
         planning.ram_per_gpu(CacheOptions(ram_bytes_per_gpu=100 * GIB), 2, host)
+
+
+def test_kvcached_keeps_the_runner_that_it_needs():
+    launch = Launch(("vllm", "serve", "m"), {}, Path("0.sock"), Path("0.log"), ("0",))
+    installed = Installed("python", {"vllm": "0.30.0", "kvcached": "0.1.6"})
+    with pytest.raises(SetupError, match="V2 model runner"):
+        planning.plan("m", [kvcached.attach("m", launch, installed)], CacheOptions(), GIB)

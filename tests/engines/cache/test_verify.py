@@ -31,6 +31,7 @@ def test_verify_passes_sound_chunks_and_fails_corrupted_ones(kvgate, workers):
         bad = gateway.command("cache", "verify")
     assert bad.returncode == 1
     assert "answered wrongly" in bad.stdout
+    assert "Stop the gateway" in bad.stdout
     assert gateway.tier_states == {"degraded"}
 
 

@@ -51,3 +51,8 @@ def test_flags_beat_the_file():
 def test_a_wrong_value_is_named(old, new, said):
     with pytest.raises(SetupError, match=said):
         options(FILE.replace(old, new))
+
+
+def test_an_option_of_a_tier_that_is_off_is_warned_of(caplog):
+    assert cache_options(load_settings({"model": "m", "cache_dir_size": 9})) is None
+    assert "cache_dir_size has no effect" in caplog.text
