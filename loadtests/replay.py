@@ -10,8 +10,8 @@ import aiohttp
 import msgspec
 
 from engines.endpoint import IDLE_SECONDS
-from engines.errors import SetupError
 from engines.tasks import now
+from gateway.remote import Remote
 from loadtests.workloads import Call, Conversation
 
 REQUEST_SECONDS = 1800
@@ -85,24 +85,13 @@ class Client:
         self._stream = stream
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS, ssl=tls),
-            headers={"content-type": "application/json", "authorization": f"Bearer {key}"},
+            headers={"content-type": "application/json"} | Remote(url, key).credentials,
             timeout=aiohttp.ClientTimeout(total=REQUEST_SECONDS),
             read_bufsize=1 << 20,
         )
 
     async def aclose(self) -> None:
         await self._session.close()
-
-    async def find_model(self) -> str:
-        try:
-            async with asyncio.timeout(10), self._session.get(f"{self._url}/v1/models") as reply:
-                reply.raise_for_status()
-                return str((await reply.json())["data"][0]["id"])
-        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
-            raise SetupError(
-                f"{self._url}/v1/models names no model: {_describe(error)}.",
-                "Check the URL, and set KVGATE_API_KEY or OPENAI_API_KEY.",
-            ) from None
 
     async def send(self, call: Call, result: Result, first_token: Callable[[], None]) -> None:
         body = call.body() | {"model": call.model or self.model, "stream": self._stream}

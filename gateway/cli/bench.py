@@ -4,7 +4,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import typer
@@ -22,6 +22,7 @@ from loadtests.simulation import Setup, Simulation
 from loadtests.workloads import Conversation, Shape, named
 
 _PLOT_KINDS = (".png", ".svg", ".pdf")
+_PROMPT_SHARE = 0.85  # of the context; the rest is for the reply, and for another tokenizer
 
 
 def bench(
@@ -48,8 +49,12 @@ def bench(
     rate: Annotated[
         float, typer.Option(min=0.001, max=1000, help="1 loads four H100s with an 8B model.")
     ] = Shape.rate,
-    max_prompt_tokens: Annotated[int, typer.Option(min=1)] = Shape.max_prompt_tokens,
-    seed: int = Shape.seed,
+    max_prompt_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Default: what the model takes, up to 130,000.")
+    ] = None,
+    seed: Annotated[
+        int, typer.Option(help="Change it for a second run, or the first one's cache serves it.")
+    ] = Shape.seed,
     skip: Annotated[int, typer.Option(min=0, help="Requests at the start of a trace.")] = 0,
     stream: bool = True,
     json: Annotated[
@@ -61,15 +66,21 @@ def bench(
     _check_outputs(json, plot)
     if simulate and url:
         raise SetupError("--simulate and --url are both given.", "Choose one.")
-    shape = Shape(seconds, rate, seed, max_prompt_tokens, skip, tuple(model or ()))
+    if slowdown and not simulate:
+        raise SetupError("--slowdown is for simulated engines.", "Add --simulate, or leave it out.")
+    remote = None if simulate else Remote.find(url, "OPENAI_API_KEY")
+    card = _model_card(remote, model) if remote else {}
+    shape = Shape(
+        seconds, rate, seed, max_prompt_tokens or _longest(card), skip, tuple(model or ())
+    )
     conversations = named(workload, shape)
     if simulate:
         factors = slowdown or [1]
         cards = [Card(block_tokens=64).slowed(factors[n % len(factors)]) for n in range(simulate)]
         runs, caption = _simulate(Setup(cards, stream=stream), conversations), "simulated engines"
     else:
-        remote = Remote.find(url, "OPENAI_API_KEY")
-        runs = {remote.url: uvloop.run(_call(remote, shape, conversations, stream))}
+        assert remote
+        runs = {remote.url: uvloop.run(_call(remote, card["id"], conversations, stream))}
         caption = "streamed" if stream else "unstreamed: TTFT is the time to the whole reply"
     summaries = report.summarize(runs)
     Console(stderr=str(json) == "-").print(report.table(summaries, f"{workload}, {caption}"))
@@ -95,12 +106,29 @@ def _check_outputs(json: Path | None, plot: Path | None) -> None:
             raise SetupError(f"Can't draw {plot}.", f"End its name in {', '.join(_PLOT_KINDS)}.")
 
 
-async def _call(
-    remote: Remote, shape: Shape, conversations: list[Conversation], stream: bool
-) -> Run:
+def _model_card(remote: Remote, names: list[str] | None) -> dict[str, Any]:
+    """The first named, or else the first served."""
+    try:
+        cards = remote.call("GET", "/v1/models")["data"]
+        return dict(next(card for card in cards if not names or card["id"] == names[0]))
+    except (SetupError, LookupError, TypeError, StopIteration) as error:
+        if names:  # not every endpoint lists its models
+            return {"id": names[0]}
+        said = f": {error}" if isinstance(error, SetupError) else "."
+        cause = f"{remote.url}/v1/models names no model{said}"
+        raise SetupError(cause, "A key may also go in OPENAI_API_KEY.") from None
+
+
+def _longest(card: dict[str, Any]) -> int:
+    context = card.get("max_model_len")
+    fitting = int(context * _PROMPT_SHARE) if isinstance(context, int) else None
+    return min(filter(None, [fitting, Shape.max_prompt_tokens]))
+
+
+async def _call(remote: Remote, model: str, conversations: list[Conversation], stream: bool) -> Run:
     async with aclosing(Client(remote.url, remote.key, stream=stream, tls=remote.tls())) as client:
-        client.model = shape.models[0] if shape.models else await client.find_model()
-        with report.progress(client.model, conversations) as advance:
+        client.model = model
+        with report.progress(model, conversations) as advance:
             return await replay(conversations, client.send, on_result=advance)
 
 

@@ -59,8 +59,8 @@ def test_in_simulation_the_default_beats_round_robin_on_any_cards(slowdowns, str
 
 
 def test_bench_finds_the_gateway_and_writes_json_and_a_plot(kvgate):
-    gateway = kvgate(*LAUNCH, "--sim-speed", "20").ready()
-    flags = ("--seconds", "1", "--max-prompt-tokens", "3000", "--json", "-", "--plot", "ttft.png")
+    gateway = kvgate(*LAUNCH, "--sim-speed", "20", "--max-model-len", "4000").ready()
+    flags = ("--seconds", "1", "--json", "-", "--plot", "ttft.png")
     bench = gateway.command("bench", "documents", *flags)
     [run] = json.loads(bench.stdout)["runs"].values()
     assert (bench.returncode, run["failures"]) == (0, {})
