@@ -17,6 +17,7 @@ FROM python:3.12-slim AS base
 RUN useradd --uid 10001 --create-home kvgate
 ENV PATH=/opt/kvgate/bin:$PATH KVGATE_HOST=0.0.0.0
 EXPOSE 8000
+# With TLS or another port, give the container a check of its own.
 HEALTHCHECK --start-period=20m CMD ["python", "-c", "from urllib.request import *; build_opener(ProxyHandler({})).open('http://127.0.0.1:8000/health')"]
 WORKDIR /home/kvgate
 ENTRYPOINT ["kvgate"]

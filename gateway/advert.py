@@ -14,29 +14,34 @@ import psutil
 
 from engines.errors import SetupError
 from engines.paths import expand, state_home
+from gateway.config import Settings
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 
 
-def _folder() -> Path:
+def folder() -> Path:
     return state_home() / "running" / socket.gethostname()  # a home may be shared between hosts
 
 
 class Advert:
     """Only this user can read them."""
 
-    def __init__(
-        self, local_url: str, url: str, certificate: Path | None, extra: Path | None
-    ) -> None:
-        self.paths = [*([expand(extra)] if extra else []), _folder() / f"{os.getpid()}.json"]
+    def __init__(self, local_url: str, url: str, settings: Settings) -> None:
+        extra, certificate, config = (
+            settings.connection_file,
+            settings.ssl_certfile,
+            settings.config,
+        )
+        self.paths = [*([expand(extra)] if extra else []), folder() / f"{os.getpid()}.json"]
         self._record = {
             "format": FORMAT,
             "url": url,
             "local_url": local_url,
             "started": psutil.Process().create_time(),
             "certificate": str(certificate.absolute()) if certificate else None,
+            "config": str(expand(config).resolve()) if config else None,
         }
         self._written: set[Path] = set()
 
@@ -64,7 +69,7 @@ class Advert:
 
 def running() -> Iterator[dict[str, Any]]:
     """The records of this user's gateways on this host."""
-    for path in sorted(_folder().glob("*.json")):
+    for path in sorted(folder().glob("*.json")):
         with suppress(OSError, ValueError, LookupError):
             record, pid = json.loads(path.read_text()), int(path.stem)
             with suppress(psutil.Error):

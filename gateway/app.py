@@ -94,7 +94,8 @@ class Gateway(FastAPI):
 
 @lru_cache(maxsize=4)
 def _with_cors(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
-    exposed = ["retry-after", "x-request-id", "x-kvgate-worker", "x-kvgate-route"]
+    exposed = ["retry-after", "x-should-retry", "x-request-id"]
+    exposed += ["x-kvgate-worker", "x-kvgate-route", "x-kvgate-hint"]
     allowed = [origin.rstrip("/") for origin in origins]
     return CORSMiddleware(app, allowed, ["GET", "POST"], ["*"], expose_headers=exposed)
 

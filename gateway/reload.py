@@ -9,8 +9,10 @@ from contextlib import asynccontextmanager, suppress
 
 from engines.errors import SetupError
 from engines.tasks import background, until_set
+from gateway import advert
 from gateway.assembly import install_engine
 from gateway.config import Settings
+from gateway.config.loading import for_workers_from_env_file
 from gateway.service import Service
 from gateway.telemetry import logs
 
@@ -28,7 +30,7 @@ async def reload(service: Service) -> list[str]:
             "Try again later, or restart it.",
         )
     async with service.reloading:
-        old = service.settings
+        old, old_key, variables = service.settings, service.new_key, for_workers_from_env_file()
         new = await asyncio.to_thread(install_engine, service.read_settings())
         fixed = [n for n in Settings.model_fields if n in _FIXED or n.startswith(_FIXED_FAMILIES)]
         ignored = [name for name in fixed if getattr(new, name) != getattr(old, name)]
@@ -39,6 +41,10 @@ async def reload(service: Service) -> list[str]:
             raise
         finally:
             service.roster.stop_awaiting()
+    if any(worker.launch for worker in service.fleet.workers):  # they keep their environment
+        ignored += sorted(dict(variables.items() ^ for_workers_from_env_file().items()))
+    if service.new_key and not old_key:
+        log.warning("No admin's key is set now, so one was made; it is in %s", advert.folder())
     if ignored:
         log.warning("These change only with a restart: %s", ", ".join(ignored))
     service.warn_of_missing_models()

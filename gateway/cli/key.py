@@ -1,5 +1,6 @@
 """`kvgate key new`."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +10,8 @@ from pydantic import ValidationError
 
 from engines.errors import SetupError
 from engines.paths import expand
+from gateway import advert
+from gateway.config import load_env_file
 from gateway.config.keys import NamedKey, add_to_file, as_yaml, fingerprint_of, new_secret
 
 commands = typer.Typer(no_args_is_help=True, help="Named API keys.")
@@ -21,7 +24,10 @@ def new(
     model: Annotated[list[str] | None, typer.Option(help="Allow only these. Repeat it.")] = None,
     max_concurrent: int | None = None,
     requests_per_minute: int | None = None,
-    config: Annotated[Path, typer.Option(envvar="KVGATE_CONFIG")] = Path("kvgate.yaml"),
+    config: Annotated[
+        Path | None,
+        typer.Option(help="Default: KVGATE_CONFIG, your running gateway's, or kvgate.yaml."),
+    ] = None,
     only_print: Annotated[
         bool, typer.Option("--print", help="Print the entry, and change no file.")
     ] = False,
@@ -45,6 +51,18 @@ def new(
     if only_print:
         print(f"Put this under `keys:` in the config file:\n\n{as_yaml(key)}", file=sys.stderr)
     else:
-        add_to_file(key, expand(config))
-        print(f"Added {name} to {config}; `kvgate reload` takes it up. The key:", file=sys.stderr)
+        _store(key, config)
     print(secret)
+
+
+def _store(key: NamedKey, config: Path | None) -> None:
+    load_env_file()
+    in_use = {record.get("config") for record in advert.running()}
+    sole = next(iter(in_use)) if len(in_use) == 1 else None
+    config = expand(config or os.environ.get("KVGATE_CONFIG") or sole or "kvgate.yaml")
+    add_to_file(key, config)
+    if str(config.resolve()) in in_use:
+        next_step = "`kvgate reload` takes it up"
+    else:
+        next_step = f"it works in a gateway that is started with --config {config}"
+    print(f"Added {key.name} to {config}; {next_step}. The key:", file=sys.stderr)

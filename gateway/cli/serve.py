@@ -63,9 +63,7 @@ async def _live(
     settings: Settings, read: Callable[[], Settings], listener: Listener, use: Use[T]
 ) -> T | None:
     stop = StopRequests()
-    advert = Advert(
-        listener.local_url, listener.url, settings.ssl_certfile, settings.connection_file
-    )
+    advert = Advert(listener.local_url, listener.url, settings)
     async with running(settings) as service, serving(service, listener, stop):
 
         async def start_and_use() -> T:

@@ -8,8 +8,9 @@ _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade content-length x-request-id".split()
 )
+# With an Origin, vLLM would add its own CORS headers, which allow any.
 _NOT_TO_WORKER = _HOP_BY_HOP | frozenset(
-    b"host authorization x-api-key cookie accept-encoding expect http2-settings".split()
+    b"host authorization x-api-key cookie origin accept-encoding expect http2-settings".split()
 )
 _NOT_TO_CLIENT = _HOP_BY_HOP | frozenset(
     b"date server x-accel-buffering x-kvgate-worker x-kvgate-route".split()

@@ -8,7 +8,7 @@ import pytest
 
 from engines.worker import State
 from tests.support.cluster import KEY, chat, named_key, traffic, until, using
-from tests.support.processes import SIM, wait_for
+from tests.support.processes import LAUNCH, SIM, wait_for
 
 
 async def test_keys_aliases_and_backends_change_under_traffic(cluster):
@@ -125,3 +125,11 @@ def test_the_only_worker_on_the_only_gpu_is_replaced_badly_and_then_well(kvgate)
         configure({"model": "v2"}, aliases={"chat": "v2"})
         assert gateway.call("/reload", {}).status == 200
     assert gateway.post(chat(model="chat")).json["model"] == "v2"
+
+
+def test_a_reload_names_a_variable_that_workers_keep_and_a_key_that_it_made(kvgate):
+    Path(".env").write_text("MY_TOKEN=old\nKVGATE_API_KEY=first\n")
+    gateway = kvgate(*LAUNCH, "--workers", "1", key=None).ready()
+    Path(".env").write_text("MY_TOKEN=new\n")
+    assert "only with a restart: MY_TOKEN\n" in gateway.command("reload").stdout
+    gateway.expect("so one was made")

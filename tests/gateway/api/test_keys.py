@@ -8,7 +8,7 @@ from engines.errors import SetupError
 from gateway.config import load_settings
 from gateway.config.keys import NamedKey, add_to_file, fingerprint_of
 from tests.support.cluster import chat, named_key, text, until, using
-from tests.support.processes import BIN
+from tests.support.processes import BIN, LAUNCH
 
 
 async def test_an_inference_key_reaches_only_its_models_and_no_control_route(cluster):
@@ -79,6 +79,8 @@ async def test_cors_is_off_unless_an_origin_is_listed(cluster):
         preflight = await gateway.call("OPTIONS", "/v1/chat/completions", None, asking | using(""))
         assert preflight.headers.get("access-control-allow-origin") == allowed
         assert (await gateway.post(chat(), headers=asking | using("wrong"))).status == 401
+        assert (await gateway.post(chat(), headers=asking)).status == 200
+        assert "origin" not in engines[0].received[-1].headers
 
 
 @pytest.mark.parametrize(
@@ -118,3 +120,16 @@ def test_key_new_prints_the_secret_and_stores_only_its_hash():
     [key] = load_settings({"config": "kvgate.yaml", "model": "m"}).keys
     assert (key.hash, key.role) == (fingerprint_of(secret), "admin")
     assert secret not in Path("kvgate.yaml").read_bytes()
+
+
+def test_key_new_finds_the_gateways_file_or_says_that_it_reads_none(kvgate):
+    plain = kvgate(*LAUNCH, "--workers", "1").ready()
+    assert "started with --config kvgate.yaml" in plain.command("key", "new", "ann").stderr
+    plain.kill()
+    Path("own.yaml").write_text("workers: 1\n")
+    gateway = kvgate(*LAUNCH, "--config", "own.yaml").ready()
+    made = gateway.command("key", "new", "bob")
+    assert "`kvgate reload` takes it up" in made.stderr
+    gateway.command("reload")
+    gateway.key = made.stdout.strip()
+    assert gateway.post(chat()).status == 200
