@@ -67,7 +67,7 @@ class Worker:
         expected_models: Sequence[str] = (),
     ) -> None:
         self.name = name
-        self.identity = identity  # the same for every gateway in front of this engine
+        self.identity = identity  # the same for every gateway in front of it, and for no other
         self.endpoint = endpoint
         self.patience = patience
         self.sleep_policy = sleep_policy or SleepPolicy()

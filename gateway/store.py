@@ -1,4 +1,4 @@
-"""The one connection to Redis, on which no request depends."""
+"""The one client of Redis, on which no request depends."""
 
 import asyncio
 import logging

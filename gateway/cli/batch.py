@@ -20,10 +20,10 @@ from gateway.batch import sources
 from gateway.batch.job import LANES_PER_WORKER, MAX_LANES, Job, Models
 from gateway.batch.work import Defaults, Work
 from gateway.cli import arguments
-from gateway.cli.tables import progress_bar
 from gateway.config import Settings
 from gateway.remote import Remote
 from gateway.telemetry import logs
+from gateway.terminal import progress_bar
 
 if TYPE_CHECKING:
     from gateway.server import Listener

@@ -10,7 +10,7 @@ from engines.errors import SetupError
 from gateway.checkup.checks import Checkup
 from gateway.checkup.findings import Doubt
 from gateway.cli import arguments
-from gateway.cli.tables import text
+from gateway.terminal import text
 
 
 def doctor(context: typer.Context) -> None:

@@ -10,9 +10,9 @@ from rich.console import Console
 
 from gateway.api.explain import MAX_BYTES
 from gateway.cli.options import JsonOption, UrlOption
-from gateway.cli.tables import duration, table, text
 from gateway.config.files import read_text
 from gateway.remote import Remote
+from gateway.terminal import duration, table, text
 
 
 def explain(

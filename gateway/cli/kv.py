@@ -15,8 +15,8 @@ from gateway.assembly import install_engine
 from gateway.batch import sources
 from gateway.cli import arguments
 from gateway.cli.options import OpenEnded
-from gateway.cli.tables import table, text
 from gateway.config.files import read_text, require_writable
+from gateway.terminal import table, text
 
 if TYPE_CHECKING:
     from gateway.kv import Capture

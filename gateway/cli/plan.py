@@ -15,8 +15,8 @@ from engines.host import GIB, Host
 from engines.placement import USUAL_SHARE
 from engines.sizing import Choices, Model, require_context
 from gateway.cli.options import JsonOption
-from gateway.cli.tables import table
 from gateway.config import load_env_file
+from gateway.terminal import table
 
 _CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3", "fp8_e5m2")
 

@@ -7,9 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engines.errors import SetupError
-from gateway.cli.arguments import FIELDS
 from gateway.config import Settings, load_env_file, load_settings
-from tests.support.processes import ROOT
 
 FORMAT_1 = Path(__file__).with_name("format-1.yaml")
 
@@ -179,8 +177,3 @@ def test_any_config_loads_or_is_explained(document):
     else:
         return
     assert "\n" not in explanation
-
-
-def test_every_setting_is_in_the_manual():
-    manual = (ROOT / "docs/settings.md").read_text()
-    assert [flag for flag in FIELDS if f"`{flag}`" not in manual] == []

@@ -1,0 +1,84 @@
+"""The README and docs/ against the product."""
+
+import re
+import shlex
+
+import pytest
+import typer
+
+from gateway import cli, errors
+from gateway.app import create_app
+from gateway.cli.arguments import FIELDS, split
+from gateway.config import load_settings
+from tests.support.cluster import chat
+from tests.support.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+def anchors(path):
+    headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def commands(group=None, words=()):
+    group = group or typer.main.get_command(cli._build(""))
+    for name, command in group.commands.items():
+        is_group = hasattr(command, "commands")
+        yield from commands(command, (*words, name)) if is_group else [((*words, name), command)]
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    for link in re.findall(r"\]\(([^)]+)\)", path.read_text()):
+        name, _, anchor = link.partition("#")
+        target = path.parent / name if name else path
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_every_setting_command_and_option_is_there():
+    assert [flag for flag in FIELDS if f"`{flag}`" not in page("settings")] == []
+    manual = "".join(path.read_text() for path in PAGES)
+    for words, command in commands():
+        assert f"kvgate {' '.join(words)}" in manual
+        options = [param.opts + param.secondary_opts for param in command.params]
+        unnamed = [names for names in options if not any(name in manual for name in names)]
+        assert [names for names in unnamed if names[0].startswith("-")] == [], words
+
+
+def test_the_flags_in_its_examples_are_taken():
+    text = "".join(path.read_text() for path in PAGES).replace("\\\n", "")
+    examples = re.findall(r"(?m)(?:^ *|`)kvgate (?:serve|doctor) ([^`\n#]+)", text)
+    passed = {flag.name for line in examples for flag in split(shlex.split(line))[1]}
+    assert (len(examples) > 8, passed) == (True, {"--max-model-len"})
+
+
+@pytest.mark.parametrize("name", ["settings", "sleep"])
+def test_its_config_files_load(name, tmp_path):
+    [example] = re.findall(r"(?s)```yaml\n(.*?)```", page(name))
+    (tmp_path / "kvgate.yaml").write_text(example)
+    assert len(load_settings({"config": "kvgate.yaml"}).deployments) > 1
+
+
+def test_every_route_and_error_is_there():
+    routes = re.findall(r"`(?:GET |POST )?(/[\w/{}.]*)", page("api"))
+    served = {re.sub(r"\{.*\}", "{id}", path) for path in create_app().openapi()["paths"]}
+    assert served <= set(routes)
+    listed = re.findall(r"(?m)^\| (\d+) \| `(\w+)`", page("api"))
+    kinds = errors.RequestError.__subclasses__()
+    assert sorted(listed) == sorted((str(kind.status), kind.code) for kind in kinds)
+
+
+async def test_every_metric_and_field_of_a_worker_is_there(cluster):
+    gateway, _ = await cluster.start(1)
+    await gateway.post(chat())
+    series = re.findall(r"# TYPE kvgate_(\w+)", (await gateway.get("/metrics")).body.decode())
+    [worker] = (await gateway.get("/engines")).json
+    assert series
+    assert [name for name in series if f"`{name}`" not in page("operating")] == []
+    assert [field for field in worker if f"`{field}`" not in page("api")] == []
