@@ -158,6 +158,6 @@ def token_count(name: str, value: str | None) -> int | None:
     """As vLLM reads a length: 4k is 4,000, and 4K is 4,096. One that adapts itself counts as 1."""
     if value in (None, "auto", "-1"):
         return 1 if value else None
-    if not (match := re.fullmatch(r"([1-9]\d{0,9}(?:\.\d+)?)([kKmM]?)", str(value))):
+    if not (match := re.fullmatch(r"(\d{1,10}(?:\.\d+)?)([kKmM]?)", str(value))):
         raise SetupError(f"{name} is {value!r}.", "Give a number of tokens, such as 16384 or 16k.")
     return int(float(match[1]) * {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[match[2]])

@@ -30,6 +30,10 @@ class Description:
     is_folder: bool = False  # into which nothing will be downloaded
 
 
+class _Offline(SetupError):
+    pass
+
+
 def describe(
     model: str, environment: Mapping[str, str], revision: str | None = None
 ) -> Description:
@@ -43,7 +47,7 @@ def describe(
         raise SetupError(f"{model} is not a folder with a model's config.json.", "Check the path.")
     try:
         return _Hub(model, revision or "main", environment).describe()
-    except SetupError:
+    except _Offline:
         if config:  # of a download that is not complete
             return Description(config, 0)
         raise
@@ -52,7 +56,7 @@ def describe(
 class _Hub:
     def __init__(self, model: str, revision: str, environment: Mapping[str, str]) -> None:
         if environment.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
-            raise SetupError(f"{model} is not on this host.", "Unset HF_HUB_OFFLINE.")
+            raise _Offline(f"{model} is not on this host.", "Unset HF_HUB_OFFLINE.")
         endpoint = (environment.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
         self._model = model
         self._base = f"{endpoint}/{quote(model)}/resolve/{quote(revision, safe='')}"
@@ -97,7 +101,7 @@ class _Hub:
             ) from None
         except (OSError, ValueError, HTTPException) as error:
             cause = f"{self._model} is not on this host, and Hugging Face can't be reached"
-            raise SetupError(
+            raise _Offline(
                 f"{cause} ({getattr(error, 'reason', type(error).__name__)}).",
                 "Name a folder that holds its config.json.",
             ) from None

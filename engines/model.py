@@ -60,21 +60,16 @@ class ModelFiles:
     @property
     def weights(self) -> list[Path]:
         files = [self.folder] if self.folder.is_file() else sorted(self.folder.iterdir())
-        weights = [
-            file
-            for file in files
-            if file.suffix in _WEIGHT_SUFFIXES
-            and file.is_file()
-            and not _NOT_WEIGHTS.match(file.name)
-        ]
+        weights = [file for file in files if file.suffix in _WEIGHT_SUFFIXES and file.is_file()]
         # Mistral's repositories hold the same weights twice.
         return [file for file in weights if not file.name.startswith("consolidated")] or weights
 
     @property
     def weight_bytes(self) -> int:
         """Of the first format that is all here, since vLLM reads one; 0 if none is."""
+        files = [file for file in self.weights if not _NOT_WEIGHTS.match(file.name)]
         for suffix in _WEIGHT_SUFFIXES:
-            sizes = {f.name: f.stat().st_size for f in self.weights if f.suffix == suffix}
+            sizes = {f.name: f.stat().st_size for f in files if f.suffix == suffix}
             shards = max(map(int, _SHARDS.findall(" ".join(sizes))), default=1)
             if len(sizes) >= shards and max(sizes.values(), default=0) > _POINTER_BYTES:
                 return sum(sizes.values())

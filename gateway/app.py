@@ -95,7 +95,7 @@ class Gateway(FastAPI):
 @lru_cache(maxsize=4)
 def _with_cors(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
     exposed = ["retry-after", "x-should-retry", "x-request-id"]
-    exposed += ["x-kvgate-worker", "x-kvgate-route", "x-kvgate-hint"]
+    exposed += ["x-kvgate-worker", "x-kvgate-route", "x-kvgate-hint", "x-kvgate-delivered"]
     allowed = [origin.rstrip("/") for origin in origins]
     return CORSMiddleware(app, allowed, ["GET", "POST"], ["*"], expose_headers=exposed)
 

@@ -83,6 +83,12 @@ class Unavailable(RequestError):
     headers: Mapping[str, str] = {"retry-after": "2"}
 
 
+class LastWorkerLost(Unavailable):
+    """It died holding the request, which may have been the cause."""
+
+    headers: Mapping[str, str] = {**Unavailable.headers, "x-kvgate-delivered": "1"}
+
+
 class ReplyTooSlow(RequestError):
     status, code = 504, "worker_timeout"
     headers: Mapping[str, str] = {"x-should-retry": "false"}

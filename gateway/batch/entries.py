@@ -17,11 +17,11 @@ CHAT = "/v1/chat/completions"
 PROMPT_NAMES = ("prompt", "prompts", "question", "input", "text")
 ID_NAMES = ("custom_id", "id")
 SYSTEM_NAMES = ("system", "system_prompt")
-_OPTIONS = {
-    *("model", "max_tokens", "max_completion_tokens", "temperature", "top_p", "top_k", "min_p"),
-    *("seed", "stop", "presence_penalty", "frequency_penalty", "repetition_penalty"),
-    *("response_format", "tools", "tool_choice", "reasoning_effort", "chat_template_kwargs"),
-}
+_OPTIONS = (  # their order is part of a job's identity
+    *("model", "max_tokens", "temperature", "top_p", "seed", "stop", "response_format", "tools"),
+    *("max_completion_tokens", "top_k", "min_p", "presence_penalty", "frequency_penalty"),
+    *("repetition_penalty", "tool_choice", "reasoning_effort", "chat_template_kwargs"),
+)
 _URLS = [route.path for route in ROUTES if not route.multipart]
 
 
@@ -55,7 +55,7 @@ def from_json(line: int, value: Any) -> Entry:
     has_prompt = fields.keys() & {"messages", *PROMPT_NAMES}
     if isinstance(fields.get("body"), dict) or (fields.keys() & {"url", "body"} and not has_prompt):
         return _from_request(line, fields)
-    options = {name: fields.pop(name) for name in sorted(fields.keys() & _OPTIONS)}
+    options = {name: fields.pop(name) for name in _OPTIONS if name in fields}
     entry = from_fields(line, fields)
     entry.body |= options
     return entry

@@ -1,8 +1,9 @@
 """A file's requests, what answers them, and the file of their results."""
 
+import json
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +29,7 @@ class Models:
 
     identity: str  # results of another are never mixed with these
     default: str | None  # for a request that names none
-    names: Sequence[str] | None  # None if they can't be known yet
+    targets: Mapping[str, str] | None  # where each name leads; None if they can't be known yet
 
     @classmethod
     def to_be_launched(cls, settings: Settings) -> "Models":
@@ -39,10 +40,11 @@ class Models:
             for entry, own in zip(entries, given, strict=True)
         )
         mains = {entry.names[0] for entry in entries}
-        names = [*(name for entry in entries for name in entry.names), *settings.aliases]
+        targets = {name: str(entry.model) for entry in entries for name in entry.names}
+        targets |= {alias: targets.get(name, name) for alias, name in settings.aliases.items()}
         has_adapters = any(flags.is_set(own, "--lora-modules") for own in given)
         default = mains.pop() if len(mains) == 1 else None
-        return cls(",".join(recipes), default, None if has_adapters else names)
+        return cls(",".join(recipes), default, None if has_adapters else targets)
 
     @classmethod
     def served_by(cls, remote: Remote, chosen: str | None) -> "Models":
@@ -55,14 +57,28 @@ class Models:
         bases = {roots[card["id"]] for card in cards if not card.get("parent")}
         default = chosen or (cards[0]["id"] if len(bases) == 1 else None)
         identity = roots[default] if default else ",".join(sorted(bases))
-        return cls(os.path.normpath(identity), default, list(roots))
+        return cls(os.path.normpath(identity), default, roots)
+
+    def identity_for(self, work: Work) -> str:
+        """Refuses a line that none of them would take, before the engines take minutes to start."""
+        if (targets := self.targets) is None:
+            return self.identity
+        used = []
+        for line, name in work.models():
+            if isinstance(name, str) and name in targets:
+                used.append(f"{name}={os.path.normpath(targets[name])}")
+            elif name or not self.default:
+                cause = f"its model, {json.dumps(name)[:200]}, is not served"
+                raise SetupError(
+                    f"{work.path}, line {line}: {cause if name else 'it names no model'}.",
+                    f"Name one of {', '.join(map(json.dumps, targets))}, or add an alias.",
+                )
+        return " ".join([self.identity, *used]) if len(set(targets.values())) > 1 else self.identity
 
 
 class Job:
     def __init__(self, work: Work, models: Models, output: Path) -> None:
-        if models.names is not None:
-            work.require_models(models.names, has_default=bool(models.default))
-        self.results = Results(output, work.identity(models.identity), work.count)
+        self.results = Results(output, work.identity(models.identity_for(work)), work.count)
         self._work, self._models, self._output = work, models, output
         self._earlier = work.count - self.results.left
         self._seconds = 0.0

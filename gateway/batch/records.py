@@ -25,6 +25,7 @@ class Outcome:
     body: Any = None
     request_id: str = ""
     problem: str | None = None
+    met_crash: bool = False
 
 
 def as_json(name: str, request: Request, outcome: Outcome) -> bytes:

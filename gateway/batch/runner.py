@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 import aiohttp
 
@@ -23,10 +24,11 @@ PATIENCE_SECONDS = 600  # with no answer to any request, before the job stops
 REQUEST_SECONDS = 2 * 3600
 MAX_RETRY_SECONDS = 60
 REMINDER_SECONDS = 60
-MAX_PUT_OFF = 10_000
+MAX_PUT_OFF = 4096
+SETTLE_SECONDS = 1  # for the gateway to notice a dead engine, which fails whatever it is sent
 
 _NOT_NOW = (429, 503)
-_CRASHES = (0, 500, 502)
+_CRASHES = (500, 502)
 
 
 class Runner:
@@ -67,11 +69,13 @@ class Runner:
                 if self._results.done[request.number]:
                     continue
                 outcome = await self._see_through(session, request)
-                if outcome.status in _CRASHES and put_off < leeway:
+                if outcome.met_crash and put_off < leeway:
                     put_off += 1
                 else:
                     self._results.add(request, outcome)
                     advance()
+                if outcome.met_crash:
+                    await asyncio.sleep(SETTLE_SECONDS)
 
         self._answered_at = now()
         tasks = [asyncio.create_task(lane()) for _ in range(min(lanes, self._results.left))]
@@ -88,7 +92,7 @@ class Runner:
             outcome, pause = await self._send(session, request)
             if outcome.status in (401, 403):
                 raise SetupError(str(outcome.problem), "Set KVGATE_API_KEY.")
-            if outcome.status not in _NOT_NOW:
+            if outcome.met_crash or outcome.status not in _NOT_NOW:
                 self._answered_at = now()
                 return outcome
             self._bear_with(outcome, now() - max(began, self._answered_at))
@@ -101,11 +105,14 @@ class Runner:
             async with session.post(self._remote.url + request.url, data=body) as reply:
                 content, header = await reply.read(), reply.headers.get
                 outcome = _outcome(reply.status, content, header("x-request-id", ""))
+                if reply.status in _CRASHES or header("x-kvgate-delivered"):
+                    outcome = replace(outcome, met_crash=True)
                 return outcome, header("retry-after", "")
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             return Outcome(503, problem=str(error)), ""
         except (aiohttp.ClientError, TimeoutError) as error:
-            return Outcome(0, problem=f"No reply came ({type(error).__name__})."), ""
+            problem = f"No reply came ({type(error).__name__})."
+            return Outcome(0, problem=problem, met_crash=True), ""
 
     def _bear_with(self, refusal: Outcome, seconds: float) -> None:
         if seconds > PATIENCE_SECONDS:

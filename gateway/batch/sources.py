@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 MAX_LINE_BYTES = 64 << 20
 MAX_NAMED_FIELDS = 20
-_OBJECT, _ARRAY = re.compile(r'\s*\{\s*"'), re.compile(r'\s*\[\s*($|\{|")')
+_OBJECT, _ARRAY = re.compile(r'\s*\{\s*".*\}\s*$'), re.compile(r'\s*\[\s*($|\{|")')
 
 
 def read(path: Path) -> Iterator[Entry]:

@@ -23,20 +23,30 @@ class Header:
     line: int
     delimiter: str
     names: list[str]
+    is_spaced: bool  # after its delimiters, as prose is
 
     @property
     def width(self) -> int:
         return sum(map(bool, self.names))
 
     @property
+    def is_terse(self) -> bool:
+        return all(name in _KNOWN or "_" not in name for name in self.names)
+
+    @property
+    def is_prose(self) -> bool:
+        return self.is_spaced and not self.is_terse
+
+    @property
     def is_unmistakable(self) -> bool:
         """Words such as `text` and `id` also turn up in rows, and in prose."""
-        return self.width > 1 and "prompt" in self.names
+        is_marked = "prompt" in self.names or (self.is_terse and len(_KNOWN & set(self.names)) > 1)
+        return self.width > 1 and is_marked and not self.is_prose
 
 
 def as_header(line: int, text: str) -> Header | None:
     """The line's best reading as one, if any has a column of prompts."""
-    readings = (Header(line, delimiter, _names(text, delimiter)) for delimiter in _DELIMITERS)
+    readings = (Header(line, mark, _names(text, mark), f"{mark} " in text) for mark in _DELIMITERS)
     headers = (header for header in readings if set(header.names) & set(PROMPT_NAMES))
     return max(headers, key=lambda h: (len(_KNOWN & set(h.names)), len(h.names)), default=None)
 
@@ -47,13 +57,10 @@ def find_header(path: Path, head: Sequence[str]) -> Header:
     for line, (above, text) in enumerate(zip(["", *head], head, strict=False), 1):
         if not (header := as_header(line, text)):
             continue
-        filled_above = sum(map(bool, _names(above, header.delimiter)))
+        is_under_a_row = sum(map(bool, _names(above, header.delimiter))) >= header.width
         if header.width == 1:
             title = title or header
-        elif title:
-            if not filled_above or line == title.line + 1:
-                return header
-        elif header.is_unmistakable or filled_above < header.width:
+        elif header.is_unmistakable or not (is_under_a_row or (title and header.is_prose)):
             return header
     if title:
         return title

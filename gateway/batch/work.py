@@ -3,7 +3,7 @@
 import json
 import sqlite3
 import struct
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,7 +45,7 @@ class Request:
 class Work:
     def __init__(self, path: Path, entries: Iterable[Entry], defaults: Defaults) -> None:
         self.count = 0
-        self._path = path
+        self.path = path
         self._database = sqlite3.connect("")  # a temporary file, gone with the process
         self._database.execute("PRAGMA journal_mode = OFF")
         self._database.execute(
@@ -74,21 +74,12 @@ class Work:
             digest.update(f"{custom_id}{url}".encode() + body)
         return digest.hexdigest()
 
-    def require_models(self, served: Collection[str], *, has_default: bool) -> None:
-        """Or every such line would fail, once the engines had taken their minutes to start."""
+    def models(self) -> Iterator[tuple[int, object]]:
+        """Each that the requests name, None for none, with the first line that does."""
         query = "SELECT min(line), model FROM requests GROUP BY model ORDER BY 1"
-        for line, model in self._database.execute(query):
-            if model is None and not has_default:
-                cause, mend = "it names no model", "Name one in each request"
-            elif model is not None and json.loads(model) not in list(served):
-                cause, mend = (
-                    f"its model, {model[:200]}, is not served",
-                    "Change it, or add an alias",
-                )
-            else:
-                continue
-            names = ", ".join(map(json.dumps, served))
-            raise SetupError(f"{self._path}, line {line}: {cause}.", f"{mend}; there are {names}.")
+        return (
+            (line, json.loads(model or "null")) for line, model in self._database.execute(query)
+        )
 
     def in_order(self) -> Iterator[Request]:
         """Chained hashes sort as a walk through the prompts' trie: shared prefixes are adjacent."""
@@ -111,7 +102,7 @@ class Work:
                 "SELECT line FROM requests WHERE id = ?", [custom_id]
             ).fetchone()
             raise SetupError(
-                f"{self._path}, line {entry.line}: the id {custom_id} is that of line {first} too.",
+                f"{self.path}, line {entry.line}: the id {custom_id} is that of line {first} too.",
                 "Give each request its own.",
             ) from None
         self.count += 1

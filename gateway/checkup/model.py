@@ -38,8 +38,10 @@ class ModelCheckup:
     def disk(self) -> str:
         if self._description.is_here:
             return "its weights are here"
-        if self._value("--load-format") == "dummy":
+        if (form := self._value("--load-format")) == "dummy":
             return "it needs no weights"
+        if form not in (None, "auto", "hf", "safetensors"):
+            raise Doubt(f"kvgate does not know where --load-format {form} finds weights.", "")
         if self._description.is_folder:
             cause = f"{self._name} lacks its weights, or some of them."
             raise SetupError(cause, "Download it again; in a clone, run `git lfs pull`.")

@@ -69,10 +69,9 @@ def bench(
     if slowdown and not simulate:
         raise SetupError("--slowdown is for simulated engines.", "Add --simulate, or leave it out.")
     remote = None if simulate else Remote.find(url, "OPENAI_API_KEY")
-    card = _model_card(remote, model) if remote else {}
-    shape = Shape(
-        seconds, rate, seed, max_prompt_tokens or _longest(card), skip, tuple(model or ())
-    )
+    served = _model_cards(remote, model) if remote else []
+    longest = max_prompt_tokens or _longest_prompt(served)
+    shape = Shape(seconds, rate, seed, longest, skip, tuple(model or ()))
     conversations = named(workload, shape)
     if simulate:
         factors = slowdown or [1]
@@ -80,7 +79,7 @@ def bench(
         runs, caption = _simulate(Setup(cards, stream=stream), conversations), "simulated engines"
     else:
         assert remote
-        runs = {remote.url: uvloop.run(_call(remote, card["id"], conversations, stream))}
+        runs = {remote.url: uvloop.run(_call(remote, served[0]["id"], conversations, stream))}
         caption = "streamed" if stream else "unstreamed: TTFT is the time to the whole reply"
     summaries = report.summarize(runs)
     Console(stderr=str(json) == "-").print(report.table(summaries, f"{workload}, {caption}"))
@@ -106,23 +105,23 @@ def _check_outputs(json: Path | None, plot: Path | None) -> None:
             raise SetupError(f"Can't draw {plot}.", f"End its name in {', '.join(_PLOT_KINDS)}.")
 
 
-def _model_card(remote: Remote, names: list[str] | None) -> dict[str, Any]:
-    """The first named, or else the first served."""
+def _model_cards(remote: Remote, names: list[str] | None) -> list[dict[str, Any]]:
+    """Those named, or else the first served."""
     try:
-        cards = remote.call("GET", "/v1/models")["data"]
-        return dict(next(card for card in cards if not names or card["id"] == names[0]))
+        cards = {card["id"]: card for card in remote.call("GET", "/v1/models")["data"]}
+        return [cards.get(name, {"id": name}) for name in names or [next(iter(cards))]]
     except (SetupError, LookupError, TypeError, StopIteration) as error:
         if names:  # not every endpoint lists its models
-            return {"id": names[0]}
+            return [{"id": name} for name in names]
         said = f": {error}" if isinstance(error, SetupError) else "."
         cause = f"{remote.url}/v1/models names no model{said}"
         raise SetupError(cause, "A key may also go in OPENAI_API_KEY.") from None
 
 
-def _longest(card: dict[str, Any]) -> int:
-    context = card.get("max_model_len")
-    fitting = int(context * _PROMPT_SHARE) if isinstance(context, int) else None
-    return min(filter(None, [fitting, Shape.max_prompt_tokens]))
+def _longest_prompt(cards: list[dict[str, Any]]) -> int:
+    contexts = (card.get("max_model_len") for card in cards)
+    fitting = (int(context * _PROMPT_SHARE) for context in contexts if isinstance(context, int))
+    return min([Shape.max_prompt_tokens, *fitting])
 
 
 async def _call(remote: Remote, model: str, conversations: list[Conversation], stream: bool) -> Run:

@@ -25,7 +25,9 @@ class OpenEnded(TyperCommand):
         others: list[str] = []
         for word in (words := iter(args)):
             name, equals, value = word.partition("=")
-            if (name := name.replace("_", "-")) not in takes_value:
+            if takes_value.get(word[:2]) and name != word[:2]:  # as in -oout.csv
+                own.append(word)
+            elif (name := name.replace("_", "-")) not in takes_value:
                 others.append(word)
             elif equals:
                 own += [name, value]

@@ -5,6 +5,7 @@ import io
 import os
 import re
 from collections.abc import Hashable, Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -113,9 +114,12 @@ class _TextLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+_read_pipe = cache(read_text)  # settings are read more than once, and a pipe can't be
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        document = yaml.load(read_text(path), _TextLoader)
+        document = yaml.load((_read_pipe if path.is_fifo() else read_text)(path), _TextLoader)
     except yaml.MarkedYAMLError as error:
         # Its own message quotes the line, which may hold a key.
         line = error.problem_mark.line + 1 if error.problem_mark else 1

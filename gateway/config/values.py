@@ -55,7 +55,7 @@ def _split_pairs(value: Any) -> Any:
     value = _json_or(value, "{")
     if not isinstance(value, str | list):
         return value
-    items = re.split(r",\s*(?=[\w.-]+=)", value.strip()) if isinstance(value, str) else value
+    items = re.split(r"\s*,\s*(?=[\w.-]+=)", value.strip(", ")) if isinstance(value, str) else value
     pairs = [str(item).split("=", 1) for item in items]
     if any(len(pair) != 2 or not pair[0] for pair in pairs):
         raise ValueError("write each entry as NAME=VALUE")

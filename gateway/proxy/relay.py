@@ -14,6 +14,7 @@ from engines.tasks import now
 from engines.worker import Worker
 from gateway.errors import (
     ClientLeft,
+    LastWorkerLost,
     PoisonousRequest,
     ReplyTooSlow,
     RequestError,
@@ -276,4 +277,5 @@ class _Exchange:
             )
         if exhausted:
             raise WorkerFailed(f"The worker failed twice on this request ({failures}).")
-        raise Unavailable(f"No worker could take the request ({failures}).")
+        kind = LastWorkerLost if self._delivered_to else Unavailable
+        raise kind(f"No worker could take the request ({failures}).")

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,7 @@ _IGNORED_SWITCHES = (
     "--enable-auto-tool-choice --enable-lora --trust-remote-code --enable-sleep-mode "
     "--no-enable-prefix-caching"
 )
+_DYING_SECONDS = 0.05
 _LINGER_SECONDS = 1  # vLLM's API server answers 500 for a while after its core has died
 
 
@@ -55,6 +57,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--sim-start-error", help="fail to start, with this exception")
     parser.add_argument("--sim-only-while", type=Path, help="...only while this file exists")
     parser.add_argument("--sim-ignore-sigterm", action="store_true")
+    parser.add_argument("--sim-core-dies-on", help="a request with this text kills the core")
+    parser.add_argument("--sim-process-dies-on", help="...or the whole server")
     parser.add_argument("--sim-wake-seconds", type=float, default=Options.wake_seconds)
     parser.add_argument("--sim-no-memory-while", type=Path, help="wakes fail while it exists")
     parser.add_argument("--sim-wrong-restores", action="store_true", help="LMCache loads garbage")
@@ -114,10 +118,19 @@ async def _live(args: argparse.Namespace, engine: Engine, listener: socket.socke
     return 0
 
 
+async def _die_on(text: str, die: Callable[[], None], request: web.Request) -> None:
+    if text.encode() in await request.read():
+        asyncio.get_running_loop().call_later(_DYING_SECONDS, die)
+
+
 async def _run(args: argparse.Namespace) -> int:
     listener, engine, stop = _bind(args), Engine(_options(args)), asyncio.Event()
     if crowded := args.sim_no_memory_while:
         engine.sleep.has_memory = lambda: not crowded.exists()
+    if text := args.sim_core_dies_on:
+        engine.fault = partial(_die_on, text, engine.core.die)
+    if text := args.sim_process_dies_on:
+        engine.fault = partial(_die_on, text, partial(os._exit, 1))
     for number in (signal.SIGINT, signal.SIGTERM):
         handler = (lambda: None) if args.sim_ignore_sigterm else stop.set
         asyncio.get_running_loop().add_signal_handler(number, handler)

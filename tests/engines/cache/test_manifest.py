@@ -77,6 +77,12 @@ def test_a_plain_folders_revision_follows_its_weights():
     assert revisions[0] == revisions[1] != revisions[2]
 
 
+def test_a_folders_revision_is_that_of_format_1():
+    Path("model.safetensors").write_bytes(b"12" * 1000)
+    Path("training_args.bin").write_bytes(b"3")
+    assert ModelFiles.find(".", {}).revision() == "48f61de3d755cc7c398c0846967b28aa"
+
+
 def test_an_8b_model_has_144_kib_a_token():
     config = {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8}
     assert kv_bytes_per_token(config | {"head_dim": 128}, "bfloat16", "auto") == 144 << 10

@@ -4,12 +4,12 @@ import os
 import subprocess
 from pathlib import Path
 
-from aiohttp import web
+import pytest
 
 from tests.support.cluster import KEY, until
 from tests.support.processes import BIN, LAUNCH, wait_for
 
-FILES = ("-i", "in.jsonl", "-o", "out.jsonl")
+FILES = ("-i", "in.jsonl", "-oout.jsonl")
 
 
 def results():
@@ -57,26 +57,14 @@ async def start(url, *flags):
     )
 
 
-async def test_only_the_line_that_crashes_workers_is_blamed(cluster):
-    gateway, engines = await cluster.start()
-    crashes = []
-
-    async def crash_with_company(request):
-        before = len(crashes)
-        if b"poison" in await request.read():
-            await asyncio.sleep(0.02)
-            crashes.append(request)
-        else:
-            await asyncio.sleep(0.2)
-        return web.json_response({}, status=500 if len(crashes) > before else 200)
-
-    for engine in engines:
-        engine.engine.fault = crash_with_company
-    Path("in.jsonl").write_text('"poison"\n' + "".join(f'"Question {n}"\n' for n in range(8)))
-    _, said = await (job := await start(gateway.url)).communicate()
-    assert (job.returncode, len(results())) == (3, 9)
-    assert [result["custom_id"] for result in results() if result["error"]] == ["line-1"]
-    assert b"The first to fail was line-1: HTTP 500" in said
+@pytest.mark.parametrize("death", ["core", "process"])
+def test_only_the_line_that_crashes_a_worker_is_blamed(death):
+    Path("in.jsonl").write_text('"a"\n"b"\n"poison"\n"c"\n"d"\n"e"\n"f"\n')
+    flags = ("--workers", "1", "--max-tokens", "20", f"--sim-{death}-dies-on", "poison")
+    done = subprocess.run([BIN / "kvgate", "batch", *LAUNCH, *FILES, *flags], capture_output=True)
+    assert (done.returncode, len(results())) == (3, 7)
+    assert [result["custom_id"] for result in results() if result["error"]] == ["line-3"]
+    assert b"The first to fail was line-3: " in done.stderr
 
 
 async def test_a_stopped_job_says_so_and_takes_no_results_of_another_model(cluster):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from engines.errors import SetupError
 from gateway.batch import sources
+from gateway.batch.entries import Entry
 from gateway.batch.job import Job, Models
 from gateway.batch.records import Outcome
 from gateway.batch.results import Results
@@ -49,7 +50,9 @@ def prompts(name, content):
         ("in.jsonl", "\ufeff\r\n" + JSONL.replace("}\n", "}\r\n\r\n")),
         ("no-suffix", JSONL.encode("utf-16")),
         ("unicode.txt", CSV.replace("id,", "id\t").replace(',"', '\t"').encode("utf-16")),
-        ("in.csv", "Prompts,\nBy,Ann\n\n" + CSV),
+        ("in.csv", "Prompts,\nBy,Ann\n" + CSV),
+        ("in.csv", "Prompts\nBy Ann\n" + CSV),
+        ("in.csv", "Survey,2024\n" + CSV.replace("prompt", "question")),
     ],
 )
 def test_files_as_people_save_them(name, content):
@@ -66,10 +69,17 @@ def test_with_one_column_a_comma_is_just_a_comma(name, head):
     [
         ("question,lang,kind\nWho?,en,text\nApa?,id,text\n", ["Who?", "Apa?"]),
         ("prompt\nFirst\nOf name, id, text\n", ["First", "Of name, id, text"]),
+        ("prompt\nFirst\n\nSound, text, or both\n", ["First", "Sound, text, or both"]),
+        ("prompt\nDefine it, input, output\n", ["Define it, input, output"]),
     ],
 )
 def test_a_row_is_never_taken_for_the_header(content, expected):
     assert sorted(prompts("in.csv", content).values()) == sorted(expected)
+
+
+@pytest.mark.parametrize("line", ["Explain these: model, prompt, token", '{"a": 1} Is it JSON?'])
+def test_prose_stays_prose(line):
+    assert prompts("in.txt", line) == {"line-1": line}
 
 
 def test_it_says_how_it_read_a_file_and_what_it_left_out(caplog):
@@ -240,7 +250,12 @@ def test_format_1_is_still_taken_up():
 
 def test_other_weights_make_another_job_and_other_capacity_does_not():
     def identity(*words):
-        return Models.to_be_launched(read_settings(words)).identity
+        entry = Entry(1, "a", "a", body={"model": "gpt"} if "--aliases" in words else {})
+        with closing(Work(Path(), [entry], Defaults())) as work:
+            return Models.to_be_launched(read_settings(words)).identity_for(work)
+
+    Path("two.yaml").write_text("models: [{model: a}, {model: b}]")
+    assert len({identity("--config", "two.yaml", "--aliases", f"gpt={m}") for m in "ab"}) == 2
 
     first = identity("a/m", "--revision", "v1", "--dtype", "half")
     same = identity("a/m/", "--dtype=half", "--revision=v1", "--max-model-len", "9", "-dp", "3")

@@ -91,8 +91,16 @@ def test_what_goes_to_vllm_adds_up_from_the_file_to_the_flags():
     assert entry.engine_env == {"A": "top", "B": "entry", "C": "flag"}
 
 
+def test_the_config_may_be_a_pipe():
+    source, sink = os.pipe()
+    os.write(sink, b"engine_args: --top")
+    os.close(sink)
+    assert read(f"m --config /dev/fd/{source} --engine-env A=1").engine_args == ["--top"]
+    os.close(source)
+
+
 def test_names_may_hold_colons_and_values_commas():
-    os.environ["KVGATE_ENGINE_ENV"] = "NO_PROXY=a,b:80, X=1"
+    os.environ["KVGATE_ENGINE_ENV"] = "NO_PROXY=a,b:80 , X=1,"
     settings = read("m --aliases llama3:8b=m,org/a=m b:m")
     assert settings.aliases == {"llama3:8b": "m", "org/a": "m", "b": "m"}
     assert settings.engine_env == {"NO_PROXY": "a,b:80", "X": "1"}
