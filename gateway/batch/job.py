@@ -73,6 +73,7 @@ class Models:
                     f"{work.path}, line {line}: {cause if name else 'it names no model'}.",
                     f"Name one of {', '.join(map(json.dumps, targets))}, or add an alias.",
                 )
+        # Among several models, it matters too where each name leads.
         return " ".join([self.identity, *used]) if len(set(targets.values())) > 1 else self.identity
 
 

@@ -31,6 +31,7 @@ class Header:
 
     @property
     def is_terse(self) -> bool:
+        """Whether each cell is one word, or a name that is known."""
         return all(name in _KNOWN or "_" not in name for name in self.names)
 
     @property
