@@ -153,7 +153,9 @@ def test_killing_a_worker_under_traffic_loses_no_request(real_gateway, victim):
     wait_for(lambda: real_gateway.engines[0]["restarts"] > restarts)
     assert not any(map(is_alive, tree))
     wait_for(lambda: real_gateway.engines[0]["state"] == "ready", START_SECONDS)
-    assert len({real_gateway.post(ask()).worker for _ in range(2)}) == 2
+    # At once, since an idle fleet passes over the one that seemed slow beside the other's start.
+    with ThreadPoolExecutor(12) as pool:
+        assert len({answer.worker for answer in pool.map(real_gateway.post, requests[:12])}) == 2
 
 
 @pytest.mark.parametrize(
