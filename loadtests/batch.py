@@ -81,6 +81,7 @@ def main() -> None:
     for way, router in ((in_order, "round robin"), (batched, "kvgate")):
         seconds, results = uvloop.run(_measure(way, router, args))
         print(describe(f"{router}, simulated", seconds * SPEED, results))
+        assert not any(result.failure for result in results)
 
 
 if __name__ == "__main__":

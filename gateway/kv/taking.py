@@ -72,7 +72,7 @@ def _for_capture(settings: Settings, folder: Path) -> Settings:
         no_cache=True,
         engine_command=settings.engine_command,
         engine_args=kv_dump.engine_arguments(arguments_of(settings), folder),
-        engine_env=environment | settings.engine_env,
+        engine_env=settings.engine_env | environment,
         start_timeout=settings.start_timeout,
         stall_timeout=kv_dump.CALL_SECONDS,  # a whole prompt is one step
     )

@@ -21,7 +21,7 @@ PROMPT = " ".join(f"On day {day} the keeper lit {day * 3} lamps." for day in ran
 FLOAT32_LIMIT = 1e-3
 # In 16 bits, rounding grows layer upon layer in any program. So the yardstick is how far
 # transformers strays from its own float32; a wrong layout is off by the tensor's whole size.
-ROUNDING_FACTOR = 2
+ROUNDING_FACTOR, MAX_SHARE = 2, 0.1
 _REFERENCE = """
 import sys, torch, transformers
 from safetensors.torch import load_file, save_file
@@ -71,7 +71,7 @@ def main() -> None:
             ours = _worst_share(stacked(capture), exact)
             theirs = _worst_share(reference(sys.executable, path, dtype), exact)
             claim = f"in {dtype}, the worst layer is off by {ours:.1%}; transformers' {theirs:.1%}"
-            require(ours < ROUNDING_FACTOR * theirs, claim)
+            require(ours < min(ROUNDING_FACTOR * theirs, MAX_SHARE), claim)
     conclude()
 
 
