@@ -104,7 +104,7 @@ class Job:
         if self._earlier:
             lines.append(f"{self._earlier} were there already.")
         if results.first_failure:
-            lines.append(f"The first to fail was {results.first_failure[:500]}")
+            lines.append(f"The first to fail was {results.first_failure}. The output says why.")
         if results.left:
             lines.append("The same command goes on from here.")
         elif self._earlier < count:

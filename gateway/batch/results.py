@@ -63,7 +63,9 @@ class Results:
         self.done[request.number] = 1
         if outcome.problem is not None:
             self.failed += 1
-            self.first_failure = self.first_failure or f"{request.custom_id}: {outcome.problem}"
+            # Not its message, in which an engine may quote the prompt.
+            cause = f"HTTP {outcome.status}" if outcome.status else "no reply"
+            self.first_failure = self.first_failure or f"{request.custom_id}: {cause}"
 
     def forget_failures(self) -> None:
         """A copy without them takes the file's place, so that a kill meanwhile costs nothing."""

@@ -215,6 +215,12 @@ def test_failures_can_be_forgotten_and_nothing_else_is(name):
     assert (Path(name).stat().st_mode & 0o777, list(Path().iterdir())) == (0o600, [Path(name)])
 
 
+def test_the_summary_of_a_failure_leaves_out_the_engines_words():
+    with closing(Results(Path("out.jsonl"), "job", 2)) as results:
+        add(results, 1)
+        assert results.first_failure == "@1: HTTP 400"
+
+
 def test_no_cell_can_become_a_formula():
     with closing(Results(Path("out.csv"), "job", 2)) as results:
         add(results, 0)
