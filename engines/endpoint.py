@@ -10,6 +10,10 @@ CONNECT_SECONDS = 3
 IDLE_SECONDS = 3
 
 
+def bearer(key: str | None) -> dict[str, str]:
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
 @dataclass(frozen=True)
 class Endpoint:
     url: str = "http://localhost"
@@ -23,10 +27,9 @@ class Endpoint:
             if self.socket
             else aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS)
         )
-        credentials = {"authorization": f"Bearer {self.key}"} if self.key else {}
         return aiohttp.ClientSession(
             connector=connector,
-            headers={"accept-encoding": "identity", **credentials},
+            headers={"accept-encoding": "identity", **bearer(self.key)},
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,

@@ -39,10 +39,8 @@ def describe(
 ) -> Description:
     files = ModelFiles.find(model, environment, revision)
     config = files.config if files else {}
-    if files and config and (files.weight_bytes or not files.commit):
-        return Description(
-            config, files.weight_bytes, is_folder=not files.commit, is_here=bool(files.weight_bytes)
-        )
+    if files and config and ((size := files.weight_bytes) or not files.commit):
+        return Description(config, size, is_here=bool(size), is_folder=not files.commit)
     if (files and not files.commit) or model.startswith(("/", ".", "~")):
         raise SetupError(f"{model} is not a folder with a model's config.json.", "Check the path.")
     try:

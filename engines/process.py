@@ -18,6 +18,12 @@ KILL_WAIT_SECONDS = 60
 _POLL_SECONDS = 0.05
 
 
+def is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 class ProcessTree:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self._keeper = process

@@ -9,9 +9,8 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from engines.endpoint import IDLE_SECONDS
+from engines.endpoint import IDLE_SECONDS, bearer
 from engines.tasks import now
-from gateway.remote import Remote
 from loadtests.workloads import Call, Conversation
 
 REQUEST_SECONDS = 1800
@@ -85,7 +84,7 @@ class Client:
         self._stream = stream
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS, ssl=tls),
-            headers={"content-type": "application/json"} | Remote(url, key).credentials,
+            headers={"content-type": "application/json"} | bearer(key),
             timeout=aiohttp.ClientTimeout(total=REQUEST_SECONDS),
             read_bufsize=1 << 20,
         )

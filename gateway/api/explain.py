@@ -8,7 +8,6 @@ from engines.tasks import now
 from gateway.api.body import read_body
 from gateway.api.digest import outline_json
 from gateway.api.inference import read_digest
-from gateway.api.offload import LARGE_BYTES
 from gateway.api.routes import ROUTES
 from gateway.api.running import Running
 from gateway.routing.explain import explain
@@ -24,8 +23,7 @@ async def explain_request(service: Running, request: Request) -> dict[str, Any]:
     limit = min(MAX_BYTES, service.settings.max_body_size)
     raw = await read_body(request.scope["headers"], request.receive, limit, service.relay.deadlines)
     digest = await read_digest(service, ROUTES[0], request.scope, raw)
-    is_large = len(raw) >= LARGE_BYTES
-    parts = await service.offload.apply(outline_json, raw) if is_large else outline_json(raw)
+    parts = await service.offload.apply(outline_json, raw)
     model = service.fleet.resolve(digest.model)
     await service.router.recall(digest.prompt, service.fleet.serving(model))
     ticket = Ticket(

@@ -10,7 +10,6 @@ from starlette.types import Receive, Scope, Send
 from engines.worker import Worker
 from gateway.api.body import read_body
 from gateway.api.digest import Digest, Rules, digest_form, digest_json
-from gateway.api.offload import LARGE_BYTES
 from gateway.api.routes import Route
 from gateway.config.keys import NamedKey
 from gateway.errors import Unavailable, UnknownResponse, WrongMethod
@@ -121,8 +120,6 @@ async def read_digest(service: Service, route: Route, scope: Scope, raw: bytes) 
     rules = Rules(fleet.aliases, fleet.sole_model, key, route.computes, route.caches)
     if route.multipart:
         digest = digest_form(raw, headers.value(scope["headers"], b"content-type"), rules)
-    elif len(raw) < LARGE_BYTES:
-        digest = digest_json(raw, rules)
     else:
         digest = await service.offload.apply(partial(digest_json, rules=rules), raw)
     if key and (session := headers.value(scope["headers"], key.lower().encode())):

@@ -28,6 +28,8 @@ class Offload:
 
     async def apply(self, work: Callable[[bytes], T], raw: bytes) -> T:
         """`work` must be a module's function, or a partial of one, so that it can be pickled."""
+        if len(raw) < LARGE_BYTES:
+            return work(raw)
         async with self._turn:
             try:
                 async with asyncio.timeout(MAX_SECONDS):

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -61,8 +61,8 @@ def from_json(line: int, value: Any) -> Entry:
     return entry
 
 
-def from_fields(line: int, given: Mapping[str, Any]) -> Entry:
-    fields = dict(given)
+def from_fields(line: int, fields: dict[str, Any]) -> Entry:
+    """It takes from `fields` those that it uses."""
     entry = Entry(line, _take_id(line, fields), system=_take(fields, SYSTEM_NAMES) or None)
     if not isinstance(entry.system, str | None):
         raise BadLine("its system must be text")

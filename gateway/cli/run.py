@@ -12,6 +12,7 @@ import typer
 
 from engines import keeper
 from engines.errors import SetupError
+from engines.process import is_alive
 from gateway.advert import Advert
 from gateway.cli import arguments
 from gateway.cli.serve import with_gateway
@@ -68,7 +69,7 @@ async def _end(pid: int, seconds: float) -> None:
     try:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while any(map(_is_alive, tree)):
+                while any(map(is_alive, tree)):
                     await asyncio.sleep(0.05)
     finally:
         _signal(tree, signal.SIGKILL)
@@ -78,9 +79,3 @@ def _signal(processes: list[psutil.Process], number: int) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.send_signal(number)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False

@@ -11,8 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from engines.process import is_alive
 from tests.support.cluster import chat
-from tests.support.processes import BIN, LAUNCH, ROOT, Kvgate, is_alive, require, wait_for
+from tests.support.processes import BIN, LAUNCH, ROOT, Kvgate, require, wait_for
 
 pytestmark = pytest.mark.deploy
 

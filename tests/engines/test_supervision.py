@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from engines import output, process, restarts
 from engines.output import Output
+from engines.process import is_alive
 from engines.restarts import Restarts
 from engines.stats import Stats
 from engines.watchdog import Verdict, Watchdog
 from tests.support.cluster import until
-from tests.support.processes import is_alive
 
 ESCAPING_CHILD = """
 import os, signal, time

@@ -16,6 +16,7 @@ import psutil
 import pytest
 import redis
 
+from engines.process import is_alive
 from loadtests.routers import free_port
 from tests.support.cluster import CHAT, KEY, Answer
 
@@ -31,12 +32,6 @@ def wait_for(condition, seconds=30, explain=lambda: "the condition never held"):
         assert time.monotonic() < deadline, explain()
         time.sleep(0.03)
     return result
-
-
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def require(program):

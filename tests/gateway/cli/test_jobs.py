@@ -13,9 +13,10 @@ import pytest
 from engines import host
 from engines.errors import SetupError
 from engines.host import Host
+from engines.process import is_alive
 from gateway.cli.arguments import read_settings
 from tests.support.cluster import chat
-from tests.support.processes import BIN, LAUNCH, is_alive, wait_for
+from tests.support.processes import BIN, LAUNCH, wait_for
 
 CLIENT = """
 import json, os, sys, urllib.request as web

@@ -17,8 +17,9 @@ import psutil
 import pytest
 import trustme
 
+from engines.process import is_alive
 from tests.support.cluster import KEY, chat, text
-from tests.support.processes import BIN, LAUNCH, SIM, is_alive, wait_for
+from tests.support.processes import BIN, LAUNCH, SIM, wait_for
 
 UVICORN = ("uvicorn", "gateway.app:app")
 
