@@ -10,10 +10,10 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from gateway import __version__, lifespan
-from gateway.api import cache, control, explain, openapi, routes, sleep, status, ui
+from gateway import __version__
+from gateway.api import admin, cache, explain, openapi, sleep, status, ui
 from gateway.api.inference import Inference
-from gateway.api.replies import Responder, error_response
+from gateway.api.responses import Responder, error_response
 from gateway.config import Settings
 from gateway.errors import (
     BadRequest,
@@ -23,8 +23,10 @@ from gateway.errors import (
     UnknownRoute,
     WrongMethod,
 )
-from gateway.service import Service
-from gateway.telemetry.record import CLIENT_LEFT, Record
+from gateway.ingress import relayed_routes
+from gateway.proxy.record import CLIENT_LEFT, Record
+from gateway.runtime import lifespan
+from gateway.runtime.service import Service
 
 
 class Gateway(FastAPI):
@@ -37,7 +39,7 @@ class Gateway(FastAPI):
             title="kvgate", version=__version__, redoc_url=None, redirect_slashes=False
         )
         self._settings = settings
-        for routes_of in (status, cache, sleep, control, explain, ui):
+        for routes_of in (status, cache, sleep, admin, explain, ui):
             self.include_router(routes_of.router)
         self.add_exception_handler(HTTPException, _no_such_route)
         self.add_exception_handler(RequestValidationError, _bad_parameter)
@@ -57,7 +59,7 @@ class Gateway(FastAPI):
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The path that is served, never one rebuilt from the Host header.
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        service, responder, found = self.service, Responder(scope, send), routes.find(path)
+        service, responder, found = self.service, Responder(scope, send), relayed_routes.find(path)
         record, span = Record(responder.request_id, found[0].path if found else "other"), None
         tracer = service.observer.tracer
         try:

@@ -1,7 +1,9 @@
 """Why the gateway itself refuses or fails a request. `api.replies` turns these into HTTP."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
+
+from engines.workers.worker import Worker
 
 
 class RequestError(Exception):
@@ -96,3 +98,8 @@ class ReplyTooSlow(RequestError):
 
 class ClientLeft(Exception):
     """There is nobody to answer."""
+
+
+def unavailable(what: str, workers: Sequence[Worker]) -> Unavailable:
+    states = "; ".join(f"{w.name} {w.state}: {w.detail}".rstrip(": ") for w in workers[:8])
+    return Unavailable(f"{what} ({states}).")

@@ -16,7 +16,7 @@ from engines.errors import SetupError
 from engines.tasks import StopRequests, first_of
 from gateway.app import create_app
 from gateway.config import Settings
-from gateway.service import Service
+from gateway.runtime.service import Service
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from random import Random
 
 import uvloop
 
-from gateway.batch.job import LANES_PER_WORKER
+from gateway.tools.batch.job import LANES_PER_WORKER
 from loadtests import routers
 from loadtests.engine.server import Engine, Options
 from loadtests.peers import CARD

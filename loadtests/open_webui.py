@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 
 from playwright.sync_api import Error, Page, expect
 
-from gateway.remote import Remote
+from gateway.tools.client import Remote
 from loadtests.browser import chromium
 from loadtests.gpu.harness import conclude, require, wait_for
 from loadtests.routers import free_port

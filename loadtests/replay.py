@@ -9,8 +9,8 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from engines.endpoint import IDLE_SECONDS, bearer
 from engines.tasks import now
+from engines.vllm.endpoint import IDLE_SECONDS, bearer
 from loadtests.workloads import Call, Conversation
 
 REQUEST_SECONDS = 1800

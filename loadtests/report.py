@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from engines.errors import SetupError
-from gateway.terminal import progress_bar
+from gateway.tools.terminal import progress_bar
 from loadtests.replay import Run
 from loadtests.workloads import Conversation
 

@@ -8,15 +8,15 @@ from collections.abc import Sequence as Several
 from dataclasses import dataclass
 from typing import TypeVar, cast
 
-from engines.control import Report
-from engines.endpoint import Endpoint
-from engines.monitor import HEALTHY_INTERVAL
-from engines.stats import Stats
 from engines.tasks import background, now, until_set
-from engines.worker import Patience, State, Worker
+from engines.vllm.client import Report
+from engines.vllm.endpoint import Endpoint
+from engines.vllm.metrics import Stats
+from engines.workers.health import HEALTHY_INTERVAL
+from engines.workers.worker import Patience, State, Worker
 from gateway.errors import Unavailable
 from gateway.routing.fingerprint import fingerprint
-from gateway.routing.logic import Logic
+from gateway.routing.modes import Logic
 from gateway.routing.router import Router
 from gateway.routing.scheduler import Limits, Scheduler
 from gateway.routing.ticket import Ticket, Usage

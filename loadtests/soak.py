@@ -17,9 +17,9 @@ import psutil
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
-from engines.endpoint import IDLE_SECONDS
 from engines.tasks import background
-from gateway.store import MAX_CONNECTIONS
+from engines.vllm.endpoint import IDLE_SECONDS
+from gateway.redis_client import MAX_CONNECTIONS
 from loadtests import routers
 from loadtests.workloads import text
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from engines.cache.folder import Folder
+from engines.cache.disk import Folder
 from engines.cache.options import CacheOptions
 from engines.errors import SetupError
-from engines.launch import Launch
-from engines.launched import LaunchedWorker
-from engines.worker import Worker
+from engines.vllm.command import Launch
+from engines.workers.launched import LaunchedWorker
+from engines.workers.worker import Worker
 
 _AGREED = {
     "PYTHONHASHSEED": "0",  # vLLM seeds the chain of chunk hashes from it

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from engines.cache.connector import Connector, Site
-from engines.control import Control, EngineFault
-from engines.endpoint import Endpoint
 from engines.errors import SetupError
-from engines.host import GIB
-from engines.launch import Launch
-from engines.launched import LaunchedWorker
-from engines.worker import State, Worker
+from engines.host.resources import GIB
+from engines.vllm.client import Control, EngineFault
+from engines.vllm.command import Launch
+from engines.vllm.endpoint import Endpoint
+from engines.workers.launched import LaunchedWorker
+from engines.workers.worker import State, Worker
 
 log = logging.getLogger(__name__)
 

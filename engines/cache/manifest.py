@@ -13,12 +13,13 @@ from typing import Protocol
 
 import xxhash
 
-from engines import flags as vllm_flags
-from engines.architecture import resolve_dtype
-from engines.cache.bucket import OWN_PREFIX
+from engines.cache.s3 import OWN_PREFIX
 from engines.errors import SetupError
-from engines.model import ModelFiles
+from engines.models.files import ModelFiles
+from engines.models.hf_config import resolve_dtype
 from engines.versions import Mode, Versions
+from engines.vllm import flags as vllm_flags
+from engines.vllm.command import model_files
 
 FORMAT = 1
 
@@ -67,7 +68,7 @@ class Subject:
 
     @property
     def files(self) -> ModelFiles | None:
-        return ModelFiles.as_launched(self.model, self.flags, self.environment)
+        return model_files(self.model, self.flags, self.environment)
 
     @property
     def chunk_prefix(self) -> str:

@@ -11,18 +11,18 @@ from collections.abc import Callable
 from contextlib import ExitStack, aclosing, suppress
 from typing import Any
 
-from engines import diagnosis
 from engines.cache.connector import Connector, Site
-from engines.control import Control, EngineFault
-from engines.endpoint import Endpoint
 from engines.errors import SetupError, StartError
-from engines.host import GIB
-from engines.launch import Launch
-from engines.output import Output
-from engines.process import running
-from engines.restarts import Restarts
+from engines.host.resources import GIB
+from engines.process.backoff import Restarts
+from engines.process.log_capture import Output
+from engines.process.tree import running
 from engines.tasks import first_of
-from engines.worker import Worker
+from engines.vllm import diagnosis
+from engines.vllm.client import Control, EngineFault
+from engines.vllm.command import Launch
+from engines.vllm.endpoint import Endpoint
+from engines.workers.worker import Worker
 
 log = logging.getLogger(__name__)
 

@@ -7,15 +7,15 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from engines.architecture import kv_bytes_per_token
 from engines.cache import manifest
-from engines.cache.bucket import Bucket
 from engines.cache.connector import Connector
 from engines.cache.manifest import Layout, Store, Subject
-from engines.control import Report
+from engines.cache.s3 import Bucket
 from engines.errors import SetupError, StartError
-from engines.launched import Companion, LaunchedWorker
+from engines.models.hf_config import kv_bytes_per_token
 from engines.tasks import background
+from engines.vllm.client import Report
+from engines.workers.launched import Companion, LaunchedWorker
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from engines.cache.tier import Tier
-from engines.control import EngineFault
-from engines.logprobs import FIRST_TOKEN, TOLERANCE, Logprobs, deviation, of_first_token
-from engines.worker import Worker
+from engines.vllm.client import EngineFault
+from engines.vllm.logprobs import FIRST_TOKEN, TOLERANCE, Logprobs, deviation, of_first_token
+from engines.workers.worker import Worker
 
 UNALIGNED_EXTRA = 37
 UPLOAD_WAITS = (1.5, 5, 15)  # seconds; a miss is tried again with the next

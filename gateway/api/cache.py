@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
 
-from engines.cache.checks import verify
+from engines.cache.startup_check import verify
 from engines.cache.verify import Verification
-from engines.control import EngineFault
-from engines.logprobs import TOLERANCE
-from gateway.api.running import Running
+from engines.vllm.client import EngineFault
+from engines.vllm.logprobs import TOLERANCE
+from gateway.api.dependencies import Running
 from gateway.errors import BadRequest, Unavailable, WorkerFailed
 
 router = APIRouter()

@@ -5,11 +5,11 @@ from typing import Any
 from fastapi import APIRouter, Request
 
 from engines.tasks import now
-from gateway.api.body import read_body
-from gateway.api.digest import outline_json
+from gateway.api.dependencies import Running
 from gateway.api.inference import read_digest
-from gateway.api.routes import ROUTES
-from gateway.api.running import Running
+from gateway.ingress.body import read_body
+from gateway.ingress.parse import outline_json
+from gateway.ingress.relayed_routes import ROUTES
 from gateway.routing.explain import explain
 from gateway.routing.ticket import Ticket
 

@@ -7,19 +7,19 @@ from functools import partial
 
 from starlette.types import Receive, Scope, Send
 
-from engines.worker import Worker
-from gateway.api.body import read_body
-from gateway.api.digest import Digest, Rules, digest_form, digest_json
-from gateway.api.routes import Route
+from engines.workers.worker import Worker
 from gateway.config.keys import NamedKey
 from gateway.errors import Unavailable, UnknownResponse, WrongMethod
+from gateway.ingress.body import read_body
+from gateway.ingress.parse import Digest, Rules, digest_form, digest_json
+from gateway.ingress.relayed_routes import Route
 from gateway.proxy import headers
-from gateway.proxy.events import Dialect
+from gateway.proxy.record import Record
 from gateway.proxy.relay import Job
+from gateway.proxy.sse import Dialect
 from gateway.proxy.upstream import Call
 from gateway.routing.fingerprint import Fingerprint
-from gateway.service import Service
-from gateway.telemetry.record import Record
+from gateway.runtime.service import Service
 
 _UNLIMITED = nullcontext()
 _FIRST_ID = re.compile(rb'"id": ?"([^"\\]{1,200})"')

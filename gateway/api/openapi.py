@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from gateway.api.auth import OPEN_PATHS
-from gateway.api.routes import CANCEL_RESPONSE, GET_RESPONSE, ROUTES, Route
+from gateway.ingress.auth import OPEN_PATHS
+from gateway.ingress.relayed_routes import CANCEL_RESPONSE, GET_RESPONSE, ROUTES, Route
 
 
 def complete(document: dict[str, Any]) -> dict[str, Any]:

@@ -5,10 +5,9 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query
 
-from engines.worker import State, Worker
-from gateway.api.running import Running
-from gateway.errors import BadRequest, Unavailable, WorkerFailed
-from gateway.fleet import unavailable
+from engines.workers.worker import State, Worker
+from gateway.api.dependencies import Running
+from gateway.errors import BadRequest, Unavailable, WorkerFailed, unavailable
 
 router = APIRouter()
 SUCCESS = {"status": "success"}

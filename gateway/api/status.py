@@ -11,13 +11,13 @@ from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response
 
 from engines.cache.tier import Tier
-from engines.control import ModelCard
-from engines.worker import State, Worker
+from engines.vllm.client import ModelCard
+from engines.workers.worker import State, Worker
 from gateway import __version__
-from gateway.api.running import Running
+from gateway.api.dependencies import Running
 from gateway.errors import Unavailable
-from gateway.routing.costs import REFERENCE_TOKENS
-from gateway.service import Service
+from gateway.routing.ttft_model import REFERENCE_TOKENS
+from gateway.runtime.service import Service
 from gateway.telemetry.metrics import CONTENT_TYPE
 
 router = APIRouter()

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from engines import flags as vllm_flags
 from engines.errors import SetupError
+from engines.vllm import flags as vllm_flags
 from gateway.config import ModelSettings, Settings, load_env_file, load_settings
 from gateway.config.loading import WITHOUT_FLAGS, flag_name, nearest
 

@@ -13,10 +13,10 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from engines.worker import State
+from engines.workers.worker import State
 from gateway.config.loading import inherited
-from gateway.fleet import Fleet
-from gateway.service import Service
+from gateway.fleet.registry import Fleet
+from gateway.runtime.service import Service
 
 
 @contextmanager

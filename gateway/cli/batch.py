@@ -13,21 +13,21 @@ import typer
 import uvloop
 
 from engines.errors import SetupError
-from engines.host import allow_all_descriptors
+from engines.host.resources import allow_all_descriptors
 from engines.tasks import StopRequests, first_of
-from gateway.advert import Advert
-from gateway.batch import sources
-from gateway.batch.job import LANES_PER_WORKER, MAX_LANES, Job, Models
-from gateway.batch.work import Defaults, Work
 from gateway.cli import arguments
 from gateway.config import Settings
-from gateway.remote import Remote
+from gateway.runtime.connection_file import Advert
 from gateway.telemetry import logs
-from gateway.terminal import progress_bar
+from gateway.tools.batch import input_file
+from gateway.tools.batch.job import LANES_PER_WORKER, MAX_LANES, Job, Models
+from gateway.tools.batch.spool import Defaults, Work
+from gateway.tools.client import Remote
+from gateway.tools.terminal import progress_bar
 
 if TYPE_CHECKING:
+    from gateway.runtime.service import Service
     from gateway.server import Listener
-    from gateway.service import Service
 
 SOME_FAILED, INTERRUPTED = 3, 130
 
@@ -72,7 +72,7 @@ def batch(
     given = {name: value for name, value in {**sampling, "stop": stop}.items() if value is not None}
     with ExitStack() as stack:
         defaults = Defaults(system, given)
-        work = stack.enter_context(closing(Work(source, sources.read(source), defaults)))
+        work = stack.enter_context(closing(Work(source, input_file.read(source), defaults)))
 
         def open_job(models: Models) -> Job:
             job = stack.enter_context(closing(Job(work, models, output)))

@@ -13,8 +13,8 @@ from rich.console import Console
 
 from engines.errors import SetupError
 from gateway.config.files import require_writable
-from gateway.remote import Remote
-from gateway.routing.logic import Logic
+from gateway.routing.modes import Logic
+from gateway.tools.client import Remote
 from loadtests import report
 from loadtests.engine.batching import Card
 from loadtests.replay import Client, Run, replay

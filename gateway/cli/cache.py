@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gateway.cli.options import JsonOption, UrlOption
-from gateway.remote import Remote
+from gateway.tools.client import Remote
 
 commands = typer.Typer(no_args_is_help=True, help="The KV tiers of a running gateway.")
 

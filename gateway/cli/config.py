@@ -8,7 +8,7 @@ import typer
 import yaml
 
 from engines.errors import SetupError
-from gateway.config.controller import convert
+from gateway.config.kvcached_import import convert
 
 commands = typer.Typer(no_args_is_help=True, help="Config files.")
 

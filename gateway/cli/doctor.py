@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.text import Text
 
 from engines.errors import SetupError
-from gateway.checkup.checks import Checkup
-from gateway.checkup.findings import Doubt
 from gateway.cli import arguments
-from gateway.terminal import text
+from gateway.tools.doctor.checks import Checkup
+from gateway.tools.doctor.findings import Doubt
+from gateway.tools.terminal import text
 
 
 def doctor(context: typer.Context) -> None:
@@ -18,7 +18,8 @@ def doctor(context: typer.Context) -> None:
     if {"-h", "--help"} & set(context.args):
         arguments.print_help("kvgate doctor [MODEL] [FLAGS]", doctor.__doc__ or "")
         return
-    logging.getLogger("gateway.store").disabled = True  # its warning is for a gateway that serves
+    # Its warning is meant for a gateway that serves.
+    logging.getLogger("gateway.redis_client").disabled = True
     console, failed = Console(soft_wrap=True), False
     for subject, check in Checkup(arguments.read_settings(context.args)).checks():
         try:

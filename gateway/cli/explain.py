@@ -11,8 +11,8 @@ from rich.console import Console
 from gateway.api.explain import MAX_BYTES
 from gateway.cli.options import JsonOption, UrlOption
 from gateway.config.files import read_text
-from gateway.remote import Remote
-from gateway.terminal import duration, table, text
+from gateway.tools.client import Remote
+from gateway.tools.terminal import duration, table, text
 
 
 def explain(

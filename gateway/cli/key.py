@@ -10,9 +10,9 @@ from pydantic import ValidationError
 
 from engines.errors import SetupError
 from engines.paths import expand
-from gateway import advert
 from gateway.config import load_env_file
 from gateway.config.keys import NamedKey, add_to_file, as_yaml, fingerprint_of, new_secret
+from gateway.runtime import connection_file
 
 commands = typer.Typer(no_args_is_help=True, help="Named API keys.")
 
@@ -57,7 +57,7 @@ def new(
 
 def _store(key: NamedKey, config: Path | None) -> None:
     load_env_file()
-    in_use = {record.get("config") for record in advert.running()}
+    in_use = {record.get("config") for record in connection_file.running()}
     sole = next(iter(in_use)) if len(in_use) == 1 else None
     config = expand(config or os.environ.get("KVGATE_CONFIG") or sole or "kvgate.yaml")
     add_to_file(key, config)

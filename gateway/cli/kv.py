@@ -11,12 +11,12 @@ import uvloop
 from rich.console import Console
 
 from engines.errors import SetupError
-from gateway.assembly import install_engine
-from gateway.batch import sources
 from gateway.cli import arguments
 from gateway.cli.options import OpenEnded
 from gateway.config.files import read_text, require_writable
-from gateway.terminal import table, text
+from gateway.fleet.builder import install_engine
+from gateway.tools.batch import input_file
+from gateway.tools.terminal import table, text
 
 if TYPE_CHECKING:
     from gateway.kv import Capture
@@ -42,7 +42,7 @@ def capture(
 ) -> None:
     """Take K and V from a worker of MODEL, which comes first. Other flags are those of `serve`."""
     _require_extra()
-    from gateway.kv.taking import take
+    from gateway.kv.runner import take
 
     wanted: list[Any] = [*(prompt or []), *([_read_messages(messages)] if messages else [])]
     wanted += _read_prompts(prompts) if prompts else []
@@ -75,7 +75,7 @@ def show(
     """Print a capture's shapes and norms, and draw the norms by layer and token."""
     _require_extra()
     from gateway.kv import load
-    from gateway.kv.picture import draw, norms
+    from gateway.kv.plot import draw, norms
 
     taken, console = load(file), Console()
     keys, values = norms(taken.keys), norms(taken.values)
@@ -116,7 +116,7 @@ def _read_messages(given: str) -> list[Any]:
 
 
 def _read_prompts(path: Path) -> list[Any]:
-    entries = list(islice(sources.read(path), MAX_PROMPTS + 1))
+    entries = list(islice(input_file.read(path), MAX_PROMPTS + 1))
     if len(entries) > MAX_PROMPTS:
         raise SetupError(f"{path} has over {MAX_PROMPTS} prompts.", "Split it.")
     prompts = []

@@ -8,15 +8,17 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from engines import cards, flags, hub
-from engines.cards import Card
 from engines.errors import SetupError
-from engines.host import GIB, Host
-from engines.placement import USUAL_SHARE
-from engines.sizing import Choices, Model, require_context
+from engines.host import gpu_specs
+from engines.host.gpu_specs import Card
+from engines.host.placement import USUAL_SHARE
+from engines.host.resources import GIB, Host
+from engines.models import hub
+from engines.models.sizing import Choices, Model, require_context
+from engines.vllm import flags
 from gateway.cli.options import JsonOption
 from gateway.config import load_env_file
-from gateway.terminal import table
+from gateway.tools.terminal import table
 
 _CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3", "fp8_e5m2")
 
@@ -34,7 +36,7 @@ def plan(
     if kv_cache_dtype not in _CACHE_DTYPES or quantization not in (None, "fp8"):
         raise SetupError("Only fp8 can be planned for.", "For others, name a quantized checkpoint.")
     load_env_file()
-    card, count = cards.parse(gpus) if gpus else _local_cards()
+    card, count = gpu_specs.parse(gpus) if gpus else _local_cards()
     if max_model_len in ("auto", "-1", "0"):
         raise SetupError("A plan needs --max-model-len as a length.", "Give one, or leave it out.")
     length = flags.token_count("--max-model-len", max_model_len)
@@ -58,7 +60,7 @@ def plan(
 
 def _local_cards() -> tuple[Card, int]:
     gpus = Host.detect(os.environ).gpus
-    if not (card := cards.smallest_of(gpus)):
+    if not (card := gpu_specs.smallest_of(gpus)):
         raise SetupError("No GPU can be seen here.", "Name some, such as --gpus l40s:2.")
     return card, len(gpus)
 

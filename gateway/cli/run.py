@@ -10,14 +10,14 @@ from functools import partial
 import psutil
 import typer
 
-from engines import keeper
 from engines.errors import SetupError
-from engines.process import is_alive
-from gateway.advert import Advert
+from engines.process import reaper
+from engines.process.tree import is_alive
 from gateway.cli import arguments
 from gateway.cli.serve import with_gateway
+from gateway.runtime.connection_file import Advert
+from gateway.runtime.service import Service
 from gateway.server import Listener
-from gateway.service import Service
 
 USAGE = "kvgate run MODEL [FLAGS] -- COMMAND [ARGUMENTS]"
 
@@ -48,12 +48,12 @@ async def _run(command: list[str], service: Service, listener: Listener, _advert
         environment[name] = ",".join(filter(None, [known, listener.local_host]))
     try:
         child = await asyncio.create_subprocess_exec(
-            *command, env=environment, preexec_fn=keeper.die_with_parent
+            *command, env=environment, preexec_fn=reaper.die_with_parent
         )
     except OSError as error:
         raise SetupError(f"Can't run {command[0]}: {error.strerror}.", "Check it.") from None
     try:
-        return keeper.as_a_shell_reports(await child.wait())
+        return reaper.as_a_shell_reports(await child.wait())
     finally:
         if child.returncode is None:
             await _end(child.pid, service.settings.drain_timeout)

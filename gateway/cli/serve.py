@@ -11,14 +11,14 @@ import typer
 import uvloop
 
 from engines.tasks import StopRequests, first_of
-from gateway.advert import Advert
-from gateway.assembly import install_engine
 from gateway.cli import arguments
 from gateway.cli.banner import banner, progress
 from gateway.config import Settings
-from gateway.reload import on_hangup
+from gateway.fleet.builder import install_engine
+from gateway.runtime.connection_file import Advert
+from gateway.runtime.reload import on_hangup
+from gateway.runtime.service import Service, running
 from gateway.server import Listener, serving
-from gateway.service import Service, running
 from gateway.telemetry import logs
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from gateway.cli.options import UrlOption
-from gateway.remote import Remote
+from gateway.tools.client import Remote
 
 Target = Annotated[
     str | None, typer.Argument(help="An engine id or a model. Default: every worker.")

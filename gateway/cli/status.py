@@ -12,8 +12,8 @@ from rich.text import Text
 
 from engines.errors import SetupError
 from gateway.cli.options import JsonOption, UrlOption
-from gateway.remote import Remote
-from gateway.terminal import duration, table, text
+from gateway.tools.client import Remote
+from gateway.tools.terminal import duration, table, text
 
 RECENT_SHOWN = 10
 _SPARKS = " ▁▂▃▄▅▆▇█"

@@ -12,8 +12,8 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field
 
 from engines.errors import SetupError
+from gateway.config.field_types import Listed
 from gateway.config.files import read_config, read_text
-from gateway.config.values import Listed
 
 
 class NamedKey(BaseModel):

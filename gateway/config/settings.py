@@ -20,9 +20,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from engines.versions import Mode
-from gateway.config.files import read_config
-from gateway.config.keys import NamedKey
-from gateway.config.values import (
+from gateway.config.field_types import (
     Aliases,
     Count,
     EngineUrl,
@@ -35,7 +33,9 @@ from gateway.config.values import (
     Seconds,
     Words,
 )
-from gateway.routing.logic import Logic
+from gateway.config.files import read_config
+from gateway.config.keys import NamedKey
+from gateway.routing.modes import Logic
 
 ENV_PREFIX = "KVGATE_"
 IDENTIFYING = {"model", "served_model_name", "static_backends", "static_models"}

@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from engines.errors import SetupError
-from engines.kv_dump import Array
 from engines.paths import expand
+from engines.vllm.kv_dump import Array
 
 FORMAT = {"format": "kvgate-kv", "version": "1"}
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from starlette.types import Receive, Send
 
-from engines.diagnosis import hint_for
 from engines.tasks import now
-from engines.worker import Worker
+from engines.vllm.diagnosis import hint_for
+from engines.workers.worker import Worker
 from gateway.errors import (
     ClientLeft,
     LastWorkerLost,
@@ -22,14 +22,14 @@ from gateway.errors import (
     WorkerFailed,
 )
 from gateway.proxy.deadlines import Deadline, Deadlines
-from gateway.proxy.delivery import Delivery
-from gateway.proxy.events import Dialect
+from gateway.proxy.record import Record
+from gateway.proxy.response import Delivery
+from gateway.proxy.sse import Dialect
 from gateway.proxy.upstream import Call, Headers, Upstream, UpstreamError
 from gateway.routing.fingerprint import Fingerprint
-from gateway.routing.replica import Lease
 from gateway.routing.router import SENT_BACK, Router
 from gateway.routing.ticket import Ticket
-from gateway.telemetry.record import Record
+from gateway.routing.worker_load import Lease
 
 log = logging.getLogger(__name__)
 

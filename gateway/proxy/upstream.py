@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 import httptools
 
-from engines.endpoint import CONNECT_SECONDS, IDLE_SECONDS, Endpoint
+from engines.vllm.endpoint import CONNECT_SECONDS, IDLE_SECONDS, Endpoint
 
 Headers = list[tuple[bytes, bytes]]
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.prompt import BYTES_PER_TOKEN, Part
-from gateway.routing.replica import Replica
 from gateway.routing.scheduler import Scheduler
 from gateway.routing.ticket import Ticket
+from gateway.routing.worker_load import Replica
 
 
 @dataclass(frozen=True)

@@ -6,17 +6,17 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequenc
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 from engines.cache.tier import Tier
-from engines.steward import Need
+from engines.sleep.controller import Need
 from engines.tasks import now
-from engines.worker import State, Worker
-from gateway.fleet import unavailable
+from engines.workers.worker import State, Worker
+from gateway.errors import unavailable
+from gateway.redis_client import Connection
 from gateway.routing.fingerprint import Fingerprint
-from gateway.routing.replica import Lease, Replica
+from gateway.routing.redis_index import SharedIndex
 from gateway.routing.scheduler import Scheduler
-from gateway.routing.shared import SharedIndex
 from gateway.routing.ticket import Ticket
-from gateway.routing.tiers import TierIndex
-from gateway.store import Connection
+from gateway.routing.tier_index import TierIndex
+from gateway.routing.worker_load import Lease, Replica
 
 SENT_BACK = "it goes back to the queue, and nobody is to blame"
 

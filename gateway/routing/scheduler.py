@@ -13,15 +13,15 @@ from dataclasses import dataclass
 
 from xxhash import xxh3_64_intdigest
 
-from engines.steward import Need
-from engines.worker import State, Worker
-from gateway.routing.costs import TRUSTED_SAMPLES
+from engines.sleep.controller import Need
+from engines.workers.worker import State, Worker
 from gateway.routing.fingerprint import Fingerprint
-from gateway.routing.line import Line, Waiter
-from gateway.routing.logic import Logic
-from gateway.routing.policy import SHORT_TOKENS, Pricing, choose, load, slack
-from gateway.routing.replica import Replica
+from gateway.routing.modes import Logic
+from gateway.routing.scoring import SHORT_TOKENS, Pricing, choose, load, slack
 from gateway.routing.ticket import Ticket
+from gateway.routing.ttft_model import TRUSTED_SAMPLES
+from gateway.routing.wait_queue import Line, Waiter
+from gateway.routing.worker_load import Replica
 
 # One decision weighs this many waiters and free workers, however many there are.
 LOOK_AHEAD, FREE_CHOICES = 16, 4

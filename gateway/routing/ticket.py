@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from engines.worker import Worker
+from engines.workers.worker import Worker
 from gateway.routing.fingerprint import Fingerprint
 
 if TYPE_CHECKING:
-    from gateway.routing.replica import Lease
+    from gateway.routing.worker_load import Lease
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,11 +18,11 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from engines.control import EngineFault
-from engines.worker import State, Worker
-from gateway.fleet import Fleet
+from engines.vllm.client import EngineFault
+from engines.workers.worker import State, Worker
+from gateway.fleet.registry import Fleet
+from gateway.proxy.record import Record
 from gateway.routing.router import Router
-from gateway.telemetry.record import Record
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 SCRAPE_SECONDS = 2

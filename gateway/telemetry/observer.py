@@ -6,13 +6,13 @@ import time
 from collections import Counter, defaultdict, deque
 from dataclasses import asdict, dataclass
 
-from engines.stats import Stats
-from engines.worker import Worker
-from gateway.fleet import Fleet
+from engines.vllm.metrics import Stats
+from engines.workers.worker import Worker
+from gateway.fleet.registry import Fleet
+from gateway.proxy.record import Record
 from gateway.routing.router import Router
 from gateway.telemetry import logs, tracing
 from gateway.telemetry.metrics import Metrics
-from gateway.telemetry.record import Record
 
 log = logging.getLogger("gateway.requests")
 

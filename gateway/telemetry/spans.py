@@ -13,8 +13,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from engines.errors import SetupError
 from gateway import __version__
 from gateway.proxy import headers
+from gateway.proxy.record import Record
 from gateway.proxy.upstream import Headers
-from gateway.telemetry.record import Record
 
 CLOSE_SECONDS = 2
 _OPERATIONS = {

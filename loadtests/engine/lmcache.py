@@ -12,8 +12,8 @@ from typing import Any
 import xxhash
 from aiohttp import web
 
-from engines.cache.bucket import Bucket
 from engines.cache.options import S3Options
+from engines.cache.s3 import Bucket
 from engines.errors import SetupError
 from loadtests.engine.batching import TOKEN_BYTES
 

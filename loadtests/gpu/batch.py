@@ -4,7 +4,7 @@ share the first GPU. Arguments that it does not know go to `vllm serve`."""
 import argparse
 import asyncio
 
-from gateway.batch.job import LANES_PER_WORKER
+from gateway.tools.batch.job import LANES_PER_WORKER
 from loadtests import batch
 from loadtests.gpu.harness import require, serving_afresh, two_engines
 

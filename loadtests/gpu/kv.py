@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
-from engines.kv_dump import Array
+from engines.vllm.kv_dump import Array
 from gateway import kv
 from loadtests.gpu.harness import conclude, require
 from loadtests.routers import KVGATE

@@ -7,7 +7,7 @@ import argparse
 
 from rich.console import Console
 
-from engines.host import GIB, free_memory
+from engines.host.resources import GIB, free_memory
 from loadtests.gpu.harness import require, serving_models
 from loadtests.report import Summary, table
 from loadtests.workloads import Shape, bursts

@@ -8,7 +8,7 @@ import json
 import shlex
 import subprocess
 
-from engines.stats import Stats
+from engines.vllm.metrics import Stats
 from loadtests.gpu.harness import require, serving, token_ids
 from loadtests.routers import KVGATE
 

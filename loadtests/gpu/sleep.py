@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 from typing import Any
 
-from engines.host import GIB, free_memory
+from engines.host.resources import GIB, free_memory
 from loadtests.gpu.harness import Gateway, require, serving_models, token_ids
 
 ALLOWED_EXTRA_SECONDS = 0.1

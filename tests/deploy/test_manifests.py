@@ -16,7 +16,7 @@ import trustme
 import yaml
 
 from gateway.config import Settings, load_settings
-from gateway.config.cache import cache_options
+from gateway.config.lmcache import cache_options
 from loadtests.routers import free_port
 from tests.support.cluster import KEY, chat, text
 from tests.support.processes import BIN, LAUNCH, ROOT, require, wait_for

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from engines.process import is_alive
+from engines.process.tree import is_alive
 from tests.support.cluster import chat
 from tests.support.processes import BIN, LAUNCH, ROOT, Kvgate, require, wait_for
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from engines.errors import SetupError
-from gateway.routing.logic import Logic
+from gateway.routing.modes import Logic
 from loadtests.engine.batching import Card
 from loadtests.report import Spread, Summary
 from loadtests.simulation import Setup, Simulation

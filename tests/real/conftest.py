@@ -5,8 +5,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from engines.install import default_root, install
 from engines.versions import CPU_SET
+from engines.vllm.install import default_root, install
 from tests.support.processes import Kvgate, Minio
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

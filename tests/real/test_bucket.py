@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import pytest
 
-from engines.cache.bucket import Bucket
 from engines.cache.options import S3Options
+from engines.cache.s3 import Bucket
 from engines.errors import SetupError
 from loadtests.routers import free_port
 from tests.support.cluster import chat, text

@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from engines.errors import SetupError
-from engines.process import is_alive
+from engines.process.tree import is_alive
 from gateway.cli.arguments import FIELDS, read_settings
 from tests.real.conftest import MODEL, START_SECONDS
 from tests.support.cluster import chat

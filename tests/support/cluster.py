@@ -13,8 +13,8 @@ from aiohttp import web
 from engines.tasks import now
 from gateway.config import Settings
 from gateway.config.keys import fingerprint_of
+from gateway.runtime.service import running
 from gateway.server import Listener, serving
-from gateway.service import running
 from loadtests.engine.server import Engine, Options
 
 KEY = "test-key-0123456789"

@@ -16,7 +16,7 @@ import psutil
 import pytest
 import redis
 
-from engines.process import is_alive
+from engines.process.tree import is_alive
 from loadtests.routers import free_port
 from tests.support.cluster import CHAT, KEY, Answer
 

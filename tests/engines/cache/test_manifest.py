@@ -4,14 +4,14 @@ from pathlib import Path
 
 import pytest
 
-from engines import flags
-from engines.architecture import kv_bytes_per_token
 from engines.cache import manifest
-from engines.cache.folder import Folder
+from engines.cache.disk import Folder
 from engines.cache.manifest import Subject
 from engines.errors import SetupError
-from engines.model import ModelFiles
+from engines.models.files import ModelFiles
+from engines.models.hf_config import kv_bytes_per_token
 from engines.versions import Mode, Versions
+from engines.vllm import flags
 
 FORMAT_1 = Path(__file__).with_name("manifest-format-1.json")
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from engines.logprobs import TOLERANCE, deviation
+from engines.vllm.logprobs import TOLERANCE, deviation
 from loadtests.gpu.cache import corrupting
 from tests.support.cluster import chat, text
 from tests.support.processes import LAUNCH

@@ -1,8 +1,8 @@
 import json
 from pathlib import Path
 
-from gateway.api import digest
-from gateway.api.offload import LARGE_BYTES
+from gateway.ingress import parse
+from gateway.ingress.parse_process import LARGE_BYTES
 from tests.support.cluster import chat, text
 from tests.support.processes import LAUNCH
 
@@ -33,7 +33,7 @@ async def test_it_names_the_winner_and_changes_nothing(cluster):
 
 async def test_a_large_body_is_not_parsed_beside_the_streams(cluster, monkeypatch):
     gateway, _ = await cluster.start()
-    monkeypatch.setattr(digest, "parse", None)  # which leaves the helper process its own
+    monkeypatch.setattr(parse, "parse", None)  # which leaves the helper process its own
     answer = await gateway.post(chat(text("long", LARGE_BYTES)), "/explain")
     assert answer.json["diverges_at"]["part"] == "messages[0]"
 

@@ -1,7 +1,7 @@
 import json
 
-from engines.worker import State
-from gateway.api.routes import ROUTES
+from engines.workers.worker import State
+from gateway.ingress.relayed_routes import ROUTES
 from tests.support.cluster import chat, until
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from engines import host
 from engines.errors import SetupError
-from engines.host import Host
-from engines.process import is_alive
+from engines.host import resources
+from engines.host.resources import Host
+from engines.process.tree import is_alive
 from gateway.cli.arguments import read_settings
 from tests.support.cluster import chat
 from tests.support.processes import BIN, LAUNCH, wait_for
@@ -94,7 +94,7 @@ def test_it_exits_when_idle_but_not_during_a_request(kvgate):
     ],
 )
 def test_only_the_allocation_is_used(monkeypatch, present, variables, gpus):
-    monkeypatch.setattr(host, "_nvml_gpus", lambda: tuple(present))
+    monkeypatch.setattr(resources, "_nvml_gpus", lambda: tuple(present))
     job = {"SLURM_JOB_ID": "1", "SLURM_CPUS_PER_TASK": "1", "SLURM_MEM_PER_CPU": "512"}
     assert Host.detect(job | variables) == Host(gpus, 1, 512 << 20)
 

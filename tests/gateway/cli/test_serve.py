@@ -17,7 +17,7 @@ import psutil
 import pytest
 import trustme
 
-from engines.process import is_alive
+from engines.process.tree import is_alive
 from tests.support.cluster import KEY, chat, text
 from tests.support.processes import BIN, LAUNCH, SIM, wait_for
 

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from engines import kvcached
-from engines.bedding import Bedding
 from engines.errors import SetupError
-from engines.installed import Installed
-from engines.launch import Launch, Recipe
+from engines.sleep.host_memory import Bedding
+from engines.vllm import kvcached
+from engines.vllm.command import Launch, Recipe
+from engines.vllm.packages import Installed
 from tests.support.cluster import chat
 from tests.support.processes import LAUNCH, SIM, wait_for
 

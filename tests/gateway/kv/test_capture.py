@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from engines.errors import SetupError
-from engines.kv_dump import Dumper, engine_arguments
+from engines.vllm.kv_dump import Dumper, engine_arguments
 from gateway import kv
 from tests.support.processes import BIN
 

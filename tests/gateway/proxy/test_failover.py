@@ -3,8 +3,8 @@ import asyncio
 import openai
 import pytest
 
-from engines.control import Unanswered
-from engines.worker import State
+from engines.vllm.client import Unanswered
+from engines.workers.worker import State
 from loadtests.engine import dialects
 from tests.support import faults
 from tests.support.cluster import chat, text, until

@@ -5,8 +5,8 @@ import json
 import aiohttp
 import pytest
 
-from engines.endpoint import IDLE_SECONDS
-from engines.launch import KEEP_ALIVE_SECONDS
+from engines.vllm.command import KEEP_ALIVE_SECONDS
+from engines.vllm.endpoint import IDLE_SECONDS
 from loadtests.engine.server import Options
 from loadtests.routers import free_port
 from tests.support import faults
@@ -99,7 +99,7 @@ async def test_nothing_is_added_to_a_stream_that_ended(cluster, ending):
 
 
 async def test_a_huge_reply_that_breaks_is_cut_not_ended(cluster, monkeypatch):
-    monkeypatch.setattr("gateway.proxy.delivery.MAX_HELD_BYTES", 4)
+    monkeypatch.setattr("gateway.proxy.response.MAX_HELD_BYTES", 4)
     gateway, [engine] = await cluster.start(1)
     engine.engine.fault = faults.stream(b'{"data": [', then="abort", headers={})
     with pytest.raises(aiohttp.ClientPayloadError):

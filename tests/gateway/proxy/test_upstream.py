@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engines.endpoint import Endpoint
+from engines.vllm.endpoint import Endpoint
 from gateway.proxy import upstream
 from gateway.proxy.upstream import Call, Upstream, UpstreamError
 from gateway.proxy.usage import find_usage

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gateway.routing.fingerprint import MAX_BLOCKS, chain, fingerprint
 from gateway.routing.prompt import MEDIA_TOKENS
-from tests.gateway.api.test_body import json_values
+from tests.gateway.ingress.test_body import json_values
 from tests.support.cluster import chat, text
 
 CONVERSATION = {

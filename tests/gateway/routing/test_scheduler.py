@@ -7,17 +7,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engines.stats import Stats
-from engines.watchdog import Activity
-from engines.worker import State
-from gateway.routing.costs import Costs, Work
+from engines.vllm.metrics import Stats
+from engines.workers.watchdog import Activity
+from engines.workers.worker import State
 from gateway.routing.fingerprint import chain
-from gateway.routing.line import CREDIT
-from gateway.routing.logic import Logic
-from gateway.routing.pinned import Pinned
-from gateway.routing.replica import Replica
+from gateway.routing.kv_usage import Pinned
+from gateway.routing.modes import Logic
 from gateway.routing.scheduler import Limits, Scheduler
 from gateway.routing.ticket import Ticket, Usage
+from gateway.routing.ttft_model import Costs, Work
+from gateway.routing.wait_queue import CREDIT
+from gateway.routing.worker_load import Replica
 from loadtests.workloads import text
 
 

@@ -1,0 +1,1 @@
+"""This machine's GPUs, CPUs and memory, and which worker runs on which GPU."""

@@ -1,0 +1,1 @@
+"""A model's files, its config.json, and how much GPU memory it needs."""

@@ -1,0 +1,1 @@
+"""Child processes: starting and ending them, their logs, and restart delays."""

@@ -1,0 +1,128 @@
+"""The gateway's own calls to an engine. They have their own connections, apart from traffic."""
+
+import asyncio
+import errno
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+
+from engines.vllm.endpoint import Endpoint
+from engines.vllm.metrics import Stats
+
+PROBE_SECONDS = 5
+MAX_REPLY_BYTES = 16 << 20
+
+ModelCard = dict[str, Any]
+
+_GONE = {errno.ECONNREFUSED, errno.ENOENT, errno.EHOSTUNREACH, errno.ENETUNREACH}
+
+
+class EngineFault(Exception):
+    """The engine is not fit for requests. The message says why, for the operator."""
+
+
+class Unanswered(EngineFault):
+    """No reply came. Once, that may only mean that the engine is busy."""
+
+
+@dataclass(frozen=True)
+class Report:
+    models: list[ModelCard]
+    stats: Stats
+
+
+class Control:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._session: aiohttp.ClientSession | None = None
+
+    async def aclose(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    async def probe(self) -> Report:
+        status, body = await self.call("GET", "/health")
+        if status >= 500:
+            raise EngineFault(f"its /health answers {status}")
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            if json.loads(body)["ready"] is False:
+                raise EngineFault("it is a gateway that is draining, or has no worker ready")
+        return Report(await self._models(), await self.stats())
+
+    async def stats(self) -> Stats:
+        status, page = await self.call("GET", "/metrics")
+        return Stats.parse(page.decode(errors="replace") if status == 200 else "")
+
+    async def is_sleeping(self, seconds: float = PROBE_SECONDS) -> bool | None:
+        """None if it has no sleep routes. The core answers this one, between two of its steps."""
+        status, body = await self.call("GET", "/is_sleeping", seconds=seconds)
+        if status >= 500:
+            raise Unanswered(f"its /is_sleeping answers {status}")
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            return json.loads(body)["is_sleeping"] is True
+        return None
+
+    async def _models(self) -> list[ModelCard]:
+        status, body = await self.call("GET", "/v1/models")
+        if status in (401, 403):
+            raise EngineFault(
+                f"it refuses the API key ({status}); set KVGATE_BACKEND_API_KEY to its key"
+            )
+        try:
+            cards = [card for card in json.loads(body)["data"] if isinstance(card["id"], str)]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            cards = []
+        if status != 200 or not cards:
+            raise EngineFault(f"its /v1/models ({status}) lists no model; is it a vLLM server?")
+        return cards
+
+    async def compute_something(self, model: str) -> bool:
+        """Pass one token through the model, which /health can't vouch for. False if it has no
+        route for that, as a model that only transcribes."""
+        requests = {
+            "/v1/completions": {"model": model, "prompt": "1", "max_tokens": 1},
+            "/pooling": {"model": model, "input": "1"},
+        }
+        for path, body in requests.items():
+            status, _ = await self.call("POST", path, body, seconds=None)
+            if status >= 500:
+                raise EngineFault(f"it answers a test request with {status}")
+            if status == 200:
+                return True
+        return False
+
+    async def has_response(self, response_id: str) -> bool:
+        status, _ = await self.call("GET", f"/v1/responses/{response_id}")
+        return status == 200
+
+    async def call(
+        self, method: str, path: str, body: object = None, seconds: float | None = PROBE_SECONDS
+    ) -> tuple[int, bytes]:
+        self._session = self._session or self._endpoint.session()
+        try:
+            async with (
+                asyncio.timeout(seconds),
+                self._session.request(
+                    method, self._endpoint.url + path, json=body, allow_redirects=False
+                ) as reply,
+            ):
+                content = bytearray()
+                async for chunk in reply.content.iter_any():
+                    content += chunk
+                    if len(content) > MAX_REPLY_BYTES:
+                        raise EngineFault(f"its reply to {path} is over {MAX_REPLY_BYTES} bytes")
+                return reply.status, bytes(content)
+        except aiohttp.ClientSSLError as error:
+            raise EngineFault(f"TLS failed: {error}") from error
+        except aiohttp.ClientConnectorDNSError as error:
+            raise Unanswered(f"its host name does not resolve ({error.strerror})") from error
+        except aiohttp.ClientConnectorError as error:
+            # Running out of descriptors, say, is the gateway's trouble and not the engine's.
+            if error.errno in _GONE:
+                raise EngineFault("nothing listens at its address") from error
+            raise Unanswered(f"connecting to it fails ({error.strerror})") from error
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise Unanswered(f"it does not answer {path} ({type(error).__name__})") from error

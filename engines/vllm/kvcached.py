@@ -1,0 +1,59 @@
+"""kvcached, which maps a worker's KV memory as it is used, so that neighbours share the rest."""
+
+import logging
+from dataclasses import replace
+
+from engines.errors import SetupError
+from engines.versions import release
+from engines.vllm import flags as vllm_flags
+from engines.vllm.command import Launch
+from engines.vllm.packages import Installed
+
+log = logging.getLogger(__name__)
+
+_CACHED_TOKENS = "KVCACHED_MAX_CACHED_TOKENS"
+_DEFAULT_CACHED_TOKENS = 16_000
+# By kvcached's release: the first vLLM that it can't patch.
+_VLLM_LIMITS: dict[tuple[int, ...], tuple[int, int]] = {(0, 1, 5): (0, 25), (0, 1, 6): (0, 31)}
+_V2_RUNNER_OPTIONAL, _V2_RUNNER_REQUIRED = (0, 28), (0, 29)
+
+
+def attach(model: str, launch: Launch, installed: Installed) -> Launch:
+    _refuse_misfits(model, launch, installed)
+    environment = {**launch.environment, "ENABLE_KVCACHED": "true", "KVCACHED_AUTOPATCH": "1"}
+    vllm = release(installed.packages.get("vllm"))
+    if vllm >= _V2_RUNNER_REQUIRED:
+        environment["VLLM_USE_V2_MODEL_RUNNER"] = "1"
+    elif vllm < _V2_RUNNER_OPTIONAL:
+        environment["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+    if name := environment.get("KVCACHED_IPC_NAME"):  # workers must not share one's books
+        environment["KVCACHED_IPC_NAME"] = f"{name}_{launch.name}"
+    cap = environment.get(_CACHED_TOKENS, str(_DEFAULT_CACHED_TOKENS))
+    return replace(
+        launch, environment=environment, cache_tokens=int(cap) if cap.isdecimal() else None
+    )
+
+
+def needs_v2_runner(launch: Launch) -> bool:
+    variables = launch.environment
+    return "ENABLE_KVCACHED" in variables and variables.get("VLLM_USE_V2_MODEL_RUNNER") == "1"
+
+
+def _refuse_misfits(model: str, launch: Launch, installed: Installed) -> None:
+    if not launch.gpus:
+        raise SetupError(f"{model} is set to use kvcached, which needs a GPU.", "Drop kvcached.")
+    if any(flag.name.startswith("--kv-events-config") for flag in vllm_flags.group(launch.command)):
+        raise SetupError("kvcached fails with KV events on.", "Leave out --kv-events-config.")
+    if installed.lacks("kvcached"):
+        raise SetupError(
+            f"{model} is set to use kvcached, and {installed.python} has none.",
+            "There, run `pip install kvcached --no-build-isolation`; it needs nvcc.",
+        )
+    kvcached, vllm = installed.packages.get("kvcached"), installed.packages.get("vllm")
+    if not (limit := _VLLM_LIMITS.get(release(kvcached))):
+        log.warning("kvgate does not know which vLLM kvcached %s supports", kvcached or "(unknown)")
+    elif release(vllm) >= limit:
+        raise SetupError(
+            f"kvcached {kvcached} does not support vLLM {vllm}.",
+            f"Give {model} a vLLM older than {limit[0]}.{limit[1]} with engine_command.",
+        )

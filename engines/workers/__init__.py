@@ -1,0 +1,1 @@
+"""A worker's state machine, and the health checks that drive it."""

@@ -1,0 +1,182 @@
+"""Translates the YAML file of kvcached's controller into kvgate's settings."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from engines.errors import SetupError
+from engines.vllm import flags as vllm_flags
+from gateway.config.field_types import Pairs, Seconds, Words
+from gateway.config.files import CONFIG_VERSION, read_yaml
+
+_NOT_ITS_OWN_PORT = "workers listen on private sockets, behind the gateway"
+_DROPPED_FLAGS = {
+    "--host": _NOT_ITS_OWN_PORT,
+    "--port": _NOT_ITS_OWN_PORT,
+    "--api-key": "set KVGATE_API_KEY for the gateway",
+    "--disable-log-requests": "vLLM has removed it, and logs no requests by default",
+}
+_DROPPED_VARIABLES = {
+    "VLLM_USE_V1": "vLLM no longer reads it",
+    "VLLM_SERVER_DEV_MODE": "kvgate sets it",
+    "KVCACHED_AUTOPATCH": "kvgate sets it",
+    "VLLM_PORT": "workers given one race for it",
+}
+_UNKNOWN = "kvgate has no such setting"
+_DROPPED_KEYS = {
+    "launch_delay_seconds": "workers on one GPU start one at a time",
+    "check_interval_seconds": "kvgate keeps the idle time exactly",
+    "enable_router": "the gateway is always there",
+    "wakeup_on_request": "a request always wakes its model",
+    "name": "workers are named after their model",
+}
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {str(key): value for key, value in given.items() if value is not None}
+
+
+class _Router(_Section):
+    router_host: str = "localhost"
+    router_port: int = Field(8080, ge=0, le=65535)
+
+
+class _SleepManager(_Section):
+    auto_sleep_enabled: bool = False
+    idle_threshold_seconds: Seconds = 300
+    min_sleep_duration: float = Field(60, ge=0, le=86400)
+
+
+class _Instance(_Section):
+    model: str
+    engine: str = "vllm"
+    using_venv: bool = False
+    venv_path: str | None = None
+    kvcached_env: Pairs = {}
+    engine_env: Pairs = {}
+    engine_args: Words = []
+
+
+class _Controller(_Section):
+    kvcached: dict[str, str] = {}
+    router: _Router = _Router()
+    sleep_manager: _SleepManager = _SleepManager()
+    instances: list[_Instance] = Field(min_length=1, max_length=256)
+
+
+def convert(path: Path) -> tuple[dict[str, Any], list[str]]:
+    """The settings, and a line for each thing that was dropped or changed."""
+    try:
+        controller = _Controller.model_validate(read_yaml(path))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise SetupError(
+            f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}.",
+            "Is it a kvcached controller's file, with its indentation whole?",
+        ) from None
+    conversion = _Conversion(path)
+    return conversion.whole(controller), conversion.notes
+
+
+class _Conversion:
+    def __init__(self, path: Path) -> None:
+        self.notes: list[str] = []
+        self._path = path
+        self._names: set[str] = set()
+
+    def whole(self, controller: _Controller) -> dict[str, Any]:
+        router, sleep = controller.router, controller.sleep_manager
+        self._drop_extras("", controller)
+        self._drop_extras("router: ", router)
+        self._drop_extras("sleep_manager: ", sleep)
+        host = "127.0.0.1" if router.router_host == "localhost" else router.router_host
+        self.notes.append(f"changed: it listens on {host} alone, and clients need the API key.")
+        config: dict[str, Any] = {
+            "version": CONFIG_VERSION,
+            "host": host,
+            "port": router.router_port,
+        }
+        if sleep.auto_sleep_enabled:
+            config |= {"idle_sleep": sleep.idle_threshold_seconds}
+            config |= {"min_sleep": sleep.min_sleep_duration}
+            self.notes.append(
+                "sleep_manager: changed: min_sleep_duration is min_sleep, and fails no request."
+            )
+        elif sleep.model_fields_set & {"idle_threshold_seconds", "min_sleep_duration"}:
+            self.notes.append("sleep_manager: dropped the sleep times: auto_sleep_enabled is off.")
+
+        common = {name.upper(): value for name, value in controller.kvcached.items()}
+        entries = (self._model(n, each, common) for n, each in enumerate(controller.instances))
+        if not (models := [entry for entry in entries if entry]):
+            raise SetupError(f"{self._path} has no vLLM instance.", "kvgate runs vLLM alone.")
+        return config | {"models": models}
+
+    def _model(self, number: int, instance: _Instance, common: dict[str, str]) -> dict[str, Any]:
+        label = str((instance.model_extra or {}).get("name") or f"instance{number + 1}")
+        where = f"{label}: "
+        if instance.engine.lower() != "vllm":
+            self.notes.append(f"{where}dropped it: kvgate runs vLLM, and not {instance.engine}.")
+            return {}
+        self._drop_extras(where, instance)
+        environment = common | instance.kvcached_env | instance.engine_env
+        entry: dict[str, Any] = {"model": instance.model, "workers": 1}
+        entry["gpus"] = self._gpus(where, environment.pop("CUDA_VISIBLE_DEVICES", None))
+        entry["kvcached"] = environment.pop("ENABLE_KVCACHED", "").lower() in ("true", "1")
+        if instance.using_venv and instance.venv_path:
+            # The controller reads a relative path from its file's folder.
+            entry["engine_command"] = str(
+                self._path.parent.absolute() / instance.venv_path / "bin/vllm"
+            )
+        words = list(instance.engine_args)
+        if backend := environment.pop("VLLM_ATTENTION_BACKEND", None):
+            words += ["--attention-backend", backend]
+            self.notes.append(f"{where}changed VLLM_ATTENTION_BACKEND to --attention-backend.")
+        for name in sorted(environment.keys() & _DROPPED_VARIABLES):
+            del environment[name]
+            self.notes.append(f"{where}dropped {name}: {_DROPPED_VARIABLES[name]}.")
+
+        flags = vllm_flags.group(words)
+        names = [n for flag in flags if flag.name == "--served-model-name" for n in flag.values]
+        if self._names & set(names or [instance.model]):
+            names = [label if label not in self._names else f"{label}-{number + 1}"]
+            self.notes.append(f"{where}served as {names[0]}, since another has its model's name.")
+        self._names.update(names or [instance.model])
+        entry["served_model_name"] = names
+        entry["engine_args"] = self._arguments(where, flags)
+        entry["engine_env"] = environment
+        width = vllm_flags.gpus_per_worker(flags)
+        entry["gpus"] = entry["gpus"] or list(range(width))
+        return {key: value for key, value in entry.items() if value}
+
+    def _gpus(self, where: str, listed: str | None) -> list[int]:
+        """Without a list, the controller's instances all take the first GPUs."""
+        if not listed:
+            return []
+        if all(part.strip().isdecimal() for part in listed.split(",")):
+            self.notes.append(
+                f"{where}changed CUDA_VISIBLE_DEVICES to gpus, which counts the visible ones."
+            )
+            return [int(part) for part in listed.split(",")]
+        self.notes.append(f"{where}dropped CUDA_VISIBLE_DEVICES: set it for kvgate, then set gpus.")
+        return []
+
+    def _arguments(self, where: str, flags: list[vllm_flags.Flag]) -> list[str]:
+        kept: list[str] = []
+        for flag in flags:
+            if why := _DROPPED_FLAGS.get(flag.name) or vllm_flags.collision(flag):
+                self.notes.append(f"{where}dropped {flag.name}: {why}.")
+            elif flag.name != "--served-model-name":
+                kept += flag.words
+        return kept
+
+    def _drop_extras(self, where: str, section: _Section) -> None:
+        for key in section.model_extra or {}:
+            self.notes.append(f"{where}dropped {key}: {_DROPPED_KEYS.get(key, _UNKNOWN)}.")

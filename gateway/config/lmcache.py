@@ -1,0 +1,179 @@
+"""The KV tiers' options: kvgate's own settings, over those of an existing LMCache config file."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from engines.cache.options import CacheOptions, S3Options, s3_endpoint
+from engines.errors import SetupError
+from engines.host.resources import GIB
+from gateway.config.files import read_yaml
+from gateway.config.settings import Settings
+
+log = logging.getLogger(__name__)
+
+DEFAULT_FOLDER_GIB = 50
+_EXTRA = "extra_config."
+
+
+class _Extra(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    s3_region: str | None = None
+    s3_num_io_threads: int = Field(S3Options.threads, ge=1)
+    s3_prefer_http2: bool = S3Options.http2
+    s3_enable_s3express: bool = S3Options.express
+    save_chunk_meta: bool = False
+    disable_tls: bool = False
+    aws_access_key_id: str | None = None
+    aws_secret_access_key: str | None = None
+
+
+class _Managed(BaseModel):
+    """The LMCache options that kvgate must understand. It passes the others on."""
+
+    chunk_size: int = Field(CacheOptions.chunk_tokens, ge=1)
+    max_local_cpu_size: float | None = Field(None, gt=0, allow_inf_nan=False)
+    local_disk: str | None = None
+    max_local_disk_size: float | None = Field(None, ge=0, allow_inf_nan=False)
+    remote_url: str | None = None
+    extra_config: _Extra = _Extra()
+
+
+def cache_options(settings: Settings) -> CacheOptions | None:
+    """None if nothing asks for a tier."""
+    path = os.environ.get("LMCACHE_CONFIG_FILE")
+    if not (path or settings.s3_url or settings.cache_dir or settings.cache_ram):
+        if idle := [n for n, value in settings if value and n.startswith(("cache_", "s3_"))]:
+            log.warning("%s has no effect without cache_ram, cache_dir or s3_url", ", ".join(idle))
+        return None
+    from_file = _flatten(read_yaml(Path(path))) if path else {}
+    chosen = _flatten(_take_variables()) | _flatten(settings.cache_options)
+    managed, other = _separate(from_file | chosen, path or "cache_options")
+    folder = settings.cache_dir or _folder(managed.local_disk)
+    folder_gib = settings.cache_dir_size or managed.max_local_disk_size or DEFAULT_FOLDER_GIB
+    if folder and re.search(r"[,?#]", str(folder.absolute())):
+        raise SetupError("LMCache misreads a folder with , ? or # in its path.", "Choose another.")
+    return CacheOptions(
+        ram_bytes=_bytes(settings.cache_ram),
+        ram_bytes_per_gpu=_bytes(managed.max_local_cpu_size),
+        folder=folder,
+        folder_bytes=int(folder_gib * GIB),
+        s3=_s3(settings, managed),
+        mode=settings.cache_mode,
+        chunk_tokens=managed.chunk_size,
+        other=other,
+        from_file=frozenset(from_file.keys() - chosen.keys()),
+        force=settings.cache_force,
+        verify=not settings.no_cache_verify,
+    )
+
+
+def _flatten(options: Mapping[Any, Any]) -> dict[str, Any]:
+    """Dotted names. A file copied from a web page has often lost the indentation under
+    extra_config, so the keys that belong there are taken wherever they stand."""
+    flat: dict[str, Any] = {}
+    for key, value in options.items():
+        if key == "extra_config" and isinstance(value, dict):
+            flat |= {f"{_EXTRA}{name}": member for name, member in value.items()}
+        else:
+            flat[f"{_EXTRA}{key}" if key in _Extra.model_fields else str(key)] = value
+    return {name: value for name, value in flat.items() if value is not None}
+
+
+def _take_variables() -> dict[str, Any]:
+    """LMCache lets these override its file, so they must not reach it past our checks."""
+    names = {f"LMCACHE_{name.upper()}": name for name in _Managed.model_fields}
+    taken: dict[str, Any] = {n: os.environ.pop(v) for v, n in names.items() if v in os.environ}
+    with suppress(KeyError, ValueError):
+        taken["extra_config"] = json.loads(taken["extra_config"])
+    return taken
+
+
+def _separate(options: dict[str, Any], source: str) -> tuple[_Managed, dict[str, Any]]:
+    managed: dict[str, Any] = {}
+    extra: dict[str, Any] = {}
+    other: dict[str, Any] = {}
+    for name, value in options.items():
+        key = name.removeprefix(_EXTRA)
+        if isinstance(value, str) and re.search(r"<[\w/ ]+>", value):
+            raise SetupError(f"{source}: {key} still holds a <placeholder>.", "Fill it in.")
+        if name.startswith(_EXTRA) and key in _Extra.model_fields:
+            extra[key] = value
+        elif name in _Managed.model_fields:
+            managed[name] = value
+        else:
+            other[name] = _typed(value)
+    try:
+        return _Managed.model_validate({"extra_config": extra, **managed}), other
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise SetupError(
+            f"{source}: {first['loc'][-1]} is not valid.", f"{first['msg']}."
+        ) from None
+
+
+def _typed(value: Any) -> Any:
+    """Flags and our YAML reader give text, but LMCache wants numbers and booleans as such."""
+    if isinstance(value, list):
+        return [_typed(member) for member in value]
+    if isinstance(value, dict):
+        return {key: _typed(member) for key, member in value.items()}
+    text = str(value)
+    words = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+    with suppress(ValueError):
+        return json.loads(text)
+    return words.get(text.lower(), value)
+
+
+def _s3(settings: Settings, managed: _Managed) -> S3Options | None:
+    extra = managed.extra_config
+    if not (url := settings.s3_url or managed.remote_url):
+        return None
+    if not settings.s3_url and not url.startswith("s3://"):
+        raise SetupError(
+            f"LMCache's remote_url is {url.partition(':')[0]}://..., and kvgate can check only S3.",
+            "Use s3:// or --cache-dir; or set no_cache, and pass --kv-transfer-config yourself.",
+        )
+    if bool(extra.aws_access_key_id) != bool(extra.aws_secret_access_key):
+        raise SetupError(
+            "LMCache's options hold only one of aws_access_key_id and aws_secret_access_key.",
+            "Give both, or neither and the AWS_* variables.",
+        )
+    credentials = {
+        "AWS_ACCESS_KEY_ID": extra.aws_access_key_id,
+        "AWS_SECRET_ACCESS_KEY": extra.aws_secret_access_key,
+    }
+    endpoint = s3_endpoint(url)
+    in_name = re.search(r"\.s3[.-]([a-z0-9-]+)\.amazonaws\.com$", endpoint)
+    regions = (
+        settings.s3_region,
+        extra.s3_region,
+        in_name and in_name[1],
+        os.environ.get("AWS_REGION"),
+        os.environ.get("AWS_DEFAULT_REGION"),
+    )
+    return S3Options(
+        endpoint,
+        region=next(filter(None, regions), S3Options.region),
+        tls=not (settings.s3_disable_tls or extra.disable_tls or url.startswith("http://")),
+        threads=settings.s3_threads or extra.s3_num_io_threads,
+        http2=extra.s3_prefer_http2,
+        express=extra.s3_enable_s3express,
+        credentials={name: value for name, value in credentials.items() if value},
+    )
+
+
+def _folder(local_disk: str | None) -> Path | None:
+    return Path(local_disk.removeprefix("file://")) if local_disk else None
+
+
+def _bytes(gibibytes: float | None) -> int | None:
+    return int(gibibytes * GIB) if gibibytes else None

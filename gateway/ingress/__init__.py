@@ -1,0 +1,1 @@
+"""What happens to a request before routing: the key check, limits and parsing."""

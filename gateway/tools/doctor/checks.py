@@ -1,0 +1,158 @@
+"""What can be found wrong with a set-up in seconds, with no engine started."""
+
+import asyncio
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, suppress
+from functools import cached_property, partial
+
+from engines.cache.configure import choose_mode, ram_per_gpu
+from engines.cache.options import CacheOptions
+from engines.cache.s3 import Bucket
+from engines.errors import SetupError
+from engines.host import gpu_specs
+from engines.host.placement import Seat, place
+from engines.host.resources import GIB, Host
+from engines.versions import CPU_SET, GPU_SET, release
+from engines.vllm.client import Control, EngineFault
+from engines.vllm.command import find_program, inherited_environment
+from engines.vllm.endpoint import Endpoint
+from engines.vllm.install import default_root, installed_program
+from engines.vllm.packages import inspect
+from gateway.config import ModelSettings, Settings
+from gateway.config.lmcache import cache_options
+from gateway.fleet.builder import demand_of
+from gateway.redis_client import Connection
+from gateway.server import Listener
+from gateway.tools.doctor.findings import Doubt, require_room
+from gateway.tools.doctor.model_checks import ModelCheckup
+
+# It returns what it found, or raises a SetupError.
+Check = Callable[[], str]
+
+
+class Checkup:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._launched = [entry for entry in settings.deployments if entry.model]
+
+    def checks(self) -> Iterator[tuple[str, Check]]:
+        yield "port", self._port
+        if self._launched:
+            yield "GPUs", self._gpus
+            with suppress(SetupError):  # a broken driver, which the last check has reported
+                yield from self._checks_on(self._host)
+        for entry in self._settings.deployments:
+            for url in entry.static_backends:
+                yield url, partial(self._backend, entry, url)
+        if self._settings.redis_url:
+            yield "Redis", partial(self._redis, self._settings.redis_url.get_secret_value())
+
+    def _checks_on(self, host: Host) -> Iterator[tuple[str, Check]]:
+        yield "nvcc", self._nvcc
+        yield "KV tiers", self._tiers
+        for number, entry in enumerate(self._launched):
+            model = ModelCheckup(entry, partial(self._seats, number), host)
+            yield f"engine for {entry.names[0]}", partial(self._engine, entry)
+            yield f"disk for {entry.names[0]}", model.disk
+            yield f"fit of {entry.names[0]}", model.fit
+
+    @cached_property
+    def _host(self) -> Host:
+        return Host.detect(os.environ)
+
+    @cached_property
+    def _cache(self) -> CacheOptions | None:
+        return cache_options(self._settings)
+
+    def _seats(self, number: int) -> list[Seat]:
+        return place(list(map(demand_of, self._launched)), self._host.gpus)[number]
+
+    def _port(self) -> str:
+        (listener := Listener(self._settings)).socket.close()
+        return f"{listener.url} is free"
+
+    def _gpus(self) -> str:
+        workers = sum(len(self._seats(number)) for number in range(len(self._launched)))
+        if not self._host.gpus:
+            raise Doubt(
+                f"None is visible, so {workers} worker(s) would run on the CPU.",
+                "If that is not meant, check `nvidia-smi` and CUDA_VISIBLE_DEVICES.",
+            )
+        card = gpu_specs.smallest_of(self._host.gpus)
+        absent = [gpu for gpu in self._host.gpus if not gpu_specs.smallest_of([gpu])]
+        if card and absent:
+            cause = f"CUDA_VISIBLE_DEVICES names GPU {', '.join(absent)}, which NVML does not find."
+            raise SetupError(cause, "List only those that `nvidia-smi -L` shows.")
+        return (
+            f"{len(self._host.gpus)} x {card.name if card else 'unknown'}, for {workers} worker(s)"
+        )
+
+    def _nvcc(self) -> str:
+        homes = (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda")
+        folders = [*(f"{home}/bin" for home in homes if home), os.environ.get("PATH", "")]
+        if not self._host.gpus:
+            return "not needed on a CPU"
+        if found := shutil.which("nvcc", path=os.pathsep.join(folders)):
+            return found
+        raise SetupError(
+            "vLLM compiles some kernels at their first use, and there is no CUDA compiler.",
+            "Load one (`module load CUDA`), or set CUDA_HOME.",
+        )
+
+    def _engine(self, entry: ModelSettings) -> str:
+        on_gpu = bool(self._host.gpus)
+        if self._settings.install_engine and not entry.engine_command:
+            engine_set = GPU_SET if on_gpu else CPU_SET
+            if not (program := installed_program(engine_set, default_root())):
+                return f"{', '.join(engine_set.requirements)} will be installed"
+        else:
+            program = find_program(entry.engine_command)
+        installed = inspect(program, inherited_environment(program) | entry.engine_env)
+        if self._cache and not entry.no_cache:
+            choose_mode(installed, "gpu" if on_gpu else "cpu", self._cache)
+        if not installed.python:
+            raise Doubt(f"The versions behind {program} can't be read.", "Is it vLLM?")
+        return ", ".join(f"{name} {version}" for name, version in installed.packages.items())
+
+    def _tiers(self) -> str:
+        if not (cache := self._cache):
+            return "none is set"
+        ram_per_gpu(cache, len(self._host.gpus) or 1, self._host)
+        if bucket := cache.s3 and Bucket(cache.s3):
+            asyncio.run(bucket.probe())
+        if cache.folder:
+            free = require_room(cache.folder, 0, "Choose another --cache-dir.")
+            if free < cache.folder_bytes:
+                cause = f"{cache.folder} has {free / GIB:.0f} GiB free, less than its cap."
+                raise Doubt(cause, "Unless its chunks hold the rest, lower --cache-dir-size.")
+        if not bucket:
+            return "fine"
+        if not asyncio.run(bucket.expires()):
+            cause = f"S3 works, but {bucket.location} has no expiry rule."
+            raise Doubt(cause, "See docs/cache.md.")
+        return f"S3 at {bucket.location} takes a write, a read and a delete"
+
+    def _backend(self, entry: ModelSettings, url: str) -> str:
+        async def probe() -> str:
+            key = entry.backend_api_key or next(iter(self._settings.api_key), None)
+            endpoint = Endpoint(url, key=key.get_secret_value() if key else None)
+            async with aclosing(Control(endpoint)) as control:
+                return ", ".join(card["id"] for card in (await control.probe()).models)
+
+        try:
+            return f"serves {asyncio.run(probe())}"
+        except EngineFault as fault:
+            raise SetupError(f"It is not usable: {fault}.", "Check that engine.") from None
+
+    def _redis(self, url: str) -> str:
+        async def version() -> str:
+            connection = Connection(url)
+            async with aclosing(connection.redis), connection.attempt():
+                return str((await connection.redis.info("server"))["redis_version"])
+            raise SetupError(f"It is unusable: {connection.problem}", "Check it, and redis_url.")
+
+        if release(found := asyncio.run(version())) < (6, 2):
+            raise SetupError(f"It is version {found}.", "kvgate needs 6.2 or newer.")
+        return f"version {found}"

@@ -1,0 +1,62 @@
+import tomllib
+from pathlib import Path
+
+from engines.host.placement import Seat
+from engines.host.resources import GIB, Host
+from engines.versions import GPU_SET
+from engines.vllm import command, install
+from engines.vllm.command import Recipe
+from tests.support.processes import ROOT
+
+
+def launch_of(seat, *arguments, **environment):
+    recipe = Recipe(Path("/env/bin/vllm"), "m", arguments, environment)
+    return recipe.launch(seat, Host(seat.gpus, 8, 16 * GIB), Path("s"), Path("l"))
+
+
+def test_cpu_workers_get_a_share_of_the_machine():
+    worker = launch_of(Seat((), 2))
+    assert f"--kv-cache-memory-bytes {GIB}" in " ".join(worker.command)
+    assert worker.environment["OMP_NUM_THREADS"] == "4"
+    assert worker.environment["PATH"].startswith("/env/bin:")
+
+
+def test_the_users_choices_replace_the_defaults():
+    arguments = ("--dtype=half", "--no-enforce-eager", "--max_model_len", "9")
+    worker = launch_of(Seat((), 2), *arguments, OMP_NUM_THREADS="1", VLLM_CPU_KVCACHE_SPACE="4")
+    assert not {"--dtype", "--enforce-eager", "auto", "--kv-cache-memory-bytes"} & set(
+        worker.command
+    )
+    assert worker.environment["OMP_NUM_THREADS"] == "1"
+    assert "--gpu-memory-utilization" not in launch_of(Seat(("0",), 1)).command
+
+
+def test_uuids_become_indices_in_pci_order(monkeypatch):
+    monkeypatch.setattr(command, "gpu_indices", {("GPU-b",): ("1",)}.get)
+    environment = launch_of(Seat(("GPU-b",), 1)).with_gpu_indices().environment
+    assert (environment["CUDA_VISIBLE_DEVICES"], environment["CUDA_DEVICE_ORDER"]) == (
+        "1",
+        "PCI_BUS_ID",
+    )
+
+
+def test_the_installer_takes_pips_indexes_in_pips_order():
+    listing = (
+        ":env:.find-links='/wheels /more'\n:env:.default-timeout='9'\n"
+        "global.find-links='/old'\nglobal.index-url='https://a.example/simple'\n"
+        "install.index-url='https://b.example/simple?x=1'\ndownload.index-url='https://c.example'\n"
+        "global.extra-index-url='\\nhttps://d.example\\nhttps://e.example'\n"
+    )
+    assert install.uv_environment(install.pip_settings(listing)) == {
+        "UV_DEFAULT_INDEX": "https://b.example/simple?x=1",
+        "UV_INDEX": "https://d.example https://e.example",
+        "UV_FIND_LINKS": "/wheels,/more",
+        "UV_HTTP_TIMEOUT": "9",
+        "UV_INDEX_STRATEGY": "unsafe-best-match",
+    }
+
+
+def test_the_vllm_extra_is_the_gpu_set():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extra = [requirement.split(";")[0] for requirement in project["optional-dependencies"]["vllm"]]
+    assert extra == list(GPU_SET.requirements)

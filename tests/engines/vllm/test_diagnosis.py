@@ -1,0 +1,58 @@
+import pytest
+
+from engines.vllm.diagnosis import diagnose, stage
+
+PREFIX = "(EngineCore pid=7) ERROR 12-25 07:14:18 [core.py:1510] "
+NOISE = [
+    "(APIServer pid=6) INFO 12-25 07:14:00 [utils.py:1] config: disable_custom_all_reduce=False",
+    "(APIServer pid=6) WARNING 12-25 07:14:00 [utils.py:2] Address already in use, trying another",
+    PREFIX + "    raise LocalEntryNotFoundError('No space left on device')",
+]
+WRAPPER = "RuntimeError: Engine core initialization failed. See root cause above."
+
+
+@pytest.mark.parametrize(
+    ("line", "mend"),
+    [
+        ("torch.OutOfMemoryError: CUDA out of memory.", "--max-model-len"),
+        ("ValueError: No available memory for the cache blocks.", "--tensor-parallel-size"),
+        ("ValueError: To serve at least one request with the model's max seq len", "fp8"),
+        ("ValueError: The model's max seq len is larger than the maximum number of tokens", "fp8"),
+        ("ValueError: Free memory is less than desired GPU memory utilization", "nvidia-smi"),
+        ("RuntimeError: Could not find nvcc and default cuda_home", "module load CUDA"),
+        ("OSError: [Errno 122] Disk quota exceeded", "HF_HOME"),
+        ("OSError: [Errno 28] No space left on device", "HF_HOME"),
+        ("OSError: [Errno 98] Address already in use", "earlier server"),
+        ("  Value error, Model architectures ['X'] are not supported for now.", "newer vLLM"),
+        ("  Value error, User-specified max_model_len (999999) is greater than", "lower it"),
+        ("ValueError: World size (4) is larger than the number of available GPUs", "ask for"),
+        ("ValueError: heads (9) must be divisible by tensor parallel size (2)", "divides"),
+        ("Failed: Cuda error /csrc/custom_all_reduce.cuh:453 'invalid argument'", "ALLOC_CONF"),
+        ("OSError: You are trying to access a gated repo.", "hf auth login"),
+        (
+            "OSError: a/b is not a local folder and is not a valid model identifier",
+            "check the name",
+        ),
+        ("OSError: Repo id must be in the form 'repo_name' or", "check the name or path"),
+        ("OSError: We couldn't connect to 'https://huggingface.co' to load", "hf download"),
+        ("vllm: error: unrecognized arguments: --disable-log-requests", "--help=all"),
+        ("ValueError: invalid literal for int() with base 10: 'MIG-1'", "whole GPU"),
+        ("ValueError: invalid literal for int() with base 10: 'GPU-1'", "by index"),
+        ("KeyError: 'something new'", "first error in its log"),
+    ],
+)
+def test_each_failure_gets_its_mend_and_quotes_the_engine(line, mend):
+    error = diagnose([*NOISE, PREFIX + line, WRAPPER], 1)
+    assert mend in error.mend
+    assert error.evidence == line.strip()
+
+
+def test_a_kill_points_at_memory_and_silence_at_the_status():
+    assert "--mem" in diagnose(NOISE, 137).mend
+    assert "SIGILL" in diagnose([], 132).cause
+
+
+def test_stages():
+    assert stage("Loading safetensors checkpoint shards:  40% Completed") == "loading weights, 40%"
+    assert "--enforce-eager" in stage("Capturing CUDA graphs (decode, FULL):   0%")
+    assert stage("anything else") is None

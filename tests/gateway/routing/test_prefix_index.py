@@ -1,0 +1,48 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.ingress.response_affinity import EXPIRY_SECONDS, ResponseOwners
+from gateway.routing.fingerprint import chain
+from gateway.routing.prefix_index import MAX_BLOCKS, Mirror
+from tests.support.cluster import text
+
+
+def prompt_of(*parts):
+    return chain(0, [text(part, 256).encode() for part in parts])
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), max_size=30), st.integers(64, 999)
+)
+def test_what_survives_eviction_is_always_a_prefix(paths, capacity):
+    mirror, prompts = Mirror(), [prompt_of(*path) for path in paths]
+    mirror.capacity = capacity
+    for latest in prompts:
+        mirror.add(latest)
+        assert mirror.tokens == 32 * len(mirror) <= capacity
+        assert mirror.match(latest) == min(len(latest.hashes), capacity // 32)
+    held = {block for prompt in prompts for block in prompt.hashes[: mirror.match(prompt)]}
+    assert len(held) == len(mirror)
+
+
+def test_distinct_documents_do_not_grow_it_without_limit():
+    mirror = Mirror()
+    mirror.capacity = 10**12
+    for number in range(3000):
+        mirror.add(chain(number, [bytes(8192)]))
+    assert len(mirror) == MAX_BLOCKS
+    first, last = chain(0, [bytes(8192)]), chain(2999, [bytes(8192)])
+    assert (mirror.match(first), mirror.match(last)) == (0, len(last.hashes))
+
+
+async def test_response_ids_are_bounded_in_number_and_age(cluster, monkeypatch):
+    monkeypatch.setattr("gateway.ingress.response_affinity.MAX_ENTRIES", 3)
+    gateway, [engine] = await cluster.start(1)
+    worker, now = gateway.worker(engine), 0
+    owners = ResponseOwners(lambda: now)
+    for name in "abcd":
+        owners.record(name, worker)
+    assert [await owners.find(name, []) for name in "ab"] == [None, worker]
+    now = EXPIRY_SECONDS + 1
+    owners.record("e", worker)
+    assert len(owners) == 1

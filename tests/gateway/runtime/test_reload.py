@@ -1,0 +1,135 @@
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from engines.workers.worker import State
+from tests.support.cluster import KEY, chat, named_key, traffic, until, using
+from tests.support.processes import LAUNCH, SIM, wait_for
+
+
+async def test_keys_aliases_and_backends_change_under_traffic(cluster):
+    kept, old = await cluster.engines()
+    [new] = await cluster.engines(1)
+    gateway, reload = await cluster.reloading([kept, old], keys=[named_key("ann")])
+    worker = gateway.worker(kept)
+    async with traffic(gateway, lambda: chat(max_tokens=20)) as answers:
+        changes = {"static_backends": [kept.url, new.url], "aliases": {"gpt": "sim"}, "port": 1}
+        assert (await reload(keys=[named_key("bo")], **changes)).json["needs_restart"] == ["port"]
+        await until(lambda: len(gateway.service.fleet.workers) == 2 and new.received)
+    assert {answer.status for answer in answers} == {200}
+    assert (gateway.worker(kept), worker.generation) == (worker, 0)
+    statuses = [
+        (await gateway.post(chat(model="gpt"), headers=using(k))).status for k in ("ann", "bo")
+    ]
+    assert statuses == [401, 200]
+
+
+async def test_an_alias_moves_to_another_model_without_a_gap(cluster):
+    [old], [new] = await cluster.engines(1), await cluster.engines(1, names=["next"])
+    gateway, reload = await cluster.reloading([old], aliases={"gpt": "sim"})
+    async with traffic(gateway, lambda: chat(model="gpt")) as answers:
+        await reload(static_backends=[new.url], aliases={"gpt": "next"})
+        await until(lambda: new.received)
+    assert {answer.status for answer in answers} == {200}
+
+
+async def test_a_new_key_and_timeout_leave_attached_engines_attached(cluster):
+    [server] = await cluster.engines(1)
+    gateway, reload = await cluster.reloading([server])
+    await reload(api_key="rotated", stall_timeout=900)
+    assert [(await gateway.post(chat(), headers=using(k))).status for k in (KEY, "rotated")] == [
+        401,
+        200,
+    ]
+    assert gateway.worker(server).monitor.stall_seconds == 900
+
+
+async def test_a_drained_worker_gets_nothing_until_it_is_resumed(cluster):
+    gateway, [first, second] = await cluster.start()
+    await gateway.post(None, f"/drain?id={first.name}")
+    assert {(await gateway.post(chat())).worker for _ in range(3)} == {second.name}
+    await gateway.post(None, f"/drain?id={second.name}")
+    assert (await gateway.post(chat())).status == 503
+    await until(lambda: gateway.worker(first).state is State.DRAINING)
+    await gateway.post(None, "/resume?model=sim")
+    assert (await gateway.post(chat())).status == 200
+    assert "attached" in (await gateway.post(None, "/restart?model=sim")).message
+
+
+def configure(*models, **rest):
+    Path("kvgate.yaml").write_text(json.dumps({"engine_command": SIM, "models": models, **rest}))
+
+
+@contextmanager
+def unbroken_traffic(gateway, model):
+    going = [True]
+
+    def lane():
+        statuses = set()
+        while going:
+            statuses.add(gateway.post(chat(model=model, max_tokens=10)).status)
+        return statuses
+
+    with ThreadPoolExecutor() as pool:
+        statuses = pool.submit(lane)
+        try:
+            yield
+        finally:
+            going.clear()
+    assert statuses.result() == {200}
+
+
+def pids(gateway):
+    return {engine["engine_id"]: engine["pid"] for engine in gateway.engines}
+
+
+@pytest.mark.parametrize("gpus", ["", "GPU-aa,GPU-bb"], ids=["cpu", "gpu"])
+def test_models_come_change_and_go_and_a_bad_file_changes_nothing(kvgate, gpus):
+    a, b = ({"model": name, "workers": 1} for name in "ab")
+    configure(a)
+    gateway = kvgate("--config", "kvgate.yaml", env={"CUDA_VISIBLE_DEVICES": gpus}).ready()
+    first = pids(gateway)
+    with unbroken_traffic(gateway, "a"):
+        configure(a, b)
+        gateway.process.send_signal(signal.SIGHUP)
+        gateway.expect("Reloaded the settings")
+        assert first.items() < pids(gateway).items()
+
+        Path("kvgate.yaml").write_text("modles: []")
+        assert "old settings stay in force" in gateway.command("reload").stderr
+        configure(a | {"engine_args": "--no-such-flag"}, b)
+        assert "vLLM refused a flag" in gateway.command("reload").stderr
+
+        configure(a | {"engine_args": "--seed 1"})
+        assert gateway.command("reload").returncode == 0
+        wait_for(lambda: len(gateway.engines) == 1)
+        assert gateway.workers[0].cmdline()[-2:] == ["--seed", "1"]
+
+        [name] = pids(gateway)
+        gateway.call(f"/restart?id={name}", {})
+        wait_for(lambda: [(e["restarts"], e["state"]) for e in gateway.engines] == [(1, "ready")])
+    assert gateway.post(chat(model="b")).status == 404
+
+
+def test_the_only_worker_on_the_only_gpu_is_replaced_badly_and_then_well(kvgate):
+    configure({"model": "v1"}, aliases={"chat": "v1"})
+    gateway = kvgate("--config", "kvgate.yaml", env={"CUDA_VISIBLE_DEVICES": "GPU-aa"}).ready()
+    with unbroken_traffic(gateway, "chat"):
+        configure({"model": "v2", "engine_args": "--no-such-flag"}, aliases={"chat": "v2"})
+        assert gateway.call("/reload", {}).status == 400
+        assert gateway.post(chat(model="chat")).json["model"] == "v1"
+        configure({"model": "v2"}, aliases={"chat": "v2"})
+        assert gateway.call("/reload", {}).status == 200
+    assert gateway.post(chat(model="chat")).json["model"] == "v2"
+
+
+def test_a_reload_names_a_variable_that_workers_keep_and_a_key_that_it_made(kvgate):
+    Path(".env").write_text("MY_TOKEN=old\nKVGATE_API_KEY=first\n")
+    gateway = kvgate(*LAUNCH, "--workers", "1", key=None).ready()
+    Path(".env").write_text("MY_TOKEN=new\n")
+    assert "only with a restart: MY_TOKEN\n" in gateway.command("reload").stdout
+    gateway.expect("so one was made")

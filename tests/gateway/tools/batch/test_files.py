@@ -1,0 +1,268 @@
+import csv
+import gzip
+import io
+import json
+from contextlib import closing
+from itertools import groupby
+from pathlib import Path
+from random import Random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engines.errors import SetupError
+from gateway.cli.arguments import read_settings
+from gateway.config import Settings
+from gateway.tools.batch import input_file
+from gateway.tools.batch.input_line import Entry
+from gateway.tools.batch.job import Job, Models
+from gateway.tools.batch.output_file import Results
+from gateway.tools.batch.output_format import Outcome
+from gateway.tools.batch.spool import Defaults, Request, Work
+from tests.support.cluster import text
+
+PROMPTS = {"1": "Hello, wörld", "b": 'Say "a";\nthen b'}
+CSV = 'id,prompt\n1,"Hello, wörld"\nb,"Say ""a"";\nthen b"\n'
+JSONL = "".join(json.dumps({"id": key, "prompt": value}) + "\n" for key, value in PROMPTS.items())
+
+
+def requests(name, content, **defaults):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    with closing(Work(Path(name), input_file.read(Path(name)), Defaults(**defaults))) as work:
+        return {request.custom_id: json.loads(request.body) for request in work.in_order()}
+
+
+def prompts(name, content):
+    return {key: body["messages"][-1]["content"] for key, body in requests(name, content).items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("in.csv", CSV),
+        ("IN.CSV", ("Prompts\n\n" + CSV.replace("id,prompt", " ID , Prompt")).encode("utf-16")),
+        (
+            "in.csv",
+            '\ufeffsep=;\r\nid;prompt;\r\n;;\r\n1;Hello, wörld;\r\nb;"Say ""a"";\nthen b";\r\n',
+        ),
+        ("in.tsv", 'Custom ID\tnote\tQuestion\n1\t\tHello, wörld\nb\tx\t"Say ""a"";\nthen b"'),
+        ("in.jsonl", "\ufeff\r\n" + JSONL.replace("}\n", "}\r\n\r\n")),
+        ("no-suffix", JSONL.encode("utf-16")),
+        ("unicode.txt", CSV.replace("id,", "id\t").replace(',"', '\t"').encode("utf-16")),
+        ("in.csv", "Prompts,\nBy,Ann\n" + CSV),
+        ("in.csv", "Prompts\nBy Ann\n" + CSV),
+        ("in.csv", "Survey,2024\n" + CSV.replace("prompt", "question")),
+    ],
+)
+def test_files_as_people_save_them(name, content):
+    assert prompts(name, content) == PROMPTS
+
+
+@pytest.mark.parametrize(("name", "head"), [("in.txt", "\n"), ("in.csv", "Prompt\r\n")])
+def test_with_one_column_a_comma_is_just_a_comma(name, head):
+    assert prompts(name, head + "a, b; c\r\n\r\n{d}") == {"line-2": "a, b; c", "line-4": "{d}"}
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("question,lang,kind\nWho?,en,text\nApa?,id,text\n", ["Who?", "Apa?"]),
+        ("prompt\nFirst\nOf name, id, text\n", ["First", "Of name, id, text"]),
+        ("prompt\nFirst\n\nSound, text, or both\n", ["First", "Sound, text, or both"]),
+        ("prompt\nDefine it, input, output\n", ["Define it, input, output"]),
+    ],
+)
+def test_a_row_is_never_taken_for_the_header(content, expected):
+    assert sorted(prompts("in.csv", content).values()) == sorted(expected)
+
+
+@pytest.mark.parametrize("line", ["Explain these: model, prompt, token", '{"a": 1} Is it JSON?'])
+def test_prose_stays_prose(line):
+    assert prompts("in.txt", line) == {"line-1": line}
+
+
+def test_it_says_how_it_read_a_file_and_what_it_left_out(caplog):
+    caplog.set_level("INFO")
+    line = {"instruction": "a", "input": "b", "url": "c", "top_k": 1, "output": ""}
+    assert requests("in.txt", json.dumps(line))["line-1"]["top_k"] == 1
+    requests("in.csv", "Title\nprompt,max_tokens\na,5")
+    assert caplog.messages == [
+        "Read 1 request(s) from in.txt, as JSON lines",
+        "These fields of in.txt are not sent to the model: instruction, url",
+        "Read 1 request(s) from in.csv, as a table whose header is line 2",
+        "These fields of in.csv are not sent to the model: max_tokens",
+    ]
+
+
+@given(
+    st.lists(
+        st.text(
+            st.characters(exclude_categories=["Cs"], exclude_characters="\0"), min_size=1
+        ).filter(str.strip),
+        min_size=1,
+    ),
+    st.sampled_from(",;\t"),
+)
+def test_whatever_a_csv_writer_writes_is_read_back(texts, delimiter):
+    csv.writer(file := io.StringIO(), delimiter=delimiter).writerows(
+        [("id", "prompt"), *enumerate(texts)]
+    )
+    assert prompts("in.csv", file.getvalue()) == {str(n): each for n, each in enumerate(texts)}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("in.jsonl", JSONL + "\n{", "line 4: this is not JSON"),
+        ("in.jsonl", JSONL + '{"id": 1, "prompt": "x"}', 'line 3: the id "1" is that of line 1'),
+        ("in.jsonl", '{"url": "/sleep", "body": {"a": 1}}', "line 1: it must POST"),
+        ("in.jsonl", '{"promt": "x"}', "line 1: it has no text"),
+        ("in.csv", CSV + "c,one, two", "line 5: it has more cells"),
+        ("in.csv", CSV + 'c,"unclosed\nd,x', "line 5: unexpected end"),
+        ("in.csv", "a,b\n1,2", "no header with a column named prompt"),
+        ("in.txt", "fine\ncafé".encode("cp1252"), "line 2: this is not UTF-8"),
+        ("in.csv", "query,kind\nWho?,text\nWhy?,text", "no header with a column named prompt"),
+        ("in.tsv", 'id\tprompt\n1\t"Hello" in French?', "line 2: .* in quotes as a whole"),
+        ("in.txt", '{"prompt": "a",}', "line 1: this is not JSON"),
+        ("in.json", '[\n {"prompt": "a"}\n]', "is a JSON array"),
+        ("in.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0), "is compressed"),
+        ("in.txt", "\n\n", "holds no request"),
+    ],
+)
+def test_a_bad_line_is_named_by_its_number(name, content, said):
+    with pytest.raises(SetupError, match=said):
+        requests(name, content)
+
+
+def test_flags_fill_in_only_what_a_request_leaves_out():
+    own = {"messages": [{"role": "system", "content": "own"}], "temperature": 1, "stream": True}
+    lines = [
+        {"custom_id": "own", "method": "POST", "url": "/v1/chat/completions", "body": own},
+        {"custom_id": "embedding", "url": "/v1/embeddings", "body": {"input": "a"}},
+        "bare",
+        {"custom_id": "null", "url": "/v1/completions", "body": {"temperature": None, "n": None}},
+    ]
+    read = requests(
+        "in.jsonl", "\n".join(map(json.dumps, lines)), system="s", sampling={"temperature": 0}
+    )
+    assert read["own"] == {"messages": own["messages"], "temperature": 1}
+    assert read["embedding"] == {"input": "a"}
+    assert [message["content"] for message in read["line-3"]["messages"]] == ["s", "bare"]
+    assert read["line-3"]["temperature"] == 0
+    assert read["null"] == {"temperature": 0, "n": None}
+
+
+@pytest.mark.parametrize(
+    ("url", "added"),
+    [
+        ("/v1/responses", {"instructions": "s", "max_output_tokens": 5}),
+        ("/v1/messages", {"system": "s", "max_tokens": 5}),
+    ],
+)
+def test_flags_are_spelt_as_each_route_has_them(url, added):
+    line = json.dumps({"url": url, "body": {"messages": []}})
+    read = requests("in.jsonl", line, system="s", sampling={"max_tokens": 5})
+    assert read["line-1"] == {"messages": [], **added}
+
+
+def test_prompts_with_a_shared_prefix_come_together():
+    lines = [
+        f"{text('rules', 600)}{text(doc, 900)}{text(q, 200)}" for doc in range(9) for q in range(5)
+    ]
+    Random(0).shuffle(lines)
+    documents = [prompt[600:1500] for prompt in prompts("in.txt", "\n".join(lines)).values()]
+    assert len(list(groupby(documents))) == 9
+
+
+def add(results, number):
+    reply = {"choices": [{"message": {"content": f'=1+1 "é"\r\n{number}'}}]}
+    outcome = Outcome(400, {}, problem="-no") if number == 1 else Outcome(200, reply)
+    results.add(Request(number, f"@{number}", "", b"", True), outcome)
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+def test_after_a_cut_at_any_byte_no_line_is_lost_or_doubled(name):
+    def finish():
+        with closing(Results(Path(name), "job", 3)) as results:
+            for number in range(3):
+                if not results.done[number]:
+                    add(results, number)
+            assert results.failed == 1
+        return Path(name).read_bytes()
+
+    whole = finish()
+    for cut in range(len(whole) + 1):
+        Path(name).write_bytes(whole[:cut])
+        assert finish() == whole
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+def test_failures_can_be_forgotten_and_nothing_else_is(name):
+    with closing(Results(Path(name), "job", 4)) as results:
+        for number in range(3):
+            add(results, number)
+    before = Path(name).read_bytes()
+    Path(name).write_bytes(before + b"\n")  # as an editor may leave it
+    Path(name).chmod(0o600)
+    with closing(Results(Path(name), "job", 4)) as results:
+        results.forget_failures()
+        assert (list(results.done), results.failed) == ([1, 0, 1, 0], 0)
+        with pytest.raises(SetupError, match="Another kvgate"):
+            Results(Path(name), "job", 4)
+        add(results, 1)
+    assert sorted(Path(name).read_bytes().splitlines()) == sorted(before.splitlines())
+    assert (Path(name).stat().st_mode & 0o777, list(Path().iterdir())) == (0o600, [Path(name)])
+
+
+def test_the_summary_of_a_failure_leaves_out_the_engines_words():
+    with closing(Results(Path("out.jsonl"), "job", 2)) as results:
+        add(results, 1)
+        assert results.first_failure == "@1: HTTP 400"
+
+
+def test_no_cell_can_become_a_formula():
+    with closing(Results(Path("out.csv"), "job", 2)) as results:
+        add(results, 0)
+        add(results, 1)
+    with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
+        good, bad = csv.DictReader(file)
+    assert (good["custom_id"], good["text"], bad["error"]) == ("'@0", '\'=1+1 "é"\r\n0', "'-no")
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+def test_what_is_not_this_jobs_is_never_touched(name):
+    with closing(Results(Path(name), "other", 1)) as results:
+        add(results, 0)
+        with pytest.raises(SetupError, match="Another kvgate"):
+            Results(Path(name), "other", 1)
+    for content in (Path(name).read_bytes(), b"notes", JSONL.encode()):
+        Path(name).write_bytes(content)
+        with pytest.raises(SetupError, match="other than this job's"):
+            Results(Path(name), "job", 1)
+        assert Path(name).read_bytes() == content
+
+
+def test_format_1_is_still_taken_up():
+    Path("in.txt").write_text("a\nb")
+    Path("out.jsonl").write_text(
+        '{"id": "batch_req_v1_fb3763f2b1ba7efd_1", "error": null, "custom_id": "line-2"}\n'
+    )
+    work = Work(Path("in.txt"), input_file.read(Path("in.txt")), Defaults("s", {"seed": 1}))
+    models = Models.to_be_launched(Settings(model="m"))
+    with closing(work), closing(Job(work, models, Path("out.jsonl"))) as job:
+        assert (list(job.results.done), job.results.failed) == ([0, 1], 0)
+
+
+def test_other_weights_make_another_job_and_other_capacity_does_not():
+    def identity(*words):
+        entry = Entry(1, "a", "a", body={"model": "gpt"} if "--aliases" in words else {})
+        with closing(Work(Path(), [entry], Defaults())) as work:
+            return Models.to_be_launched(read_settings(words)).identity_for(work)
+
+    Path("two.yaml").write_text("models: [{model: a}, {model: b}]")
+    assert len({identity("--config", "two.yaml", "--aliases", f"gpt={m}") for m in "ab"}) == 2
+
+    first = identity("a/m", "--revision", "v1", "--dtype", "half")
+    same = identity("a/m/", "--dtype=half", "--revision=v1", "--max-model-len", "9", "-dp", "3")
+    assert same == first != identity("a/m", "--revision", "v2", "--dtype", "half")

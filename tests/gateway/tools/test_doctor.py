@@ -1,0 +1,110 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from engines.errors import SetupError
+from engines.host import gpu_specs
+from engines.host.resources import Host
+from engines.models import hub
+from gateway.cli.arguments import read_settings
+from gateway.tools.doctor import model_checks
+from gateway.tools.doctor.checks import Checkup
+from gateway.tools.doctor.findings import Doubt
+from loadtests.routers import free_port
+from tests.engines.models.test_sizing import LLAMA_70B, QWEN3_8B
+from tests.support.processes import SIM
+
+
+@pytest.fixture(autouse=True)
+def four_l40s(monkeypatch):
+    def describe(gpu):
+        return ("NVIDIA L40S", 46068 << 20) if int(gpu) < 4 else None
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
+    monkeypatch.setattr(gpu_specs, "describe_gpu", describe)
+    monkeypatch.setattr(model_checks, "free_memory", lambda _: 44 << 30)
+    Path("vllm").symlink_to(SIM)
+    Path("nvcc").symlink_to(SIM)
+    monkeypatch.setenv("PATH", str(Path.cwd()), prepend=":")
+
+
+def folder(config=QWEN3_8B, gibibytes=15):
+    Path("m").mkdir()
+    Path("m/config.json").write_text(json.dumps(config))
+    with Path("m/model.safetensors").open("wb") as sparse:
+        sparse.truncate(gibibytes << 30)
+    return "m"
+
+
+def failures(*words):
+    found = {}
+    for subject, check in Checkup(read_settings(["--port", "0", *words])).checks():
+        try:
+            check()
+        except Doubt:
+            pass
+        except SetupError as error:
+            assert error.mend  # noqa: PT017
+            found[subject] = str(error)
+    return found
+
+
+def test_a_sound_set_up_passes(redis_server):
+    assert failures(folder(), "--redis-url", redis_server.url) == {}
+
+
+def test_each_fault_has_its_mend(redis_server, monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda name, path=None: None)
+    monkeypatch.setattr(hub, "describe", lambda *_: hub.Description(QWEN3_8B, 15 << 30))
+    monkeypatch.setattr(model_checks, "SPARE_DISK_BYTES", 1 << 60)
+    found = failures(
+        *("m", "--port", str(redis_server.port), "--gpu-memory-utilization", "0.4"),
+        *("--redis-url", f"redis://127.0.0.1:{free_port()}", "--s3-url", "s3://host/bucket"),
+    )
+    expected = {
+        "port": "--port",
+        "nvcc": "CUDA_HOME",
+        "KV tiers": "path-style",
+        "engine for m": "--install-engine",
+        "disk for m": "HF_HOME",
+        "fit of m": "lower --max-model-len",
+        "Redis": "redis_url",
+    }
+    assert found.keys() == expected.keys()
+    assert [subject for subject, said in found.items() if expected[subject] not in said] == []
+
+
+@pytest.mark.parametrize(
+    ("config", "gibibytes", "flags", "said"),
+    [
+        (QWEN3_8B, 15, "--max-model-len 100000", "takes at most 40960"),
+        (QWEN3_8B, 15, "--max-model-len banana", "Give a number of tokens"),
+        (QWEN3_8B, 15, "-tp 3", "one of 1, 2, 4, 8"),
+        (QWEN3_8B, 15, "--workers 12", "fewer workers"),
+        (QWEN3_8B, 0, "", "git lfs pull"),
+        (QWEN3_8B | {"sliding_window": 1024}, 51, "", "weights take 51.0 GiB"),
+        (LLAMA_70B, 131, "--max-model-len 8192", "(--tensor-parallel-size 4)"),
+        (LLAMA_70B, 131, "--max-model-len 8192 -tp 4", None),
+        (LLAMA_70B, 131, "--quantization bitsandbytes", None),
+        (QWEN3_8B | {"sliding_window": 1024}, 15, "", None),
+    ],
+)
+def test_it_fails_what_cannot_start_and_nothing_else(config, gibibytes, flags, said):
+    found = failures(folder(config, gibibytes), *flags.split())
+    assert [said in failure for failure in found.values()] == ([True] if said else [])
+
+
+def test_gpus_that_are_not_there_are_named(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,7")
+    assert "names GPU 7" in failures(folder())["GPUs"]
+
+
+def test_a_broken_driver_does_not_hide_the_other_faults(monkeypatch):
+    def detect(_environment):
+        raise SetupError("The driver is broken.", "Mend it.")
+
+    monkeypatch.setattr(Host, "detect", detect)
+    dead = f"redis://127.0.0.1:{free_port()}"
+    assert list(failures(folder(), "--redis-url", dead)) == ["GPUs", "Redis"]
