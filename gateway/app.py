@@ -24,7 +24,7 @@ from gateway.errors import (
     WrongMethod,
 )
 from gateway.ingress import relayed_routes
-from gateway.proxy.record import CLIENT_LEFT, Record
+from gateway.proxy.record import CLIENT_LEFT, RequestRecord
 from gateway.runtime import lifespan
 from gateway.runtime.service import Service
 
@@ -60,7 +60,10 @@ class Gateway(FastAPI):
         # The path that is served, never one rebuilt from the Host header.
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         service, responder, found = self.service, Responder(scope, send), relayed_routes.find(path)
-        record, span = Record(responder.request_id, found[0].path if found else "other"), None
+        record, span = (
+            RequestRecord(responder.request_id, found[0].path if found else "other"),
+            None,
+        )
         tracer = service.observer.tracer
         try:
             key = scope["key"] = service.guard.check(path, scope["headers"], relayed=bool(found))

@@ -15,7 +15,7 @@ MAX_CONNECTIONS = 100  # the client keeps one for each call that was ever under 
 _NOT_YET = "not connected yet"
 
 
-class Connection:
+class RedisClient:
     def __init__(self, url: str) -> None:
         # Imported only when it is used, since it brings NumPy along wherever that is installed.
         from redis.asyncio import Redis

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 
 from playwright.sync_api import Error, Page, expect
 
-from gateway.tools.client import Remote
+from gateway.tools.client import GatewayClient
 from loadtests.browser import chromium
 from loadtests.gpu.harness import conclude, require, wait_for
 from loadtests.routers import free_port
@@ -36,7 +36,7 @@ _OFFLINE = {
 
 
 @contextmanager
-def open_webui(program: str, gateway: Remote) -> Iterator[str]:
+def open_webui(program: str, gateway: GatewayClient) -> Iterator[str]:
     port = free_port()
     connection = {"OPENAI_API_BASE_URL": f"{gateway.url}/v1", "OPENAI_API_KEY": gateway.key or ""}
     with tempfile.TemporaryDirectory() as folder:
@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("--url", help="the gateway, if it is not the one on this machine")
     parser.add_argument("--screenshot")
     args = parser.parse_args()
-    gateway = Remote.find(args.url)
+    gateway = GatewayClient.find(args.url)
     model = gateway.call("GET", "/v1/models")["data"][0]["id"]
     with open_webui(args.program, gateway) as url, chromium() as browser:
         page = browser.new_page()

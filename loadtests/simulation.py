@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from typing import TypeVar, cast
 
 from engines.tasks import background, now, until_set
-from engines.vllm.client import Report
+from engines.vllm.client import ProbeResult
 from engines.vllm.endpoint import Endpoint
-from engines.vllm.metrics import Stats
+from engines.vllm.metrics import EngineMetrics
 from engines.workers.health import HEALTHY_INTERVAL
-from engines.workers.worker import Patience, State, Worker
+from engines.workers.worker import State, Timeouts, Worker
 from gateway.errors import Unavailable
 from gateway.routing.fingerprint import fingerprint
-from gateway.routing.modes import Logic
+from gateway.routing.modes import RoutingLogic
 from gateway.routing.router import Router
 from gateway.routing.scheduler import Limits, Scheduler
 from gateway.routing.ticket import Ticket, Usage
@@ -32,7 +32,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Setup:
     cards: Several[Card]
-    logic: Logic = Logic.KVAWARE
+    logic: RoutingLogic = RoutingLogic.KVAWARE
     stream: bool = True
     hop_seconds: float = 0.002  # between the gateway and an engine
     probe_seconds: float = HEALTHY_INTERVAL
@@ -42,7 +42,7 @@ class _Engine(Worker):
     def __init__(self, number: int, card: Card) -> None:
         name = f"sim-{number}"
         super().__init__(
-            name, name, Endpoint(), Patience(math.inf, math.inf), expected_models=[MODEL]
+            name, name, Endpoint(), Timeouts(math.inf, math.inf), expected_models=[MODEL]
         )
         self.state, self.is_up = State.READY, True
         self.set_awaited(True)
@@ -82,7 +82,7 @@ class _Engine(Worker):
     async def report(self, seconds: float) -> None:
         batcher = self.batcher
         while True:
-            stats = Stats(
+            stats = EngineMetrics(
                 running=len(batcher.running),
                 waiting=len(batcher.waiting),
                 kv_usage=batcher.kv_usage,
@@ -90,7 +90,7 @@ class _Engine(Worker):
                 first_tokens=self._first_tokens,
                 first_token_seconds=self._first_token_seconds,
             )
-            self._update(Report(list(self.models.values()), stats))
+            self._update(ProbeResult(list(self.models.values()), stats))
             await asyncio.sleep(seconds)
 
 

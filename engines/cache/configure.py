@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from engines.cache.connector import Connector, Site
-from engines.cache.disk import Folder
+from engines.cache.connector import Connector, TierConfig
+from engines.cache.disk import DiskStore
 from engines.cache.in_process import InProcess
-from engines.cache.manifest import Subject
+from engines.cache.manifest import CacheIdentity
 from engines.cache.multiprocess import Multiprocess
 from engines.cache.options import CacheOptions
 from engines.cache.tier import Tier
@@ -79,7 +79,7 @@ def plan(
             "Choose --cache-mode in-process, do without one of them, or insist with --cache-force.",
         )
     serde = str(options.other.get("remote_serde", "naive"))
-    subject = Subject(
+    subject = CacheIdentity(
         model,
         flags,
         first.environment,
@@ -90,8 +90,8 @@ def plan(
         serde,
     )
     root = options.folder
-    folder = Folder(root, subject.folder_name, options.folder_bytes) if root else None
-    site = Site(options, ram_bytes, folder, first.log.with_suffix(".lmcache.log"))
+    folder = DiskStore(root, subject.folder_name, options.folder_bytes) if root else None
+    site = TierConfig(options, ram_bytes, folder, first.log.with_suffix(".lmcache.log"))
 
     connector: Connector
     if mode is Mode.IN_PROCESS:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from engines.cache.disk import Folder
+from engines.cache.disk import DiskStore
 from engines.cache.options import CacheOptions
 from engines.errors import SetupError
 from engines.vllm.command import Launch
@@ -21,12 +21,12 @@ _AGREED = {
 
 
 @dataclass(frozen=True)
-class Site:
+class TierConfig:
     """What one model's tiers have to work with."""
 
     options: CacheOptions
     ram_bytes: int
-    folder: Folder | None
+    folder: DiskStore | None
     log: Path
 
 
@@ -35,7 +35,7 @@ class Connector(ABC):
 
     ram_is_shared: bool
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: TierConfig) -> None:
         self.site = site
         self.workers: list[LaunchedWorker] = []
         self.ram_generation = 0  # advances whenever RAM is emptied, but for a worker's restart

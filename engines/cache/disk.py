@@ -14,7 +14,7 @@ _CHUNKS = "*.data"
 _TRIM_TO = 0.9  # of the cap, so that trimming is not needed again at once
 
 
-class Folder:
+class DiskStore:
     """One layout of one model, under `--cache-dir`. Other layouts have folders beside it."""
 
     def __init__(self, root: Path, name: str, max_bytes: int) -> None:

@@ -8,10 +8,10 @@ from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any
 
-from engines.cache.connector import Connector, Site
+from engines.cache.connector import Connector, TierConfig
 from engines.errors import SetupError
 from engines.host.resources import GIB
-from engines.vllm.client import Control, EngineFault
+from engines.vllm.client import EngineClient, EngineFault
 from engines.vllm.command import Launch
 from engines.vllm.endpoint import Endpoint
 from engines.workers.launched import LaunchedWorker
@@ -26,7 +26,7 @@ _S3 = "RemoteBackend"
 class InProcess(Connector):
     ram_is_shared = False
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: TierConfig) -> None:
         super().__init__(site)
         self._paused: set[LaunchedWorker] = set()
         self._disabled: set[LaunchedWorker] = set()
@@ -123,8 +123,8 @@ async def _tell(worker: Worker, method: str, path: str) -> bool:
         return False
     with suppress(EngineFault):
         for socket in sockets:
-            async with aclosing(Control(Endpoint(socket=socket))) as control:
-                if (await control.call(method, path, seconds=CONTROL_SECONDS))[0] != 200:
+            async with aclosing(EngineClient(Endpoint(socket=socket))) as client:
+                if (await client.call(method, path, seconds=CONTROL_SECONDS))[0] != 200:
                     return False
         return True
     return False

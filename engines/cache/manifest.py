@@ -54,7 +54,7 @@ class Store(Protocol):
 
 
 @dataclass(frozen=True)
-class Subject:
+class CacheIdentity:
     """One model, as its workers are launched."""
 
     model: str
@@ -131,7 +131,7 @@ def _readable_digest(name: str, detail: str = "") -> str:
     return f"{readable}-{xxhash.xxh3_64_hexdigest(ascii((name, detail)).encode())}"
 
 
-async def compare(store: Store, subject: Subject, layout: Layout) -> bool:
+async def compare(store: Store, subject: CacheIdentity, layout: Layout) -> bool:
     """Return whether the store has a manifest; raise if it contradicts `layout`."""
     if (content := await store.read(subject.key)) is None:
         return False
@@ -150,7 +150,7 @@ async def compare(store: Store, subject: Subject, layout: Layout) -> bool:
     return True
 
 
-def require_same(where: str, subject: Subject, stored: Layout, layout: Layout) -> None:
+def require_same(where: str, subject: CacheIdentity, stored: Layout, layout: Layout) -> None:
     differences = [
         f"{name} is {stored[name] or 'unset'} there and {value or 'unset'} here"
         for name, value in layout.items()
@@ -165,7 +165,7 @@ def require_same(where: str, subject: Subject, stored: Layout, layout: Layout) -
         )
 
 
-async def claim(store: Store, subject: Subject, layout: Layout) -> None:
+async def claim(store: Store, subject: CacheIdentity, layout: Layout) -> None:
     manifest = {"format": FORMAT, "model": subject.model, "layout": layout}
     await store.create(subject.key, json.dumps(manifest, indent=2).encode())
     await compare(store, subject, layout)  # ours, or that of whoever was first

@@ -11,15 +11,15 @@ from collections.abc import Callable
 from contextlib import ExitStack, aclosing, suppress
 from typing import Any
 
-from engines.cache.connector import Connector, Site
+from engines.cache.connector import Connector, TierConfig
 from engines.errors import SetupError, StartError
 from engines.host.resources import GIB
-from engines.process.backoff import Restarts
-from engines.process.log_capture import Output
-from engines.process.tree import running
+from engines.process.backoff import RestartBackoff
+from engines.process.log_capture import LogCapture
+from engines.process.tree import run_process
 from engines.tasks import first_of
 from engines.vllm import diagnosis
-from engines.vllm.client import Control, EngineFault
+from engines.vllm.client import EngineClient, EngineFault
 from engines.vllm.command import Launch
 from engines.vllm.endpoint import Endpoint
 from engines.workers.worker import Worker
@@ -38,7 +38,9 @@ _LOADED = re.compile(r"^lmcache_mp_l2_prefetch_load_completed\w*_total\S* (\S+)"
 class Multiprocess(Connector):
     ram_is_shared = True
 
-    def __init__(self, site: Site, program: list[str], on_line: Callable[[str], None]) -> None:
+    def __init__(
+        self, site: TierConfig, program: list[str], on_line: Callable[[str], None]
+    ) -> None:
         super().__init__(site)
         self.problem = "the cache server is starting"
         self._program = program
@@ -95,7 +97,7 @@ class Multiprocess(Connector):
         return command
 
     async def run(self) -> SetupError:
-        restarts = Restarts()
+        restarts = RestartBackoff()
         while True:
             try:
                 delay = max(DOWN_SECONDS, restarts.after_serving(await self._live_once()))
@@ -107,8 +109,10 @@ class Multiprocess(Connector):
             await asyncio.sleep(delay)
 
     async def _live_once(self) -> float:
-        output = Output(self.site.log, self._server_environment)
-        async with running(self.command(), self._server_environment, output, self._on_line) as tree:
+        output = LogCapture(self.site.log, self._server_environment)
+        async with run_process(
+            self.command(), self._server_environment, output, self._on_line
+        ) as tree:
             try:
                 async with asyncio.timeout(START_SECONDS):
                     status = await first_of(self._until_up(), tree.wait())
@@ -165,8 +169,8 @@ class Multiprocess(Connector):
             self._restart.set()
 
     async def _call(self, method: str, path: str) -> str:
-        async with aclosing(Control(self._endpoint)) as control:
-            status, body = await control.call(method, path)
+        async with aclosing(EngineClient(self._endpoint)) as client:
+            status, body = await client.call(method, path)
         if status != 200:
             raise EngineFault(f"the cache server answers {path} with {status}")
         return body.decode(errors="replace")

@@ -43,7 +43,7 @@ _REFUSALS = {
 }
 
 
-class Bucket:
+class S3Store:
     def __init__(self, options: S3Options) -> None:
         self.location = options.url
         self._options = options
@@ -186,8 +186,8 @@ class Bucket:
             return self._problem("expects TLS", "Leave out --s3-disable-tls.")
         return self._problem(f"answers {status} {code}".strip(), "See the S3 server's log.")
 
-    def _problem(self, what: str, mend: str) -> SetupError:
-        return SetupError(f"{self.location} {what}.", mend)
+    def _problem(self, what: str, hint: str) -> SetupError:
+        return SetupError(f"{self.location} {what}.", hint)
 
 
 def _code(body: bytes) -> str:

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 from engines.cache import manifest
 from engines.cache.connector import Connector
-from engines.cache.manifest import Layout, Store, Subject
-from engines.cache.s3 import Bucket
+from engines.cache.manifest import CacheIdentity, Layout, Store
+from engines.cache.s3 import S3Store
 from engines.errors import SetupError, StartError
 from engines.models.hf_config import kv_bytes_per_token
 from engines.tasks import background
-from engines.vllm.client import Report
-from engines.workers.launched import Companion, LaunchedWorker
+from engines.vllm.client import ProbeResult
+from engines.workers.launched import LaunchedWorker, WorkerHook
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +33,8 @@ class Prices:
     shared: float = 1.0
 
 
-class Tier(Companion):
-    def __init__(self, subject: Subject, connector: Connector) -> None:
+class Tier(WorkerHook):
+    def __init__(self, subject: CacheIdentity, connector: Connector) -> None:
         self.subject = subject
         self.connector = connector
         self.workers = connector.workers
@@ -45,7 +45,7 @@ class Tier(Companion):
         self.checking = asyncio.Lock()
         options = connector.site.options
         self.folder = connector.site.folder
-        self.bucket = Bucket(options.s3) if options.s3 else None
+        self.bucket = S3Store(options.s3) if options.s3 else None
         self._stores: list[Store] = [store for store in (self.folder, self.bucket) if store]
         self._layout: Layout | None = None
         self._outages: dict[Store, str] = {}
@@ -96,7 +96,9 @@ class Tier(Companion):
         if not self._outages and _FAILED_WRITE.search(line):
             self._failed_write_at = time.monotonic()
 
-    async def vet(self, worker: LaunchedWorker, report: Report, output: Sequence[str]) -> None:
+    async def validate(
+        self, worker: LaunchedWorker, report: ProbeResult, output: Sequence[str]
+    ) -> None:
         """At every start, since the weights behind a name can change between two."""
         layout = await asyncio.to_thread(
             self.subject.actual, report.stats.block_tokens, list(output)
@@ -108,7 +110,7 @@ class Tier(Companion):
                 for store in self._stores:
                     await manifest.claim(store, self.subject, layout)
         except SetupError as error:
-            raise StartError(error.cause, error.mend) from None
+            raise StartError(error.cause, error.hint) from None
         self._layout = layout
         if files := self.subject.files:
             dtypes = layout["dtype"], layout["kv_cache_dtype"]

@@ -29,7 +29,7 @@ _WORDS = (
 
 
 @dataclass(frozen=True)
-class Sample:
+class Probe:
     seconds: float
     cached: int
     logprobs: Logprobs
@@ -137,12 +137,12 @@ class Verifier:
         await self._writer.clear_gpu_cache()
         return await self._read("ram", self._writer, *prompt)
 
-    async def _write(self, length: int) -> tuple[list[int], Sample, Sample]:
+    async def _write(self, length: int) -> tuple[list[int], Probe, Probe]:
         prompt = await self._fresh(length)
         return prompt, await self._ask(self._writer, prompt), await self._ask(self._writer, prompt)
 
     async def _read(
-        self, tier: str, reader: Worker, prompt: list[int], cold: Sample, warm: Sample
+        self, tier: str, reader: Worker, prompt: list[int], cold: Probe, warm: Probe
     ) -> Check:
         before = await self._counters(reader)
         loaded = await self._ask(reader, prompt)
@@ -169,7 +169,7 @@ class Verifier:
         return False
 
     async def _counters(self, reader: Worker) -> tuple[float | None, ...]:
-        external = (await reader.control.stats()).external_hits
+        external = (await reader.client.stats()).external_hits
         return external, await self._tier.connector.chunks_loaded() if self._tier else None
 
     async def _fresh(self, length: int) -> list[int]:
@@ -179,7 +179,7 @@ class Verifier:
 
     async def _ask(
         self, worker: Worker, prompt: list[int], extra: Mapping[str, Any] | None = None
-    ) -> Sample:
+    ) -> Probe:
         body = {"prompt": prompt, **FIRST_TOKEN}
         if self._tier and self._tier.folder:
             body["cache_salt"] = self._mark
@@ -188,11 +188,11 @@ class Verifier:
         reply = await self._post(worker, "/v1/completions", {**body, **(extra or {})})
         seconds = time.perf_counter() - began
         cached = (reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        return Sample(seconds, cached, of_first_token(reply))
+        return Probe(seconds, cached, of_first_token(reply))
 
     async def _post(self, worker: Worker, path: str, body: Mapping[str, Any]) -> Any:
         request = {"model": self._model, **body}
-        status, reply = await worker.control.call("POST", path, request, REQUEST_SECONDS)
+        status, reply = await worker.client.call("POST", path, request, REQUEST_SECONDS)
         if status != 200:
             said = reply[:300].decode(errors="replace")
             raise EngineFault(f"{worker.name} answers {path} with {status}: {said}")

@@ -24,7 +24,7 @@ class Demand:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     """Where one worker runs."""
 
     gpus: tuple[str, ...]
@@ -33,7 +33,7 @@ class Seat:
     swaps: bool = False  # whether it and its neighbours can't all be awake
 
 
-def place(demands: Sequence[Demand], visible: Sequence[str]) -> list[list[Seat]]:
+def place(demands: Sequence[Demand], visible: Sequence[str]) -> list[list[Placement]]:
     """Seat each model's workers. GPUs are shared only when there are too few to go round."""
     if not visible:
         return _place_on_cpu(demands)
@@ -74,12 +74,14 @@ def _divide(demands: Sequence[Demand], gpus: int) -> list[int]:
 
 def _with_shares(
     demands: Sequence[Demand], groups: Sequence[Sequence[tuple[str, ...]]]
-) -> list[list[Seat]]:
+) -> list[list[Placement]]:
     users = Counter(gpu for model in groups for gpus in model for gpu in gpus)
 
-    def seat(demand: Demand, gpus: tuple[str, ...]) -> Seat:
+    def seat(demand: Demand, gpus: tuple[str, ...]) -> Placement:
         sharers = max(users[gpu] for gpu in gpus)
-        return Seat(gpus, sharers, USUAL_SHARE / sharers if demand.share is None else demand.share)
+        return Placement(
+            gpus, sharers, USUAL_SHARE / sharers if demand.share is None else demand.share
+        )
 
     seating = [[seat(d, gpus) for gpus in model] for d, model in zip(demands, groups, strict=True)]
     for demand, seats in zip(demands, seating, strict=True):
@@ -92,7 +94,7 @@ def _with_shares(
     return [[replace(s, swaps=bool(overfull & set(s.gpus))) for s in seats] for seats in seating]
 
 
-def _overfull(seats: Sequence[Seat]) -> set[str]:
+def _overfull(seats: Sequence[Placement]) -> set[str]:
     return {
         gpu
         for gpu in {gpu for seat in seats for gpu in seat.gpus}
@@ -114,7 +116,7 @@ def _chosen(demand: Demand, visible: Sequence[str]) -> list[str]:
     return [visible[position] for position in dict.fromkeys(demand.gpus)]
 
 
-def _place_on_cpu(demands: Sequence[Demand]) -> list[list[Seat]]:
+def _place_on_cpu(demands: Sequence[Demand]) -> list[list[Placement]]:
     for demand in demands:
         if demand.gpus or demand.gpus_per_worker > 1:
             raise SetupError(
@@ -122,4 +124,4 @@ def _place_on_cpu(demands: Sequence[Demand]) -> list[list[Seat]]:
                 "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or drop the GPU and parallel sizes.",
             )
     counts = [demand.workers or max(1, CPU_WORKERS // len(demands)) for demand in demands]
-    return [[Seat((), sum(counts))] * count for count in counts]
+    return [[Placement((), sum(counts))] * count for count in counts]

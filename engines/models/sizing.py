@@ -99,7 +99,7 @@ class Model:
             self.token_bytes * PREFILL_EFFICIENCY * card.teraflops * 1e12 * width / (2 * parameters)
         )
 
-    def mends(self, card: Card, gpus: int) -> Iterator[str]:
+    def hints(self, card: Card, gpus: int) -> Iterator[str]:
         """Changes that would each make it fit, where that many GPUs are too few."""
         if (tokens := self.kv_tokens(card, self._widths(gpus)[-1])) >= 1024:
             yield f"lower --max-model-len to {tokens // 1024 * 1024}"

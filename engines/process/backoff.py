@@ -7,7 +7,7 @@ STABLE_SECONDS = 60.0
 ATTEMPTS_AFTER_SERVING = 8
 
 
-class Restarts:
+class RestartBackoff:
     def __init__(self) -> None:
         self._delay = FIRST_DELAY
         self._failed_starts = 0

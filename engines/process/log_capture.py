@@ -19,7 +19,7 @@ _SHORTEST_SECRET = 8  # replacing "1" everywhere would hide nothing and garble t
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-class Output:
+class LogCapture:
     def __init__(self, path: Path, environment: Mapping[str, str]) -> None:
         self.tail: deque[str] = deque(maxlen=TAIL_LINES)
         self._path = path

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 import psutil
 
 from engines.process import reaper
-from engines.process.log_capture import Output
+from engines.process.log_capture import LogCapture
 
 STOP_GRACE_SECONDS = 10
 # A process stuck in the GPU driver survives SIGKILL; past this, its successor is tried anyway.
@@ -26,31 +26,31 @@ def is_alive(process: psutil.Process) -> bool:
 
 class ProcessTree:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
-        self._keeper = process
+        self._reaper = process
 
     @property
     def pid(self) -> int | None:
         """The command's own process."""
         with suppress(psutil.Error, ValueError):
-            children = psutil.Process(self._keeper.pid).children()
+            children = psutil.Process(self._reaper.pid).children()
             return min(children, key=psutil.Process.create_time).pid
         return None
 
     async def wait(self) -> int:
         # Process.wait() may also wait for the output pipe, which an orphan can hold open.
-        while self._keeper.returncode is None:
+        while self._reaper.returncode is None:
             await asyncio.sleep(_POLL_SECONDS)
-        return reaper.as_a_shell_reports(self._keeper.returncode)
+        return reaper.as_a_shell_reports(self._reaper.returncode)
 
     def kill(self) -> None:
-        assert self._keeper.stdin
-        self._keeper.stdin.close()
+        assert self._reaper.stdin
+        self._reaper.stdin.close()
 
     async def stop(self) -> None:
         """Ask, then insist. Returns when the whole tree is gone."""
         try:
             with suppress(ProcessLookupError, TimeoutError):
-                self._keeper.terminate()
+                self._reaper.terminate()
                 await asyncio.wait_for(self.wait(), STOP_GRACE_SECONDS)
         finally:
             self.kill()
@@ -64,22 +64,22 @@ class ProcessTree:
     def _kill_group(self) -> bool:
         """Return whether anything in the group was still alive."""
         try:
-            os.killpg(self._keeper.pid, signal.SIGKILL)
+            os.killpg(self._reaper.pid, signal.SIGKILL)
         except ProcessLookupError:
             return False
         for process in psutil.process_iter(["status"]):
             with suppress(ProcessLookupError):
-                in_group = os.getpgid(process.pid) == self._keeper.pid
+                in_group = os.getpgid(process.pid) == self._reaper.pid
                 if in_group and process.info["status"] != psutil.STATUS_ZOMBIE:
                     return True
         return False
 
 
 @asynccontextmanager
-async def running(
+async def run_process(
     command: Sequence[str],
     environment: Mapping[str, str],
-    output: Output,
+    output: LogCapture,
     on_line: Callable[[str], None],
 ) -> AsyncIterator[ProcessTree]:
     """Run `command` for the length of the block. Afterwards `output` has all that it wrote."""

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from engines.sleep.gpu_memory import Room, gpus_of, holds_memory
+from engines.sleep.gpu_memory import GpuMemory, gpus_of, holds_memory
 from engines.tasks import now, until_set
 from engines.workers.worker import State, Wish, Worker
 
@@ -57,9 +57,9 @@ class Peers:
         return True
 
 
-class Steward:
+class SleepController:
     def __init__(
-        self, workers: Sequence[Worker], needs: Callable[[], Iterable[Need]], room: Room
+        self, workers: Sequence[Worker], needs: Callable[[], Iterable[Need]], room: GpuMemory
     ) -> None:
         """`workers` may change. Subscribe `review_soon` to each."""
         self.peers = Peers()
@@ -67,7 +67,7 @@ class Steward:
         self._workers = workers
         self._needs = needs
         self._room = room
-        self._sent_to_bed: dict[Worker, int | None] = {}  # by hand, with the level
+        self._manual_sleeps: dict[Worker, int | None] = {}  # by hand, with the level
         self._idled: set[Worker] = set()
         self._prompted = asyncio.Event()
 
@@ -82,13 +82,13 @@ class Steward:
     async def sleep(self, worker: Worker, level: int | None = None) -> bool:
         """Drain it and put it to sleep. False if it failed meanwhile."""
         incarnation = worker.incarnation
-        self._sent_to_bed[worker] = level
+        self._manual_sleeps[worker] = level
         self.review_soon()
         try:
-            while worker in self._sent_to_bed:
+            while worker in self._manual_sleeps:
                 await asyncio.sleep(REVIEW_SECONDS / 5)
         finally:
-            self._sent_to_bed.pop(worker, None)
+            self._manual_sleeps.pop(worker, None)
         return worker.incarnation == incarnation
 
     def _review(self) -> None:
@@ -96,7 +96,7 @@ class Steward:
             if worker.state is State.ASLEEP:
                 self._room.after_sleep(worker)
             if not (worker.is_up or worker.state is State.WAKING):
-                self._sent_to_bed.pop(worker, None)
+                self._manual_sleeps.pop(worker, None)
                 self.bound_for_sleep.discard(worker)
         self._idled.intersection_update(self._workers)
         needs = list(self._needs())
@@ -124,7 +124,7 @@ class Steward:
         if any(map(_is_waking, need.workers)):
             return None  # all who wait share that wake
         candidates = [w for w in need.workers if _can_rise(w) and not w.is_drained]
-        served = any(worker.is_open for worker in need.workers)
+        served = any(worker.accepts_requests for worker in need.workers)
         if served:
             candidates = [worker for worker in candidates if _beats_queueing(worker, need)]
         if not candidates:
@@ -171,10 +171,10 @@ class Steward:
 
     def _direct(self, worker: Worker, successor: Worker | None, wanted: bool) -> None:
         """What a worker that is up should do next."""
-        then, level = Wish.SLEEP, self._sent_to_bed.get(worker)
+        then, level = Wish.SLEEP, self._manual_sleeps.get(worker)
         if worker.restart_reason:
             then, why = Wish.RESTART, f"restarting {worker.restart_reason}"
-        elif worker in self._sent_to_bed:
+        elif worker in self._manual_sleeps:
             why = "as asked"
         elif successor:
             why = f"to make room for {successor.name}"
@@ -204,7 +204,7 @@ class Steward:
             and worker.can_sleep
             and not activity.in_flight
             and now() - activity.last_used >= policy.idle_seconds
-            and sum(w.is_open for w in self._replicas(worker) if w is not worker)
+            and sum(w.accepts_requests for w in self._replicas(worker) if w is not worker)
             >= policy.min_awake
         )
 
@@ -213,7 +213,10 @@ class Steward:
         floor = worker.sleep_policy.min_awake
         if not floor or worker not in self._idled:
             return False
-        return sum(other.is_open or _is_waking(other) for other in self._replicas(worker)) < floor
+        return (
+            sum(other.accepts_requests or _is_waking(other) for other in self._replicas(worker))
+            < floor
+        )
 
     def _replicas(self, worker: Worker) -> Iterator[Worker]:
         model = next(iter(worker.models), None)

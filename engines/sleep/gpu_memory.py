@@ -20,7 +20,7 @@ def is_moving(worker: Worker) -> bool:
     return worker.is_up == (worker.wish is Wish.SLEEP) or worker.wish is Wish.RESTART
 
 
-class Room:
+class GpuMemory:
     def __init__(
         self, workers: Sequence[Worker], free: Callable[[str], int | None] = free_memory
     ) -> None:

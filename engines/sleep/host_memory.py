@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from engines.errors import StartError
 from engines.host.resources import GIB
 from engines.vllm import flags as vllm_flags
-from engines.vllm.client import Report
+from engines.vllm.client import ProbeResult
 from engines.vllm.command import Recipe, model_files
-from engines.workers.launched import Companion, LaunchedWorker
+from engines.workers.launched import LaunchedWorker, WorkerHook
 
 
-class Bedding(Companion):
+class HostMemory(WorkerHook):
     """Level 1 keeps a worker's weights in the host's RAM, beside the KV cache's RAM tier."""
 
     def __init__(self, host_bytes: int, cache_bytes: int) -> None:
@@ -35,7 +35,9 @@ class Bedding(Companion):
                 "Set --sleep-level 2, which keeps no weights; or lower --cache-ram.",
             )
 
-    async def vet(self, worker: LaunchedWorker, report: Report, output: Sequence[str]) -> None:
+    async def validate(
+        self, worker: LaunchedWorker, report: ProbeResult, output: Sequence[str]
+    ) -> None:
         await asyncio.to_thread(self.require_room)
         if await worker.sleeper.is_asleep() is not None and not worker.sleeper.has_routes:
             raise StartError(

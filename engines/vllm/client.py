@@ -10,7 +10,7 @@ from typing import Any
 import aiohttp
 
 from engines.vllm.endpoint import Endpoint
-from engines.vllm.metrics import Stats
+from engines.vllm.metrics import EngineMetrics
 
 PROBE_SECONDS = 5
 MAX_REPLY_BYTES = 16 << 20
@@ -29,12 +29,12 @@ class Unanswered(EngineFault):
 
 
 @dataclass(frozen=True)
-class Report:
+class ProbeResult:
     models: list[ModelCard]
-    stats: Stats
+    stats: EngineMetrics
 
 
-class Control:
+class EngineClient:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._session: aiohttp.ClientSession | None = None
@@ -43,18 +43,18 @@ class Control:
         if self._session:
             await self._session.close()
 
-    async def probe(self) -> Report:
+    async def probe(self) -> ProbeResult:
         status, body = await self.call("GET", "/health")
         if status >= 500:
             raise EngineFault(f"its /health answers {status}")
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             if json.loads(body)["ready"] is False:
                 raise EngineFault("it is a gateway that is draining, or has no worker ready")
-        return Report(await self._models(), await self.stats())
+        return ProbeResult(await self._models(), await self.stats())
 
-    async def stats(self) -> Stats:
+    async def stats(self) -> EngineMetrics:
         status, page = await self.call("GET", "/metrics")
-        return Stats.parse(page.decode(errors="replace") if status == 200 else "")
+        return EngineMetrics.parse(page.decode(errors="replace") if status == 200 else "")
 
     async def is_sleeping(self, seconds: float = PROBE_SECONDS) -> bool | None:
         """None if it has no sleep routes. The core answers this one, between two of its steps."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from engines.errors import SetupError
-from engines.host.placement import Seat
+from engines.host.placement import Placement
 from engines.host.resources import GIB, Host, gpu_indices
 from engines.models.files import ModelFiles
 from engines.paths import expand
@@ -69,7 +69,7 @@ class Recipe:
     arguments: Sequence[str]
     environment: Mapping[str, str]
 
-    def launch(self, seat: Seat, host: Host, socket: Path, log: Path) -> Launch:
+    def launch(self, seat: Placement, host: Host, socket: Path, log: Path) -> Launch:
         flags = vllm_flags.group(self.arguments)
         environment = self._environment(seat, host)
         arguments: list[str] = []
@@ -95,7 +95,7 @@ class Recipe:
         )
         return Launch(command, environment, socket, log, seat.gpus, seat.share, seat.swaps)
 
-    def _environment(self, seat: Seat, host: Host) -> dict[str, str]:
+    def _environment(self, seat: Placement, host: Host) -> dict[str, str]:
         defaults = {
             "VLLM_ENABLE_RESPONSES_API_STORE": "1",  # or `previous_response_id` finds nothing
             "PYTHONUNBUFFERED": "1",
@@ -129,7 +129,7 @@ def inherited_environment(program: Path) -> dict[str, str]:
     return environment
 
 
-def _default_flags(seat: Seat, host: Host, environment: Mapping[str, str]) -> list[list[str]]:
+def _default_flags(seat: Placement, host: Host, environment: Mapping[str, str]) -> list[list[str]]:
     flags = [["--enable-prompt-tokens-details"], ["--disable-uvicorn-access-log"]]
     if seat.gpus:
         if seat.sharers > 1 and seat.share:

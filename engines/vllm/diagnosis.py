@@ -30,7 +30,7 @@ def stage(line: str) -> str | None:
 class _Symptom:
     pattern: str
     cause: str
-    mend: str
+    hint: str
     attempts: int = 1
 
 
@@ -156,7 +156,7 @@ def diagnose(tail: Sequence[str], status: int) -> StartError:
         if evidence := next((s for s in reversed(said) if re.search(symptom.pattern, s)), ""):
             return StartError(
                 symptom.cause,
-                symptom.mend,
+                symptom.hint,
                 evidence=evidence.strip()[:_EVIDENCE_LENGTH],
                 attempts=symptom.attempts,
             )

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from engines.errors import SetupError
 from engines.models.hf_config import kv_heads
 from engines.vllm import flags as vllm_flags
-from engines.vllm.client import Control
+from engines.vllm.client import EngineClient
 
 Array = NDArray[np.floating[Any]]
 
@@ -56,7 +56,7 @@ class Dump:
 
 @dataclass(frozen=True)
 class Dumper:
-    control: Control
+    client: EngineClient
     command: Sequence[str]
     folder: Path
     config: Mapping[str, Any]
@@ -65,7 +65,7 @@ class Dumper:
     on_gpu: bool
 
     async def call(self, path: str, body: Mapping[str, Any]) -> Any:
-        status, reply = await self.control.call("POST", path, body, CALL_SECONDS)
+        status, reply = await self.client.call("POST", path, body, CALL_SECONDS)
         if status != 200:
             said = reply[:400].decode(errors="replace")
             raise SetupError(f"vLLM answers {status}: {said}", "Mend the prompt.")

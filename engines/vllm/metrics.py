@@ -18,7 +18,7 @@ _SLEEP_LEVELS: dict[str | None, int] = {"weights_offloaded": 1, "discard_all": 2
 
 
 @dataclass(frozen=True)
-class Stats:
+class EngineMetrics:
     """Each field is None, or zero, when the engine does not report it."""
 
     started: float | None = None
@@ -37,7 +37,7 @@ class Stats:
     sleep_level: int | None = None  # set only once it is sound asleep
 
     @classmethod
-    def parse(cls, page: str) -> "Stats":
+    def parse(cls, page: str) -> "EngineMetrics":
         values: defaultdict[str, list[float]] = defaultdict(list)
         caches: list[dict[str, str]] = []
         sleep_level = None

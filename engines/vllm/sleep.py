@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from engines.tasks import now
-from engines.vllm.client import Control, EngineFault, Unanswered
+from engines.vllm.client import EngineClient, EngineFault, Unanswered
 from engines.vllm.logprobs import FIRST_TOKEN, TOLERANCE, Logprobs, deviation, of_first_token
 
 POLL_SECONDS = 1.0
@@ -24,12 +24,12 @@ class SleepPolicy:
 
 
 class Sleeper:
-    def __init__(self, control: Control) -> None:
+    def __init__(self, client: EngineClient) -> None:
         self.has_routes = False
         self.level: int | None = None  # of the sleep that it is in; None if that is unknown
         self.sleep_seconds = 0.0
         self.wakes = 0
-        self._control = control
+        self._client = client
         self._wake_seconds = dict(_GUESSED_WAKE_SECONDS)
         self._last_level = 1
         self._canary: tuple[str, Logprobs] | None = None
@@ -42,7 +42,7 @@ class Sleeper:
     async def is_asleep(self) -> bool | None:
         """None if it is too busy to say."""
         with suppress(Unanswered):
-            asleep = await self._control.is_sleeping(POLL_SECONDS)
+            asleep = await self._client.is_sleeping(POLL_SECONDS)
             self.has_routes = asleep is not None
             return bool(asleep)
         return None
@@ -59,7 +59,7 @@ class Sleeper:
     async def sleep(self, level: int, model: str) -> None:
         began, self.level = now(), level
         self._canary = None
-        if level == 2 and (logprobs := await self._sing(model)):
+        if level == 2 and (logprobs := await self._canary_logprobs(model)):
             self._canary = model, logprobs
         # By default vLLM would abort other clients' requests, and empty LMCache's RAM.
         await self._order(f"/sleep?level={level}&mode=wait&reset_connector=false")
@@ -67,15 +67,15 @@ class Sleeper:
 
     async def wake(self) -> None:
         began = now()
-        self.level = self.level or (await self._control.stats()).sleep_level
+        self.level = self.level or (await self._client.stats()).sleep_level
         if self.level == 1:
             await self._order("/wake_up")
         else:
             await self._order("/wake_up?tags=weights")
-            if await self._control.is_sleeping():  # or else it was only paused
+            if await self._client.is_sleeping():  # or else it was only paused
                 await self._reload_weights()
                 await self._order("/wake_up?tags=kv_cache")
-        if await self._control.is_sleeping():
+        if await self._client.is_sleeping():
             raise EngineFault("it is still asleep")
         await self.check_canary()
         self._last_level = self.level or 2
@@ -97,7 +97,7 @@ class Sleeper:
         """Reloading misses some weights, such as a draft model's or those quantized at load."""
         if self._canary:
             model, expected = self._canary
-            if (gap := deviation(expected, await self._sing(model))) > TOLERANCE:
+            if (gap := deviation(expected, await self._canary_logprobs(model))) > TOLERANCE:
                 raise EngineFault(f"its logprobs are off by {gap:.2f} since a sleep at level 2")
         self._canary = None
 
@@ -105,14 +105,14 @@ class Sleeper:
         """It is another process now."""
         self.level = self._canary = None
 
-    async def _sing(self, model: str) -> Logprobs:
+    async def _canary_logprobs(self, model: str) -> Logprobs:
         body = {"model": model, "prompt": _CANARY, **FIRST_TOKEN}
-        _, reply = await self._control.call("POST", "/v1/completions", body, seconds=None)
+        _, reply = await self._client.call("POST", "/v1/completions", body, seconds=None)
         with suppress(ValueError, LookupError, TypeError):
             return of_first_token(json.loads(reply))
         return {}  # a model that generates nothing
 
     async def _order(self, path: str, body: object = None) -> None:
-        status, _ = await self._control.call("POST", path, body, seconds=None)
+        status, _ = await self._client.call("POST", path, body, seconds=None)
         if status != 200:
             raise EngineFault(f"it answers {path.partition('?')[0]} with {status}")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from engines.tasks import now, until_set
-from engines.vllm.client import Control, EngineFault, Report, Unanswered
+from engines.vllm.client import EngineClient, EngineFault, ProbeResult, Unanswered
 from engines.workers.watchdog import Activity, Verdict, Watchdog
 
 HEALTHY_INTERVAL = 1.0
@@ -17,10 +17,10 @@ class Hung(EngineFault):
     """It takes requests and computes nothing."""
 
 
-class Monitor:
-    def __init__(self, control: Control, activity: Activity, stall_seconds: float) -> None:
+class HealthMonitor:
+    def __init__(self, client: EngineClient, activity: Activity, stall_seconds: float) -> None:
         self.suspect = False
-        self._control = control
+        self._client = client
         self._activity = activity
         self.stall_seconds = stall_seconds
         self._prompted = asyncio.Event()
@@ -34,13 +34,13 @@ class Monitor:
 
     async def until_healthy(
         self, on_fault: Callable[[EngineFault], None], *, after_hang: bool = False
-    ) -> Report:
+    ) -> ProbeResult:
         while True:
             try:
-                report = await self._control.probe()
-                if after_hang and not await self._control.is_sleeping():
+                report = await self._client.probe()
+                if after_hang and not await self._client.is_sleeping():
                     async with asyncio.timeout(self.stall_seconds):
-                        await self._control.compute_something(report.models[0]["id"])
+                        await self._client.compute_something(report.models[0]["id"])
                 return report
             except EngineFault as fault:
                 on_fault(fault)
@@ -48,19 +48,19 @@ class Monitor:
                 continue
             await asyncio.sleep(UNHEALTHY_INTERVAL)
 
-    async def watch_asleep(self, on_report: Callable[[Report], None]) -> NoReturn:
+    async def watch_asleep(self, on_report: Callable[[ProbeResult], None]) -> NoReturn:
         """Raises when it is gone. A sleeping engine owes no progress, and must not be tested."""
         while True:
             await until_set(self._prompted, self._interval)
             with suppress(Unanswered):
-                on_report(await self._control.probe())
+                on_report(await self._client.probe())
 
     async def until_stalled(self) -> NoReturn:
         """Raises once a whole stall timeout has passed with nothing computed."""
         before = None
         while True:
             try:
-                done = (await self._control.stats()).tokens_done or 0
+                done = (await self._client.stats()).tokens_done or 0
             except Unanswered:
                 done = 0
             if done == before:
@@ -68,7 +68,9 @@ class Monitor:
             before = done
             await asyncio.sleep(self.stall_seconds)
 
-    async def watch(self, report: Report, on_report: Callable[[Report], None]) -> NoReturn:
+    async def watch(
+        self, report: ProbeResult, on_report: Callable[[ProbeResult], None]
+    ) -> NoReturn:
         """Raises when it is no longer fit for requests."""
         activity, watchdog = self._activity, Watchdog(self.stall_seconds)
         test: asyncio.Task[bool] | None = None
@@ -78,7 +80,7 @@ class Monitor:
             while True:
                 await until_set(self._prompted, self._interval)
                 try:
-                    report, misses = await self._control.probe(), 0
+                    report, misses = await self._client.probe(), 0
                     on_report(report)
                 except Unanswered:
                     misses += 1
@@ -102,19 +104,19 @@ class Monitor:
             if test:
                 test.cancel()
 
-    def _progress(self, report: Report, *, fresh: bool) -> Hashable:
+    def _progress(self, report: ProbeResult, *, fresh: bool) -> Hashable:
         # The engine's own counters come first: a frozen core's API server can still open streams.
         stats = report.stats
         if fresh and stats.tokens_done is not None:
             return stats.tokens_done, stats.kv_usage
         return self._activity.output
 
-    async def _test(self, report: Report) -> bool:
+    async def _test(self, report: ProbeResult) -> bool:
         """Whether the engine has cleared itself."""
         model, counts = report.models[0]["id"], report.stats.tokens_done is not None
         output = self._activity.output
         try:
-            if await self._control.compute_something(model):
+            if await self._client.compute_something(model):
                 return True
         except EngineFault:
             return False

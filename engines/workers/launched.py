@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from engines.errors import StartError
-from engines.process.backoff import Restarts
-from engines.process.log_capture import Output
-from engines.process.tree import ProcessTree, running
+from engines.process.backoff import RestartBackoff
+from engines.process.log_capture import LogCapture
+from engines.process.tree import ProcessTree, run_process
 from engines.tasks import first_of, now
 from engines.vllm import diagnosis
-from engines.vllm.client import EngineFault, Report
+from engines.vllm.client import EngineFault, ProbeResult
 from engines.vllm.command import Launch
 from engines.vllm.sleep import SleepPolicy
-from engines.workers.worker import Patience, Restart, State, Wish, Worker
+from engines.workers.worker import Restart, State, Timeouts, Wish, Worker
 
 _WAITING = "waiting for its turn"
 
 
-class Companion:
+class WorkerHook:
     """Something that runs along with a launched worker, and has a say in whether it may serve."""
 
     def before_start(self, worker: "LaunchedWorker") -> None:
@@ -27,7 +27,9 @@ class Companion:
     def on_line(self, worker: "LaunchedWorker", line: str) -> None:
         pass
 
-    async def vet(self, worker: "LaunchedWorker", report: Report, output: Sequence[str]) -> None:
+    async def validate(
+        self, worker: "LaunchedWorker", report: ProbeResult, output: Sequence[str]
+    ) -> None:
         """Raises StartError to keep it from serving."""
 
 
@@ -38,23 +40,23 @@ class LaunchedWorker(Worker):
         self,
         launch: Launch,
         identity: str,
-        patience: Patience,
+        timeouts: Timeouts,
         *,
         sleep_policy: SleepPolicy,
         expected_models: Sequence[str],
-        companions: Sequence[Companion] = (),
+        hooks: Sequence[WorkerHook] = (),
     ) -> None:
         super().__init__(
             launch.name,
             identity,
             launch.endpoint,
-            patience,
+            timeouts,
             sleep_policy=sleep_policy,
             expected_models=expected_models,
         )
         self.launch = launch
-        self.output = Output(launch.log, launch.environment)
-        self._companions = companions
+        self.output = LogCapture(launch.log, launch.environment)
+        self._hooks = hooks
         self._tree: ProcessTree | None = None
         self.ask(Wish.SLEEP, _WAITING)
 
@@ -68,7 +70,7 @@ class LaunchedWorker(Worker):
             self.restart_reason = why
 
     async def _live(self) -> None:
-        restarts = Restarts()
+        restarts = RestartBackoff()
         while True:
             self._expected |= self.launch.swaps  # only a waiting request can win it room
             await self._obey_until_serve(State.STARTING)
@@ -91,18 +93,18 @@ class LaunchedWorker(Worker):
     async def _live_once(self) -> float:
         """Start the process, serve until it fails, and end it. Return how long it served."""
         launch = self.launch
-        output = self.output = Output(launch.log, launch.environment)
+        output = self.output = LogCapture(launch.log, launch.environment)
         self._enter(State.STARTING, "starting Python")
         self.sleeper.forget()
-        for companion in self._companions:
-            companion.before_start(self)
+        for hook in self._hooks:
+            hook.before_start(self)
         launch.socket.unlink(missing_ok=True)  # vLLM won't bind over a stale one
-        async with running(launch.command, launch.environment, output, self._on_line) as tree:
+        async with run_process(launch.command, launch.environment, output, self._on_line) as tree:
             self._tree = tree
             outcome = await self._until_started(tree)
-            if isinstance(outcome, Report):
-                for companion in self._companions:
-                    await companion.vet(self, outcome, output.tail)
+            if isinstance(outcome, ProbeResult):
+                for hook in self._hooks:
+                    await hook.validate(self, outcome, output.tail)
                 began = now()
                 try:
                     await first_of(self._serve(outcome), self._until_exit(tree))
@@ -114,20 +116,20 @@ class LaunchedWorker(Worker):
                 return now() - began
         raise diagnosis.diagnose(output.tail, outcome)
 
-    async def _until_started(self, tree: ProcessTree) -> Report | int:
+    async def _until_started(self, tree: ProcessTree) -> ProbeResult | int:
         """The first good probe, or else the exit status."""
         try:
-            async with asyncio.timeout(self.patience.start_seconds):
+            async with asyncio.timeout(self.timeouts.start_seconds):
                 return await first_of(self.monitor.until_healthy(lambda _: None), tree.wait())
         except TimeoutError:
             tree.kill()
-            raise diagnosis.too_slow(self.patience.start_seconds, self.detail) from None
+            raise diagnosis.too_slow(self.timeouts.start_seconds, self.detail) from None
 
     async def _until_exit(self, tree: ProcessTree) -> NoReturn:
         raise EngineFault(f"it {diagnosis.describe_exit(await tree.wait())}")
 
     def _on_line(self, line: str) -> None:
-        for companion in self._companions:
-            companion.on_line(self, line)
+        for hook in self._hooks:
+            hook.on_line(self, line)
         if self.state is State.STARTING and (stage := diagnosis.stage(line)):
             self._enter(State.STARTING, stage)

@@ -10,12 +10,12 @@ from typing import NoReturn
 
 from engines.errors import SetupError
 from engines.tasks import first_of, now, until_set
-from engines.vllm.client import Control, EngineFault, ModelCard, Report
+from engines.vllm.client import EngineClient, EngineFault, ModelCard, ProbeResult
 from engines.vllm.command import Launch
 from engines.vllm.endpoint import Endpoint
-from engines.vllm.metrics import Stats
+from engines.vllm.metrics import EngineMetrics
 from engines.vllm.sleep import Sleeper, SleepPolicy
-from engines.workers.health import Hung, Monitor
+from engines.workers.health import HealthMonitor, Hung
 from engines.workers.watchdog import Activity
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class Restart(Exception):
 
 
 @dataclass(frozen=True)
-class Patience:
+class Timeouts:
     start_seconds: float
     stall_seconds: float
 
@@ -61,7 +61,7 @@ class Worker:
         name: str,
         identity: str,
         endpoint: Endpoint,
-        patience: Patience,
+        timeouts: Timeouts,
         *,
         sleep_policy: SleepPolicy | None = None,
         expected_models: Sequence[str] = (),
@@ -69,7 +69,7 @@ class Worker:
         self.name = name
         self.identity = identity  # the same for every gateway in front of it, and for no other
         self.endpoint = endpoint
-        self.patience = patience
+        self.timeouts = timeouts
         self.sleep_policy = sleep_policy or SleepPolicy()
         self.created = int(time.time())
 
@@ -90,12 +90,12 @@ class Worker:
             model: {"id": model, "object": "model", "created": self.created, "owned_by": "vllm"}
             for model in expected_models
         }
-        self.stats = Stats()
+        self.stats = EngineMetrics()
         self.on_stats: Callable[[Worker], None] = lambda _worker: None
         self.activity = Activity()
-        self.control = Control(endpoint)
-        self.monitor = Monitor(self.control, self.activity, patience.stall_seconds)
-        self.sleeper = Sleeper(self.control)
+        self.client = EngineClient(endpoint)
+        self.monitor = HealthMonitor(self.client, self.activity, timeouts.stall_seconds)
+        self.sleeper = Sleeper(self.client)
 
         self._expected = False
         self._why = ""
@@ -109,12 +109,12 @@ class Worker:
         return None
 
     @property
-    def is_open(self) -> bool:
+    def accepts_requests(self) -> bool:
         """Whether it may be sent a request at this instant."""
         return self.state is State.READY and self.wish is Wish.SERVE and not self.is_drained
 
     @property
-    def is_expected(self) -> bool:
+    def may_queue_for(self) -> bool:
         """Whether requests may wait for it."""
         return (self._expected or self.is_awaited) and not self.is_drained
 
@@ -142,7 +142,7 @@ class Worker:
         self._announce()
 
     async def clear_gpu_cache(self) -> None:
-        status, reply = await self.control.call("POST", "/reset_prefix_cache")
+        status, reply = await self.client.call("POST", "/reset_prefix_cache")
         if status != 200 or b"false" in reply:
             raise EngineFault(f"{self.name} can't empty its prefix cache; is it busy?")
         self.generation += 1
@@ -157,7 +157,7 @@ class Worker:
             self._expected = False
             if not self.gave_up:
                 self._enter(State.STOPPED)
-            await self.control.aclose()
+            await self.client.aclose()
 
     async def _live(self) -> None:
         def still_down(fault: EngineFault) -> None:
@@ -174,7 +174,7 @@ class Worker:
                 self._fail(fault)
             await asyncio.sleep(RETRY_WAKE_SECONDS if self.failed_wakes else 0)
 
-    async def _serve(self, report: Report) -> NoReturn:
+    async def _serve(self, report: ProbeResult) -> NoReturn:
         """Awake and asleep in turn, until an EngineFault."""
         self._update(report)
         self.hung, self.restart_reason = False, None
@@ -195,7 +195,7 @@ class Worker:
         self.is_up = self._expected = True
         self.up_since = self.activity.last_used = now()
         self.failed_wakes = 0
-        report = Report(list(self.models.values()), self.stats)
+        report = ProbeResult(list(self.models.values()), self.stats)
         ending = first_of(self._obey_until_sleep(), self.sleeper.until_found(asleep=True))
         return bool(await first_of(ending, self.monitor.watch(report, self._update)))
 
@@ -236,8 +236,8 @@ class Worker:
     async def _wake(self, *, by_us: bool) -> None:
         self.ask(Wish.SERVE)
         self._enter(State.WAKING)
-        patience = self.patience
-        seconds = patience.stall_seconds if self.sleeper.level == 1 else patience.start_seconds
+        timeouts = self.timeouts
+        seconds = timeouts.stall_seconds if self.sleeper.level == 1 else timeouts.start_seconds
         try:
             async with asyncio.timeout(seconds):
                 await (self.sleeper.wake() if by_us else self.sleeper.after_foreign_wake())
@@ -246,7 +246,7 @@ class Worker:
             why = str(fault) or f"it took over {seconds:g} s"
             raise EngineFault(f"it failed to wake: {why}") from None
 
-    def _update(self, report: Report) -> None:
+    def _update(self, report: ProbeResult) -> None:
         stats, activity = report.stats, self.activity
         restarted = stats.started != self.stats.started and None not in (
             stats.started,
@@ -278,7 +278,7 @@ class Worker:
     def _go_down(self, state: State, detail: str) -> None:
         self._lose_everything()
         # Those who were waiting for it keep their place. After a plain crash, none were.
-        awaited = self.state is not State.FAILED and not self.is_open
+        awaited = self.state is not State.FAILED and not self.accepts_requests
         self._expected = awaited and self.failed_wakes < MAX_AWAITED_WAKES
         if self.is_up:
             self.is_up = False

@@ -9,7 +9,7 @@ from engines.errors import SetupError
 from engines.process.log_capture import TAIL_LINES
 from engines.workers.launched import LaunchedWorker
 from engines.workers.worker import State, Worker
-from gateway.api.dependencies import Running
+from gateway.api.dependencies import RunningService
 from gateway.api.sleep import SUCCESS, Chosen
 from gateway.errors import BadRequest
 from gateway.runtime.reload import reload
@@ -33,14 +33,14 @@ async def resume(workers: Chosen) -> dict[str, str]:
 
 
 @router.post("/restart")
-async def restart(service: Running, workers: Chosen) -> dict[str, str]:
+async def restart(service: RunningService, workers: Chosen) -> dict[str, str]:
     """Restart a launched worker once its requests have ended, or try one that was given up."""
     for worker in [_launched(worker) for worker in workers]:
         worker.set_drained(False)
         asleep = [worker] if worker.state in (State.ASLEEP, State.WAKING) else []
         async with service.router.holding(asleep):
             worker.roll("as asked")
-        service.roster.revive(worker)
+        service.reconciler.revive(worker)
     return SUCCESS
 
 
@@ -53,7 +53,7 @@ async def log_tail(
 
 
 @router.post("/reload")
-async def reload_settings(service: Running) -> dict[str, Any]:
+async def reload_settings(service: RunningService) -> dict[str, Any]:
     """Read the settings again. Answers when any new worker is ready."""
     try:
         return SUCCESS | {"needs_restart": await asyncio.shield(reload(service))}

@@ -10,7 +10,7 @@ from engines.cache.startup_check import verify
 from engines.cache.verify import Verification
 from engines.vllm.client import EngineFault
 from engines.vllm.logprobs import TOLERANCE
-from gateway.api.dependencies import Running
+from gateway.api.dependencies import RunningService
 from gateway.errors import BadRequest, Unavailable, WorkerFailed
 
 router = APIRouter()
@@ -19,15 +19,15 @@ MAX_TOKENS = 131_072
 
 @router.post("/cache/verify")
 async def verify_cache(
-    service: Running,
+    service: RunningService,
     model: str | None = None,
     tokens: Annotated[int | None, Query(ge=1, le=MAX_TOKENS)] = None,
 ) -> dict[str, Any]:
     """Prefill on one worker, load through the shared tier on another, and compare the answers."""
     model = service.fleet.resolve(model)
-    expected = (worker for worker in service.fleet.candidates(model) if worker.is_expected)
-    ready = sorted(expected, key=lambda worker: not worker.is_open)
-    tier = service.roster.tier_of(ready[0])
+    expected = (worker for worker in service.fleet.candidates(model) if worker.may_queue_for)
+    ready = sorted(expected, key=lambda worker: not worker.accepts_requests)
+    tier = service.reconciler.tier_of(ready[0])
     workers = [worker for worker in ready if not tier or worker in tier.workers][:2]
     if not (tier.shared if tier else len(workers) == 2 and not workers[0].launch):
         raise BadRequest(

@@ -12,4 +12,4 @@ async def _service(request: Request) -> Service:
     return service
 
 
-Running = Annotated[Service, Depends(_service)]
+RunningService = Annotated[Service, Depends(_service)]

@@ -5,8 +5,8 @@ from typing import Any
 from fastapi import APIRouter, Request
 
 from engines.tasks import now
-from gateway.api.dependencies import Running
-from gateway.api.inference import read_digest
+from gateway.api.dependencies import RunningService
+from gateway.api.inference import parse_request
 from gateway.ingress.body import read_body
 from gateway.ingress.parse import outline_json
 from gateway.ingress.relayed_routes import ROUTES
@@ -18,11 +18,11 @@ MAX_BYTES = 8 << 20
 
 
 @router.post("/explain")
-async def explain_request(service: Running, request: Request) -> dict[str, Any]:
+async def explain_request(service: RunningService, request: Request) -> dict[str, Any]:
     """Takes the body of a chat, completion, response or message. Nothing is sent or kept."""
     limit = min(MAX_BYTES, service.settings.max_body_size)
     raw = await read_body(request.scope["headers"], request.receive, limit, service.relay.deadlines)
-    digest = await read_digest(service, ROUTES[0], request.scope, raw)
+    digest = await parse_request(service, ROUTES[0], request.scope, raw)
     parts = await service.offload.apply(outline_json, raw)
     model = service.fleet.resolve(digest.model)
     await service.router.recall(digest.prompt, service.fleet.serving(model))

@@ -11,11 +11,11 @@ from engines.workers.worker import Worker
 from gateway.config.keys import NamedKey
 from gateway.errors import Unavailable, UnknownResponse, WrongMethod
 from gateway.ingress.body import read_body
-from gateway.ingress.parse import Digest, Rules, digest_form, digest_json
+from gateway.ingress.parse import ParsedRequest, Rules, parse_form_request, parse_json_request
 from gateway.ingress.relayed_routes import Route
 from gateway.proxy import headers
-from gateway.proxy.record import Record
-from gateway.proxy.relay import Job
+from gateway.proxy.record import RequestRecord
+from gateway.proxy.relay import RelayRequest
 from gateway.proxy.sse import Dialect
 from gateway.proxy.upstream import Call
 from gateway.routing.fingerprint import Fingerprint
@@ -28,7 +28,9 @@ _FIRST_ID = re.compile(rb'"id": ?"([^"\\]{1,200})"')
 class Inference:
     """One request on a relayed route."""
 
-    def __init__(self, service: Service, key: NamedKey, record: Record, scope: Scope) -> None:
+    def __init__(
+        self, service: Service, key: NamedKey, record: RequestRecord, scope: Scope
+    ) -> None:
         self._service = service
         self._key = key
         self._record = record
@@ -60,13 +62,13 @@ class Inference:
                         await self._job(route, response_id, raw), receive, send
                     )
 
-    async def _job(self, route: Route, response_id: str | None, raw: bytes) -> Job:
+    async def _job(self, route: Route, response_id: str | None, raw: bytes) -> RelayRequest:
         service, scope, record = self._service, self._scope, self._record
         if response_id:
-            path, digest = route.path.format(id=response_id), Digest(None, Fingerprint())
+            path, digest = route.path.format(id=response_id), ParsedRequest(None, Fingerprint())
             candidates = await self._owner_of(response_id, "response_id")
         else:
-            path, digest = route.path, await read_digest(service, route, scope, raw)
+            path, digest = route.path, await parse_request(service, route, scope, raw)
             record.model = service.fleet.resolve(digest.model, self._key.models)
             candidates = partial(service.fleet.candidates, record.model)
             if route.dialect is Dialect.RESPONSES and (response_id := digest.previous_response):
@@ -76,7 +78,7 @@ class Inference:
         forwarded = headers.to_worker(scope["headers"])
         forwarded.append((b"x-request-id", record.id.encode()))
         record.streamed = digest.streamed
-        return Job(
+        return RelayRequest(
             record,
             Call(route.method, path, forwarded, digest.rewritten or raw),
             route.dialect,
@@ -84,7 +86,7 @@ class Inference:
             candidates,
             streamed=digest.streamed,
             session=digest.session,
-            is_patient=headers.value(forwarded, b"x-kvgate-batch") == b"1",
+            is_background=headers.value(forwarded, b"x-kvgate-batch") == b"1",
             reason="response-id" if response_id else None,
             on_output=self._note_owner if route.dialect is Dialect.RESPONSES else None,
         )
@@ -115,13 +117,13 @@ class Inference:
             self._service.owners.record(match[1].decode(errors="replace"), worker)
 
 
-async def read_digest(service: Service, route: Route, scope: Scope, raw: bytes) -> Digest:
+async def parse_request(service: Service, route: Route, scope: Scope, raw: bytes) -> ParsedRequest:
     fleet, key = service.fleet, service.session_key
     rules = Rules(fleet.aliases, fleet.sole_model, key, route.computes, route.caches)
     if route.multipart:
-        digest = digest_form(raw, headers.value(scope["headers"], b"content-type"), rules)
+        digest = parse_form_request(raw, headers.value(scope["headers"], b"content-type"), rules)
     else:
-        digest = await service.offload.apply(partial(digest_json, rules=rules), raw)
+        digest = await service.offload.apply(partial(parse_json_request, rules=rules), raw)
     if key and (session := headers.value(scope["headers"], key.lower().encode())):
         digest.session = session.decode("latin-1")
     return digest

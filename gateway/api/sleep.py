@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query
 
 from engines.workers.worker import State, Worker
-from gateway.api.dependencies import Running
+from gateway.api.dependencies import RunningService
 from gateway.errors import BadRequest, Unavailable, WorkerFailed, unavailable
 
 router = APIRouter()
@@ -14,7 +14,7 @@ SUCCESS = {"status": "success"}
 
 
 async def _chosen(
-    service: Running, id: str | None = None, model: str | None = None
+    service: RunningService, id: str | None = None, model: str | None = None
 ) -> list[Worker]:
     fleet = service.fleet
     if model and not id:
@@ -30,7 +30,7 @@ Chosen = Annotated[list[Worker], Depends(_chosen)]
 
 @router.post("/sleep")
 async def sleep(
-    service: Running, workers: Chosen, level: Annotated[int | None, Query(ge=1, le=2)] = None
+    service: RunningService, workers: Chosen, level: Annotated[int | None, Query(ge=1, le=2)] = None
 ) -> dict[str, str]:
     """Let running requests end, then free the GPU. The next request that needs it wakes it."""
     for worker in workers:
@@ -41,7 +41,9 @@ async def sleep(
     seconds = service.settings.queue_timeout
     try:
         async with asyncio.timeout(seconds):
-            slept = await asyncio.gather(*(service.steward.sleep(w, level) for w in workers))
+            slept = await asyncio.gather(
+                *(service.sleep_controller.sleep(w, level) for w in workers)
+            )
     except TimeoutError:
         raise Unavailable(f"It was still busy after {seconds:g} s (queue_timeout).") from None
     if not all(slept):
@@ -59,9 +61,9 @@ def _how_to_allow(worker: Worker) -> str:
 
 
 @router.post("/wake_up")
-async def wake_up(service: Running, workers: Chosen) -> dict[str, str]:
+async def wake_up(service: RunningService, workers: Chosen) -> dict[str, str]:
     """Answers when it is fully awake, having made room on its GPU if need be."""
-    if down := [worker for worker in workers if not worker.is_expected]:
+    if down := [worker for worker in workers if not worker.may_queue_for]:
         raise unavailable("Only a running worker can wake", down)
     async with service.router.holding(workers):
         return SUCCESS

@@ -14,7 +14,7 @@ from engines.cache.tier import Tier
 from engines.vllm.client import ModelCard
 from engines.workers.worker import State, Worker
 from gateway import __version__
-from gateway.api.dependencies import Running
+from gateway.api.dependencies import RunningService
 from gateway.errors import Unavailable
 from gateway.routing.ttft_model import REFERENCE_TOKENS
 from gateway.runtime.service import Service
@@ -35,7 +35,7 @@ def _unreadiness(service: Service) -> str | None:
 
 @router.get("/health")
 @router.head("/health", include_in_schema=False)
-async def health(service: Running) -> JSONResponse:
+async def health(service: RunningService) -> JSONResponse:
     """200 once the launched workers have started, so a script can wait for it as for vLLM's."""
     fleet = service.fleet
     if fleet.is_lost and not service.reloading.locked():
@@ -47,7 +47,7 @@ async def health(service: Running) -> JSONResponse:
 
 @router.get("/ready")
 @router.head("/ready", include_in_schema=False)
-async def ready(service: Running) -> JSONResponse:
+async def ready(service: RunningService) -> JSONResponse:
     """200 while a worker can take requests, and the gateway is not shutting down."""
     problem = _unreadiness(service)
     return _unfit(problem) if problem else JSONResponse({"status": "ready"})
@@ -59,26 +59,26 @@ async def version() -> dict[str, str]:
 
 
 @router.get("/v1/models")
-async def models(service: Running, request: Request) -> dict[str, Any]:
+async def models(service: RunningService, request: Request) -> dict[str, Any]:
     """The workers' own entries, merged, with LoRA adapters and aliases."""
     return {"object": "list", "data": list(service.fleet.cards(request["key"].models).values())}
 
 
 @router.get("/v1/models/{model:path}")
-async def model(service: Running, request: Request, model: str) -> ModelCard:
+async def model(service: RunningService, request: Request, model: str) -> ModelCard:
     resolved = service.fleet.resolve(model, request["key"].models)
     cards = service.fleet.cards()
     return cards.get(model) or cards[resolved]
 
 
 @router.get("/engines")
-async def engines(service: Running) -> list[dict[str, Any]]:
+async def engines(service: RunningService) -> list[dict[str, Any]]:
     """Every worker, with its state and load."""
     return [_describe(service, worker) for worker in service.fleet.workers]
 
 
 @router.get("/status")
-async def status(service: Running) -> dict[str, Any]:
+async def status(service: RunningService) -> dict[str, Any]:
     """All that the dashboard shows. `tokens` covers the time that `history` does."""
     (observer := service.observer).book()
     tokens: defaultdict[str, float] = defaultdict(float)
@@ -99,7 +99,7 @@ async def status(service: Running) -> dict[str, Any]:
 
 
 @router.get("/metrics", response_class=Response)
-async def metrics(service: Running) -> Response:
+async def metrics(service: RunningService) -> Response:
     """For Prometheus: the gateway's, and those of the workers that it has launched."""
     service.observer.book()
     return Response(await service.observer.metrics.page(), media_type=CONTENT_TYPE)
@@ -109,7 +109,7 @@ def _problems(service: Service) -> Iterator[str]:
     for worker in service.fleet.workers:
         if worker.state is State.FAILED:
             yield f"{worker.name} has failed: {worker.detail}"
-    for tier in service.roster.tiers:
+    for tier in service.reconciler.tiers:
         if tier.problem:
             yield f"The KV tier of {tier.subject.model} is degraded: {tier.problem}"
     if service.redis and service.redis.problem:
@@ -133,7 +133,7 @@ def _describe(service: Service, worker: Worker) -> dict[str, Any]:
             "waiting": stats.waiting,
             "kv_usage": stats.kv_usage,
         },
-        "cache": _tier(tier) if (tier := service.roster.tier_of(worker)) else None,
+        "cache": _tier(tier) if (tier := service.reconciler.tier_of(worker)) else None,
         "prefill_tokens_per_second": (
             REFERENCE_TOKENS / replica.costs.pace if replica.costs.samples else None
         ),

@@ -17,12 +17,12 @@ from engines.host.resources import allow_all_descriptors
 from engines.tasks import StopRequests, first_of
 from gateway.cli import arguments
 from gateway.config import Settings
-from gateway.runtime.connection_file import Advert
+from gateway.runtime.connection_file import ConnectionFile
 from gateway.telemetry import logs
 from gateway.tools.batch import input_file
 from gateway.tools.batch.job import LANES_PER_WORKER, MAX_LANES, Job, Models
-from gateway.tools.batch.spool import Defaults, Work
-from gateway.tools.client import Remote
+from gateway.tools.batch.spool import Defaults, Spool
+from gateway.tools.client import GatewayClient
 from gateway.tools.terminal import progress_bar
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def batch(
     given = {name: value for name, value in {**sampling, "stop": stop}.items() if value is not None}
     with ExitStack() as stack:
         defaults = Defaults(system, given)
-        work = stack.enter_context(closing(Work(source, input_file.read(source), defaults)))
+        work = stack.enter_context(closing(Spool(source, input_file.read(source), defaults)))
 
         def open_job(models: Models) -> Job:
             job = stack.enter_context(closing(Job(work, models, output)))
@@ -84,7 +84,7 @@ def batch(
         if settings:
             run.launch(settings, words)
         else:
-            uvloop.run(run.call(Remote.find(url), "".join(words) or None))
+            uvloop.run(run.call(GatewayClient.find(url), "".join(words) or None))
         raise typer.Exit(run.conclude())
 
 
@@ -104,7 +104,7 @@ class _Run:
         if not self._job or self._job.results.left:
             with_gateway(words, self._use, port=0)
 
-    async def call(self, remote: Remote, model: str | None) -> None:
+    async def call(self, remote: GatewayClient, model: str | None) -> None:
         allow_all_descriptors()
         try:
             workers = len(remote.call("GET", "/engines"))
@@ -119,13 +119,15 @@ class _Run:
         print(*map(logs.printable, job.summary()), sep="\n", file=sys.stderr)
         return INTERRUPTED if job.results.left else SOME_FAILED if job.results.failed else 0
 
-    async def _use(self, service: "Service", listener: "Listener", _advert: Advert) -> None:
+    async def _use(self, service: "Service", listener: "Listener", _advert: ConnectionFile) -> None:
         logging.getLogger("gateway.requests").disabled = True  # the output has a line for each
         certificate = service.settings.ssl_certfile
-        remote = Remote(listener.local_url, service.key, str(certificate) if certificate else None)
+        remote = GatewayClient(
+            listener.local_url, service.key, str(certificate) if certificate else None
+        )
         await self._send(remote, None, len(service.fleet.workers))
 
-    async def _send(self, remote: Remote, model: str | None, workers: int) -> None:
+    async def _send(self, remote: GatewayClient, model: str | None, workers: int) -> None:
         if not self._job:
             self._job = self._open_job(await asyncio.to_thread(Models.served_by, remote, model))
         lanes = self._lanes or min(MAX_LANES, LANES_PER_WORKER * max(1, workers))

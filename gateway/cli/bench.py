@@ -13,8 +13,8 @@ from rich.console import Console
 
 from engines.errors import SetupError
 from gateway.config.files import require_writable
-from gateway.routing.modes import Logic
-from gateway.tools.client import Remote
+from gateway.routing.modes import RoutingLogic
+from gateway.tools.client import GatewayClient
 from loadtests import report
 from loadtests.engine.batching import Card
 from loadtests.replay import Client, Run, replay
@@ -68,7 +68,7 @@ def bench(
         raise SetupError("--simulate and --url are both given.", "Choose one.")
     if slowdown and not simulate:
         raise SetupError("--slowdown is for simulated engines.", "Add --simulate, or leave it out.")
-    remote = None if simulate else Remote.find(url, "OPENAI_API_KEY")
+    remote = None if simulate else GatewayClient.find(url, "OPENAI_API_KEY")
     served = _model_cards(remote, model) if remote else []
     longest = max_prompt_tokens or _longest_prompt(served)
     shape = Shape(seconds, rate, seed, longest, skip, tuple(model or ()))
@@ -105,7 +105,7 @@ def _check_outputs(json: Path | None, plot: Path | None) -> None:
             raise SetupError(f"Can't draw {plot}.", f"End its name in {', '.join(_PLOT_KINDS)}.")
 
 
-def _model_cards(remote: Remote, names: list[str] | None) -> list[dict[str, Any]]:
+def _model_cards(remote: GatewayClient, names: list[str] | None) -> list[dict[str, Any]]:
     """Those named, or else the first served."""
     try:
         cards = {card["id"]: card for card in remote.call("GET", "/v1/models")["data"]}
@@ -124,7 +124,9 @@ def _longest_prompt(cards: list[dict[str, Any]]) -> int:
     return min([Shape.max_prompt_tokens, *fitting])
 
 
-async def _call(remote: Remote, model: str, conversations: list[Conversation], stream: bool) -> Run:
+async def _call(
+    remote: GatewayClient, model: str, conversations: list[Conversation], stream: bool
+) -> Run:
     async with aclosing(Client(remote.url, remote.key, stream=stream, tls=remote.tls())) as client:
         client.model = model
         with report.progress(model, conversations) as advance:
@@ -133,7 +135,7 @@ async def _call(remote: Remote, model: str, conversations: list[Conversation], s
 
 def _simulate(setup: Setup, conversations: list[Conversation]) -> dict[str, Run]:
     runs: dict[str, Run] = {}
-    for logic in (Logic.KVAWARE, Logic.ROUNDROBIN):
+    for logic in (RoutingLogic.KVAWARE, RoutingLogic.ROUNDROBIN):
         simulation = Simulation(replace(setup, logic=logic))
         with report.progress(logic, conversations) as advance:
             runs[logic.value] = simulation.run(conversations, advance)

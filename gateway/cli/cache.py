@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gateway.cli.options import JsonOption, UrlOption
-from gateway.tools.client import Remote
+from gateway.tools.client import GatewayClient
 
 commands = typer.Typer(no_args_is_help=True, help="The KV tiers of a running gateway.")
 
@@ -29,7 +29,7 @@ def verify(
     as_json: JsonOption = False,
 ) -> None:
     """Prove that one worker can load, rightly, what another prefilled. Exits 1 if it can't."""
-    remote = Remote.find(url)
+    remote = GatewayClient.find(url)
     with Console(stderr=True).status("Prefilling fresh prompts, and loading them again"):
         result = remote.call("POST", "/cache/verify", model=model, tokens=tokens)
     if as_json:

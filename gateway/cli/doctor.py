@@ -8,7 +8,7 @@ from rich.text import Text
 
 from engines.errors import SetupError
 from gateway.cli import arguments
-from gateway.tools.doctor.checks import Checkup
+from gateway.tools.doctor.checks import Doctor
 from gateway.tools.doctor.findings import Doubt
 from gateway.tools.terminal import text
 
@@ -21,7 +21,7 @@ def doctor(context: typer.Context) -> None:
     # Its warning is meant for a gateway that serves.
     logging.getLogger("gateway.redis_client").disabled = True
     console, failed = Console(soft_wrap=True), False
-    for subject, check in Checkup(arguments.read_settings(context.args)).checks():
+    for subject, check in Doctor(arguments.read_settings(context.args)).checks():
         try:
             verdict, finding = Text("ok     ", "green"), check()
         except Doubt as doubt:

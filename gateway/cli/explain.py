@@ -11,7 +11,7 @@ from rich.console import Console
 from gateway.api.explain import MAX_BYTES
 from gateway.cli.options import JsonOption, UrlOption
 from gateway.config.files import read_text
-from gateway.tools.client import Remote
+from gateway.tools.client import GatewayClient
 from gateway.tools.terminal import duration, table, text
 
 
@@ -23,7 +23,7 @@ def explain(
     """Show where a request would go, and where it stops matching the cache, without sending it."""
     piped = str(request) == "-"
     body = sys.stdin.buffer.read(MAX_BYTES + 1) if piped else read_text(request, MAX_BYTES).encode()
-    result = Remote.find(url).call("POST", "/explain", body)
+    result = GatewayClient.find(url).call("POST", "/explain", body)
     if as_json:
         print(json.dumps(result, indent=2))
         return

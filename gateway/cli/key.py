@@ -57,7 +57,7 @@ def new(
 
 def _store(key: NamedKey, config: Path | None) -> None:
     load_env_file()
-    in_use = {record.get("config") for record in connection_file.running()}
+    in_use = {record.get("config") for record in connection_file.running_gateways()}
     sole = next(iter(in_use)) if len(in_use) == 1 else None
     config = expand(config or os.environ.get("KVGATE_CONFIG") or sole or "kvgate.yaml")
     add_to_file(key, config)

@@ -48,7 +48,7 @@ def plan(
             f"{model} does not fit on {card.name}:{count}. Its weights take "
             f"{sized.weight_bytes / GIB:.1f} GiB, and one request of {sized.context} tokens "
             f"{sized.context * sized.token_bytes / GIB:.1f} GiB.",
-            f"Do one of these: {'; '.join(sized.mends(card, count))}.",
+            f"Do one of these: {'; '.join(sized.hints(card, count))}.",
         )
     figures = _figures(sized, card, count, width)
     if as_json:

@@ -15,7 +15,7 @@ from engines.process import reaper
 from engines.process.tree import is_alive
 from gateway.cli import arguments
 from gateway.cli.serve import with_gateway
-from gateway.runtime.connection_file import Advert
+from gateway.runtime.connection_file import ConnectionFile
 from gateway.runtime.service import Service
 from gateway.server import Listener
 
@@ -38,7 +38,9 @@ def run(context: typer.Context) -> None:
     raise typer.Exit(128 + signal.SIGTERM if status is None else status)
 
 
-async def _run(command: list[str], service: Service, listener: Listener, _advert: Advert) -> int:
+async def _run(
+    command: list[str], service: Service, listener: Listener, _advert: ConnectionFile
+) -> int:
     environment = os.environ | {
         "OPENAI_BASE_URL": f"{listener.local_url}/v1",
         "OPENAI_API_KEY": service.key or "none",

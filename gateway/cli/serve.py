@@ -15,9 +15,9 @@ from gateway.cli import arguments
 from gateway.cli.banner import banner, progress
 from gateway.config import Settings
 from gateway.fleet.builder import install_engine
-from gateway.runtime.connection_file import Advert
+from gateway.runtime.connection_file import ConnectionFile
 from gateway.runtime.reload import on_hangup
-from gateway.runtime.service import Service, running
+from gateway.runtime.service import Service, run_service
 from gateway.server import Listener, serving
 from gateway.telemetry import logs
 
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 # What a command does with its gateway once that is ready. A stop request cancels it.
-Use = Callable[[Service, Listener, Advert], Coroutine[Any, Any, T]]
+Use = Callable[[Service, Listener, ConnectionFile], Coroutine[Any, Any, T]]
 
 
 def serve(context: typer.Context) -> None:
@@ -36,7 +36,7 @@ def serve(context: typer.Context) -> None:
     with_gateway(context.args, _until_idle)
 
 
-async def _until_idle(service: Service, listener: Listener, advert: Advert) -> None:
+async def _until_idle(service: Service, listener: Listener, advert: ConnectionFile) -> None:
     print(banner(service, listener.url, advert.paths[0]), flush=True)
     if not (seconds := service.settings.exit_after_idle):
         await asyncio.Future()
@@ -63,8 +63,8 @@ async def _live(
     settings: Settings, read: Callable[[], Settings], listener: Listener, use: Use[T]
 ) -> T | None:
     stop = StopRequests()
-    advert = Advert(listener.local_url, listener.url, settings)
-    async with running(settings) as service, serving(service, listener, stop):
+    advert = ConnectionFile(listener.local_url, listener.url, settings)
+    async with run_service(settings) as service, serving(service, listener, stop):
 
         async def start_and_use() -> T:
             with progress(service.fleet):

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from gateway.cli.options import UrlOption
-from gateway.tools.client import Remote
+from gateway.tools.client import GatewayClient
 
 Target = Annotated[
     str | None, typer.Argument(help="An engine id or a model. Default: every worker.")
@@ -20,16 +20,16 @@ def sleep(
     url: UrlOption = None,
 ) -> None:
     """Let running requests end, then free the workers' GPU memory."""
-    _send(Remote.find(url), "/sleep", target, "asleep", level)
+    _send(GatewayClient.find(url), "/sleep", target, "asleep", level)
 
 
 def wake(target: Target = None, url: UrlOption = None) -> None:
     """Wake workers now, and not at their next request."""
-    _send(Remote.find(url), "/wake_up", target, "awake")
+    _send(GatewayClient.find(url), "/wake_up", target, "awake")
 
 
 def _send(
-    remote: Remote, path: str, target: str | None, outcome: str, level: int | None = None
+    remote: GatewayClient, path: str, target: str | None, outcome: str, level: int | None = None
 ) -> None:
     ids = [engine["engine_id"] for engine in remote.call("GET", "/engines")]
     for name in [target] if target else ids:

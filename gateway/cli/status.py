@@ -12,7 +12,7 @@ from rich.text import Text
 
 from engines.errors import SetupError
 from gateway.cli.options import JsonOption, UrlOption
-from gateway.tools.client import Remote
+from gateway.tools.client import GatewayClient
 from gateway.tools.terminal import duration, table, text
 
 RECENT_SHOWN = 10
@@ -26,7 +26,7 @@ def status(
     as_json: JsonOption = False,
 ) -> None:
     """Show the workers, the cache's effect, and recent requests."""
-    remote = Remote.find(url)
+    remote = GatewayClient.find(url)
     found = remote.call("GET", "/status")
     with suppress(KeyboardInterrupt):
         if as_json:
@@ -48,13 +48,13 @@ def status(
 
 def reload(url: UrlOption = None) -> None:
     """Have the gateway read its settings again. A bad file leaves the old ones in force."""
-    result = Remote.find(url).call("POST", "/reload")
+    result = GatewayClient.find(url).call("POST", "/reload")
     print("Reloaded.")
     if result["needs_restart"]:
         print(f"These change only with a restart: {', '.join(result['needs_restart'])}")
 
 
-def _poll(remote: Remote) -> RenderableType:
+def _poll(remote: GatewayClient) -> RenderableType:
     try:
         return _render(remote.call("GET", "/status"))
     except SetupError as error:

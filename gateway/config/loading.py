@@ -137,8 +137,8 @@ def _check_variables() -> None:
             del os.environ[variable]
         elif name not in Settings.model_fields:
             if meant := nearest(name, Settings.model_fields.keys() - WITHOUT_FLAGS):
-                mend = f"Did you mean {ENV_PREFIX}{meant.upper()}?"
-                raise SetupError(f"{variable} is not a setting.", mend)
+                hint = f"Did you mean {ENV_PREFIX}{meant.upper()}?"
+                raise SetupError(f"{variable} is not a setting.", hint)
             # It may be the user's own, such as a KVGATE_URL for their scripts.
             log.warning("%s is not a setting and is ignored; see `kvgate serve --help`.", variable)
 
@@ -157,8 +157,8 @@ def _explain(error: ErrorDetails, flags: Mapping[str, Any]) -> SetupError:
         if not top_level and name in Settings.model_fields:
             return SetupError(f"{key} is not a model's setting.", "Move it to the top level.")
         meant = nearest(name.lower(), (Settings if top_level else ModelSettings).model_fields, 0.75)
-        mend = f"Did you mean {meant}?" if meant else "vLLM's own options go under engine_args."
-        return SetupError(f"{key} is not a setting.", mend)
+        hint = f"Did you mean {meant}?" if meant else "vLLM's own options go under engine_args."
+        return SetupError(f"{key} is not a setting.", hint)
     # The value is left out: it may be a secret in the wrong place.
     return SetupError(f"{key} is not valid.", f"{message[0].upper()}{message[1:]}.")
 

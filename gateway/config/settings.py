@@ -35,7 +35,7 @@ from gateway.config.field_types import (
 )
 from gateway.config.files import read_config
 from gateway.config.keys import NamedKey
-from gateway.routing.modes import Logic
+from gateway.routing.modes import RoutingLogic
 
 ENV_PREFIX = "KVGATE_"
 IDENTIFYING = {"model", "served_model_name", "static_backends", "static_models"}
@@ -153,8 +153,8 @@ class Settings(BaseSettings, ModelSettings):
     ssl_certfile: FilePath | None = Field(None, description="Serve TLS with this certificate.")
     ssl_keyfile: FilePath | None = Field(None, description="The certificate's private key.")
 
-    routing_logic: Logic = Field(
-        Logic.KVAWARE, description="kvaware (or prefixaware), session or roundrobin."
+    routing_logic: RoutingLogic = Field(
+        RoutingLogic.KVAWARE, description="kvaware (or prefixaware), session or roundrobin."
     )
     session_key: str | None = Field(
         None, description="For session routing: the header or body field that names the session."
@@ -227,7 +227,7 @@ class Settings(BaseSettings, ModelSettings):
             )
         if len({key.name for key in self.keys} - {"default"}) < len(self.keys):
             raise ValueError("keys: each needs a name of its own, other than default")
-        if self.routing_logic is Logic.SESSION and not self.session_key:
+        if self.routing_logic is RoutingLogic.SESSION and not self.session_key:
             raise ValueError("routing_logic is session, but session_key is not set; name a header")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("ssl_keyfile is set without ssl_certfile; give both")

@@ -15,9 +15,9 @@ from engines.cache.configure import plan, ram_per_gpu
 from engines.cache.options import CacheOptions
 from engines.cache.tier import Tier
 from engines.errors import SetupError
-from engines.host.placement import Demand, Seat, place
+from engines.host.placement import Demand, Placement, place
 from engines.host.resources import Host
-from engines.sleep.host_memory import Bedding
+from engines.sleep.host_memory import HostMemory
 from engines.versions import CPU_SET, GPU_SET
 from engines.vllm import flags, kvcached
 from engines.vllm.command import Launch, Recipe, find_program, has_sleep_flag, with_sleep_flag
@@ -25,11 +25,11 @@ from engines.vllm.endpoint import Endpoint
 from engines.vllm.install import default_root, install
 from engines.vllm.packages import inspect
 from engines.vllm.sleep import SleepPolicy
-from engines.workers.launched import Companion, LaunchedWorker
-from engines.workers.worker import Patience, Worker
+from engines.workers.launched import LaunchedWorker, WorkerHook
+from engines.workers.worker import Timeouts, Worker
 from gateway.config import ModelSettings, Settings
 from gateway.config.lmcache import cache_options
-from gateway.fleet.run_dir import RunFolder, new_log_folder
+from gateway.fleet.run_dir import RunDir, new_log_folder
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def attach(
         _slug(url.partition("://")[2]),
         url,
         Endpoint(url, key=key),
-        _patience(entry),
+        _timeouts(entry),
         sleep_policy=_sleep_policy(entry),
         expected_models=[model] if model else (),
     )
@@ -72,7 +72,7 @@ def attach(
 
 
 class Launcher:
-    def __init__(self, settings: Settings, run: RunFolder) -> None:
+    def __init__(self, settings: Settings, run: RunDir) -> None:
         self._settings = settings
         self._run = run
         self._sockets = itertools.count()
@@ -105,23 +105,23 @@ class Launcher:
             )
         gpus = _gpu_count([seat for entry, _, own in models if not entry.no_cache for seat in own])
         ram = ram_per_gpu(self._cache, gpus, host) if self._cache and gpus else 0
-        draft = _Draft(host, Bedding(host.memory_bytes, ram * gpus), ram, old)
+        draft = _Draft(host, HostMemory(host.memory_bytes, ram * gpus), ram, old)
         for model in models:
             self._add_model(draft, *model)
         if self._run.leads and draft.members.keys() - old.keys():
-            draft.bedding.require_room()
+            draft.host_memory.require_room()
             _announce(host, seats, self._logs)
         return draft.members
 
     def _add_model(
-        self, draft: "_Draft", entry: ModelSettings, recipe: Recipe, seats: Sequence[Seat]
+        self, draft: "_Draft", entry: ModelSettings, recipe: Recipe, seats: Sequence[Placement]
     ) -> None:
         on_gpu = bool(seats[0].gpus)
         if on_gpu and (entry.idle_sleep or any(seat.swaps for seat in seats)):
             recipe = replace(recipe, arguments=with_sleep_flag(recipe.arguments))
         sleeps = on_gpu and has_sleep_flag(recipe.arguments)
         for _ in seats if sleeps and entry.sleep_level == 1 else ():
-            draft.bedding.reserve(recipe)
+            draft.host_memory.reserve(recipe)
         ram_bytes = 0 if entry.no_cache else draft.ram_per_gpu * _gpu_count(seats)
 
         launches: dict[str, Launch] = {}
@@ -145,8 +145,8 @@ class Launcher:
                 )
         if launches:
             policy = replace(_sleep_policy(entry), allowed=sleeps or not on_gpu)
-            companions = [draft.bedding] if sleeps else []
-            members = self._members(entry, list(launches.values()), policy, companions, ram_bytes)
+            hooks = [draft.host_memory] if sleeps else []
+            members = self._members(entry, list(launches.values()), policy, hooks, ram_bytes)
             draft.members |= dict(zip(launches, members, strict=True))
 
     def _members(
@@ -154,7 +154,7 @@ class Launcher:
         entry: ModelSettings,
         launches: list[Launch],
         policy: SleepPolicy,
-        companions: Sequence[Companion],
+        hooks: Sequence[WorkerHook],
         ram_bytes: int,
     ) -> list[Member]:
         assert entry.model
@@ -170,10 +170,10 @@ class Launcher:
             LaunchedWorker(
                 launch,
                 _identity(launch),
-                _patience(entry),
+                _timeouts(entry),
                 sleep_policy=policy,
                 expected_models=entry.names,
-                companions=[*companions, *filter(None, [tier])],
+                hooks=[*hooks, *filter(None, [tier])],
             )
             for launch in launches
         ]
@@ -185,7 +185,7 @@ class Launcher:
 @dataclass
 class _Draft:
     host: Host
-    bedding: Bedding
+    host_memory: HostMemory
     ram_per_gpu: int
     old: Members
     members: Members = field(default_factory=dict)
@@ -206,7 +206,7 @@ class _Draft:
 def _retuned(member: Member, entry: ModelSettings) -> Member:
     worker = member.worker
     worker.sleep_policy = replace(_sleep_policy(entry), allowed=worker.sleep_policy.allowed)
-    worker.patience = _patience(entry)
+    worker.timeouts = _timeouts(entry)
     worker.monitor.stall_seconds = entry.stall_timeout
     return member
 
@@ -217,7 +217,7 @@ def _followed(launch: Launch, entry: ModelSettings, policy: SleepPolicy) -> Work
         launch.name,
         _identity(launch),
         launch.endpoint,
-        _patience(entry),
+        _timeouts(entry),
         sleep_policy=policy,
         expected_models=entry.names,
     )
@@ -228,7 +228,7 @@ def _identity(launch: Launch) -> str:
     return f"{socket.gethostname()}/{launch.socket.parent.name}/{launch.name}"
 
 
-def _gpu_count(seats: Sequence[Seat]) -> int:
+def _gpu_count(seats: Sequence[Placement]) -> int:
     return sum(len(seat.gpus) or 1 for seat in seats)
 
 
@@ -255,7 +255,7 @@ def _recipe(entry: ModelSettings) -> Recipe:
     return Recipe(program, str(entry.model), arguments_of(entry), entry.engine_env)
 
 
-def _announce(host: Host, seats: Sequence[Seat], logs: Path) -> None:
+def _announce(host: Host, seats: Sequence[Placement], logs: Path) -> None:
     used = {gpu for seat in seats for gpu in seat.gpus}
     where = f"GPU {', '.join(sorted(used))}" if used else "the CPU, as no GPU is visible"
     log.info("Starting %d worker(s) on %s; their logs are in %s", len(seats), where, logs)
@@ -267,8 +267,8 @@ def _announce(host: Host, seats: Sequence[Seat], logs: Path) -> None:
         log.info("Workers that share a GPU split its memory, and start one at a time")
 
 
-def _patience(entry: ModelSettings) -> Patience:
-    return Patience(entry.start_timeout, entry.stall_timeout)
+def _timeouts(entry: ModelSettings) -> Timeouts:
+    return Timeouts(entry.start_timeout, entry.stall_timeout)
 
 
 def _sleep_policy(entry: ModelSettings) -> SleepPolicy:

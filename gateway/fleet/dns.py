@@ -12,7 +12,7 @@ LOOK_UP_SECONDS = 5
 MAX_ADDRESSES = 256
 
 
-class Directory:
+class DnsDiscovery:
     def __init__(self) -> None:
         self._known: dict[str, list[str]] = {}
         self._failing: set[str] = set()

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from engines.cache.startup_check import check_at_start
 from engines.cache.tier import Tier
-from engines.sleep.controller import Steward
+from engines.sleep.controller import SleepController
 from engines.sleep.gpu_memory import gpus_of
 from engines.tasks import cancel, first_of, spawn
 from engines.vllm.client import EngineFault
@@ -25,16 +25,21 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 
 
-class Roster:
+class Reconciler:
     def __init__(
-        self, launcher: Launcher, fleet: Fleet, router: Router, relay: Relay, steward: Steward
+        self,
+        launcher: Launcher,
+        fleet: Fleet,
+        router: Router,
+        relay: Relay,
+        sleep_controller: SleepController,
     ) -> None:
         self._launcher = launcher
         self._fleet = fleet
         self._router = router
         self._relay = relay
-        self._steward = steward
-        self._directory = dns.Directory()
+        self._sleep_controller = sleep_controller
+        self._directory = dns.DnsDiscovery()
         self._launched: Members = {}
         self._attached: Members = {}
         self._unwanted: set[str] = set()
@@ -127,7 +132,7 @@ class Roster:
             worker = member.worker
             self._router.add(worker, member.tier)
             self._relay.add(worker)
-            worker.subscribe(self._steward.review_soon)
+            worker.subscribe(self._sleep_controller.review_soon)
             self._lives[worker] = spawn(worker.run())
         self._fleet.add([member.worker for member in members])
 
@@ -139,10 +144,10 @@ class Roster:
             self._fleet.withdraw(worker)
             if worker.up_since is None:  # it will never serve those who wait for it
                 self._router.send_back(worker)
-            self._retirements.add(task := spawn(self._see_off(worker)))
+            self._retirements.add(task := spawn(self._drain_and_remove(worker)))
             task.add_done_callback(self._retirements.discard)
 
-    async def _see_off(self, worker: Worker) -> None:
+    async def _drain_and_remove(self, worker: Worker) -> None:
         await asyncio.sleep(_POLL_SECONDS)  # for a request that has its candidates, but no ticket
         while not self._router.is_done_with(worker):
             await asyncio.sleep(_POLL_SECONDS)

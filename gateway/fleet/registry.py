@@ -65,7 +65,7 @@ class Fleet:
     def candidates(self, model: str) -> tuple[Worker, ...]:
         """Its workers, if one of them is worth waiting for."""
         for worker in (serving := self.serving(model)):
-            if worker.is_expected:
+            if worker.may_queue_for:
                 return serving
         raise unavailable(f"No worker of {model} is ready", serving)
 
@@ -108,7 +108,7 @@ class Fleet:
 
     def _review(self, _changed: Worker | None = None) -> None:
         staying = [worker for worker in self.workers if worker not in self._leaving]
-        self.available = [worker for worker in staying if worker.is_expected]
+        self.available = [worker for worker in staying if worker.may_queue_for]
         self.launched |= all(w.up_since is not None for w in staying if w.endpoint.socket)
         self._serving = {}
         for worker in staying:

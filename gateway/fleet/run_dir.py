@@ -24,7 +24,7 @@ LOG_DAYS = 30
 _MAX_BASE_LENGTH = 50  # a socket's whole path must fit in 107 bytes
 
 
-class RunFolder:
+class RunDir:
     """A private folder for the workers' sockets.
 
     Under `uvicorn --workers N` the N processes share one. Whichever takes its lock leads, and

@@ -11,10 +11,10 @@ import asyncio
 import secrets
 from collections.abc import Sequence
 
-from engines.sleep.controller import Peers, Steward
+from engines.sleep.controller import Peers, SleepController
 from engines.tasks import now
 from engines.workers.worker import State, Worker
-from gateway.redis_client import PREFIX, Connection
+from gateway.redis_client import PREFIX, RedisClient
 
 SYNC_SECONDS = 0.2
 GRACE_SECONDS = 5 * SYNC_SECONDS
@@ -27,12 +27,14 @@ return 1
 """
 
 
-class Council(Peers):
-    def __init__(self, connection: Connection, workers: Sequence[Worker], steward: Steward) -> None:
+class SleepSync(Peers):
+    def __init__(
+        self, connection: RedisClient, workers: Sequence[Worker], sleep_controller: SleepController
+    ) -> None:
         super().__init__()
         self._connection = connection
         self._workers = workers
-        self._steward = steward
+        self._sleep_controller = sleep_controller
         self._name = secrets.token_hex(8)
         self._synced_at = 0.0
         self._wards: set[Worker] = set()
@@ -101,7 +103,7 @@ class Council(Peers):
         self._synced_at = began
 
     def _notice(self, worker: Worker) -> str | None:
-        if worker in self._steward.bound_for_sleep:
+        if worker in self._sleep_controller.bound_for_sleep:
             return "sleeping"
         if worker.state is State.WAKING:
             return "waking"

@@ -11,7 +11,7 @@ OPEN_PATHS = frozenset({"/health", "/ready", "/docs", "/openapi.json"}) | UI_PAT
 OWNER = NamedKey(name="default", hash=fingerprint_of(b""), role="admin")
 
 
-class Guard:
+class Authenticator:
     def __init__(self, settings: Settings, plain_keys: Iterable[str]) -> None:
         self._is_off = settings.no_auth
         self._open = OPEN_PATHS | ({"/metrics"} if settings.open_metrics else set())

@@ -32,7 +32,7 @@ class Rules:
 
 
 @dataclass(slots=True)
-class Digest:
+class ParsedRequest:
     model: str | None  # as the client spelt it
     prompt: Fingerprint
     streamed: bool = False
@@ -41,7 +41,7 @@ class Digest:
     rewritten: bytes | None = None  # the body, if an alias had to be replaced in it
 
 
-def digest_json(raw: bytes, rules: Rules) -> Digest:
+def parse_json_request(raw: bytes, rules: Rules) -> ParsedRequest:
     fields = parse(raw)
     if not isinstance(asked := fields.get("model"), str | None):
         raise BadRequest("`model` must be a string.", "model")
@@ -50,7 +50,7 @@ def digest_json(raw: bytes, rules: Rules) -> Digest:
     if rules.computes and not prompt.tokens:
         # Nothing to match, so it is routed by load, and weighs what its size suggests.
         prompt = Fingerprint(tokens=len(raw) // BYTES_PER_TOKEN)
-    return Digest(
+    return ParsedRequest(
         _name(asked),
         prompt,
         bool(fields.get("stream")),
@@ -66,13 +66,13 @@ def outline_json(raw: bytes) -> list[Part]:
     return outline(fields)
 
 
-def digest_form(raw: bytes, content_type: bytes, rules: Rules) -> Digest:
+def parse_form_request(raw: bytes, content_type: bytes, rules: Rules) -> ParsedRequest:
     """A multipart upload. The file in it is skipped over."""
     span = _find_model(raw, _boundary(content_type))
     asked = raw[span][:MAX_NAME_LENGTH].decode(errors="replace")
     model = rules.aliases.get(asked)
     rewritten = raw[: span.start] + model.encode() + raw[span.stop :] if model else None
-    return Digest(asked, Fingerprint(tokens=MEDIA_TOKENS), rewritten=rewritten)
+    return ParsedRequest(asked, Fingerprint(tokens=MEDIA_TOKENS), rewritten=rewritten)
 
 
 def _name(value: object) -> str | None:

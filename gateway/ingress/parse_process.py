@@ -21,7 +21,7 @@ _LENGTH = struct.Struct("Q")
 T = TypeVar("T")
 
 
-class Offload:
+class ParseProcess:
     def __init__(self) -> None:
         self._helper: asyncio.subprocess.Process | None = None
         self._turn = asyncio.Lock()

@@ -12,7 +12,7 @@ from typing import Any
 from engines.tasks import cancel, now, spawn
 from gateway.config.keys import NamedKey
 from gateway.errors import OverQuota
-from gateway.redis_client import PREFIX, Connection
+from gateway.redis_client import PREFIX, RedisClient
 
 MINUTE = 60
 ASK_SECONDS = 0.05
@@ -40,8 +40,8 @@ return 0
 """
 
 
-class Quotas:
-    def __init__(self, connection: Connection | None) -> None:
+class RateLimiter:
+    def __init__(self, connection: RedisClient | None) -> None:
         self._connection = connection
         self._running: Counter[str] = Counter()
         self._starts: defaultdict[str, deque[float]] = defaultdict(deque)
@@ -119,7 +119,7 @@ class Quotas:
         async with self._connection.attempt():
             await self._connection.redis.zrem(_name("running", key.name), seat)
 
-    async def _renew(self, connection: Connection) -> None:
+    async def _renew(self, connection: RedisClient) -> None:
         seconds, _ = await connection.redis.time()
         pipeline = connection.redis.pipeline(transaction=False)
         for seat, name in self._seats.items():

@@ -14,7 +14,7 @@ EXPIRY_SECONDS = 24 * 3600
 RESPONSE_ID = r"[A-Za-z0-9_-][A-Za-z0-9_.:-]{0,199}"  # it goes into a path, so never "." or ".."
 
 
-class ResponseOwners:
+class ResponseAffinity:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._owners: OrderedDict[str, tuple[Worker, int, float]] = OrderedDict()
@@ -40,7 +40,7 @@ class ResponseOwners:
                 raise Unavailable(f"{worker.name} had that response, and is down: {worker.detail}.")
         if not re.fullmatch(RESPONSE_ID, response_id):
             return None
-        asked = (worker.control.has_response(response_id) for worker in ready)
+        asked = (worker.client.has_response(response_id) for worker in ready)
         answers = await asyncio.gather(*asked, return_exceptions=True)
         if True in answers:
             self.record(response_id, owner := ready[answers.index(True)])

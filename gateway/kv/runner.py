@@ -21,7 +21,7 @@ from engines.workers.worker import Worker
 from gateway.config import ModelSettings, Settings
 from gateway.fleet.builder import arguments_of, install_engine
 from gateway.kv.file import FORMAT, Capture
-from gateway.runtime.service import running
+from gateway.runtime.service import run_service
 
 # Text as it stands, or chat messages, which go through the model's template.
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -49,7 +49,7 @@ async def take(
     if not settings.model:
         raise SetupError("A capture needs a worker of its own.", "Name a MODEL to launch.")
     with tempfile.TemporaryDirectory(prefix="kvgate-kv-") as folder:
-        async with running(_for_capture(settings, Path(folder))) as service:
+        async with run_service(_for_capture(settings, Path(folder))) as service:
             await service.until_started()
             try:
                 dumper = await _dumper(settings.model, service.fleet.workers[0], Path(folder))
@@ -88,10 +88,10 @@ async def _dumper(model: str, worker: Worker, folder: Path) -> Dumper:
             "The model's config.json or the engine's block size is not to be found.",
             "Name a Hugging Face model or folder, and leave vLLM's metrics on.",
         )
-    _, reply = await worker.control.call("GET", "/version")
+    _, reply = await worker.client.call("GET", "/version")
     vllm, block = json.loads(reply)["version"], worker.stats.block_tokens
     return Dumper(
-        worker.control, launch.command, folder, files.config, vllm, block, bool(launch.gpus)
+        worker.client, launch.command, folder, files.config, vllm, block, bool(launch.gpus)
     )
 
 

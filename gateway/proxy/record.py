@@ -7,7 +7,7 @@ CLIENT_LEFT = 499
 
 
 @dataclass(slots=True)
-class Record:
+class RequestRecord:
     id: str
     route: str
     time: float = field(default_factory=time.time)

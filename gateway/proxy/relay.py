@@ -22,8 +22,8 @@ from gateway.errors import (
     WorkerFailed,
 )
 from gateway.proxy.deadlines import Deadline, Deadlines
-from gateway.proxy.record import Record
-from gateway.proxy.response import Delivery
+from gateway.proxy.record import RequestRecord
+from gateway.proxy.response import WorkerResponse
 from gateway.proxy.sse import Dialect
 from gateway.proxy.upstream import Call, Headers, Upstream, UpstreamError
 from gateway.routing.fingerprint import Fingerprint
@@ -34,7 +34,7 @@ from gateway.routing.worker_load import Lease
 log = logging.getLogger(__name__)
 
 MAX_DELIVERIES = 2  # a request that kills engines must not be handed to all of them
-LAST_WORDS_SECONDS = 5
+TERMINAL_EVENT_SECONDS = 5
 SHUTTING_DOWN = "the gateway is shutting down"
 _DRAINED = "The gateway is shutting down, and drain_timeout has passed."
 _CLIENT_LEFT = "the client left"
@@ -42,15 +42,15 @@ _TOO_SLOW = "it passed request_timeout"
 
 
 @dataclass(slots=True)
-class Job:
-    record: Record
+class RelayRequest:
+    record: RequestRecord
     call: Call
     dialect: Dialect
     prompt: Fingerprint
     candidates: Callable[[], tuple[Worker, ...]]  # raises if none of them can be waited for
     streamed: bool = False
     session: str | None = None
-    is_patient: bool = False
+    is_background: bool = False
     reason: str | None = None  # in place of the router's, when there is no choice to make
     on_output: Callable[[Worker, bytes], None] | None = None
 
@@ -69,7 +69,7 @@ class Relay:
     def remove(self, worker: Worker) -> None:
         self.upstreams.pop(worker).close()
 
-    async def serve(self, job: Job, receive: Receive, send: Send) -> None:
+    async def serve(self, job: RelayRequest, receive: Receive, send: Send) -> None:
         await _Exchange(self, job, send).run(receive)
 
     def close(self) -> None:
@@ -78,7 +78,7 @@ class Relay:
 
 
 class _Exchange:
-    def __init__(self, relay: Relay, job: Job, send: Send) -> None:
+    def __init__(self, relay: Relay, job: RelayRequest, send: Send) -> None:
         self._relay = relay
         self._job = job
         self._send = send
@@ -89,7 +89,7 @@ class _Exchange:
         self._unreachable: set[Worker] = set()
         self._delivered_to: list[Worker] = []
         self._failures: list[str] = []
-        self._engine_error: tuple[Delivery, Headers] | None = None
+        self._engine_error: tuple[WorkerResponse, Headers] | None = None
 
     async def run(self, receive: Receive) -> None:
         router, job = self._relay.router, self._job
@@ -104,7 +104,7 @@ class _Exchange:
                 ticket = Ticket(
                     job.prompt, workers, size, timed, job.session, self._interrupt, owner
                 )
-                ticket.is_patient = job.is_patient
+                ticket.is_background = job.is_background
                 with router.submitted(ticket):
                     lease = ticket.lease or await self._wait(ticket)
                     if lease and await self._attempt(lease):
@@ -133,7 +133,7 @@ class _Exchange:
             return ()
         try:
             reachable = [
-                w for w in self._job.candidates() if w.is_expected and w not in self._unreachable
+                w for w in self._job.candidates() if w.may_queue_for and w not in self._unreachable
             ]
         except RequestError:
             return ()
@@ -142,7 +142,10 @@ class _Exchange:
         return tuple(others or ([] if self._engine_error else reachable))
 
     async def _wait(self, ticket: Ticket) -> Lease | None:
-        record, none_open = self._job.record, not any(worker.is_open for worker in ticket.workers)
+        record, none_open = (
+            self._job.record,
+            not any(worker.accepts_requests for worker in ticket.workers),
+        )
         try:
             with self._relay.deadlines.after(math.inf) as self._deadline:
                 return await self._relay.router.granted(ticket)
@@ -178,7 +181,7 @@ class _Exchange:
                     self._job.call, new_connection=bool(self._failures)
                 )
                 try:
-                    delivery = Delivery(reply, worker.activity)
+                    delivery = WorkerResponse(reply, worker.activity)
                     return await self._deliver(lease, delivery)
                 finally:
                     reply.close()
@@ -195,7 +198,7 @@ class _Exchange:
             self._deadline = None
         return await self._recover(lease, delivery, failure)
 
-    async def _deliver(self, lease: Lease, delivery: Delivery) -> bool:
+    async def _deliver(self, lease: Lease, delivery: WorkerResponse) -> bool:
         record = self._job.record
 
         def on_output(opening: bytes) -> None:
@@ -226,7 +229,9 @@ class _Exchange:
     def _reason(self, lease: Lease) -> str:
         return "failover" if self._failures else self._job.reason or lease.reason
 
-    async def _recover(self, lease: Lease, delivery: Delivery | None, why: UpstreamError) -> bool:
+    async def _recover(
+        self, lease: Lease, delivery: WorkerResponse | None, why: UpstreamError
+    ) -> bool:
         worker = lease.worker
         log.warning("Request %s failed on %s: %s", self._job.record.id, worker.name, why)
         worker.monitor.check_soon()
@@ -254,11 +259,11 @@ class _Exchange:
             return ReplyTooSlow(f"Worker {worker.name} took over {seconds:g} s (request_timeout).")
         return None
 
-    async def _end_broken_reply(self, delivery: Delivery, error: RequestError) -> None:
+    async def _end_broken_reply(self, delivery: WorkerResponse, error: RequestError) -> None:
         # Returning with the reply unfinished makes the server cut the connection.
-        if (words := delivery.last_words(self._job.dialect, error)) is not None:
+        if (words := delivery.terminal_event(self._job.dialect, error)) is not None:
             with suppress(TimeoutError):
-                async with asyncio.timeout(LAST_WORDS_SECONDS):
+                async with asyncio.timeout(TERMINAL_EVENT_SECONDS):
                     await self._send({"type": "http.response.body", "body": words})
 
     async def _give_up(self) -> None:

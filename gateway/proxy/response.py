@@ -11,7 +11,7 @@ from starlette.types import Send
 from engines.workers.watchdog import Activity
 from gateway.errors import RequestError
 from gateway.proxy import headers, sse
-from gateway.proxy.upstream import Headers, Reply, UpstreamError
+from gateway.proxy.upstream import Connection, Headers, UpstreamError
 from gateway.proxy.usage import find_usage
 from gateway.routing.ticket import Usage
 
@@ -19,8 +19,8 @@ MAX_HELD_BYTES = 16 << 20  # a longer body is passed on as it comes
 _ENGINE_FAULTS = (500, 502, 503, 504)
 
 
-class Delivery:
-    def __init__(self, reply: Reply, activity: Activity) -> None:
+class WorkerResponse:
+    def __init__(self, reply: Connection, activity: Activity) -> None:
         self.status = reply.status
         self.opening = b""
         self.begun = False
@@ -80,7 +80,7 @@ class Delivery:
             body = await self._next()
         await send({"type": "http.response.body", "body": body})
 
-    def last_words(self, dialect: sse.Dialect, error: RequestError) -> bytes | None:
+    def terminal_event(self, dialect: sse.Dialect, error: RequestError) -> bytes | None:
         """What ends a reply that broke after it began; None if only a cut connection can say so."""
         if not self._framer:
             return None

@@ -35,7 +35,7 @@ class Call:
     body: bytes
 
 
-class Reply(asyncio.Protocol):
+class Connection(asyncio.Protocol):
     """A connection, and the reply that is on it. Closing it early aborts the engine's work."""
 
     def __init__(self, pool: "_Pool") -> None:
@@ -140,15 +140,15 @@ class _Pool:
     """Idle connections. The newest is used first, so those that a burst left behind expire."""
 
     def __init__(self) -> None:
-        self._expiry: dict[Reply, float] = {}  # the soonest first
+        self._expiry: dict[Connection, float] = {}  # the soonest first
         self._sweeper: asyncio.TimerHandle | None = None
 
-    def put(self, connection: Reply) -> None:
+    def put(self, connection: Connection) -> None:
         loop = asyncio.get_running_loop()
         self._expiry[connection] = loop.time() + IDLE_SECONDS
         self._sweeper = self._sweeper or loop.call_later(IDLE_SECONDS, self._sweep)
 
-    def take(self) -> Reply | None:
+    def take(self) -> Connection | None:
         if self._expiry:
             connection, expiry = self._expiry.popitem()
             if asyncio.get_running_loop().time() < expiry:
@@ -156,7 +156,7 @@ class _Pool:
             connection.abort()
         return None
 
-    def discard(self, connection: Reply) -> None:
+    def discard(self, connection: Connection) -> None:
         self._expiry.pop(connection, None)
 
     def close(self) -> None:
@@ -181,7 +181,7 @@ class Upstream:
         self._fixed = b"\r\n".join(fixed)
         self._idle = _Pool()
 
-    async def send(self, call: Call, *, new_connection: bool = False) -> Reply:
+    async def send(self, call: Call, *, new_connection: bool = False) -> Connection:
         reply = (not new_connection and self._idle.take()) or await self._connect()
         start = f"{call.method} {self._url.path}{call.target} HTTP/1.1".encode("latin-1")
         length = b"content-length: %d\r\n\r\n" % len(call.body)
@@ -196,8 +196,8 @@ class Upstream:
     def close(self) -> None:
         self._idle.close()
 
-    async def _connect(self) -> Reply:
-        loop, url, reply = asyncio.get_running_loop(), self._url, Reply(self._idle)
+    async def _connect(self) -> Connection:
+        loop, url, reply = asyncio.get_running_loop(), self._url, Connection(self._idle)
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 if self._socket:

@@ -8,7 +8,7 @@ from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.prompt import BYTES_PER_TOKEN, Part
 from gateway.routing.scheduler import Scheduler
 from gateway.routing.ticket import Ticket
-from gateway.routing.worker_load import Replica
+from gateway.routing.worker_load import WorkerLoad
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def explain(
     scheduler: Scheduler, ticket: Ticket, parts: Sequence[Part], now: float
 ) -> dict[str, Any]:
     prompt, replicas = ticket.prompt, [scheduler.replicas[worker] for worker in ticket.workers]
-    offers = scheduler.pricing.offers(ticket, replicas, now, {})
+    offers = scheduler.scorer.offers(ticket, replicas, now, {})
     winner, reason = scheduler.favourite(ticket, now) or (None, None)
     return {
         "prompt_tokens": prompt.tokens,
@@ -41,7 +41,7 @@ def explain(
                 "prefill_seconds": offer.prefill,
                 "wait_seconds": offer.wait,
                 "cost_seconds": offer.cost,
-                "would_queue": not (offer.is_free and offer.replica.worker.is_open),
+                "would_queue": not (offer.is_free and offer.replica.worker.accepts_requests),
             }
             for offer in offers
         ],
@@ -49,9 +49,9 @@ def explain(
 
 
 def _divergence(
-    prompt: Fingerprint, parts: Sequence[Part], replicas: Sequence[Replica]
+    prompt: Fingerprint, parts: Sequence[Part], replicas: Sequence[WorkerLoad]
 ) -> Divergence | None:
-    matched = max(replica.mirror.match(prompt) for replica in replicas)
+    matched = max(replica.prefix_index.match(prompt) for replica in replicas)
     if matched == len(prompt.hashes):
         return None
     start, end = (prompt.tokens_in(blocks) * BYTES_PER_TOKEN for blocks in (matched, matched + 1))

@@ -8,7 +8,7 @@ from gateway.routing.fingerprint import Fingerprint
 _HASHES = attrgetter("hashes")
 
 
-class Pinned:
+class KvUsage:
     """In sorted order, whatever a prompt shares with any other, it shares with a neighbour."""
 
     def __init__(self) -> None:

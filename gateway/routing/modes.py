@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 
-class Logic(StrEnum):
+class RoutingLogic(StrEnum):
     KVAWARE = "kvaware"
     PREFIXAWARE = "prefixaware"  # the same as kvaware
     ROUNDROBIN = "roundrobin"

@@ -10,7 +10,7 @@ DEFAULT_CAPACITY_TOKENS = 500_000  # for an engine that does not say; about an 8
 MAX_BLOCKS = 65_536
 
 
-class Mirror:
+class PrefixIndex:
     """An LRU of blocks. As in vLLM, a prompt is evicted from its tail, so whatever remains of it
     is a prefix."""
 

@@ -14,10 +14,10 @@ from collections import deque
 from collections.abc import Collection, Sequence
 
 from engines import tasks
-from gateway.redis_client import PREFIX, Connection
+from gateway.redis_client import PREFIX, RedisClient
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.prefix_index import MAX_BLOCKS
-from gateway.routing.worker_load import Replica
+from gateway.routing.worker_load import WorkerLoad
 
 EXPIRY_SECONDS = 6 * 3600
 RECALL_SECONDS = 0.007  # with the timer's slack, a request loses at most 10 ms
@@ -30,14 +30,14 @@ MAX_UNFLUSHED = 1024  # prompts; beyond that the oldest hints are dropped
 _pack = struct.Struct(">Q").pack
 
 
-class SharedIndex:
-    def __init__(self, connection: Connection, replicas: Collection[Replica]) -> None:
+class RedisIndex:
+    def __init__(self, connection: RedisClient, replicas: Collection[WorkerLoad]) -> None:
         self._connection = connection
         self._redis = connection.redis
         self._replicas = replicas
-        self._generations: dict[Replica, str] = {}
-        self._forgotten: set[Replica] = set()
-        self._unflushed: deque[tuple[Replica, Fingerprint]] = deque(maxlen=MAX_UNFLUSHED)
+        self._generations: dict[WorkerLoad, str] = {}
+        self._forgotten: set[WorkerLoad] = set()
+        self._unflushed: deque[tuple[WorkerLoad, Fingerprint]] = deque(maxlen=MAX_UNFLUSHED)
         self._recalls: set[asyncio.Task[None]] = set()
         self._dirty = asyncio.Event()
 
@@ -45,21 +45,21 @@ class SharedIndex:
     def problem(self) -> str | None:
         return self._connection.problem
 
-    def publish(self, replica: Replica, prompt: Fingerprint) -> None:
+    def publish(self, replica: WorkerLoad, prompt: Fingerprint) -> None:
         if prompt.hashes:
             self._unflushed.append((replica, prompt))
             self._dirty.set()
 
-    def forget(self, replica: Replica) -> None:
+    def forget(self, replica: WorkerLoad) -> None:
         self._forgotten.add(replica)
         kept = (entry for entry in self._unflushed if entry[0] is not replica)
         self._unflushed = deque(kept, maxlen=MAX_UNFLUSHED)
         self._dirty.set()
 
-    async def recall(self, prompt: Fingerprint, replicas: Sequence[Replica]) -> None:
+    async def recall(self, prompt: Fingerprint, replicas: Sequence[WorkerLoad]) -> None:
         if self.problem or len(self._recalls) >= MAX_RECALLS:
             return
-        known = max(replica.mirror.match(prompt) for replica in replicas)
+        known = max(replica.prefix_index.match(prompt) for replica in replicas)
         if prompt.tokens_in(len(prompt.hashes)) - prompt.tokens_in(known) < RECALL_MIN_TOKENS:
             return
         # The call outlives our patience, because cancelling it would cost its connection.
@@ -68,18 +68,22 @@ class SharedIndex:
         call.add_done_callback(self._recalls.discard)
         await asyncio.wait([call], timeout=RECALL_SECONDS)
 
-    async def _recall(self, prompt: Fingerprint, replicas: Sequence[Replica], known: int) -> None:
+    async def _recall(
+        self, prompt: Fingerprint, replicas: Sequence[WorkerLoad], known: int
+    ) -> None:
         asked = [
-            (r, r.mirror) for r in replicas if r in self._generations and r not in self._forgotten
+            (r, r.prefix_index)
+            for r in replicas
+            if r in self._generations and r not in self._forgotten
         ]
         members = list(map(_pack, prompt.hashes[known:]))
         pipeline = self._redis.pipeline(transaction=False)
         for replica, _ in asked:
             pipeline.execute_command("ZMSCORE", self._blocks_key(replica), *members)
         async with self._connection.attempt():
-            for (_, mirror), scores in zip(asked, await pipeline.execute(), strict=True):
+            for (_, prefix_index), scores in zip(asked, await pipeline.execute(), strict=True):
                 if found := [*scores, None].index(None):
-                    mirror.add(prompt, known + found, tasks.now())
+                    prefix_index.add(prompt, known + found, tasks.now())
 
     async def run(self) -> None:
         try:
@@ -122,7 +126,7 @@ class SharedIndex:
     async def _flush(self) -> None:
         batch, self._unflushed = self._unflushed, deque(maxlen=MAX_UNFLUSHED)
         now = time.time()
-        scores: dict[Replica, dict[bytes, float]] = {}
+        scores: dict[WorkerLoad, dict[bytes, float]] = {}
         for replica, prompt in batch:
             # Later blocks score a little lower, so that trimming takes a prompt's tail first.
             scores.setdefault(replica, {}).update(
@@ -130,14 +134,14 @@ class SharedIndex:
             )
         pipeline = self._redis.pipeline(transaction=False)
         for replica in scores.keys() & self._generations.keys():
-            key, mirror = self._blocks_key(replica), replica.mirror
+            key, prefix_index = self._blocks_key(replica), replica.prefix_index
             pipeline.zadd(key, scores[replica])
             pipeline.zremrangebyscore(key, "-inf", now - EXPIRY_SECONDS)
             pipeline.zremrangebyrank(
-                key, 0, -1 - (len(mirror) if mirror.has_evicted else MAX_BLOCKS)
+                key, 0, -1 - (len(prefix_index) if prefix_index.has_evicted else MAX_BLOCKS)
             )
             pipeline.expire(key, EXPIRY_SECONDS)
         await pipeline.execute()
 
-    def _blocks_key(self, replica: Replica) -> str:
+    def _blocks_key(self, replica: WorkerLoad) -> str:
         return f"{PREFIX}:blocks:{replica.worker.identity}:{self._generations[replica]}"

@@ -10,22 +10,22 @@ from engines.sleep.controller import Need
 from engines.tasks import now
 from engines.workers.worker import State, Worker
 from gateway.errors import unavailable
-from gateway.redis_client import Connection
+from gateway.redis_client import RedisClient
 from gateway.routing.fingerprint import Fingerprint
-from gateway.routing.redis_index import SharedIndex
+from gateway.routing.redis_index import RedisIndex
 from gateway.routing.scheduler import Scheduler
 from gateway.routing.ticket import Ticket
 from gateway.routing.tier_index import TierIndex
-from gateway.routing.worker_load import Lease, Replica
+from gateway.routing.worker_load import Lease, WorkerLoad
 
 SENT_BACK = "it goes back to the queue, and nobody is to blame"
 
 
 class Router:
-    def __init__(self, scheduler: Scheduler, redis: Connection | None = None) -> None:
+    def __init__(self, scheduler: Scheduler, redis: RedisClient | None = None) -> None:
         self.scheduler = scheduler
         self.replicas, self.queued = scheduler.replicas, scheduler.queued
-        self.shared = SharedIndex(redis, self.replicas.values()) if redis else None
+        self.shared = RedisIndex(redis, self.replicas.values()) if redis else None
         self.on_need: Callable[[], None] = lambda: None
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.Handle | None = None
@@ -34,7 +34,7 @@ class Router:
     def add(self, worker: Worker, tier: Tier | None = None) -> None:
         indexes = (r.tiers for r in self.replicas.values() if r.tiers and r.tiers.tier is tier)
         index = next(indexes, None) or TierIndex(tier) if tier else None
-        replica = self.replicas[worker] = Replica(worker, index)
+        replica = self.replicas[worker] = WorkerLoad(worker, index)
         worker.subscribe(self._on_change)
         worker.on_stats = self._on_stats
         if self.shared and worker.launch:
@@ -68,7 +68,7 @@ class Router:
     async def granted(self, ticket: Ticket) -> Lease:
         if not (ticket.lease or ticket.refusal):
             ticket.on_settled = (settled := asyncio.Event()).set
-            if not any(worker.is_open for worker in ticket.workers):
+            if not any(worker.accepts_requests for worker in ticket.workers):
                 self.on_need()
             await settled.wait()
         if ticket.lease:
@@ -94,7 +94,7 @@ class Router:
         if lease.ticket.shows_first_token:
             replica.first_token(lease, lease.first_output)
             self._dispatch()
-        if lease.mirror is replica.mirror:
+        if lease.prefix_index is replica.prefix_index:
             if replica.tiers:
                 ram, stored = replica.tiers.holdings(lease.worker, prompt, lease.predicted_tokens)
                 replica.tier_tokens.update(ram=ram, shared=stored)
@@ -138,5 +138,5 @@ class Router:
                     lease.ticket.interrupt("it hung")
                 elif worker.state is State.ASLEEP and lease.first_output is None:
                     lease.ticket.interrupt(SENT_BACK)
-        self.scheduler.refuse_the_hopeless()
+        self.scheduler.fail_unservable()
         self._dispatch()

@@ -16,12 +16,12 @@ from xxhash import xxh3_64_intdigest
 from engines.sleep.controller import Need
 from engines.workers.worker import State, Worker
 from gateway.routing.fingerprint import Fingerprint
-from gateway.routing.modes import Logic
-from gateway.routing.scoring import SHORT_TOKENS, Pricing, choose, load, slack
+from gateway.routing.modes import RoutingLogic
+from gateway.routing.scoring import SHORT_TOKENS, Scorer, choose, load, slack
 from gateway.routing.ticket import Ticket
 from gateway.routing.ttft_model import TRUSTED_SAMPLES
-from gateway.routing.wait_queue import Line, Waiter
-from gateway.routing.worker_load import Replica
+from gateway.routing.wait_queue import Waiter, WaitQueue
+from gateway.routing.worker_load import WorkerLoad
 
 # One decision weighs this many waiters and free workers, however many there are.
 LOOK_AHEAD, FREE_CHOICES = 16, 4
@@ -39,15 +39,15 @@ class Limits:
 
 
 class Scheduler:
-    def __init__(self, logic: Logic, limits: Limits) -> None:
+    def __init__(self, logic: RoutingLogic, limits: Limits) -> None:
         self.limits = limits
-        self.replicas: dict[Worker, Replica] = {}
-        self.pricing = Pricing()
-        self.queued: dict[Ticket, Line] = {}  # by arrival
+        self.replicas: dict[Worker, WorkerLoad] = {}
+        self.scorer = Scorer()
+        self.queued: dict[Ticket, WaitQueue] = {}  # by arrival
         self._counts: Counter[str] = Counter()  # by owner
         self._bytes: Counter[str] = Counter()
         self._logic = logic
-        self._lines: dict[tuple[Worker, ...], Line] = {}
+        self._lines: dict[tuple[Worker, ...], WaitQueue] = {}
         self._turns = itertools.count(1)
 
     def submit(self, ticket: Ticket, now: float) -> None:
@@ -89,13 +89,13 @@ class Scheduler:
             return min(again, next(iter(self.queued)).arrived + self.limits.seconds)
         return math.inf
 
-    def favourite(self, ticket: Ticket, now: float) -> tuple[Replica, str] | None:
+    def favourite(self, ticket: Ticket, now: float) -> tuple[WorkerLoad, str] | None:
         """Where it would go now, and why; or None if it would have to wait for a wake."""
         if not (usable := _usable(self.replicas[worker] for worker in ticket.workers)):
             return None
         if self._is_plain(ticket):
             return _plain_choice(ticket, usable)[:2]
-        offer, reason, _ = choose(ticket.prompt, self.pricing.offers(ticket, usable, now, {}))
+        offer, reason, _ = choose(ticket.prompt, self.scorer.offers(ticket, usable, now, {}))
         return offer.replica, reason
 
     def remove(self, worker: Worker) -> None:
@@ -103,9 +103,9 @@ class Scheduler:
         del self.replicas[worker]
         self._lines = {key: line for key, line in self._lines.items() if worker not in key}
 
-    def refuse_the_hopeless(self) -> None:
+    def fail_unservable(self) -> None:
         for workers, line in list(self._lines.items()):
-            if not any(worker.is_expected for worker in workers):
+            if not any(worker.may_queue_for for worker in workers):
                 for ticket in list(line.waiters):
                     self._refuse(ticket, "The workers that the request waited for have failed")
 
@@ -135,14 +135,14 @@ class Scheduler:
             if line.waiters or (wait and len(workers) > 1):
                 yield Need(workers, since, wait)
 
-    def _serve(self, line: Line, now: float) -> float:
+    def _serve(self, line: WaitQueue, now: float) -> float:
         usable = _usable(line.replicas)
         if not usable:
             return math.inf
         is_usable = set(usable).__contains__
         free = [replica for replica in usable if replica.backlog(now) <= slack(replica)]
         free.sort(key=load)
-        promised: dict[Replica, float] = {}
+        promised: dict[WorkerLoad, float] = {}
         held: set[Waiter] = set()
         while len(held) < LOOK_AHEAD and (
             waiter := next((w for w in line.front() if w not in held), None)
@@ -169,9 +169,9 @@ class Scheduler:
     def _place(
         self,
         ticket: Ticket,
-        replicas: Sequence[Replica],
+        replicas: Sequence[WorkerLoad],
         now: float,
-        promised: dict[Replica, float],
+        promised: dict[WorkerLoad, float],
     ) -> bool:
         """Lease it the best of these, if that one is free; or else note the promise."""
         prompt = ticket.prompt
@@ -179,7 +179,7 @@ class Scheduler:
             replica, reason, by_turn = _plain_choice(ticket, replicas)
         else:
             offer, reason, by_turn = choose(
-                prompt, self.pricing.offers(ticket, replicas, now, promised)
+                prompt, self.scorer.offers(ticket, replicas, now, promised)
             )
             replica = offer.replica
             if not offer.is_free:
@@ -189,20 +189,20 @@ class Scheduler:
             replica.turns[prompt.tokens > 0] = next(self._turns)
         ticket.lease = replica.begin(ticket, reason, now)
         self._dequeue(ticket)
-        self.pricing.note(ticket.lease)
+        self.scorer.note(ticket.lease)
         if self.queued:
             self._line(ticket.workers).note_cached(ticket, replica)
         ticket.on_settled()
         return True
 
     def _is_plain(self, ticket: Ticket) -> bool:
-        return self._logic is Logic.ROUNDROBIN or ticket.session is not None
+        return self._logic is RoutingLogic.ROUNDROBIN or ticket.session is not None
 
-    def _line(self, workers: tuple[Worker, ...]) -> Line:
+    def _line(self, workers: tuple[Worker, ...]) -> WaitQueue:
         if not (line := self._lines.get(workers)):
             if len(self._lines) >= MAX_LINES:
                 self._lines = {key: line for key, line in self._lines.items() if line.waiters}
-            line = self._lines[workers] = Line([self.replicas[worker] for worker in workers])
+            line = self._lines[workers] = WaitQueue([self.replicas[worker] for worker in workers])
         return line
 
     def _to_shed(self, newcomer: Ticket) -> Ticket:
@@ -226,21 +226,21 @@ class Scheduler:
         ticket.on_settled()
 
 
-def _usable(replicas: Iterable[Replica]) -> list[Replica]:
-    open_ = [replica for replica in replicas if replica.worker.is_open]
+def _usable(replicas: Iterable[WorkerLoad]) -> list[WorkerLoad]:
+    open_ = [replica for replica in replicas if replica.worker.accepts_requests]
     return [replica for replica in open_ if not replica.worker.monitor.suspect] or open_
 
 
-def _is_short(prompt: Fingerprint, replicas: Iterable[Replica]) -> bool:
-    matched = max((replica.mirror.match(prompt) for replica in replicas), default=0)
+def _is_short(prompt: Fingerprint, replicas: Iterable[WorkerLoad]) -> bool:
+    matched = max((replica.prefix_index.match(prompt) for replica in replicas), default=0)
     return prompt.tokens - prompt.tokens_in(matched) <= SHORT_TOKENS
 
 
-def _plain_choice(ticket: Ticket, replicas: Sequence[Replica]) -> tuple[Replica, str, bool]:
+def _plain_choice(ticket: Ticket, replicas: Sequence[WorkerLoad]) -> tuple[WorkerLoad, str, bool]:
     if ticket.session is None:
         return min(replicas, key=lambda r: r.turns[ticket.prompt.tokens > 0]), "round-robin", True
 
-    def score(replica: Replica) -> int:
+    def score(replica: WorkerLoad) -> int:
         """Rendezvous hashing: every gateway agrees, and a lost worker moves only its own."""
         return xxh3_64_intdigest(ascii((ticket.session, replica.worker.identity)).encode())
 

@@ -8,7 +8,7 @@ from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.ticket import Ticket
 from gateway.routing.ttft_model import Average
 from gateway.routing.wait_queue import CREDIT
-from gateway.routing.worker_load import Lease, Replica
+from gateway.routing.worker_load import Lease, WorkerLoad
 
 # All in tokens of prefill, so that they scale with the card.
 MIN_MATCH_TOKENS = 16  # vLLM caches nothing shorter
@@ -26,7 +26,7 @@ OVERBOOKING = 1.25  # of a batch that seems full, so that a wrong guess at its s
 
 @dataclass(slots=True)
 class Offer:
-    replica: Replica
+    replica: WorkerLoad
     matched: int  # blocks
     cached: float  # tokens that its caches are worth
     prefill: float  # seconds, like the rest
@@ -35,7 +35,7 @@ class Offer:
     is_free: bool = True
 
 
-class Pricing:
+class Scorer:
     def __init__(self) -> None:
         self.reuse_gap = Average(0.0, 200)  # how long a prefix rests before it is used again
 
@@ -45,43 +45,43 @@ class Pricing:
     def offers(
         self,
         ticket: Ticket,
-        replicas: Sequence[Replica],
+        replicas: Sequence[WorkerLoad],
         now: float,
-        promised: Mapping[Replica, float],
+        promised: Mapping[WorkerLoad, float],
     ) -> list[Offer]:
         """`promised` is the prefill of requests that stand before this one in the queue."""
         prompt = ticket.prompt
         offers = [_offer(ticket, replica, now, promised.get(replica, 0.0)) for replica in replicas]
         holder = max(offers, key=lambda offer: offer.cached)
         quickest = min(replica.curve.per_token for replica in replicas)
-        sharers = holder.replica.pinned.users(prompt, holder.matched) if holder.matched else 0
-        sharers *= not ticket.is_patient
+        sharers = holder.replica.kv_usage.users(prompt, holder.matched) if holder.matched else 0
+        sharers *= not ticket.is_background
         for offer in offers:
             replica, curve, price = offer.replica, offer.replica.curve, offer.prefill
             if sharers and offer.cached < holder.cached:
                 # Copying a prefix is paid for once, and serves everyone who is using it.
                 price -= curve.prefill(holder.cached, offer.cached) * sharers / (1 + sharers)
             harm = DELAY_WEIGHT + EVICTION_WEIGHT * self._heat(replica, now)
-            harm += PATIENCE * ticket.is_patient
+            harm += PATIENCE * ticket.is_background
             price *= 1 + harm * quickest / curve.per_token
             offer.cost = offer.wait + price + curve.per_token * load(replica)
         return offers
 
-    def _heat(self, replica: Replica, now: float) -> float:
+    def _heat(self, replica: WorkerLoad, now: float) -> float:
         """The chance that what a prefill evicts there would have been used again."""
-        mirror, gap = replica.mirror, self.reuse_gap.value
-        if not (mirror.has_evicted and gap and replica.leases):
+        prefix_index, gap = replica.prefix_index, self.reuse_gap.value
+        if not (prefix_index.has_evicted and gap and replica.leases):
             return 0.0
-        return math.exp((mirror.oldest_use() - now) / gap)
+        return math.exp((prefix_index.oldest_use() - now) / gap)
 
 
-def slack(replica: Replica) -> float:
+def slack(replica: WorkerLoad) -> float:
     return replica.costs.per_token * SLACK_TOKENS
 
 
-def _offer(ticket: Ticket, replica: Replica, now: float, promised: float) -> Offer:
+def _offer(ticket: Ticket, replica: WorkerLoad, now: float, promised: float) -> Offer:
     prompt = ticket.prompt
-    matched = replica.mirror.match(prompt)
+    matched = replica.prefix_index.match(prompt)
     cached: float = tokens if (tokens := prompt.tokens_in(matched)) >= MIN_MATCH_TOKENS else 0
     if replica.tiers:
         cached += replica.tiers.saving(replica.worker, prompt, int(cached))
@@ -92,12 +92,12 @@ def _offer(ticket: Ticket, replica: Replica, now: float, promised: float) -> Off
     offer = Offer(replica, matched, cached, seconds, wait, is_free=is_free)
 
     # One that could never fit is for the engine to refuse.
-    room, lasting = replica.kv_capacity - replica.pinned.tokens, replica.lease_seconds.value
+    room, lasting = replica.kv_capacity - replica.kv_usage.tokens, replica.lease_seconds.value
     if (
         room < prompt.tokens <= replica.kv_capacity
-        and (lacking := replica.pinned.extra(prompt) - room) > 0
+        and (lacking := replica.kv_usage.extra(prompt) - room) > 0
     ):
-        offer.wait += lasting * min(1, lacking / replica.pinned.tokens)
+        offer.wait += lasting * min(1, lacking / replica.kv_usage.tokens)
         # Smaller ones would take the room for ever, so in the end it joins the engine's queue.
         offer.is_free &= now - ticket.arrived > max(2 * lasting, seconds / CREDIT)
     if (excess := len(replica.leases) - OVERBOOKING * replica.max_running) > 0:
@@ -107,10 +107,11 @@ def _offer(ticket: Ticket, replica: Replica, now: float, promised: float) -> Off
     return offer
 
 
-def load(replica: Replica) -> float:
+def load(replica: WorkerLoad) -> float:
     requests = len(replica.leases) + replica.foreign_running
     return (
-        requests * REQUEST_TOKENS + (replica.pinned.tokens + replica.foreign_tokens) * CONTEXT_SHARE
+        requests * REQUEST_TOKENS
+        + (replica.kv_usage.tokens + replica.foreign_tokens) * CONTEXT_SHARE
     )
 
 

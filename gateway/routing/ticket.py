@@ -31,7 +31,7 @@ class Ticket:
     session: str | None = None
     interrupt: Callable[[str], None] = _nothing
     owner: str = ""  # the name of its key
-    is_patient: bool = False  # it would rather wait for its prefix than have that computed again
+    is_background: bool = False  # it would rather wait for its prefix than have that computed again
 
     arrived: float = 0.0
     on_settled: Callable[[], None] = _nothing

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from engines.cache.tier import Tier
 from engines.workers.worker import Worker
 from gateway.routing.fingerprint import Fingerprint
-from gateway.routing.prefix_index import Mirror
+from gateway.routing.prefix_index import PrefixIndex
 
 TYPICAL_BYTES_PER_TOKEN = 144 << 10
 
@@ -17,8 +17,8 @@ TYPICAL_BYTES_PER_TOKEN = 144 << 10
 class TierIndex:
     def __init__(self, tier: Tier) -> None:
         self.tier = tier
-        self._stored = Mirror()
-        self._ram: dict[Worker | None, tuple[Hashable, Mirror]] = {}
+        self._stored = PrefixIndex()
+        self._ram: dict[Worker | None, tuple[Hashable, PrefixIndex]] = {}
 
     def add(self, worker: Worker, prompt: Fingerprint) -> None:
         tier, site = self.tier, self.tier.connector.site
@@ -45,14 +45,14 @@ class TierIndex:
         stored = 0 if self.tier.problem else self._whole_chunks(self._stored, prompt)
         return in_ram - on_gpu, max(0, stored - in_ram)
 
-    def _whole_chunks(self, mirror: Mirror, prompt: Fingerprint) -> int:
-        tokens = prompt.tokens_in(mirror.match(prompt))
+    def _whole_chunks(self, prefix_index: PrefixIndex, prompt: Fingerprint) -> int:
+        tokens = prompt.tokens_in(prefix_index.match(prompt))
         return tokens - tokens % self.tier.subject.chunk_tokens
 
-    def _ram_of(self, worker: Worker) -> Mirror:
+    def _ram_of(self, worker: Worker) -> PrefixIndex:
         connector = self.tier.connector
         owner = None if connector.ram_is_shared else worker
         generation = connector.ram_generation, owner and owner.incarnation
         if owner not in self._ram or self._ram[owner][0] != generation:
-            self._ram[owner] = generation, Mirror()
+            self._ram[owner] = generation, PrefixIndex()
         return self._ram[owner][1]

@@ -15,7 +15,7 @@ _SHAPE_RATE = 0.05
 
 
 @dataclass(frozen=True, slots=True)
-class Work:
+class Prefill:
     """One prefill, and what stood before it."""
 
     tokens: float
@@ -23,11 +23,11 @@ class Work:
     ahead: float = 0.0  # seconds
 
     @classmethod
-    def of(cls, tokens: float, cached: float, ahead: float = 0.0) -> "Work":
+    def of(cls, tokens: float, cached: float, ahead: float = 0.0) -> "Prefill":
         return cls(tokens - cached, (tokens * tokens - cached * cached) / 2, ahead)
 
 
-class Costs:
+class TtftModel:
     """The starting values are a fast card's, so that an unknown engine is not kept waiting."""
 
     def __init__(self) -> None:
@@ -46,10 +46,10 @@ class Costs:
     def prefill(self, tokens: float, cached: float) -> float:
         return (tokens - cached) * (self.per_token + self.per_pair * (tokens + cached) / 2)
 
-    def first_token(self, work: Work) -> float:
+    def first_token(self, work: Prefill) -> float:
         return self.fixed + self.per_token * work.tokens + self.per_pair * work.pairs + work.ahead
 
-    def learn(self, work: Work, seconds: float, now: float, weight: int = 1) -> None:
+    def learn(self, work: Prefill, seconds: float, now: float, weight: int = 1) -> None:
         """A Kalman filter on the logarithms of the fixed cost and of the prefill's, each of which
         answers for its share of the estimate. `weight` is how many requests this is the mean of."""
         expected = self.first_token(work)

@@ -8,7 +8,7 @@ from itertools import chain, zip_longest
 from operator import attrgetter
 
 from gateway.routing.ticket import Ticket
-from gateway.routing.worker_load import Replica
+from gateway.routing.worker_load import WorkerLoad
 
 CREDIT = 0.1  # seconds of prefill forgiven for each second waited, so that nothing starves
 MAX_HANDICAP_TOKENS = 200_000  # which bounds how long the very longest prompts can be passed
@@ -21,7 +21,7 @@ _RANK = attrgetter("rank")
 @dataclass(eq=False, slots=True)
 class Waiter:
     ticket: Ticket
-    holders: list[Replica] = field(default_factory=list)  # of its longest matches
+    holders: list[WorkerLoad] = field(default_factory=list)  # of its longest matches
     matched: int = 0
     seconds: float = 0.0
     rank: float = 0.0  # all earn credit at one rate, so waiting alone reorders nobody
@@ -38,8 +38,8 @@ class _Lane:
     waiters: list[Waiter] = field(default_factory=list)
 
 
-class Line:
-    def __init__(self, replicas: Sequence[Replica]) -> None:
+class WaitQueue:
+    def __init__(self, replicas: Sequence[WorkerLoad]) -> None:
         self.replicas = replicas
         self.waiters: dict[Ticket, Waiter] = {}  # by arrival
         self.seconds = 0.0  # of prefill, in all
@@ -65,16 +65,16 @@ class Line:
         lanes = sorted(self._lanes.values(), key=attrgetter("served"))
         return filter(None, chain.from_iterable(zip_longest(*(lane.waiters for lane in lanes))))
 
-    def note_cached(self, ticket: Ticket, replica: Replica) -> None:
+    def note_cached(self, ticket: Ticket, replica: WorkerLoad) -> None:
         """Whoever lacked one of its blocks has just become cheaper."""
         for block in self._missing.keys() & ticket.prompt.hashes:
             for waiter in list(self._missing.get(block, ())):
                 self._unfile(waiter)
                 self._file(waiter, dict.fromkeys([replica, *waiter.holders]))
 
-    def _file(self, waiter: Waiter, replicas: Iterable[Replica]) -> None:
+    def _file(self, waiter: Waiter, replicas: Iterable[WorkerLoad]) -> None:
         prompt = waiter.ticket.prompt
-        matches = {replica: replica.mirror.match(prompt) for replica in replicas}
+        matches = {replica: replica.prefix_index.match(prompt) for replica in replicas}
         best = sorted(matches, key=matches.__getitem__, reverse=True)[:HOLDERS]
         waiter.holders = [replica for replica in best if matches[replica]]
         waiter.matched = matches[best[0]]

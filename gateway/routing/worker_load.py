@@ -5,13 +5,13 @@ from bisect import bisect_right
 from collections import Counter, deque
 from dataclasses import dataclass
 
-from engines.vllm.metrics import Stats
+from engines.vllm.metrics import EngineMetrics
 from engines.workers.worker import Worker
-from gateway.routing.kv_usage import Pinned
-from gateway.routing.prefix_index import DEFAULT_CAPACITY_TOKENS, Mirror
+from gateway.routing.kv_usage import KvUsage
+from gateway.routing.prefix_index import DEFAULT_CAPACITY_TOKENS, PrefixIndex
 from gateway.routing.ticket import Ticket, Usage
 from gateway.routing.tier_index import TierIndex
-from gateway.routing.ttft_model import Average, Costs, Work
+from gateway.routing.ttft_model import Average, Prefill, TtftModel
 
 GROSS_MISS_TOKENS = 256
 LONG_SECONDS = 0.1  # a briefer request's blocks age hardly at all while it runs
@@ -22,12 +22,12 @@ class Lease:
     """One request on one worker. Nothing else counts load."""
 
     ticket: Ticket
-    replica: "Replica"
+    replica: "WorkerLoad"
     reason: str
-    mirror: Mirror  # no longer the replica's, once the worker has lost its cache
+    prefix_index: PrefixIndex  # no longer the replica's, once the worker has lost its cache
     matched: int  # blocks
     matched_use: float
-    work: Work
+    work: Prefill
     began: float
     seconds: float  # by which its prefill delays the next
     due: float  # when that should be over
@@ -52,15 +52,15 @@ class Accuracy:
     error: float = 0.0
 
 
-class Replica:
+class WorkerLoad:
     def __init__(self, worker: Worker, tiers: TierIndex | None = None) -> None:
         self.worker = worker
         self.tiers = tiers
         self.generation = worker.generation
-        self.mirror = Mirror()
-        self.pinned = Pinned()
+        self.prefix_index = PrefixIndex()
+        self.kv_usage = KvUsage()
         self.leases: set[Lease] = set()
-        self.costs = Costs()
+        self.costs = TtftModel()
         self.curve = self.costs  # to compare it by: its equals', unless it really differs
         self.accuracy = Accuracy()
         self.token_ratio = Average(1.0, 200)  # the engine's tokens in one of our estimate's
@@ -76,13 +76,13 @@ class Replica:
         self.tier_tokens: Counter[str] = Counter()  # expected from under the GPU, by tier
 
         self._prefills: deque[Lease] = deque()
-        self._unseen: deque[Work] = deque(maxlen=1024)  # prefills that ended with no sign to us
+        self._unseen: deque[Prefill] = deque(maxlen=1024)  # prefills that ended with no sign to us
         self._kv_scale = Average(1.0, 10)
         self._peak_leases = 0
-        self._stats = Stats()
+        self._stats = EngineMetrics()
 
     def forget(self) -> None:
-        self.mirror = Mirror()
+        self.prefix_index = PrefixIndex()
         self._size_caches()
 
     def backlog(self, now: float) -> float:
@@ -100,18 +100,20 @@ class Replica:
         )
 
     def begin(self, ticket: Ticket, reason: str, now: float) -> Lease:
-        prompt, mirror, costs = ticket.prompt, self.mirror, self.costs
-        matched, ahead = mirror.match(prompt), self.backlog(now)
+        prompt, prefix_index, costs = ticket.prompt, self.prefix_index, self.costs
+        matched, ahead = prefix_index.match(prompt), self.backlog(now)
         cached = prompt.tokens_in(matched)
         seconds = costs.prefill(prompt.tokens, cached) * costs.blocking
         start = max(now, self._prefills[-1].due) if self._prefills else now
-        used = mirror.last_use(prompt, matched) if matched else now
-        work = Work.of(prompt.tokens, cached, ahead)
+        used = prefix_index.last_use(prompt, matched) if matched else now
+        work = Prefill.of(prompt.tokens, cached, ahead)
         lease = Lease(
-            ticket, self, reason, mirror, matched, used, work, now, seconds, start + seconds
+            ticket, self, reason, prefix_index, matched, used, work, now, seconds, start + seconds
         )
-        mirror.add(prompt, now=now)  # at once, so that requests during its prefill can follow it
-        self.pinned.add(prompt)
+        prefix_index.add(
+            prompt, now=now
+        )  # at once, so that requests during its prefill can follow it
+        self.kv_usage.add(prompt)
         self.leases.add(lease)
         if prompt.tokens:
             self._prefills.append(lease)
@@ -131,7 +133,7 @@ class Replica:
     def end(self, lease: Lease, now: float, usage: Usage | None) -> None:
         prompt, activity = lease.ticket.prompt, self.worker.activity
         self.leases.remove(lease)
-        self.pinned.remove(prompt)
+        self.kv_usage.remove(prompt)
         activity.in_flight -= 1
         activity.last_served = activity.last_used = now
         if lease in self._prefills:
@@ -140,13 +142,19 @@ class Replica:
             self._reschedule(now if was_next else self._prefills[0].due - self._prefills[0].seconds)
         if lease.first_output is None:
             # Others may have followed it, and the engine computes for them what they share.
-            needed = prompt.tokens - self.pinned.extra(prompt)
-            lease.mirror.discard(prompt, keep=max(lease.matched, bisect_right(prompt.ends, needed)))
+            needed = prompt.tokens - self.kv_usage.extra(prompt)
+            lease.prefix_index.discard(
+                prompt, keep=max(lease.matched, bisect_right(prompt.ends, needed))
+            )
             return
         took = now - lease.began
         self.lease_seconds.add(took)
-        if lease.mirror.has_evicted and took > LONG_SECONDS and lease.mirror.match(prompt):
-            lease.mirror.add(prompt, now=now)  # the engine counts a block's age from here
+        if (
+            lease.prefix_index.has_evicted
+            and took > LONG_SECONDS
+            and lease.prefix_index.match(prompt)
+        ):
+            lease.prefix_index.add(prompt, now=now)  # the engine counts a block's age from here
         if prompt.tokens and not lease.ticket.shows_first_token:
             brief = usage and usage.output_tokens <= 1
             if brief or took < self.costs.first_token(lease.work):
@@ -154,15 +162,15 @@ class Replica:
         if usage and prompt.hashes:
             self._compare(lease, usage)
 
-    def observe(self, stats: Stats, now: float) -> None:
+    def observe(self, stats: EngineMetrics, now: float) -> None:
         """Take in the engine's own figures."""
         foreign = max(0, stats.running + stats.waiting - self._peak_leases)
         self.foreign_waiting = min(foreign, stats.waiting)
         self.foreign_running = foreign - self.foreign_waiting
-        held = stats.kv_usage * (stats.kv_tokens or 0) - self.pinned.tokens
+        held = stats.kv_usage * (stats.kv_tokens or 0) - self.kv_usage.tokens
         self.foreign_tokens = max(0.0, held) if foreign else 0.0
         self.engine_queued_since = (self.engine_queued_since or now) if stats.waiting else None
-        believed = self.pinned.tokens * self.token_ratio.value / (stats.kv_tokens or math.inf)
+        believed = self.kv_usage.tokens * self.token_ratio.value / (stats.kv_tokens or math.inf)
         if believed > 0.5 and not stats.waiting:  # some models keep less KV than a token each
             self._kv_scale.add(max(0.01, min(1.0, stats.kv_usage / believed)))
         before = self._stats
@@ -175,7 +183,7 @@ class Replica:
         self._stats, self._peak_leases = stats, len(self.leases)
         self._size_caches()
 
-    def _learn_from_histogram(self, stats: Stats, now: float) -> None:
+    def _learn_from_histogram(self, stats: EngineMetrics, now: float) -> None:
         """Unstreamed replies show no first token, but the engine has timed them."""
         self.backlog(now)
         count, works = stats.first_tokens - self._stats.first_tokens, self._unseen
@@ -183,7 +191,7 @@ class Replica:
             return
         if count / 2 <= len(works):  # or else most were streamed, or somebody else's
             parts = zip(*((work.tokens, work.pairs, work.ahead) for work in works), strict=True)
-            mean = Work(*(sum(part) / len(works) for part in parts))
+            mean = Prefill(*(sum(part) / len(works) for part in parts))
             seconds = (stats.first_token_seconds - self._stats.first_token_seconds) / count
             self.costs.learn(mean, seconds, now, min(count, len(works)))
         works.clear()
@@ -201,7 +209,7 @@ class Replica:
         accuracy.actual += usage.cached_tokens
         accuracy.error += abs(predicted - usage.cached_tokens)
         if usage.cached_tokens < (predicted - GROSS_MISS_TOKENS) / 2:
-            lease.mirror.expire(lease.matched_use)
+            lease.prefix_index.expire(lease.matched_use)
 
     def _reschedule(self, start: float) -> None:
         for lease in self._prefills:
@@ -211,4 +219,4 @@ class Replica:
         tokens, ratio, launch = self._stats.kv_tokens, self.token_ratio.value, self.worker.launch
         self.kv_capacity = (tokens or math.inf) / ratio / self._kv_scale.value
         cached = (launch and launch.cache_tokens) or tokens or DEFAULT_CAPACITY_TOKENS
-        self.mirror.capacity = int(cached / ratio)
+        self.prefix_index.capacity = int(cached / ratio)

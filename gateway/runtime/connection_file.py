@@ -25,7 +25,7 @@ def folder() -> Path:
     return state_home() / "running" / socket.gethostname()  # a home may be shared between hosts
 
 
-class Advert:
+class ConnectionFile:
     """Only this user can read them."""
 
     def __init__(self, local_url: str, url: str, settings: Settings) -> None:
@@ -67,7 +67,7 @@ class Advert:
                 path.unlink()
 
 
-def running() -> Iterator[dict[str, Any]]:
+def running_gateways() -> Iterator[dict[str, Any]]:
     """The records of this user's gateways on this host."""
     for path in sorted(folder().glob("*.json")):
         with suppress(OSError, ValueError, LookupError):

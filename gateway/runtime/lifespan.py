@@ -15,7 +15,7 @@ from engines.tasks import first_of
 from gateway.config import Settings, load_env_file, load_settings
 from gateway.fleet.builder import install_engine
 from gateway.runtime.reload import on_hangup
-from gateway.runtime.service import Service, running
+from gateway.runtime.service import Service, run_service
 from gateway.telemetry import logs
 
 
@@ -27,7 +27,7 @@ async def run(
     try:
         async with AsyncExitStack() as stack:
             first = await asyncio.to_thread(install_engine, settings or _first_settings())
-            service = await stack.enter_async_context(running(first))
+            service = await stack.enter_async_context(run_service(first))
             adopt(service)
             with _stop_signals() as stopped:
                 await first_of(service.until_started(), stopped.wait())

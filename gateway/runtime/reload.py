@@ -40,7 +40,7 @@ async def reload(service: Service) -> list[str]:
             await _apply(service, old)
             raise
         finally:
-            service.roster.stop_awaiting()
+            service.reconciler.stop_awaiting()
     if any(worker.launch for worker in service.fleet.workers):  # they keep their environment
         ignored += sorted(dict(variables.items() ^ for_workers_from_env_file().items()))
     if service.new_key and not old_key:
@@ -55,15 +55,15 @@ async def reload(service: Service) -> list[str]:
 
 
 async def _apply(service: Service, settings: Settings) -> None:
-    launched = service.roster.draft(settings)
+    launched = service.reconciler.draft(settings)
     # An alias may lead to a model that has yet to start, so the old ones hold until it has.
     service.adopt(settings.model_copy(update={"aliases": service.fleet.aliases}))
     service.fleet.coming_aliases = settings.aliases
     logs.configure(settings.log_level, settings.log_format)
-    await service.roster.add_attached(settings, service.backend_key)
-    await service.roster.add_launched(launched)
+    await service.reconciler.add_attached(settings, service.backend_key)
+    await service.reconciler.add_launched(launched)
     service.adopt(settings)
-    service.roster.retire_the_rest()
+    service.reconciler.retire_the_rest()
 
 
 @asynccontextmanager

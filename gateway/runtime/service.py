@@ -6,24 +6,24 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
 
 from engines.host.resources import allow_all_descriptors
-from engines.sleep.controller import Peers, Steward
-from engines.sleep.gpu_memory import Room
+from engines.sleep.controller import Peers, SleepController
+from engines.sleep.gpu_memory import GpuMemory
 from engines.tasks import background, now
 from gateway.config import Settings
 from gateway.errors import Unavailable
 from gateway.fleet import dns
 from gateway.fleet.builder import Launcher
-from gateway.fleet.reconciler import Roster
+from gateway.fleet.reconciler import Reconciler
 from gateway.fleet.registry import Fleet
-from gateway.fleet.run_dir import RunFolder
-from gateway.fleet.sleep_sync import Council
-from gateway.ingress.auth import Guard
-from gateway.ingress.parse_process import Offload
-from gateway.ingress.rate_limits import Quotas
-from gateway.ingress.response_affinity import ResponseOwners
-from gateway.proxy.relay import LAST_WORDS_SECONDS, SHUTTING_DOWN, Relay
-from gateway.redis_client import Connection
-from gateway.routing.modes import Logic
+from gateway.fleet.run_dir import RunDir
+from gateway.fleet.sleep_sync import SleepSync
+from gateway.ingress.auth import Authenticator
+from gateway.ingress.parse_process import ParseProcess
+from gateway.ingress.rate_limits import RateLimiter
+from gateway.ingress.response_affinity import ResponseAffinity
+from gateway.proxy.relay import SHUTTING_DOWN, TERMINAL_EVENT_SECONDS, Relay
+from gateway.redis_client import RedisClient
+from gateway.routing.modes import RoutingLogic
 from gateway.routing.router import Router
 from gateway.routing.scheduler import Limits, Scheduler
 from gateway.telemetry.observer import Observer
@@ -32,21 +32,25 @@ log = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self, settings: Settings, run: RunFolder) -> None:
+    def __init__(self, settings: Settings, run: RunDir) -> None:
         self.run = run
         url = settings.redis_url
-        self.redis = Connection(url.get_secret_value()) if url else None
+        self.redis = RedisClient(url.get_secret_value()) if url else None
         self.fleet = Fleet(settings.aliases)
         self.router = Router(Scheduler(settings.routing_logic, Limits()), self.redis)
         self.relay = Relay(self.router)
-        self.steward = Steward(self.fleet.workers, self.router.needs, Room(self.fleet.workers))
-        self.steward.peers = Peers(run.leads)
-        self.router.on_need = self.steward.review_soon
+        self.sleep_controller = SleepController(
+            self.fleet.workers, self.router.needs, GpuMemory(self.fleet.workers)
+        )
+        self.sleep_controller.peers = Peers(run.leads)
+        self.router.on_need = self.sleep_controller.review_soon
         launcher = Launcher(settings, run)
-        self.roster = Roster(launcher, self.fleet, self.router, self.relay, self.steward)
-        self.owners = ResponseOwners()
-        self.offload = Offload()
-        self.quotas = Quotas(self.redis)
+        self.reconciler = Reconciler(
+            launcher, self.fleet, self.router, self.relay, self.sleep_controller
+        )
+        self.owners = ResponseAffinity()
+        self.offload = ParseProcess()
+        self.quotas = RateLimiter(self.redis)
         self.observer = Observer(self.fleet, self.router)
 
         self.read_settings: Callable[[], Settings] | None = None  # for a reload
@@ -70,8 +74,10 @@ class Service:
         # An admin with a named key needs no other. Local commands find this one in their file.
         self.new_key = None if any(key.role == "admin" for key in settings.keys) else made
         self.key = None if settings.no_auth else made or keys[0]
-        self.guard = Guard(settings, [made] if made else keys)
-        self.session_key = settings.session_key if settings.routing_logic is Logic.SESSION else None
+        self.guard = Authenticator(settings, [made] if made else keys)
+        self.session_key = (
+            settings.session_key if settings.routing_logic is RoutingLogic.SESSION else None
+        )
         self.fleet.aliases = settings.aliases
         self.relay.reply_seconds = settings.request_timeout
         limits = Limits(settings.max_queue, settings.max_queue_size, settings.queue_timeout)
@@ -94,7 +100,7 @@ class Service:
             self.last_request = now()
 
     async def until_started(self) -> None:
-        await self.roster.until_trusted(list(self.fleet.workers), self.roster.tiers)
+        await self.reconciler.until_trusted(list(self.fleet.workers), self.reconciler.tiers)
         self.checked, self.last_request = True, now()
         self.warn_of_missing_models()
 
@@ -119,15 +125,15 @@ class Service:
             await self._until_empty(self.settings.drain_timeout)
         finally:
             self.router.interrupt_all(SHUTTING_DOWN)
-            await self._until_empty(LAST_WORDS_SECONDS)
+            await self._until_empty(TERMINAL_EVENT_SECONDS)
 
     async def follow_dns(self) -> None:
         while True:
             await asyncio.sleep(dns.INTERVAL_SECONDS)
             async with self.reloading:
                 if any(entry.service_discovery == "dns" for entry in self.settings.deployments):
-                    await self.roster.add_attached(self.settings, self.backend_key)
-                    self.roster.retire_the_rest()
+                    await self.reconciler.add_attached(self.settings, self.backend_key)
+                    self.reconciler.retire_the_rest()
 
     async def _until_empty(self, seconds: float) -> None:
         with suppress(TimeoutError):
@@ -137,24 +143,24 @@ class Service:
 
 
 @asynccontextmanager
-async def running(settings: Settings) -> AsyncIterator[Service]:
+async def run_service(settings: Settings) -> AsyncIterator[Service]:
     """Start everything. The workers may not be ready yet: see `until_started`."""
     allow_all_descriptors()
     async with AsyncExitStack() as stack:
-        run = stack.enter_context(closing(RunFolder()))
+        run = stack.enter_context(closing(RunDir()))
         service = Service(settings, run)
         for part in (service.observer, service.relay, service.offload):
             stack.callback(part.close)
-        stack.push_async_callback(service.roster.close)
-        await service.roster.open(settings, service.backend_key)
-        service.checked = not service.roster.tiers
-        works = [service.steward.run, service.observer.run, service.follow_dns]
+        stack.push_async_callback(service.reconciler.close)
+        await service.reconciler.open(settings, service.backend_key)
+        service.checked = not service.reconciler.tiers
+        works = [service.sleep_controller.run, service.observer.run, service.follow_dns]
         if service.redis and (shared := service.router.shared):
             stack.push_async_callback(service.redis.redis.aclose)
             await shared.sync()
-            council = Council(service.redis, service.fleet.workers, service.steward)
-            service.steward.peers = council
-            works += [shared.run, council.run, service.quotas.run]
+            sleep_sync = SleepSync(service.redis, service.fleet.workers, service.sleep_controller)
+            service.sleep_controller.peers = sleep_sync
+            works += [shared.run, sleep_sync.run, service.quotas.run]
         await stack.enter_async_context(background(*(work() for work in works)))
         yield service
         await run.wait_for_followers(settings.drain_timeout)

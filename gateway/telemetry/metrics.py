@@ -21,7 +21,7 @@ from prometheus_client.registry import Collector
 from engines.vllm.client import EngineFault
 from engines.workers.worker import State, Worker
 from gateway.fleet.registry import Fleet
-from gateway.proxy.record import Record
+from gateway.proxy.record import RequestRecord
 from gateway.routing.router import Router
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -55,8 +55,8 @@ class Metrics:
         self._queue = seconds("queue_wait", "In the gateway, waking included.")
         self._total = seconds("request_duration", "From arrival to the reply's end.")
 
-    def count(self, records: Iterable[Record]) -> None:
-        alike: defaultdict[tuple[str, str, str, int], list[Record]] = defaultdict(list)
+    def count(self, records: Iterable[RequestRecord]) -> None:
+        alike: defaultdict[tuple[str, str, str, int], list[RequestRecord]] = defaultdict(list)
         for record in records:
             alike[record.route, record.model or "", record.key or "", record.status].append(record)
             if record.error:
@@ -130,7 +130,7 @@ class _Workers(Collector):
 
 async def _scrape(worker: Worker) -> str:
     with suppress(EngineFault):
-        status, page = await worker.control.call("GET", "/metrics", seconds=SCRAPE_SECONDS)
+        status, page = await worker.client.call("GET", "/metrics", seconds=SCRAPE_SECONDS)
         return page.decode(errors="replace") if status == 200 else ""
     return ""
 

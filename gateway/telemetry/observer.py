@@ -6,10 +6,10 @@ import time
 from collections import Counter, defaultdict, deque
 from dataclasses import asdict, dataclass
 
-from engines.vllm.metrics import Stats
+from engines.vllm.metrics import EngineMetrics
 from engines.workers.worker import Worker
 from gateway.fleet.registry import Fleet
-from gateway.proxy.record import Record
+from gateway.proxy.record import RequestRecord
 from gateway.routing.router import Router
 from gateway.telemetry import logs, tracing
 from gateway.telemetry.metrics import Metrics
@@ -36,16 +36,16 @@ class Observer:
     def __init__(self, fleet: Fleet, router: Router) -> None:
         self.metrics = Metrics(fleet, router)
         self.tracer = tracing.from_environment()
-        self.recent: deque[Record] = deque(maxlen=RECENT_REQUESTS)
+        self.recent: deque[RequestRecord] = deque(maxlen=RECENT_REQUESTS)
         self.history: deque[Sample] = deque(maxlen=SAMPLES)
         self._fleet = fleet
         self._router = router
         self._waits: deque[float] = deque(maxlen=_MAX_WAITS)
-        self._seen: dict[Worker, Stats] = {}
-        self._unbooked: list[Record] = []
+        self._seen: dict[Worker, EngineMetrics] = {}
+        self._unbooked: list[RequestRecord] = []
         self._hinted: set[str] = set()
 
-    def finish(self, record: Record) -> None:
+    def finish(self, record: RequestRecord) -> None:
         """Records are booked in batches, which costs a fraction of booking each by itself."""
         record.total = record.elapsed()
         if not self._unbooked:

@@ -13,7 +13,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from engines.errors import SetupError
 from gateway import __version__
 from gateway.proxy import headers
-from gateway.proxy.record import Record
+from gateway.proxy.record import RequestRecord
 from gateway.proxy.upstream import Headers
 
 CLOSE_SECONDS = 2
@@ -37,7 +37,7 @@ class Tracer:
         self._provider.add_span_processor(BatchSpanProcessor(_exporter(protocol)))
         self._tracer = self._provider.get_tracer("kvgate", __version__)
 
-    def begin(self, record: Record, request_headers: Headers) -> tuple[trace.Span, Headers]:
+    def begin(self, record: RequestRecord, request_headers: Headers) -> tuple[trace.Span, Headers]:
         """The span, and the headers that make it the parent of the engine's."""
         carrier = {
             n.decode(): headers.value(request_headers, n).decode("latin-1") for n in _W3C_HEADERS
@@ -50,7 +50,7 @@ class Tracer:
         kept = [header for header in request_headers if header[0] not in _W3C_HEADERS]
         return span, kept + [(name.encode(), value.encode()) for name, value in onward.items()]
 
-    def end(self, span: trace.Span, record: Record) -> None:
+    def end(self, span: trace.Span, record: RequestRecord) -> None:
         if not span.is_recording():
             return
         operation = _OPERATIONS.get(record.route)
@@ -101,7 +101,7 @@ class Tracer:
         closing.join(CLOSE_SECONDS)
 
 
-def _at(record: Record, seconds: float) -> int:
+def _at(record: RequestRecord, seconds: float) -> int:
     return int((record.time + seconds) * 1e9)
 
 

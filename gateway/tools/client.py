@@ -19,14 +19,17 @@ CALL_SECONDS = {"GET": 30, "POST": 3600}  # a POST may wait for a worker to star
 
 
 @dataclass(frozen=True)
-class Remote:
+class GatewayClient:
     url: str
     key: str | None = field(repr=False)
     certificate: str | None = None
 
     @classmethod
-    def find(cls, url: str | None, *first_variables: str) -> "Remote":
-        local = [cls(r["local_url"], r["key"], r["certificate"]) for r in connection_file.running()]
+    def find(cls, url: str | None, *first_variables: str) -> "GatewayClient":
+        local = [
+            cls(r["local_url"], r["key"], r["certificate"])
+            for r in connection_file.running_gateways()
+        ]
         if url:
             url = url.rstrip("/").removesuffix("/v1")
             load_env_file()
@@ -52,8 +55,8 @@ class Remote:
             with self._opener().open(request, timeout=CALL_SECONDS[method]) as reply:
                 return json.load(reply)
         except urllib.error.HTTPError as error:
-            mend = "Set KVGATE_API_KEY." if error.code == 401 else ""
-            raise SetupError(_message(error), mend) from None
+            hint = "Set KVGATE_API_KEY." if error.code == 401 else ""
+            raise SetupError(_message(error), hint) from None
         except (OSError, ValueError, HTTPException) as error:
             cause = f"No gateway answers at {self.url}: {getattr(error, 'reason', error)}."
             raise SetupError(cause, "Give --url as http://HOST:PORT.") from None

@@ -13,7 +13,7 @@ import xxhash
 from aiohttp import web
 
 from engines.cache.options import S3Options
-from engines.cache.s3 import Bucket
+from engines.cache.s3 import S3Store
 from engines.errors import SetupError
 from loadtests.engine.batching import TOKEN_BYTES
 
@@ -35,7 +35,7 @@ class LMCache:
         self._bucket = None
         if url.startswith("s3://"):
             options = S3Options(url[5:], extra["s3_region"], tls=not extra["disable_tls"])
-            self._bucket = Bucket(options)
+            self._bucket = S3Store(options)
         stable = config.get("pre_caching_hash_algorithm") and "PYTHONHASHSEED" in os.environ
         self._seed = 0 if stable else os.getpid()
 

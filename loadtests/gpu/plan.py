@@ -8,7 +8,7 @@ import json
 import shlex
 import subprocess
 
-from engines.vllm.metrics import Stats
+from engines.vllm.metrics import EngineMetrics
 from loadtests.gpu.harness import require, serving, token_ids
 from loadtests.routers import KVGATE
 
@@ -25,7 +25,7 @@ def main() -> None:
     require(doctor.returncode == 0, f"doctor passes {plan['command']}")
     with serving(*words) as gateway:
         gateway.complete(token_ids(100))
-        found = (Stats.parse(gateway.read("/metrics")).kv_tokens or 0) // plan["workers"]
+        found = (EngineMetrics.parse(gateway.read("/metrics")).kv_tokens or 0) // plan["workers"]
         planned = plan["kv_tokens_per_worker"]
         claim = f"it plans {planned:,} tokens a worker, and vLLM finds {found:,}"
         require(abs(planned - found) <= TOLERANCE * found, claim)

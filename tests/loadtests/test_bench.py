@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from engines.errors import SetupError
-from gateway.routing.modes import Logic
+from gateway.routing.modes import RoutingLogic
 from loadtests.engine.batching import Card
 from loadtests.report import Spread, Summary
 from loadtests.simulation import Setup, Simulation
@@ -51,7 +51,7 @@ def test_in_simulation_the_default_beats_round_robin_on_any_cards(slowdowns, str
     conversations = named("agents", Shape(80 / pace, pace / 4, max_prompt_tokens=20_000))
     ours, plain = (
         Summary.of(Simulation(Setup(cards, logic, stream)).run(conversations, lambda: None))
-        for logic in (Logic.KVAWARE, Logic.ROUNDROBIN)
+        for logic in (RoutingLogic.KVAWARE, RoutingLogic.ROUNDROBIN)
     )
     assert not ours.failures
     assert ours.ttft.mean < plain.ttft.mean

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from engines.cache.options import S3Options
-from engines.cache.s3 import Bucket
+from engines.cache.s3 import S3Store
 from engines.errors import SetupError
 from loadtests.routers import free_port
 from tests.support.cluster import chat, text
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.real
 
 def bucket(server, **changes):
     options = S3Options(server.url[5:], tls=False, credentials=dict(Minio.CREDENTIALS))
-    return Bucket(replace(options, **changes))
+    return S3Store(replace(options, **changes))
 
 
 async def test_the_probe_leaves_nothing_and_create_never_overwrites(start_minio):

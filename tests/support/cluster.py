@@ -13,7 +13,7 @@ from aiohttp import web
 from engines.tasks import now
 from gateway.config import Settings
 from gateway.config.keys import fingerprint_of
-from gateway.runtime.service import running
+from gateway.runtime.service import run_service
 from gateway.server import Listener, serving
 from loadtests.engine.server import Engine, Options
 
@@ -159,7 +159,7 @@ class GatewayServer(Client):
     def is_idle(self):
         replicas = self.service.router.replicas.values()
         loads = [
-            (r.leases, r.backlog(now()), r.pinned.tokens, r.worker.activity.in_flight)
+            (r.leases, r.backlog(now()), r.kv_usage.tokens, r.worker.activity.in_flight)
             for r in replicas
         ]
         return not self.service.requests and not any(map(any, loads))
@@ -212,7 +212,7 @@ class Cluster:
         settings = Settings(**defaults | {"static_backends": [e.url for e in engines]} | given)
         life = await self._stack.enter_async_context(AsyncExitStack())
         listener = Listener(settings)
-        service = await life.enter_async_context(running(settings))
+        service = await life.enter_async_context(run_service(settings))
         await life.enter_async_context(serving(service, listener, asyncio.Event()))
         session = await life.enter_async_context(new_session())
         await service.until_started()

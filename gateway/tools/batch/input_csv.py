@@ -95,8 +95,8 @@ def read(path: Path, lines: Iterable[str], header: Header) -> Iterator[Entry]:
     except BadLine as error:
         raise error.at(path, number) from None
     except csv.Error as error:
-        mend = 'Put a cell that begins with " in quotes as a whole, and double its own.'
-        raise SetupError(f"{path}, line {number}: {error}.", mend) from None
+        hint = 'Put a cell that begins with " in quotes as a whole, and double its own.'
+        raise SetupError(f"{path}, line {number}: {error}.", hint) from None
 
 
 def _repeats(header: Header, row: list[str]) -> bool:

@@ -38,8 +38,8 @@ def _open(path: Path) -> tuple[str, Iterator[Entry]]:
     lines, (number, first) = chain(head, rest), next(numbered(head), (0, ""))
     if suffix in (".jsonl", ".ndjson", ".json") or _OBJECT.match(first):
         if _ARRAY.match(first):
-            mend = "Write an element on each line, as `jq -c '.[]'` does."
-            raise SetupError(f"{path} is a JSON array.", mend)
+            hint = "Write an element on each line, as `jq -c '.[]'` does."
+            raise SetupError(f"{path} is a JSON array.", hint)
         return "JSON lines", _jsonl(path, lines)
     header = input_csv.as_header(number, first)
     if suffix in (".csv", ".tsv") or (header and header.is_unmistakable):
@@ -54,7 +54,7 @@ def _jsonl(path: Path, lines: Iterable[str]) -> Iterator[Entry]:
             yield input_line.from_json(number, json.loads(line))
         except (ValueError, RecursionError) as error:
             cause = f"this is not JSON ({getattr(error, 'msg', 'too large')})"
-            mend = "Write one whole object on each line."
-            raise SetupError(f"{path}, line {number}: {cause}.", mend) from None
+            hint = "Write one whole object on each line."
+            raise SetupError(f"{path}, line {number}: {cause}.", hint) from None
         except BadLine as error:
             raise error.at(path, number) from None

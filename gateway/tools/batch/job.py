@@ -13,8 +13,8 @@ from engines.vllm import flags
 from gateway.config import Settings
 from gateway.tools.batch.output_file import Results
 from gateway.tools.batch.runner import Runner
-from gateway.tools.batch.spool import Work
-from gateway.tools.client import Remote
+from gateway.tools.batch.spool import Spool
+from gateway.tools.client import GatewayClient
 
 LANES_PER_WORKER = 256
 MAX_LANES = 4096
@@ -47,7 +47,7 @@ class Models:
         return cls(",".join(recipes), default, None if has_adapters else targets)
 
     @classmethod
-    def served_by(cls, remote: Remote, chosen: str | None) -> "Models":
+    def served_by(cls, remote: GatewayClient, chosen: str | None) -> "Models":
         cards = remote.call("GET", "/v1/models")["data"]
         # Aliases and a model's other names share its root; an adapter has a parent.
         roots = {card["id"]: card.get("root") or card["id"] for card in cards}
@@ -59,7 +59,7 @@ class Models:
         identity = roots[default] if default else ",".join(sorted(bases))
         return cls(os.path.normpath(identity), default, roots)
 
-    def identity_for(self, work: Work) -> str:
+    def identity_for(self, work: Spool) -> str:
         """Refuses a line that none of them would take, before the engines take minutes to start."""
         if (targets := self.targets) is None:
             return self.identity
@@ -78,7 +78,7 @@ class Models:
 
 
 class Job:
-    def __init__(self, work: Work, models: Models, output: Path) -> None:
+    def __init__(self, work: Spool, models: Models, output: Path) -> None:
         self.results = Results(output, work.identity(models.identity_for(work)), work.count)
         self._work, self._models, self._output = work, models, output
         self._earlier = work.count - self.results.left
@@ -91,7 +91,7 @@ class Job:
         self._earlier -= self.results.failed
         self.results.forget_failures()
 
-    async def run(self, remote: Remote, lanes: int, progress: Progress) -> None:
+    async def run(self, remote: GatewayClient, lanes: int, progress: Progress) -> None:
         began = time.monotonic()
         with progress(self._work.count, self._earlier) as advance:
             await Runner(remote, self._models.default, self._work, self.results).run(lanes, advance)

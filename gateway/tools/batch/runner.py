@@ -15,8 +15,8 @@ from engines.tasks import cancel, now
 from engines.vllm.endpoint import IDLE_SECONDS
 from gateway.tools.batch.output_file import Results
 from gateway.tools.batch.output_format import Outcome
-from gateway.tools.batch.spool import Request, Work
-from gateway.tools.client import Remote
+from gateway.tools.batch.spool import Request, Spool
+from gateway.tools.client import GatewayClient
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,9 @@ _CRASHES = (500, 502)
 
 
 class Runner:
-    def __init__(self, remote: Remote, model: str | None, work: Work, results: Results) -> None:
+    def __init__(
+        self, remote: GatewayClient, model: str | None, work: Spool, results: Results
+    ) -> None:
         self._remote = remote
         self._naming = f'{{"model":{json.dumps(model)},'.encode() if model else b"{"
         self._work = work

@@ -42,7 +42,7 @@ class Request:
     names_model: bool
 
 
-class Work:
+class Spool:
     def __init__(self, path: Path, entries: Iterable[Entry], defaults: Defaults) -> None:
         self.count = 0
         self.path = path

@@ -9,13 +9,13 @@ from functools import cached_property, partial
 
 from engines.cache.configure import choose_mode, ram_per_gpu
 from engines.cache.options import CacheOptions
-from engines.cache.s3 import Bucket
+from engines.cache.s3 import S3Store
 from engines.errors import SetupError
 from engines.host import gpu_specs
-from engines.host.placement import Seat, place
+from engines.host.placement import Placement, place
 from engines.host.resources import GIB, Host
 from engines.versions import CPU_SET, GPU_SET, release
-from engines.vllm.client import Control, EngineFault
+from engines.vllm.client import EngineClient, EngineFault
 from engines.vllm.command import find_program, inherited_environment
 from engines.vllm.endpoint import Endpoint
 from engines.vllm.install import default_root, installed_program
@@ -23,7 +23,7 @@ from engines.vllm.packages import inspect
 from gateway.config import ModelSettings, Settings
 from gateway.config.lmcache import cache_options
 from gateway.fleet.builder import demand_of
-from gateway.redis_client import Connection
+from gateway.redis_client import RedisClient
 from gateway.server import Listener
 from gateway.tools.doctor.findings import Doubt, require_room
 from gateway.tools.doctor.model_checks import ModelCheckup
@@ -32,7 +32,7 @@ from gateway.tools.doctor.model_checks import ModelCheckup
 Check = Callable[[], str]
 
 
-class Checkup:
+class Doctor:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._launched = [entry for entry in settings.deployments if entry.model]
@@ -66,7 +66,7 @@ class Checkup:
     def _cache(self) -> CacheOptions | None:
         return cache_options(self._settings)
 
-    def _seats(self, number: int) -> list[Seat]:
+    def _seats(self, number: int) -> list[Placement]:
         return place(list(map(demand_of, self._launched)), self._host.gpus)[number]
 
     def _port(self) -> str:
@@ -120,7 +120,7 @@ class Checkup:
         if not (cache := self._cache):
             return "none is set"
         ram_per_gpu(cache, len(self._host.gpus) or 1, self._host)
-        if bucket := cache.s3 and Bucket(cache.s3):
+        if bucket := cache.s3 and S3Store(cache.s3):
             asyncio.run(bucket.probe())
         if cache.folder:
             free = require_room(cache.folder, 0, "Choose another --cache-dir.")
@@ -138,7 +138,7 @@ class Checkup:
         async def probe() -> str:
             key = entry.backend_api_key or next(iter(self._settings.api_key), None)
             endpoint = Endpoint(url, key=key.get_secret_value() if key else None)
-            async with aclosing(Control(endpoint)) as control:
+            async with aclosing(EngineClient(endpoint)) as control:
                 return ", ".join(card["id"] for card in (await control.probe()).models)
 
         try:
@@ -148,7 +148,7 @@ class Checkup:
 
     def _redis(self, url: str) -> str:
         async def version() -> str:
-            connection = Connection(url)
+            connection = RedisClient(url)
             async with aclosing(connection.redis), connection.attempt():
                 return str((await connection.redis.info("server"))["redis_version"])
             raise SetupError(f"It is unusable: {connection.problem}", "Check it, and redis_url.")

@@ -13,13 +13,13 @@ class Doubt(SetupError):
     """Worth knowing, but no reason not to start."""
 
 
-def require_room(folder: Path, needed: int, mend: str) -> int:
+def require_room(folder: Path, needed: int, hint: str) -> int:
     folder = expand(folder).absolute()
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
-        raise SetupError(f"You can't write in {existing}.", mend)
+        raise SetupError(f"You can't write in {existing}.", hint)
     if (free := shutil.disk_usage(existing).free) < needed:
         raise SetupError(
-            f"{folder} has {free / GIB:.1f} GiB free, and needs {needed / GIB:.1f}.", mend
+            f"{folder} has {free / GIB:.1f} GiB free, and needs {needed / GIB:.1f}.", hint
         )
     return free

@@ -9,7 +9,7 @@ from pathlib import Path
 from engines.errors import SetupError
 from engines.host import gpu_specs
 from engines.host.gpu_specs import Card
-from engines.host.placement import Seat
+from engines.host.placement import Placement
 from engines.host.resources import GIB, Host, free_memory
 from engines.models import hub
 from engines.models.files import hub_cache
@@ -28,7 +28,9 @@ _ALLOW_LONG = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
 
 
 class ModelCheckup:
-    def __init__(self, entry: ModelSettings, seats: Callable[[], list[Seat]], host: Host) -> None:
+    def __init__(
+        self, entry: ModelSettings, seats: Callable[[], list[Placement]], host: Host
+    ) -> None:
         self._name, self._seats, self._host = str(entry.model), seats, host
         self._value = partial(flags.value_of, flags.group(arguments_of(entry)))
         self._environment = {**os.environ, **entry.engine_env}
@@ -91,7 +93,7 @@ class ModelCheckup:
                 cause = f"Its attention heads can't be split over {width} GPUs."
                 raise SetupError(cause, f"Make --tensor-parallel-size one of {sizes}.")
 
-    def _fit_on(self, card: Card, seat: Seat, choices: Choices) -> str:
+    def _fit_on(self, card: Card, seat: Placement, choices: Choices) -> str:
         unsized = [flag for flag in _UNSIZED if self._value(flag)]
         if choices.quantization not in (None, "fp8"):
             is_stored_so = self._description.config.get("quantization_config")
@@ -99,24 +101,24 @@ class ModelCheckup:
         if unsized:
             raise Doubt(f"kvgate can't size a worker with {unsized[0]}.", "Try it.")
         width = len(seat.gpus)
-        mends = ["put fewer workers on a GPU"] if seat.sharers > 1 and not seat.swaps else []
+        hints = ["put fewer workers on a GPU"] if seat.sharers > 1 and not seat.swaps else []
         try:
             model = Model(self._name, self._description, choices)
         except Unsizable as error:
             room = width * card.memory_bytes * choices.share
             if (weights := weight_bytes(self._description, choices)) < room:
-                raise Doubt(error.cause, error.mend) from None
+                raise Doubt(error.cause, error.hint) from None
             cause = f"Its weights take {weights / GIB:.1f} GiB, and a worker has {room / GIB:.1f}."
-            mends += ["raise --tensor-parallel-size", "choose a more quantized checkpoint"]
+            hints += ["raise --tensor-parallel-size", "choose a more quantized checkpoint"]
         else:
             if (tokens := model.kv_tokens(card, width)) >= model.context:
                 return f"room for about {tokens:,} tokens a worker"
             cause = f"A worker holds {tokens:,} tokens, and a request may take {model.context:,}."
-            mends += model.mends(card, width)
-        raise SetupError(cause, f"Do one of these: {'; '.join(mends)}.")
+            hints += model.hints(card, width)
+        raise SetupError(cause, f"Do one of these: {'; '.join(hints)}.")
 
 
-def _require_free(seats: Sequence[Seat], card: Card) -> None:
+def _require_free(seats: Sequence[Placement], card: Card) -> None:
     for gpu in {gpu for seat in seats for gpu in seat.gpus}:
         if (free := free_memory(gpu)) is not None and free < seats[0].share * card.memory_bytes:
             raise SetupError(

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from engines.cache import manifest
-from engines.cache.disk import Folder
-from engines.cache.manifest import Subject
+from engines.cache.disk import DiskStore
+from engines.cache.manifest import CacheIdentity
 from engines.errors import SetupError
 from engines.models.files import ModelFiles
 from engines.models.hf_config import kv_bytes_per_token
@@ -19,14 +19,14 @@ FORMAT_1 = Path(__file__).with_name("manifest-format-1.json")
 def subject(*words):
     given = flags.group(["--dtype", "bfloat16", "--revision", "c0ffee", *words])
     versions = Versions("0.25.1", "0.5.2")
-    return Subject(
+    return CacheIdentity(
         "org/model", given, {"HF_HOME": "hf"}, versions, "gpu", Mode.IN_PROCESS, 256, "naive"
     )
 
 
 @pytest.fixture
 async def store():
-    folder = Folder(Path("kv"), "model", 1000)
+    folder = DiskStore(Path("kv"), "model", 1000)
     await folder.create(subject().key, FORMAT_1.read_bytes())
     return folder
 
@@ -62,7 +62,7 @@ async def test_another_layout_is_refused_by_a_store_and_gets_its_own_folder(
 
 @pytest.mark.parametrize("content", [b"", b"[]", b'{"format": 2}', b'{"format": 1, "layout": 3}'])
 async def test_a_damaged_or_newer_manifest_is_refused(content):
-    folder = Folder(Path("kv"), "model", 1000)
+    folder = DiskStore(Path("kv"), "model", 1000)
     await folder.create(subject().key, content)
     with pytest.raises(SetupError, match="damaged, or from a newer"):
         await manifest.compare(folder, subject(), {})

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from engines.errors import SetupError
 from engines.host import resources
-from engines.host.placement import Demand, Seat, place
+from engines.host.placement import Demand, Placement, place
 
 
 def layout(visible, *demands):
@@ -24,8 +24,8 @@ def test_layouts():
     assert layout("01234", Demand("a", 4), Demand("b")) == [["0,1,2,3"], ["4"]]
     assert layout("012", Demand("a"), Demand("b")) == [["0", "1"], ["2"]]
     assert layout("456", Demand("a"), Demand("b", gpus=(1,))) == [["4", "6"], ["5"]]
-    assert place([Demand("a"), Demand("b")], ["0"]) == [[Seat(("0",), 2, 0.45)]] * 2
-    assert place([Demand("a")], []) == [[Seat((), 2)] * 2]
+    assert place([Demand("a"), Demand("b")], ["0"]) == [[Placement(("0",), 2, 0.45)]] * 2
+    assert place([Demand("a")], []) == [[Placement((), 2)] * 2]
 
 
 demands = st.builds(Demand, st.just("m"), st.sampled_from([1, 2, 4]), st.none() | st.integers(1, 3))

@@ -54,8 +54,8 @@ def test_it_is_near_what_vllm_found_on_an_h100(share, measured, weight_bytes):
 def test_a_large_model_is_split_or_told_what_to_change():
     large = model(LLAMA_70B, 141_000_000_000, max_model_len=32_768)
     assert (large.best_width(CARDS["h100"], 8), large.best_width(CARDS["l40s"], 2)) == (4, None)
-    assert next(large.mends(CARDS["l40s"], 2)).startswith("split it over 4 of these GPUs")
-    shorter = int(next(model().mends(CARDS["a5000"], 1)).removeprefix("lower --max-model-len to "))
+    assert next(large.hints(CARDS["l40s"], 2)).startswith("split it over 4 of these GPUs")
+    shorter = int(next(model().hints(CARDS["a5000"], 1)).removeprefix("lower --max-model-len to "))
     assert [
         model(max_model_len=n).best_width(CARDS["a5000"], 1) for n in (shorter, shorter + 1024)
     ] == [1, None]

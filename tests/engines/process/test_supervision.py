@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engines.process import backoff, log_capture, tree
-from engines.process.backoff import Restarts
-from engines.process.log_capture import Output
+from engines.process.backoff import RestartBackoff
+from engines.process.log_capture import LogCapture
 from engines.process.tree import is_alive
-from engines.vllm.metrics import Stats
+from engines.vllm.metrics import EngineMetrics
 from engines.workers.watchdog import Verdict, Watchdog
 from tests.support.cluster import until
 
@@ -30,7 +30,7 @@ async def test_a_stubborn_process_and_its_daemon_are_both_ended(monkeypatch):
     monkeypatch.setattr(tree, "STOP_GRACE_SECONDS", 0.1)
     lines = []
     command = [sys.executable, "-c", ESCAPING_CHILD]
-    async with tree.running(command, os.environ, Output(Path("log"), {}), lines.append):
+    async with tree.run_process(command, os.environ, LogCapture(Path("log"), {}), lines.append):
         await until(lambda: len(lines) == 2)
         processes = [psutil.Process(int(line)) for line in lines]
     assert not any(map(is_alive, processes))
@@ -39,7 +39,7 @@ async def test_a_stubborn_process_and_its_daemon_are_both_ended(monkeypatch):
 @given(st.lists(st.integers(0, 60), max_size=5))
 def test_a_secret_is_redacted_however_the_output_is_cut(cuts):
     written = b"\x1b[1mconfig: key=AKIA-SECRET-1\x1b[0m\r50%\r100%\nend"
-    kept = Output(Path("log"), {"AWS_SECRET_ACCESS_KEY": "AKIA-SECRET-1", "MAX_TOKEN": "1"})
+    kept = LogCapture(Path("log"), {"AWS_SECRET_ACCESS_KEY": "AKIA-SECRET-1", "MAX_TOKEN": "1"})
     edges = [0, *sorted(cuts), len(written)]
     for piece in filter(None, map(lambda a, b: written[a:b], edges, edges[1:])):
         kept.feed(piece)
@@ -50,7 +50,7 @@ def test_a_secret_is_redacted_however_the_output_is_cut(cuts):
 
 def test_a_log_is_private_and_bounded_and_a_full_disk_loses_no_tail(monkeypatch):
     monkeypatch.setattr(log_capture, "MAX_FILE_BYTES", 100)
-    for kept in (Output(Path("a.log"), {}), Output(Path("missing/a.log"), {})):
+    for kept in (LogCapture(Path("a.log"), {}), LogCapture(Path("missing/a.log"), {})):
         for number in range(205):
             kept.feed(b"line %d\n" % number)
         assert kept.tail[-1] == "line 204"
@@ -61,14 +61,14 @@ def test_a_log_is_private_and_bounded_and_a_full_disk_loses_no_tail(monkeypatch)
 
 
 def test_restarts_back_off_until_a_worker_has_been_stable():
-    policy = Restarts()
+    policy = RestartBackoff()
     assert [policy.after_serving(1) for _ in range(9)] == [0.5, 1, 2, 4, 8, 16, 32, 60, 60]
     assert policy.after_serving(backoff.STABLE_SECONDS) == 0.5
 
 
 @given(st.booleans(), st.integers(1, 3))
 def test_failed_starts_always_come_to_an_end(has_served, attempts):
-    policy = Restarts()
+    policy = RestartBackoff()
     if has_served:
         policy.after_serving(1)
     delays = [policy.after_failed_start(attempts) for _ in range(20)]
@@ -99,11 +99,11 @@ vllm:kv_cache_usage_perc{engine="0"} NaN
 vllm:generation_tokens_total{engine="0"} 8.0
 vllm:cache_config_info{block_size="128",kv_cache_size_tokens="None",num_gpu_blocks="91"} 1.0
 """
-    assert Stats.parse(page) == Stats(
+    assert EngineMetrics.parse(page) == EngineMetrics(
         1798182092.98, engines=2, running=5, tokens_done=8, kv_tokens=11648, block_tokens=128
     )
 
 
 @given(st.text(), st.sampled_from(["1e999", "-1", "x", "1e300"]))
 def test_a_strange_page_reports_nothing(noise, value):
-    assert Stats.parse(f"{noise}\nvllm:num_requests_running {value}\n") == Stats()
+    assert EngineMetrics.parse(f"{noise}\nvllm:num_requests_running {value}\n") == EngineMetrics()

@@ -9,19 +9,19 @@ from random import Random
 
 import pytest
 
-from engines.sleep.controller import Steward
-from engines.sleep.gpu_memory import Room
+from engines.sleep.controller import SleepController
+from engines.sleep.gpu_memory import GpuMemory
 from engines.tasks import background, now
 from engines.vllm.client import EngineFault
 from engines.vllm.command import Launch
 from engines.vllm.sleep import SleepPolicy
 from engines.workers import launched
 from engines.workers.launched import LaunchedWorker
-from engines.workers.worker import Patience, State
+from engines.workers.worker import State, Timeouts
 from gateway.errors import Unavailable
 from gateway.fleet.registry import Fleet
 from gateway.routing.fingerprint import Fingerprint
-from gateway.routing.modes import Logic
+from gateway.routing.modes import RoutingLogic
 from gateway.routing.router import Router
 from gateway.routing.scheduler import Limits, Scheduler
 from gateway.routing.ticket import Ticket
@@ -115,26 +115,28 @@ class Engine:
 
 class World:
     def __init__(self, monkeypatch, seats):
-        monkeypatch.setattr(launched, "running", self.running)
+        monkeypatch.setattr(launched, "run_process", self.running)
         self.misuse, self.wakes, self.outcomes, self.foreign = [], Counter(), Counter(), 0
         self.engines = {}
         for number, (model, gpus, share, policy) in enumerate(seats):
             name = f"{model}-{number}"
             launch = Launch((name,), {}, Path(f"{name}.sock"), Path(name), gpus, share, swaps=True)
             worker = LaunchedWorker(
-                launch, name, Patience(100, 100), sleep_policy=policy, expected_models=[model]
+                launch, name, Timeouts(100, 100), sleep_policy=policy, expected_models=[model]
             )
             engine = self.engines[worker] = Engine(self, model, launch)
-            worker.control.call = engine.call
+            worker.client.call = engine.call
         self.workers = list(self.engines)
         self.fleet = Fleet({})
-        self.router = Router(Scheduler(Logic.KVAWARE, Limits(seconds=200)))
-        self.steward = Steward(self.workers, self.router.needs, Room(self.workers, self.free))
+        self.router = Router(Scheduler(RoutingLogic.KVAWARE, Limits(seconds=200)))
+        self.sleep_controller = SleepController(
+            self.workers, self.router.needs, GpuMemory(self.workers, self.free)
+        )
         self.fleet.add(self.workers)
         for worker in self.workers:
             self.router.add(worker)
-            worker.subscribe(self.steward.review_soon)
-        self.router.on_need = self.steward.review_soon
+            worker.subscribe(self.sleep_controller.review_soon)
+        self.router.on_need = self.sleep_controller.review_soon
 
     @asynccontextmanager
     async def running(self, command, *_):
@@ -149,7 +151,9 @@ class World:
 
     @asynccontextmanager
     async def started(self):
-        async with background(self.steward.run(), *(worker.run() for worker in self.workers)):
+        async with background(
+            self.sleep_controller.run(), *(worker.run() for worker in self.workers)
+        ):
             await self.fleet.until_started(self.workers)
             yield self
         assert self.misuse == []
@@ -217,7 +221,7 @@ def test_any_interleaving_ends_every_request_and_harms_no_engine(monkeypatch, se
             elif roll < 0.7 and tasks:
                 random.choice(tasks[-5:]).cancel()
             elif roll < 0.8:
-                tasks.append(asyncio.create_task(world.steward.sleep(worker)))
+                tasks.append(asyncio.create_task(world.sleep_controller.sleep(worker)))
             elif roll < 0.88:
                 tasks.append(asyncio.create_task(hold(worker)))
             elif roll < 0.92 and engine.alive:
@@ -273,7 +277,7 @@ def test_the_least_recently_used_model_gives_way(monkeypatch):
 
 def test_no_wake_is_tried_while_a_stranger_has_the_memory(monkeypatch):
     async def story(world):
-        await world.steward.sleep(world.workers[0])
+        await world.sleep_controller.sleep(world.workers[0])
         world.foreign = 500
         with pytest.raises(Unavailable, match=r"queue_timeout.*GiB to be free on GPU 0"):
             await world.request("a")

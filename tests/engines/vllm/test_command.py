@@ -1,7 +1,7 @@
 import tomllib
 from pathlib import Path
 
-from engines.host.placement import Seat
+from engines.host.placement import Placement
 from engines.host.resources import GIB, Host
 from engines.versions import GPU_SET
 from engines.vllm import command, install
@@ -15,7 +15,7 @@ def launch_of(seat, *arguments, **environment):
 
 
 def test_cpu_workers_get_a_share_of_the_machine():
-    worker = launch_of(Seat((), 2))
+    worker = launch_of(Placement((), 2))
     assert f"--kv-cache-memory-bytes {GIB}" in " ".join(worker.command)
     assert worker.environment["OMP_NUM_THREADS"] == "4"
     assert worker.environment["PATH"].startswith("/env/bin:")
@@ -23,17 +23,19 @@ def test_cpu_workers_get_a_share_of_the_machine():
 
 def test_the_users_choices_replace_the_defaults():
     arguments = ("--dtype=half", "--no-enforce-eager", "--max_model_len", "9")
-    worker = launch_of(Seat((), 2), *arguments, OMP_NUM_THREADS="1", VLLM_CPU_KVCACHE_SPACE="4")
+    worker = launch_of(
+        Placement((), 2), *arguments, OMP_NUM_THREADS="1", VLLM_CPU_KVCACHE_SPACE="4"
+    )
     assert not {"--dtype", "--enforce-eager", "auto", "--kv-cache-memory-bytes"} & set(
         worker.command
     )
     assert worker.environment["OMP_NUM_THREADS"] == "1"
-    assert "--gpu-memory-utilization" not in launch_of(Seat(("0",), 1)).command
+    assert "--gpu-memory-utilization" not in launch_of(Placement(("0",), 1)).command
 
 
 def test_uuids_become_indices_in_pci_order(monkeypatch):
     monkeypatch.setattr(command, "gpu_indices", {("GPU-b",): ("1",)}.get)
-    environment = launch_of(Seat(("GPU-b",), 1)).with_gpu_indices().environment
+    environment = launch_of(Placement(("GPU-b",), 1)).with_gpu_indices().environment
     assert (environment["CUDA_VISIBLE_DEVICES"], environment["CUDA_DEVICE_ORDER"]) == (
         "1",
         "PCI_BUS_ID",

@@ -12,7 +12,7 @@ WRAPPER = "RuntimeError: Engine core initialization failed. See root cause above
 
 
 @pytest.mark.parametrize(
-    ("line", "mend"),
+    ("line", "hint"),
     [
         ("torch.OutOfMemoryError: CUDA out of memory.", "--max-model-len"),
         ("ValueError: No available memory for the cache blocks.", "--tensor-parallel-size"),
@@ -41,14 +41,14 @@ WRAPPER = "RuntimeError: Engine core initialization failed. See root cause above
         ("KeyError: 'something new'", "first error in its log"),
     ],
 )
-def test_each_failure_gets_its_mend_and_quotes_the_engine(line, mend):
+def test_each_failure_gets_its_mend_and_quotes_the_engine(line, hint):
     error = diagnose([*NOISE, PREFIX + line, WRAPPER], 1)
-    assert mend in error.mend
+    assert hint in error.hint
     assert error.evidence == line.strip()
 
 
 def test_a_kill_points_at_memory_and_silence_at_the_status():
-    assert "--mem" in diagnose(NOISE, 137).mend
+    assert "--mem" in diagnose(NOISE, 137).hint
     assert "SIGILL" in diagnose([], 132).cause
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from engines.errors import SetupError
-from engines.sleep.host_memory import Bedding
+from engines.sleep.host_memory import HostMemory
 from engines.vllm import kvcached
 from engines.vllm.command import Launch, Recipe
 from engines.vllm.packages import Installed
@@ -59,12 +59,15 @@ def test_sleeping_weights_and_the_cache_share_the_hosts_ram():
     Path("m").mkdir()
     with Path("m/model.safetensors").open("wb") as weights:
         weights.truncate(16 << 30)
-    bedding, recipe = Bedding(64 << 30, cache_bytes=40 << 30), Recipe(Path("vllm"), "m", [], {})
-    bedding.reserve(recipe)
-    bedding.require_room()
-    bedding.reserve(recipe)
+    host_memory, recipe = (
+        HostMemory(64 << 30, cache_bytes=40 << 30),
+        Recipe(Path("vllm"), "m", [], {}),
+    )
+    host_memory.reserve(recipe)
+    host_memory.require_room()
+    host_memory.reserve(recipe)
     with pytest.raises(SetupError, match=r"take 32.0 GiB .* 40.0 GiB.* --sleep-level 2"):
-        bedding.require_room()
+        host_memory.require_room()
 
 
 @pytest.mark.parametrize(("vllm", "runner"), [("0.25.1", "0"), ("0.28.0", None), ("0.30.1", "1")])

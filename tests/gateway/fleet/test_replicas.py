@@ -29,7 +29,7 @@ def addresses(monkeypatch):
 
 
 async def test_a_real_name_is_looked_up():
-    assert await dns.Directory().engines("http://localhost:81/a") == ["http://127.0.0.1:81/a"]
+    assert await dns.DnsDiscovery().engines("http://localhost:81/a") == ["http://127.0.0.1:81/a"]
 
 
 async def test_workers_come_and_go_by_dns_and_a_failed_look_up_keeps_the_list(cluster, addresses):

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.errors import BadRequest
-from gateway.ingress.parse import MAX_DEPTH, Rules, digest_form, parse, with_model
+from gateway.ingress.parse import MAX_DEPTH, Rules, parse, parse_form_request, with_model
 from gateway.ingress.parse_process import LARGE_BYTES
-from gateway.proxy.relay import Job
+from gateway.proxy.relay import RelayRequest
 from tests.support.cluster import KEY, chat, until
 
 RULES = Rules({"alias": "real"}, None, None, computes=True, caches=False)
@@ -125,7 +125,7 @@ def form(model, audio, model_first):
 
 @given(st.binary() | st.just(b'\r\nContent-Disposition: a; name="model"\r\n\r\nx'), st.booleans())
 def test_a_forms_model_is_found_whatever_the_file_holds(audio, model_first):
-    body = digest_form(
+    body = parse_form_request(
         form(b"alias", audio, model_first), b'multipart/form-data; boundary="edge"', RULES
     )
     assert body.model == "alias"
@@ -135,7 +135,7 @@ def test_a_forms_model_is_found_whatever_the_file_holds(audio, model_first):
 @pytest.mark.parametrize("content_type", [b"application/json", b"multipart/form-data", b"\xff"])
 def test_audio_must_come_as_a_form(content_type):
     with pytest.raises(BadRequest, match="multipart/form-data"):
-        digest_form(b"{}", content_type, RULES)
+        parse_form_request(b"{}", content_type, RULES)
 
 
 async def test_a_large_body_is_treated_like_any_other(cluster):
@@ -158,6 +158,6 @@ async def test_a_served_request_leaves_no_cycle_that_holds_its_body(cluster):
             await gateway.post(chat(stream=streamed))
         await until(lambda: gateway.is_idle)
         await asyncio.sleep(0.05)
-        assert not [each for each in gc.get_objects() if type(each) is Job]
+        assert not [each for each in gc.get_objects() if type(each) is RelayRequest]
     finally:
         gc.enable()

@@ -129,7 +129,7 @@ async def test_missed_probes_do_not_convict_a_worker_that_is_producing(cluster, 
         raise Unanswered
 
     gateway, [engine] = await cluster.start(1, stall_timeout=1)
-    monkeypatch.setattr(gateway.worker(engine).control, "probe", miss)
+    monkeypatch.setattr(gateway.worker(engine).client, "probe", miss)
     answer = await gateway.post(chat(max_tokens=250, stream=True))
     assert answer.body.endswith(b"[DONE]\n\n")
     assert gateway.worker(engine).generation == 0

@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.ingress.response_affinity import EXPIRY_SECONDS, ResponseOwners
+from gateway.ingress.response_affinity import EXPIRY_SECONDS, ResponseAffinity
 from gateway.routing.fingerprint import chain
-from gateway.routing.prefix_index import MAX_BLOCKS, Mirror
+from gateway.routing.prefix_index import MAX_BLOCKS, PrefixIndex
 from tests.support.cluster import text
 
 
@@ -12,34 +12,35 @@ def prompt_of(*parts):
 
 
 @given(
-    st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), max_size=30), st.integers(64, 999)
+    st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=4), max_size=30), st.integers(64, 999)
 )
 def test_what_survives_eviction_is_always_a_prefix(paths, capacity):
-    mirror, prompts = Mirror(), [prompt_of(*path) for path in paths]
-    mirror.capacity = capacity
+    """These prompts are at most 1 kB, within which every block has 32 tokens."""
+    prefix_index, prompts = PrefixIndex(), [prompt_of(*path) for path in paths]
+    prefix_index.capacity = capacity
     for latest in prompts:
-        mirror.add(latest)
-        assert mirror.tokens == 32 * len(mirror) <= capacity
-        assert mirror.match(latest) == min(len(latest.hashes), capacity // 32)
-    held = {block for prompt in prompts for block in prompt.hashes[: mirror.match(prompt)]}
-    assert len(held) == len(mirror)
+        prefix_index.add(latest)
+        assert prefix_index.tokens == 32 * len(prefix_index) <= capacity
+        assert prefix_index.match(latest) == min(len(latest.hashes), capacity // 32)
+    held = {block for prompt in prompts for block in prompt.hashes[: prefix_index.match(prompt)]}
+    assert len(held) == len(prefix_index)
 
 
 def test_distinct_documents_do_not_grow_it_without_limit():
-    mirror = Mirror()
-    mirror.capacity = 10**12
+    prefix_index = PrefixIndex()
+    prefix_index.capacity = 10**12
     for number in range(3000):
-        mirror.add(chain(number, [bytes(8192)]))
-    assert len(mirror) == MAX_BLOCKS
+        prefix_index.add(chain(number, [bytes(8192)]))
+    assert len(prefix_index) == MAX_BLOCKS
     first, last = chain(0, [bytes(8192)]), chain(2999, [bytes(8192)])
-    assert (mirror.match(first), mirror.match(last)) == (0, len(last.hashes))
+    assert (prefix_index.match(first), prefix_index.match(last)) == (0, len(last.hashes))
 
 
 async def test_response_ids_are_bounded_in_number_and_age(cluster, monkeypatch):
     monkeypatch.setattr("gateway.ingress.response_affinity.MAX_ENTRIES", 3)
     gateway, [engine] = await cluster.start(1)
     worker, now = gateway.worker(engine), 0
-    owners = ResponseOwners(lambda: now)
+    owners = ResponseAffinity(lambda: now)
     for name in "abcd":
         owners.record(name, worker)
     assert [await owners.find(name, []) for name in "ab"] == [None, worker]

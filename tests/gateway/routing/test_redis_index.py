@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 
 from engines.workers.worker import State
-from gateway.redis_client import Connection
+from gateway.redis_client import RedisClient
 from gateway.routing import redis_index
 from gateway.routing.fingerprint import fingerprint
 from loadtests.engine.batching import Card
@@ -77,7 +77,7 @@ async def test_format_1_is_still_read(cluster, redis_server):
 async def test_a_lost_cache_is_forgotten_by_every_gateway(cluster, redis_server, monkeypatch):
     gateway, [first, _] = await cluster.start(redis_url=redis_server.url)
     unaware = await cluster.gateway([first, _], redis_url=redis_server.url)
-    monkeypatch.setattr(unaware.worker(first).control, "probe", lambda: until(lambda: False))
+    monkeypatch.setattr(unaware.worker(first).client, "probe", lambda: until(lambda: False))
     await converse(gateway, [1])
     assert (await follow_up(unaware, 1)).route == "prefix"
 
@@ -86,7 +86,9 @@ async def test_a_lost_cache_is_forgotten_by_every_gateway(cluster, redis_server,
     await until(
         lambda: gateway.worker(first).generation and gateway.worker(first).state is State.READY
     )
-    await until(lambda: not len(unaware.service.router.replicas[unaware.worker(first)].mirror))
+    await until(
+        lambda: not len(unaware.service.router.replicas[unaware.worker(first)].prefix_index)
+    )
     assert (await follow_up(unaware, 1)).route == "round-robin"
 
 
@@ -127,7 +129,7 @@ async def test_a_wrong_password_is_reported_but_not_shown(cluster, redis_server,
 async def test_a_cancellation_that_the_client_swallows_still_ends_the_task():
     async def loop():
         while True:
-            async with Connection("redis://127.0.0.1:1").attempt():
+            async with RedisClient("redis://127.0.0.1:1").attempt():
                 with suppress(asyncio.CancelledError):
                     await asyncio.sleep(0.5)
 

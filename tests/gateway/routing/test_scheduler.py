@@ -7,24 +7,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engines.vllm.metrics import Stats
+from engines.vllm.metrics import EngineMetrics
 from engines.workers.watchdog import Activity
 from engines.workers.worker import State
 from gateway.routing.fingerprint import chain
-from gateway.routing.kv_usage import Pinned
-from gateway.routing.modes import Logic
+from gateway.routing.kv_usage import KvUsage
+from gateway.routing.modes import RoutingLogic
 from gateway.routing.scheduler import Limits, Scheduler
 from gateway.routing.ticket import Ticket, Usage
-from gateway.routing.ttft_model import Costs, Work
+from gateway.routing.ttft_model import Prefill, TtftModel
 from gateway.routing.wait_queue import CREDIT
-from gateway.routing.worker_load import Replica
+from gateway.routing.worker_load import WorkerLoad
 from loadtests.workloads import text
 
 
 class Worker:
     def __init__(self, name):
         self.identity, self.generation, self.launch, self.state = name, 0, None, State.READY
-        self.is_open = self.is_expected = True
+        self.accepts_requests = self.may_queue_for = True
         self.activity, self.monitor = Activity(), SimpleNamespace(suspect=False)
 
 
@@ -33,11 +33,11 @@ def prompt_of(*pieces):
 
 
 class Desk:
-    def __init__(self, count=2, logic=Logic.KVAWARE, **limits):
+    def __init__(self, count=2, logic=RoutingLogic.KVAWARE, **limits):
         self.now = 1.0
         self.scheduler = Scheduler(logic, Limits(**limits))
         self.workers = tuple(Worker(f"w{number}") for number in range(count))
-        self.replicas = [Replica(worker) for worker in self.workers]
+        self.replicas = [WorkerLoad(worker) for worker in self.workers]
         self.scheduler.replicas.update(zip(self.workers, self.replicas, strict=True))
         self.scheduler.compare_paces(self.workers, self.now)
 
@@ -117,7 +117,7 @@ def test_an_unstreamed_prefill_is_retired_by_estimate():
 
 def test_a_request_waits_for_kv_memory_in_the_gateway():
     desk = Desk(1)
-    desk.replicas[0].observe(Stats(kv_tokens=30_000), desk.now)
+    desk.replicas[0].observe(EngineMetrics(kv_tokens=30_000), desk.now)
     desk.first_token(running := desk.submit(("a", 20_000)))
     sharing, other = desk.submit(("a", 20_000), ("more", 600)), desk.submit(("b", 20_000))
     desk.finish(sharing)
@@ -128,7 +128,7 @@ def test_a_request_waits_for_kv_memory_in_the_gateway():
 
 def test_the_wait_for_kv_memory_ends_and_what_can_never_fit_is_not_held():
     desk = Desk(1)
-    desk.replicas[0].observe(Stats(kv_tokens=30_000), desk.now)
+    desk.replicas[0].observe(EngineMetrics(kv_tokens=30_000), desk.now)
     desk.first_token(desk.submit(("endless", 20_000)))
     desk.finish(desk.submit(("too long", 40_000)))
     large = desk.submit(("large", 20_000))
@@ -140,10 +140,10 @@ def test_the_wait_for_kv_memory_ends_and_what_can_never_fit_is_not_held():
 def test_an_engine_that_queues_at_its_batch_size_is_fed_no_faster():
     desk = Desk(1)
     for _ in range(2):
-        desk.replicas[0].observe(Stats(running=8, waiting=3), desk.now)
+        desk.replicas[0].observe(EngineMetrics(running=8, waiting=3), desk.now)
     tickets = [desk.submit((number, 20)) for number in range(30)]
     assert len(desk.scheduler.queued) == 19
-    desk.replicas[0].observe(Stats(running=11), desk.now)
+    desk.replicas[0].observe(EngineMetrics(running=11), desk.now)
     desk.wait(0)
     assert all(ticket.lease for ticket in tickets)
 
@@ -160,9 +160,9 @@ def test_noise_rotates_and_a_really_slow_worker_is_passed_over():
 
 def test_other_clients_load_is_seen_in_the_metrics_and_holds_nobody():
     desk = Desk()
-    desk.replicas[0].observe(Stats(running=30, waiting=5), desk.now)
+    desk.replicas[0].observe(EngineMetrics(running=30, waiting=5), desk.now)
     assert {desk.finish(desk.submit((number, 2000))) for number in range(4)} == {1}
-    desk.replicas[1].observe(Stats(running=30, waiting=50), desk.now)
+    desk.replicas[1].observe(EngineMetrics(running=30, waiting=50), desk.now)
     assert desk.submit(("any", 2000)).lease.replica is desk.replicas[0]
 
 
@@ -175,27 +175,27 @@ def test_a_miss_that_was_predicted_to_hit_expires_all_that_is_older():
     kept = [
         name
         for name in ("older", "missed", "newer")
-        if replica.mirror.match(prompt_of((name, 2000)))
+        if replica.prefix_index.match(prompt_of((name, 2000)))
     ]
     assert kept == ["missed", "newer"]
     assert (replica.accuracy.actual, replica.accuracy.error) == (0, pytest.approx(2000, rel=0.02))
 
 
 def test_round_robin_ignores_caches_and_has_no_queue():
-    desk = Desk(logic=Logic.ROUNDROBIN)
+    desk = Desk(logic=RoutingLogic.ROUNDROBIN)
     tickets = [desk.submit(("same", 50_000)) for _ in range(4)]
     assert [ticket.lease.replica for ticket in tickets] == desk.replicas * 2
 
 
 def test_a_session_stays_put_and_a_lost_worker_moves_only_its_own():
-    desk = Desk(4, Logic.SESSION)
+    desk = Desk(4, RoutingLogic.SESSION)
 
     def homes():
         return [desk.finish(desk.submit((desk.now, 50), session=str(n))) for n in range(40)]
 
     before = homes()
     assert (homes(), set(before)) == (before, {0, 1, 2, 3})
-    desk.workers[0].is_open = False
+    desk.workers[0].accepts_requests = False
     assert [old == new for old, new in zip(before, homes(), strict=True)] == list(map(bool, before))
 
 
@@ -204,11 +204,11 @@ def test_any_cards_costs_are_learnt_quickly(slowdown):
     def truth(tokens):
         return slowdown * (0.03 + 25e-6 * tokens + 5e-10 * tokens**2)
 
-    costs = Costs()
+    costs = TtftModel()
     for tokens in [200, 3000, 800, 20_000, 6000] * 4:
-        costs.learn(Work.of(tokens, 0), truth(tokens), 0)
-    costs.learn(Work.of(3000, 0), 1000 * truth(3000), 0)  # one stall
-    assert costs.first_token(Work.of(8000, 0)) == pytest.approx(truth(8000), rel=0.25)
+        costs.learn(Prefill.of(tokens, 0), truth(tokens), 0)
+    costs.learn(Prefill.of(3000, 0), 1000 * truth(3000), 0)  # one stall
+    assert costs.first_token(Prefill.of(8000, 0)) == pytest.approx(truth(8000), rel=0.25)
 
 
 paths = st.lists(st.tuples(st.integers(0, 1), st.just(32)), max_size=5)
@@ -216,12 +216,12 @@ paths = st.lists(st.tuples(st.integers(0, 1), st.just(32)), max_size=5)
 
 @given(st.lists(paths, max_size=12), st.integers(0, 12))
 def test_pinned_counts_each_block_once(all_paths, removed):
-    pinned, prompts = Pinned(), [prompt_of(*path) for path in all_paths]
+    kv_usage, prompts = KvUsage(), [prompt_of(*path) for path in all_paths]
     for prompt in prompts:
-        pinned.add(prompt)
+        kv_usage.add(prompt)
     for prompt in prompts[:removed]:
-        pinned.remove(prompt)
-    assert pinned.tokens == 32 * len({h for prompt in prompts[removed:] for h in prompt.hashes})
+        kv_usage.remove(prompt)
+    assert kv_usage.tokens == 32 * len({h for prompt in prompts[removed:] for h in prompt.hashes})
 
 
 steps = st.tuples(
@@ -234,7 +234,7 @@ steps = st.tuples(
 def test_any_history_ends_with_everyone_settled_and_the_books_at_zero(history):
     desk, live = Desk(3, requests=6, seconds=5), []
     for replica in desk.replicas:
-        replica.observe(Stats(kv_tokens=25_000), desk.now)
+        replica.observe(EngineMetrics(kv_tokens=25_000), desk.now)
     for action, number in history:
         chosen = live[number % len(live)] if live else None
         if action == "submit":
@@ -246,14 +246,16 @@ def test_any_history_ends_with_everyone_settled_and_the_books_at_zero(history):
             live.remove(chosen)
             desk.scheduler.withdraw(chosen, desk.now)
         elif action == "close":
-            desk.workers[number % 3].is_open ^= True
+            desk.workers[number % 3].accepts_requests ^= True
         elif action == "forget":
             desk.replicas[number % 3].forget()
         desk.wait(number / 100 * (action == "wait"))
         assert len(desk.scheduler.queued) <= 6
         idle = [replica for replica in desk.replicas if not replica.leases]
         assert not (
-            desk.scheduler.queued and len(idle) == 3 and any(r.worker.is_open for r in idle)
+            desk.scheduler.queued
+            and len(idle) == 3
+            and any(r.worker.accepts_requests for r in idle)
         )
     desk.wait(5)
     assert all(ticket.lease or ticket.refusal for ticket in live)
@@ -261,7 +263,7 @@ def test_any_history_ends_with_everyone_settled_and_the_books_at_zero(history):
         desk.scheduler.withdraw(ticket, desk.now)
     for replica in desk.replicas:
         books = (
-            replica.pinned.tokens,
+            replica.kv_usage.tokens,
             replica.backlog(desk.now),
             replica.worker.activity.in_flight,
         )

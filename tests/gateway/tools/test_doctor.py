@@ -10,7 +10,7 @@ from engines.host.resources import Host
 from engines.models import hub
 from gateway.cli.arguments import read_settings
 from gateway.tools.doctor import model_checks
-from gateway.tools.doctor.checks import Checkup
+from gateway.tools.doctor.checks import Doctor
 from gateway.tools.doctor.findings import Doubt
 from loadtests.routers import free_port
 from tests.engines.models.test_sizing import LLAMA_70B, QWEN3_8B
@@ -40,13 +40,13 @@ def folder(config=QWEN3_8B, gibibytes=15):
 
 def failures(*words):
     found = {}
-    for subject, check in Checkup(read_settings(["--port", "0", *words])).checks():
+    for subject, check in Doctor(read_settings(["--port", "0", *words])).checks():
         try:
             check()
         except Doubt:
             pass
         except SetupError as error:
-            assert error.mend  # noqa: PT017
+            assert error.hint  # noqa: PT017
             found[subject] = str(error)
     return found
 

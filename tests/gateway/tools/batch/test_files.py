@@ -19,7 +19,7 @@ from gateway.tools.batch.input_line import Entry
 from gateway.tools.batch.job import Job, Models
 from gateway.tools.batch.output_file import Results
 from gateway.tools.batch.output_format import Outcome
-from gateway.tools.batch.spool import Defaults, Request, Work
+from gateway.tools.batch.spool import Defaults, Request, Spool
 from tests.support.cluster import text
 
 PROMPTS = {"1": "Hello, wörld", "b": 'Say "a";\nthen b'}
@@ -29,7 +29,7 @@ JSONL = "".join(json.dumps({"id": key, "prompt": value}) + "\n" for key, value i
 
 def requests(name, content, **defaults):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    with closing(Work(Path(name), input_file.read(Path(name)), Defaults(**defaults))) as work:
+    with closing(Spool(Path(name), input_file.read(Path(name)), Defaults(**defaults))) as work:
         return {request.custom_id: json.loads(request.body) for request in work.in_order()}
 
 
@@ -248,7 +248,7 @@ def test_format_1_is_still_taken_up():
     Path("out.jsonl").write_text(
         '{"id": "batch_req_v1_fb3763f2b1ba7efd_1", "error": null, "custom_id": "line-2"}\n'
     )
-    work = Work(Path("in.txt"), input_file.read(Path("in.txt")), Defaults("s", {"seed": 1}))
+    work = Spool(Path("in.txt"), input_file.read(Path("in.txt")), Defaults("s", {"seed": 1}))
     models = Models.to_be_launched(Settings(model="m"))
     with closing(work), closing(Job(work, models, Path("out.jsonl"))) as job:
         assert (list(job.results.done), job.results.failed) == ([0, 1], 0)
@@ -257,7 +257,7 @@ def test_format_1_is_still_taken_up():
 def test_other_weights_make_another_job_and_other_capacity_does_not():
     def identity(*words):
         entry = Entry(1, "a", "a", body={"model": "gpt"} if "--aliases" in words else {})
-        with closing(Work(Path(), [entry], Defaults())) as work:
+        with closing(Spool(Path(), [entry], Defaults())) as work:
             return Models.to_be_launched(read_settings(words)).identity_for(work)
 
     Path("two.yaml").write_text("models: [{model: a}, {model: b}]")
