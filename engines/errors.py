@@ -1,10 +1,10 @@
-"""Failures that the person running kvgate can mend."""
+"""Failures that the person running kvgate can fix."""
 
 from pathlib import Path
 
 
 class SetupError(Exception):
-    """A cause and its mend, shown to the user in place of a traceback."""
+    """A cause and a hint on how to fix it. The user sees these in place of a traceback."""
 
     def __init__(self, cause: str, hint: str) -> None:
         super().__init__(f"{cause} {hint}".rstrip())
@@ -13,15 +13,24 @@ class SetupError(Exception):
 
 
 class StartError(SetupError):
-    """A supervised process did not come up."""
+    """A supervised process failed to start.
+
+    `evidence` is the line of its log that shows the cause. `attempts` is how many starts are
+    worth trying: 1 for a wrong setting, and more for a failure that may pass.
+    """
 
     def __init__(self, cause: str, hint: str, *, evidence: str = "", attempts: int = 1) -> None:
         super().__init__(cause, hint)
         self.evidence = evidence
-        self.attempts = attempts  # how many starts are worth making; 1 marks a wrong setting
+        self.attempts = attempts
 
     def report(self, name: str, log: Path) -> SetupError:
+        """Build the message with which kvgate gives up on the process."""
         lines = [f"{name} failed to start. {self.cause}"]
         if self.evidence:
             lines.append(f"  It said: {self.evidence}")
-        return SetupError("\n".join(lines) + "\n ", f"To mend it: {self.hint}\n  Its log: {log}")
+        return SetupError("\n".join(lines) + "\n ", f"Fix: {self.hint}\n  Log: {log}")
+
+
+class UnreadableGpuUuid(StartError):
+    """This vLLM can't read UUIDs in CUDA_VISIBLE_DEVICES, so its next start gets indices."""

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from engines.errors import StartError
+from engines.errors import StartError, UnreadableGpuUuid
 
 _STAGES = {
     r"Resolved architecture": "read the model's config",
@@ -32,13 +32,13 @@ class _Symptom:
     cause: str
     hint: str
     attempts: int = 1
+    error: type[StartError] = StartError
 
 
 _NO_ROOM = (
     "lower --max-model-len; or use more GPUs with --tensor-parallel-size; or a quantized "
     "checkpoint, or --kv-cache-dtype fp8; or lower --max-num-seqs."
 )
-UNREADABLE_UUID = "This vLLM can't read a GPU's UUID in CUDA_VISIBLE_DEVICES."
 
 # The first that matches wins, so a root cause stands above the errors that it brings along.
 _SYMPTOMS = (
@@ -112,9 +112,10 @@ _SYMPTOMS = (
     ),
     _Symptom(
         r"invalid literal for int\(\) with base 10: 'GPU-",
-        UNREADABLE_UUID,
+        "This vLLM can't read a GPU's UUID in CUDA_VISIBLE_DEVICES.",
         "list the GPUs by index, or install a newer vLLM.",
         attempts=2,
+        error=UnreadableGpuUuid,
     ),
     _Symptom(
         r"Failed to infer device type|No CUDA GPUs are available|NVIDIA driver .* is too old",
@@ -154,7 +155,7 @@ def diagnose(tail: Sequence[str], status: int) -> StartError:
     said = [line for line in lines if not line.startswith("    ")]
     for symptom in _SYMPTOMS:
         if evidence := next((s for s in reversed(said) if re.search(symptom.pattern, s)), ""):
-            return StartError(
+            return symptom.error(
                 symptom.cause,
                 symptom.hint,
                 evidence=evidence.strip()[:_EVIDENCE_LENGTH],

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import NoReturn
 
-from engines.errors import StartError
+from engines.errors import StartError, UnreadableGpuUuid
 from engines.process.backoff import RestartBackoff
 from engines.process.log_capture import LogCapture
 from engines.process.tree import ProcessTree, run_process
@@ -81,7 +81,7 @@ class LaunchedWorker(Worker):
                     self.gave_up, self._expected = error.report(self.name, self.launch.log), False
                     self._enter(State.FAILED, f"gave up. {error.cause} See {self.launch.log}")
                     return
-                if error.cause == diagnosis.UNREADABLE_UUID:
+                if isinstance(error, UnreadableGpuUuid):
                     self.launch = self.launch.with_gpu_indices()
                 delay = retry
                 self._enter(State.FAILED, f"{error.cause} Trying again in {delay:g} s.")

@@ -13,6 +13,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
+from engines.text import printable
 from engines.workers.worker import State
 from gateway.config.loading import inherited
 from gateway.fleet.registry import Fleet
@@ -53,7 +54,7 @@ def banner(service: Service, url: str, file: Path) -> str:
             f"kvgate is serving, with {len(fleet.available)} of {len(fleet.workers)} workers up.",
             f"  URL:     {url}/v1",
             f"  API key: {shown}",
-            f"  Models:  {', '.join(filter(str.isprintable, models)) or 'none yet'}",
+            f"  Models:  {printable(', '.join(models)) or 'none yet'}",
             f"  Status:  {url}/ui, or `kvgate status`",
             f"  The URL and the key are in {file}",
             "",

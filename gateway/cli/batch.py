@@ -15,6 +15,7 @@ import uvloop
 from engines.errors import SetupError
 from engines.host.resources import allow_all_descriptors
 from engines.tasks import StopRequests, first_of
+from engines.text import printable
 from gateway.cli import arguments
 from gateway.config import Settings
 from gateway.runtime.connection_file import ConnectionFile
@@ -116,7 +117,7 @@ class _Run:
         if not (job := self._job):
             return INTERRUPTED
         logs.flush()
-        print(*map(logs.printable, job.summary()), sep="\n", file=sys.stderr)
+        print(*map(printable, job.summary()), sep="\n", file=sys.stderr)
         return INTERRUPTED if job.results.left else SOME_FAILED if job.results.failed else 0
 
     async def _use(self, service: "Service", listener: "Listener", _advert: ConnectionFile) -> None:

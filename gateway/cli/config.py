@@ -8,6 +8,7 @@ import typer
 import yaml
 
 from engines.errors import SetupError
+from engines.text import printable
 from gateway.config.kvcached_import import convert
 
 commands = typer.Typer(no_args_is_help=True, help="Config files.")
@@ -29,7 +30,7 @@ def import_(
         _create(output, text)
         notes.append(f"Wrote {output}. Start it with: kvgate serve --config {output}")
     for note in notes:
-        print("".join(filter(str.isprintable, note)), file=sys.stderr)
+        print(printable(note), file=sys.stderr)
 
 
 def _create(path: Path, text: str) -> None:

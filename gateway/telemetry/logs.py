@@ -6,7 +6,6 @@ A thread does the writing, so that a paused terminal or a full pipe costs lines 
 import atexit
 import json
 import logging
-import re
 import sys
 import threading
 import time
@@ -14,10 +13,11 @@ from collections import deque
 from contextlib import suppress
 from datetime import UTC, datetime
 
+from engines.text import printable
+
 MAX_UNWRITTEN = 20_000  # lines
 WRITE_SECONDS = 0.05
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _PACKAGES = ("gateway", "engines", "uvicorn.error", "asyncio", "opentelemetry")
 
 
@@ -66,7 +66,7 @@ class _Text(logging.Formatter):
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         clock, text = time.strftime("%H:%M:%S", time.localtime(record.created)), record.message
-        return f"{clock} {record.levelname:7} {text if text.isprintable() else printable(text)}"
+        return f"{clock} {record.levelname:7} {printable(text)}"
 
 
 class _Json(logging.Formatter):
@@ -83,10 +83,6 @@ class _Json(logging.Formatter):
 
 _writer = _Writer()
 flush = _writer.flush
-
-
-def printable(text: str) -> str:
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def wants_fields() -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from engines.errors import SetupError
+from engines.text import printable
 from gateway.config import load_env_file
 from gateway.runtime import connection_file
 
@@ -75,5 +76,5 @@ class GatewayClient:
 
 def _message(error: urllib.error.HTTPError) -> str:
     with suppress(ValueError, LookupError, TypeError):
-        return "".join(filter(str.isprintable, json.load(error)["error"]["message"]))
+        return printable(str(json.load(error)["error"]["message"]))
     return f"The gateway answers {error.code}."

@@ -10,7 +10,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Column, Table
 from rich.text import Text
 
-from gateway.telemetry.logs import printable
+from engines.text import printable
 
 
 def text(value: object, style: str = "") -> Text:

@@ -150,7 +150,7 @@ def test_a_wrong_setting_is_explained_and_tried_once(kvgate):
         f"  It said: {error}",
     ]
     assert "--max-model-len" in report[2]
-    assert Path(report[3].removeprefix("  Its log: ")).read_text().count(error) == 1
+    assert Path(report[3].removeprefix("  Log: ")).read_text().count(error) == 1
 
 
 def test_a_port_collision_inside_vllm_is_tried_again(kvgate):
