@@ -68,6 +68,8 @@ class Recipe:
     model: str
     arguments: Sequence[str]
     environment: Mapping[str, str]
+    # Names of the gateway's variables that these workers must not inherit.
+    withheld: frozenset[str] = frozenset()
 
     def launch(self, seat: Placement, host: Host, socket: Path, log: Path) -> Launch:
         flags = vllm_flags.group(self.arguments)
@@ -107,7 +109,7 @@ class Recipe:
             defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # the order in which NVML counted them
         return {
             **defaults,
-            **inherited_environment(self.program),
+            **inherited_environment(self.program, self.withheld),
             **self.environment,
             "CUDA_VISIBLE_DEVICES": ",".join(seat.gpus),
             "VLLM_SERVER_DEV_MODE": "1",  # the routes for sleep and cache; the socket is private
@@ -115,12 +117,12 @@ class Recipe:
         }
 
 
-def inherited_environment(program: Path) -> dict[str, str]:
+def inherited_environment(program: Path, withheld: frozenset[str] = frozenset()) -> dict[str, str]:
     """Ours, less the gateway's secrets. Proxy variables stay: workers download models."""
     environment = {
         name: value
         for name, value in os.environ.items()
-        if name not in _WITHHELD and not name.upper().startswith("KVGATE_")
+        if name not in _WITHHELD and name not in withheld and not name.upper().startswith("KVGATE_")
     }
     # An engine in a virtual environment that nobody activated still needs its ninja.
     path = environment.get("PATH", os.defpath)

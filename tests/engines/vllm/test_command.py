@@ -62,3 +62,15 @@ def test_the_vllm_extra_is_the_gpu_set():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extra = [requirement.split(";")[0] for requirement in project["optional-dependencies"]["vllm"]]
     assert extra == list(GPU_SET.requirements)
+
+
+def test_a_withheld_variable_is_not_inherited_but_the_model_may_set_it(monkeypatch):
+    for name in ("LMCACHE_CHUNK_SIZE", "LMCACHE_LOCAL_CPU", "LMCACHE_LOG_LEVEL"):
+        monkeypatch.setenv(name, "inherited")
+    withheld = frozenset({"LMCACHE_CHUNK_SIZE", "LMCACHE_LOCAL_CPU"})
+    recipe = Recipe(Path("vllm"), "m", [], {"LMCACHE_LOCAL_CPU": "own"}, withheld)
+    host = Host((), 8, 64 * GIB)
+    environment = recipe.launch(Placement((), 1), host, Path("s"), Path("l")).environment
+    assert "LMCACHE_CHUNK_SIZE" not in environment
+    assert environment["LMCACHE_LOCAL_CPU"] == "own"
+    assert environment["LMCACHE_LOG_LEVEL"] == "inherited"
