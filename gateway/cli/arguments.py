@@ -10,12 +10,14 @@ from rich.text import Text
 
 from engines.errors import SetupError
 from engines.vllm import flags as vllm_flags
-from gateway.config import ModelSettings, Settings, load_env_file, load_settings
-from gateway.config.loading import WITHOUT_FLAGS, flag_name, nearest
+from gateway.config import Settings, load_env_file, load_settings
+from gateway.config.layers import flag_name
+from gateway.config.loading import nearest
+from gateway.config.settings import FILE_ONLY
 
 log = logging.getLogger(__name__)
 
-FIELDS = {flag_name(field): field for field in Settings.model_fields if field not in WITHOUT_FLAGS}
+FIELDS = {flag_name(field): field for field in Settings.model_fields if field not in FILE_ONLY}
 _SYNONYMS = {"--data-parallel-size": "workers", "--static-aliases": "aliases"}
 # The flags of production-stack's router that kvgate does not have, by how they begin.
 _ROUTER_ONLY = (
@@ -47,7 +49,7 @@ def read_settings(words: Sequence[str]) -> Settings:
         if meant:
             log.warning("%s is passed on to vLLM. Did you mean kvgate's %s?", typed, meant)
     engine_args = [word for flag in passed for word in flag.words]
-    return settings.overridden_by(ModelSettings.model_construct(engine_args=engine_args))
+    return settings.with_engine_args(engine_args)
 
 
 def _near_miss(name: str, cutoff: float = _NEAR_MISS) -> str | None:

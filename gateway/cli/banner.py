@@ -15,7 +15,7 @@ from rich.text import Text
 
 from engines.text import printable
 from engines.workers.worker import State
-from gateway.config.loading import inherited
+from gateway.config.environment import shell_variables
 from gateway.fleet.registry import Fleet
 from gateway.runtime.service import Service
 
@@ -75,7 +75,7 @@ def _key(service: Service) -> tuple[str | None, str]:
         return "$KVGATE_API_KEY", "a named one; for the line below, export it as KVGATE_API_KEY"
     key = service.settings.api_key[0].get_secret_value()
     for variable in ("KVGATE_API_KEY", "VLLM_API_KEY"):
-        if (inherited(variable) or "").strip() == key:
+        if shell_variables().get(variable, "").strip() == key:
             return f"${variable}", f"the one in ${variable}"
     return (
         "$KVGATE_API_KEY",

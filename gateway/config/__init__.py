@@ -1,6 +1,7 @@
-"""The settings: flags over environment over `.env` over kvgate.yaml."""
+"""kvgate's settings. Flags override variables, which override `.env`, which overrides the file."""
 
-from gateway.config.loading import load_env_file, load_settings
+from gateway.config.environment import load_env_file
+from gateway.config.loading import load_settings
 from gateway.config.settings import ModelSettings, Settings
 
 __all__ = ["ModelSettings", "Settings", "load_env_file", "load_settings"]

@@ -9,8 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
-import dotenv
-import dotenv.parser
 import yaml
 
 from engines.errors import SetupError
@@ -84,17 +82,6 @@ def require_writable(path: Path) -> None:
     """For the output of work that takes long, before that work."""
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise SetupError(f"Can't write {path}.", "Name a file in a folder that exists.")
-
-
-def read_env_file(path: Path) -> dict[str, str]:
-    text = read_text(path)
-    for binding in dotenv.parser.parse_stream(io.StringIO(text)):
-        if binding.error or (binding.key and binding.value is None):
-            blanks = binding.original.string.removesuffix(binding.original.string.lstrip())
-            line = binding.original.line + blanks.count("\n")
-            raise SetupError(f"{path}, line {line}: can't read it.", "Write it as NAME=value.")
-    values = dotenv.dotenv_values(stream=io.StringIO(text))
-    return {name: value for name, value in values.items() if value is not None}
 
 
 class _TextLoader(yaml.SafeLoader):

@@ -47,6 +47,11 @@ class _Managed(BaseModel):
     extra_config: _Extra = _Extra()
 
 
+# `cache_options` reads these variables. Workers must not inherit them while tiers are on, because
+# LMCache lets a variable override the config file that kvgate has checked and written.
+MANAGED_VARIABLES = frozenset(f"LMCACHE_{name.upper()}" for name in _Managed.model_fields)
+
+
 def cache_options(settings: Settings) -> CacheOptions | None:
     """None if nothing asks for a tier."""
     path = os.environ.get("LMCACHE_CONFIG_FILE")
@@ -55,7 +60,7 @@ def cache_options(settings: Settings) -> CacheOptions | None:
             log.warning("%s has no effect without cache_ram, cache_dir or s3_url", ", ".join(idle))
         return None
     from_file = _flatten(read_yaml(Path(path))) if path else {}
-    chosen = _flatten(_take_variables()) | _flatten(settings.cache_options)
+    chosen = _flatten(_read_variables()) | _flatten(settings.cache_options)
     managed, other = _separate(from_file | chosen, path or "cache_options")
     folder = settings.cache_dir or _folder(managed.local_disk)
     folder_gib = settings.cache_dir_size or managed.max_local_disk_size or DEFAULT_FOLDER_GIB
@@ -88,13 +93,15 @@ def _flatten(options: Mapping[Any, Any]) -> dict[str, Any]:
     return {name: value for name, value in flat.items() if value is not None}
 
 
-def _take_variables() -> dict[str, Any]:
-    """LMCache lets these override its file, so they must not reach it past our checks."""
-    names = {f"LMCACHE_{name.upper()}": name for name in _Managed.model_fields}
-    taken: dict[str, Any] = {n: os.environ.pop(v) for v, n in names.items() if v in os.environ}
+def _read_variables() -> dict[str, Any]:
+    """Return the managed options that are set as LMCACHE_ variables."""
+    options: dict[str, Any] = {
+        variable.removeprefix("LMCACHE_").lower(): os.environ[variable]
+        for variable in sorted(MANAGED_VARIABLES & os.environ.keys())
+    }
     with suppress(KeyError, ValueError):
-        taken["extra_config"] = json.loads(taken["extra_config"])
-    return taken
+        options["extra_config"] = json.loads(options["extra_config"])
+    return options
 
 
 def _separate(options: dict[str, Any], source: str) -> tuple[_Managed, dict[str, Any]]:

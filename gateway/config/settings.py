@@ -1,10 +1,13 @@
-"""Every option, defined once. A field `some_name` is `--some-name`, `KVGATE_SOME_NAME` and
-`some_name:` in kvgate.yaml; its description is its help."""
+"""Defines every setting once.
 
-import os
+A field `some_name` is the flag `--some-name`, the variable `KVGATE_SOME_NAME` and the key
+`some_name` in kvgate.yaml. The field's description is its `--help` text.
+"""
+
+from collections.abc import Sequence
 from itertools import zip_longest
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -17,7 +20,6 @@ from pydantic import (
     PrivateAttr,
     model_validator,
 )
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from engines.versions import Mode
 from gateway.config.field_types import (
@@ -33,12 +35,16 @@ from gateway.config.field_types import (
     Seconds,
     Words,
 )
-from gateway.config.files import read_config
 from gateway.config.keys import NamedKey
+from gateway.config.layers import Layer, merge, read_layers
 from gateway.routing.modes import RoutingLogic
 
-ENV_PREFIX = "KVGATE_"
-IDENTIFYING = {"model", "served_model_name", "static_backends", "static_models"}
+# These settings have no flag and no variable.
+FILE_ONLY = {"models", "keys"}
+# These settings add up over the layers. For any other, the highest layer wins.
+_CUMULATIVE = {"engine_args", "engine_env"}
+# These settings say which model is meant, so entries of `models` do not inherit them.
+_NOT_INHERITED = {"model", "served_model_name", "static_backends", "static_models"}
 
 
 class ModelSettings(BaseModel):
@@ -116,19 +122,22 @@ class ModelSettings(BaseModel):
         return self.served_model_name or ([self.model] if self.model else [])
 
 
-M = TypeVar("M", bound=ModelSettings)
+_OVERRIDABLE = ModelSettings.model_fields.keys() - _NOT_INHERITED - _CUMULATIVE
 
 
-def _joined(lower: M, higher: ModelSettings) -> M:
-    """vLLM lets the later of two flags win."""
-    args, env = lower.engine_args + higher.engine_args, lower.engine_env | higher.engine_env
-    return lower.model_copy(update={"engine_args": args, "engine_env": env})
+def _append_engine_options(target: ModelSettings, addition: ModelSettings) -> None:
+    """Put the addition's engine_args and engine_env last, where vLLM gives them priority."""
+    if addition.engine_args:
+        target.engine_args = target.engine_args + addition.engine_args
+    if addition.engine_env:
+        target.engine_env = target.engine_env | addition.engine_env
 
 
-class Settings(BaseSettings, ModelSettings):
-    model_config = SettingsConfigDict(
-        env_prefix=ENV_PREFIX, env_ignore_empty=True, enable_decoding=False, extra="forbid"
-    )
+class Settings(ModelSettings):
+    """All of a gateway's settings.
+
+    Keyword arguments override the KVGATE_ variables, which override the file that `config` names.
+    """
 
     config: Path | None = Field(None, description="A YAML file of these settings.")
     models: list[ModelSettings] = Field([], max_length=256, description="Several models.")
@@ -206,14 +215,36 @@ class Settings(BaseSettings, ModelSettings):
     ] = Field("info", description="How much the gateway logs.")
     log_format: Literal["text", "json"] = Field("text", description="text, or a JSON line each.")
 
-    # The part of engine_args and engine_env that beats a model's own.
-    _decisive: ModelSettings = PrivateAttr(default_factory=ModelSettings)
+    # The top-level settings that came from a higher layer than `models`, and so beat its entries.
+    _overriding_names: frozenset[str] = PrivateAttr(frozenset())
+    # The part of engine_args and engine_env that came from those layers.
+    _overriding_options: ModelSettings = PrivateAttr(default_factory=ModelSettings)
 
-    def overridden_by(self, layer: ModelSettings) -> Self:
-        """With that layer's engine_args and engine_env, as every model's last word."""
-        result = _joined(self, layer)
-        result._decisive = _joined(self._decisive, layer)
-        return result
+    def __init__(self, layers: Sequence[Layer] | None = None, /, **values: Any) -> None:
+        """Validate the merged layers. Without `layers`, read them with `values` as the highest."""
+        if layers is None:
+            layers = read_layers(values, type(self).model_fields)
+        merged = merge(layers)
+        super().__init__(**{name: merged[name] for name in merged if name not in _CUMULATIVE})
+        models_rank = max(
+            (rank for rank, layer in enumerate(layers) if "models" in layer.values), default=0
+        )
+        for rank, layer in enumerate(layers):
+            given = layer.values
+            options = ModelSettings(**{name: given[name] for name in _CUMULATIVE & given.keys()})
+            _append_engine_options(self, options)
+            if rank > models_rank:
+                _append_engine_options(self._overriding_options, options)
+                self._overriding_names |= _OVERRIDABLE & given.keys()
+
+    def with_engine_args(self, words: list[str]) -> Self:
+        """Return a copy in which every model's vLLM command line ends with exactly these words."""
+        addition = ModelSettings.model_construct(engine_args=words)
+        copy = self.model_copy()
+        copy._overriding_options = self._overriding_options.model_copy()
+        _append_engine_options(copy, addition)
+        _append_engine_options(copy._overriding_options, addition)
+        return copy
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
@@ -235,41 +266,18 @@ class Settings(BaseSettings, ModelSettings):
 
     @property
     def deployments(self) -> list[ModelSettings]:
-        """Every model, with the top level's values filled in."""
-        top = {name: getattr(self, name) for name in ModelSettings.model_fields}
-        entries = (
-            [ModelSettings.model_construct(**top)] if self.model or self.static_backends else []
-        )
-        defaults = self.engine_args[: len(self.engine_args) - len(self._decisive.engine_args)]
-        for entry in self.models:
-            inherited = {
-                name: value
-                for name, value in top.items()
-                if name not in entry.model_fields_set | IDENTIFYING
-            }
-            inherited["engine_args"] = defaults + entry.engine_args
-            inherited["engine_env"] = self.engine_env | entry.engine_env
-            entries.append(_joined(entry.model_copy(update=inherited), self._decisive))
+        """Return every model's settings, with the top level's values filled in."""
+        top_level = {name: getattr(self, name) for name in ModelSettings.model_fields}
+        entries = [self._with_top_level(entry) for entry in self.models]
+        if self.model or self.static_backends:
+            entries.insert(0, ModelSettings.model_construct(**top_level))
         return entries
 
-    @classmethod
-    def settings_customise_sources(
-        cls,
-        settings_cls: type[BaseSettings],
-        init_settings: PydanticBaseSettingsSource,
-        env_settings: PydanticBaseSettingsSource,
-        dotenv_settings: PydanticBaseSettingsSource,
-        file_secret_settings: PydanticBaseSettingsSource,
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return init_settings, env_settings, _Fallbacks(settings_cls)
-
-
-class _Fallbacks(PydanticBaseSettingsSource):
-    """VLLM_API_KEY, and under it the file that a flag or a variable has named."""
-
-    def __call__(self) -> dict[str, Any]:
-        path, key = self.current_state.get("config"), os.environ.get("VLLM_API_KEY")
-        return (read_config(Path(path)) if path else {}) | ({"api_key": key} if key else {})
-
-    def get_field_value(self, field: object, field_name: str) -> tuple[Any, str, bool]:
-        raise NotImplementedError("this source is read whole")
+    def _with_top_level(self, entry: ModelSettings) -> ModelSettings:
+        inherited = (_OVERRIDABLE - entry.model_fields_set) | self._overriding_names
+        result = entry.model_copy(update={name: getattr(self, name) for name in inherited})
+        default_count = len(self.engine_args) - len(self._overriding_options.engine_args)
+        result.engine_args = self.engine_args[:default_count] + entry.engine_args
+        result.engine_env = self.engine_env | entry.engine_env
+        _append_engine_options(result, self._overriding_options)
+        return result

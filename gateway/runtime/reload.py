@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from engines.errors import SetupError
 from engines.tasks import background, until_set
 from gateway.config import Settings
-from gateway.config.loading import for_workers_from_env_file
+from gateway.config.loading import changed_worker_variables
 from gateway.fleet.builder import install_engine
 from gateway.runtime import connection_file
 from gateway.runtime.service import Service
@@ -30,7 +30,8 @@ async def reload(service: Service) -> list[str]:
             "Try again later, or restart it.",
         )
     async with service.reloading:
-        old, old_key, variables = service.settings, service.new_key, for_workers_from_env_file()
+        old, old_key = service.settings, service.new_key
+        changed_variables = await asyncio.to_thread(changed_worker_variables)
         new = await asyncio.to_thread(install_engine, service.read_settings())
         fixed = [n for n in Settings.model_fields if n in _FIXED or n.startswith(_FIXED_FAMILIES)]
         ignored = [name for name in fixed if getattr(new, name) != getattr(old, name)]
@@ -42,7 +43,7 @@ async def reload(service: Service) -> list[str]:
         finally:
             service.reconciler.stop_awaiting()
     if any(worker.launch for worker in service.fleet.workers):  # they keep their environment
-        ignored += sorted(dict(variables.items() ^ for_workers_from_env_file().items()))
+        ignored += changed_variables
     if service.new_key and not old_key:
         log.warning(
             "No admin's key is set now, so one was made; it is in %s", connection_file.folder()

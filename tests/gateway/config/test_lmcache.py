@@ -7,7 +7,7 @@ from engines.cache.options import S3Options
 from engines.errors import SetupError
 from engines.host.resources import GIB
 from gateway.config import load_settings
-from gateway.config.lmcache import cache_options
+from gateway.config.lmcache import MANAGED_VARIABLES, cache_options
 
 FILE = Path(__file__).with_name("lmcache.yaml").read_text()
 
@@ -31,6 +31,14 @@ def test_an_lmcache_file_is_honoured(content):
     )
     assert read.ram_bytes_per_gpu == 2 * GIB
     assert read.other == {"remote_serde": "naive", "local_cpu": True, "save_decode_cache": True}
+
+
+def test_lmcaches_variables_beat_the_file_and_stay_in_the_environment():
+    variables = {"LMCACHE_CHUNK_SIZE": "128", "LMCACHE_EXTRA_CONFIG": '{"s3_region": "here"}'}
+    os.environ.update(variables)
+    read = options()
+    assert (read.chunk_tokens, read.s3.region) == (128, "here")
+    assert {name: os.environ[name] for name in MANAGED_VARIABLES & os.environ.keys()} == variables
 
 
 def test_flags_beat_the_file():

@@ -5,11 +5,18 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import ValidationError
 
 from engines.errors import SetupError
-from gateway.config import Settings, load_env_file, load_settings
+from gateway.config import Settings, environment, load_env_file, load_settings
+from gateway.config.loading import changed_worker_variables
 
 FORMAT_1 = Path(__file__).with_name("format-1.yaml")
+
+
+@pytest.fixture(autouse=True)
+def env_file_not_yet_loaded(monkeypatch):
+    monkeypatch.setattr(environment, "_export", None)
 
 
 def load(content, **flags):
@@ -158,7 +165,60 @@ def test_a_kubernetes_service_named_kvgate_is_not_a_setting(caplog):
         KVGATE_PORT_80_TCP_ADDR="kvgate",
         KVGATE_REDIS_SERVICE_HOST="redis",
     )
-    assert (load_settings().port, caplog.text) == (8000, "")
+    before = dict(os.environ)
+    assert (load_settings().port, Settings().port, caplog.text) == (8000, 8000, "")
+    assert dict(os.environ) == before
+
+
+def test_reading_again_sees_the_env_file_as_it_is_now_and_changes_nothing():
+    os.environ.update(KVGATE_MODEL="m", KVGATE_HOST="shell", SHADOWED="shell")
+    Path(".env").write_text(
+        "KVGATE_PORT=1\nKVGATE_WORKERS=1\nVLLM_API_KEY=old\nKVGATE_HOST=old\nSHADOWED=old\n"
+        "CHANGED=old\nREMOVED=old\nKEPT=${KEPT}:x\n"
+    )
+    load_env_file()
+    at_start = dict(os.environ)
+    assert (keys(load_settings()), changed_worker_variables()) == (["old"], [])
+
+    Path(".env").write_text(
+        "KVGATE_PORT=2\nKVGATE_HOST=new\nKVGATE_SESSION_KEY=${CHANGED}-\nSHADOWED=new\n"
+        "CHANGED=new\nADDED=new\nKEPT=${KEPT}:x\n"
+    )
+    load_env_file()
+    settings = load_settings()
+    assert (settings.port, settings.workers, keys(settings)) == (2, None, [])
+    assert (settings.host, settings.session_key) == ("shell", "-")
+    assert changed_worker_variables() == ["ADDED", "CHANGED", "REMOVED"]
+    assert dict(os.environ) == at_start
+
+
+def test_settings_made_in_python_read_variables_and_the_file():
+    Path("f.yaml").write_text("{model: m, port: 1, workers: 1, max_queue: 1, aliases: {a: m}}")
+    Path(".env").write_text("KVGATE_MAX_QUEUE=9")
+    os.environ.update(KVGATE_CONFIG="f.yaml", KVGATE_PORT="2", kvgate_workers="2", VLLM_API_KEY="k")
+    settings = Settings(port=3, aliases={"b": "m"})
+    assert (settings.port, settings.workers, settings.max_queue) == (3, 2, 1)
+    assert (keys(settings), settings.aliases) == (["k"], {"a": "m", "b": "m"})
+    with pytest.raises(ValidationError):
+        Settings(prot=1)
+
+
+def test_a_keyword_argument_is_only_a_default_for_the_models_beside_it():
+    models = [{"model": "a", "workers": 1, "engine_args": "--own"}, {"model": "b"}]
+    first, second = Settings(workers=2, engine_args="--top", models=models).deployments
+    assert (first.workers, first.engine_args, second.workers) == (1, ["--top", "--own"], 2)
+
+
+def test_only_kvgates_own_key_cancels_the_files_no_auth():
+    os.environ["VLLM_API_KEY"] = "k"
+    assert load("{model: m, no_auth: true}").no_auth
+    os.environ["KVGATE_API_KEY"] = "k"
+    assert not load("{model: m, no_auth: true}").no_auth
+
+
+def test_wrong_engine_args_are_blamed_on_the_layer_that_holds_them():
+    with pytest.raises(SetupError, match=r"^kvgate\.yaml: engine_args is not valid"):
+        load("model: m\nengine_args: --a 'b", engine_args=["--fine"])
 
 
 yaml_values = st.sampled_from(
