@@ -13,7 +13,7 @@ class Mode(StrEnum):
 
 @dataclass(frozen=True)
 class Versions:
-    """None stands for a version that could not be read."""
+    """The installed versions of vLLM and LMCache. A version that could not be read is None."""
 
     vllm: str | None
     lmcache: str | None
@@ -24,11 +24,16 @@ class Versions:
 
 @dataclass(frozen=True)
 class Known:
-    vllm: str  # these three are glob patterns
+    """A combination that has been tried. `vllm`, `lmcache` and `device` are glob patterns.
+
+    `fault` says how the combination fails, and is None if it works.
+    """
+
+    vllm: str
     lmcache: str
     device: str
     mode: Mode
-    fault: str | None = None  # None: tested, and it works
+    fault: str | None = None
 
 
 KNOWN_SETS = (
@@ -50,17 +55,18 @@ KNOWN_SETS = (
 def look_up(versions: Versions, device: str, mode: Mode) -> Known | None:
     if not (versions.vllm and versions.lmcache):
         return None
-    ours = (versions.vllm.partition("+")[0], versions.lmcache, device, mode)
+    actual = (versions.vllm.partition("+")[0], versions.lmcache, device, mode)
     for known in KNOWN_SETS:
-        if all(map(fnmatch, ours, (known.vllm, known.lmcache, known.device, known.mode))):
+        if all(map(fnmatch, actual, (known.vllm, known.lmcache, known.device, known.mode))):
             return known
     return None
 
 
 def best_mode(versions: Versions, device: str) -> Mode:
-    """A tested mode; else the one that this LMCache's generation is built around."""
+    """Return a mode that is known to work, or else the one that this LMCache is designed for."""
     for mode in Mode:
-        if (known := look_up(versions, device, mode)) and not known.fault:
+        known = look_up(versions, device, mode)
+        if known and not known.fault:
             return mode
     if not versions.lmcache:
         return Mode.IN_PROCESS
@@ -69,13 +75,15 @@ def best_mode(versions: Versions, device: str) -> Mode:
 
 
 def release(version: str | None) -> tuple[int, ...]:
-    """0.5.7.post1 is (0, 5, 7), and an unknown version is older than any."""
+    """Parse "0.5.7.post1" as (0, 5, 7). An unknown version is (), which sorts before any other."""
     match = re.match(r"\d+(\.\d+){0,2}", version or "")
     return tuple(map(int, match[0].split("."))) if match else ()
 
 
 @dataclass(frozen=True)
 class EngineSet:
+    """The packages that `--install-engine` installs together for one kind of device."""
+
     device: str
     vllm: str
     lmcache: str

@@ -24,11 +24,13 @@ from engines.vllm.packages import Installed, inspect
 
 log = logging.getLogger(__name__)
 
-DEFAULT_RAM_PER_GPU = 5 * GIB  # as in LMCache
-DEFAULT_RAM_SHARE = 1 / 8  # of the host, at most
+# By default the RAM tier is as large as LMCache makes it, but at most this share of the host's RAM.
+DEFAULT_RAM_PER_GPU = 5 * GIB
+DEFAULT_RAM_SHARE = 1 / 8
 
-# Keys of an in-process config file, for the server. None: it has no such choice to make.
-_FOR_THE_SERVER = {
+# The multiprocess names of an in-process config file's keys. None marks a key that the server does
+# not need, which is dropped without a warning.
+_SERVER_OPTION_NAMES = {
     "save_decode_cache": "lmcache.mp.save_decode_cache",
     "remote_serde": None,
     "pre_caching_hash_algorithm": None,
@@ -37,7 +39,7 @@ _FOR_THE_SERVER = {
 
 
 def ram_per_gpu(options: CacheOptions, gpus: int, host: Host) -> int:
-    """Each GPU process's part of the RAM tier. On a CPU, a worker counts as one."""
+    """Return each GPU's share of the RAM tier in bytes. A worker on a CPU counts as one GPU."""
     default = min(DEFAULT_RAM_PER_GPU * gpus, int(host.memory_bytes * DEFAULT_RAM_SHARE))
     total = options.ram_bytes or (options.ram_bytes_per_gpu or 0) * gpus or default
     if total > host.memory_bytes:
@@ -55,10 +57,11 @@ def ram_per_gpu(options: CacheOptions, gpus: int, host: Host) -> int:
 def plan(
     model: str, launches: Sequence[Launch], options: CacheOptions, ram_bytes: int
 ) -> tuple[Tier, list[Launch]]:
-    """A model's tier, and its launches connected to that."""
+    """Build a model's tier, and connect the launches of its workers to it. This blocks."""
     launches = [_without_own_connector(launch) for launch in launches]
     first = launches[0]
-    flags, program = vllm_flags.group(first.command), Path(first.command[0])
+    flags = vllm_flags.group(first.command)
+    program = Path(first.command[0])
     if any(flag.name in ("--enable-lora", "--lora-modules") for flag in flags):
         raise SetupError(
             f"{model} has LoRA on, but LMCache's keys can't tell adapters apart, so one would be "
@@ -79,7 +82,7 @@ def plan(
             "Choose --cache-mode in-process, do without one of them, or insist with --cache-force.",
         )
     serde = str(options.other.get("remote_serde", "naive"))
-    subject = CacheIdentity(
+    identity = CacheIdentity(
         model,
         flags,
         first.environment,
@@ -89,17 +92,18 @@ def plan(
         options.chunk_tokens,
         serde,
     )
-    root = options.folder
-    folder = DiskStore(root, subject.folder_name, options.folder_bytes) if root else None
-    site = TierConfig(options, ram_bytes, folder, first.log.with_suffix(".lmcache.log"))
+    disk = None
+    if options.folder:
+        disk = DiskStore(options.folder, identity.folder_name, options.folder_bytes)
+    config = TierConfig(options, ram_bytes, disk, first.log.with_suffix(".lmcache.log"))
 
     connector: Connector
     if mode is Mode.IN_PROCESS:
-        connector = InProcess(site)
+        connector = InProcess(config)
     else:
-        site = replace(site, options=_for_the_server(options))
-        connector = Multiprocess(site, _server(program, installed), lambda t: tier.note_line(t))
-    tier = Tier(subject, connector)
+        config = replace(config, options=_multiprocess_options(options))
+        connector = Multiprocess(config, _server_command(program, installed))
+    tier = Tier(identity, connector)
     return tier, [connector.attach(launch, len(launches)) for launch in launches]
 
 
@@ -111,7 +115,8 @@ def choose_mode(installed: Installed, device: str, options: CacheOptions) -> Mod
         )
     versions = installed.versions
     mode = options.mode or best_mode(versions, device)
-    known, tested = look_up(versions, device, mode), GPU_SET if device == "gpu" else CPU_SET
+    known = look_up(versions, device, mode)
+    tested = GPU_SET if device == "gpu" else CPU_SET
     if known and known.fault and not options.force:
         raise SetupError(
             f"{versions} does not work in {mode} mode: {known.fault}.",
@@ -130,7 +135,7 @@ def choose_mode(installed: Installed, device: str, options: CacheOptions) -> Mod
 
 
 def _without_own_connector(launch: Launch) -> Launch:
-    """Guides have users pass LMCache's connector themselves. Ours takes its place."""
+    """Drop the connector flag that LMCache's guides have users pass, since kvgate adds its own."""
     words: list[str] = []
     for flag in vllm_flags.group(launch.command):
         if not flag.name.startswith("--kv-transfer-config"):
@@ -151,19 +156,20 @@ def _is_plain_lmcache(flag: vllm_flags.Flag) -> bool:
     return bool(config == {"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"})
 
 
-def _for_the_server(options: CacheOptions) -> CacheOptions:
+def _multiprocess_options(options: CacheOptions) -> CacheOptions:
     other: dict[str, object] = {}
     for name, value in options.other.items():
         if name == "local_cpu":
-            other |= {} if value else {"l2_store_policy": "skip_l1"}
-        elif name in options.from_file and name not in _FOR_THE_SERVER:
+            if not value:
+                other["l2_store_policy"] = "skip_l1"
+        elif name in options.from_file and name not in _SERVER_OPTION_NAMES:
             log.warning("LMCache's option %s has no multiprocess equivalent, and is ignored", name)
-        elif renamed := _FOR_THE_SERVER.get(name, name):
+        elif renamed := _SERVER_OPTION_NAMES.get(name, name):
             other[renamed] = value
     return replace(options, other=other)
 
 
-def _server(program: Path, installed: Installed) -> list[str]:
+def _server_command(program: Path, installed: Installed) -> list[str]:
     if installed.python:
         return [installed.python, "-m", "lmcache.cli.main"]
     if found := shutil.which("lmcache", path=program.parent) or shutil.which("lmcache"):

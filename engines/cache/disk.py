@@ -1,85 +1,124 @@
 """The disk tier: a folder of chunks that all workers share, and that outlives them."""
 
+import asyncio
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from engines.errors import SetupError
 from engines.paths import expand
 
+T = TypeVar("T")
+
+CALL_SECONDS = 10
+SCAN_SECONDS = 600  # for a call that visits every chunk
+MAX_THREADS = 3
+
 _OWN_FOLDER = "kvgate-v1"
 _CHUNKS = "*.data"
-_TRIM_TO = 0.9  # of the cap, so that trimming is not needed again at once
+# Trimming goes below the cap, to this share of it, so that it is not needed again at once.
+_TRIM_TO = 0.9
 
 
 class DiskStore:
-    """One layout of one model, under `--cache-dir`. Other layouts have folders beside it."""
+    """The subfolder of `--cache-dir` that holds one KV layout of one model.
+
+    All file I/O runs in threads. A stalled mount holds MAX_THREADS of them at most, and each call
+    then fails with a SetupError.
+    """
 
     def __init__(self, root: Path, name: str, max_bytes: int) -> None:
         self.path = expand(root).absolute() / _OWN_FOLDER / name
         self.location = str(self.path)
         self._max_bytes = max_bytes
+        self._threads = asyncio.Semaphore(MAX_THREADS)
 
     async def probe(self) -> None:
-        with self._explained():
-            # Chunks give prompts away, so they are not for other users to read.
-            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            self.path.mkdir(0o700, exist_ok=True)
-            with tempfile.TemporaryFile(dir=self.path, buffering=0) as file:
-                file.write(bytes(4096))
+        """Create the folder, and check that it can be written."""
+        await self._in_thread(self._probe)
 
     async def read(self, key: str) -> bytes | None:
-        with self._explained(), suppress(FileNotFoundError):
-            return self._file(key).read_bytes()
-        return None
+        return await self._in_thread(lambda: self._read(key))
 
     async def create(self, key: str, content: bytes) -> None:
-        """Write it whole, unless it exists."""
-        if await self.read(key) is None:
-            await self.probe()
-            with (
-                self._explained(),
-                suppress(FileExistsError),
-                tempfile.NamedTemporaryFile(dir=self.path, buffering=0) as draft,
-            ):
-                draft.write(content)
-                os.link(draft.name, self._file(key))
+        """Write a file atomically, unless a file of that name exists."""
+        await self._in_thread(lambda: self._create(key, content))
 
     async def holds(self, prefix: str) -> bool:
-        return any(self.path.glob(_CHUNKS))
+        """Return whether the folder holds any chunk. All of its chunks are of one model."""
+        return await self._in_thread(lambda: any(self.path.glob(_CHUNKS)), SCAN_SECONDS)
 
-    def remove_marked(self, mark: str) -> None:
-        """Remove the chunks of a check of our own, whose names carry its mark."""
+    async def remove_marked(self, mark: str) -> None:
+        """Remove the chunks that a tier check wrote. Their names end with the check's mark."""
+        await self._in_thread(lambda: self._remove_marked(mark), SCAN_SECONDS)
+
+    async def trim(self) -> None:
+        """Remove the least recently used chunks until all layouts together fit under the cap.
+
+        LMCache itself sets no size limit on a shared folder.
+        """
+        await self._in_thread(self._trim, SCAN_SECONDS)
+
+    async def _in_thread(self, work: Callable[[], T], seconds: float | None = None) -> T:
+        seconds = seconds or CALL_SECONDS
+        try:
+            async with asyncio.timeout(seconds):
+                await self._threads.acquire()
+                # A thread can't be cancelled, so it keeps its slot until it really ends.
+                running = asyncio.get_running_loop().run_in_executor(None, work)
+                running.add_done_callback(lambda _: self._threads.release())
+                return await asyncio.shield(running)
+        except OSError as error:  # TimeoutError is one
+            cause = error.strerror or f"it did not answer in {seconds:g} s"
+            raise SetupError(
+                f"Can't use {self.path}: {cause}.", "Choose another --cache-dir."
+            ) from None
+
+    def _probe(self) -> None:
+        # Prompts can be recovered from chunks, so other users must not read them.
+        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        self.path.mkdir(0o700, exist_ok=True)
+        with tempfile.TemporaryFile(dir=self.path, buffering=0) as file:
+            file.write(bytes(4096))
+
+    def _read(self, key: str) -> bytes | None:
+        try:
+            return self._file(key).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def _create(self, key: str, content: bytes) -> None:
+        if self._read(key) is not None:
+            return
+        self._probe()
+        with (
+            suppress(FileExistsError),
+            tempfile.NamedTemporaryFile(dir=self.path, buffering=0) as draft,
+        ):
+            draft.write(content)
+            os.link(draft.name, self._file(key))
+
+    def _remove_marked(self, mark: str) -> None:
         for chunk in self.path.glob(f"*{mark}{_CHUNKS}"):
             chunk.unlink(missing_ok=True)
 
-    def trim(self) -> None:
-        """Keep all layouts together under the cap, which LMCache's shared folders do not have."""
+    def _trim(self) -> None:
         chunks = []
         for chunk in self.path.parent.glob(f"*/{_CHUNKS}"):
             with suppress(FileNotFoundError):
                 status = chunk.stat()
                 chunks.append((max(status.st_atime, status.st_mtime), status.st_size, chunk))
-        total = sum(size for _, size, _ in chunks)
-        if total <= self._max_bytes:
+        total_bytes = sum(size for _, size, _ in chunks)
+        if total_bytes <= self._max_bytes:
             return
         for _, size, chunk in sorted(chunks):
-            if total <= self._max_bytes * _TRIM_TO:
+            if total_bytes <= self._max_bytes * _TRIM_TO:
                 return
-            with self._explained():
-                chunk.unlink(missing_ok=True)
-            total -= size
+            chunk.unlink(missing_ok=True)
+            total_bytes -= size
 
     def _file(self, key: str) -> Path:
         return self.path / Path(key).name
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise SetupError(
-                f"Can't use {self.path}: {error.strerror}.", "Choose another --cache-dir."
-            ) from None

@@ -1,4 +1,4 @@
-"""LMCache inside each worker. Every GPU has RAM of its own, and the workers share only stores."""
+"""LMCache inside each worker. Every GPU has its own RAM tier; workers share only disk and S3."""
 
 import asyncio
 import json
@@ -26,26 +26,27 @@ _S3 = "RemoteBackend"
 class InProcess(Connector):
     ram_is_shared = False
 
-    def __init__(self, site: TierConfig) -> None:
-        super().__init__(site)
+    def __init__(self, config: TierConfig) -> None:
+        super().__init__(config)
         self._paused: set[LaunchedWorker] = set()
         self._disabled: set[LaunchedWorker] = set()
 
     def attach(self, launch: Launch, workers: int) -> Launch:
-        ranks, own = max(1, len(launch.gpus)), _own_folder(launch)
-        config = self._config(self.site.ram_bytes / (workers * ranks)) | {
+        ranks = max(1, len(launch.gpus))
+        folder = _socket_folder(launch)
+        config = self._lmcache_config(self.config.ram_bytes / (workers * ranks)) | {
             "internal_api_server_enabled": True,
-            "internal_api_server_socket_path_prefix": str(own / "api"),
+            "internal_api_server_socket_path_prefix": str(folder / "api"),
             "internal_api_server_include_index_list": list(range(1, ranks + 1)),
         }
         path = launch.socket.with_suffix(".yaml")
         path.write_text(json.dumps(config, indent=2))  # JSON is YAML
-        # LMCache's own choice of a metrics folder is one for every user of the machine.
-        environment = {"LMCACHE_CONFIG_FILE": str(path), "PROMETHEUS_MULTIPROC_DIR": str(own)}
+        # By default LMCache keeps its metrics in one folder for every user of the machine.
+        environment = {"LMCACHE_CONFIG_FILE": str(path), "PROMETHEUS_MULTIPROC_DIR": str(folder)}
         return self._connected(launch, "LMCacheConnectorV1", {}, environment)
 
-    def _config(self, ram_bytes: float) -> dict[str, Any]:
-        options, folder = self.site.options, self.site.folder
+    def _lmcache_config(self, ram_bytes: float) -> dict[str, Any]:
+        options, disk = self.config.options, self.config.disk
         extra: dict[str, Any] = {"save_chunk_meta": False}
         config: dict[str, Any] = {
             "chunk_size": options.chunk_tokens,
@@ -59,12 +60,12 @@ class InProcess(Connector):
         if options.s3:
             config["remote_url"] = options.s3.url
             extra |= options.s3.lmcache_keys()
-        # Its `local_disk` is private to one worker, and forgotten at a restart.
-        if folder and options.s3:
+        # LMCache's `local_disk` is private to one worker and lost at a restart, so use `fs`.
+        if disk and options.s3:
             config["remote_storage_plugins"] = ["fs"]
-            extra["remote_storage_plugin.fs.base_path"] = folder.location
-        elif folder:
-            config["remote_url"] = f"fs://localhost:0{folder.location}"
+            extra["remote_storage_plugin.fs.base_path"] = disk.location
+        elif disk:
+            config["remote_url"] = f"fs://localhost:0{disk.location}"
         for name, value in options.other.items():
             section = extra if name.startswith("extra_config.") else config
             section[name.removeprefix("extra_config.")] = value
@@ -74,18 +75,20 @@ class InProcess(Connector):
         return await asyncio.Future()
 
     def before_start(self, worker: LaunchedWorker) -> None:
-        shutil.rmtree(own := _own_folder(worker.launch), ignore_errors=True)
-        own.mkdir()
+        folder = _socket_folder(worker.launch)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
         self._paused.discard(worker)
         self._disabled.discard(worker)
 
     def on_line(self, worker: LaunchedWorker, line: str) -> None:
+        super().on_line(worker, line)
         if "S3 connection disabled" in line:
             self._disabled.add(worker)
             self.problem = f"LMCache has switched S3 off in {worker.name}"
 
     async def clear_ram(self, worker: Worker) -> None:
-        if not await _tell(worker, "DELETE", "/cache/clear?locations=LocalCPUBackend"):
+        if not await _call_lmcache(worker, "DELETE", "/cache/clear?locations=LocalCPUBackend"):
             raise EngineFault("this LMCache can't be asked to empty its RAM")
         self.ram_generation += 1
 
@@ -94,37 +97,39 @@ class InProcess(Connector):
 
     async def pause_s3(self) -> None:
         for worker in set(self.workers) - self._paused:
-            if await _tell(worker, "PUT", f"/bypass/add?backend_name={_S3}"):
+            if await _call_lmcache(worker, "PUT", f"/bypass/add?backend_name={_S3}"):
                 self._paused.add(worker)
 
     async def resume_s3(self) -> None:
         for worker in list(self._disabled):
-            if await _tell(worker, "POST", f"/backends/{_S3}/recreate"):
+            if await _call_lmcache(worker, "POST", f"/backends/{_S3}/recreate"):
                 log.info("Switched S3 on again in %s", worker.name)
                 self._disabled.discard(worker)
             elif not any(other.restart_reason for other in self.workers):
                 worker.roll("to switch S3 on again")
         for worker in list(self._paused):
-            if await _tell(worker, "PUT", f"/bypass/remove?backend_name={_S3}"):
+            if await _call_lmcache(worker, "PUT", f"/bypass/remove?backend_name={_S3}"):
                 self._paused.discard(worker)
         waiting = sorted(worker.name for worker in self._disabled | self._paused)
         self.problem = f"S3 is not yet on again in {', '.join(waiting)}" if waiting else None
 
 
-def _own_folder(launch: Launch) -> Path:
+def _socket_folder(launch: Launch) -> Path:
     return launch.socket.with_suffix("")
 
 
-async def _tell(worker: Worker, method: str, path: str) -> bool:
-    """Make a call to LMCache in each of the worker's GPU processes; return whether all obeyed."""
+async def _call_lmcache(worker: Worker, method: str, path: str) -> bool:
+    """Call LMCache in each of the worker's GPU processes. Return whether every call succeeded."""
     assert worker.launch
-    sockets = sorted(_own_folder(worker.launch).glob("api_*"))
+    pattern = _socket_folder(worker.launch).glob("api_*")
+    sockets = await asyncio.to_thread(lambda: sorted(pattern))
     if worker.state in (State.STARTING, State.FAILED) or not sockets:
         return False
     with suppress(EngineFault):
         for socket in sockets:
             async with aclosing(EngineClient(Endpoint(socket=socket))) as client:
-                if (await client.call(method, path, seconds=CONTROL_SECONDS))[0] != 200:
+                status, _ = await client.call(method, path, seconds=CONTROL_SECONDS)
+                if status != 200:
                     return False
         return True
     return False

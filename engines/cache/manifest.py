@@ -1,14 +1,15 @@
-"""Keeps engines from reading chunks that mean something else to them.
+"""Keeps an engine from loading chunks that were written with another KV layout.
 
 LMCache names a chunk by the model's name and the tokens, and little more. An engine with another
 dtype, block size or revision takes it for a hit and answers garbage. So the first engine to use a
-store leaves a manifest there, and later ones must match it.
+store leaves a manifest there, and later engines must match that manifest.
 """
 
 import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import xxhash
@@ -25,7 +26,7 @@ FORMAT = 1
 
 Layout = dict[str, str]
 
-# Flags and variables that change the bytes of a chunk, with what leaving each out means.
+# These flags and variables change the bytes of a chunk. Each flag is listed with its default.
 _FLAGS = {
     "--kv-cache-dtype": "auto",
     "--quantization": "",
@@ -40,11 +41,14 @@ _FLAGS = {
     "--disable-sliding-window": "",
 }
 _VARIABLES = ("VLLM_ATTENTION_BACKEND", "VLLM_KV_CACHE_LAYOUT")
-_SEPARATING = ("--dtype", "--revision", "--block-size", "--load-format")  # resolved only later
+# The effect of these flags is known only once an engine runs, so a folder is named by their text.
+_FOLDER_FLAGS = ("--dtype", "--revision", "--block-size", "--load-format")
 _LOGGED_LAYOUT = re.compile(r"Using (\w+) KV cache layout")
 
 
 class Store(Protocol):
+    """A bucket or a folder that holds chunks and their manifest."""
+
     location: str
 
     async def probe(self) -> None: ...
@@ -55,7 +59,10 @@ class Store(Protocol):
 
 @dataclass(frozen=True)
 class CacheIdentity:
-    """One model, as its workers are launched."""
+    """Everything about a model's launch that decides the names and the bytes of its chunks.
+
+    `files`, `planned` and `actual` read the model's folder, so call them in a thread.
+    """
 
     model: str
     flags: Sequence[vllm_flags.Flag]
@@ -66,18 +73,23 @@ class CacheIdentity:
     chunk_tokens: int
     serde: str
 
-    @property
+    def __post_init__(self) -> None:
+        self.chunk_prefix  # noqa: B018 - Cache it now, so that no later use reads the disk.
+
     def files(self) -> ModelFiles | None:
         return model_files(self.model, self.flags, self.environment)
 
-    @property
+    @cached_property
     def chunk_prefix(self) -> str:
-        """How LMCache's names for this model's chunks begin. Offline, vLLM names it by its path."""
+        """The text with which LMCache begins the name of each of this model's chunks."""
+        name = self.model
         offline = self.environment.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
-        name = (
-            str(files.folder) if offline and (files := self.files) and files.commit else self.model
-        )
-        return (name.replace("/", "_") if self.mode is Mode.IN_PROCESS else name) + "@"
+        files = self.files() if offline else None
+        if files and files.commit:
+            name = str(files.folder)  # Offline, vLLM names a model by its path.
+        if self.mode is Mode.IN_PROCESS:
+            name = name.replace("/", "_")
+        return name + "@"
 
     @property
     def key(self) -> str:
@@ -85,18 +97,18 @@ class CacheIdentity:
 
     @property
     def folder_name(self) -> str:
-        declared = self._declared() | {flag: self._flag(flag) for flag in _SEPARATING}
+        declared = self._declared() | {flag: self._flag(flag) for flag in _FOLDER_FLAGS}
         return _readable_digest(self.model, json.dumps([self.mode, declared], sort_keys=True))
 
     def planned(self) -> Layout:
-        """What is certain before a start."""
-        files = self.files
+        """Return the part of the layout that is known before an engine starts."""
+        files = self.files()
         dtype = resolve_dtype(self._flag("--dtype"), files.config if files else {})
         return self._declared() | ({"dtype": dtype} if dtype else {})
 
     def actual(self, block_tokens: int | None, log: Sequence[str]) -> Layout:
-        """All of it, once the engine has fetched its weights and laid out its cache."""
-        files = self.files
+        """Return the whole layout, once an engine has its weights and has allocated its cache."""
+        files = self.files()
         revision = files.revision() if files else self._flag("--revision") or "unknown"
         logged = next((match[1] for match in map(_LOGGED_LAYOUT.search, log) if match), "")
         return {
@@ -131,11 +143,11 @@ def _readable_digest(name: str, detail: str = "") -> str:
     return f"{readable}-{xxhash.xxh3_64_hexdigest(ascii((name, detail)).encode())}"
 
 
-async def compare(store: Store, subject: CacheIdentity, layout: Layout) -> bool:
+async def compare(store: Store, identity: CacheIdentity, layout: Layout) -> bool:
     """Return whether the store has a manifest; raise if it contradicts `layout`."""
-    if (content := await store.read(subject.key)) is None:
+    if (content := await store.read(identity.key)) is None:
         return False
-    where = f"{store.location} (manifest {subject.key})"
+    where = f"{store.location} (manifest {identity.key})"
     try:
         manifest = json.loads(content)
         version, stored = manifest["format"], dict(manifest.get("layout", {}))
@@ -146,11 +158,11 @@ async def compare(store: Store, subject: CacheIdentity, layout: Layout) -> bool:
             f"The manifest in {where} is damaged, or from a newer kvgate.",
             "Upgrade kvgate, or use another bucket or folder.",
         )
-    require_same(where, subject, stored, layout)
+    require_same(where, identity, stored, layout)
     return True
 
 
-def require_same(where: str, subject: CacheIdentity, stored: Layout, layout: Layout) -> None:
+def require_same(where: str, identity: CacheIdentity, stored: Layout, layout: Layout) -> None:
     differences = [
         f"{name} is {stored[name] or 'unset'} there and {value or 'unset'} here"
         for name, value in layout.items()
@@ -158,14 +170,15 @@ def require_same(where: str, subject: CacheIdentity, stored: Layout, layout: Lay
     ]
     if differences:
         raise SetupError(
-            f"{where} holds {subject.model}'s KV cache from an engine whose chunks this one would "
+            f"{where} holds {identity.model}'s KV cache from an engine whose chunks this one would "
             f"misread: {'; '.join(differences)}.",
             "Match that, use another bucket or folder, or delete that model's chunks and then its "
             "manifest.",
         )
 
 
-async def claim(store: Store, subject: CacheIdentity, layout: Layout) -> None:
-    manifest = {"format": FORMAT, "model": subject.model, "layout": layout}
-    await store.create(subject.key, json.dumps(manifest, indent=2).encode())
-    await compare(store, subject, layout)  # ours, or that of whoever was first
+async def claim(store: Store, identity: CacheIdentity, layout: Layout) -> None:
+    """Write the manifest unless the store has one. Raise if the store's contradicts `layout`."""
+    manifest = {"format": FORMAT, "model": identity.model, "layout": layout}
+    await store.create(identity.key, json.dumps(manifest, indent=2).encode())
+    await compare(store, identity, layout)  # Another engine may have written its own first.

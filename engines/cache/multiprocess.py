@@ -3,13 +3,13 @@
 import asyncio
 import json
 import logging
-import re
 import secrets
 import socket
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, aclosing, suppress
 from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from engines.cache.connector import Connector, TierConfig
 from engines.errors import SetupError, StartError
@@ -32,19 +32,16 @@ HEARTBEAT_SECONDS = 4
 # A worker registers with a new server only if it has seen a heartbeat to the old one go unanswered.
 DOWN_SECONDS = 2 * HEARTBEAT_SECONDS + 1
 _POLL_SECONDS = 0.5
-_LOADED = re.compile(r"^lmcache_mp_l2_prefetch_load_completed\w*_total\S* (\S+)", re.MULTILINE)
+_LOADED = "lmcache_mp_l2_prefetch_load_completed"
 
 
 class Multiprocess(Connector):
     ram_is_shared = True
 
-    def __init__(
-        self, site: TierConfig, program: list[str], on_line: Callable[[str], None]
-    ) -> None:
-        super().__init__(site)
+    def __init__(self, config: TierConfig, program: list[str]) -> None:
+        super().__init__(config)
         self.problem = "the cache server is starting"
         self._program = program
-        self._on_line = on_line
         self._port, self._http_port = _free_ports(2)
         self._endpoint = Endpoint(f"http://127.0.0.1:{self._http_port}", key=secrets.token_hex(24))
         self._server_environment: dict[str, str] = {}
@@ -56,23 +53,23 @@ class Multiprocess(Connector):
             "lmcache.mp.host": "tcp://127.0.0.1",
             "lmcache.mp.port": self._port,
             "lmcache.mp.heartbeat_interval": HEARTBEAT_SECONDS,
-            **{k: v for k, v in self.site.options.other.items() if k.startswith("lmcache.")},
+            **{k: v for k, v in self.config.options.other.items() if k.startswith("lmcache.")},
         }
         key = {"LMCACHE_API_KEY": str(self._endpoint.key)}
         # The server copies from every worker's GPU, so it must see them all.
         seen = self._server_environment.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        gpus = ",".join(filter(None, dict.fromkeys([*seen, *launch.gpus])))
+        gpus = ",".join(gpu for gpu in dict.fromkeys([*seen, *launch.gpus]) if gpu)
         self._server_environment = self._environment(launch) | key | {"CUDA_VISIBLE_DEVICES": gpus}
         return self._connected(launch, "LMCacheMPConnector", extra, key)
 
     def command(self) -> list[str]:
-        options, folder = self.site.options, self.site.folder
+        options, disk = self.config.options, self.config.disk
         flags: dict[str, Any] = {
             "host": "127.0.0.1",
             "port": self._port,
             "http_host": "127.0.0.1",
             "http_port": self._http_port,
-            "l1_size_gb": self.site.ram_bytes / GIB,
+            "l1_size_gb": self.config.ram_bytes / GIB,
             "l1_use_lazy": bool(self._server_environment["CUDA_VISIBLE_DEVICES"]),
             "eviction_policy": "LRU",
             "supported_transfer_mode": "auto",
@@ -87,10 +84,12 @@ class Multiprocess(Connector):
         command = [*self._program, "server"]
         for name, value in flags.items():
             flag = name.replace("_", "-")
-            is_switch = isinstance(value, bool)
-            command += [f"--{'' if value else 'no-'}{flag}"] if is_switch else [f"--{flag}={value}"]
-        if folder:
-            command += ["--l2-adapter", json.dumps({"type": "fs", "base_path": folder.location})]
+            if isinstance(value, bool):
+                command.append(f"--{flag}" if value else f"--no-{flag}")
+            else:
+                command.append(f"--{flag}={value}")
+        if disk:
+            command += ["--l2-adapter", json.dumps({"type": "fs", "base_path": disk.location})]
         if s3 := options.s3:
             adapter = {"type": "s3", "s3_endpoint": s3.url, **s3.lmcache_keys(), **s3_keys}
             command += ["--l2-adapter", json.dumps(adapter)]
@@ -100,18 +99,19 @@ class Multiprocess(Connector):
         restarts = RestartBackoff()
         while True:
             try:
-                delay = max(DOWN_SECONDS, restarts.after_serving(await self._live_once()))
+                delay = max(DOWN_SECONDS, restarts.after_serving(await self._serve_once()))
             except StartError as error:
-                self.problem = f"the cache server does not start; see {self.site.log}"
+                self.problem = f"the cache server does not start; see {self.config.log}"
                 if (retry := restarts.after_failed_start(error.attempts)) is None:
-                    return error.report("The cache server", self.site.log)
+                    return error.report("The cache server", self.config.log)
                 delay = retry
             await asyncio.sleep(delay)
 
-    async def _live_once(self) -> float:
-        output = LogCapture(self.site.log, self._server_environment)
+    async def _serve_once(self) -> float:
+        """Run the server until it fails, and return for how many seconds it served."""
+        output = LogCapture(self.config.log, self._server_environment)
         async with run_process(
-            self.command(), self._server_environment, output, self._on_line
+            self.command(), self._server_environment, output, self._note_failed_write
         ) as tree:
             try:
                 async with asyncio.timeout(START_SECONDS):
@@ -119,8 +119,9 @@ class Multiprocess(Connector):
             except TimeoutError:
                 raise diagnosis.too_slow(START_SECONDS, "starting") from None
             if status is None:
-                began, self.problem = time.monotonic(), None
-                ending = await first_of(self._until_useless(), tree.wait())
+                began = time.monotonic()
+                self.problem = None
+                ending = await first_of(self._until_broken(), tree.wait())
                 why = ending if isinstance(ending, str) else diagnosis.describe_exit(ending)
                 self.problem = f"the cache server {why}, and is restarting"
                 self.ram_generation += 1
@@ -133,7 +134,7 @@ class Multiprocess(Connector):
         while not await self._read_status():
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _until_useless(self) -> str:
+    async def _until_broken(self) -> str:
         answered = time.monotonic()
         while time.monotonic() - answered < SILENT_SECONDS:
             with suppress(TimeoutError):
@@ -145,12 +146,16 @@ class Multiprocess(Connector):
         return "stopped answering"
 
     async def _read_status(self) -> bool:
-        """Its /healthcheck says healthy even with S3 off, so read the details."""
+        """Return whether the server answers, and note whether it has switched S3 off.
+
+        The server's /healthcheck says healthy even with S3 off, so this reads /status.
+        """
         try:
-            details = await self._call("GET", "/status")
-        except EngineFault:
+            details = json.loads(await self._call("GET", "/status"))
+        except (EngineFault, ValueError):
             return False
-        self._s3_disabled = bool(re.search(r'"connection_disabled": ?true', details))
+        adapters = details.get("storage_manager", {}).get("l2_adapters", [])
+        self._s3_disabled = any(adapter.get("connection_disabled") for adapter in adapters)
         return True
 
     async def clear_ram(self, worker: Worker) -> None:
@@ -158,10 +163,16 @@ class Multiprocess(Connector):
         self.ram_generation += 1
 
     async def chunks_loaded(self) -> float:
-        return sum(map(float, _LOADED.findall(await self._call("GET", "/metrics"))))
+        families = text_string_to_metric_families(await self._call("GET", "/metrics"))
+        return sum(
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name.startswith(_LOADED) and sample.name.endswith("_total")
+        )
 
     async def pause_s3(self) -> None:
-        """The server does that by itself, after three failures."""
+        """Do nothing: the server stops using S3 by itself after three failures."""
 
     async def resume_s3(self) -> None:
         if not self.problem and await self._read_status() and self._s3_disabled:
@@ -177,7 +188,7 @@ class Multiprocess(Connector):
 
 
 def _free_ports(count: int) -> list[int]:
-    """It has no Unix sockets. Its key keeps other users out."""
+    """Find loopback ports for the server, which has no Unix sockets. A key keeps others out."""
     with ExitStack() as stack:
         probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [probe.getsockname()[1] for probe in probes]

@@ -17,7 +17,7 @@ class S3Options:
     region: str = "us-east-1"
     tls: bool = True
     threads: int = 64
-    http2: bool = False  # most stores but AWS's fail with it
+    http2: bool = False  # Most S3 servers other than AWS's fail with HTTP/2.
     express: bool = False
     credentials: Mapping[str, str] = field(default_factory=dict, repr=False)  # as AWS_* variables
 
@@ -26,7 +26,7 @@ class S3Options:
         return f"s3://{self.endpoint}"
 
     def lmcache_keys(self) -> dict[str, Any]:
-        """Both modes spell these alike."""
+        """Return these settings under LMCache's names, which are the same in both modes."""
         return {
             "s3_region": self.region,
             "disable_tls": not self.tls,
@@ -39,20 +39,23 @@ class S3Options:
 @dataclass(frozen=True)
 class CacheOptions:
     ram_bytes: int | None = None  # for the whole host
-    ram_bytes_per_gpu: int | None = None  # LMCache's own way to say it
+    ram_bytes_per_gpu: int | None = None  # from LMCache's `max_local_cpu_size`
     folder: Path | None = None
     folder_bytes: int = 0
     s3: S3Options | None = None
     mode: Mode | None = None
     chunk_tokens: int = 256
     other: Mapping[str, Any] = field(default_factory=dict)  # LMCache's options, by dotted name
-    from_file: frozenset[str] = frozenset()  # those of them that an in-process file gave
+    from_file: frozenset[str] = frozenset()  # the names in `other` that came from a config file
     force: bool = False
     verify: bool = True
 
 
 def s3_endpoint(url: str) -> str:
-    """LMCache puts the bucket in the host name and has no other way, nor any key prefix."""
+    """Return the BUCKET.HOST[:PORT] of an S3 URL, or raise if LMCache can't address that URL.
+
+    LMCache always puts the bucket in the host name, and takes no key prefix.
+    """
     try:
         parts = urlsplit(url if "://" in url else f"s3://{url}")
     except ValueError:

@@ -1,12 +1,17 @@
-"""An S3 bucket, addressed as LMCache does it, with failures that name their cause."""
+"""A thin S3 client for probes and manifests, whose failures name their cause.
+
+It exists so that a probe fails exactly where LMCache would. Like LMCache it signs with awscrt and
+always puts the bucket in the host name, whereas boto3 falls back to path-style URLs and retries
+silently. It is also asynchronous, and keeps boto3 out of the gateway's install.
+"""
 
 import asyncio
 import hashlib
 import os
-import re
 import secrets
 import urllib.request
 from urllib.parse import quote
+from xml.etree import ElementTree
 
 import aiohttp
 from awscrt import auth, http
@@ -18,8 +23,8 @@ from engines.errors import SetupError
 
 CALL_SECONDS = 4
 MAX_REPLY_BYTES = 1 << 20
-# No bucket can have this name. So a server that reads the path as BUCKET/KEY refuses our keys,
-# where it might otherwise have made a bucket or written into a stranger's.
+# No bucket can have this name. So a server that reads the path as BUCKET/KEY refuses kvgate's
+# keys, where it might otherwise have made a bucket or written into somebody else's.
 OWN_PREFIX = "_kvgate"
 
 _KEYS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
@@ -48,17 +53,10 @@ class S3Store:
         self.location = options.url
         self._options = options
         self._base = f"{'https' if options.tls else 'http'}://{options.endpoint}"
-        given = options.credentials
-        self._credentials = (
-            auth.AwsCredentialsProvider.new_static(
-                given["AWS_ACCESS_KEY_ID"], given["AWS_SECRET_ACCESS_KEY"]
-            )
-            if given
-            else auth.AwsCredentialsProvider.new_default_chain()
-        )
+        self._credentials: auth.AwsCredentialsProvider | None = None
 
     async def probe(self) -> None:
-        """Write, read and delete an object of our own."""
+        """Write, read and delete a small object, to check that the bucket can be used."""
         key, content = f"{OWN_PREFIX}/probe/{secrets.token_hex(16)}", secrets.token_bytes(1024)
         await self.call("PUT", key, body=content)
         try:
@@ -73,24 +71,27 @@ class S3Store:
         return body if status == 200 else None
 
     async def create(self, key: str, content: bytes) -> None:
-        """Write it unless it exists."""
+        """Write an object, unless an object of that name exists."""
         if await self.read(key) is None:
-            lost = ("PreconditionFailed", "ConditionalRequestConflict", "NotImplemented")
-            _, body = await self.call("PUT", key, "", content, lost, {"if-none-match": "*"})
+            tolerate = ("PreconditionFailed", "ConditionalRequestConflict", "NotImplemented")
+            _, body = await self.call("PUT", key, "", content, tolerate, {"if-none-match": "*"})
             if _code(body) == "NotImplemented":
                 await self.call("PUT", key, body=content)
 
     async def holds(self, prefix: str) -> bool:
-        """False, too, where listing is not allowed."""
+        """Return whether any object's name begins with `prefix`, or False if listing is denied."""
         query = f"list-type=2&max-keys=1&prefix={quote(prefix, safe='')}"
         status, body = await self.call("GET", "", query, tolerate=None)
-        return status == 200 and b"<Contents>" in body
+        return status == 200 and _parse(body).find("{*}Contents") is not None
 
     async def expires(self) -> bool:
-        """Whether an expiry rule could be seen."""
-        status, body = await self.call("GET", "", "lifecycle=", tolerate=None)
-        rules = re.findall(rb"<Rule>.*?</Rule>", body if status == 200 else b"", re.DOTALL)
-        return any(b">Enabled<" in r and re.search(rb"<Expiration>.*<Da", r, re.S) for r in rules)
+        """Return whether the bucket shows an enabled rule that expires objects."""
+        _, body = await self.call("GET", "", "lifecycle=", tolerate=None)
+        return any(
+            rule.findtext("{*}Status") == "Enabled"
+            and any(rule.findtext(f"{{*}}Expiration/{{*}}{when}") for when in ("Days", "Date"))
+            for rule in _parse(body).iterfind("{*}Rule")
+        )
 
     async def call(
         self,
@@ -101,7 +102,10 @@ class S3Store:
         tolerate: tuple[str, ...] | None = (),
         headers: dict[str, str] | None = None,
     ) -> tuple[int, bytes]:
-        """Raises unless the reply is a success, or an error code to `tolerate` (None: any)."""
+        """Send a signed request, and return the reply's status and body.
+
+        An error reply raises SetupError, unless its code is in `tolerate` or `tolerate` is None.
+        """
         target = f"/{quote(key)}" + (f"?{query}" if query else "")
         signed = await self._sign(method, target, body, headers or {})
         try:
@@ -115,6 +119,8 @@ class S3Store:
     async def _sign(
         self, method: str, target: str, body: bytes, headers: dict[str, str]
     ) -> list[tuple[str, str]]:
+        if self._credentials is None:
+            self._credentials = await asyncio.to_thread(self._load_credentials)
         fields = http.HttpHeaders([("host", self._options.endpoint), *headers.items()])
         config = auth.AwsSigningConfig(
             algorithm=auth.AwsSigningAlgorithm.V4,
@@ -136,6 +142,14 @@ class S3Store:
                 f"There are no credentials for {self.location}.",
                 "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE.",
             ) from None
+
+    def _load_credentials(self) -> auth.AwsCredentialsProvider:
+        """Build the provider of credentials. The default chain reads files under ~/.aws."""
+        if given := self._options.credentials:
+            return auth.AwsCredentialsProvider.new_static(
+                given["AWS_ACCESS_KEY_ID"], given["AWS_SECRET_ACCESS_KEY"]
+            )
+        return auth.AwsCredentialsProvider.new_default_chain()
 
     async def _send(
         self, method: str, target: str, body: bytes, headers: list[tuple[str, str]]
@@ -178,7 +192,7 @@ class S3Store:
 
     def _refused(self, status: int, body: bytes) -> SetupError:
         code = _code(body)
-        if code == "NoSuchBucket" and f"<BucketName>{OWN_PREFIX}<".encode() in body:
+        if code == "NoSuchBucket" and _parse(body).findtext("{*}BucketName") == OWN_PREFIX:
             return self._problem(*_PATH_STYLE)
         if code in _REFUSALS:
             return self._problem(*_REFUSALS[code])
@@ -191,5 +205,14 @@ class S3Store:
 
 
 def _code(body: bytes) -> str:
-    match = re.search(rb"<Code>(\w+)</Code>", body)
-    return match[1].decode() if match else ""
+    """Return the code of an S3 error reply, or "" if it has none."""
+    code = _parse(body).findtext("{*}Code") or ""
+    return code if code.isalnum() else ""
+
+
+def _parse(body: bytes) -> ElementTree.Element:
+    """Parse an S3 reply. A body that is not XML, such as a proxy's error page, reads as empty."""
+    try:
+        return ElementTree.fromstring(body)
+    except ElementTree.ParseError:
+        return ElementTree.Element("empty")

@@ -1,8 +1,8 @@
-"""One model's KV tiers while the gateway runs: checked first, then watched and mended."""
+"""One model's KV tiers while the gateway runs: checked first, then watched and repaired."""
 
 import asyncio
 import logging
-import re
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,21 +21,21 @@ log = logging.getLogger(__name__)
 
 WATCH_SECONDS = 2
 TRIM_SECONDS = 5
-FAILED_WRITE_SECONDS = 60  # how long one failed write keeps the tier degraded
-_FAILED_WRITE = re.compile(r"Failed to upload|S3 PUT failed|Failed to write file")
 
 
 @dataclass
 class Prices:
-    """What loading a token costs, as a share of recomputing it. Guesses until measured."""
+    """The time to load a token, as a share of the time to recompute it. Defaults are guesses."""
 
     ram: float = 0.25
     shared: float = 1.0
 
 
 class Tier(WorkerHook):
-    def __init__(self, subject: CacheIdentity, connector: Connector) -> None:
-        self.subject = subject
+    """The RAM, disk and S3 tiers of one model. Only this class's methods write its state."""
+
+    def __init__(self, identity: CacheIdentity, connector: Connector) -> None:
+        self.identity = identity
         self.connector = connector
         self.workers = connector.workers
         self.prices = Prices()
@@ -43,46 +43,64 @@ class Tier(WorkerHook):
         self.gave_up: SetupError | None = None
         self.failed_check: str | None = None
         self.checking = asyncio.Lock()
-        options = connector.site.options
-        self.folder = connector.site.folder
-        self.bucket = S3Store(options.s3) if options.s3 else None
-        self._stores: list[Store] = [store for store in (self.folder, self.bucket) if store]
+        self.config = connector.config
+        options = self.config.options
+        self.disk = self.config.disk
+        self.s3 = S3Store(options.s3) if options.s3 else None
+        self._stores: list[Store] = [store for store in (self.disk, self.s3) if store]
         self._layout: Layout | None = None
         self._outages: dict[Store, str] = {}
-        self._failed_write_at = -float("inf")
+        self._last_outage_at = -math.inf
+        self._trim_problem: str | None = None
 
     @property
     def shared(self) -> str | None:
-        """The farthest tier that the workers share."""
-        return "s3" if self.bucket else "disk" if self.folder else None
+        """The name of the farthest tier that the workers share, or None if there is only RAM."""
+        if self.s3:
+            return "s3"
+        return "disk" if self.disk else None
 
     @property
     def problem(self) -> str | None:
-        writes_fail = time.monotonic() - self._failed_write_at < FAILED_WRITE_SECONDS
+        """The reason why the tier is degraded, or None if it works."""
+        # Writes that failed during an outage say nothing about the time after it.
+        writes_fail = self.connector.writes_failed_since(self._last_outage_at + WATCH_SECONDS)
         return (
             next(iter(self._outages.values()), None)
             or self.connector.problem
             or self.failed_check
+            or self._trim_problem
             or ("LMCache fails to store chunks; see its log" if writes_fail else None)
         )
 
+    def record_check(self, failure: str | None) -> None:
+        """Keep the verdict of the latest check. None means that it passed."""
+        self.failed_check = failure
+
+    def record_price(self, tier_name: str, price: float) -> None:
+        if tier_name == "ram":
+            self.prices.ram = price
+        else:
+            self.prices.shared = price
+
     async def prepare(self) -> None:
-        """Whatever can be found wrong before an engine starts."""
+        """Probe the stores and compare their manifests, before any engine starts."""
+        planned = await asyncio.to_thread(self.identity.planned)
         for store in self._stores:
             await store.probe()
-            known = await manifest.compare(store, self.subject, self.subject.planned())
-            forced = self.connector.site.options.force
-            if not known and not forced and await store.holds(self.subject.chunk_prefix):
+            known = await manifest.compare(store, self.identity, planned)
+            forced = self.config.options.force
+            if not known and not forced and await store.holds(self.identity.chunk_prefix):
                 raise SetupError(
-                    f"{store.location} holds chunks of {self.subject.model} but no manifest, so "
+                    f"{store.location} holds chunks of {self.identity.model} but no manifest, so "
                     "they may come from an engine with another dtype, layout or revision.",
                     "Use an empty one; or add --cache-force if they come from these very settings.",
                 )
-        if self.bucket and not await self.bucket.expires():
+        if self.s3 and not await self.s3.expires():
             log.warning(
                 "%s shows no expiry rule, and LMCache never deletes: an 8B model adds about "
                 "144 KiB a token. docs/cache.md has a rule.",
-                self.bucket.location,
+                self.s3.location,
             )
 
     def before_start(self, worker: LaunchedWorker) -> None:
@@ -90,29 +108,27 @@ class Tier(WorkerHook):
 
     def on_line(self, worker: LaunchedWorker, line: str) -> None:
         self.connector.on_line(worker, line)
-        self.note_line(line)
-
-    def note_line(self, line: str) -> None:
-        if not self._outages and _FAILED_WRITE.search(line):
-            self._failed_write_at = time.monotonic()
 
     async def validate(
         self, worker: LaunchedWorker, report: ProbeResult, output: Sequence[str]
     ) -> None:
-        """At every start, since the weights behind a name can change between two."""
+        """Compare a worker's KV layout with the stores' manifests.
+
+        This runs at every start, since the weights behind a model's name can change at any time.
+        """
         layout = await asyncio.to_thread(
-            self.subject.actual, report.stats.block_tokens, list(output)
+            self.identity.actual, report.stats.block_tokens, list(output)
         )
         try:
             if self._layout:
-                manifest.require_same("The cache", self.subject, self._layout, layout)
+                manifest.require_same("The cache", self.identity, self._layout, layout)
             else:
                 for store in self._stores:
-                    await manifest.claim(store, self.subject, layout)
+                    await manifest.claim(store, self.identity, layout)
         except SetupError as error:
             raise StartError(error.cause, error.hint) from None
         self._layout = layout
-        if files := self.subject.files:
+        if files := await asyncio.to_thread(self.identity.files):
             dtypes = layout["dtype"], layout["kv_cache_dtype"]
             self.bytes_per_token = kv_bytes_per_token(files.config, *dtypes)
 
@@ -129,29 +145,34 @@ class Tier(WorkerHook):
                 continue
             for store in self._stores:
                 await self._check(store, self._layout)
-            if self.bucket:
-                down = self.bucket in self._outages
-                await (self.connector.pause_s3() if down else self.connector.resume_s3())
-            if (problem := self.problem) and problem != reported:
-                log.warning("The KV tier of %s is degraded: %s", self.subject.model, problem)
+            if self.s3:
+                if self.s3 in self._outages:
+                    await self.connector.pause_s3()
+                else:
+                    await self.connector.resume_s3()
+            problem = self.problem
+            if problem and problem != reported:
+                log.warning("The KV tier of %s is degraded: %s", self.identity.model, problem)
             elif reported and not problem:
-                log.info("The KV tier of %s works again", self.subject.model)
+                log.info("The KV tier of %s works again", self.identity.model)
             reported = problem
 
     async def _check(self, store: Store, layout: Layout) -> None:
-        """Claiming again tests the store, and puts back a manifest that an expiry rule took."""
+        """Test a store by claiming it again, which also restores a manifest that has expired."""
         try:
-            await manifest.claim(store, self.subject, layout)
+            await manifest.claim(store, self.identity, layout)
         except SetupError as error:
             self._outages[store] = error.cause
-            self._failed_write_at = -float("inf")
+            self._last_outage_at = time.monotonic()
         else:
             self._outages.pop(store, None)
 
     async def _trim(self) -> None:
-        while self.folder:
+        while self.disk:
             try:
-                await asyncio.to_thread(self.folder.trim)
-            except SetupError:
-                self._failed_write_at = time.monotonic()
+                await self.disk.trim()
+            except SetupError as error:
+                self._trim_problem = error.cause
+            else:
+                self._trim_problem = None
             await asyncio.sleep(TRIM_SECONDS)

@@ -1,4 +1,4 @@
-"""Proves that a tier works: that what one worker prefilled, another can load, and rightly.
+"""Proves that a tier works: that one worker can load, correctly, what another one prefilled.
 
 A reported hit proves nothing. So the first token's logprobs after loading are compared with the
 writer's own, from its GPU cache.
@@ -19,7 +19,8 @@ from engines.vllm.logprobs import FIRST_TOKEN, TOLERANCE, Logprobs, deviation, o
 from engines.workers.worker import Worker
 
 UNALIGNED_EXTRA = 37
-UPLOAD_WAITS = (1.5, 5, 15)  # seconds; a miss is tried again with the next
+# After a miss the check is repeated with the next, longer wait for the upload.
+UPLOAD_WAIT_SECONDS = (1.5, 5, 15)
 REQUEST_SECONDS = 600
 _NO_STORE = {"kv_transfer_params": {"lmcache.skip_save": True, "lmcache.max_offload_tokens": 0}}
 _WORDS = (
@@ -37,7 +38,7 @@ class Probe:
 
 @dataclass(frozen=True)
 class Check:
-    """One prompt: computed by the writer, asked of it again, and then loaded by the reader."""
+    """The result for one prompt, which the writer computes and repeats, and the reader loads."""
 
     tier: str
     tokens: int
@@ -58,40 +59,41 @@ class Verification:
     writer: str
     reader: str
     checks: list[Check] = field(default_factory=list)
-    recompute_seconds: float = 0.0  # of the first check's length, storing nothing
+    # The time to prefill a prompt of the first check's length while storing nothing.
+    recompute_seconds: float = 0.0
     bytes_per_token: int | None = None
 
     @property
     def failure(self) -> str | None:
         for check in sorted(self.checks, key=lambda check: not check.wrong):
-            subject = f"a prompt of {check.tokens} tokens from the {check.tier} tier"
+            what = f"a prompt of {check.tokens} tokens from the {check.tier} tier"
             if check.wrong:
                 return (
-                    f"{self.reader} loaded {subject} and answered wrongly: its logprobs are off "
+                    f"{self.reader} loaded {what} and answered wrongly: its logprobs are off "
                     f"by {check.deviation:.2f}, and {TOLERANCE} is allowed"
                 )
             if not check.hit:
-                return f"{self.reader} missed {subject} (it reports {check.cached_tokens} cached)"
+                return f"{self.reader} missed {what} (it reports {check.cached_tokens} cached)"
         return None
 
     def price(self, check: Check) -> float:
-        """The time to a first token through the tier, as a share of that by recomputing."""
+        """Return the time to first token through the tier, as a share of that by recomputing."""
         return check.tier_seconds / self.recompute_seconds
 
 
 class Verifier:
-    """With no `tier`, the engines are attached, and where a hit comes from can't be shown."""
+    """Runs one tier check. Attached engines have no `tier`, so a hit's source is then unknown."""
 
     def __init__(self, workers: Sequence[Worker], tier: Tier | None, model: str) -> None:
         self._writer, self._reader = workers[0], workers[-1]
         self._tier = tier
         self._model = model
-        self._chunk = tier.subject.chunk_tokens if tier else 256
-        # Marks our chunks' names, in either mode, so that we can take them off the disk again.
+        self._chunk = tier.identity.chunk_tokens if tier else 256
+        # The check's chunks carry this mark in their names, so they can be removed from the disk.
         self._mark = f"kvgate{secrets.token_hex(8)}"
 
     async def run(self, tokens: int, *, ram: bool = False) -> Verification:
-        """`ram` checks that tier too, which empties a GPU's prefix cache."""
+        """Check the shared tier. With `ram`, check RAM too, which empties a GPU's prefix cache."""
         limit = self._writer.models[self._model].get("max_model_len") or tokens + self._chunk
         aligned = min(max(tokens, self._chunk), limit - UNALIGNED_EXTRA - 1)
         aligned -= aligned % self._chunk
@@ -107,14 +109,14 @@ class Verifier:
 
         lengths = (aligned, aligned + UNALIGNED_EXTRA)
         if self._tier is None or self._tier.shared:
-            for wait in UPLOAD_WAITS:
+            for wait in UPLOAD_WAIT_SECONDS:
                 result.checks = await self._through_shared(lengths, wait)
                 if not result.failure or any(check.wrong for check in result.checks):
                     break
         if ram:
             result.checks.append(await self._through_ram(aligned))
-        if self._tier and self._tier.folder:
-            await asyncio.to_thread(self._tier.folder.remove_marked, self._mark)
+        if self._tier and self._tier.disk:
+            await self._tier.disk.remove_marked(self._mark)
         return result
 
     async def _through_shared(self, lengths: Sequence[int], wait: float) -> list[Check]:
@@ -126,14 +128,14 @@ class Verifier:
         if tier := self._tier:
             if alone or tier.connector.ram_is_shared:
                 await tier.connector.clear_ram(self._reader)
-            if tier.folder and tier.bucket:
-                await asyncio.to_thread(tier.folder.remove_marked, self._mark)
+            if tier.disk and tier.s3:
+                await tier.disk.remove_marked(self._mark)
         name = tier.shared if tier and tier.shared else "external"
         return [await self._read(name, self._reader, *prompt) for prompt in written]
 
     async def _through_ram(self, length: int) -> Check:
         prompt = await self._write(length)
-        await asyncio.sleep(UPLOAD_WAITS[0] / 3)
+        await asyncio.sleep(UPLOAD_WAIT_SECONDS[0] / 3)
         await self._writer.clear_gpu_cache()
         return await self._read("ram", self._writer, *prompt)
 
@@ -148,9 +150,9 @@ class Verifier:
         loaded = await self._ask(reader, prompt)
         chunks = len(prompt) // self._chunk
         # The last token is always computed, and with it perhaps its whole block.
-        due = max(1, chunks * self._chunk - (reader.stats.block_tokens or 16))
-        hit = loaded.cached >= due and await self._counters_rise(
-            reader, before, due, 0 if tier == "ram" else chunks
+        expected = max(1, chunks * self._chunk - (reader.stats.block_tokens or 16))
+        hit = loaded.cached >= expected and await self._counters_rise(
+            reader, before, expected, 0 if tier == "ram" else chunks
         )
         gap = deviation(warm.logprobs, loaded.logprobs)
         return Check(
@@ -160,10 +162,10 @@ class Verifier:
     async def _counters_rise(
         self, reader: Worker, before: tuple[float | None, ...], *amounts: float
     ) -> bool:
-        """They show that the hit came from outside the GPU, and from beyond shared RAM."""
-        for _ in range(20):  # they are published a moment after the reply
+        """Return whether the counters show a hit from outside the GPU and beyond shared RAM."""
+        for _ in range(20):  # The counters are published a moment after the reply.
             counters = zip(before, await self._counters(reader), amounts, strict=True)
-            if all(old is None or (new or 0) - old >= due for old, new, due in counters):
+            if all(old is None or (new or 0) - old >= expected for old, new, expected in counters):
                 return True
             await asyncio.sleep(0.1)
         return False
@@ -181,7 +183,7 @@ class Verifier:
         self, worker: Worker, prompt: list[int], extra: Mapping[str, Any] | None = None
     ) -> Probe:
         body = {"prompt": prompt, **FIRST_TOKEN}
-        if self._tier and self._tier.folder:
+        if self._tier and self._tier.disk:
             body["cache_salt"] = self._mark
             body["kv_transfer_params"] = {"lmcache.tag.check": self._mark}
         began = time.perf_counter()

@@ -111,7 +111,7 @@ def _problems(service: Service) -> Iterator[str]:
             yield f"{worker.name} has failed: {worker.detail}"
     for tier in service.reconciler.tiers:
         if tier.problem:
-            yield f"The KV tier of {tier.subject.model} is degraded: {tier.problem}"
+            yield f"The KV tier of {tier.identity.model} is degraded: {tier.problem}"
     if service.redis and service.redis.problem:
         yield f"Redis is unusable: {service.redis.problem}"
     yield from (record.hint for record in service.observer.recent if record.hint)
@@ -149,9 +149,9 @@ def _describe(service: Service, worker: Worker) -> dict[str, Any]:
 
 
 def _tier(tier: Tier) -> dict[str, Any]:
-    stores = {"ram": True, "disk": tier.folder, "s3": tier.bucket}
+    stores = {"ram": True, "disk": tier.disk, "s3": tier.s3}
     return {
-        "mode": tier.subject.mode,
+        "mode": tier.identity.mode,
         "tiers": [name for name, present in stores.items() if present],
         "state": "degraded" if tier.problem else "ok",
         "detail": tier.problem or "",

@@ -21,15 +21,15 @@ class TierIndex:
         self._ram: dict[Worker | None, tuple[Hashable, PrefixIndex]] = {}
 
     def add(self, worker: Worker, prompt: Fingerprint) -> None:
-        tier, site = self.tier, self.tier.connector.site
+        tier, config = self.tier, self.tier.config
         token_bytes = tier.bytes_per_token or TYPICAL_BYTES_PER_TOKEN
         ram = self._ram_of(worker)
         owners = 1 if tier.connector.ram_is_shared else len(tier.workers)
-        ram.capacity = site.ram_bytes // owners // token_bytes
+        ram.capacity = config.ram_bytes // owners // token_bytes
         ram.add(prompt)
         if tier.shared and not tier.problem:
             self._stored.capacity = (
-                1 << 62 if tier.bucket else site.options.folder_bytes // token_bytes
+                1 << 62 if tier.s3 else config.options.folder_bytes // token_bytes
             )
             self._stored.add(prompt)
 
@@ -47,7 +47,7 @@ class TierIndex:
 
     def _whole_chunks(self, prefix_index: PrefixIndex, prompt: Fingerprint) -> int:
         tokens = prompt.tokens_in(prefix_index.match(prompt))
-        return tokens - tokens % self.tier.subject.chunk_tokens
+        return tokens - tokens % self.tier.identity.chunk_tokens
 
     def _ram_of(self, worker: Worker) -> PrefixIndex:
         connector = self.tier.connector

@@ -64,7 +64,7 @@ def test_credentials_travel_in_the_environment_alone(plan, mode):
     elsewhere = config_of(launch) if mode is Mode.IN_PROCESS else tier.connector.command()
     assert "s3://kv.host" in str(elsewhere)
     assert SECRET.items() <= launch.environment.items()
-    assert "0123" not in str((launch.command, elsewhere, tier.connector.site))
+    assert "0123" not in str((launch.command, elsewhere, tier.config))
 
 
 @pytest.mark.parametrize("words", [("--enable-lora",), ("--lora_modules", "a=b")])
@@ -81,7 +81,7 @@ def test_the_guides_connector_flag_is_replaced_and_another_is_refused(plan):
 
 
 def test_version_sets_are_tested_bad_or_unknown(plan, caplog):
-    assert plan()[0].subject.mode is Mode.IN_PROCESS
+    assert plan()[0].identity.mode is Mode.IN_PROCESS
     assert plan(vllm="0.32.0+cpu", lmcache="0.5.7.post1", gpus=())[0].connector.ram_is_shared
     assert not caplog.text
     with pytest.raises(SetupError, match="answers wrongly on every restore"):

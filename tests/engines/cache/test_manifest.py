@@ -1,10 +1,12 @@
+import asyncio
 import json
 import os
+import threading
 from pathlib import Path
 
 import pytest
 
-from engines.cache import manifest
+from engines.cache import disk, manifest
 from engines.cache.disk import DiskStore
 from engines.cache.manifest import CacheIdentity
 from engines.errors import SetupError
@@ -16,7 +18,7 @@ from engines.vllm import flags
 FORMAT_1 = Path(__file__).with_name("manifest-format-1.json")
 
 
-def subject(*words):
+def identity(*words):
     given = flags.group(["--dtype", "bfloat16", "--revision", "c0ffee", *words])
     versions = Versions("0.25.1", "0.5.2")
     return CacheIdentity(
@@ -27,15 +29,15 @@ def subject(*words):
 @pytest.fixture
 async def store():
     folder = DiskStore(Path("kv"), "model", 1000)
-    await folder.create(subject().key, FORMAT_1.read_bytes())
+    await folder.create(identity().key, FORMAT_1.read_bytes())
     return folder
 
 
 async def test_format_1_is_found_and_opens_whole(store):
-    assert subject().key == "_kvgate/manifests/in-process-org-model-db3f7a9de7808b4f.json"
-    assert subject().folder_name == "org-model-07c5aa4ec4cb391e"
-    assert subject().actual(16, []) == json.loads(FORMAT_1.read_text())["layout"]
-    assert await manifest.compare(store, subject(), subject().actual(16, []))
+    assert identity().key == "_kvgate/manifests/in-process-org-model-db3f7a9de7808b4f.json"
+    assert identity().folder_name == "org-model-07c5aa4ec4cb391e"
+    assert identity().actual(16, []) == json.loads(FORMAT_1.read_text())["layout"]
+    assert await manifest.compare(store, identity(), identity().actual(16, []))
 
 
 @pytest.mark.parametrize(
@@ -53,19 +55,19 @@ async def test_format_1_is_found_and_opens_whole(store):
 async def test_another_layout_is_refused_by_a_store_and_gets_its_own_folder(
     store, words, block, said
 ):
-    other = subject(*words)
+    other = identity(*words)
     with pytest.raises(SetupError, match=said):
         await manifest.claim(store, other, other.actual(block, []))
     assert await store.read(other.key) == FORMAT_1.read_bytes()
-    assert other.folder_name != subject().folder_name
+    assert other.folder_name != identity().folder_name
 
 
 @pytest.mark.parametrize("content", [b"", b"[]", b'{"format": 2}', b'{"format": 1, "layout": 3}'])
 async def test_a_damaged_or_newer_manifest_is_refused(content):
     folder = DiskStore(Path("kv"), "model", 1000)
-    await folder.create(subject().key, content)
+    await folder.create(identity().key, content)
     with pytest.raises(SetupError, match="damaged, or from a newer"):
-        await manifest.compare(folder, subject(), {})
+        await manifest.compare(folder, identity(), {})
 
 
 def test_a_plain_folders_revision_follows_its_weights():
@@ -89,13 +91,26 @@ def test_an_8b_model_has_144_kib_a_token():
     assert kv_bytes_per_token(config | {"layer_types": ["mamba"]}, "bfloat16", "auto") is None
 
 
-def test_the_cap_takes_the_oldest_chunks_and_nothing_else(store):
+async def test_the_cap_takes_the_oldest_chunks_and_nothing_else(store):
     strangers = Path("kv/theirs.data")
     strangers.write_bytes(bytes(5000))
     for age in range(6):
         (store.path / f"{age}.data").write_bytes(bytes(300))
         os.utime(store.path / f"{age}.data", (1000 - age, 1000 - age))
-    store.trim()
+    await store.trim()
     kept = {path.name for path in store.path.iterdir()}
-    assert kept == {"0.data", "1.data", "2.data", Path(subject().key).name}
+    assert kept == {"0.data", "1.data", "2.data", Path(identity().key).name}
     assert strangers.exists()
+
+
+async def test_a_stalled_disk_is_reported_and_holds_few_threads(store, monkeypatch):
+    mount_returns, stalled = threading.Event(), []
+    monkeypatch.setattr(disk, "CALL_SECONDS", 0.05)
+    monkeypatch.setattr(Path, "read_bytes", lambda _: stalled.append(1) or mount_returns.wait())
+    try:
+        reads = [store.read("key") for _ in range(20)]
+        errors = await asyncio.gather(*reads, return_exceptions=True)
+    finally:
+        mount_returns.set()
+    assert all("did not answer" in str(error) for error in errors)
+    assert len(stalled) <= disk.MAX_THREADS

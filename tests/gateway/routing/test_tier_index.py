@@ -15,15 +15,16 @@ class Worker:
 
 def test_each_entry_lives_as_long_as_its_tier_and_is_priced_as_measured():
     writer, other = Worker(), Worker()
-    site = SimpleNamespace(ram_bytes=1 << 40)
+    config = SimpleNamespace(ram_bytes=1 << 40)
     tier = SimpleNamespace(
-        connector=SimpleNamespace(site=site, ram_is_shared=False, ram_generation=0),
-        subject=SimpleNamespace(chunk_tokens=256),
+        connector=SimpleNamespace(ram_is_shared=False, ram_generation=0),
+        config=config,
+        identity=SimpleNamespace(chunk_tokens=256),
         workers=[writer, other],
         prices=Prices(ram=0.25, shared=3),
         bytes_per_token=1,
         shared="s3",
-        bucket=True,
+        s3=True,
         problem=None,
     )
     index = TierIndex(tier)
