@@ -10,7 +10,6 @@ import typer
 
 from engines.errors import SetupError
 from gateway import __version__
-from gateway.cli.options import OpenEnded
 from gateway.telemetry import logs
 
 # Each command's file. Only the one that is asked for is imported, so that it starts quickly.
@@ -56,10 +55,13 @@ def _build(wanted: str) -> typer.Typer:
         module = importlib.import_module(f"{__name__}.{_COMMANDS[name]}")
         if group := getattr(module, "commands", None):
             cli.add_typer(group, name=name)
-        else:
-            kind = OpenEnded if name in _OPEN_ENDED else None
-            register = cli.command(cls=kind, add_help_option=name not in _WITH_OWN_HELP)
+        elif name in _OPEN_ENDED:
+            from gateway.cli.arguments import OpenEnded
+
+            register = cli.command(cls=OpenEnded, add_help_option=name not in _WITH_OWN_HELP)
             register(getattr(module, name))
+        else:
+            cli.command()(getattr(module, name))
     return cli
 
 

@@ -1,15 +1,23 @@
-"""Splits a `vllm serve` command line into kvgate's settings and the engine's arguments."""
+"""Splits a command line into the command's options, kvgate's settings and vLLM's flags.
+
+Typer parses each command's own options, but it can't parse the rest of a `vllm serve` line: it
+has no options with a varying number of values (`--api-key a b`), and it would find its `-o` among
+the letters of `-cc.cudagraph_mode=NONE`. So `engines.vllm.flags.group` cuts the line into flags by
+vLLM's rules, and this module only decides who gets each flag.
+"""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, get_origin
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+from typer.core import TyperCommand, TyperOption
 
 from engines.errors import SetupError
 from engines.vllm import flags as vllm_flags
+from engines.vllm.flags import Flag
 from gateway.config import Settings, load_env_file, load_settings
 from gateway.config.layers import flag_name
 from gateway.config.loading import nearest
@@ -17,84 +25,111 @@ from gateway.config.settings import FILE_ONLY
 
 log = logging.getLogger(__name__)
 
+# Maps each of kvgate's flags to its field in Settings.
 FIELDS = {flag_name(field): field for field in Settings.model_fields if field not in FILE_ONLY}
 _SYNONYMS = {"--data-parallel-size": "workers", "--static-aliases": "aliases"}
-# The flags of production-stack's router that kvgate does not have, by how they begin.
-_ROUTER_ONLY = (
+# The prefixes of the flags that production-stack's router has and kvgate does not.
+_ROUTER_ONLY_PREFIXES = (
     *("--k8s-", "--static-", "--lmcache-", "--sentry-", "--otel-", "--semantic-cache-"),
     *("--dynamic-config-", "--file-storage-", "--log-stats", "--engine-stats-", "--request-stats-"),
     *("--callbacks", "--request-rewriter", "--enable-batch-api", "--batch-processor"),
     *("--feature-gates", "--kv-aware-", "--prefill-model-", "--decode-model-", "--max-instance-"),
     "--backend-health-check-",
 )
-_NEAR_MISS = 0.83
-# Flags of vLLM's that resemble one of kvgate's. `make test-real` tries all that it has.
-_LOOKALIKES = {"--load-format"}
-_FORCE = flag_name("engine_args")
+# An unknown flag that is this similar to one of kvgate's, from 0 to 1, is reported as a typo.
+_TYPO_SIMILARITY = 0.83
+# These real vLLM flags would be reported as typos. `make test-real` checks all of vLLM's flags.
+_NOT_TYPOS = {"--load-format"}
+
+
+class OpenEnded(TyperCommand):
+    """A command that gives Typer its own options, and leaves the other words in `context.args`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = [param for param in self.get_params(ctx) if isinstance(param, TyperOption)]
+        names = {name for option in options for name in option.opts}
+        with_value = {name for option in options if not option.is_flag for name in option.opts}
+        own: list[str] = []
+        others: list[str] = []
+        for flag in _group(args, with_value):
+            first, *rest = flag.words
+            if flag.name in names:
+                own += [flag.name, *first.split("=", 1)[1:]]
+                others += rest
+            elif first[:2] in with_value:
+                # The value is attached to a short option, as in -oout.csv.
+                own.append(first)
+                others += rest
+            else:
+                others += flag.words
+        super().parse_args(ctx, own)
+        ctx.args = others
+        return others
 
 
 def read_settings(words: Sequence[str]) -> Settings:
+    """Return the settings for a `serve` command line, merged with the variables and the file."""
     load_env_file()
-    own, passed = split(words)
+    own, for_vllm = split(words)
     settings = load_settings(own)
-    launches = any(entry.model for entry in settings.deployments)
-    for flag in passed:
+    launches_vllm = any(entry.model for entry in settings.deployments)
+    for flag in for_vllm:
         typed = flag.words[0].partition("=")[0]
-        meant = _near_miss(typed.replace("_", "-"))
-        if not launches:
+        meant = _similar_flag(typed.replace("_", "-"))
+        if not launches_vllm:
             raise SetupError(
-                f"{typed} is not a flag of kvgate's, and no vLLM is launched to take it.",
+                f"{typed} is not a kvgate flag, and no vLLM is launched to take it.",
                 f"Did you mean {meant}?" if meant else "Give it to the engines themselves.",
             )
         if meant:
             log.warning("%s is passed on to vLLM. Did you mean kvgate's %s?", typed, meant)
-    engine_args = [word for flag in passed for word in flag.words]
-    return settings.with_engine_args(engine_args)
+    return settings.with_engine_args([word for flag in for_vllm for word in flag.words])
 
 
-def _near_miss(name: str, cutoff: float = _NEAR_MISS) -> str | None:
-    if name in _LOOKALIKES:
-        return None
-    meant = nearest(name.lstrip("-"), (flag.lstrip("-") for flag in FIELDS), cutoff)
-    return meant and f"--{meant}"
-
-
-def split(words: Sequence[str]) -> tuple[dict[str, Any], list[vllm_flags.Flag]]:
-    """kvgate's own values by field, and the flags that are vLLM's."""
+def split(words: Sequence[str]) -> tuple[dict[str, Any], list[Flag]]:
+    """Return kvgate's own values by field name, and the flags that go to vLLM."""
     own: dict[str, Any] = {}
-    passed: list[vllm_flags.Flag] = []
-    loose: list[str] = []
-    for flag in vllm_flags.group(_glue_forced(words)):
+    for_vllm: list[Flag] = []
+    positional: list[str] = []
+    for flag in _group(words, {flag_name("engine_args")}):
         if not flag.name or flag.name == "--static-backend-health-checks":
-            loose += flag.values
-        elif flag.name == "--static-model-types":  # which that router needs for its health checks
+            positional += flag.values
+        elif flag.name == "--static-model-types":
+            # production-stack's router needs this for its health checks, and kvgate does not.
             continue
         elif field := FIELDS.get(flag.name) or _SYNONYMS.get(flag.name):
-            loose += _take(own, field, flag)
-        elif flag.name.startswith(_ROUTER_ONLY) and not _near_miss(flag.name, cutoff=0.9):
+            positional += _store(own, field, flag)
+        elif flag.name.startswith(_ROUTER_ONLY_PREFIXES) and not _similar_flag(flag.name, 0.9):
             raise SetupError(
                 f"{flag.name} is unsupported: it is a flag of production-stack's router.",
                 "Leave it out; docs/production-stack.md says what takes its place.",
             )
         else:
             vllm_flags.refuse_collision(flag)
-            passed.append(flag)
-    if len(loose) + ("model" in own) > 1:
-        raise SetupError(
-            "More than one MODEL is given, or a flag has a value too many.",
-            "Name one model, first; for several, use --config.",
-        )
-    return own | ({"model": loose[0]} if loose else {}), passed
+            for_vllm.append(flag)
+    for word in positional:
+        if "model" in own:
+            raise SetupError(
+                "More than one MODEL is given, or a flag has too many values.",
+                "Name one model, before the flags; for several, use --config.",
+            )
+        own["model"] = word
+    return own, for_vllm
 
 
-def _glue_forced(words: Sequence[str]) -> list[str]:
-    """The value of --engine-arg usually looks like a flag itself."""
-    remaining = iter(words)
-    return [f"{word}={next(remaining, '')}" if word == _FORCE else word for word in remaining]
+def _group(words: Sequence[str], with_value: Collection[str]) -> list[Flag]:
+    """Cut words into flags. A flag in `with_value` takes the next word even if it starts with -."""
+    joined: list[str] = []
+    for word in words:
+        if joined and joined[-1].replace("_", "-") in with_value:
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return vllm_flags.group(joined)
 
 
-def _take(own: dict[str, Any], field: str, flag: vllm_flags.Flag) -> list[str]:
-    """Store the flag's value, and return the words after it that it does not take."""
+def _store(own: dict[str, Any], field: str, flag: Flag) -> list[str]:
+    """Store a flag's value in `own`, and return the following words that the flag does not take."""
     annotation = Settings.model_fields[field].annotation
     if annotation is bool and "=" not in flag.words[0]:
         own[field] = True
@@ -108,15 +143,24 @@ def _take(own: dict[str, Any], field: str, flag: vllm_flags.Flag) -> list[str]:
     return flag.values[1:]
 
 
+def _similar_flag(name: str, similarity: float = _TYPO_SIMILARITY) -> str | None:
+    """Return the kvgate flag of which `name` is probably a misspelling, or None."""
+    if name in _NOT_TYPOS:
+        return None
+    meant = nearest(name.lstrip("-"), (flag.lstrip("-") for flag in FIELDS), similarity)
+    return f"--{meant}" if meant else None
+
+
 def print_help(usage: str, about: str) -> None:
+    """Print the help of a command whose flags are kvgate's settings."""
     table = Table(box=None, show_header=False, padding=(0, 1))
     table.add_column(style="bold", no_wrap=True)
     for flag, field in FIELDS.items():
         info = Settings.model_fields[field]
-        has_default = info.annotation is not bool and info.default
-        table.add_row(
-            flag, Text(f"{info.description}{f' [{info.default}]' if has_default else ''}")
-        )
+        description = str(info.description)
+        if info.annotation is not bool and info.default:
+            description += f" [{info.default}]"
+        table.add_row(flag, Text(description))
     console = Console(highlight=False)
     console.print(Text(f"Usage: {usage}\n\n{about}\n"))
     console.print(table)

@@ -12,7 +12,6 @@ from rich.console import Console
 
 from engines.errors import SetupError
 from gateway.cli import arguments
-from gateway.cli.options import OpenEnded
 from gateway.config.files import read_text, require_writable
 from gateway.fleet.builder import install_engine
 from gateway.tools.batch import input_file
@@ -26,7 +25,7 @@ commands = typer.Typer(no_args_is_help=True, help="A prompt's K and V tensors.")
 MAX_PROMPTS = 10_000
 
 
-@commands.command(cls=OpenEnded)
+@commands.command(cls=arguments.OpenEnded)
 def capture(
     context: typer.Context,
     output: Annotated[

@@ -1,13 +1,15 @@
 import os
 import shlex
 from pathlib import Path
+from typing import Annotated
 
 import pytest
+import typer
 from hypothesis import given
 from hypothesis import strategies as st
 
 from engines.errors import SetupError
-from gateway.cli.arguments import read_settings, split
+from gateway.cli.arguments import OpenEnded, read_settings, split
 
 
 def read(line):
@@ -121,3 +123,27 @@ def test_vllms_flags_pass_exactly_as_typed(before, after):
         "--second",
         *after,
     ]
+
+
+@pytest.mark.parametrize(
+    ("line", "options", "left"),
+    [
+        ("-o a m -cc.mode=none --x_y=1", ("a", None), "m -cc.mode=none --x_y=1"),
+        ("-oa=b m --stop_at -o", ("a=b", "-o"), "m"),
+        ("-o=a --stop-at=b=c m", ("a", "b=c"), "m"),
+        ("m --stop-at --stop-at --x -- y", (None, "--stop-at"), "m --x -- y"),
+        ("--stop-at '' m", (None, ""), "m"),
+    ],
+)
+def test_a_command_takes_its_own_options_and_leaves_the_rest_as_typed(line, options, left):
+    cli = typer.Typer()
+
+    @cli.command(cls=OpenEnded)
+    def command(
+        context: typer.Context,
+        output: Annotated[str | None, typer.Option("-o")] = None,
+        stop_at: str | None = None,
+    ):
+        return (output, stop_at), context.args
+
+    assert cli(shlex.split(line), standalone_mode=False) == (options, left.split())
