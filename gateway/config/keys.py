@@ -13,7 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from engines.errors import SetupError
 from gateway.config.field_types import Listed
-from gateway.config.files import read_config, read_text
+from gateway.config.files import read_text
+from gateway.config.yaml_file import read_config
 
 
 class NamedKey(BaseModel):

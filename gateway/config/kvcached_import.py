@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from engines.errors import SetupError
 from engines.vllm import flags as vllm_flags
 from gateway.config.field_types import Pairs, Seconds, Words
-from gateway.config.files import CONFIG_VERSION, read_yaml
+from gateway.config.yaml_file import CONFIG_VERSION, read_yaml
 
 _NOT_ITS_OWN_PORT = "workers listen on private sockets, behind the gateway"
 _DROPPED_FLAGS = {

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gateway.config.environment import ENV_PREFIX, env_file_variables, shell_variables
-from gateway.config.files import read_config
+from gateway.config.yaml_file import read_config
 
 # Setting the key in one layer discards the listed settings from all lower layers.
 _EXCLUDES = {

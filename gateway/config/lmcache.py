@@ -14,8 +14,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from engines.cache.options import CacheOptions, S3Options, s3_endpoint
 from engines.errors import SetupError
 from engines.host.resources import GIB
-from gateway.config.files import read_yaml
 from gateway.config.settings import Settings
+from gateway.config.yaml_file import read_yaml
 
 log = logging.getLogger(__name__)
 

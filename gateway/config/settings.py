@@ -139,6 +139,8 @@ class Settings(ModelSettings):
     Keyword arguments override the KVGATE_ variables, which override the file that `config` names.
     """
 
+    model_config = ConfigDict(validate_default=True)
+
     config: Path | None = Field(None, description="A YAML file of these settings.")
     models: list[ModelSettings] = Field([], max_length=256, description="Several models.")
     aliases: Aliases = Field({}, description="Other names for served models: ALIAS=MODEL.")

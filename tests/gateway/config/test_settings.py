@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from engines.errors import SetupError
-from gateway.config import Settings, environment, load_env_file, load_settings
+from gateway.config import Settings, environment, load_env_file, load_settings, yaml_file
 from gateway.config.loading import changed_worker_variables
 
 FORMAT_1 = Path(__file__).with_name("format-1.yaml")
@@ -109,7 +109,7 @@ def test_files_work_as_windows_saves_them(save):
         ),
         ("model: m\nmodel: n", "line 2: model is set twice"),
         ("model: m\napi_key: 'hunter2\nport: 1", "line 3"),
-        ("model: m\n\tport: 1", "line 2"),
+        ("model: m\n\tport: 1", "line 2: found character '\\t'"),
         ("- m", "not a set of keys"),
         ("version: 2\nmodel: m", "version: 2 is not a format"),
         ("", "Nothing to serve"),
@@ -127,6 +127,7 @@ def test_files_work_as_windows_saves_them(save):
         ("model: m\nssl_certfile: missing.pem", "ssl_certfile is not valid. Path does not point"),
         ("model: caf\xe9".encode("latin-1"), "line 1: this is not UTF-8"),
         ("model: " + "[" * 5000, "not YAML"),
+        ("model: " + "[" * 200_000 + "]" * 200_000, "not YAML"),
     ],
     ids=lambda value: ascii(value)[:30],
 )
@@ -136,6 +137,17 @@ def test_a_wrong_setting_gets_one_line_with_its_key_and_no_secret(content, said)
     assert said in str(raised.value)
     assert "\n" not in str(raised.value)
     assert "hunter2" not in str(raised.value)
+
+
+def test_a_form_that_only_the_python_parser_knows_is_read():
+    assert load("{model: m, workers:, port: 1}").port == 1
+
+
+def test_the_config_file_is_read_once_for_each_load(monkeypatch):
+    reads = []
+    monkeypatch.setattr(yaml_file, "read_text", lambda path: reads.append(path) or "model: m")
+    load_settings({"config": "f.yaml", "engine_args": ["--a"], "engine_env": ["A=1"]})
+    assert reads == [Path("f.yaml")]
 
 
 def test_wrong_variables_are_named_as_the_user_spelt_them(caplog):
