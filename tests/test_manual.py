@@ -10,10 +10,13 @@ from gateway import cli, errors
 from gateway.app import create_app
 from gateway.cli.arguments import FIELDS, split
 from gateway.config import load_settings
+from gateway.ingress.auth import OPEN_PATHS, UI_PATHS
 from tests.support.cluster import chat
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+USER_PAGES = [path for path in PAGES if path.name != "architecture.md"]
+VLLM_FLAGS_IN_EXAMPLES = {"--max-model-len", "--enable-auto-tool-choice", "--tool-call-parser"}
 
 
 def page(name):
@@ -41,6 +44,35 @@ def test_links_lead_somewhere(path):
         assert not anchor or anchor in anchors(target), link
 
 
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"(?m)^\| \[[^\]]+\]\((docs/[\w-]+\.md)\) \|", PAGES[0].read_text())
+    assert sorted(ROOT / name for name in listed) == PAGES[1:]
+
+
+@pytest.mark.parametrize("path", USER_PAGES, ids=lambda path: path.name)
+def test_a_page_opens_with_its_purpose_and_an_example(path):
+    opening = path.read_text().partition("\n## ")[0]
+    title, first_paragraph, *_ = opening.split("\n\n")
+    assert title.startswith("# ")
+    assert re.fullmatch(r"(?s)\w.*[.:]", first_paragraph)
+    assert "\n```" in opening
+
+
+def test_the_pages_that_the_code_names_exist():
+    sources = [
+        path for package in ("gateway", "engines") for path in ROOT.glob(f"{package}/**/*.py")
+    ]
+    named = {name for path in sources for name in re.findall(r"docs/[\w-]+\.md", path.read_text())}
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_security_page_lists_exactly_the_open_routes():
+    [row] = re.findall(r"(?m)^\| Anyone who can connect \|.*", page("security"))
+    by_default = row.partition("`--open-metrics`")[0]
+    assert set(re.findall(r"`(/[^`]*)`", by_default)) == (OPEN_PATHS - UI_PATHS) | {"/ui"}
+
+
 def test_every_setting_command_and_option_is_there():
     assert [flag for flag in FIELDS if f"`{flag}`" not in page("settings")] == []
     manual = "".join(path.read_text() for path in PAGES)
@@ -55,14 +87,16 @@ def test_the_flags_in_its_examples_are_taken():
     text = "".join(path.read_text() for path in PAGES).replace("\\\n", "")
     examples = re.findall(r"(?m)(?:^ *|`)kvgate (?:serve|doctor) ([^`\n#]+)", text)
     passed = {flag.name for line in examples for flag in split(shlex.split(line))[1]}
-    assert (len(examples) > 8, passed) == (True, {"--max-model-len"})
+    assert (len(examples) > 8, passed) == (True, VLLM_FLAGS_IN_EXAMPLES)
 
 
 @pytest.mark.parametrize("name", ["settings", "sleep"])
 def test_its_config_files_load(name, tmp_path):
-    [example] = re.findall(r"(?s)```yaml\n(.*?)```", page(name))
-    (tmp_path / "kvgate.yaml").write_text(example)
-    assert len(load_settings({"config": "kvgate.yaml"}).deployments) > 1
+    examples = re.findall(r"(?s)```yaml\n(.*?)```", page(name))
+    assert examples
+    for example in examples:
+        (tmp_path / "kvgate.yaml").write_text(example)
+        assert len(load_settings({"config": "kvgate.yaml"}).deployments) > 1
 
 
 def test_every_route_and_error_is_there():
