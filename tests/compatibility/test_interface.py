@@ -1,0 +1,20 @@
+"""A program that was written against an earlier release keeps working."""
+
+import pytest
+
+from tests.compatibility.probes import PROBES
+from tests.compatibility.support import RELEASES
+
+
+@pytest.mark.parametrize("part", PROBES)
+def test_nothing_that_a_release_offered_is_gone(kvgate, part):
+    records = sorted(RELEASES.glob(f"*/interface/{part}.txt"))
+    assert records
+    today = set(PROBES[part](kvgate))
+    gone = [
+        f"{record.parents[1].name}: {fact}"
+        for record in records
+        for fact in record.read_text().splitlines()
+        if fact not in today
+    ]
+    assert not gone, "These no longer hold:\n" + "\n".join(gone)
