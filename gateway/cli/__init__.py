@@ -1,4 +1,4 @@
-"""The `kvgate` command: a file a subcommand."""
+"""The `kvgate` command. Each subcommand is defined in the file that is named after it."""
 
 import importlib
 import io
@@ -12,7 +12,7 @@ from engines.errors import SetupError
 from gateway import __version__
 from gateway.telemetry import logs
 
-# Each command's file. Only the one that is asked for is imported, so that it starts quickly.
+# Maps each command to its module. Only the requested module is imported, for a quick start.
 _COMMANDS = {
     "serve": "serve",
     "run": "run",
@@ -21,16 +21,18 @@ _COMMANDS = {
     "doctor": "doctor",
     "status": "status",
     "explain": "explain",
-    "reload": "status",
-    "sleep": "sleep",
-    "wake": "sleep",
+    "reload": "reload",
+    "sleep": "sleep_wake",
+    "wake": "sleep_wake",
     "bench": "bench",
-    "cache": "cache",
-    "config": "config",
-    "key": "key",
+    "cache": "cache_verify",
+    "config": "config_import",
+    "key": "key_new",
     "kv": "kv",
 }
-_WITH_OWN_HELP = ("serve", "run", "doctor")  # since their flags are the settings
+# These commands print their own help, because their flags are the fields of Settings.
+_WITH_OWN_HELP = ("serve", "run", "doctor")
+# These commands also accept kvgate's settings and vLLM's flags.
 _OPEN_ENDED = (*_WITH_OWN_HELP, "batch")
 
 
@@ -49,9 +51,11 @@ def _options(
 
 
 def _build(wanted: str) -> typer.Typer:
+    """Return a Typer app with only the wanted command, or with all if the name is unknown."""
     cli = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     cli.callback(context_settings={"help_option_names": ["-h", "--help"]})(_options)
-    for name in [wanted] if wanted in _COMMANDS else _COMMANDS:
+    names = [wanted] if wanted in _COMMANDS else list(_COMMANDS)
+    for name in names:
         module = importlib.import_module(f"{__name__}.{_COMMANDS[name]}")
         if group := getattr(module, "commands", None):
             cli.add_typer(group, name=name)
@@ -67,12 +71,15 @@ def _build(wanted: str) -> typer.Typer:
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # for a terminal that has only ASCII
+        # An ASCII-only terminal then shows "?" for other characters, and does not crash kvgate.
+        sys.stdout.reconfigure(errors="replace")
     logs.configure()
     try:
-        _build("".join(sys.argv[1:2]))(prog_name="kvgate")
+        cli = _build(sys.argv[1] if len(sys.argv) > 1 else "")
+        cli(prog_name="kvgate")
     except SetupError as error:
         logs.flush()
         sys.exit(f"kvgate: {error}")
-    except KeyboardInterrupt:  # during the imports; Typer sees to any later one
+    except KeyboardInterrupt:
+        # Ctrl-C came while the command was being imported. Typer handles any later one.
         sys.exit(128 + signal.SIGINT)

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 # Maps each of kvgate's flags to its field in Settings.
 FIELDS = {flag_name(field): field for field in Settings.model_fields if field not in FILE_ONLY}
 _SYNONYMS = {"--data-parallel-size": "workers", "--static-aliases": "aliases"}
-# The prefixes of the flags that production-stack's router has and kvgate does not.
+# production-stack's router has flags with these prefixes, and kvgate does not support them.
 _ROUTER_ONLY_PREFIXES = (
     *("--k8s-", "--static-", "--lmcache-", "--sentry-", "--otel-", "--semantic-cache-"),
     *("--dynamic-config-", "--file-storage-", "--log-stats", "--engine-stats-", "--request-stats-"),

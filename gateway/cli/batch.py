@@ -1,4 +1,4 @@
-"""`kvgate batch`."""
+"""The `kvgate batch` command."""
 
 import asyncio
 import logging
@@ -21,7 +21,8 @@ from gateway.config import Settings
 from gateway.runtime.connection_file import ConnectionFile
 from gateway.telemetry import logs
 from gateway.tools.batch import input_file
-from gateway.tools.batch.job import LANES_PER_WORKER, MAX_LANES, Job, Models
+from gateway.tools.batch.job import LANES_PER_WORKER, MAX_CONCURRENCY, Job
+from gateway.tools.batch.models import Models
 from gateway.tools.batch.spool import Defaults, Spool
 from gateway.tools.client import GatewayClient
 from gateway.tools.terminal import progress_bar
@@ -30,7 +31,9 @@ if TYPE_CHECKING:
     from gateway.runtime.service import Service
     from gateway.server import Listener
 
-SOME_FAILED, INTERRUPTED = 3, 130
+EXIT_SOME_FAILED = 3
+EXIT_INTERRUPTED = 130
+_SAMPLING_HELP = "Used for requests that do not set it."
 
 
 def batch(
@@ -41,95 +44,126 @@ def batch(
             "--input", "-i", help="OpenAI's batch JSONL; or JSONL, CSV or text of prompts."
         ),
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="JSONL, or CSV by its suffix.")],
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", help="The results: CSV if it ends in .csv, or else JSONL."),
+    ],
     url: Annotated[str | None, typer.Option(help="Use this running gateway.")] = None,
     system: Annotated[
-        str | None, typer.Option("--system", "--system-prompt", help="For chats that have none.")
+        str | None,
+        typer.Option(
+            "--system", "--system-prompt", help="A system prompt for chats that have none."
+        ),
     ] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=1)] = None,
-    temperature: Annotated[float | None, typer.Option(min=0)] = None,
-    top_p: Annotated[float | None, typer.Option(min=0, max=1)] = None,
-    top_k: int | None = None,
-    seed: int | None = None,
-    stop: Annotated[list[str] | None, typer.Option(help="Repeat it.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help=_SAMPLING_HELP)] = None,
+    temperature: Annotated[float | None, typer.Option(min=0, help=_SAMPLING_HELP)] = None,
+    top_p: Annotated[float | None, typer.Option(min=0, max=1, help=_SAMPLING_HELP)] = None,
+    top_k: Annotated[int | None, typer.Option(help=_SAMPLING_HELP)] = None,
+    seed: Annotated[int | None, typer.Option(help=_SAMPLING_HELP)] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="A stop string. May be repeated.")] = None,
     concurrency: Annotated[
-        int | None, typer.Option(min=1, max=MAX_LANES, help="Default: 256 for each worker.")
+        int | None,
+        typer.Option(
+            min=1, max=MAX_CONCURRENCY, help="Requests in flight. Default: 256 for each worker."
+        ),
     ] = None,
     retry_failed: Annotated[
-        bool, typer.Option("--retry-failed", help="Send those again that an earlier run failed.")
+        bool,
+        typer.Option("--retry-failed", help="Resend the requests that failed in an earlier run."),
     ] = False,
 ) -> None:
-    """Run a file of requests through MODEL, which comes first. Other flags are those of `serve`.
+    """Run a file of requests through MODEL. Give MODEL first, then any `serve` flags.
 
-    The same command goes on after an interruption. It exits with 3 if a request failed.
+    Run the same command again to resume an interrupted job. The exit status is 3 if a request
+    failed.
     """
     words = context.args
-    if url and (len(words) > 1 or "".join(words).startswith("-")):
-        cause = "With --url, the flags of `serve` have no use."
+    if url and (len(words) > 1 or any(word.startswith("-") for word in words)):
+        cause = "With --url, the flags of `serve` have no effect."
         raise SetupError(cause, "Give only MODEL, or nothing; a key goes in KVGATE_API_KEY.")
     settings = None if url else arguments.read_settings(words)
-    sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
-    sampling |= {"top_k": top_k, "seed": seed}
-    given = {name: value for name, value in {**sampling, "stop": stop}.items() if value is not None}
+    sampling = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_p": top_p,
+        "top_k": top_k,
+        "seed": seed,
+        "stop": stop,
+    }
+    given = {name: value for name, value in sampling.items() if value is not None}
     with ExitStack() as stack:
         defaults = Defaults(system, given)
-        work = stack.enter_context(closing(Spool(source, input_file.read(source), defaults)))
+        spool = stack.enter_context(closing(Spool(source, input_file.read(source), defaults)))
 
         def open_job(models: Models) -> Job:
-            job = stack.enter_context(closing(Job(work, models, output)))
+            job = stack.enter_context(closing(Job(spool, models, output)))
             if retry_failed and job.results.failed:
                 job.retry_failed()
             return job
 
         run = _Run(open_job, concurrency)
         if settings:
-            run.launch(settings, words)
+            run.launch_and_send(settings, words)
         else:
-            uvloop.run(run.call(GatewayClient.find(url), "".join(words) or None))
-        raise typer.Exit(run.conclude())
+            model = words[0] if words else None
+            uvloop.run(run.send_to_running(GatewayClient.find(url), model))
+        raise typer.Exit(run.finish())
 
 
 class _Run:
-    """The job opens as soon as it is known what will answer it: for launched engines, before they
-    start, so that a wrong output or a finished one costs no start."""
+    """Runs a job on a gateway that is launched for it, or on one that is already running.
 
-    def __init__(self, open_job: Callable[[Models], Job], lanes: int | None) -> None:
-        self._open_job, self._lanes = open_job, lanes
+    The job is opened as soon as its models are known. For launched engines that is before they
+    start, so no engine is started for an output file that is wrong or already complete.
+    """
+
+    def __init__(self, open_job: Callable[[Models], Job], concurrency: int | None) -> None:
+        self._open_job = open_job
+        self._concurrency = concurrency
         self._job: Job | None = None
 
-    def launch(self, settings: Settings, words: list[str]) -> None:
-        from gateway.cli.serve import with_gateway  # slow to import, and --url needs none
+    def launch_and_send(self, settings: Settings, words: list[str]) -> None:
+        # The server is slow to import, and a job with --url does not need it.
+        from gateway.cli.serve import with_gateway
 
         if all(entry.model for entry in settings.deployments):
             self._job = self._open_job(Models.to_be_launched(settings))
         if not self._job or self._job.results.left:
-            with_gateway(words, self._use, port=0)
+            with_gateway(words, self._send_to_launched, port=0)
 
-    async def call(self, remote: GatewayClient, model: str | None) -> None:
+    async def send_to_running(self, client: GatewayClient, model: str | None) -> None:
         allow_all_descriptors()
         try:
-            workers = len(remote.call("GET", "/engines"))
-        except SetupError:  # this key may not know
+            workers = len(client.call("GET", "/engines"))
+        except SetupError:
+            # The API key may not be allowed to list the engines.
             workers = 1
-        await first_of(self._send(remote, model, workers), StopRequests().wait())
+        await first_of(self._send(client, model, workers), StopRequests().wait())
 
-    def conclude(self) -> int:
-        if not (job := self._job):
-            return INTERRUPTED
+    def finish(self) -> int:
+        """Print the job's summary, and return the exit status."""
+        job = self._job
+        if not job:
+            return EXIT_INTERRUPTED
         logs.flush()
         print(*map(printable, job.summary()), sep="\n", file=sys.stderr)
-        return INTERRUPTED if job.results.left else SOME_FAILED if job.results.failed else 0
+        if job.results.left:
+            return EXIT_INTERRUPTED
+        return EXIT_SOME_FAILED if job.results.failed else 0
 
-    async def _use(self, service: "Service", listener: "Listener", _advert: ConnectionFile) -> None:
-        logging.getLogger("gateway.requests").disabled = True  # the output has a line for each
+    async def _send_to_launched(
+        self, service: "Service", listener: "Listener", _file: ConnectionFile
+    ) -> None:
+        # The output file has a line for each request, so the request log would only repeat it.
+        logging.getLogger("gateway.requests").disabled = True
         certificate = service.settings.ssl_certfile
-        remote = GatewayClient(
+        client = GatewayClient(
             listener.local_url, service.key, str(certificate) if certificate else None
         )
-        await self._send(remote, None, len(service.fleet.workers))
+        await self._send(client, None, len(service.fleet.workers))
 
-    async def _send(self, remote: GatewayClient, model: str | None, workers: int) -> None:
+    async def _send(self, client: GatewayClient, model: str | None, workers: int) -> None:
         if not self._job:
-            self._job = self._open_job(await asyncio.to_thread(Models.served_by, remote, model))
-        lanes = self._lanes or min(MAX_LANES, LANES_PER_WORKER * max(1, workers))
-        await self._job.run(remote, lanes, partial(progress_bar, "Requests"))
+            self._job = self._open_job(await asyncio.to_thread(Models.served_by, client, model))
+        concurrency = self._concurrency or min(MAX_CONCURRENCY, LANES_PER_WORKER * max(1, workers))
+        await self._job.run(client, concurrency, partial(progress_bar, "Requests"))

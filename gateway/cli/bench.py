@@ -1,4 +1,4 @@
-"""`kvgate bench`."""
+"""The `kvgate bench` command."""
 
 from contextlib import aclosing
 from dataclasses import replace
@@ -21,8 +21,10 @@ from loadtests.replay import Client, Run, replay
 from loadtests.simulation import Setup, Simulation
 from loadtests.workloads import Conversation, Shape, named
 
-_PLOT_KINDS = (".png", ".svg", ".pdf")
-_PROMPT_SHARE = 0.85  # of the context; the rest is for the reply, and for another tokenizer
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+# A prompt may fill this share of the context. The rest is for the reply, and allows for a
+# tokenizer that makes more tokens of the same text.
+_PROMPT_SHARE = 0.85
 
 
 def bench(
@@ -33,7 +35,10 @@ def bench(
         str | None, typer.Option(help="Any OpenAI endpoint. Default: your gateway on this machine.")
     ] = None,
     model: Annotated[
-        list[str] | None, typer.Option(help="Default: its first. Repeat it for bursts.")
+        list[str] | None,
+        typer.Option(
+            help="The model to call. Default: the first one served. Repeat it for bursts."
+        ),
     ] = None,
     simulate: Annotated[
         int | None,
@@ -41,22 +46,35 @@ def bench(
     ] = None,
     slowdown: Annotated[
         list[float] | None,
-        typer.Option(min=0.01, max=1000, help="Of the simulated cards, in turn; 1 is an H100."),
+        typer.Option(
+            min=0.01,
+            max=1000,
+            help="How many times slower than an H100 a simulated GPU is. Repeat it to mix speeds.",
+        ),
     ] = None,
     seconds: Annotated[
-        float, typer.Option(min=0.1, max=86400, help="Over which conversations begin.")
+        float, typer.Option(min=0.1, max=86400, help="The period over which conversations start.")
     ] = Shape.seconds,
     rate: Annotated[
-        float, typer.Option(min=0.001, max=1000, help="1 loads four H100s with an 8B model.")
+        float,
+        typer.Option(
+            min=0.001, max=1000, help="The load; 1 keeps four H100s busy with an 8B model."
+        ),
     ] = Shape.rate,
     max_prompt_tokens: Annotated[
-        int | None, typer.Option(min=1, help="Default: what the model takes, up to 130,000.")
+        int | None,
+        typer.Option(
+            min=1, help="The longest prompt. Default: what the model takes, up to 130,000."
+        ),
     ] = None,
     seed: Annotated[
-        int, typer.Option(help="Change it for a second run, or the first one's cache serves it.")
+        int,
+        typer.Option(help="Change it between runs, or the second run hits the first run's cache."),
     ] = Shape.seed,
-    skip: Annotated[int, typer.Option(min=0, help="Requests at the start of a trace.")] = 0,
-    stream: bool = True,
+    skip: Annotated[
+        int, typer.Option(min=0, help="Skip this many requests at the start of a trace.")
+    ] = 0,
+    stream: Annotated[bool, typer.Option(help="Ask for streamed replies.")] = True,
     json: Annotated[
         Path | None, typer.Option(help="Write the figures here; - prints them.")
     ] = None,
@@ -68,18 +86,21 @@ def bench(
         raise SetupError("--simulate and --url are both given.", "Choose one.")
     if slowdown and not simulate:
         raise SetupError("--slowdown is for simulated engines.", "Add --simulate, or leave it out.")
-    remote = None if simulate else GatewayClient.find(url, "OPENAI_API_KEY")
-    served = _model_cards(remote, model) if remote else []
-    longest = max_prompt_tokens or _longest_prompt(served)
-    shape = Shape(seconds, rate, seed, longest, skip, tuple(model or ()))
+    gateway = None if simulate else GatewayClient.find(url, "OPENAI_API_KEY")
+    served = _model_cards(gateway, model) if gateway else []
+    longest_tokens = max_prompt_tokens or _max_prompt_tokens(served)
+    shape = Shape(seconds, rate, seed, longest_tokens, skip, tuple(model or ()))
     conversations = named(workload, shape)
     if simulate:
         factors = slowdown or [1]
         cards = [Card(block_tokens=64).slowed(factors[n % len(factors)]) for n in range(simulate)]
-        runs, caption = _simulate(Setup(cards, stream=stream), conversations), "simulated engines"
+        runs = _simulate(Setup(cards, stream=stream), conversations)
+        caption = "simulated engines"
     else:
-        assert remote
-        runs = {remote.url: uvloop.run(_call(remote, served[0]["id"], conversations, stream))}
+        assert gateway
+        runs = {
+            gateway.url: uvloop.run(_replay_on(gateway, served[0]["id"], conversations, stream))
+        }
         caption = "streamed" if stream else "unstreamed: TTFT is the time to the whole reply"
     summaries = report.summarize(runs)
     Console(stderr=str(json) == "-").print(report.table(summaries, f"{workload}, {caption}"))
@@ -92,42 +113,47 @@ def bench(
             json.write_text(text)
     if plot:
         report.plot({Path(workload).name: runs}, caption, plot)
-    raise typer.Exit(any(summary.failures for summary in summaries.values()))
+    if any(summary.failures for summary in summaries.values()):
+        raise typer.Exit(1)
 
 
 def _check_outputs(json: Path | None, plot: Path | None) -> None:
-    """Before the run, which may be long."""
-    for path in filter(None, (json, plot)):
-        require_writable(path)
+    """Refuse an output that can't be written now, and not after a long run."""
+    if json:
+        require_writable(json)
     if plot:
+        require_writable(plot)
         report.require_plotting()
-        if plot.suffix.lower() not in _PLOT_KINDS:
-            raise SetupError(f"Can't draw {plot}.", f"End its name in {', '.join(_PLOT_KINDS)}.")
+        if plot.suffix.lower() not in _PLOT_SUFFIXES:
+            raise SetupError(f"Can't draw {plot}.", f"End its name in {', '.join(_PLOT_SUFFIXES)}.")
 
 
-def _model_cards(remote: GatewayClient, names: list[str] | None) -> list[dict[str, Any]]:
-    """Those named, or else the first served."""
+def _model_cards(gateway: GatewayClient, names: list[str] | None) -> list[dict[str, Any]]:
+    """Return the /v1/models entries of the named models, or else of the first model served."""
     try:
-        cards = {card["id"]: card for card in remote.call("GET", "/v1/models")["data"]}
+        cards = {card["id"]: card for card in gateway.call("GET", "/v1/models")["data"]}
         return [cards.get(name, {"id": name}) for name in names or [next(iter(cards))]]
     except (SetupError, LookupError, TypeError, StopIteration) as error:
-        if names:  # not every endpoint lists its models
+        if names:
+            # Not every endpoint lists its models.
             return [{"id": name} for name in names]
-        said = f": {error}" if isinstance(error, SetupError) else "."
-        cause = f"{remote.url}/v1/models names no model{said}"
+        detail = f": {error}" if isinstance(error, SetupError) else "."
+        cause = f"{gateway.url}/v1/models names no model{detail}"
         raise SetupError(cause, "A key may also go in OPENAI_API_KEY.") from None
 
 
-def _longest_prompt(cards: list[dict[str, Any]]) -> int:
+def _max_prompt_tokens(cards: list[dict[str, Any]]) -> int:
     contexts = (card.get("max_model_len") for card in cards)
     fitting = (int(context * _PROMPT_SHARE) for context in contexts if isinstance(context, int))
     return min([Shape.max_prompt_tokens, *fitting])
 
 
-async def _call(
-    remote: GatewayClient, model: str, conversations: list[Conversation], stream: bool
+async def _replay_on(
+    gateway: GatewayClient, model: str, conversations: list[Conversation], stream: bool
 ) -> Run:
-    async with aclosing(Client(remote.url, remote.key, stream=stream, tls=remote.tls())) as client:
+    async with aclosing(
+        Client(gateway.url, gateway.key, stream=stream, tls=gateway.tls())
+    ) as client:
         client.model = model
         with report.progress(model, conversations) as advance:
             return await replay(conversations, client.send, on_result=advance)
@@ -139,10 +165,12 @@ def _simulate(setup: Setup, conversations: list[Conversation]) -> dict[str, Run]
         simulation = Simulation(replace(setup, logic=logic))
         with report.progress(logic, conversations) as advance:
             runs[logic.value] = simulation.run(conversations, advance)
-        if longest := max(queued for queued, _ in simulation.decisions):
-            crowded = [took for queued, took in simulation.decisions if queued >= 0.9 * longest]
+        if peak := max(queued for queued, _ in simulation.decisions):
+            seconds_near_peak = [
+                seconds for queued, seconds in simulation.decisions if queued >= 0.9 * peak
+            ]
             Console(stderr=True, highlight=False).print(
-                f"{logic}: with {longest} requests queued, at the most, a decision took "
-                f"{fmean(crowded) * 1e6:.0f} µs on average."
+                f"{logic}: at the peak of {peak} queued requests, a decision took "
+                f"{fmean(seconds_near_peak) * 1e6:.0f} µs on average."
             )
     return runs

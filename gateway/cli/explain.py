@@ -1,4 +1,4 @@
-"""`kvgate explain`."""
+"""The `kvgate explain` command."""
 
 import json
 import sys
@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 
 from gateway.api.explain import MAX_BYTES
-from gateway.cli.options import JsonOption, UrlOption
+from gateway.cli.common_options import JsonOption, UrlOption
 from gateway.config.files import read_text
 from gateway.tools.client import GatewayClient
 from gateway.tools.terminal import duration, table, text
@@ -21,8 +21,10 @@ def explain(
     as_json: JsonOption = False,
 ) -> None:
     """Show where a request would go, and where it stops matching the cache, without sending it."""
-    piped = str(request) == "-"
-    body = sys.stdin.buffer.read(MAX_BYTES + 1) if piped else read_text(request, MAX_BYTES).encode()
+    if str(request) == "-":
+        body = sys.stdin.buffer.read(MAX_BYTES + 1)
+    else:
+        body = read_text(request, MAX_BYTES).encode()
     result = GatewayClient.find(url).call("POST", "/explain", body)
     if as_json:
         print(json.dumps(result, indent=2))
@@ -49,6 +51,7 @@ def explain(
 
 
 def _divergence(at: dict[str, Any] | None) -> str:
+    """Describe the place at which the prompt stops matching the cached prefixes."""
     if not at:
         return "The whole prompt matches what is cached."
     role = f" ({at['role']})" if at["role"] else ""

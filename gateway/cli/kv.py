@@ -1,4 +1,4 @@
-"""`kvgate kv capture` and `kvgate kv show`."""
+"""The `kvgate kv capture` and `kvgate kv show` commands."""
 
 import importlib.util
 import json
@@ -20,18 +20,24 @@ from gateway.tools.terminal import table, text
 if TYPE_CHECKING:
     from gateway.kv import Capture
 
-commands = typer.Typer(no_args_is_help=True, help="A prompt's K and V tensors.")
+commands = typer.Typer(no_args_is_help=True, help="Capture and inspect a prompt's K and V tensors.")
 
 MAX_PROMPTS = 10_000
+MAX_MESSAGES_BYTES = 64 << 20
 
 
 @commands.command(cls=arguments.OpenEnded)
 def capture(
     context: typer.Context,
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="For several prompts: NAME-1.safetensors, ...")
+        Path,
+        typer.Option(
+            "--output", "-o", help="The file to write. Several prompts go to NAME-1, NAME-2, ..."
+        ),
     ],
-    prompt: Annotated[list[str] | None, typer.Option(help="Text as it stands. Repeat it.")] = None,
+    prompt: Annotated[
+        list[str] | None, typer.Option(help="Raw text, with no chat template. May be repeated.")
+    ] = None,
     messages: Annotated[
         str | None, typer.Option(help="Chat messages: a JSON list, or a file of one.")
     ] = None,
@@ -39,36 +45,42 @@ def capture(
         Path | None, typer.Option("--prompts", "-i", help="A file of prompts, as for `batch`.")
     ] = None,
 ) -> None:
-    """Take K and V from a worker of MODEL, which comes first. Other flags are those of `serve`."""
+    """Launch MODEL and save each prompt's K and V. Give MODEL first, then any `serve` flags."""
     _require_extra()
-    from gateway.kv.runner import take
+    from gateway.kv.runner import capture_each
 
-    wanted: list[Any] = [*(prompt or []), *([_read_messages(messages)] if messages else [])]
-    wanted += _read_prompts(prompts) if prompts else []
+    wanted: list[Any] = list(prompt or [])
+    if messages:
+        wanted.append(_read_messages(messages))
+    if prompts:
+        wanted += _read_prompts(prompts)
     if not (wanted and all(wanted)):
         raise SetupError(
             "There is no prompt, or an empty one.", "Give --prompt, --messages or --prompts."
         )
     require_writable(output)
-    several = len(wanted) > 1 or prompts
-    paths = iter(
-        [output.with_stem(f"{output.stem}-{n + 1}") for n in range(len(wanted))]
-        if several
-        else [output]
-    )
+    if len(wanted) > 1 or prompts:
+        paths = iter([output.with_stem(f"{output.stem}-{n + 1}") for n in range(len(wanted))])
+    else:
+        paths = iter([output])
 
-    def keep(taken: "Capture") -> None:
-        taken.save(path := next(paths))
-        print(f"{path}: {len(taken.keys)} layers of {list(taken.keys[0].shape)}", flush=True)
+    def save(captured: "Capture") -> None:
+        path = next(paths)
+        captured.save(path)
+        print(f"{path}: {len(captured.keys)} layers of {list(captured.keys[0].shape)}", flush=True)
 
-    uvloop.run(take(install_engine(arguments.read_settings(context.args)), wanted, keep))
+    settings = install_engine(arguments.read_settings(context.args))
+    uvloop.run(capture_each(settings, wanted, save))
 
 
 @commands.command()
 def show(
-    file: Path,
+    file: Annotated[Path, typer.Argument(help="A file from `kvgate kv capture`.")],
     picture: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Default: FILE with .png for its suffix.")
+        Path | None,
+        typer.Option(
+            "--output", "-o", help="The plot to write. Default: FILE with the suffix .png."
+        ),
     ] = None,
 ) -> None:
     """Print a capture's shapes and norms, and draw the norms by layer and token."""
@@ -76,17 +88,19 @@ def show(
     from gateway.kv import load
     from gateway.kv.plot import draw, norms
 
-    taken, console = load(file), Console()
-    keys, values = norms(taken.keys), norms(taken.values)
+    captured = load(file)
+    console = Console()
+    keys, values = norms(captured.keys), norms(captured.values)
     console.print(
-        table(("", ""), [*sorted(taken.metadata.items()), ("tokens", len(taken.token_ids))])
+        table(("", ""), [*sorted(captured.metadata.items()), ("tokens", len(captured.token_ids))])
     )
     rows = (
         (n, list(layer.shape), *(f"{x:.2f}" for x in (k.mean(), k.max(), v.mean(), v.max())))
-        for n, (layer, k, v) in enumerate(zip(taken.keys, keys, values, strict=True))
+        for n, (layer, k, v) in enumerate(zip(captured.keys, keys, values, strict=True))
     )
     console.print(table(("layer", "shape", "mean |K|", "max |K|", "mean |V|", "max |V|"), rows))
-    draw(keys, values, picture := picture or file.with_suffix(".png"))
+    picture = picture or file.with_suffix(".png")
+    draw(keys, values, picture)
     console.print(text(f"Drew {picture}"))
 
 
@@ -98,18 +112,19 @@ def _require_extra() -> None:
 
 
 def _read_messages(given: str) -> list[Any]:
+    """Return the chat messages in `given`, which is either JSON or the path of a JSON file."""
+    if not given.lstrip().startswith(("[", "{")):
+        given = read_text(Path(given), MAX_MESSAGES_BYTES)
     try:
-        value = json.loads(
-            given if given.lstrip().startswith(("[", "{")) else read_text(Path(given), 64 << 20)
-        )
+        value = json.loads(given)
     except (ValueError, RecursionError) as error:
-        raise SetupError(f"--messages is not JSON: {error}.", "Mend it.") from None
+        raise SetupError(f"--messages is not JSON: {error}.", "Fix its syntax.") from None
     messages = value.get("messages") if isinstance(value, dict) else value
     if not (
         isinstance(messages, list) and all(isinstance(m, dict) and "role" in m for m in messages)
     ):
         raise SetupError(
-            "--messages is no list of messages.", 'Write [{"role": ..., "content": ...}].'
+            "--messages is not a list of messages.", 'Write [{"role": ..., "content": ...}].'
         )
     return messages
 
@@ -127,6 +142,6 @@ def _read_prompts(path: Path) -> list[Any]:
             )
             prompt = [{"role": "system", "content": entry.system}, *turns]
         if not prompt:
-            raise SetupError(f"{path}, line {entry.line}: it has no prompt.", "Mend or remove it.")
+            raise SetupError(f"{path}, line {entry.line}: it has no prompt.", "Fix or remove it.")
         prompts.append(prompt)
     return prompts

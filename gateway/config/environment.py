@@ -1,6 +1,6 @@
 """Owns the process's environment variables and the `.env` file.
 
-`load_env_file` writes to `os.environ` once, at start-up. Everything else here only reads, so a
+`load_env_file` writes to `os.environ` once, at start-up. The other functions only read, so a
 reload can run in a thread while workers are being started.
 """
 

@@ -1,4 +1,4 @@
-"""Kinds of value, each readable from a flag, a variable and a YAML file alike."""
+"""Pydantic types for settings. Each accepts text from a flag or variable, or a YAML value."""
 
 import json
 import re
@@ -11,7 +11,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 T = TypeVar("T")
 
 
-def _json_or(value: Any, opener: str) -> Any:
+def _parse_if_json(value: Any, opener: str) -> Any:
+    """Parse text that starts with `opener` as JSON, and return any other value unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(opener):
         try:
             return json.loads(value)
@@ -20,51 +21,68 @@ def _json_or(value: Any, opener: str) -> Any:
     return value
 
 
-def _as_list(value: Any) -> Any:
-    value = _json_or(value, "[")
+def _wrap_text(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
 def _split_commas(value: Any) -> Any:
-    if not isinstance(value := _as_list(value), list):
+    """Read "a,b", ["a,b"] and ["a", "b"] as the same list."""
+    value = _wrap_text(_parse_if_json(value, "["))
+    if not isinstance(value, list):
         return value
-    pieces = [item.split(",") if isinstance(item, str) else [item] for item in value]
-    stripped = (p.strip() if isinstance(p, str) else p for piece in pieces for p in piece)
-    return [piece for piece in stripped if piece != ""]
+    items: list[Any] = []
+    for item in value:
+        if isinstance(item, str):
+            items += [piece.strip() for piece in item.split(",") if piece.strip()]
+        else:
+            items.append(item)
+    return items
 
 
 def _split_words(value: Any) -> Any:
-    """Take "--a 1 --b 2", ["--a 1", "--b 2"] and ["--a", "1", "--b", "2"] as the same."""
-    value = _json_or(value, "[")
+    """Read "--a 1 --b 2", ["--a 1", "--b 2"] and ["--a", "1", "--b", "2"] as the same list."""
+    value = _parse_if_json(value, "[")
     if isinstance(value, str):
         return shlex.split(value)
     if not isinstance(value, list):
         return value
     words: list[Any] = []
     for item in value:
-        if isinstance(item, str) and (spaced := re.fullmatch(r"(-[\w.+-]+)\s+(.+)", item, re.S)):
-            flag, rest = spaced.groups()
-            words += [flag, rest] if rest.startswith(("{", "[")) else [flag, *shlex.split(rest)]
-        else:
-            words.append(item)
+        words += _split_flag(item) if isinstance(item, str) else [item]
     return words
 
 
+def _split_flag(item: str) -> list[str]:
+    """Split a list item such as "--seed 1" into words. A JSON value stays one word."""
+    match = re.fullmatch(r"(-[\w.+-]+)\s+(.+)", item, re.S)
+    if not match:
+        return [item]
+    flag, rest = match.groups()
+    if rest.startswith(("{", "[")):
+        return [flag, rest]
+    return [flag, *shlex.split(rest)]
+
+
 def _split_pairs(value: Any) -> Any:
-    """In one string, a comma parts them only before a NAME=, since values have commas too."""
-    value = _json_or(value, "{")
-    if not isinstance(value, str | list):
+    """Read NAME=VALUE pairs. Values may hold commas, so only a comma before NAME= starts a pair."""
+    value = _parse_if_json(value, "{")
+    if isinstance(value, str):
+        value = re.split(r"\s*,\s*(?=[\w.-]+=)", value.strip(", "))
+    if not isinstance(value, list):
         return value
-    items = re.split(r"\s*,\s*(?=[\w.-]+=)", value.strip(", ")) if isinstance(value, str) else value
-    pairs = [str(item).split("=", 1) for item in items]
+    pairs = [str(item).split("=", 1) for item in value]
     if any(len(pair) != 2 or not pair[0] for pair in pairs):
         raise ValueError("write each entry as NAME=VALUE")
     return dict(pairs)
 
 
 def _split_aliases(value: Any) -> Any:
-    """production-stack's router writes ALIAS:MODEL, but a name may hold a colon of its own."""
-    if not isinstance(value := _json_or(value, "{"), str | list):
+    """Read ALIAS=MODEL, or production-stack's ALIAS:MODEL.
+
+    A name may hold a colon, so the colon is the separator only in an entry that has no "=".
+    """
+    value = _parse_if_json(value, "{")
+    if not isinstance(value, str | list):
         return value
     items = map(str, _split_commas(value))
     return _split_pairs([item if "=" in item else item.replace(":", "=", 1) for item in items])
@@ -76,9 +94,11 @@ def _engine_url(url: str) -> str:
         raise ValueError("keep credentials out of the URL, and set backend_api_key")
     if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"[\s?#]", url):
         raise ValueError("write each engine as http://HOST:PORT, with commas between them")
-    # 0.0.0.0 is where an engine listens, which is what its log shows, but no address to dial.
+    # Users copy 0.0.0.0 from vLLM's log, but a client can't connect to that address.
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(parts.hostname, parts.hostname)
-    netloc = (f"[{host}]" if ":" in host else host) + (f":{parts.port}" if parts.port else "")
+    netloc = f"[{host}]" if ":" in host else host
+    if parts.port:
+        netloc += f":{parts.port}"
     return f"{parts.scheme}://{netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
 
 
@@ -96,7 +116,7 @@ def _redis_url(secret: SecretStr) -> SecretStr:
 def _key(secret: SecretStr) -> SecretStr:
     key = secret.get_secret_value().strip()
     if not re.fullmatch(r"[ -~]+", key):
-        raise ValueError("a key travels in a header, so use printable ASCII, and not none of it")
+        raise ValueError("a key is sent in a header, so it must be printable ASCII and not empty")
     return SecretStr(key)
 
 
@@ -107,7 +127,7 @@ Aliases = Annotated[dict[str, str], BeforeValidator(_split_aliases)]
 EngineUrl = Annotated[str, AfterValidator(_engine_url)]
 RedisUrl = Annotated[SecretStr, AfterValidator(_redis_url)]
 Key = Annotated[SecretStr, AfterValidator(_key)]
-Keys = Annotated[list[Key], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+Keys = Annotated[list[Key], BeforeValidator(_wrap_text)]
 Seconds = Annotated[float, Field(gt=0, le=7 * 86400)]
 Gibibytes = Annotated[float, Field(gt=0, le=1 << 20)]
 Count = Annotated[int, Field(ge=1, le=256)]

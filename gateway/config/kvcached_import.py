@@ -10,10 +10,11 @@ from engines.vllm import flags as vllm_flags
 from gateway.config.field_types import Pairs, Seconds, Words
 from gateway.config.yaml_file import CONFIG_VERSION, read_yaml
 
-_NOT_ITS_OWN_PORT = "workers listen on private sockets, behind the gateway"
+# The _DROPPED tables give the reason that the user is shown for each thing that is left out.
+_PRIVATE_SOCKETS = "workers listen on private sockets, behind the gateway"
 _DROPPED_FLAGS = {
-    "--host": _NOT_ITS_OWN_PORT,
-    "--port": _NOT_ITS_OWN_PORT,
+    "--host": _PRIVATE_SOCKETS,
+    "--port": _PRIVATE_SOCKETS,
     "--api-key": "set KVGATE_API_KEY for the gateway",
     "--disable-log-requests": "vLLM has removed it, and logs no requests by default",
 }
@@ -21,19 +22,21 @@ _DROPPED_VARIABLES = {
     "VLLM_USE_V1": "vLLM no longer reads it",
     "VLLM_SERVER_DEV_MODE": "kvgate sets it",
     "KVCACHED_AUTOPATCH": "kvgate sets it",
-    "VLLM_PORT": "workers given one race for it",
+    "VLLM_PORT": "several workers would compete for that port",
 }
 _UNKNOWN = "kvgate has no such setting"
 _DROPPED_KEYS = {
     "launch_delay_seconds": "workers on one GPU start one at a time",
-    "check_interval_seconds": "kvgate keeps the idle time exactly",
-    "enable_router": "the gateway is always there",
+    "check_interval_seconds": "kvgate uses a timer, and does not poll",
+    "enable_router": "the gateway always runs",
     "wakeup_on_request": "a request always wakes its model",
     "name": "workers are named after their model",
 }
 
 
 class _Section(BaseModel):
+    """A part of the controller's file. Unknown keys are kept, so that they can be reported."""
+
     model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True)
 
     @model_validator(mode="before")
@@ -73,32 +76,36 @@ class _Controller(_Section):
 
 
 def convert(path: Path) -> tuple[dict[str, Any], list[str]]:
-    """The settings, and a line for each thing that was dropped or changed."""
+    """Return kvgate's settings, and a note on each thing that was dropped or changed."""
     try:
         controller = _Controller.model_validate(read_yaml(path))
     except ValidationError as error:
         first = error.errors()[0]
         raise SetupError(
             f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}.",
-            "Is it a kvcached controller's file, with its indentation whole?",
+            "Is it a kvcached controller's file, with its indentation intact?",
         ) from None
     conversion = _Conversion(path)
-    return conversion.whole(controller), conversion.notes
+    return conversion.settings(controller), conversion.notes
 
 
 class _Conversion:
+    """Converts one controller file, and collects the notes for the user."""
+
     def __init__(self, path: Path) -> None:
         self.notes: list[str] = []
         self._path = path
-        self._names: set[str] = set()
+        self._served_names: set[str] = set()
 
-    def whole(self, controller: _Controller) -> dict[str, Any]:
+    def settings(self, controller: _Controller) -> dict[str, Any]:
         router, sleep = controller.router, controller.sleep_manager
         self._drop_extras("", controller)
         self._drop_extras("router: ", router)
         self._drop_extras("sleep_manager: ", sleep)
         host = "127.0.0.1" if router.router_host == "localhost" else router.router_host
-        self.notes.append(f"changed: it listens on {host} alone, and clients need the API key.")
+        self.notes.append(
+            f"changed: the gateway listens only on {host}, and clients need the API key."
+        )
         config: dict[str, Any] = {
             "version": CONFIG_VERSION,
             "host": host,
@@ -108,18 +115,21 @@ class _Conversion:
             config |= {"idle_sleep": sleep.idle_threshold_seconds}
             config |= {"min_sleep": sleep.min_sleep_duration}
             self.notes.append(
-                "sleep_manager: changed: min_sleep_duration is min_sleep, and fails no request."
+                "sleep_manager: changed: min_sleep_duration is min_sleep, "
+                "and no request fails because of it."
             )
         elif sleep.model_fields_set & {"idle_threshold_seconds", "min_sleep_duration"}:
             self.notes.append("sleep_manager: dropped the sleep times: auto_sleep_enabled is off.")
 
         common = {name.upper(): value for name, value in controller.kvcached.items()}
         entries = (self._model(n, each, common) for n, each in enumerate(controller.instances))
-        if not (models := [entry for entry in entries if entry]):
-            raise SetupError(f"{self._path} has no vLLM instance.", "kvgate runs vLLM alone.")
+        models = [entry for entry in entries if entry]
+        if not models:
+            raise SetupError(f"{self._path} has no vLLM instance.", "kvgate runs only vLLM.")
         return config | {"models": models}
 
     def _model(self, number: int, instance: _Instance, common: dict[str, str]) -> dict[str, Any]:
+        """Return an instance's entry for `models`, which is empty if its engine is not vLLM."""
         label = str((instance.model_extra or {}).get("name") or f"instance{number + 1}")
         where = f"{label}: "
         if instance.engine.lower() != "vllm":
@@ -145,24 +155,27 @@ class _Conversion:
 
         flags = vllm_flags.group(words)
         names = [n for flag in flags if flag.name == "--served-model-name" for n in flag.values]
-        if self._names & set(names or [instance.model]):
-            names = [label if label not in self._names else f"{label}-{number + 1}"]
-            self.notes.append(f"{where}served as {names[0]}, since another has its model's name.")
-        self._names.update(names or [instance.model])
+        if self._served_names & set(names or [instance.model]):
+            names = [label if label not in self._served_names else f"{label}-{number + 1}"]
+            self.notes.append(
+                f"{where}served as {names[0]}, because another instance has the same model name."
+            )
+        self._served_names.update(names or [instance.model])
         entry["served_model_name"] = names
         entry["engine_args"] = self._arguments(where, flags)
         entry["engine_env"] = environment
-        width = vllm_flags.gpus_per_worker(flags)
-        entry["gpus"] = entry["gpus"] or list(range(width))
+        gpu_count = vllm_flags.gpus_per_worker(flags)
+        # Without CUDA_VISIBLE_DEVICES, each of the controller's instances takes the first GPUs.
+        entry["gpus"] = entry["gpus"] or list(range(gpu_count))
         return {key: value for key, value in entry.items() if value}
 
     def _gpus(self, where: str, listed: str | None) -> list[int]:
-        """Without a list, the controller's instances all take the first GPUs."""
+        """Return the GPU indices in CUDA_VISIBLE_DEVICES, or none if it is unset or holds UUIDs."""
         if not listed:
             return []
         if all(part.strip().isdecimal() for part in listed.split(",")):
             self.notes.append(
-                f"{where}changed CUDA_VISIBLE_DEVICES to gpus, which counts the visible ones."
+                f"{where}changed CUDA_VISIBLE_DEVICES to gpus, which counts among the visible GPUs."
             )
             return [int(part) for part in listed.split(",")]
         self.notes.append(f"{where}dropped CUDA_VISIBLE_DEVICES: set it for kvgate, then set gpus.")

@@ -1,7 +1,7 @@
 """Collects settings from their four sources, and decides which source wins.
 
 From lowest to highest, the layers are the config file, `.env`, the shell's variables and the
-flags. The keyword arguments of `Settings(...)` count as flags. Values here are not yet validated.
+flags. The keyword arguments of `Settings(...)` count as flags. `Settings` validates the values.
 """
 
 import re
@@ -13,14 +13,14 @@ from typing import Any
 from gateway.config.environment import ENV_PREFIX, env_file_variables, shell_variables
 from gateway.config.yaml_file import read_config
 
-# Setting the key in one layer discards the listed settings from all lower layers.
+# Some settings exclude others: api_key in one layer discards no_auth from all lower layers.
 _EXCLUDES = {
     "api_key": ("no_auth",),
     "model": ("static_backends", "static_models"),
     "static_backends": ("static_models", "model", "served_model_name"),
 }
 
-# Kubernetes describes every Service whose name starts with "kvgate" in variables like these.
+# Kubernetes describes every Service whose name starts with "kvgate" in variables of these forms.
 _SERVICE_LINK = re.compile(r"KVGATE_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP)\w*)")
 
 
@@ -29,9 +29,9 @@ class Layer:
     """The settings that one source gives."""
 
     values: dict[str, Any] = field(default_factory=dict)
-    # The flag or variable that set each value, for error messages. A file's keys have no entry.
+    # Error messages name the flag or variable that set a value. A file's keys have no entry.
     origins: dict[str, str] = field(default_factory=dict)
-    # The KVGATE_ variables that name no setting.
+    # These KVGATE_ variables match no setting.
     unknown_variables: list[str] = field(default_factory=list)
 
 

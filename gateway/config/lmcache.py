@@ -1,4 +1,4 @@
-"""The KV tiers' options: kvgate's own settings, over those of an existing LMCache config file."""
+"""Builds the KV tiers' options from kvgate's settings and an existing LMCache config file."""
 
 import json
 import logging
@@ -20,10 +20,12 @@ from gateway.config.yaml_file import read_yaml
 log = logging.getLogger(__name__)
 
 DEFAULT_FOLDER_GIB = 50
-_EXTRA = "extra_config."
+_EXTRA_PREFIX = "extra_config."
 
 
-class _Extra(BaseModel):
+class _ExtraConfig(BaseModel):
+    """The options under LMCache's `extra_config` that kvgate must understand."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     s3_region: str | None = None
@@ -37,14 +39,14 @@ class _Extra(BaseModel):
 
 
 class _Managed(BaseModel):
-    """The LMCache options that kvgate must understand. It passes the others on."""
+    """The LMCache options that kvgate must understand. All others go to LMCache unchanged."""
 
     chunk_size: int = Field(CacheOptions.chunk_tokens, ge=1)
     max_local_cpu_size: float | None = Field(None, gt=0, allow_inf_nan=False)
     local_disk: str | None = None
     max_local_disk_size: float | None = Field(None, ge=0, allow_inf_nan=False)
     remote_url: str | None = None
-    extra_config: _Extra = _Extra()
+    extra_config: _ExtraConfig = _ExtraConfig()
 
 
 # `cache_options` reads these variables. Workers must not inherit them while tiers are on, because
@@ -53,15 +55,21 @@ MANAGED_VARIABLES = frozenset(f"LMCACHE_{name.upper()}" for name in _Managed.mod
 
 
 def cache_options(settings: Settings) -> CacheOptions | None:
-    """None if nothing asks for a tier."""
+    """Return the KV tiers' options, or None if no tier is configured.
+
+    kvgate's settings override LMCACHE_ variables, which override LMCACHE_CONFIG_FILE.
+    """
     path = os.environ.get("LMCACHE_CONFIG_FILE")
     if not (path or settings.s3_url or settings.cache_dir or settings.cache_ram):
-        if idle := [n for n, value in settings if value and n.startswith(("cache_", "s3_"))]:
-            log.warning("%s has no effect without cache_ram, cache_dir or s3_url", ", ".join(idle))
+        unused = [name for name, value in settings if value and name.startswith(("cache_", "s3_"))]
+        if unused:
+            log.warning(
+                "%s has no effect without cache_ram, cache_dir or s3_url", ", ".join(unused)
+            )
         return None
     from_file = _flatten(read_yaml(Path(path))) if path else {}
-    chosen = _flatten(_read_variables()) | _flatten(settings.cache_options)
-    managed, other = _separate(from_file | chosen, path or "cache_options")
+    overrides = _flatten(_read_variables()) | _flatten(settings.cache_options)
+    managed, other = _separate(from_file | overrides, path or "cache_options")
     folder = settings.cache_dir or _folder(managed.local_disk)
     folder_gib = settings.cache_dir_size or managed.max_local_disk_size or DEFAULT_FOLDER_GIB
     if folder and re.search(r"[,?#]", str(folder.absolute())):
@@ -75,21 +83,26 @@ def cache_options(settings: Settings) -> CacheOptions | None:
         mode=settings.cache_mode,
         chunk_tokens=managed.chunk_size,
         other=other,
-        from_file=frozenset(from_file.keys() - chosen.keys()),
+        from_file=frozenset(from_file.keys() - overrides.keys()),
         force=settings.cache_force,
         verify=not settings.no_cache_verify,
     )
 
 
 def _flatten(options: Mapping[Any, Any]) -> dict[str, Any]:
-    """Dotted names. A file copied from a web page has often lost the indentation under
-    extra_config, so the keys that belong there are taken wherever they stand."""
+    """Return the options in one flat mapping, with names such as `extra_config.s3_region`.
+
+    A file copied from a web page has often lost the indentation under `extra_config`, so that
+    section's keys are also accepted at the top level.
+    """
     flat: dict[str, Any] = {}
     for key, value in options.items():
         if key == "extra_config" and isinstance(value, dict):
-            flat |= {f"{_EXTRA}{name}": member for name, member in value.items()}
+            flat |= {f"{_EXTRA_PREFIX}{name}": member for name, member in value.items()}
+        elif key in _ExtraConfig.model_fields:
+            flat[f"{_EXTRA_PREFIX}{key}"] = value
         else:
-            flat[f"{_EXTRA}{key}" if key in _Extra.model_fields else str(key)] = value
+            flat[str(key)] = value
     return {name: value for name, value in flat.items() if value is not None}
 
 
@@ -105,14 +118,15 @@ def _read_variables() -> dict[str, Any]:
 
 
 def _separate(options: dict[str, Any], source: str) -> tuple[_Managed, dict[str, Any]]:
+    """Return the validated options that kvgate manages, and the rest for LMCache."""
     managed: dict[str, Any] = {}
     extra: dict[str, Any] = {}
     other: dict[str, Any] = {}
     for name, value in options.items():
-        key = name.removeprefix(_EXTRA)
+        key = name.removeprefix(_EXTRA_PREFIX)
         if isinstance(value, str) and re.search(r"<[\w/ ]+>", value):
             raise SetupError(f"{source}: {key} still holds a <placeholder>.", "Fill it in.")
-        if name.startswith(_EXTRA) and key in _Extra.model_fields:
+        if name.startswith(_EXTRA_PREFIX) and key in _ExtraConfig.model_fields:
             extra[key] = value
         elif name in _Managed.model_fields:
             managed[name] = value
@@ -128,7 +142,7 @@ def _separate(options: dict[str, Any], source: str) -> tuple[_Managed, dict[str,
 
 
 def _typed(value: Any) -> Any:
-    """Flags and our YAML reader give text, but LMCache wants numbers and booleans as such."""
+    """Convert text to the number or boolean that it spells, because LMCache needs typed values."""
     if isinstance(value, list):
         return [_typed(member) for member in value]
     if isinstance(value, dict):
@@ -152,30 +166,36 @@ def _s3(settings: Settings, managed: _Managed) -> S3Options | None:
     if bool(extra.aws_access_key_id) != bool(extra.aws_secret_access_key):
         raise SetupError(
             "LMCache's options hold only one of aws_access_key_id and aws_secret_access_key.",
-            "Give both, or neither and the AWS_* variables.",
+            "Give both, or remove both and set the AWS_* variables.",
         )
     credentials = {
         "AWS_ACCESS_KEY_ID": extra.aws_access_key_id,
         "AWS_SECRET_ACCESS_KEY": extra.aws_secret_access_key,
     }
     endpoint = s3_endpoint(url)
-    in_name = re.search(r"\.s3[.-]([a-z0-9-]+)\.amazonaws\.com$", endpoint)
-    regions = (
-        settings.s3_region,
-        extra.s3_region,
-        in_name and in_name[1],
-        os.environ.get("AWS_REGION"),
-        os.environ.get("AWS_DEFAULT_REGION"),
+    region = (
+        settings.s3_region
+        or extra.s3_region
+        or _region_in(endpoint)
+        or os.environ.get("AWS_REGION")
+        or os.environ.get("AWS_DEFAULT_REGION")
+        or S3Options.region
     )
     return S3Options(
         endpoint,
-        region=next(filter(None, regions), S3Options.region),
+        region=region,
         tls=not (settings.s3_disable_tls or extra.disable_tls or url.startswith("http://")),
         threads=settings.s3_threads or extra.s3_num_io_threads,
         http2=extra.s3_prefer_http2,
         express=extra.s3_enable_s3express,
         credentials={name: value for name, value in credentials.items() if value},
     )
+
+
+def _region_in(endpoint: str) -> str | None:
+    """Return the region in an AWS bucket's host name, or None for any other host."""
+    match = re.search(r"\.s3[.-]([a-z0-9-]+)\.amazonaws\.com$", endpoint)
+    return match[1] if match else None
 
 
 def _folder(local_disk: str | None) -> Path | None:

@@ -48,15 +48,17 @@ _NOT_INHERITED = {"model", "served_model_name", "static_backends", "static_model
 
 
 class ModelSettings(BaseModel):
-    """One model's engines. At the top level, these are also the defaults for `models`."""
+    """The settings for one model. At the top level, they are also the defaults for `models`."""
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
-    model: str | None = Field(None, description="A Hugging Face name or a folder, to launch.")
+    model: str | None = Field(None, description="The Hugging Face name or folder to launch.")
     served_model_name: Listed[str] = Field([], description="What clients call the model.")
-    static_backends: Listed[EngineUrl] = Field([], description="Running engines to attach to.")
+    static_backends: Listed[EngineUrl] = Field(
+        [], description="URLs of running engines to attach to."
+    )
     static_models: Listed[str] = Field(
-        [], description="What each of those serves, so that it is known before they answer."
+        [], description="The model that each static backend serves. Default: ask the backend."
     )
     service_discovery: Literal["static", "dns"] = Field(
         "static", description="With dns, each address of a backend's host name is an engine."
@@ -70,10 +72,11 @@ class ModelSettings(BaseModel):
     gpus: Listed[NonNegativeInt] = Field(
         [], description="Which of the visible GPUs to use, counted from 0. Default: all."
     )
-    tensor_parallel_size: Count = Field(1, description="GPUs that split each layer of a worker.")
+    tensor_parallel_size: Count = Field(1, description="GPUs over which a worker splits a layer.")
     pipeline_parallel_size: Count = Field(1, description="Pipeline stages in a worker.")
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = Field(
-        None, description="A worker's share of its GPUs. Models whose shares don't fit take turns."
+        None,
+        description="A worker's share of GPU memory. Models that don't fit together are swapped.",
     )
     kvcached: bool = Field(False, description="Run under kvcached, for elastic KV memory.")
     idle_sleep: Seconds | None = Field(
@@ -84,12 +87,12 @@ class ModelSettings(BaseModel):
     )
     min_awake: int = Field(0, ge=0, le=256, description="Replicas that idle_sleep leaves awake.")
     min_sleep: float = Field(
-        0, ge=0, le=86400, description="Seconds for which load alone does not wake a replica."
+        0, ge=0, le=86400, description="Seconds that a replica sleeps before high load may wake it."
     )
     engine_command: str | None = Field(
         None, description="The `vllm` program. Default: the one on PATH."
     )
-    engine_args: Words = Field([], description="Arguments that vLLM gets unchecked.")
+    engine_args: Words = Field([], description="Arguments passed to vLLM unchecked.")
     engine_env: Pairs = Field({}, repr=False, description="Variables for the workers: NAME=VALUE.")
     no_cache: bool = Field(False, description="Keep this model off the KV tiers.")
     start_timeout: Seconds = Field(3600, description="Seconds that a worker may take to start.")
@@ -98,7 +101,7 @@ class ModelSettings(BaseModel):
     )
 
     @model_validator(mode="after")
-    def _launch_or_attach(self) -> Self:
+    def _check_launch_or_attach(self) -> Self:
         if self.model and self.static_backends:
             raise ValueError(
                 "model and static_backends are both set; launch or attach, or give each its own "
@@ -109,17 +112,20 @@ class ModelSettings(BaseModel):
         if self.static_models and len(self.static_models) != len(self.static_backends):
             raise ValueError("static_models and static_backends differ in length; give one each")
         if self.service_discovery == "dns" and any("https:" in u for u in self.static_backends):
-            raise ValueError("service_discovery dns dials bare addresses, so it needs http://")
+            raise ValueError("service_discovery dns connects to IP addresses, so it needs http://")
         return self
 
     @property
     def backends(self) -> dict[str, str | None]:
+        """Return each attached engine's URL, with its model's name if that is configured."""
         return dict(zip_longest(self.static_backends, self.static_models))
 
     @property
     def names(self) -> list[str]:
-        """What a launched model is served as. Attached engines say so themselves."""
-        return self.served_model_name or ([self.model] if self.model else [])
+        """Return the names of a launched model. Attached engines report their own names."""
+        if self.served_model_name:
+            return self.served_model_name
+        return [self.model] if self.model else []
 
 
 _OVERRIDABLE = ModelSettings.model_fields.keys() - _NOT_INHERITED - _CUMULATIVE
@@ -156,7 +162,7 @@ class Settings(ModelSettings):
     open_metrics: bool = Field(False, description="Serve /metrics without the key.")
     cors_origins: Listed[str] = Field([], description="Web origins that may call the API.")
     connection_file: Path | None = Field(
-        None, description="Write the URL and the key here, for the owner's eyes alone."
+        None, description="Write the URL and the key to this file, which only you can read."
     )
     exit_after_idle: Seconds | None = Field(
         None, description="Exit after this many seconds without a request."
@@ -178,19 +184,23 @@ class Settings(ModelSettings):
         None, description="GiB of RAM for KV cache, for the whole host. Turns LMCache on."
     )
     cache_dir: Path | None = Field(None, description="Keep KV cache in this folder too.")
-    cache_dir_size: Gibibytes | None = Field(None, description="That folder's cap in GiB. [50]")
+    cache_dir_size: Gibibytes | None = Field(
+        None, description="The cache folder's limit in GiB. [50]"
+    )
     s3_url: str | None = Field(
         None, repr=False, description="Share KV cache through this bucket: s3://BUCKET.HOST."
     )
-    s3_region: str | None = Field(None, description="Default: AWS_REGION, or us-east-1.")
-    s3_disable_tls: bool = Field(False, description="Talk plain HTTP to S3.")
+    s3_region: str | None = Field(
+        None, description="The bucket's region. Default: AWS_REGION, or us-east-1."
+    )
+    s3_disable_tls: bool = Field(False, description="Use plain HTTP for S3.")
     s3_threads: Annotated[int, Field(ge=1, le=4096)] | None = Field(
         None, description="LMCache's threads for S3. [64]"
     )
     cache_mode: Mode | None = Field(
         None, description="in-process or multiprocess. Default: what suits the installed versions."
     )
-    cache_options: Pairs = Field({}, description="Any other option of LMCache's: NAME=VALUE.")
+    cache_options: Pairs = Field({}, description="Any other LMCache option: NAME=VALUE.")
     cache_force: bool = Field(
         False, description="Accept a known bad version set, or chunks that have no manifest."
     )
@@ -199,14 +209,20 @@ class Settings(ModelSettings):
     max_body_size: ByteSize = Field(
         ByteSize(64 << 20), gt=0, description="The largest request body, such as 64MiB."
     )
-    max_requests: int = Field(10_000, ge=1, description="Requests in flight; more get a 503.")
+    max_requests: int = Field(
+        10_000, ge=1, description="The most requests in flight; more get a 503."
+    )
     max_queue: int = Field(4096, ge=0, description="Requests that may wait in the gateway.")
-    max_queue_size: ByteSize = Field(ByteSize(1 << 30), description="The size of their bodies.")
+    max_queue_size: ByteSize = Field(
+        ByteSize(1 << 30), description="The total size of the waiting requests' bodies."
+    )
     queue_timeout: Seconds = Field(
         300, description="Seconds that a request may wait for a worker to wake or have room."
     )
     request_timeout: Seconds = Field(3600, description="Seconds that a worker has for one reply.")
-    drain_timeout: Seconds = Field(30, description="Seconds that requests get to end at shutdown.")
+    drain_timeout: Seconds = Field(
+        30, description="Seconds that requests get to finish at shutdown."
+    )
 
     log_dir: Path | None = Field(
         None, description="Where workers' logs go. Default: ~/.local/state/kvgate/logs."
@@ -215,11 +231,13 @@ class Settings(ModelSettings):
         Literal["debug", "info", "warning", "error", "critical"],
         BeforeValidator(lambda level: str(level).lower()),
     ] = Field("info", description="How much the gateway logs.")
-    log_format: Literal["text", "json"] = Field("text", description="text, or a JSON line each.")
+    log_format: Literal["text", "json"] = Field(
+        "text", description="text, or json for one object per line."
+    )
 
-    # The top-level settings that came from a higher layer than `models`, and so beat its entries.
+    # These top-level settings came from a higher layer than `models`, so they override its entries.
     _overriding_names: frozenset[str] = PrivateAttr(frozenset())
-    # The part of engine_args and engine_env that came from those layers.
+    # This holds the engine_args and engine_env that came from a higher layer than `models`.
     _overriding_options: ModelSettings = PrivateAttr(default_factory=ModelSettings)
 
     def __init__(self, layers: Sequence[Layer] | None = None, /, **values: Any) -> None:
@@ -249,7 +267,7 @@ class Settings(ModelSettings):
         return copy
 
     @model_validator(mode="after")
-    def _coherent(self) -> Self:
+    def _check_combinations(self) -> Self:
         for number, entry in enumerate(self.models):
             if not (entry.model or entry.static_backends):
                 raise ValueError(f"models[{number}] needs a model to launch, or static_backends")

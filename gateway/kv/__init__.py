@@ -1,4 +1,4 @@
-"""A prompt's K and V tensors, from a real vLLM worker. Needs the `kv` extra."""
+"""Captures a prompt's K and V tensors from a real vLLM worker. This needs the `kv` extra."""
 
 from gateway.kv.file import Capture, load
 from gateway.kv.runner import capture

@@ -1,4 +1,4 @@
-"""A capture, in memory and as a safetensors file."""
+"""Defines a capture of K and V tensors, and saves and loads it as a safetensors file."""
 
 import os
 from dataclasses import dataclass
@@ -18,12 +18,19 @@ FORMAT = {"format": "kvgate-kv", "version": "1"}
 
 @dataclass(frozen=True, eq=False)
 class Capture:
+    """One prompt's K and V tensors.
+
+    `keys` and `values` hold one array for each layer, shaped [tokens, kv_heads, head_dim]. The keys
+    are taken after the rotary embedding.
+    """
+
     token_ids: NDArray[np.int64]
-    keys: list[Array]  # for each layer, [tokens, kv_heads, head_dim], after the rotary embedding
+    keys: list[Array]
     values: list[Array]
     metadata: dict[str, str]
 
     def save(self, path: str | Path) -> None:
+        """Write the capture as a safetensors file. A failed write leaves no partial file."""
         tensors = {
             f"layers.{number}.{kind}": layer
             for kind, layers in (("keys", self.keys), ("values", self.values))
@@ -40,6 +47,7 @@ class Capture:
 
 
 def load(path: str | Path) -> Capture:
+    """Read a file that `Capture.save` or `kvgate kv capture` wrote."""
     try:
         with safe_open(expand(path), "numpy") as file:
             metadata = file.metadata() or {}
@@ -54,4 +62,4 @@ def load(path: str | Path) -> Capture:
             )
             return Capture(file.get_tensor("token_ids"), keys, values, metadata)
     except (OSError, SafetensorError) as error:
-        raise SetupError(f"Can't read {path}: {error}.", "Is it a whole capture?") from None
+        raise SetupError(f"Can't read {path}: {error}.", "Is the file complete?") from None

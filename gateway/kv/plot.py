@@ -1,4 +1,4 @@
-"""A capture at a glance."""
+"""Plots the norms of a capture's K and V tensors by layer and token."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from engines.vllm.kv_dump import Array
 
 
 def norms(layers: Sequence[Array]) -> Array:
-    """[layers, tokens]: the length of a head's vector, averaged over the heads."""
+    """Return each token's L2 norm, averaged over the heads, as an array of [layers, tokens]."""
     return np.stack([np.linalg.norm(layer.astype(np.float32), axis=2).mean(1) for layer in layers])
 
 

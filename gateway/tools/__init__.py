@@ -1,1 +1,1 @@
-"""What the commands do beside serving, and how they call a running gateway."""
+"""The code behind commands such as `kvgate batch` and `kvgate doctor`."""

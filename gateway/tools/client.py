@@ -56,7 +56,7 @@ class GatewayClient:
 
     def call(self, method: str, path: str, body: bytes | None = None, **query: object) -> Any:
         """Return the JSON response, or raise a SetupError. Query values of None are left out."""
-        # `kvgate batch` imports this module while it serves, and then rarely needs the library.
+        # The import is here so that a process that only serves never loads httpx2.
         import httpx2
 
         try:

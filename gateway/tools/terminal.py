@@ -1,4 +1,4 @@
-"""Terminal output in which others' text stays text: no markup, and no escape codes."""
+"""Prints tables, text and progress bars, and never interprets markup or escape codes in them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -26,21 +26,33 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 
 def duration(seconds: float | None) -> str:
-    return "" if not seconds else f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
+    """Format a duration, as in "40 ms" or "1.5 s". Zero and None give an empty string."""
+    if not seconds:
+        return ""
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    return f"{seconds:.1f} s"
 
 
 @contextmanager
 def progress_bar(label: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
-    """Yields the function that advances it. Without a terminal, a line each tenth of the way."""
-    console, columns = Console(stderr=True), (*Progress.get_default_columns(), MofNCompleteColumn())
+    """Show a progress bar, and yield the function that advances it by one.
+
+    Without a terminal, print a line after each tenth of the work, and at most one per 100 steps.
+    """
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    steps_per_line = max(100, total // 10)
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
-        task, counts = bar.add_task(escape(label), total=total, completed=done), count(done + 1)
+        task = bar.add_task(escape(label), total=total, completed=done)
+        steps = count(done + 1)
 
         def advance() -> None:
             bar.advance(task)
-            if (now := next(counts)) % max(100, total // 10) == 0 and not console.is_terminal:
-                console.print(text(f"{label}: {now} of {total}"))
+            step = next(steps)
+            if step % steps_per_line == 0 and not console.is_terminal:
+                console.print(text(f"{label}: {step} of {total}"))
 
         yield advance

@@ -1,1 +1,1 @@
-"""A file of requests, run through a gateway."""
+"""Runs a file of requests through a gateway, for `kvgate batch`."""

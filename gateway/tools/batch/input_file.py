@@ -1,4 +1,4 @@
-"""Reads prompts from the files that people keep them in, and says how it has read them."""
+"""Reads a batch's input as JSON lines, a table or plain text, and logs which format it chose."""
 
 import json
 import logging
@@ -16,28 +16,38 @@ log = logging.getLogger(__name__)
 
 MAX_LINE_BYTES = 64 << 20
 MAX_NAMED_FIELDS = 20
-_OBJECT, _ARRAY = re.compile(r'\s*\{\s*".*\}\s*$'), re.compile(r'\s*\[\s*($|\{|")')
+_JSON_OBJECT = re.compile(r'\s*\{\s*".*\}\s*$')
+_JSON_ARRAY = re.compile(r'\s*\[\s*($|\{|")')
 
 
 def read(path: Path) -> Iterator[Entry]:
-    form, found = _open(Path("/dev/stdin") if str(path) == "-" else path)
-    count, unused = 0, set[str]()
-    for count, entry in enumerate(found, 1):  # noqa: B007
+    """Yield the requests in a file. The path "-" means standard input."""
+    format_name, entries = _open(Path("/dev/stdin") if str(path) == "-" else path)
+    count = 0
+    unused: set[str] = set()
+    for count, entry in enumerate(entries, 1):  # noqa: B007
         if len(unused) < MAX_NAMED_FIELDS:
             unused.update(entry.unused)
         yield entry
-    log.info("Read %d request(s) from %s, as %s", count, path, form)
-    if names := [name[:40] or "(unnamed)" for name in sorted(unused)[:MAX_NAMED_FIELDS]]:
+    log.info("Read %d request(s) from %s, as %s", count, path, format_name)
+    if unused:
+        names = [name[:40] or "(unnamed)" for name in sorted(unused)[:MAX_NAMED_FIELDS]]
         log.warning("These fields of %s are not sent to the model: %s", path, ", ".join(names))
 
 
 def _open(path: Path) -> tuple[str, Iterator[Entry]]:
-    """By its suffix, or else by its first line. It may be a pipe, so it is read once."""
-    rest, suffix = all_lines(path, MAX_LINE_BYTES), path.suffix.lower()
+    """Return the name of the file's format, and the file's entries.
+
+    The suffix decides the format, or else the first line does. The file is read only once, because
+    it may be a pipe.
+    """
+    suffix = path.suffix.lower()
+    rest = all_lines(path, MAX_LINE_BYTES)
     head = list(islice(rest, input_csv.HEADER_WITHIN_LINES))
-    lines, (number, first) = chain(head, rest), next(numbered(head), (0, ""))
-    if suffix in (".jsonl", ".ndjson", ".json") or _OBJECT.match(first):
-        if _ARRAY.match(first):
+    lines = chain(head, rest)
+    number, first = next(numbered(head), (0, ""))
+    if suffix in (".jsonl", ".ndjson", ".json") or _JSON_OBJECT.match(first):
+        if _JSON_ARRAY.match(first):
             hint = "Write an element on each line, as `jq -c '.[]'` does."
             raise SetupError(f"{path} is a JSON array.", hint)
         return "JSON lines", _jsonl(path, lines)
@@ -45,7 +55,7 @@ def _open(path: Path) -> tuple[str, Iterator[Entry]]:
     if suffix in (".csv", ".tsv") or (header and header.is_unmistakable):
         header = input_csv.find_header(path, head)
         return f"a table whose header is line {header.line}", input_csv.read(path, lines, header)
-    return "text, a prompt a line", (Entry(n, f"line-{n}", text) for n, text in numbered(lines))
+    return "text, one prompt per line", (Entry(n, f"line-{n}", text) for n, text in numbered(lines))
 
 
 def _jsonl(path: Path, lines: Iterable[str]) -> Iterator[Entry]:

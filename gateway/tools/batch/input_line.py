@@ -1,4 +1,4 @@
-"""What one line of a file asks for, by the names that people give its fields."""
+"""Turns one line of a batch's input into a request, accepting the usual names for its fields."""
 
 import re
 import unicodedata
@@ -13,11 +13,12 @@ from gateway.ingress.relayed_routes import ROUTES
 MAX_ID_LENGTH = 512
 CHAT = "/v1/chat/completions"
 
-# Of each kind, the first that is present counts.
+# If a line has several names from one of these lists, the earliest in the list is used.
 PROMPT_NAMES = ("prompt", "prompts", "question", "input", "text")
 ID_NAMES = ("custom_id", "id")
 SYSTEM_NAMES = ("system", "system_prompt")
-_OPTIONS = (  # their order is part of a job's identity
+# Keep this order. It affects the hash that identifies a job, which resuming depends on.
+_OPTIONS = (
     *("model", "max_tokens", "temperature", "top_p", "seed", "stop", "response_format", "tools"),
     *("max_completion_tokens", "top_k", "min_p", "presence_penalty", "frequency_penalty"),
     *("repetition_penalty", "tool_choice", "reasoning_effort", "chat_template_kwargs"),
@@ -27,31 +28,39 @@ _URLS = [route.path for route in ROUTES if not route.multipart]
 
 @dataclass(slots=True)
 class Entry:
+    """One request as the input file gives it, before the command's defaults are added."""
+
     line: int
     custom_id: str
     prompt: str | None = None
     system: str | None = None
     url: str = CHAT
     body: dict[str, Any] = field(default_factory=dict)
-    unused: Collection[str] = ()  # fields of the line that are not sent
+    # These fields of the input line are not sent to the model.
+    unused: Collection[str] = ()
 
 
 class BadLine(Exception):
+    """A fault in one input line. `at` turns it into an error that names the file and line."""
+
     def at(self, path: Path, line: int) -> SetupError:
-        return SetupError(f"{path}, line {line}: {self}.", "Mend or remove it.")
+        return SetupError(f"{path}, line {line}: {self}.", "Fix or remove it.")
 
 
-def plain(name: str) -> str:
-    """A heading, however it was typed."""
+def normalize_name(name: str) -> str:
+    """Return a field or column name in lower snake case, so that "Custom ID" is `custom_id`."""
     if name.isascii() and name.isidentifier():
         return name.lower()
     return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", name).casefold()).strip("_")
 
 
 def from_json(line: int, value: Any) -> Entry:
-    if not isinstance(value := {"prompt": value} if isinstance(value, str) else value, dict):
+    """Build an entry from one JSON line: a prompt, an object with a prompt, or a full request."""
+    if isinstance(value, str):
+        value = {"prompt": value}
+    if not isinstance(value, dict):
         raise BadLine("this is neither an object nor a string")
-    fields = {plain(name): member for name, member in value.items() if member is not None}
+    fields = {normalize_name(name): member for name, member in value.items() if member is not None}
     has_prompt = fields.keys() & {"messages", *PROMPT_NAMES}
     if isinstance(fields.get("body"), dict) or (fields.keys() & {"url", "body"} and not has_prompt):
         return _from_request(line, fields)
@@ -62,12 +71,14 @@ def from_json(line: int, value: Any) -> Entry:
 
 
 def from_fields(line: int, fields: dict[str, Any]) -> Entry:
-    """It takes from `fields` those that it uses."""
-    entry = Entry(line, _take_id(line, fields), system=_take(fields, SYSTEM_NAMES) or None)
+    """Build an entry from named fields, and remove the fields that it uses from `fields`."""
+    entry = Entry(line, _pop_id(line, fields), system=_pop(fields, SYSTEM_NAMES) or None)
     if not isinstance(entry.system, str | None):
         raise BadLine("its system must be text")
-    is_chat = isinstance(fields.get("messages"), list) and fields["messages"]
-    prompt = fields.pop("messages") if is_chat else _take(fields, PROMPT_NAMES)
+    if isinstance(fields.get("messages"), list) and fields["messages"]:
+        prompt = fields.pop("messages")
+    else:
+        prompt = _pop(fields, PROMPT_NAMES)
     if isinstance(prompt, list) and prompt and all(isinstance(turn, dict) for turn in prompt):
         entry.body["messages"] = prompt
     elif isinstance(prompt, str) and prompt.strip():
@@ -79,22 +90,26 @@ def from_fields(line: int, fields: dict[str, Any]) -> Entry:
 
 
 def _from_request(line: int, fields: dict[str, Any]) -> Entry:
-    """OpenAI's batch format."""
-    method, url, body = fields.pop("method", "POST"), fields.pop("url", ""), fields.pop("body", "")
+    """Build an entry from a line in OpenAI's batch format."""
+    method = fields.pop("method", "POST")
+    url = fields.pop("url", "")
+    body = fields.pop("body", "")
     if url not in _URLS or str(method).upper() != "POST":
-        raise BadLine(f"it must POST to a url among {', '.join(_URLS[:4])} and their like")
+        raise BadLine(f"it must POST to a url such as {', '.join(_URLS[:4])}")
     if not (isinstance(body, dict) and body):
         raise BadLine("its body must be an object with the request in it")
-    return Entry(line, _take_id(line, fields), url=url, body=body, unused=fields)
+    return Entry(line, _pop_id(line, fields), url=url, body=body, unused=fields)
 
 
-def _take_id(line: int, fields: dict[str, Any]) -> str:
-    if (given := _take(fields, ID_NAMES)) in (None, ""):
+def _pop_id(line: int, fields: dict[str, Any]) -> str:
+    given = _pop(fields, ID_NAMES)
+    if given in (None, ""):
         return f"line-{line}"
     if type(given) not in (str, int) or len(str(given)) > MAX_ID_LENGTH:
         raise BadLine(f"its id must be a whole number, or up to {MAX_ID_LENGTH} characters")
     return str(given)
 
 
-def _take(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
+def _pop(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
+    """Remove and return the first of the named fields that is present, or return None."""
     return next((fields.pop(name) for name in names if name in fields), None)

@@ -1,6 +1,6 @@
-"""One result as a record of OpenAI's batch JSONL, or of CSV.
+"""Encodes one result as a line of OpenAI's batch JSONL, or as a CSV row.
 
-Each begins with its id, and then with whether it failed, so that a resumed job need parse no more.
+A record starts with its id and then its success or failure, so resuming need not parse the rest.
 """
 
 import csv
@@ -21,11 +21,16 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[=+@\-\uff1d\uff0b\uff20\uff0d]")
 
 @dataclass(frozen=True)
 class Outcome:
-    status: int  # 0 if no reply came
+    """What came of sending one request."""
+
+    # The HTTP status is 0 if no reply came.
+    status: int
     body: Any = None
     request_id: str = ""
+    # The error message is None if the request succeeded.
     problem: str | None = None
-    met_crash: bool = False
+    # This is true if a worker may have crashed while it held the request.
+    worker_crashed: bool = False
 
 
 def as_json(name: str, request: Request, outcome: Outcome) -> bytes:
@@ -52,23 +57,30 @@ def csv_header() -> bytes:
 
 
 def as_csv(name: str, request: Request, outcome: Outcome) -> bytes:
-    body = outcome.body if outcome.problem is None and isinstance(outcome.body, dict) else {}
-    usage, choices = body.get("usage") or {}, body.get("choices") or [{}]
+    body: dict[str, Any] = {}
+    if outcome.problem is None and isinstance(outcome.body, dict):
+        body = outcome.body
+    usage = body.get("usage") or {}
+    choices = body.get("choices") or [{}]
     message = choices[0].get("message") or {}
-    plain = len(choices) == 1 and not message.get("tool_calls")
-    text = message.get("content", choices[0].get("text")) if plain else None
-    if text is None and body:  # no one cell's worth of text, so all of it
+    text = None
+    if len(choices) == 1 and not message.get("tool_calls"):
+        text = message.get("content", choices[0].get("text"))
+    if text is None and body:
+        # The reply is not a single text, so the cell holds the whole JSON body.
         text = json.dumps(body, ensure_ascii=False)
     counts = usage.get("prompt_tokens"), usage.get("completion_tokens")
+    # Resuming takes the status 200 for success, so a failed request must not show that status.
     status = outcome.status if (outcome.status == 200) == (outcome.problem is None) else 0
-    ending = choices[0].get("finish_reason")
-    return _row((name, status, request.custom_id, text, ending, *counts, outcome.problem))
+    finish_reason = choices[0].get("finish_reason")
+    return _row((name, status, request.custom_id, text, finish_reason, *counts, outcome.problem))
 
 
 def _row(cells: tuple[object, ...]) -> bytes:
-    """A spreadsheet would run a cell that begins as a formula does, so that gets an apostrophe."""
+    """Encode a CSV row. A cell that a spreadsheet would run as a formula gets an apostrophe."""
     texts = ("" if cell is None else str(cell).replace("\0", "") for cell in cells)
-    csv.writer(line := io.StringIO(), quoting=csv.QUOTE_ALL).writerow(
+    line = io.StringIO()
+    csv.writer(line, quoting=csv.QUOTE_ALL).writerow(
         f"'{text}" if _FORMULA.match(text) else text for text in texts
     )
     return line.getvalue().encode(errors="backslashreplace")

@@ -1,4 +1,4 @@
-"""Sends a job's requests to a gateway, many at once, and waits out its passing troubles."""
+"""Sends a job's requests to a gateway, many at once, and retries after temporary failures."""
 
 import asyncio
 import json
@@ -20,111 +20,136 @@ from gateway.tools.client import GatewayClient
 
 log = logging.getLogger(__name__)
 
-PATIENCE_SECONDS = 600  # with no answer to any request, before the job stops
+# The job stops when no request has been answered for this long.
+MAX_STALL_SECONDS = 600
 REQUEST_SECONDS = 2 * 3600
 MAX_RETRY_SECONDS = 60
-REMINDER_SECONDS = 60
-MAX_PUT_OFF = 4096
-SETTLE_SECONDS = 1  # for the gateway to notice a dead engine, which fails whatever it is sent
+WARNING_INTERVAL_SECONDS = 60
+# One round defers at most this many requests. Any further crash is recorded as a failure.
+MAX_DEFERRED = 4096
+# After a crash, wait this long for the gateway to notice the dead engine and stop sending to it.
+CRASH_PAUSE_SECONDS = 1
 
-_NOT_NOW = (429, 503)
-_CRASHES = (500, 502)
+_BUSY_STATUSES = (429, 503)
+_CRASH_STATUSES = (500, 502)
 
 
 class Runner:
+    """Sends each request that has no result yet, and records its outcome."""
+
     def __init__(
-        self, remote: GatewayClient, model: str | None, work: Spool, results: Results
+        self, client: GatewayClient, model: str | None, spool: Spool, results: Results
     ) -> None:
-        self._remote = remote
-        self._naming = f'{{"model":{json.dumps(model)},'.encode() if model else b"{"
-        self._work = work
+        self._client = client
+        # This replaces the opening brace of a request body that names no model.
+        self._default_model_prefix = f'{{"model":{json.dumps(model)},'.encode() if model else b"{"
+        self._spool = spool
         self._results = results
         self._answered_at = 0.0
-        self._reminded_at = -math.inf
+        self._warned_at = -math.inf
 
-    async def run(self, lanes: int, advance: Callable[[], None]) -> None:
-        """A crash takes all of a worker's requests along, whichever caused it. So they are put off,
-        and tried again in ever smaller company; only one that fails alone is to blame."""
+    async def run(self, concurrency: int, advance: Callable[[], None]) -> None:
+        """Send the requests in up to three rounds, with fewer in flight each time.
+
+        A worker's crash fails all of its requests, whichever one caused the crash. Those requests
+        are deferred to the next round. The last round sends one at a time, so only a request that
+        crashes a worker by itself is recorded as failed.
+        """
         headers = {"content-type": "application/json", "x-kvgate-batch": "1"}
-        tls = self._remote.tls()
+        tls = self._client.tls()
         session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, ssl=tls, keepalive_timeout=IDLE_SECONDS),
-            headers=headers | self._remote.credentials,
+            headers=headers | self._client.credentials,
             timeout=aiohttp.ClientTimeout(total=REQUEST_SECONDS, sock_connect=10),
         )
         async with session:
-            for width in (lanes, math.isqrt(lanes)):
-                if not (put_off := await self._round(session, width, MAX_PUT_OFF, advance)):
+            for limit in (concurrency, math.isqrt(concurrency)):
+                deferred = await self._round(session, limit, MAX_DEFERRED, advance)
+                if not deferred:
                     return
-                log.warning("Trying %d request(s) again that met a failing worker", put_off)
+                log.warning("Retrying %d request(s) whose worker failed", deferred)
             await self._round(session, 1, 0, advance)
 
     async def _round(
-        self, session: aiohttp.ClientSession, lanes: int, leeway: int, advance: Callable[[], None]
+        self,
+        session: aiohttp.ClientSession,
+        concurrency: int,
+        max_deferred: int,
+        advance: Callable[[], None],
     ) -> int:
-        """Send all that have no result. Return how many were put off, at most `leeway`."""
-        requests, put_off = self._work.in_order(), 0
+        """Send every request that has no result, and return how many were deferred."""
+        requests = self._spool.in_order()
+        deferred = 0
 
-        async def lane() -> None:
-            nonlocal put_off
+        async def sender() -> None:
+            nonlocal deferred
             for request in requests:
                 if self._results.done[request.number]:
                     continue
-                outcome = await self._see_through(session, request)
-                if outcome.met_crash and put_off < leeway:
-                    put_off += 1
+                outcome = await self._send_until_accepted(session, request)
+                if outcome.worker_crashed and deferred < max_deferred:
+                    deferred += 1
                 else:
                     self._results.add(request, outcome)
                     advance()
-                if outcome.met_crash:
-                    await asyncio.sleep(SETTLE_SECONDS)
+                if outcome.worker_crashed:
+                    await asyncio.sleep(CRASH_PAUSE_SECONDS)
 
         self._answered_at = now()
-        tasks = [asyncio.create_task(lane()) for _ in range(min(lanes, self._results.left))]
+        tasks = [asyncio.create_task(sender()) for _ in range(min(concurrency, self._results.left))]
         try:
             await asyncio.gather(*tasks)
         finally:
             await cancel(tasks)
-        return put_off
+        return deferred
 
-    async def _see_through(self, session: aiohttp.ClientSession, request: Request) -> Outcome:
-        """That the gateway is full or away is no fault of the line's, so it is never its result."""
-        began = now()
+    async def _send_until_accepted(
+        self, session: aiohttp.ClientSession, request: Request
+    ) -> Outcome:
+        """Retry while the gateway is full or unreachable, which is never the request's fault."""
+        started_at = now()
         while True:
-            outcome, pause = await self._send(session, request)
+            outcome, retry_after = await self._send(session, request)
             if outcome.status in (401, 403):
                 raise SetupError(str(outcome.problem), "Set KVGATE_API_KEY.")
-            if outcome.met_crash or outcome.status not in _NOT_NOW:
+            if outcome.worker_crashed or outcome.status not in _BUSY_STATUSES:
                 self._answered_at = now()
                 return outcome
-            self._bear_with(outcome, now() - max(began, self._answered_at))
-            await asyncio.sleep(min(MAX_RETRY_SECONDS, int(pause) if pause.isdecimal() else 1))
+            self._check_stall(outcome, now() - max(started_at, self._answered_at))
+            pause_seconds = int(retry_after) if retry_after.isdecimal() else 1
+            await asyncio.sleep(min(MAX_RETRY_SECONDS, pause_seconds))
 
     async def _send(self, session: aiohttp.ClientSession, request: Request) -> tuple[Outcome, str]:
-        """The outcome, and its Retry-After."""
-        body = request.body if request.names_model else self._naming + request.body[1:]
+        """Send a request once, and return its outcome and the reply's Retry-After header."""
+        body = (
+            request.body if request.names_model else self._default_model_prefix + request.body[1:]
+        )
         try:
-            async with session.post(self._remote.url + request.url, data=body) as reply:
-                content, header = await reply.read(), reply.headers.get
+            async with session.post(self._client.url + request.url, data=body) as reply:
+                content = await reply.read()
+                header = reply.headers.get
                 outcome = _outcome(reply.status, content, header("x-request-id", ""))
-                if reply.status in _CRASHES or header("x-kvgate-delivered"):
-                    outcome = replace(outcome, met_crash=True)
+                if reply.status in _CRASH_STATUSES or header("x-kvgate-delivered"):
+                    outcome = replace(outcome, worker_crashed=True)
                 return outcome, header("retry-after", "")
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             return Outcome(503, problem=str(error)), ""
         except (aiohttp.ClientError, TimeoutError) as error:
             problem = f"No reply came ({type(error).__name__})."
-            return Outcome(0, problem=problem, met_crash=True), ""
+            return Outcome(0, problem=problem, worker_crashed=True), ""
 
-    def _bear_with(self, refusal: Outcome, seconds: float) -> None:
-        if seconds > PATIENCE_SECONDS:
+    def _check_stall(self, refusal: Outcome, stalled_seconds: float) -> None:
+        """Warn while no request is being answered, and stop the job if that lasts too long."""
+        if stalled_seconds > MAX_STALL_SECONDS:
             raise SetupError(
-                f"Nothing has been served for {PATIENCE_SECONDS} s: {refusal.problem}",
-                "Mend that; the same command then goes on from here.",
+                f"Nothing has been served for {MAX_STALL_SECONDS} s: {refusal.problem}",
+                "Fix that, then run the same command to resume.",
             )
-        if seconds > 1 and now() - self._reminded_at > REMINDER_SECONDS:
-            self._reminded_at = now()
-            log.warning("Waiting, for up to %d s: %s", PATIENCE_SECONDS - seconds, refusal.problem)
+        if stalled_seconds > 1 and now() - self._warned_at > WARNING_INTERVAL_SECONDS:
+            self._warned_at = now()
+            log.warning(
+                "Waiting, for up to %d s: %s", MAX_STALL_SECONDS - stalled_seconds, refusal.problem
+            )
 
 
 def _outcome(status: int, content: bytes, request_id: str) -> Outcome:

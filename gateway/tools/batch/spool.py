@@ -1,4 +1,4 @@
-"""A job's requests, checked and ordered on disk, so that a file of any length fits in memory."""
+"""Checks and sorts a job's requests in a temporary database, so that memory use stays small."""
 
 import json
 import sqlite3
@@ -14,10 +14,12 @@ from engines.errors import SetupError
 from gateway.routing.fingerprint import fingerprint
 from gateway.tools.batch.input_line import CHAT, Entry
 
-ORDERING_BLOCKS = 96  # about 40,000 tokens; beyond them, the file's own order holds
+# Requests are sorted by this many prefix blocks, about 40,000 tokens. Requests that share a longer
+# prefix keep the file's order.
+ORDERING_BLOCKS = 96
 
-# The routes that generate text, and what each calls a flag if not by the flag's own name.
-_SPELLINGS = {
+# These routes generate text. Each maps a command-line option to its field, if the names differ.
+_FIELD_NAMES = {
     CHAT: {},
     "/v1/completions": {},
     "/v1/responses": {"max_tokens": "max_output_tokens", "system": "instructions"},
@@ -27,7 +29,7 @@ _SPELLINGS = {
 
 @dataclass(frozen=True)
 class Defaults:
-    """For the requests that do not say."""
+    """The command line's system prompt and sampling options, for requests that set none."""
 
     system: str | None = None
     sampling: Mapping[str, Any] = field(default_factory=dict)
@@ -35,7 +37,10 @@ class Defaults:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    number: int  # among the requests, so that blank lines do not count
+    """One request, ready to send."""
+
+    # Requests are numbered from 0 in file order. Blank lines do not count.
+    number: int
     custom_id: str
     url: str
     body: bytes
@@ -43,19 +48,22 @@ class Request:
 
 
 class Spool:
+    """All of a job's requests, kept on disk."""
+
     def __init__(self, path: Path, entries: Iterable[Entry], defaults: Defaults) -> None:
         self.count = 0
         self.path = path
-        self._database = sqlite3.connect("")  # a temporary file, gone with the process
+        # For an empty name, SQLite makes a temporary file that is deleted when the process ends.
+        self._database = sqlite3.connect("")
         self._database.execute("PRAGMA journal_mode = OFF")
         self._database.execute(
-            "CREATE TABLE requests (number INTEGER PRIMARY KEY, line, id UNIQUE, place, url, "
-            "model, body)"
+            "CREATE TABLE requests (number INTEGER PRIMARY KEY, line, id UNIQUE, sort_key, "
+            "url, model, body)"
         )
         try:
             for entry in entries:
                 self._add(entry, defaults)
-            self._database.execute("CREATE INDEX by_place ON requests (place)")
+            self._database.execute("CREATE INDEX by_sort_key ON requests (sort_key)")
         except sqlite3.OperationalError as error:
             cause = f"Can't keep a copy of {path} in the temporary folder: {error}."
             raise SetupError(cause, "Set TMPDIR to a folder with room.") from None
@@ -66,7 +74,7 @@ class Spool:
         self._database.close()
 
     def identity(self, model: str) -> str:
-        """Of the requests as they will be sent, and of what answers them."""
+        """Return the job's id, which is a hash of the models and of every request's body."""
         digest = xxhash.xxh3_64(ascii(model).encode())
         for custom_id, url, body in self._database.execute(
             "SELECT id, url, body FROM requests ORDER BY number"
@@ -75,26 +83,28 @@ class Spool:
         return digest.hexdigest()
 
     def models(self) -> Iterator[tuple[int, object]]:
-        """Each that the requests name, None for none, with the first line that does."""
+        """Yield (first line, name) for each model that requests name. None stands for no name."""
         query = "SELECT min(line), model FROM requests GROUP BY model ORDER BY 1"
         return (
             (line, json.loads(model or "null")) for line, model in self._database.execute(query)
         )
 
     def in_order(self) -> Iterator[Request]:
-        """Chained hashes sort as a walk through the prompts' trie: shared prefixes are adjacent."""
-        query = "SELECT number, id, url, body, model NOTNULL FROM requests ORDER BY place, number"
+        """Yield the requests sorted by block hashes, so that shared prefixes are sent together."""
+        query = (
+            "SELECT number, id, url, body, model NOTNULL FROM requests ORDER BY sort_key, number"
+        )
         for number, custom_id, *rest in self._database.execute(query):
             yield Request(number, json.loads(custom_id), *rest)
 
     def _add(self, entry: Entry, defaults: Defaults) -> None:
-        body = _complete(entry, defaults)
+        body = _build_body(entry, defaults)
         hashes = fingerprint(str(body.get("model")), body).hashes[:ORDERING_BLOCKS]
-        place = struct.pack(f"{len(hashes)}I", *(block >> 32 for block in hashes))
+        sort_key = struct.pack(f"{len(hashes)}I", *(block >> 32 for block in hashes))
         raw = json.dumps(body, separators=(",", ":")).encode()
         custom_id = json.dumps(entry.custom_id)
         model = json.dumps(body["model"]) if "model" in body else None
-        row = (self.count, entry.line, custom_id, place, entry.url, model, raw)
+        row = (self.count, entry.line, custom_id, sort_key, entry.url, model, raw)
         try:
             self._database.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?)", row)
         except sqlite3.IntegrityError:
@@ -102,25 +112,31 @@ class Spool:
                 "SELECT line FROM requests WHERE id = ?", [custom_id]
             ).fetchone()
             raise SetupError(
-                f"{self.path}, line {entry.line}: the id {custom_id} is that of line {first} too.",
-                "Give each request its own.",
+                f"{self.path}, line {entry.line}: the id {custom_id} is also on line {first}.",
+                "Give each request its own id.",
             ) from None
         self.count += 1
 
 
-def _complete(entry: Entry, defaults: Defaults) -> dict[str, Any]:
+def _build_body(entry: Entry, defaults: Defaults) -> dict[str, Any]:
+    """Return an entry's request body, with the defaults filled in and streaming removed."""
     body = {name: value for name, value in entry.body.items() if not name.startswith("stream")}
     if not body.get("model"):
         body.pop("model", None)
     if entry.prompt:
         body["messages"] = [{"role": "user", "content": entry.prompt}]
-    if (spelling := _SPELLINGS.get(entry.url)) is None:
+    if entry.url not in _FIELD_NAMES:
         return body
-    flags = {spelling.get(name, name): value for name, value in defaults.sampling.items()}
-    body = flags | {k: v for k, v in body.items() if v is not None or k not in flags}
-    messages, system = body.get("messages"), entry.system or defaults.system
-    if system and "system" in spelling:
-        body.setdefault(spelling["system"], system)
+    field_names = _FIELD_NAMES[entry.url]
+    sampling = {field_names.get(name, name): value for name, value in defaults.sampling.items()}
+    # A null in the request does not override the command line's value.
+    body = sampling | {
+        name: value for name, value in body.items() if value is not None or name not in sampling
+    }
+    messages = body.get("messages")
+    system = entry.system or defaults.system
+    if system and "system" in field_names:
+        body.setdefault(field_names["system"], system)
     elif system and isinstance(messages, list):
         roles = (message.get("role") for message in messages if isinstance(message, dict))
         if not any(role in ("system", "developer") for role in roles):

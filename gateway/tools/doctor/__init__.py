@@ -1,1 +1,1 @@
-"""The checks of `kvgate doctor`."""
+"""The checks that `kvgate doctor` runs."""

@@ -1,4 +1,4 @@
-"""What can be found wrong with a set-up in seconds, with no engine started."""
+"""Checks the port, GPUs, engines, KV tiers and Redis in seconds, without starting an engine."""
 
 import asyncio
 import os
@@ -25,23 +25,27 @@ from gateway.config.lmcache import cache_options
 from gateway.fleet.builder import demand_of
 from gateway.redis_client import RedisClient
 from gateway.server import Listener
-from gateway.tools.doctor.findings import Doubt, require_room
+from gateway.tools.doctor.findings import Note, require_room
 from gateway.tools.doctor.model_checks import ModelCheckup
 
-# It returns what it found, or raises a SetupError.
+# A check returns a description of what it found, or raises a SetupError if it fails.
 Check = Callable[[], str]
 
 
 class Doctor:
+    """The checks that apply to one set of settings."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._launched = [entry for entry in settings.deployments if entry.model]
 
     def checks(self) -> Iterator[tuple[str, Check]]:
+        """Yield each check's subject, and the function that runs the check."""
         yield "port", self._port
         if self._launched:
             yield "GPUs", self._gpus
-            with suppress(SetupError):  # a broken driver, which the last check has reported
+            # Host detection fails with a broken driver, which the GPU check has already reported.
+            with suppress(SetupError):
                 yield from self._checks_on(self._host)
         for entry in self._settings.deployments:
             for url in entry.static_backends:
@@ -53,7 +57,7 @@ class Doctor:
         yield "nvcc", self._nvcc
         yield "KV tiers", self._tiers
         for number, entry in enumerate(self._launched):
-            model = ModelCheckup(entry, partial(self._seats, number), host)
+            model = ModelCheckup(entry, partial(self._placements, number), host)
             yield f"engine for {entry.names[0]}", partial(self._engine, entry)
             yield f"disk for {entry.names[0]}", model.disk
             yield f"fit of {entry.names[0]}", model.fit
@@ -66,19 +70,20 @@ class Doctor:
     def _cache(self) -> CacheOptions | None:
         return cache_options(self._settings)
 
-    def _seats(self, number: int) -> list[Placement]:
+    def _placements(self, number: int) -> list[Placement]:
         return place(list(map(demand_of, self._launched)), self._host.gpus)[number]
 
     def _port(self) -> str:
-        (listener := Listener(self._settings)).socket.close()
+        listener = Listener(self._settings)
+        listener.socket.close()
         return f"{listener.url} is free"
 
     def _gpus(self) -> str:
-        workers = sum(len(self._seats(number)) for number in range(len(self._launched)))
+        workers = sum(len(self._placements(number)) for number in range(len(self._launched)))
         if not self._host.gpus:
-            raise Doubt(
+            raise Note(
                 f"None is visible, so {workers} worker(s) would run on the CPU.",
-                "If that is not meant, check `nvidia-smi` and CUDA_VISIBLE_DEVICES.",
+                "If that is not intended, check `nvidia-smi` and CUDA_VISIBLE_DEVICES.",
             )
         card = gpu_specs.smallest_of(self._host.gpus)
         absent = [gpu for gpu in self._host.gpus if not gpu_specs.smallest_of([gpu])]
@@ -113,33 +118,34 @@ class Doctor:
         if self._cache and not entry.no_cache:
             choose_mode(installed, "gpu" if on_gpu else "cpu", self._cache)
         if not installed.python:
-            raise Doubt(f"The versions behind {program} can't be read.", "Is it vLLM?")
+            raise Note(f"The versions behind {program} can't be read.", "Is it vLLM?")
         return ", ".join(f"{name} {version}" for name, version in installed.packages.items())
 
     def _tiers(self) -> str:
         if not (cache := self._cache):
             return "none is set"
         ram_per_gpu(cache, len(self._host.gpus) or 1, self._host)
-        if bucket := cache.s3 and S3Store(cache.s3):
+        bucket = S3Store(cache.s3) if cache.s3 else None
+        if bucket:
             asyncio.run(bucket.probe())
         if cache.folder:
-            free = require_room(cache.folder, 0, "Choose another --cache-dir.")
-            if free < cache.folder_bytes:
-                cause = f"{cache.folder} has {free / GIB:.0f} GiB free, less than its cap."
-                raise Doubt(cause, "Unless its chunks hold the rest, lower --cache-dir-size.")
+            free_bytes = require_room(cache.folder, 0, "Choose another --cache-dir.")
+            if free_bytes < cache.folder_bytes:
+                cause = f"{cache.folder} has {free_bytes / GIB:.0f} GiB free, less than its limit."
+                raise Note(cause, "Lower --cache-dir-size, unless cached chunks fill the rest.")
         if not bucket:
             return "fine"
         if not asyncio.run(bucket.expires()):
             cause = f"S3 works, but {bucket.location} has no expiry rule."
-            raise Doubt(cause, "See docs/cache.md.")
-        return f"S3 at {bucket.location} takes a write, a read and a delete"
+            raise Note(cause, "See docs/cache.md.")
+        return f"S3 at {bucket.location} accepts a write, a read and a delete"
 
     def _backend(self, entry: ModelSettings, url: str) -> str:
         async def probe() -> str:
             key = entry.backend_api_key or next(iter(self._settings.api_key), None)
             endpoint = Endpoint(url, key=key.get_secret_value() if key else None)
-            async with aclosing(EngineClient(endpoint)) as control:
-                return ", ".join(card["id"] for card in (await control.probe()).models)
+            async with aclosing(EngineClient(endpoint)) as client:
+                return ", ".join(card["id"] for card in (await client.probe()).models)
 
         try:
             return f"serves {asyncio.run(probe())}"
@@ -153,6 +159,7 @@ class Doctor:
                 return str((await connection.redis.info("server"))["redis_version"])
             raise SetupError(f"It is unusable: {connection.problem}", "Check it, and redis_url.")
 
-        if release(found := asyncio.run(version())) < (6, 2):
+        found = asyncio.run(version())
+        if release(found) < (6, 2):
             raise SetupError(f"It is version {found}.", "kvgate needs 6.2 or newer.")
         return f"version {found}"

@@ -6,7 +6,8 @@ import pytest
 
 from engines.errors import SetupError
 from gateway.config import load_settings
-from gateway.config.keys import NamedKey, add_to_file, fingerprint_of
+from gateway.config.add_key import add_to_file
+from gateway.config.keys import NamedKey, fingerprint_of
 from tests.support.cluster import chat, named_key, text, until, using
 from tests.support.processes import BIN, LAUNCH
 
@@ -129,7 +130,7 @@ def test_key_new_finds_the_gateways_file_or_says_that_it_reads_none(kvgate):
     Path("own.yaml").write_text("workers: 1\n")
     gateway = kvgate(*LAUNCH, "--config", "own.yaml").ready()
     made = gateway.command("key", "new", "bob")
-    assert "`kvgate reload` takes it up" in made.stderr
+    assert "run `kvgate reload` to apply it" in made.stderr
     gateway.command("reload")
     gateway.key = made.stdout.strip()
     assert gateway.post(chat()).status == 200

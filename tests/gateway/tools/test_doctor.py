@@ -11,7 +11,7 @@ from engines.models import hub
 from gateway.cli.arguments import read_settings
 from gateway.tools.doctor import model_checks
 from gateway.tools.doctor.checks import Doctor
-from gateway.tools.doctor.findings import Doubt
+from gateway.tools.doctor.findings import Note
 from loadtests.routers import free_port
 from tests.engines.models.test_sizing import LLAMA_70B, QWEN3_8B
 from tests.support.processes import SIM
@@ -43,7 +43,7 @@ def failures(*words):
     for subject, check in Doctor(read_settings(["--port", "0", *words])).checks():
         try:
             check()
-        except Doubt:
+        except Note:
             pass
         except SetupError as error:
             assert error.hint  # noqa: PT017
@@ -55,7 +55,7 @@ def test_a_sound_set_up_passes(redis_server):
     assert failures(folder(), "--redis-url", redis_server.url) == {}
 
 
-def test_each_fault_has_its_mend(redis_server, monkeypatch):
+def test_each_fault_has_its_fix(redis_server, monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda name, path=None: None)
     monkeypatch.setattr(hub, "describe", lambda *_: hub.Description(QWEN3_8B, 15 << 30))
     monkeypatch.setattr(model_checks, "SPARE_DISK_BYTES", 1 << 60)
@@ -103,7 +103,7 @@ def test_gpus_that_are_not_there_are_named(monkeypatch):
 
 def test_a_broken_driver_does_not_hide_the_other_faults(monkeypatch):
     def detect(_environment):
-        raise SetupError("The driver is broken.", "Mend it.")
+        raise SetupError("The driver is broken.", "Fix it.")
 
     monkeypatch.setattr(Host, "detect", detect)
     dead = f"redis://127.0.0.1:{free_port()}"

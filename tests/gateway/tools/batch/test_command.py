@@ -36,8 +36,8 @@ def test_a_killed_job_goes_on_and_a_failed_line_sets_the_status():
     assert (third.returncode, "worker" in third.stderr) == (3, False)
     other = subprocess.run([*command, "--seed", "1"], capture_output=True, text=True)
     assert (other.returncode, len(results())) == (1, 120)
-    mended = subprocess.run([*command, "--max-model-len", "9000", "--retry-failed"])
-    assert (mended.returncode, [result["error"] for result in results()]) == (0, [None] * 120)
+    retried = subprocess.run([*command, "--max-model-len", "9000", "--retry-failed"])
+    assert (retried.returncode, [result["error"] for result in results()]) == (0, [None] * 120)
 
 
 def test_a_line_for_another_model_is_named_before_any_engine_starts():
@@ -74,7 +74,7 @@ async def test_a_stopped_job_says_so_and_takes_no_results_of_another_model(clust
     await until(lambda: Path("out.jsonl").exists() and Path("out.jsonl").stat().st_size)
     job.terminate()
     _, said = await job.communicate()
-    assert (job.returncode, b"goes on from here" in said) == (130, True)
+    assert (job.returncode, b"again to resume" in said) == (130, True)
 
     other = await cluster.gateway(await cluster.engines(1, names=["other"]))
     _, said = await (job := await start(other.url)).communicate()

@@ -16,7 +16,8 @@ from gateway.cli.arguments import read_settings
 from gateway.config import Settings
 from gateway.tools.batch import input_file
 from gateway.tools.batch.input_line import Entry
-from gateway.tools.batch.job import Job, Models
+from gateway.tools.batch.job import Job
+from gateway.tools.batch.models import Models
 from gateway.tools.batch.output_file import Results
 from gateway.tools.batch.output_format import Outcome
 from gateway.tools.batch.spool import Defaults, Request, Spool
@@ -115,7 +116,11 @@ def test_whatever_a_csv_writer_writes_is_read_back(texts, delimiter):
     ("name", "content", "said"),
     [
         ("in.jsonl", JSONL + "\n{", "line 4: this is not JSON"),
-        ("in.jsonl", JSONL + '{"id": 1, "prompt": "x"}', 'line 3: the id "1" is that of line 1'),
+        (
+            "in.jsonl",
+            JSONL + '{"id": 1, "prompt": "x"}',
+            'line 3: the id "1" is also on line 1',
+        ),
         ("in.jsonl", '{"url": "/sleep", "body": {"a": 1}}', "line 1: it must POST"),
         ("in.jsonl", '{"promt": "x"}', "line 1: it has no text"),
         ("in.csv", CSV + "c,one, two", "line 5: it has more cells"),

@@ -1,4 +1,4 @@
-"""`kvgate key new`."""
+"""The `kvgate key new` command."""
 
 import os
 import sys
@@ -11,28 +11,37 @@ from pydantic import ValidationError
 from engines.errors import SetupError
 from engines.paths import expand
 from gateway.config import load_env_file
-from gateway.config.keys import NamedKey, add_to_file, as_yaml, fingerprint_of, new_secret
+from gateway.config.add_key import add_to_file, as_yaml
+from gateway.config.keys import NamedKey, fingerprint_of, new_secret
 from gateway.runtime import connection_file
 
-commands = typer.Typer(no_args_is_help=True, help="Named API keys.")
+commands = typer.Typer(no_args_is_help=True, help="Make named API keys.")
 
 
 @commands.command()
 def new(
-    name: Annotated[str, typer.Argument(help="Whose it is. It appears in logs and metrics.")],
+    name: Annotated[str, typer.Argument(help="The key's name, as shown in logs and metrics.")],
     admin: Annotated[bool, typer.Option("--admin", help="Allow the control routes too.")] = False,
-    model: Annotated[list[str] | None, typer.Option(help="Allow only these. Repeat it.")] = None,
-    max_concurrent: int | None = None,
-    requests_per_minute: int | None = None,
+    model: Annotated[
+        list[str] | None, typer.Option(help="Allow only this model. May be repeated.")
+    ] = None,
+    max_concurrent: Annotated[
+        int | None, typer.Option(help="The most requests that the key may have in flight.")
+    ] = None,
+    requests_per_minute: Annotated[
+        int | None, typer.Option(help="The most requests that the key may send in a minute.")
+    ] = None,
     config: Annotated[
         Path | None,
-        typer.Option(help="Default: KVGATE_CONFIG, your running gateway's, or kvgate.yaml."),
+        typer.Option(
+            help="The file to change. Default: KVGATE_CONFIG, your gateway's, or kvgate.yaml."
+        ),
     ] = None,
     only_print: Annotated[
         bool, typer.Option("--print", help="Print the entry, and change no file.")
     ] = False,
 ) -> None:
-    """Make a key, store its hash in the config file, and print it this once."""
+    """Make a key, store its hash in the config file, and print the key once."""
     if name == "default":
         raise SetupError("default is the name of the plain api_key.", "Choose another.")
     secret = new_secret()
@@ -58,11 +67,11 @@ def new(
 def _store(key: NamedKey, config: Path | None) -> None:
     load_env_file()
     in_use = {record.get("config") for record in connection_file.running_gateways()}
-    sole = next(iter(in_use)) if len(in_use) == 1 else None
-    config = expand(config or os.environ.get("KVGATE_CONFIG") or sole or "kvgate.yaml")
+    running_config = next(iter(in_use)) if len(in_use) == 1 else None
+    config = expand(config or os.environ.get("KVGATE_CONFIG") or running_config or "kvgate.yaml")
     add_to_file(key, config)
     if str(config.resolve()) in in_use:
-        next_step = "`kvgate reload` takes it up"
+        next_step = "run `kvgate reload` to apply it"
     else:
         next_step = f"it works in a gateway that is started with --config {config}"
     print(f"Added {key.name} to {config}; {next_step}. The key:", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""`kvgate config import`."""
+"""The `kvgate config import` command."""
 
 import sys
 from pathlib import Path
@@ -11,7 +11,7 @@ from engines.errors import SetupError
 from engines.text import printable
 from gateway.config.kvcached_import import convert
 
-commands = typer.Typer(no_args_is_help=True, help="Config files.")
+commands = typer.Typer(no_args_is_help=True, help="Convert config files.")
 
 
 @commands.command("import")
@@ -21,7 +21,7 @@ def import_(
         Path, typer.Option("--output", "-o", help="A new file, or - for standard output.")
     ] = Path("kvgate.yaml"),
 ) -> None:
-    """Turn a kvcached controller's file into kvgate.yaml, and name what did not carry over."""
+    """Turn a kvcached controller's file into kvgate.yaml, and list what was dropped or changed."""
     config, notes = convert(file)
     text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
     if str(output) == "-":
@@ -35,7 +35,8 @@ def import_(
 
 def _create(path: Path, text: str) -> None:
     try:
-        path.touch(0o600, exist_ok=False)  # it may hold keys
+        # Only the owner may read the file, because it may hold keys.
+        path.touch(0o600, exist_ok=False)
         path.write_text(text, encoding="utf-8")
     except OSError as error:
         cause = f"Can't create {path}: {error.strerror}."

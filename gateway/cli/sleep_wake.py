@@ -1,10 +1,10 @@
-"""`kvgate sleep` and `kvgate wake`."""
+"""The `kvgate sleep` and `kvgate wake` commands."""
 
 from typing import Annotated
 
 import typer
 
-from gateway.cli.options import UrlOption
+from gateway.cli.common_options import UrlOption
 from gateway.tools.client import GatewayClient
 
 Target = Annotated[
@@ -19,19 +19,23 @@ def sleep(
     ] = None,
     url: UrlOption = None,
 ) -> None:
-    """Let running requests end, then free the workers' GPU memory."""
+    """Let running requests finish, then free the workers' GPU memory."""
     _send(GatewayClient.find(url), "/sleep", target, "asleep", level)
 
 
 def wake(target: Target = None, url: UrlOption = None) -> None:
-    """Wake workers now, and not at their next request."""
+    """Wake workers now, without waiting for their next request."""
     _send(GatewayClient.find(url), "/wake_up", target, "awake")
 
 
 def _send(
-    remote: GatewayClient, path: str, target: str | None, outcome: str, level: int | None = None
+    client: GatewayClient, path: str, target: str | None, outcome: str, level: int | None = None
 ) -> None:
-    ids = [engine["engine_id"] for engine in remote.call("GET", "/engines")]
-    for name in [target] if target else ids:
-        remote.call("POST", path, None, level=level, **{"id" if name in ids else "model": name})
+    ids = [engine["engine_id"] for engine in client.call("GET", "/engines")]
+    names = [target] if target else ids
+    for name in names:
+        if name in ids:
+            client.call("POST", path, id=name, level=level)
+        else:
+            client.call("POST", path, model=name, level=level)
         print(f"{name} is {outcome}.")

@@ -1,4 +1,4 @@
-"""`kvgate cache verify`."""
+"""The `kvgate cache verify` command."""
 
 import json
 from typing import Annotated, Any
@@ -8,13 +8,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gateway.cli.options import JsonOption, UrlOption
+from gateway.cli.common_options import JsonOption, UrlOption
 from gateway.tools.client import GatewayClient
 
-commands = typer.Typer(no_args_is_help=True, help="The KV tiers of a running gateway.")
+commands = typer.Typer(no_args_is_help=True, help="Check the KV tiers of a running gateway.")
 
 _STILL_IN_USE = (
-    "\nThe engines go on loading from it, so clients may be getting wrong answers. Stop the "
+    "\nThe engines still load from this tier, so clients may be getting wrong answers. Stop the "
     "gateway, and start it with an empty tier or none."
 )
 
@@ -22,16 +22,18 @@ _STILL_IN_USE = (
 @commands.command()
 def verify(
     url: UrlOption = None,
-    model: Annotated[str | None, typer.Option(help="Needed if there are several.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="The model to check, if there are several.")
+    ] = None,
     tokens: Annotated[
-        int | None, typer.Option(help="The prompts' length. Default: 4096, or 512 on a CPU.")
+        int | None, typer.Option(help="The test prompts' length. Default: 4096, or 512 on a CPU.")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Prove that one worker can load, rightly, what another prefilled. Exits 1 if it can't."""
-    remote = GatewayClient.find(url)
+    """Check that one worker correctly loads the KV cache of another. Exit with 1 if it does not."""
+    client = GatewayClient.find(url)
     with Console(stderr=True).status("Prefilling fresh prompts, and loading them again"):
-        result = remote.call("POST", "/cache/verify", model=model, tokens=tokens)
+        result = client.call("POST", "/cache/verify", model=model, tokens=tokens)
     if as_json:
         print(json.dumps(result, indent=2))
     else:
@@ -57,13 +59,17 @@ def _table(result: dict[str, Any]) -> Table:
 
 def _verdict(result: dict[str, Any]) -> str:
     if result["failure"]:
-        is_wrong = any(check["wrong"] for check in result["checks"])
-        return f"FAILED: {result['failure']}.{_STILL_IN_USE if is_wrong else ''}"
-    tier, price = result["checks"][0]["tier"], result["price"]
+        verdict = f"FAILED: {result['failure']}."
+        if any(check["wrong"] for check in result["checks"]):
+            verdict += _STILL_IN_USE
+        return verdict
+    tier = result["checks"][0]["tier"]
+    cost_ratio = result["price"]
     lines = [
         f"The {tier} tier works: both prompts hit, with logprobs within {result['tolerance']}.",
-        f"It {'beats' if price < 1 else 'LOSES TO'} recomputing here, which takes "
-        f"{result['recompute_seconds'] * 1000:.0f} ms: loading costs {price:.2f} times as much.",
+        f"It {'beats' if cost_ratio < 1 else 'LOSES TO'} recomputing here, which takes "
+        f"{result['recompute_seconds'] * 1000:.0f} ms: "
+        f"loading costs {cost_ratio:.2f} times as much.",
     ]
     if needed := result["break_even_bytes_per_second"]:
         lines.append(f"Breaking even takes {needed / 1e6:,.0f} MB/s.")

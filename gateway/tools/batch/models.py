@@ -1,0 +1,79 @@
+"""Describes the models that answer a batch job, so that a resumed job never mixes in others."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from engines.errors import SetupError
+from engines.vllm import flags
+from gateway.config import Settings
+from gateway.tools.batch.spool import Spool
+from gateway.tools.client import GatewayClient
+
+
+@dataclass(frozen=True)
+class Models:
+    """The models that answer a job's requests."""
+
+    # This names the weights, and any vLLM flags that change the answers.
+    identity: str
+    # A request that names no model goes to this one.
+    default: str | None
+    # Maps each served name to its weights. It is None if LoRA adapters may add unknown names.
+    targets: Mapping[str, str] | None
+
+    @classmethod
+    def to_be_launched(cls, settings: Settings) -> "Models":
+        """Describe the models that the settings would launch, without starting any."""
+        entries = settings.deployments
+        engine_flags = [flags.group(entry.engine_args) for entry in entries]
+        identities = (
+            " ".join([os.path.normpath(str(entry.model)), *flags.shaping_answers(own)])
+            for entry, own in zip(entries, engine_flags, strict=True)
+        )
+        first_names = {entry.names[0] for entry in entries}
+        targets = {name: str(entry.model) for entry in entries for name in entry.names}
+        targets |= {alias: targets.get(name, name) for alias, name in settings.aliases.items()}
+        has_adapters = any(flags.is_set(own, "--lora-modules") for own in engine_flags)
+        default = first_names.pop() if len(first_names) == 1 else None
+        return cls(",".join(identities), default, None if has_adapters else targets)
+
+    @classmethod
+    def served_by(cls, client: GatewayClient, chosen: str | None) -> "Models":
+        """Describe the models of a running gateway. `chosen` is the command line's MODEL."""
+        cards = client.call("GET", "/v1/models")["data"]
+        # In /v1/models, all of a model's names have the same root, and an adapter has a parent.
+        roots = {card["id"]: card.get("root") or card["id"] for card in cards}
+        if not roots or (chosen and chosen not in roots):
+            cause = f"{client.url} does not serve {chosen or 'any model'}."
+            raise SetupError(cause, f"It has: {list(roots)!a}." if roots else "See its log.")
+        bases = {roots[card["id"]] for card in cards if not card.get("parent")}
+        default = chosen
+        if not default and len(bases) == 1:
+            default = cards[0]["id"]
+        identity = roots[default] if default else ",".join(sorted(bases))
+        return cls(os.path.normpath(identity), default, roots)
+
+    def identity_for(self, spool: Spool) -> str:
+        """Return text that identifies the weights which answer the spool's requests.
+
+        A request for a model that is not served is refused here, before engines take minutes to
+        start.
+        """
+        if self.targets is None:
+            return self.identity
+        used = []
+        for line, name in spool.models():
+            if isinstance(name, str) and name in self.targets:
+                used.append(f"{name}={os.path.normpath(self.targets[name])}")
+            elif name or not self.default:
+                cause = f"its model, {json.dumps(name)[:200]}, is not served"
+                raise SetupError(
+                    f"{spool.path}, line {line}: {cause if name else 'it names no model'}.",
+                    f"Name one of {', '.join(map(json.dumps, self.targets))}, or add an alias.",
+                )
+        if len(set(self.targets.values())) > 1:
+            # With several models, the results also depend on which weights each name stands for.
+            return " ".join([self.identity, *used])
+        return self.identity
