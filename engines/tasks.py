@@ -1,4 +1,4 @@
-"""Structured concurrency that asyncio lacks."""
+"""Helpers for structured concurrency that asyncio lacks."""
 
 import asyncio
 import signal
@@ -11,7 +11,10 @@ B = TypeVar("B")
 
 
 class StopRequests:
-    """The first asks for a drain, the next for an end to it. Slurm can send a USR ahead of time."""
+    """Counts stop signals. The first one starts a drain, and the second one cuts it short.
+
+    SIGUSR1 and SIGUSR2 count too, because Slurm can send them ahead of a job's time limit.
+    """
 
     def __init__(self) -> None:
         self._pending: asyncio.Queue[None] = asyncio.Queue()
@@ -26,12 +29,12 @@ class StopRequests:
 
 
 def now() -> float:
-    """The event loop's clock, which a simulation can replace."""
+    """Read the event loop's clock, which a simulation can replace with a virtual one."""
     return asyncio.get_running_loop().time()
 
 
 async def until_set(event: asyncio.Event, seconds: float | None = None) -> None:
-    """Wait for the event, or that long, and leave it clear."""
+    """Wait until the event is set or `seconds` have passed, and then clear the event."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
@@ -39,7 +42,7 @@ async def until_set(event: asyncio.Event, seconds: float | None = None) -> None:
 
 
 async def first_of(one: Coroutine[Any, Any, A], other: Coroutine[Any, Any, B]) -> A | B:
-    """The outcome of whichever ends first. The loser is cancelled, and has ended on return."""
+    """Run two coroutines, and return or raise as the first to end does. The other is cancelled."""
     first, second = asyncio.create_task(one), asyncio.create_task(other)
     try:
         await asyncio.wait([first, second], return_when=asyncio.FIRST_COMPLETED)
@@ -49,28 +52,20 @@ async def first_of(one: Coroutine[Any, Any, A], other: Coroutine[Any, Any, B]) -
 
 
 async def cancel(tasks: Iterable["asyncio.Task[Any]"]) -> None:
+    """Cancel the tasks, and wait until they have ended."""
     if pending := [task for task in tasks if task.cancel()]:
         await asyncio.wait(pending)
 
 
 @asynccontextmanager
 async def background(*works: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    """Run these for the length of the block."""
-    tasks = list(map(spawn, works))
+    """Run coroutines for the length of a block. If one crashes, the block raises its exception."""
     try:
-        yield
-    finally:
-        await cancel(tasks)
-
-
-def spawn(work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-    """A task whose crash is reported at once."""
-    task = asyncio.create_task(work)
-    task.add_done_callback(_report_crash)
-    return task
-
-
-def _report_crash(task: "asyncio.Task[None]") -> None:
-    if not task.cancelled() and (error := task.exception()):
-        context = {"message": "A background task crashed", "exception": error, "task": task}
-        task.get_loop().call_exception_handler(context)
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(work) for work in works]
+            yield
+            for task in tasks:
+                task.cancel()
+    except BaseExceptionGroup as errors:
+        first = errors.exceptions[0]
+        raise first from first.__cause__

@@ -1,3 +1,3 @@
-"""The front door: key check, routing and relay."""
+"""The gateway: it checks a request's key, chooses a worker for it, and relays the reply."""
 
 __version__ = "0.1.0"

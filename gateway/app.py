@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway import __version__
 from gateway.api import admin, cache, explain, openapi, sleep, status, ui
-from gateway.api.inference import Inference
+from gateway.api.inference import InferenceHandler
 from gateway.api.responses import Responder, error_response
 from gateway.config import Settings
 from gateway.errors import (
@@ -30,7 +30,7 @@ from gateway.runtime.service import Service
 
 
 class Gateway(FastAPI):
-    """Checks the key and serves inference itself, ahead of FastAPI's routing."""
+    """Checks the API key, and serves the relayed routes itself. FastAPI serves all others."""
 
     service: Service
 
@@ -38,42 +38,60 @@ class Gateway(FastAPI):
         super().__init__(
             title="kvgate", version=__version__, redoc_url=None, redirect_slashes=False
         )
-        self._settings = settings
-        for routes_of in (status, cache, sleep, admin, explain, ui):
-            self.include_router(routes_of.router)
+        self._first_settings = settings
+        for module in (status, cache, sleep, admin, explain, ui):
+            self.include_router(module.routes)
         self.add_exception_handler(HTTPException, _no_such_route)
         self.add_exception_handler(RequestValidationError, _bad_parameter)
         self.add_exception_handler(RequestError, _refuse)
 
+    def attach(self, service: Service) -> None:
+        """Serve `service` from now on. It is made after the app, since it needs the event loop."""
+        self.service = service
+        self._authenticator = service.authenticator
+        self._observer = service.observer
+        self._tracer = service.tracer
+        self._settings = service.live_settings
+        self._inference = InferenceHandler(
+            settings=service.live_settings,
+            admission=service.admission,
+            rate_limiter=service.rate_limiter,
+            reader=service.reader,
+            fleet=service.fleet,
+            response_affinity=service.response_affinity,
+            relay=service.relay,
+        )
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            origins = self.service.settings.cors_origins
-            await (_with_cors(self._serve, tuple(origins)) if origins else self._serve)(
-                scope, receive, send
-            )
+            origins = self._settings.current.cors_origins
+            serve = _with_cors(self._serve, tuple(origins)) if origins else self._serve
+            await serve(scope, receive, send)
         elif scope["type"] == "lifespan":
-            await lifespan.run(self._settings, self._adopt, receive, send)
+            await lifespan.run(self._first_settings, self.attach, receive, send)
         else:
             await send({"type": "websocket.close"})
 
+    def openapi(self) -> dict[str, Any]:
+        return openapi.complete(super().openapi())
+
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The path that is served, never one rebuilt from the Host header.
+        # The key check reads the path from the scope, since a Host header can alter a rebuilt URL.
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        service, responder, found = self.service, Responder(scope, send), relayed_routes.find(path)
-        record, span = (
-            RequestRecord(responder.request_id, found[0].path if found else "other"),
-            None,
-        )
-        tracer = service.observer.tracer
+        responder = Responder(scope, send)
+        match = relayed_routes.find(path)
+        record = RequestRecord(responder.request_id, match.route.path if match else "other")
+        span = None
         try:
-            key = scope["key"] = service.guard.check(path, scope["headers"], relayed=bool(found))
+            key = self._authenticator.check(path, scope["headers"], relayed=match is not None)
+            scope["key"] = key
             record.key = key.name
-            if not found:
+            if not match:
                 await super().__call__(scope, receive, responder)
                 return
-            if tracer:
-                span, scope["headers"] = tracer.begin(record, scope["headers"])
-            await Inference(service, key, record, scope).handle(*found, receive, responder)
+            if self._tracer:
+                span, scope["headers"] = self._tracer.begin(record, scope["headers"])
+            await self._inference.handle(match, record, scope, receive, responder)
         except RequestError as error:
             record.error = error.code
             await responder.refuse(error)
@@ -84,17 +102,12 @@ class Gateway(FastAPI):
             await responder.refuse(InternalError("kvgate failed on this request; see its log."))
             raise
         finally:
-            if found or record.error:  # probes and the dashboard's polling would drown the rest
+            # Health probes and the dashboard's polling would fill the log, so they are left out.
+            if match or record.error:
                 record.status = responder.status or CLIENT_LEFT
-                service.observer.finish(record)
-            if tracer and span:
-                tracer.end(span, record)
-
-    def _adopt(self, service: Service) -> None:
-        self.service = service
-
-    def openapi(self) -> dict[str, Any]:
-        return openapi.complete(super().openapi())
+                self._observer.finish(record)
+            if self._tracer and span:
+                self._tracer.end(span, record)
 
 
 @lru_cache(maxsize=4)
@@ -123,7 +136,7 @@ async def _refuse(_request: Request, error: Exception) -> Response:
 
 
 def create_app(settings: Settings | None = None) -> Gateway:
-    """Without `settings`, they are read from the environment when the server starts."""
+    """Make the application. Without `settings`, it reads the environment when it starts."""
     return Gateway(settings)
 
 

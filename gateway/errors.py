@@ -1,4 +1,4 @@
-"""Why the gateway itself refuses or fails a request. `api.replies` turns these into HTTP."""
+"""The errors with which the gateway refuses or fails a request, each with its HTTP status."""
 
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
@@ -16,7 +16,7 @@ class RequestError(Exception):
         self.param = param
 
     def describe(self) -> dict[str, str | None]:
-        """The `error` object of OpenAI's API."""
+        """Return the error in the shape of the `error` object of OpenAI's API."""
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"message": str(self), "type": kind, "param": self.param, "code": self.code}
 
@@ -75,7 +75,7 @@ class WorkerFailed(RequestError):
 
 
 class PoisonousRequest(WorkerFailed):
-    """Two workers died holding it. The SDKs' own retries would carry it to the rest."""
+    """Two workers died while running the request, so the SDKs are told not to retry it."""
 
     headers: Mapping[str, str] = {"x-should-retry": "false"}
 
@@ -86,7 +86,7 @@ class Unavailable(RequestError):
 
 
 class LastWorkerLost(Unavailable):
-    """It died holding the request, which may have been the cause."""
+    """The last usable worker died while running the request, which may have been the cause."""
 
     headers: Mapping[str, str] = {**Unavailable.headers, "x-kvgate-delivered": "1"}
 
@@ -97,9 +97,10 @@ class ReplyTooSlow(RequestError):
 
 
 class ClientLeft(Exception):
-    """There is nobody to answer."""
+    """The client has closed its connection, so the request needs no answer."""
 
 
 def unavailable(what: str, workers: Sequence[Worker]) -> Unavailable:
-    states = "; ".join(f"{w.name} {w.state}: {w.detail}".rstrip(": ") for w in workers[:8])
+    """Make a 503 that tells the client what state the first few of these workers are in."""
+    states = "; ".join(f"{w.name} {w.state}: {w.status.detail}".rstrip(": ") for w in workers[:8])
     return Unavailable(f"{what} ({states}).")

@@ -1,4 +1,7 @@
-"""The one client of Redis, on which no request depends."""
+"""The gateway's connection to Redis, and its verdict on whether Redis works.
+
+No request depends on Redis. While it is unusable, every user of this client skips its calls.
+"""
 
 import asyncio
 import logging
@@ -11,31 +14,35 @@ log = logging.getLogger(__name__)
 
 PREFIX = "kvgate:v1"
 CALL_SECONDS = 1.0
-MAX_CONNECTIONS = 100  # the client keeps one for each call that was ever under way at once
-_NOT_YET = "not connected yet"
+RETRY_SECONDS = 1.0
+# The pool never shrinks, so it grows to the most calls that were ever under way at once.
+MAX_CONNECTIONS = 100
+_NOT_CONNECTED_YET = "not connected yet"
 
 
 class RedisClient:
     def __init__(self, url: str) -> None:
-        # Imported only when it is used, since it brings NumPy along wherever that is installed.
+        # The library is imported only when needed, because it imports NumPy if that is installed.
         from redis.asyncio import Redis
         from redis.asyncio.retry import Retry
         from redis.backoff import NoBackoff
         from redis.exceptions import RedisError
 
-        self.problem: str | None = _NOT_YET
+        # Says why Redis is unusable, and is None while it works. Only this class changes it.
+        self.problem: str | None = _NOT_CONNECTED_YET
         self._failures = (RedisError, OSError, TimeoutError)
         try:
             self.redis = Redis.from_url(
                 url, retry=Retry(NoBackoff(), 0), protocol=2, max_connections=MAX_CONNECTIONS
             )
+            # Making a connection object checks the URL's options, and does not connect yet.
             self.redis.connection_pool.make_connection()  # type: ignore[no-untyped-call]
         except (ValueError, TypeError, RedisError) as error:
             raise SetupError("redis_url has a wrong option.", f"{error}.") from None
 
     @asynccontextmanager
     async def attempt(self) -> AsyncIterator[None]:
-        """A failure or a long silence ends the block quietly, and is left in `problem`."""
+        """Run a block of Redis calls. A failure or a timeout ends it, and only sets `problem`."""
         task = asyncio.current_task()
         assert task
         cancellations = task.cancelling()
@@ -44,14 +51,32 @@ class RedisClient:
                 yield
         except self._failures as error:
             problem = str(error) or f"no answer in {CALL_SECONDS:g} s"
-            if self.problem in (None, _NOT_YET):
+            if self.problem in (None, _NOT_CONNECTED_YET):
                 log.warning("Redis is unusable (%s); this gateway goes on by itself", problem)
             self.problem = problem
-        # The client uses asyncio.wait_for, which before Python 3.12 can swallow a cancellation.
+        # The library uses asyncio.wait_for, which can swallow a cancellation before Python 3.12.
         if task.cancelling() > cancellations:
             raise asyncio.CancelledError
 
-    def note_working(self) -> None:
-        if self.problem:
-            log.info("Redis is connected; the prefix index is shared")
-        self.problem = None
+    async def check(self) -> None:
+        """Clear `problem` if Redis works. A PING would pass on a read-only or too old Redis."""
+        key = f"{PREFIX}:check"
+        async with self.attempt():
+            pipeline = self.redis.pipeline(transaction=False)
+            pipeline.set(key, 1, ex=1)
+            pipeline.getex(key, ex=1)
+            pipeline.delete(key)
+            await pipeline.execute()
+            if self.problem:
+                log.info("Redis is connected; the prefix index is shared")
+            self.problem = None
+
+    async def run(self) -> None:
+        """Check an unusable Redis again every second, until it works."""
+        while True:
+            await asyncio.sleep(RETRY_SECONDS)
+            if self.problem:
+                await self.check()
+
+    async def aclose(self) -> None:
+        await self.redis.aclose()

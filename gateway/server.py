@@ -1,4 +1,4 @@
-"""The HTTP server, as the `kvgate` command runs it."""
+"""The HTTP server that the `kvgate` command runs: its socket, TLS, and accept loop."""
 
 import asyncio
 import errno
@@ -13,19 +13,22 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from engines.errors import SetupError
-from engines.tasks import StopRequests, first_of
+from engines.tasks import StopRequests, background, first_of
 from gateway.app import create_app
 from gateway.config import Settings
 from gateway.runtime.service import Service
 
 log = logging.getLogger(__name__)
 
-# Longer than clients and load balancers keep an idle connection, so they close it first.
+# This is longer than clients and load balancers keep an idle connection, so they close it first,
+# and never send a request on a connection that the gateway is just closing.
 KEEP_ALIVE_SECONDS = 620
 BACKLOG = 4096
 
 
 class Listener:
+    """The listening socket, with its URL for other hosts and its URL for this host."""
+
     def __init__(self, settings: Settings) -> None:
         _check_certificate(settings)
         self.socket = _bind(settings.host, settings.port)
@@ -73,18 +76,22 @@ def _check_certificate(settings: Settings) -> None:
 
 
 class _Server(uvicorn.Server):
-    """uvloop accepts one connection a turn, so a burst of new clients would wait seconds behind
-    the streams that are already running. This accepts them in batches."""
+    """A uvicorn server with an accept loop of its own, which takes connections in batches.
+
+    uvloop accepts one connection a turn, so a burst of new clients would wait seconds behind the
+    streams that are already running.
+    """
 
     def __init__(self, config: uvicorn.Config, listener: socket.socket) -> None:
         super().__init__(config)
         self._listener = listener
         self._loop = asyncio.get_running_loop()
-        self._greetings: set[asyncio.Task[None]] = set()
+        self._handshakes: set[asyncio.Task[None]] = set()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # StopRequests has them
+        """Leave the signals alone, because `StopRequests` handles them."""
+        yield
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
@@ -110,15 +117,16 @@ class _Server(uvicorn.Server):
                 self._loop.remove_reader(self._listener.fileno())
                 self._loop.call_later(1, self._listen)
                 return
-            self._greetings.add(task := self._loop.create_task(self._greet(connection)))
-            task.add_done_callback(self._greetings.discard)
+            self._handshakes.add(task := self._loop.create_task(self._handshake(connection)))
+            task.add_done_callback(self._handshakes.discard)
 
-    async def _greet(self, connection: socket.socket) -> None:
+    async def _handshake(self, connection: socket.socket) -> None:
         protocol = partial(HttpToolsProtocol, self.config, self.server_state, {}, self._loop)
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             await self._loop.connect_accepted_socket(protocol, connection, ssl=self.config.ssl)
-        except OSError:  # the client left, or does not speak TLS
+        except OSError:
+            # The client has left, or does not speak TLS.
             connection.close()
 
 
@@ -127,7 +135,7 @@ async def serving(service: Service, listener: Listener, stop: StopRequests) -> A
     """Answer on the listener for the length of the block, then drain."""
     settings = service.settings
     app = create_app(settings)
-    app.service = service
+    app.attach(service)
     config = uvicorn.Config(
         app,
         lifespan="off",
@@ -145,10 +153,18 @@ async def serving(service: Service, listener: Listener, stop: StopRequests) -> A
         ssl_keyfile=settings.ssl_keyfile,
     )
     server = _Server(config, listener.socket)
-    task = asyncio.create_task(server.serve())
-    try:
-        yield
-    finally:
-        await first_of(service.drain(), stop.wait())
-        server.should_exit = True
-        await task
+    has_stopped = asyncio.Event()
+
+    async def serve() -> None:
+        try:
+            await server.serve()
+        finally:
+            has_stopped.set()
+
+    async with background(serve()):
+        try:
+            yield
+        finally:
+            await first_of(service.drain(), stop.wait())
+            server.should_exit = True
+            await has_stopped.wait()

@@ -1,4 +1,4 @@
-"""The real scheduler over simulated engines, with no sockets and on a virtual clock."""
+"""Runs the real scheduler over simulated engines, with no sockets and on a virtual clock."""
 
 import asyncio
 import math
@@ -12,13 +12,15 @@ from engines.tasks import background, now, until_set
 from engines.vllm.client import ProbeResult
 from engines.vllm.endpoint import Endpoint
 from engines.vllm.metrics import EngineMetrics
-from engines.workers.health import HEALTHY_INTERVAL
-from engines.workers.worker import State, Timeouts, Worker
+from engines.workers.health import HEALTHY_INTERVAL_SECONDS
+from engines.workers.phases import Phase
+from engines.workers.pool import WorkerPool
+from engines.workers.worker import Timeouts, Worker
 from gateway.errors import Unavailable
 from gateway.routing.fingerprint import fingerprint
 from gateway.routing.modes import RoutingLogic
 from gateway.routing.router import Router
-from gateway.routing.scheduler import Limits, Scheduler
+from gateway.routing.scheduler import QueueLimits, Scheduler
 from gateway.routing.ticket import Ticket, Usage
 from loadtests import virtual_time
 from loadtests.engine.batching import Batcher, Card, Sequence
@@ -34,25 +36,29 @@ class Setup:
     cards: Several[Card]
     logic: RoutingLogic = RoutingLogic.KVAWARE
     stream: bool = True
-    hop_seconds: float = 0.002  # between the gateway and an engine
-    probe_seconds: float = HEALTHY_INTERVAL
+    # A message takes this long between the gateway and an engine.
+    hop_seconds: float = 0.002
+    probe_seconds: float = HEALTHY_INTERVAL_SECONDS
 
 
 class _Engine(Worker):
+    """A worker that is always ready, and whose engine is a simulated batcher in this process."""
+
     def __init__(self, number: int, card: Card) -> None:
         name = f"sim-{number}"
         super().__init__(
             name, name, Endpoint(), Timeouts(math.inf, math.inf), expected_models=[MODEL]
         )
-        self.state, self.is_up = State.READY, True
-        self.set_awaited(True)
+        self._enter(Phase.READY)
         self.batcher = Batcher(card)
         self._progress: dict[Sequence, asyncio.Event] = {}
         self._arrival = asyncio.Event()
-        self._first_tokens, self._first_token_seconds = 0, 0.0
+        self._first_tokens = 0
+        self._first_token_seconds = 0.0
 
     async def until_first_token(self, sequence: Sequence) -> None:
-        began, self._progress[sequence] = now(), asyncio.Event()
+        began = now()
+        self._progress[sequence] = asyncio.Event()
         self.batcher.waiting.append(sequence)
         self._arrival.set()
         await until_set(self._progress[sequence])
@@ -70,7 +76,9 @@ class _Engine(Worker):
             if not (batcher.running or batcher.waiting):
                 await self._arrival.wait()
             self._arrival.clear()
-            began, seconds, steps = now(), batcher.step(), batcher.quiet_steps
+            began = now()
+            seconds = batcher.step()
+            steps = batcher.quiet_steps
             if steps > 1:
                 await until_set(self._arrival, seconds * (steps - 1))
                 steps = min(steps, int((now() - began) / seconds + 1e-6) + 1)
@@ -90,12 +98,12 @@ class _Engine(Worker):
                 first_tokens=self._first_tokens,
                 first_token_seconds=self._first_token_seconds,
             )
-            self._update(ProbeResult(list(self.models.values()), stats))
+            self._record_probe(ProbeResult(list(self.models.values()), stats))
             await asyncio.sleep(seconds)
 
 
 class _TimedScheduler(Scheduler):
-    """Notes the real time that each decision takes, and how many were queued for it."""
+    """A scheduler that records each decision's real duration, and the queue's length then."""
 
     decisions: list[tuple[int, float]]
 
@@ -115,7 +123,7 @@ class _TimedScheduler(Scheduler):
 class Simulation:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self.scheduler = _TimedScheduler(setup.logic, Limits(seconds=3600))
+        self.scheduler = _TimedScheduler(setup.logic, QueueLimits(wait_seconds=3600))
         self.decisions = self.scheduler.decisions = []
 
     def run(self, conversations: Several[Conversation], on_result: Callable[[], None]) -> Run:
@@ -125,9 +133,10 @@ class Simulation:
         self, conversations: Several[Conversation], on_result: Callable[[], None]
     ) -> Run:
         engines = self._engines = tuple(_Engine(*each) for each in enumerate(self.setup.cards))
-        self._router = Router(self.scheduler)
+        pool = WorkerPool()
+        self._router = Router(pool, self.scheduler)
         for engine in engines:
-            self._router.add(engine)
+            pool.add(engine)
         reports = (engine.report(self.setup.probe_seconds) for engine in engines)
         async with background(*(engine.compute() for engine in engines), *reports):
             return await replay(conversations, self._send, on_result=on_result)
@@ -135,7 +144,8 @@ class Simulation:
     async def _send(self, call: Call, result: Result, first_token: Callable[[], None]) -> None:
         setup, messages = self.setup, [message.render() for message in call.messages]
         prompt = fingerprint(MODEL, {"messages": messages})
-        del messages  # thousands may be waiting
+        # Thousands of requests may be waiting, and need not keep their texts in memory.
+        del messages
         ticket = Ticket(prompt, self._engines, shows_first_token=setup.stream)
         with self._router.submitted(ticket):
             try:
@@ -151,7 +161,7 @@ class Simulation:
             if not setup.stream:
                 await engine.until_finished(sequence)
             await asyncio.sleep(setup.hop_seconds)
-            self._router.confirm(lease)
+            self._router.note_first_output(lease)
             first_token()
             if setup.stream:
                 await engine.until_finished(sequence)

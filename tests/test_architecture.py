@@ -9,7 +9,14 @@ import pytest
 
 from tests.support.processes import ROOT
 
-HTTP = "aiohttp|fastapi|starlette|httptools|urllib|gateway.api|gateway.proxy"
+PAGE = (ROOT / "docs/architecture.md").read_text()
+HTTP = "aiohttp|fastapi|starlette|httptools|urllib|httpx2"
+
+
+def sources(*packages):
+    files = [path for package in packages for path in (ROOT / package).rglob("*.py")]
+    assert files
+    return files
 
 
 def imports_of(path):
@@ -17,7 +24,34 @@ def imports_of(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def layers(package):
+    """The manual's map of a package, from the bottom up, with the names on each level."""
+    cells = re.findall(rf"(?m)^\| (`{package}/.*?) \|", PAGE)
+    return [re.findall(r"(\w+)(?:\.py|/)`", cell) for cell in reversed(cells)]
+
+
+@pytest.mark.parametrize("package", ["gateway", "engines"])
+def test_the_map_names_every_part_and_no_other(package):
+    named = [name for layer in layers(package) for name in layer]
+    assert sorted(named) == sorted(path.stem for path in (ROOT / package).glob("[!_]*"))
+
+
+@pytest.mark.parametrize("package", ["gateway", "engines"])
+def test_no_folder_imports_one_above_it(package):
+    level = {name: number for number, layer in enumerate(layers(package)) for name in layer}
+    upward = []
+    for path in sources(package):
+        part = path.relative_to(ROOT / package).parts[0].removesuffix(".py")
+        for name in imports_of(path):
+            top, _, rest = name.partition(".")
+            imported = rest.partition(".")[0]
+            if top == package and part != "__main__" and level.get(imported, -1) > level[part]:
+                upward.append((str(path.relative_to(ROOT)), name))
+    assert upward == []
 
 
 @pytest.mark.parametrize(
@@ -25,30 +59,43 @@ def imports_of(path):
     [
         ("engines", "gateway|loadtests", ()),
         ("gateway", "loadtests", ("gateway/cli/bench.py",)),
-        ("gateway loadtests", "gateway.cli", ("gateway/cli/", "gateway/__main__.py")),
+        ("loadtests", "gateway.cli", ()),
         ("gateway/routing", HTTP, ()),
+        ("gateway/routing", "engines.workers.worker", ("gateway/routing/router.py",)),
         ("gateway engines loadtests", "vllm|lmcache|torch", ()),
     ],
 )
 def test_imports_go_one_way(packages, forbidden, but_for):
-    files = [path for package in packages.split() for path in (ROOT / package).rglob("*.py")]
-    assert files
     assert [
         (path.name, name)
-        for path in files
+        for path in sources(*packages.split())
         if not str(path.relative_to(ROOT)).startswith(but_for)
         for name in imports_of(path)
         if re.match(rf"({forbidden})\b", name)
     ] == []
 
 
+@pytest.mark.parametrize(
+    ("write", "owner"),
+    [
+        (r"worker\.status = |\._enter\(", "engines/workers/"),
+        (r"\.set_desired\(|worker\.desired = ", "engines/sleep/controller.py"),
+        (r"\b_?workers\.(add|remove)\(", "gateway/fleet/reconciler.py engines/workers/pool.py"),
+        (r"leases\.(add|remove|discard)\(", "gateway/routing/worker_load.py"),
+        (
+            r"os\.environ(\[.*\] = |\.(pop|update|setdefault))|del os\.environ",
+            "gateway/config/environment.py",
+        ),
+    ],
+)
+def test_each_piece_of_state_has_one_writer(write, owner):
+    files = [path for path in sources("gateway", "engines") if re.search(write, path.read_text())]
+    writers = [str(path.relative_to(ROOT)) for path in files]
+    assert writers
+    assert [name for name in writers if not name.startswith(tuple(owner.split()))] == []
+
+
 def test_serving_loads_none_of_the_extras():
     script = "import sys, gateway.cli.serve, gateway.cli.batch; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"numpy", "matplotlib", "safetensors"} & set(loaded)
-
-
-def test_the_layout_names_every_part_of_the_gateway_and_no_other():
-    rows = re.findall(r"(?m)^\| `gateway/(.*?) \|", (ROOT / "docs/architecture.md").read_text())
-    named = {name for row in rows for name in re.findall(r"[\w.]+", row)}
-    assert named == {path.name for path in (ROOT / "gateway").glob("[!_]*")}

@@ -15,7 +15,6 @@ from tests.support.cluster import chat
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-USER_PAGES = [path for path in PAGES if path.name != "architecture.md"]
 VLLM_FLAGS_IN_EXAMPLES = {"--max-model-len", "--enable-auto-tool-choice", "--tool-call-parser"}
 
 
@@ -49,7 +48,7 @@ def test_the_readme_lists_every_page():
     assert sorted(ROOT / name for name in listed) == PAGES[1:]
 
 
-@pytest.mark.parametrize("path", USER_PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_a_page_opens_with_its_purpose_and_an_example(path):
     opening = path.read_text().partition("\n## ")[0]
     title, first_paragraph, *_ = opening.split("\n\n")

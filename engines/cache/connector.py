@@ -82,8 +82,12 @@ class Connector(ABC):
     async def resume_s3(self) -> None:
         """Make LMCache use S3 again. After three failures it would otherwise never retry."""
 
-    def before_start(self, worker: LaunchedWorker) -> None:  # noqa: B027
+    async def before_start(self, worker: LaunchedWorker) -> None:  # noqa: B027
         pass
+
+    def restart_reason(self, worker: LaunchedWorker) -> str | None:
+        """Say why LMCache needs the worker to be restarted, or return None if it does not."""
+        return None
 
     def on_line(self, worker: LaunchedWorker, line: str) -> None:
         self._note_failed_write(line)

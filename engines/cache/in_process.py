@@ -15,7 +15,8 @@ from engines.vllm.client import EngineClient, EngineFault
 from engines.vllm.command import Launch
 from engines.vllm.endpoint import Endpoint
 from engines.workers.launched import LaunchedWorker
-from engines.workers.worker import State, Worker
+from engines.workers.phases import AWAKE, State
+from engines.workers.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ class InProcess(Connector):
         super().__init__(config)
         self._paused: set[LaunchedWorker] = set()
         self._disabled: set[LaunchedWorker] = set()
+        # The worker that was last chosen for a restart that switches S3 on again.
+        self._restarting: LaunchedWorker | None = None
 
     def attach(self, launch: Launch, workers: int) -> Launch:
         ranks = max(1, len(launch.gpus))
@@ -74,12 +77,17 @@ class InProcess(Connector):
     async def run(self) -> SetupError:
         return await asyncio.Future()
 
-    def before_start(self, worker: LaunchedWorker) -> None:
+    async def before_start(self, worker: LaunchedWorker) -> None:
         folder = _socket_folder(worker.launch)
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
+        await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+        await asyncio.to_thread(folder.mkdir)
         self._paused.discard(worker)
         self._disabled.discard(worker)
+
+    def restart_reason(self, worker: LaunchedWorker) -> str | None:
+        if worker is self._restarting and worker in self._disabled:
+            return "to switch S3 on again"
+        return None
 
     def on_line(self, worker: LaunchedWorker, line: str) -> None:
         super().on_line(worker, line)
@@ -105,13 +113,21 @@ class InProcess(Connector):
             if await _call_lmcache(worker, "POST", f"/backends/{_S3}/recreate"):
                 log.info("Switched S3 on again in %s", worker.name)
                 self._disabled.discard(worker)
-            elif not any(other.restart_reason for other in self.workers):
-                worker.roll("to switch S3 on again")
+            elif worker.phase in AWAKE and not self._is_restarting_one():
+                self._restarting = worker
         for worker in list(self._paused):
             if await _call_lmcache(worker, "PUT", f"/bypass/remove?backend_name={_S3}"):
                 self._paused.discard(worker)
         waiting = sorted(worker.name for worker in self._disabled | self._paused)
         self.problem = f"S3 is not yet on again in {', '.join(waiting)}" if waiting else None
+
+    def _is_restarting_one(self) -> bool:
+        """Return whether a restart is under way. Workers restart in turn, so that others serve."""
+        if (worker := self._restarting) is None:
+            return False
+        if worker.phase in AWAKE:
+            return worker in self._disabled
+        return worker.state is State.STARTING
 
 
 def _socket_folder(launch: Launch) -> Path:

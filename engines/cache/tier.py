@@ -16,6 +16,7 @@ from engines.models.hf_config import kv_bytes_per_token
 from engines.tasks import background
 from engines.vllm.client import ProbeResult
 from engines.workers.launched import LaunchedWorker, WorkerHook
+from engines.workers.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -103,8 +104,14 @@ class Tier(WorkerHook):
                 self.s3.location,
             )
 
-    def before_start(self, worker: LaunchedWorker) -> None:
-        self.connector.before_start(worker)
+    def attach(self, worker: LaunchedWorker) -> None:
+        self.workers.append(worker)
+
+    async def before_start(self, worker: LaunchedWorker) -> None:
+        await self.connector.before_start(worker)
+
+    def restart_reason(self, worker: LaunchedWorker) -> str | None:
+        return self.connector.restart_reason(worker)
 
     def on_line(self, worker: LaunchedWorker, line: str) -> None:
         self.connector.on_line(worker, line)
@@ -176,3 +183,9 @@ class Tier(WorkerHook):
             else:
                 self._trim_problem = None
             await asyncio.sleep(TRIM_SECONDS)
+
+
+def tier_of(worker: Worker) -> Tier | None:
+    """Return the KV tiers that a worker was launched with, or None if it has none."""
+    hooks = worker.hooks if isinstance(worker, LaunchedWorker) else ()
+    return next((hook for hook in hooks if isinstance(hook, Tier)), None)

@@ -1,31 +1,35 @@
-"""When to start a process again, and when to stop trying."""
+"""Decides how long to wait before a process is started again, and when to give up on it."""
 
-FIRST_DELAY = 0.5
-MAX_DELAY = 60.0
+FIRST_DELAY_SECONDS = 0.5
+MAX_DELAY_SECONDS = 60.0
+# After a process has served for this long, its next restart waits only the first delay again.
 STABLE_SECONDS = 60.0
-# Settings that have served once may be failing for a passing reason, such as a busy GPU.
+# A process that has served once has working settings, so its failed starts may have a passing
+# cause, such as a busy GPU. It therefore gets more attempts.
 ATTEMPTS_AFTER_SERVING = 8
 
 
 class RestartBackoff:
     def __init__(self) -> None:
-        self._delay = FIRST_DELAY
+        self._delay_seconds = FIRST_DELAY_SECONDS
         self._failed_starts = 0
         self._has_served = False
 
     def after_serving(self, seconds: float) -> float:
-        """The wait before the next start, for a process that was ready for this long."""
-        self._has_served, self._failed_starts = True, 0
+        """Return the seconds to wait before restarting a process that served for `seconds`."""
+        self._has_served = True
+        self._failed_starts = 0
         if seconds >= STABLE_SECONDS:
-            self._delay = FIRST_DELAY
-        return self._back_off()
+            self._delay_seconds = FIRST_DELAY_SECONDS
+        return self._next_delay()
 
     def after_failed_start(self, attempts: int) -> float | None:
-        """The wait before the next start, or None to give up."""
+        """Return the seconds to wait before the next start, or None if it is time to give up."""
         self._failed_starts += 1
         limit = ATTEMPTS_AFTER_SERVING if self._has_served else attempts
-        return self._back_off() if self._failed_starts < limit else None
+        return self._next_delay() if self._failed_starts < limit else None
 
-    def _back_off(self) -> float:
-        delay, self._delay = self._delay, min(MAX_DELAY, self._delay * 2)
-        return delay
+    def _next_delay(self) -> float:
+        seconds = self._delay_seconds
+        self._delay_seconds = min(MAX_DELAY_SECONDS, 2 * seconds)
+        return seconds

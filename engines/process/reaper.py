@@ -1,9 +1,9 @@
-"""Runs one command, and sees to it that none of its descendants outlives it or the gateway.
+"""Runs one command, and makes sure that none of its descendants outlives it or the gateway.
 
-The gateway starts this file as a script and holds the other end of its standard input. That pipe
-closes however the gateway dies, SIGKILL included. The keeper exits only when every descendant is
-gone, so its exit means that the GPU is free. It runs in the engine's environment, and therefore
-imports the standard library alone.
+The gateway starts this file as a script, with a socket as its standard input. The reaper writes
+the command's process id to that socket, and kills everything when the socket closes, which happens
+however the gateway dies. The reaper exits only when every descendant is gone, so its exit means
+that the GPU is free. It runs in the engine's environment, so it imports only the standard library.
 """
 
 import ctypes
@@ -24,18 +24,21 @@ _prctl = ctypes.CDLL(None).prctl
 
 
 def die_with_parent() -> None:
+    """Have the kernel send this process SIGTERM when its parent dies."""
     _prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
 
 
-def as_a_shell_reports(status: int) -> int:
+def shell_exit_status(status: int) -> int:
+    """Turn Python's negative status for a killed process into 128 plus the signal's number."""
     return 128 - status if status < 0 else status
 
 
-def keep(command: list[str]) -> int:
-    """Return the command's exit status."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children, even from a new session
+def supervise(command: list[str]) -> int:
+    """Run the command, clean up after it, and return its exit status."""
+    # Orphaned descendants become children of the reaper, even those that start a new session.
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     try:
-        # If the keeper and the gateway are killed together, the engine still shuts down.
+        # If the reaper and the gateway are killed together, the engine still shuts down.
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=die_with_parent)
     except OSError as error:
         print(f"Cannot run {command[0]}: {error.strerror}", file=sys.stderr)
@@ -44,16 +47,18 @@ def keep(command: list[str]) -> int:
     threading.Thread(target=_kill_when_gateway_leaves, args=[child], daemon=True).start()
     status = child.wait()
     _kill_descendants()
-    return as_a_shell_reports(status)
+    return shell_exit_status(status)
 
 
 def _kill_when_gateway_leaves(child: "subprocess.Popen[bytes]") -> None:
-    os.read(sys.stdin.fileno(), 1)
+    with suppress(OSError):
+        os.write(sys.stdin.fileno(), b"%d" % child.pid)
+        os.read(sys.stdin.fileno(), 1)
     child.kill()
 
 
 def _kill_descendants() -> None:
-    """Kill our children, and then those that we inherit from them, until there are none."""
+    """Kill the reaper's children, and then the orphans that they leave, until none is left."""
     with suppress(ChildProcessError):
         while True:
             for pid in _children():
@@ -73,4 +78,4 @@ def _children() -> Iterator[int]:
 
 
 if __name__ == "__main__":
-    sys.exit(keep(sys.argv[1:]))
+    sys.exit(supervise(sys.argv[1:]))

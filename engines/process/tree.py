@@ -1,20 +1,25 @@
-"""A process tree that starts, and ends, as one."""
+"""Runs a command under the reaper, so that it and all its descendants end together."""
 
 import asyncio
 import os
 import signal
+import socket
+import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 
 import psutil
 
 from engines.process import reaper
 from engines.process.log_capture import LogCapture
+from engines.process.spawn import read_stdout, spawn
 
 STOP_GRACE_SECONDS = 10
-# A process stuck in the GPU driver survives SIGKILL; past this, its successor is tried anyway.
+# A process that is stuck in the GPU driver survives SIGKILL. After this long, kvgate stops
+# waiting for it and starts its replacement anyway.
 KILL_WAIT_SECONDS = 60
+_LAST_OUTPUT_SECONDS = 1
 _POLL_SECONDS = 0.05
 
 
@@ -25,84 +30,100 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 class ProcessTree:
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
-        self._reaper = process
+    """A running command and its descendants. `pid` is the command's own process id, once known."""
 
-    @property
-    def pid(self) -> int | None:
-        """The command's own process."""
-        with suppress(psutil.Error, ValueError):
-            children = psutil.Process(self._reaper.pid).children()
-            return min(children, key=psutil.Process.create_time).pid
-        return None
+    def __init__(
+        self,
+        reaper_process: "subprocess.Popen[bytes]",
+        reaper_socket: socket.socket,
+        capture: LogCapture,
+        on_line: Callable[[str], None],
+    ) -> None:
+        self.pid: int | None = None
+        self._reaper = reaper_process
+        self._socket = reaper_socket
+        self._capture = capture
+        self._reading = asyncio.create_task(self._read_output(on_line))
 
     async def wait(self) -> int:
-        # Process.wait() may also wait for the output pipe, which an orphan can hold open.
-        while self._reaper.returncode is None:
+        """Return the command's exit status. Raise if reading its output has crashed."""
+        while (status := self._reaper.poll()) is None:
+            if self._reading.done():
+                self._reading.result()
             await asyncio.sleep(_POLL_SECONDS)
-        return reaper.as_a_shell_reports(self._reaper.returncode)
+        return reaper.shell_exit_status(status)
 
     def kill(self) -> None:
-        assert self._reaper.stdin
-        self._reaper.stdin.close()
+        """Have the reaper kill the whole tree at once."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
 
     async def stop(self) -> None:
-        """Ask, then insist. Returns when the whole tree is gone."""
+        """Send SIGTERM, then SIGKILL after a grace period, and wait until the tree is gone."""
         try:
-            with suppress(ProcessLookupError, TimeoutError):
-                self._reaper.terminate()
-                await asyncio.wait_for(self.wait(), STOP_GRACE_SECONDS)
+            self._reaper.terminate()
+            await self._until_reaper_exits(STOP_GRACE_SECONDS)
+            self.kill()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(KILL_WAIT_SECONDS):
+                    await self._until_reaper_exits(None)
+                    await self._kill_process_group()
+            await asyncio.wait([self._reading], timeout=_LAST_OUTPUT_SECONDS)
+            await self._capture.flush()
         finally:
             self.kill()
+            self._reading.cancel()
+
+    async def _until_reaper_exits(self, seconds: float | None) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(KILL_WAIT_SECONDS):
-                await self.wait()
-                # The keeper leaves nothing behind, unless somebody killed the keeper.
-                while self._kill_group():
+            async with asyncio.timeout(seconds):
+                while self._reaper.poll() is None:
                     await asyncio.sleep(_POLL_SECONDS)
 
-    def _kill_group(self) -> bool:
-        """Return whether anything in the group was still alive."""
-        try:
-            os.killpg(self._reaper.pid, signal.SIGKILL)
-        except ProcessLookupError:
-            return False
-        for process in psutil.process_iter(["status"]):
-            with suppress(ProcessLookupError):
-                in_group = os.getpgid(process.pid) == self._reaper.pid
-                if in_group and process.info["status"] != psutil.STATUS_ZOMBIE:
-                    return True
-        return False
+    async def _kill_process_group(self) -> None:
+        """Kill any process that is left over because somebody killed the reaper itself."""
+        with suppress(ProcessLookupError):
+            while True:
+                os.killpg(self._reaper.pid, signal.SIGKILL)
+                if not await asyncio.to_thread(_group_is_alive, self._reaper.pid):
+                    return
+                await asyncio.sleep(_POLL_SECONDS)
+
+    async def _read_output(self, on_line: Callable[[str], None]) -> None:
+        with self._socket:
+            stdout, transport = await read_stdout(self._reaper)
+            with closing(transport):
+                pid = await asyncio.get_running_loop().sock_recv(self._socket, 32)
+                self.pid = int(pid) if pid else None
+                while chunk := await stdout.read(1 << 16):
+                    for line in self._capture.feed(chunk):
+                        on_line(line)
+                    # A process that floods its log must not keep the loop from other work.
+                    await asyncio.sleep(0)
+                self._capture.feed(b"")
+
+
+def _group_is_alive(group: int) -> bool:
+    for process in psutil.process_iter(["status"]):
+        with suppress(ProcessLookupError):
+            if os.getpgid(process.pid) == group and process.info["status"] != psutil.STATUS_ZOMBIE:
+                return True
+    return False
 
 
 @asynccontextmanager
 async def run_process(
     command: Sequence[str],
     environment: Mapping[str, str],
-    output: LogCapture,
+    capture: LogCapture,
     on_line: Callable[[str], None],
 ) -> AsyncIterator[ProcessTree]:
-    """Run `command` for the length of the block. Afterwards `output` has all that it wrote."""
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-I", "-S", reaper.__file__, *command),
-        env=dict(environment),
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
-        start_new_session=True,  # Ctrl-C is for the gateway, which drains first
-    )
-
-    async def copy_output() -> None:
-        assert process.stdout
-        while chunk := await process.stdout.read(1 << 16):
-            for line in output.feed(chunk):
-                on_line(line)
-        output.feed(b"")
-
-    tree, copying = ProcessTree(process), asyncio.create_task(copy_output())
+    """Run a command for the length of the block. Afterwards `capture` has its last output."""
+    under_reaper = [sys.executable, "-I", "-S", reaper.__file__, *command]
+    process, reaper_socket = await spawn(under_reaper, environment, capture_stderr=True)
+    capture.tail.clear()
+    tree = ProcessTree(process, reaper_socket, capture, on_line)
     try:
         yield tree
     finally:
         await tree.stop()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(copying, 1)

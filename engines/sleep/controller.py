@@ -1,255 +1,304 @@
-"""Decides who is awake. It alone asks workers to start, drain, sleep, wake or restart.
+"""Decides which workers are awake. Only this controller sets a worker's desired state.
 
 Each review works everything out afresh from the workers and the waiting requests, in one
-synchronous step. So there is no order of events in which a waiter can be forgotten.
+synchronous step. So there is no order of events in which a waiting request is forgotten.
 """
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
-from engines.sleep.gpu_memory import GpuMemory, gpus_of, holds_memory
+from engines.sleep.gpu_memory import GpuMemory, is_parked
+from engines.sleep.peers import Peers
 from engines.tasks import now, until_set
-from engines.workers.worker import State, Wish, Worker
+from engines.workers.phases import AWAKE, RUNNING, DesiredState, Phase
+from engines.workers.pool import WorkerPool
+from engines.workers.worker import Worker, WorkerListener
 
 REVIEW_SECONDS = 0.05
-STALLED_SECONDS = 1.0
-# A busy model keeps a contested GPU for this many times what a swap costs.
+# An engine that somebody else put to sleep is woken if requests have been stuck on it this long.
+STUCK_SECONDS = 1.0
+# When models take turns on a GPU, a busy one keeps it for this many times the cost of a swap.
 TURN_FACTOR = 5
-MIN_TURN_SECONDS, MAX_TURN_SECONDS = 2.0, 30.0
+MIN_TURN_SECONDS = 2.0
+MAX_TURN_SECONDS = 30.0
+
+_BY_OPERATOR = "by an operator"
 
 
 @dataclass(frozen=True)
 class Need:
-    """Requests that are waiting for any of these workers."""
+    """Describes requests that are waiting for any one of these workers."""
 
     workers: Sequence[Worker]
     since: float
-    wait: float  # how long the open ones would keep them waiting
+    # How long the requests would wait if they had only the workers that are awake now.
+    wait_seconds: float
 
 
 @dataclass(frozen=True)
 class _Claim:
+    """A worker that should start or wake, and whether it may put others to sleep for room."""
+
     worker: Worker
     since: float
     may_evict: bool
 
 
-class Peers:
-    """The other gateways in front of the same engines. Here there are none."""
-
-    def __init__(self, leads: bool = True) -> None:
-        self.leads = leads
-
-    def may_idle(self, worker: Worker) -> bool:
-        """Whether this gateway is the one to put it to sleep for idleness."""
-        return self.leads
-
-    def have_closed(self, worker: Worker) -> bool:
-        """Whether another is putting it to sleep, or waking it."""
-        return False
-
-    def are_waking(self, worker: Worker) -> bool:
-        return False
-
-    def have_let_go(self, worker: Worker) -> bool:
-        """Whether they have heard that it is to sleep, and have no request left on it."""
-        return True
-
-
-class SleepController:
+class SleepController(WorkerListener):
     def __init__(
-        self, workers: Sequence[Worker], needs: Callable[[], Iterable[Need]], room: GpuMemory
+        self,
+        workers: WorkerPool,
+        needs: Callable[[], Iterable[Need]],
+        gpu_memory: GpuMemory,
+        peers: Peers,
+        review_wanted: asyncio.Event,
     ) -> None:
-        """`workers` may change. Subscribe `review_soon` to each."""
-        self.peers = Peers()
-        self.bound_for_sleep: set[Worker] = set()
+        """The router sets `review_wanted` when a request begins to wait for a sleeping worker."""
         self._workers = workers
         self._needs = needs
-        self._room = room
-        self._manual_sleeps: dict[Worker, int | None] = {}  # by hand, with the level
-        self._idled: set[Worker] = set()
-        self._prompted = asyncio.Event()
-
-    def review_soon(self, _changed: Worker | None = None) -> None:
-        self._prompted.set()
+        self._gpu_memory = gpu_memory
+        self._peers = peers
+        self._review_wanted = review_wanted
+        # Maps each worker that an operator is putting to sleep to the sleep level asked for.
+        self._manual_sleeps: dict[Worker, int | None] = {}
+        # Maps each worker that an operator has asked to restart to the incarnation to be ended.
+        self._manual_restarts: dict[Worker, int] = {}
+        self._idle_sleepers: set[Worker] = set()
+        # These workers are being drained for a sleep or a restart, or are falling asleep.
+        self._leaving: set[Worker] = set()
+        workers.subscribe(self)
 
     async def run(self) -> None:
         while True:
+            if self._needs_memory_reading():
+                await self._gpu_memory.refresh()
             self._review()
-            await until_set(self._prompted, REVIEW_SECONDS)
+            await until_set(self._review_wanted, REVIEW_SECONDS)
 
     async def sleep(self, worker: Worker, level: int | None = None) -> bool:
-        """Drain it and put it to sleep. False if it failed meanwhile."""
+        """Drain the worker and put it to sleep. Return False if it failed meanwhile."""
         incarnation = worker.incarnation
         self._manual_sleeps[worker] = level
-        self.review_soon()
+        self._review_wanted.set()
         try:
-            while worker in self._manual_sleeps:
+            while worker.phase in RUNNING - {Phase.ASLEEP} and worker in self._manual_sleeps:
                 await asyncio.sleep(REVIEW_SECONDS / 5)
         finally:
             self._manual_sleeps.pop(worker, None)
         return worker.incarnation == incarnation
 
+    def restart(self, worker: Worker) -> None:
+        """Restart a running launched worker, once it is awake and its requests have ended."""
+        if worker.phase in RUNNING:
+            self._manual_restarts[worker] = worker.incarnation
+            self._review_wanted.set()
+
+    def set_drained(self, worker: Worker, drained: bool) -> None:
+        """Take the worker out of rotation for an operator, or put it back."""
+        worker.set_desired(replace(worker.desired, drained_by_operator=drained))
+
+    def set_awaited(self, worker: Worker, awaited: bool) -> None:
+        """Say whether requests may wait for a worker that a reload is starting."""
+        worker.set_desired(replace(worker.desired, awaited_by_reload=awaited))
+
+    def worker_added(self, worker: Worker) -> None:
+        self._review_wanted.set()
+
+    def worker_changed(self, worker: Worker) -> None:
+        if worker.phase is Phase.ASLEEP or worker.phase not in RUNNING:
+            self._manual_sleeps.pop(worker, None)
+            self._leaving.discard(worker)
+        self._review_wanted.set()
+
+    def worker_removed(self, worker: Worker) -> None:
+        self._manual_restarts.pop(worker, None)
+        self._idle_sleepers.discard(worker)
+
+    def _needs_memory_reading(self) -> bool:
+        """Return whether the next review may start a sleep or a wake, or must measure a sleep."""
+        if self._leaving or self._gpu_memory.has_sleep_to_measure:
+            return True
+        return any(claim.worker.phase is Phase.ASLEEP for claim in self._claims(self._needs()))
+
     def _review(self) -> None:
-        for worker in self._workers:
-            if worker.state is State.ASLEEP:
-                self._room.after_sleep(worker)
-            if not (worker.is_up or worker.state is State.WAKING):
-                self._manual_sleeps.pop(worker, None)
-                self.bound_for_sleep.discard(worker)
-        self._idled.intersection_update(self._workers)
         needs = list(self._needs())
         wanted = {worker for need in needs for worker in need.workers}
-        evicted = self._admit(self._claims(needs), wanted)
+        evicted_for = self._admit(self._claims(needs), wanted)
         for worker in self._workers:
-            if worker.is_up and worker.wish in (Wish.SERVE, Wish.DRAIN):
-                self._direct(worker, evicted.get(worker), worker in wanted)
+            is_undecided = worker.desired_state in (DesiredState.SERVING, DesiredState.DRAINED)
+            if worker.phase in AWAKE and is_undecided:
+                self._direct(worker, evicted_for.get(worker), worker in wanted)
+        self._peers.announce_sleeps(frozenset(self._leaving))
 
     def _claims(self, needs: Iterable[Need]) -> list[_Claim]:
-        """Who should come up, the longest awaited first."""
+        """List the workers that should start or wake, with the longest awaited first."""
         claims = [claim for need in needs if (claim := self._claim_for(need))]
-        down = list(filter(_can_rise, self._workers))
-        for worker in down:
-            if worker.state is State.STARTING:
-                # A restart takes minutes, so it evicts nobody until a request asks for it.
-                claims.append(_Claim(worker, worker.state_since, worker.up_since is None))
-            elif worker.activity.in_flight and now() - worker.state_since > STALLED_SECONDS:
-                claims.append(_Claim(worker, worker.state_since, may_evict=True))
-        if spare := next(filter(self._is_below_floor, down), None):
-            claims.append(_Claim(spare, spare.state_since, may_evict=False))
+        parked = [worker for worker in self._workers if is_parked(worker)]
+        for worker in parked:
+            since = worker.status.since
+            if worker.phase is Phase.PENDING:
+                # Without this claim, a worker would stay stopped until a request waits for it.
+                # A restart takes minutes, so only a first start evicts others unasked.
+                claims.append(_Claim(worker, since, may_evict=not worker.has_started))
+            elif worker.activity.in_flight and now() - since > STUCK_SECONDS:
+                claims.append(_Claim(worker, since, may_evict=True))
+        if spare := next(filter(self._is_needed_for_min_awake, parked), None):
+            claims.append(_Claim(spare, spare.status.since, may_evict=False))
         return sorted(claims, key=lambda claim: (not claim.may_evict, claim.since))
 
     def _claim_for(self, need: Need) -> _Claim | None:
+        # All the requests that wait for a model share one wake.
         if any(map(_is_waking, need.workers)):
-            return None  # all who wait share that wake
-        candidates = [w for w in need.workers if _can_rise(w) and not w.is_drained]
-        served = any(worker.accepts_requests for worker in need.workers)
-        if served:
-            candidates = [worker for worker in candidates if _beats_queueing(worker, need)]
+            return None
+        candidates = [w for w in need.workers if is_parked(w) and not w.desired.drained_by_operator]
+        is_served = any(worker.accepts_requests for worker in need.workers)
+        if is_served:
+            candidates = [worker for worker in candidates if _waking_beats_queueing(worker, need)]
         if not candidates:
             return None
-        best = min(candidates, key=self._reluctance)
-        # Counting from its own eviction puts it behind whoever it was evicted for.
-        return _Claim(best, max(need.since, best.state_since), may_evict=not served)
+        best = min(candidates, key=self._wake_order)
+        # An evicted worker's claim dates from its eviction, so that the claim for which it was
+        # evicted stays ahead.
+        return _Claim(best, max(need.since, best.status.since), may_evict=not is_served)
 
-    def _reluctance(self, worker: Worker) -> tuple[float, ...]:
-        obstacle = self._room.obstacle(worker)
+    def _wake_order(self, worker: Worker) -> tuple[float, ...]:
+        """Return a sort key that puts first the worker that is likely to serve soonest."""
+        obstacle = self._gpu_memory.obstacle(worker)
+        memory_is_held_by_another_program = obstacle is not None and not obstacle.holders
         return (
-            bool(obstacle and not obstacle[1]),  # nobody that we could evict has the memory
-            worker.failed_wakes,
-            worker.state is State.STARTING,
-            bool(obstacle),
+            memory_is_held_by_another_program,
+            worker.failed_wakes_in_a_row,
+            worker.phase is Phase.PENDING,
+            obstacle is not None,
             worker.sleeper.wake_seconds,
         )
 
     def _admit(self, claims: Iterable[_Claim], wanted: set[Worker]) -> dict[Worker, Worker]:
-        """Let in those who have room. Return who must leave, and for whom."""
-        evicted: dict[Worker, Worker] = {}
-        promised: set[str] = set()  # GPUs on which later claims must wait
+        """Start or wake the claimants that have room. Map each worker to evict to its successor."""
+        evicted_for: dict[Worker, Worker] = {}
+        # A GPU that is reserved for one claim makes all later claims on it wait.
+        reserved_gpus: set[str] = set()
         for claim in claims:
-            worker, gpus = claim.worker, set(gpus_of(claim.worker))
-            if gpus & promised or not _can_rise(worker) or self.peers.are_waking(worker):
+            worker = claim.worker
+            if reserved_gpus.intersection(worker.gpus):
                 continue
-            if not (obstacle := self._room.obstacle(worker)):
-                if self._room.is_quiet(worker):
-                    self._idled.discard(worker)
-                    worker.ask(Wish.SERVE)
-                promised |= gpus
+            if not is_parked(worker) or self._peers.are_waking(worker):
                 continue
-            why, neighbours = obstacle
-            worker.ask(Wish.SLEEP, why)
-            movable = [other for other in neighbours if other.can_sleep or not other.is_up]
-            if claim.may_evict and movable:
-                promised |= gpus
-                victim = min(movable, key=_last_use)
-                if (victim.is_up and victim.wish is Wish.DRAIN) or _has_had_its_turn(
-                    victim, worker, victim in wanted
-                ):
-                    evicted[victim] = worker
-        return evicted
+            obstacle = self._gpu_memory.obstacle(worker)
+            if obstacle is None:
+                if self._gpu_memory.is_quiet(worker):
+                    self._idle_sleepers.discard(worker)
+                    _desire(worker, DesiredState.SERVING)
+                reserved_gpus.update(worker.gpus)
+                continue
+            _desire(worker, DesiredState.PARKED, obstacle.reason)
+            evictable = [w for w in obstacle.holders if w.can_sleep or w.phase not in RUNNING]
+            if claim.may_evict and evictable:
+                reserved_gpus.update(worker.gpus)
+                victim = min(evictable, key=_eviction_order)
+                if _must_give_way(victim, worker, victim in wanted):
+                    evicted_for[victim] = worker
+        return evicted_for
 
-    def _direct(self, worker: Worker, successor: Worker | None, wanted: bool) -> None:
-        """What a worker that is up should do next."""
-        then, level = Wish.SLEEP, self._manual_sleeps.get(worker)
-        if worker.restart_reason:
-            then, why = Wish.RESTART, f"restarting {worker.restart_reason}"
+    def _direct(self, worker: Worker, successor: Worker | None, is_wanted: bool) -> None:
+        """Decide whether an awake worker serves, drains, sleeps or restarts."""
+        if self._manual_restarts.get(worker) == worker.incarnation:
+            self._drain_for(worker, DesiredState.RESTARTED, f"restarting ({_BY_OPERATOR})")
+        elif reason := worker.restart_reason():
+            self._drain_for(worker, DesiredState.RESTARTED, f"restarting {reason}")
         elif worker in self._manual_sleeps:
-            why = "as asked"
+            self._drain_for(worker, DesiredState.PARKED, _BY_OPERATOR)
         elif successor:
-            why = f"to make room for {successor.name}"
-        elif not wanted and self._is_idle(worker) and self._room.is_quiet(worker):
-            why = "for want of requests"
-            self._idled.add(worker)
+            self._drain_for(worker, DesiredState.PARKED, f"to make room for {successor.name}")
+        elif not is_wanted and self._is_idle(worker) and self._gpu_memory.is_quiet(worker):
+            self._idle_sleepers.add(worker)
+            self._drain_for(worker, DesiredState.PARKED, "idle")
         else:
-            self.bound_for_sleep.discard(worker)
-            if worker.is_drained or self.peers.have_closed(worker):
-                worker.ask(Wish.DRAIN, "as asked" if worker.is_drained else "for another gateway")
+            self._leaving.discard(worker)
+            if worker.desired.drained_by_operator:
+                _desire(worker, DesiredState.DRAINED, _BY_OPERATOR)
+            elif self._peers.are_moving(worker):
+                _desire(worker, DesiredState.DRAINED, "for another gateway")
             else:
-                worker.ask(Wish.SERVE)
+                _desire(worker, DesiredState.SERVING)
+
+    def _drain_for(self, worker: Worker, goal: DesiredState, reason: str) -> None:
+        """Keep the worker draining until it is safe for it to sleep or restart, and then let it."""
+        if worker not in self._leaving:
+            # The next review comes at once, and with a fresh reading of the GPU's free memory.
+            self._leaving.add(worker)
+            self._review_wanted.set()
+            _desire(worker, DesiredState.DRAINED, reason)
             return
-        self.bound_for_sleep.add(worker)
-        vacated = not worker.activity.in_flight and self.peers.have_let_go(worker)
-        if not (vacated and self._room.is_quiet(worker)):
-            worker.ask(Wish.DRAIN, why)
-        else:
-            self._room.before_sleep(worker)
-            worker.ask(then, why, level)
+        is_drained = not worker.activity.in_flight and self._peers.have_drained(worker)
+        if not (is_drained and self._gpu_memory.is_quiet(worker)):
+            _desire(worker, DesiredState.DRAINED, reason)
+            return
+        if goal is DesiredState.PARKED:
+            self._gpu_memory.before_sleep(worker)
+        _desire(worker, goal, reason, self._manual_sleeps.get(worker))
 
     def _is_idle(self, worker: Worker) -> bool:
         policy, activity = worker.sleep_policy, worker.activity
-        return (
-            policy.idle_seconds is not None
-            and self.peers.may_idle(worker)
-            and worker.can_sleep
-            and not activity.in_flight
-            and now() - activity.last_used >= policy.idle_seconds
-            and sum(w.accepts_requests for w in self._replicas(worker) if w is not worker)
-            >= policy.min_awake
-        )
-
-    def _is_below_floor(self, worker: Worker) -> bool:
-        """One that was put to sleep on purpose stays so."""
-        floor = worker.sleep_policy.min_awake
-        if not floor or worker not in self._idled:
+        if policy.idle_seconds is None or not (worker.can_sleep and self._peers.may_idle(worker)):
             return False
-        return (
-            sum(other.accepts_requests or _is_waking(other) for other in self._replicas(worker))
-            < floor
+        if activity.in_flight or now() - activity.last_used_at < policy.idle_seconds:
+            return False
+        others = [other for other in self._workers.same_model_as(worker) if other is not worker]
+        return sum(other.accepts_requests for other in others) >= policy.min_awake
+
+    def _is_needed_for_min_awake(self, worker: Worker) -> bool:
+        """Return whether `min_awake` calls for waking a worker that fell asleep for being idle."""
+        min_awake = worker.sleep_policy.min_awake
+        if not min_awake or worker not in self._idle_sleepers:
+            return False
+        same_model = self._workers.same_model_as(worker)
+        return sum(other.accepts_requests or _is_waking(other) for other in same_model) < min_awake
+
+
+def _desire(
+    worker: Worker, state: DesiredState, reason: str = "", sleep_level: int | None = None
+) -> None:
+    desired, epoch = worker.desired, worker.status.epoch
+    if (desired.state, desired.reason, desired.epoch) != (state, reason, epoch):
+        worker.set_desired(
+            replace(desired, state=state, reason=reason, sleep_level=sleep_level, epoch=epoch)
         )
-
-    def _replicas(self, worker: Worker) -> Iterator[Worker]:
-        model = next(iter(worker.models), None)
-        return (other for other in self._workers if model in other.models)
-
-
-def _can_rise(worker: Worker) -> bool:
-    return not holds_memory(worker) and worker.state in (State.ASLEEP, State.STARTING)
 
 
 def _is_waking(worker: Worker) -> bool:
-    return worker.wish is Wish.SERVE and worker.state in (State.ASLEEP, State.WAKING)
+    may_wake = worker.phase is Phase.ASLEEP and not is_parked(worker)
+    return may_wake or worker.phase is Phase.WAKING
 
 
-def _beats_queueing(worker: Worker, need: Need) -> bool:
+def _waking_beats_queueing(worker: Worker, need: Need) -> bool:
     return (
-        worker.state is State.ASLEEP
-        and worker.sleeper.wake_seconds < need.wait
-        and now() - worker.state_since >= worker.sleep_policy.min_sleep_seconds
+        worker.phase is Phase.ASLEEP
+        and worker.sleeper.wake_seconds < need.wait_seconds
+        and now() - worker.status.since >= worker.sleep_policy.min_sleep_seconds
     )
 
 
-def _last_use(worker: Worker) -> tuple[bool, float, float]:
-    used = now() if worker.activity.in_flight else worker.activity.last_used
-    return worker.wish is Wish.SERVE, used, worker.up_since or 0
+def _eviction_order(worker: Worker) -> tuple[bool, float, float]:
+    """Return a sort key that puts a draining worker first, and then the least recently used."""
+    is_staying = worker.desired_state is DesiredState.SERVING
+    if worker.phase is Phase.FALLING_ASLEEP:
+        is_staying = False
+    last_used_at = now() if worker.activity.in_flight else worker.activity.last_used_at
+    return is_staying, last_used_at, worker.status.ready_at or 0
 
 
-def _has_had_its_turn(worker: Worker, successor: Worker, wanted: bool) -> bool:
-    if not worker.is_up or worker.up_since is None:
+def _must_give_way(worker: Worker, successor: Worker, is_wanted: bool) -> bool:
+    """Return whether the worker's turn on a GPU that it shares with `successor` is over."""
+    if worker.phase not in AWAKE or worker.status.ready_at is None:
         return False
-    swap = worker.sleeper.sleep_seconds + successor.sleeper.wake_seconds
-    turn = min(max(TURN_FACTOR * swap, MIN_TURN_SECONDS), MAX_TURN_SECONDS)
-    # A client that waits for each reply leaves gaps, and a gap is not the end of its batch.
-    busy = wanted or worker.activity.in_flight
-    paused = not busy and now() - worker.activity.last_used >= turn / TURN_FACTOR
-    return paused or now() - worker.up_since >= turn
+    if worker.desired_state is DesiredState.DRAINED:
+        return True
+    swap_seconds = worker.sleeper.sleep_seconds + successor.sleeper.wake_seconds
+    turn_seconds = min(max(TURN_FACTOR * swap_seconds, MIN_TURN_SECONDS), MAX_TURN_SECONDS)
+    if now() - worker.status.ready_at >= turn_seconds:
+        return True
+    # A client that waits for each reply leaves short gaps, so a short gap does not end the turn.
+    is_busy = is_wanted or worker.activity.in_flight > 0
+    return not is_busy and now() - worker.activity.last_used_at >= turn_seconds / TURN_FACTOR

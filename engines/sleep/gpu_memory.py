@@ -1,62 +1,127 @@
-"""Whether a worker has room on its GPUs: by its neighbours' shares, and by what is really free."""
+"""Decides whether a worker fits on its GPUs, from its neighbours' shares and the free memory."""
 
-from collections.abc import Callable, Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
 
 from engines.host.placement import fit_together
 from engines.host.resources import GIB, free_memory
-from engines.workers.worker import State, Wish, Worker
+from engines.workers.phases import AWAKE, PARKED, WITHOUT_PROCESS, DesiredState, Phase
+from engines.workers.pool import WorkerPool
+from engines.workers.worker import Worker, WorkerListener
+
+NVML_SECONDS = 5
+
+FreeBytes = dict[str, int]
+
+# NVML has a thread of its own, so that a stuck driver can't use up the threads of other work.
+_nvml_thread = ThreadPoolExecutor(1, "nvml")
 
 
-def gpus_of(worker: Worker) -> tuple[str, ...]:
-    return worker.launch.gpus if worker.launch else ()
+async def read_free_bytes(gpus: Collection[str]) -> FreeBytes:
+    """Ask NVML for each GPU's free memory. A GPU is left out if NVML can't tell in time."""
+
+    def read() -> FreeBytes:
+        return {gpu: free for gpu in gpus if (free := free_memory(gpu)) is not None}
+
+    with suppress(TimeoutError):
+        async with asyncio.timeout(NVML_SECONDS):
+            return await asyncio.get_running_loop().run_in_executor(_nvml_thread, read)
+    return {}
 
 
-def holds_memory(worker: Worker) -> bool:
-    return worker.is_up or worker.wish is not Wish.SLEEP
+def is_parked(worker: Worker) -> bool:
+    """Return whether the worker is asleep or not started, and has no permission to change that."""
+    return worker.phase in PARKED and worker.desired_state is not DesiredState.SERVING
 
 
-def is_moving(worker: Worker) -> bool:
-    """Whether it is taking memory or giving it back."""
-    return worker.is_up == (worker.wish is Wish.SLEEP) or worker.wish is Wish.RESTART
+def _holds_memory(worker: Worker) -> bool:
+    """Return whether the worker has GPU memory, or has permission to take some."""
+    if worker.phase in PARKED:
+        return not is_parked(worker)
+    return worker.phase not in WITHOUT_PROCESS
 
 
-class GpuMemory:
+def _is_steady(worker: Worker) -> bool:
+    """Return whether a worker that holds GPU memory is neither taking more nor giving it back."""
+    stays_awake = worker.desired_state in (DesiredState.SERVING, DesiredState.DRAINED)
+    return worker.phase in AWAKE and stays_awake
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Says why a worker can't start or wake, and which workers hold memory on that GPU."""
+
+    reason: str
+    holders: list[Worker]
+
+
+class GpuMemory(WorkerListener):
     def __init__(
-        self, workers: Sequence[Worker], free: Callable[[str], int | None] = free_memory
+        self,
+        workers: WorkerPool,
+        read_free: Callable[[Collection[str]], Awaitable[FreeBytes]] = read_free_bytes,
     ) -> None:
         self._workers = workers
-        self._free = free
-        self._free_when_awake: dict[Worker, dict[str, int]] = {}
-        self._needs: dict[Worker, dict[str, int]] = {}
+        self._read_free = read_free
+        self._free: FreeBytes = {}
+        self._free_before_sleep: dict[Worker, FreeBytes] = {}
+        self._freed_by_sleep: dict[Worker, dict[str, int]] = {}
+        workers.subscribe(self)
 
-    def is_quiet(self, worker: Worker) -> bool:
-        """vLLM reads the whole GPU's free memory as it starts or sleeps, and fails if a neighbour
-        changes that meanwhile."""
-        return not any(is_moving(other) for gpu in gpus_of(worker) for other in self._holders(gpu))
+    def worker_removed(self, worker: Worker) -> None:
+        self._free_before_sleep.pop(worker, None)
+        self._freed_by_sleep.pop(worker, None)
 
-    def obstacle(self, worker: Worker) -> tuple[str, list[Worker]] | None:
-        """Why it can't start or wake, and which neighbours are in the way."""
-        for gpu in gpus_of(worker):
-            holders = self._holders(gpu)
-            if not fit_together([w.launch.share for w in (worker, *holders) if w.launch]):
-                return f"waiting for room on GPU {gpu}", holders
-            # A wake that runs out of memory wedges the engine for good.
-            needed = self._needs.get(worker, {}).get(gpu, 0) if worker.state is State.ASLEEP else 0
-            if needed and (free := self._free(gpu)) is not None and free < needed:
-                return f"waiting for {needed / GIB:.1f} GiB to be free on GPU {gpu}", holders
-        return None
+    @property
+    def has_sleep_to_measure(self) -> bool:
+        return any(worker.phase is Phase.ASLEEP for worker in self._free_before_sleep)
+
+    async def refresh(self) -> None:
+        """Read the free memory of the GPUs on which workers can sleep."""
+        gpus = {gpu for worker in self._workers if worker.can_sleep for gpu in worker.gpus}
+        epochs = None
+        # A reading is out of date if a worker changed its phase meanwhile, so it is taken again.
+        while gpus and epochs != self._epochs():
+            epochs = self._epochs()
+            self._free = await self._read_free(gpus)
+        for worker, before in list(self._free_before_sleep.items()):
+            if worker.phase is Phase.ASLEEP:
+                freed = {gpu: self._free.get(gpu, 0) - before[gpu] for gpu in before}
+                self._freed_by_sleep[worker] = freed
+                del self._free_before_sleep[worker]
 
     def before_sleep(self, worker: Worker) -> None:
-        self._free_when_awake[worker] = self._measure(worker)
+        """Note the free memory now, to learn how much the worker will need in order to wake."""
+        free = self._free
+        self._free_before_sleep[worker] = {gpu: free[gpu] for gpu in worker.gpus if gpu in free}
 
-    def after_sleep(self, worker: Worker) -> None:
-        """Waking takes what sleep has freed."""
-        if before := self._free_when_awake.pop(worker, None):
-            after = self._measure(worker)
-            self._needs[worker] = {gpu: after.get(gpu, 0) - before[gpu] for gpu in before}
+    def is_quiet(self, worker: Worker) -> bool:
+        """Return whether nothing on the worker's GPUs is starting, falling asleep or waking.
 
-    def _measure(self, worker: Worker) -> dict[str, int]:
-        return {gpu: free for gpu in gpus_of(worker) if (free := self._free(gpu)) is not None}
+        vLLM reads the whole GPU's free memory when it starts or sleeps, and fails if another
+        process changes that meanwhile.
+        """
+        return all(_is_steady(holder) for gpu in worker.gpus for holder in self._holders(gpu))
+
+    def obstacle(self, worker: Worker) -> Obstacle | None:
+        """Find what keeps the worker from starting or waking, or return None if it has room."""
+        for gpu in worker.gpus:
+            holders = self._holders(gpu)
+            if not fit_together([w.launch.share for w in (worker, *holders) if w.launch]):
+                return Obstacle(f"waiting for room on GPU {gpu}", holders)
+            # A wake that runs out of memory leaves vLLM unusable until it is restarted.
+            if worker.phase is Phase.ASLEEP and gpu in self._free:
+                needed_bytes = self._freed_by_sleep.get(worker, {}).get(gpu, 0)
+                if self._free[gpu] < needed_bytes:
+                    reason = f"waiting for {needed_bytes / GIB:.1f} GiB to be free on GPU {gpu}"
+                    return Obstacle(reason, holders)
+        return None
+
+    def _epochs(self) -> list[int]:
+        return [worker.status.epoch for worker in self._workers if worker.gpus]
 
     def _holders(self, gpu: str) -> list[Worker]:
-        return [w for w in self._workers if gpu in gpus_of(w) and holds_memory(w)]
+        return [w for w in self._workers if gpu in w.gpus and _holds_memory(w)]

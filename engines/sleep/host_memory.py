@@ -1,4 +1,4 @@
-"""What a launched model needs in order to sleep: flags, routes, and RAM for its weights."""
+"""Checks that a launched worker is able to sleep, and that the host has RAM for its weights."""
 
 import asyncio
 import os
@@ -13,7 +13,7 @@ from engines.workers.launched import LaunchedWorker, WorkerHook
 
 
 class HostMemory(WorkerHook):
-    """Level 1 keeps a worker's weights in the host's RAM, beside the KV cache's RAM tier."""
+    """Adds up the weights that level-1 sleep keeps in RAM, where the RAM tier needs room too."""
 
     def __init__(self, host_bytes: int, cache_bytes: int) -> None:
         self._host_bytes = host_bytes
@@ -21,15 +21,18 @@ class HostMemory(WorkerHook):
         self._sleepers: list[Recipe] = []
 
     def reserve(self, recipe: Recipe) -> None:
-        """For one more worker."""
+        """Count the weights of one more worker that sleeps at level 1."""
         self._sleepers.append(recipe)
 
     def require_room(self) -> None:
-        """Weights that have yet to be downloaded are counted when their worker has started."""
-        weights = sum(map(_weight_bytes, self._sleepers))
-        if weights and weights + self._cache_bytes > self._host_bytes:
+        """Raise StartError if the sleeping weights and the RAM tier do not fit in RAM together.
+
+        Weights that are not downloaded yet count as zero, so this runs again after each start.
+        """
+        weight_bytes = sum(map(_weight_bytes, self._sleepers))
+        if weight_bytes and weight_bytes + self._cache_bytes > self._host_bytes:
             raise StartError(
-                f"Sleeping weights take {weights / GIB:.1f} GiB of RAM and the KV cache "
+                f"Sleeping weights take {weight_bytes / GIB:.1f} GiB of RAM and the KV cache "
                 f"{self._cache_bytes / GIB:.1f} GiB, but this machine or job has "
                 f"{self._host_bytes / GIB:.1f} GiB.",
                 "Set --sleep-level 2, which keeps no weights; or lower --cache-ram.",
@@ -39,7 +42,8 @@ class HostMemory(WorkerHook):
         self, worker: LaunchedWorker, report: ProbeResult, output: Sequence[str]
     ) -> None:
         await asyncio.to_thread(self.require_room)
-        if await worker.sleeper.is_asleep() is not None and not worker.sleeper.has_routes:
+        has_answered = await worker.sleeper.is_asleep() is not None
+        if has_answered and not worker.sleeper.has_routes:
             raise StartError(
                 "It is meant to sleep, but this vLLM has no sleep routes.",
                 "install a newer one; or drop idle_sleep, and choose GPU shares that fit.",
@@ -47,6 +51,6 @@ class HostMemory(WorkerHook):
 
 
 def _weight_bytes(recipe: Recipe) -> int:
-    flags, environment = vllm_flags.group(recipe.arguments), {**os.environ, **recipe.environment}
-    files = model_files(recipe.model, flags, environment)
+    environment = {**os.environ, **recipe.environment}
+    files = model_files(recipe.model, vllm_flags.group(recipe.arguments), environment)
     return files.weight_bytes if files else 0

@@ -1,4 +1,4 @@
-"""The gateway's own calls to an engine. They have their own connections, apart from traffic."""
+"""The gateway's own calls to an engine, on connections that clients' requests never use."""
 
 import asyncio
 import errno
@@ -17,7 +17,8 @@ MAX_REPLY_BYTES = 16 << 20
 
 ModelCard = dict[str, Any]
 
-_GONE = {errno.ECONNREFUSED, errno.ENOENT, errno.EHOSTUNREACH, errno.ENETUNREACH}
+# These errors mean that the engine is not there. Others may be the gateway's own trouble.
+_ENGINE_IS_GONE = {errno.ECONNREFUSED, errno.ENOENT, errno.EHOSTUNREACH, errno.ENETUNREACH}
 
 
 class EngineFault(Exception):
@@ -25,11 +26,13 @@ class EngineFault(Exception):
 
 
 class Unanswered(EngineFault):
-    """No reply came. Once, that may only mean that the engine is busy."""
+    """The engine did not reply in time. A single miss may only mean that it is busy."""
 
 
 @dataclass(frozen=True)
 class ProbeResult:
+    """What a healthy engine reports: the models that it serves, and its metrics."""
+
     models: list[ModelCard]
     stats: EngineMetrics
 
@@ -41,9 +44,11 @@ class EngineClient:
 
     async def aclose(self) -> None:
         if self._session:
-            await self._session.close()
+            session, self._session = self._session, None
+            await session.close()
 
     async def probe(self) -> ProbeResult:
+        """Fetch the engine's models and metrics. Raise EngineFault if it is not healthy."""
         status, body = await self.call("GET", "/health")
         if status >= 500:
             raise EngineFault(f"its /health answers {status}")
@@ -57,7 +62,10 @@ class EngineClient:
         return EngineMetrics.parse(page.decode(errors="replace") if status == 200 else "")
 
     async def is_sleeping(self, seconds: float = PROBE_SECONDS) -> bool | None:
-        """None if it has no sleep routes. The core answers this one, between two of its steps."""
+        """Return whether the engine is asleep, or None if it has no sleep routes.
+
+        vLLM's engine core answers this call between two of its steps, so a busy engine is slow.
+        """
         status, body = await self.call("GET", "/is_sleeping", seconds=seconds)
         if status >= 500:
             raise Unanswered(f"its /is_sleeping answers {status}")
@@ -79,9 +87,11 @@ class EngineClient:
             raise EngineFault(f"its /v1/models ({status}) lists no model; is it a vLLM server?")
         return cards
 
-    async def compute_something(self, model: str) -> bool:
-        """Pass one token through the model, which /health can't vouch for. False if it has no
-        route for that, as a model that only transcribes."""
+    async def compute_one_token(self, model: str) -> bool:
+        """Prove that the model computes, which /health does not show.
+
+        Return False if the model has no route for such a test, as with a transcription model.
+        """
         requests = {
             "/v1/completions": {"model": model, "prompt": "1", "max_tokens": 1},
             "/pooling": {"model": model, "input": "1"},
@@ -101,6 +111,7 @@ class EngineClient:
     async def call(
         self, method: str, path: str, body: object = None, seconds: float | None = PROBE_SECONDS
     ) -> tuple[int, bytes]:
+        """Send `body` as JSON, and return the reply's status and content."""
         self._session = self._session or self._endpoint.session()
         try:
             async with (
@@ -120,8 +131,7 @@ class EngineClient:
         except aiohttp.ClientConnectorDNSError as error:
             raise Unanswered(f"its host name does not resolve ({error.strerror})") from error
         except aiohttp.ClientConnectorError as error:
-            # Running out of descriptors, say, is the gateway's trouble and not the engine's.
-            if error.errno in _GONE:
+            if error.errno in _ENGINE_IS_GONE:
                 raise EngineFault("nothing listens at its address") from error
             raise Unanswered(f"connecting to it fails ({error.strerror})") from error
         except (aiohttp.ClientError, TimeoutError) as error:

@@ -1,4 +1,4 @@
-"""Where an engine listens."""
+"""The address at which an engine listens, and the key that it expects."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -6,7 +6,8 @@ from pathlib import Path
 import aiohttp
 
 CONNECT_SECONDS = 3
-# vLLM closes a connection that has idled for 5 s. Dropping it first avoids racing that.
+# vLLM closes a connection after 5 idle seconds. The gateway closes it first, so that it never
+# sends a request on a connection that vLLM is just closing.
 IDLE_SECONDS = 3
 
 
@@ -21,7 +22,7 @@ class Endpoint:
     key: str | None = field(default=None, repr=False)
 
     def session(self) -> aiohttp.ClientSession:
-        """A client for control calls, with the engine's key, that no proxy can capture."""
+        """Make an HTTP session for control calls. It ignores the proxy variables."""
         connector = (
             aiohttp.UnixConnector(str(self.socket), limit=0, keepalive_timeout=IDLE_SECONDS)
             if self.socket

@@ -1,4 +1,8 @@
-"""The few numbers that the gateway reads from an engine's Prometheus page."""
+"""Reads the few numbers that the gateway needs from an engine's Prometheus page.
+
+Every worker's page is read each second on the event loop. A general parser would decode all of
+its hundreds of series, so one regular expression picks out only those that are needed.
+"""
 
 import math
 import re
@@ -19,22 +23,28 @@ _SLEEP_LEVELS: dict[str | None, int] = {"weights_offloaded": 1, "discard_all": 2
 
 @dataclass(frozen=True)
 class EngineMetrics:
-    """Each field is None, or zero, when the engine does not report it."""
+    """One reading of an engine's metrics. A field is None or zero if the engine lacks it."""
 
+    # When the engine's process started. A new value shows that it was restarted.
     started: float | None = None
-    engines: int = 0  # several behind data parallelism, or behind another gateway
+    # One address has several engines under data parallelism, or if it is another gateway.
+    engines: int = 0
     running: int = 0
     waiting: int = 0
     kv_usage: float = 0.0
+    # Counts prompt and generated tokens together, and so shows whether the engine computes.
     tokens_done: float | None = None
     prompt_tokens: float = 0
     gpu_hits: float = 0
-    external_hits: float | None = None  # tokens loaded through a connector
+    # Counts the tokens that were loaded through a KV connector, such as LMCache.
+    external_hits: float | None = None
     kv_tokens: int | None = None
     block_tokens: int | None = None
+    # These two are the count and the sum of vLLM's histogram of time to first token.
     first_tokens: int = 0
-    first_token_seconds: float = 0.0  # their sum
-    sleep_level: int | None = None  # set only once it is sound asleep
+    first_token_seconds: float = 0.0
+    # vLLM reports a sleep level only once it has finished falling asleep.
+    sleep_level: int | None = None
 
     @classmethod
     def parse(cls, page: str) -> "EngineMetrics":
@@ -62,7 +72,7 @@ class EngineMetrics:
             kv_usage=max(values["kv_cache_usage_perc"], default=0.0),
             tokens_done=sum(tokens) if tokens else None,
             external_hits=sum(external) if external else None,
-            kv_tokens=sum(map(_capacity, caches)) or None,
+            kv_tokens=sum(map(_capacity_tokens, caches)) or None,
             block_tokens=max((_label(cache, "block_size") for cache in caches), default=0) or None,
             first_tokens=int(sum(values["time_to_first_token_seconds_count"])),
             first_token_seconds=sum(values["time_to_first_token_seconds_sum"]),
@@ -70,7 +80,7 @@ class EngineMetrics:
         )
 
 
-def _capacity(cache: dict[str, str]) -> int:
+def _capacity_tokens(cache: dict[str, str]) -> int:
     blocks = _label(cache, "num_gpu_blocks") * _label(cache, "block_size")
     return _label(cache, "kv_cache_size_tokens") or blocks
 

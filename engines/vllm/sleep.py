@@ -1,4 +1,4 @@
-"""How vLLM is put to sleep and woken without harm to a request or an answer."""
+"""Puts vLLM to sleep and wakes it, without cutting a request short or corrupting answers."""
 
 import asyncio
 import json
@@ -11,12 +11,19 @@ from engines.vllm.logprobs import FIRST_TOKEN, TOLERANCE, Logprobs, deviation, o
 
 POLL_SECONDS = 1.0
 _GUESSED_WAKE_SECONDS = {1: 1.0, 2: 5.0}
-_CANARY = "One, two, three,"  # under a block, so never answered from the prefix cache
+# An engine that lacks the sleep routes is asked again now and then, as a restart may add them.
+_NO_ROUTES_POLL_SECONDS = 30.0
+# The canary is a prompt whose logprobs are compared before and after a sleep at level 2. It is
+# shorter than one KV block, so it is never answered from the prefix cache.
+_CANARY = "One, two, three,"
 
 
 @dataclass(frozen=True)
 class SleepPolicy:
-    allowed: bool = True  # false for a launched worker that lacks the flags
+    """One worker's sleep settings."""
+
+    # A launched GPU worker can't sleep unless it was started with --enable-sleep-mode.
+    allowed: bool = True
     level: int = 1
     idle_seconds: float | None = None
     min_awake: int = 0
@@ -24,9 +31,12 @@ class SleepPolicy:
 
 
 class Sleeper:
+    """Makes one engine's sleep and wake calls, and remembers how long they took."""
+
     def __init__(self, client: EngineClient) -> None:
         self.has_routes = False
-        self.level: int | None = None  # of the sleep that it is in; None if that is unknown
+        # The level at which the engine is asleep. None if it is awake, or the level is unknown.
+        self.level: int | None = None
         self.sleep_seconds = 0.0
         self.wakes = 0
         self._client = client
@@ -36,11 +46,11 @@ class Sleeper:
 
     @property
     def wake_seconds(self) -> float:
-        """As last measured, at the level of its present or last sleep."""
+        """Estimate the next wake's duration, from the last wake at the same sleep level."""
         return self._wake_seconds[self.level or self._last_level]
 
     async def is_asleep(self) -> bool | None:
-        """None if it is too busy to say."""
+        """Return whether the engine is asleep, or None if it is too busy to answer."""
         with suppress(Unanswered):
             asleep = await self._client.is_sleeping(POLL_SECONDS)
             self.has_routes = asleep is not None
@@ -48,61 +58,75 @@ class Sleeper:
         return None
 
     async def until_found(self, *, asleep: bool) -> None:
-        """Returns when somebody else has put it to sleep, or has woken it."""
+        """Wait until somebody else has put the engine to sleep, or has woken it."""
         while True:
             await asyncio.sleep(POLL_SECONDS)
             while (found := await self.is_asleep()) is False and not self.has_routes:
-                await asyncio.sleep(30 * POLL_SECONDS)  # it may be restarted with them
+                await asyncio.sleep(_NO_ROUTES_POLL_SECONDS)
             if found is asleep:
                 return
 
     async def sleep(self, level: int, model: str) -> None:
-        began, self.level = now(), level
+        began = now()
+        self.level = level
         self._canary = None
         if level == 2 and (logprobs := await self._canary_logprobs(model)):
             self._canary = model, logprobs
         # By default vLLM would abort other clients' requests, and empty LMCache's RAM.
-        await self._order(f"/sleep?level={level}&mode=wait&reset_connector=false")
+        await self._post(f"/sleep?level={level}&mode=wait&reset_connector=false")
         self.sleep_seconds = now() - began
 
     async def wake(self) -> None:
         began = now()
         self.level = self.level or (await self._client.stats()).sleep_level
         if self.level == 1:
-            await self._order("/wake_up")
+            await self._post("/wake_up")
         else:
-            await self._order("/wake_up?tags=weights")
-            if await self._client.is_sleeping():  # or else it was only paused
+            await self._post("/wake_up?tags=weights")
+            # An engine that is awake after this step was only paused, and still has its weights.
+            if await self._client.is_sleeping():
                 await self._reload_weights()
-                await self._order("/wake_up?tags=kv_cache")
+                await self._post("/wake_up?tags=kv_cache")
         if await self._client.is_sleeping():
             raise EngineFault("it is still asleep")
         await self.check_canary()
         self._last_level = self.level or 2
         self._wake_seconds[self._last_level] = now() - began
-        self.level, self.wakes = None, self.wakes + 1
+        self.level = None
+        self.wakes += 1
 
     async def after_foreign_wake(self) -> None:
-        """A plain /wake_up from level 2 leaves garbage for weights, and then in the cache."""
+        """Repair an engine that somebody else has woken.
+
+        A plain /wake_up from level 2 leaves garbage in place of the weights, and any request
+        that the engine then serves leaves garbage in its prefix cache.
+        """
         if self.level == 2:
             await self._reload_weights()
-            await self._order("/reset_prefix_cache?reset_running_requests=true")
+            await self._post("/reset_prefix_cache?reset_running_requests=true")
             await self.check_canary()
         self.level = None
 
     async def _reload_weights(self) -> None:
-        await self._order("/collective_rpc", {"method": "reload_weights"})
+        await self._post("/collective_rpc", {"method": "reload_weights"})
 
     async def check_canary(self) -> None:
-        """Reloading misses some weights, such as a draft model's or those quantized at load."""
+        """Raise EngineFault if the engine answers differently than before its level-2 sleep.
+
+        vLLM's reload misses some weights, such as a draft model's or those quantized at load.
+        """
         if self._canary:
             model, expected = self._canary
             if (gap := deviation(expected, await self._canary_logprobs(model))) > TOLERANCE:
                 raise EngineFault(f"its logprobs are off by {gap:.2f} since a sleep at level 2")
         self._canary = None
 
+    def note_reported_level(self, level: int | None) -> None:
+        """Take the sleep level from the engine's metrics, if they show one."""
+        self.level = level or self.level
+
     def forget(self) -> None:
-        """It is another process now."""
+        """Forget the current sleep, because the engine restarted or another gateway woke it."""
         self.level = self._canary = None
 
     async def _canary_logprobs(self, model: str) -> Logprobs:
@@ -110,9 +134,10 @@ class Sleeper:
         _, reply = await self._client.call("POST", "/v1/completions", body, seconds=None)
         with suppress(ValueError, LookupError, TypeError):
             return of_first_token(json.loads(reply))
-        return {}  # a model that generates nothing
+        # An embedding model has no logprobs, so its wakes can't be checked.
+        return {}
 
-    async def _order(self, path: str, body: object = None) -> None:
+    async def _post(self, path: str, body: object = None) -> None:
         status, _ = await self._client.call("POST", path, body, seconds=None)
         if status != 200:
             raise EngineFault(f"it answers {path.partition('?')[0]} with {status}")

@@ -1,4 +1,4 @@
-"""Watches one engine over HTTP: until it is fit for requests, and then until it is not."""
+"""Probes one engine over HTTP, to find out when it is fit for requests and when it has failed."""
 
 import asyncio
 from collections.abc import Callable, Hashable
@@ -7,119 +7,128 @@ from typing import NoReturn
 
 from engines.tasks import now, until_set
 from engines.vllm.client import EngineClient, EngineFault, ProbeResult, Unanswered
-from engines.workers.watchdog import Activity, Verdict, Watchdog
+from engines.workers.activity import Activity
+from engines.workers.watchdog import Verdict, Watchdog
 
-HEALTHY_INTERVAL = 1.0
-UNHEALTHY_INTERVAL = 0.25
+HEALTHY_INTERVAL_SECONDS = 1.0
+UNHEALTHY_INTERVAL_SECONDS = 0.25
 
 
 class Hung(EngineFault):
-    """It takes requests and computes nothing."""
+    """The engine takes requests, but computes nothing."""
 
 
 class HealthMonitor:
-    def __init__(self, client: EngineClient, activity: Activity, stall_seconds: float) -> None:
-        self.suspect = False
+    def __init__(
+        self, client: EngineClient, activity: Activity, stall_seconds: Callable[[], float]
+    ) -> None:
+        """Take `stall_seconds` as a function, because a reload can change the stall timeout."""
+        self.is_suspect = False
         self._client = client
         self._activity = activity
-        self.stall_seconds = stall_seconds
-        self._prompted = asyncio.Event()
+        self._stall_seconds = stall_seconds
+        self._probe_wanted = asyncio.Event()
 
     @property
-    def _interval(self) -> float:
-        return min(HEALTHY_INTERVAL, self.stall_seconds / 8)
+    def _interval_seconds(self) -> float:
+        return min(HEALTHY_INTERVAL_SECONDS, self._stall_seconds() / 8)
 
     def check_soon(self) -> None:
-        self._prompted.set()
+        self._probe_wanted.set()
 
     async def until_healthy(
         self, on_fault: Callable[[EngineFault], None], *, after_hang: bool = False
     ) -> ProbeResult:
+        """Probe until the engine answers. After a hang, it must also compute a token."""
         while True:
             try:
-                report = await self._client.probe()
+                probe = await self._client.probe()
                 if after_hang and not await self._client.is_sleeping():
-                    async with asyncio.timeout(self.stall_seconds):
-                        await self._client.compute_something(report.models[0]["id"])
-                return report
+                    async with asyncio.timeout(self._stall_seconds()):
+                        await self._client.compute_one_token(probe.models[0]["id"])
+                return probe
             except EngineFault as fault:
                 on_fault(fault)
             except TimeoutError:
                 continue
-            await asyncio.sleep(UNHEALTHY_INTERVAL)
+            await asyncio.sleep(UNHEALTHY_INTERVAL_SECONDS)
 
-    async def watch_asleep(self, on_report: Callable[[ProbeResult], None]) -> NoReturn:
-        """Raises when it is gone. A sleeping engine owes no progress, and must not be tested."""
+    async def watch_asleep(self, on_probe: Callable[[ProbeResult], None]) -> NoReturn:
+        """Raise EngineFault when a sleeping engine is gone. It is never sent a test request."""
         while True:
-            await until_set(self._prompted, self._interval)
+            await until_set(self._probe_wanted, self._interval_seconds)
             with suppress(Unanswered):
-                on_report(await self._client.probe())
+                on_probe(await self._client.probe())
 
     async def until_stalled(self) -> NoReturn:
-        """Raises once a whole stall timeout has passed with nothing computed."""
-        before = None
+        """Raise Hung once the engine has computed nothing for a whole stall timeout."""
+        tokens_before = None
         while True:
             try:
-                done = (await self._client.stats()).tokens_done or 0
+                tokens = (await self._client.stats()).tokens_done or 0
             except Unanswered:
-                done = 0
-            if done == before:
-                raise Hung(f"it hung for {self.stall_seconds:g} s")
-            before = done
-            await asyncio.sleep(self.stall_seconds)
+                tokens = 0
+            if tokens == tokens_before:
+                raise Hung(f"it hung for {self._stall_seconds():g} s")
+            tokens_before = tokens
+            await asyncio.sleep(self._stall_seconds())
 
-    async def watch(
-        self, report: ProbeResult, on_report: Callable[[ProbeResult], None]
-    ) -> NoReturn:
-        """Raises when it is no longer fit for requests."""
-        activity, watchdog = self._activity, Watchdog(self.stall_seconds)
+    async def watch(self, probe: ProbeResult, on_probe: Callable[[ProbeResult], None]) -> NoReturn:
+        """Raise EngineFault when an awake engine is no longer fit for requests."""
+        activity = self._activity
+        watchdog = Watchdog()
         test: asyncio.Task[bool] | None = None
-        tests_passed = misses = 0
-        abandoned = activity.abandoned
+        tests_passed = missed_probes = 0
+        abandoned_before = activity.abandoned_requests
         try:
             while True:
-                await until_set(self._prompted, self._interval)
+                await until_set(self._probe_wanted, self._interval_seconds)
                 try:
-                    report, misses = await self._client.probe(), 0
-                    on_report(report)
+                    probe = await self._client.probe()
+                    missed_probes = 0
+                    on_probe(probe)
                 except Unanswered:
-                    misses += 1
+                    missed_probes += 1
                 if test and test.done():
-                    tests_passed, test = tests_passed + test.result(), None
-                watchdog.stall_seconds = self.stall_seconds  # a reload may change it
+                    if test.result():
+                        tests_passed += 1
+                    test = None
                 verdict = watchdog.observe(
                     now(),
-                    (tests_passed, self._progress(report, fresh=not misses)),
-                    busy=bool(activity.in_flight or misses),
-                    left_owing=activity.abandoned != abandoned,
+                    (tests_passed, self._progress(probe, is_fresh=not missed_probes)),
+                    self._stall_seconds(),
+                    busy=bool(activity.in_flight or missed_probes),
+                    client_left=activity.abandoned_requests != abandoned_before,
                 )
-                abandoned = activity.abandoned
-                self.suspect = verdict is Verdict.SUSPECT or misses > 1
+                abandoned_before = activity.abandoned_requests
+                self.is_suspect = verdict is Verdict.SUSPECT or missed_probes > 1
                 if verdict is Verdict.HUNG:
-                    raise Hung(f"it hung: nothing computed for {self.stall_seconds:g} s")
+                    raise Hung(f"it hung: nothing computed for {self._stall_seconds():g} s")
                 if verdict is not Verdict.FINE and not test:
-                    test = asyncio.create_task(self._test(report))
+                    test = asyncio.create_task(self._passes_test(probe))
         finally:
-            self.suspect = False
+            self.is_suspect = False
             if test:
                 test.cancel()
 
-    def _progress(self, report: ProbeResult, *, fresh: bool) -> Hashable:
-        # The engine's own counters come first: a frozen core's API server can still open streams.
-        stats = report.stats
-        if fresh and stats.tokens_done is not None:
-            return stats.tokens_done, stats.kv_usage
-        return self._activity.output
+    def _progress(self, probe: ProbeResult, *, is_fresh: bool) -> Hashable:
+        # vLLM's API server can open streams while its core is frozen, so the engine's token
+        # counters are better evidence than the output that the relay has seen.
+        if is_fresh and probe.stats.tokens_done is not None:
+            return probe.stats.tokens_done, probe.stats.kv_usage
+        return self._activity.outputs
 
-    async def _test(self, report: ProbeResult) -> bool:
-        """Whether the engine has cleared itself."""
-        model, counts = report.models[0]["id"], report.stats.tokens_done is not None
-        output = self._activity.output
+    async def _passes_test(self, probe: ProbeResult) -> bool:
+        """Ask a silent engine for one token, and return whether it turns out to be working."""
+        outputs_before = self._activity.outputs
         try:
-            if await self._client.compute_something(model):
+            if await self._client.compute_one_token(probe.models[0]["id"]):
                 return True
         except EngineFault:
             return False
-        # It can't be tested, so its counters decide; without them, it gets the benefit of doubt.
-        await asyncio.sleep(self._interval)
-        return not (counts and self._activity.in_flight) or self._activity.output != output
+        # This model has no route for a test request. It fails only if it has requests to answer
+        # and token counters that would show any progress.
+        await asyncio.sleep(self._interval_seconds)
+        if probe.stats.tokens_done is None or not self._activity.in_flight:
+            return True
+        return self._activity.outputs != outputs_before

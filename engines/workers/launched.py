@@ -1,36 +1,49 @@
-"""A worker whose process the gateway starts, restarts and ends."""
+"""A worker whose engine process the gateway starts, restarts and ends."""
 
 import asyncio
-from collections.abc import Sequence
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from typing import NoReturn
 
 from engines.errors import StartError, UnreadableGpuUuid
 from engines.process.backoff import RestartBackoff
 from engines.process.log_capture import LogCapture
 from engines.process.tree import ProcessTree, run_process
+from engines.supervisor import describe_crash
 from engines.tasks import first_of, now
 from engines.vllm import diagnosis
 from engines.vllm.client import EngineFault, ProbeResult
 from engines.vllm.command import Launch
 from engines.vllm.sleep import SleepPolicy
-from engines.workers.worker import Restart, State, Timeouts, Wish, Worker
+from engines.workers.phases import Phase, Status
+from engines.workers.worker import RestartRequested, Timeouts, Worker
 
-_WAITING = "waiting for its turn"
+log = logging.getLogger(__name__)
+
+_PENDING_DETAIL = "waiting for its turn to start"
 
 
 class WorkerHook:
-    """Something that runs along with a launched worker, and has a say in whether it may serve."""
+    """Lets another part of kvgate, such as a KV tier, take part in a launched worker's life."""
 
-    def before_start(self, worker: "LaunchedWorker") -> None:
-        pass
+    def attach(self, worker: "LaunchedWorker") -> None:
+        """Learn of a worker that has just been made with this hook."""
+
+    async def before_start(self, worker: "LaunchedWorker") -> None:
+        """Prepare for a start of the worker's process."""
 
     def on_line(self, worker: "LaunchedWorker", line: str) -> None:
-        pass
+        """Read a line of the process's output."""
 
     async def validate(
         self, worker: "LaunchedWorker", report: ProbeResult, output: Sequence[str]
     ) -> None:
-        """Raises StartError to keep it from serving."""
+        """Check an engine that has started, and raise StartError if it must not serve."""
+
+    def restart_reason(self, worker: "LaunchedWorker") -> str | None:
+        """Return a reason to restart the worker once its requests have ended, or None."""
+        return None
 
 
 class LaunchedWorker(Worker):
@@ -55,81 +68,134 @@ class LaunchedWorker(Worker):
             expected_models=expected_models,
         )
         self.launch = launch
+        self.hooks = hooks
         self.output = LogCapture(launch.log, launch.environment)
-        self._hooks = hooks
         self._tree: ProcessTree | None = None
-        self.ask(Wish.SLEEP, _WAITING)
+        for hook in hooks:
+            hook.attach(self)
 
     @property
     def pid(self) -> int | None:
         return self._tree.pid if self._tree else None
 
-    def roll(self, why: str) -> None:
-        """Ask for a restart that lets running requests end first."""
-        if self.is_up:
-            self.restart_reason = why
+    def restart_reason(self) -> str | None:
+        for hook in self.hooks:
+            if reason := hook.restart_reason(self):
+                return reason
+        return None
 
-    async def _live(self) -> None:
-        restarts = RestartBackoff()
+    def _first_status(self) -> Status:
+        return Status(Phase.PENDING, _PENDING_DETAIL, now())
+
+    async def _keep_serving(self) -> None:
+        backoff = RestartBackoff()
         while True:
-            self._expected |= self.launch.swaps  # only a waiting request can win it room
-            await self._obey_until_serve(State.STARTING)
+            # A worker that takes turns on its GPU is given room only for a request that waits
+            # for it, so requests must be allowed to wait.
+            keeps_queue = self.status.keeps_queue or self.launch.swaps
+            self._enter(Phase.PENDING, _PENDING_DETAIL, keeps_queue=keeps_queue)
+            await self._until_serving_is_desired()
+            self._enter(Phase.STARTING, "starting Python")
             try:
-                delay = restarts.after_serving(await self._live_once())
+                delay_seconds = backoff.after_serving(await self._run_once())
+                if self.phase is not Phase.RESTARTING:
+                    self._enter(Phase.BACKING_OFF, self.status.detail)
+                    await asyncio.sleep(delay_seconds)
             except StartError as error:
-                if (retry := restarts.after_failed_start(error.attempts)) is None:
-                    self.gave_up, self._expected = error.report(self.name, self.launch.log), False
-                    self._enter(State.FAILED, f"gave up. {error.cause} See {self.launch.log}")
+                retry_seconds = backoff.after_failed_start(error.attempts)
+                if retry_seconds is None:
+                    self._give_up(error)
                     return
-                if isinstance(error, UnreadableGpuUuid):
-                    self.launch = self.launch.with_gpu_indices()
-                delay = retry
-                self._enter(State.FAILED, f"{error.cause} Trying again in {delay:g} s.")
-            finally:
-                self.ask(Wish.SLEEP, _WAITING)
-            await asyncio.sleep(delay)
+                await self._prepare_retry(error, retry_seconds)
             self.restarts += 1
 
-    async def _live_once(self) -> float:
-        """Start the process, serve until it fails, and end it. Return how long it served."""
-        launch = self.launch
-        output = self.output = LogCapture(launch.log, launch.environment)
-        self._enter(State.STARTING, "starting Python")
+    def _give_up(self, error: StartError) -> None:
+        self._enter(
+            Phase.GAVE_UP,
+            f"gave up. {error.cause} See {self.launch.log}",
+            keeps_queue=False,
+            error=error.report(self.name, self.launch.log),
+        )
+
+    async def _prepare_retry(self, error: StartError, seconds: float) -> None:
+        self._enter(Phase.BACKING_OFF, f"{error.cause} Trying again in {seconds:g} s.")
+        if isinstance(error, UnreadableGpuUuid):
+            self.launch = await asyncio.to_thread(self.launch.with_gpu_indices)
+        await asyncio.sleep(seconds)
+
+    async def _run_once(self) -> float:
+        """Start the process, serve until it fails or must restart, and end it.
+
+        Return how many seconds it served. Raise StartError if it did not start, for any reason.
+        """
         self.sleeper.forget()
-        for hook in self._hooks:
-            hook.before_start(self)
-        launch.socket.unlink(missing_ok=True)  # vLLM won't bind over a stale one
-        async with run_process(launch.command, launch.environment, output, self._on_line) as tree:
-            self._tree = tree
-            outcome = await self._until_started(tree)
-            if isinstance(outcome, ProbeResult):
-                for hook in self._hooks:
-                    await hook.validate(self, outcome, output.tail)
-                began = now()
-                try:
-                    await first_of(self._serve(outcome), self._until_exit(tree))
-                except Restart:
-                    self._go_down(State.STARTING, "restarting")
-                except EngineFault as fault:
-                    self._fail(EngineFault(f"{fault}; restarting it. See {launch.log}"))
-                    tree.kill()
-                return now() - began
-        raise diagnosis.diagnose(output.tail, outcome)
+        try:
+            async with self._process() as tree:
+                self._tree = tree
+                outcome = await self._until_started(tree)
+                if isinstance(outcome, ProbeResult):
+                    for hook in self.hooks:
+                        await hook.validate(self, outcome, self.output.tail)
+                    return await self._serve_process(tree, outcome)
+        except StartError:
+            raise
+        except Exception as error:
+            if self.phase is not Phase.STARTING:
+                raise
+            raise self._unexpected_start_error(error) from error
+        finally:
+            self._tree = None
+        raise diagnosis.diagnose(self.output.tail, outcome)
+
+    @asynccontextmanager
+    async def _process(self) -> AsyncIterator[ProcessTree]:
+        launch = self.launch
+        for hook in self.hooks:
+            await hook.before_start(self)
+        # vLLM refuses to listen on a socket path that its previous process left behind.
+        await asyncio.to_thread(launch.socket.unlink, missing_ok=True)
+        async with run_process(
+            launch.command, launch.environment, self.output, self._on_line
+        ) as tree:
+            yield tree
 
     async def _until_started(self, tree: ProcessTree) -> ProbeResult | int:
-        """The first good probe, or else the exit status."""
+        """Return the engine's first good probe, or its exit status if it exits before that."""
         try:
             async with asyncio.timeout(self.timeouts.start_seconds):
                 return await first_of(self.monitor.until_healthy(lambda _: None), tree.wait())
         except TimeoutError:
             tree.kill()
-            raise diagnosis.too_slow(self.timeouts.start_seconds, self.detail) from None
+            raise diagnosis.too_slow(self.timeouts.start_seconds, self.status.detail) from None
+
+    async def _serve_process(self, tree: ProcessTree, probe: ProbeResult) -> float:
+        began = now()
+        try:
+            await first_of(self._serve(probe), self._until_exit(tree))
+        except RestartRequested:
+            self._enter(Phase.RESTARTING, "restarting")
+        except EngineFault as fault:
+            self._fail(fault, f"{fault}; restarting it. See {self.launch.log}")
+            tree.kill()
+        except Exception as error:
+            log.exception("Supervising %s failed", self.name)
+            self._fail(error, f"kvgate failed to supervise it ({describe_crash(error)})")
+        return now() - began
 
     async def _until_exit(self, tree: ProcessTree) -> NoReturn:
         raise EngineFault(f"it {diagnosis.describe_exit(await tree.wait())}")
 
+    def _unexpected_start_error(self, error: Exception) -> StartError:
+        cause = f"kvgate could not run its process ({describe_crash(error)})."
+        if isinstance(error, OSError):
+            hint = "check the limits on open files and processes (`ulimit -a`), and TMPDIR."
+        else:
+            log.error("Starting %s failed", self.name, exc_info=error)
+            hint = "this is a bug in kvgate, and the gateway's log has the traceback."
+        return StartError(cause, hint, attempts=3)
+
     def _on_line(self, line: str) -> None:
-        for hook in self._hooks:
+        for hook in self.hooks:
             hook.on_line(self, line)
-        if self.state is State.STARTING and (stage := diagnosis.stage(line)):
-            self._enter(State.STARTING, stage)
+        if self.phase is Phase.STARTING and (stage := diagnosis.stage(line)):
+            self._enter(Phase.STARTING, stage)

@@ -1,11 +1,10 @@
-"""One engine's life. Only `run` changes its state; everyone else reads it, subscribes or asks."""
+"""The gateway's handle on one engine, and the task that moves it through its phases."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum, StrEnum, auto
 from typing import NoReturn
 
 from engines.errors import SetupError
@@ -15,34 +14,28 @@ from engines.vllm.command import Launch
 from engines.vllm.endpoint import Endpoint
 from engines.vllm.metrics import EngineMetrics
 from engines.vllm.sleep import Sleeper, SleepPolicy
+from engines.workers.activity import Activity
 from engines.workers.health import HealthMonitor, Hung
-from engines.workers.watchdog import Activity
+from engines.workers.phases import (
+    PARKED,
+    RUNNING,
+    STATES,
+    Desired,
+    DesiredState,
+    Phase,
+    State,
+    Status,
+)
 
 log = logging.getLogger(__name__)
 
 RETRY_WAKE_SECONDS = 2
-MAX_AWAITED_WAKES = 2  # after this many have failed in a row, its waiters get their 503
+# After this many wakes in a row have failed, the requests that wait for the worker get a 503.
+MAX_FAILED_WAKES = 2
 
 
-class State(StrEnum):
-    STARTING = "starting"
-    READY = "ready"
-    DRAINING = "draining"
-    ASLEEP = "asleep"
-    WAKING = "waking"
-    FAILED = "failed"
-    STOPPED = "stopped"
-
-
-class Wish(Enum):
-    SERVE = auto()
-    DRAIN = auto()
-    SLEEP = auto()  # or, with no process, stay down
-    RESTART = auto()
-
-
-class Restart(Exception):
-    """Ends a launched worker's service, for no fault of its own."""
+class RestartRequested(Exception):
+    """Ends a healthy worker's service because its desired state is RESTARTED."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +44,27 @@ class Timeouts:
     stall_seconds: float
 
 
+class WorkerListener:
+    """Is told what happens to workers. Subclasses override the events that concern them."""
+
+    def worker_added(self, worker: "Worker") -> None:
+        """The worker has joined the pool."""
+
+    def worker_changed(self, worker: "Worker") -> None:
+        """The worker's status or models have changed, or whether requests may wait for it."""
+
+    def worker_probed(self, worker: "Worker") -> None:
+        """The worker has fresh metrics from its engine."""
+
+    def worker_lost_cache(self, worker: "Worker") -> None:
+        """The engine's GPU prefix cache may be empty now. `worker_changed` follows."""
+
+    def worker_removed(self, worker: "Worker") -> None:
+        """The worker has left the pool."""
+
+
 class Worker:
-    """An engine that somebody else runs. `LaunchedWorker` puts a process behind it."""
+    """An attached engine, which somebody else runs. `LaunchedWorker` adds a process to this."""
 
     launch: Launch | None = None
 
@@ -67,234 +79,298 @@ class Worker:
         expected_models: Sequence[str] = (),
     ) -> None:
         self.name = name
-        self.identity = identity  # the same for every gateway in front of it, and for no other
+        # Every gateway in front of an engine gives it the same identity, which names it in Redis.
+        self.identity = identity
         self.endpoint = endpoint
         self.timeouts = timeouts
         self.sleep_policy = sleep_policy or SleepPolicy()
         self.created = int(time.time())
 
-        self.state, self.detail, self.state_since = State.STARTING, "connecting", now()
-        self.wish = Wish.SERVE
-        self.is_up = False  # from ready, until it has given its memory back
-        self.up_since: float | None = None  # None until it has first served
-        self.is_awaited = False
-        self.is_drained = False  # by an operator, until further notice
-        self.incarnation = 0  # advances whenever its process may have been replaced
-        self.generation = 0  # advances then too, and whenever its GPU cache is emptied
-        self.hung = False
+        self.status = self._first_status()
+        self.desired = Desired()
+        # The incarnation advances whenever the engine's process may have been replaced.
+        self.incarnation = 0
+        # The generation advances whenever the engine's GPU prefix cache may have been emptied.
+        self.generation = 0
         self.restarts = 0
-        self.restart_reason: str | None = None  # set from `roll` until it serves again
-        self.failed_wakes = 0  # in a row
-        self.gave_up: SetupError | None = None
+        self.failed_wakes_in_a_row = 0
         self.models: dict[str, ModelCard] = {
             model: {"id": model, "object": "model", "created": self.created, "owned_by": "vllm"}
             for model in expected_models
         }
         self.stats = EngineMetrics()
-        self.on_stats: Callable[[Worker], None] = lambda _worker: None
         self.activity = Activity()
-        self.client = EngineClient(endpoint)
-        self.monitor = HealthMonitor(self.client, self.activity, timeouts.stall_seconds)
-        self.sleeper = Sleeper(self.client)
 
-        self._expected = False
-        self._why = ""
-        self._level = self.sleep_policy.level
-        self._asked = asyncio.Event()
-        self._reported_at = 0.0
-        self._listeners: list[Callable[[Worker], None]] = []
+        self.client = EngineClient(endpoint)
+        self.monitor = HealthMonitor(
+            self.client, self.activity, lambda: self.timeouts.stall_seconds
+        )
+        self.sleeper = Sleeper(self.client)
+        self._desired_changed = asyncio.Event()
+        self._probed_at = 0.0
+        self._listeners: list[WorkerListener] = []
 
     @property
-    def pid(self) -> int | None:
-        return None
+    def phase(self) -> Phase:
+        return self.status.phase
+
+    @property
+    def state(self) -> State:
+        return STATES[self.status.phase]
+
+    @property
+    def desired_state(self) -> DesiredState:
+        """Return the sleep controller's latest decision, or else a wish to stay in this phase."""
+        if self.desired.epoch == self.status.epoch:
+            return self.desired.state
+        return DesiredState.PARKED if self.status.phase in PARKED else DesiredState.SERVING
 
     @property
     def accepts_requests(self) -> bool:
-        """Whether it may be sent a request at this instant."""
-        return self.state is State.READY and self.wish is Wish.SERVE and not self.is_drained
+        return (
+            self.status.phase is Phase.READY
+            and self.desired_state is DesiredState.SERVING
+            and not self.desired.drained_by_operator
+        )
 
     @property
     def may_queue_for(self) -> bool:
-        """Whether requests may wait for it."""
-        return (self._expected or self.is_awaited) and not self.is_drained
+        """Return whether the worker serves now or is expected to, so that a request may wait."""
+        if self.desired.drained_by_operator:
+            return False
+        return self.status.keeps_queue or self.desired.awaited_by_reload
+
+    @property
+    def has_started(self) -> bool:
+        """Return whether the engine has ever been ready or asleep."""
+        return self.status.ready_at is not None
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.monitor.is_suspect
 
     @property
     def can_sleep(self) -> bool:
         return self.sleep_policy.allowed and self.sleeper.has_routes
 
-    def subscribe(self, listener: Callable[["Worker"], None]) -> None:
-        """Call `listener` after every change of state, detail, generation or models."""
+    @property
+    def gpus(self) -> tuple[str, ...]:
+        return self.launch.gpus if self.launch else ()
+
+    @property
+    def max_running(self) -> int | None:
+        """Return the engine's --max-num-seqs, if kvgate launched it with that flag."""
+        return self.launch.max_running if self.launch else None
+
+    @property
+    def max_cached_tokens(self) -> int | None:
+        """Return a cap on the prefix cache that the engine's metrics do not show, if any."""
+        return self.launch.cache_tokens if self.launch else None
+
+    @property
+    def pid(self) -> int | None:
+        return None
+
+    def restart_reason(self) -> str | None:
+        """Say why the engine's process must be replaced, or return None if it need not be."""
+        return None
+
+    def subscribe(self, listener: WorkerListener) -> None:
         self._listeners.append(listener)
 
-    def ask(self, wish: Wish, why: str = "", level: int | None = None) -> None:
-        """For the steward, which knows what the GPU and the other workers allow."""
-        if (wish, why) != (self.wish, self._why):
-            self.wish, self._why, self._level = wish, why, level or self.sleep_policy.level
-            self._asked.set()
+    def reconfigure(self, timeouts: Timeouts, sleep_policy: SleepPolicy) -> None:
+        """Apply the settings that a reload can change while the engine keeps running."""
+        self.timeouts = timeouts
+        self.sleep_policy = sleep_policy
 
-    def set_awaited(self, awaited: bool) -> None:
-        """Whether requests may wait for its first start, and even past its failure."""
-        self.is_awaited = awaited
-        self._announce()
-
-    def set_drained(self, drained: bool) -> None:
-        self.is_drained = drained
-        self._announce()
+    def set_desired(self, desired: Desired) -> None:
+        """Tell the worker what to do next. Only the sleep controller calls this."""
+        before = self.desired
+        self.desired = desired
+        self._desired_changed.set()
+        if (
+            desired.drained_by_operator != before.drained_by_operator
+            or desired.awaited_by_reload != before.awaited_by_reload
+        ):
+            self._announce_change()
 
     async def clear_gpu_cache(self) -> None:
         status, reply = await self.client.call("POST", "/reset_prefix_cache")
         if status != 200 or b"false" in reply:
             raise EngineFault(f"{self.name} can't empty its prefix cache; is it busy?")
-        self.generation += 1
-        self._announce()
+        self._lose_cache()
+        self._announce_change()
 
     async def run(self) -> None:
-        """Keep the engine serving until cancelled, or until it can't be started (`gave_up`)."""
-        self.gave_up = None
+        """Keep the engine serving until this task is cancelled, or the phase is GAVE_UP."""
         try:
-            await self._live()
+            await self._keep_serving()
         finally:
-            self._expected = False
-            if not self.gave_up:
-                self._enter(State.STOPPED)
+            if self.phase is not Phase.GAVE_UP:
+                self._enter(Phase.STOPPED, keeps_queue=False)
             await self.client.aclose()
 
-    async def _live(self) -> None:
-        def still_down(fault: EngineFault) -> None:
-            # A socket that has never answered belongs to a worker that a sibling is starting.
-            if self.generation or not self.endpoint.socket:
-                self._expected = False
-                self._enter(State.FAILED, str(fault))
+    def _first_status(self) -> Status:
+        return Status(Phase.CONNECTING, "connecting", now())
 
+    async def _keep_serving(self) -> None:
+        def on_failed_probe(fault: EngineFault) -> None:
+            # Under `uvicorn --workers`, another process launches the engine behind this socket.
+            # Until the engine first answers, it is starting and has not failed.
+            if self.has_started or not self.endpoint.socket:
+                self._enter(Phase.FAILED, str(fault), keeps_queue=False)
+
+        self._enter(Phase.CONNECTING, "connecting")
         while True:
-            report = await self.monitor.until_healthy(still_down, after_hang=self.hung)
+            after_hang = self.phase is Phase.HUNG
+            probe = await self.monitor.until_healthy(on_failed_probe, after_hang=after_hang)
             try:
-                await self._serve(report)
+                await self._serve(probe)
             except EngineFault as fault:
-                self._fail(fault)
-            await asyncio.sleep(RETRY_WAKE_SECONDS if self.failed_wakes else 0)
+                self._fail(fault, str(fault))
+            await asyncio.sleep(RETRY_WAKE_SECONDS if self.failed_wakes_in_a_row else 0)
 
-    async def _serve(self, report: ProbeResult) -> NoReturn:
-        """Awake and asleep in turn, until an EngineFault."""
-        self._update(report)
-        self.hung, self.restart_reason = False, None
-        if awake := not await self.sleeper.is_asleep():
+    async def _serve(self, probe: ProbeResult) -> NoReturn:
+        """Move a healthy engine between awake and asleep, until EngineFault or RestartRequested."""
+        self._record_probe(probe)
+        is_awake = not await self.sleeper.is_asleep()
+        if is_awake:
             await self.sleeper.check_canary()
         while True:
-            asked = awake and await self._stay_awake()
-            if asked:
+            reason = "somebody else put it to sleep"
+            if is_awake and await self._stay_awake():
+                reason = self.desired.reason
                 await self._fall_asleep()
-            else:
-                self.ask(Wish.SLEEP, "somebody else put it to sleep")
-            await self._wake(by_us=await self._stay_asleep())
-            awake = True
+            wake_is_desired = await self._stay_asleep(reason)
+            await self._wake(by_gateway=wake_is_desired)
+            is_awake = True
 
     async def _stay_awake(self) -> bool:
-        """Until it is asked to sleep (True), or found asleep."""
-        self.ask(Wish.SERVE)
-        self.is_up = self._expected = True
-        self.up_since = self.activity.last_used = now()
-        self.failed_wakes = 0
-        report = ProbeResult(list(self.models.values()), self.stats)
-        ending = first_of(self._obey_until_sleep(), self.sleeper.until_found(asleep=True))
-        return bool(await first_of(ending, self.monitor.watch(report, self._update)))
+        """Serve. Return True when sleep is desired, or False when the engine is found asleep."""
+        self.failed_wakes_in_a_row = 0
+        self.activity.note_use(now())
+        self._enter(Phase.READY)
+        probe = ProbeResult(list(self.models.values()), self.stats)
+        ending = first_of(self._until_sleep_is_desired(), self.sleeper.until_found(asleep=True))
+        return bool(await first_of(ending, self.monitor.watch(probe, self._record_probe)))
 
-    async def _obey_until_sleep(self) -> bool:
-        while self.wish is not Wish.SLEEP:
-            if self.wish is Wish.RESTART:
-                raise Restart
-            self._enter(State.READY if self.wish is Wish.SERVE else State.DRAINING, self._why)
-            await until_set(self._asked)
-        return True
+    async def _until_sleep_is_desired(self) -> bool:
+        while True:
+            if self.desired_state is DesiredState.SERVING:
+                self._enter(Phase.READY)
+            else:
+                self._enter(Phase.DRAINING, self.desired.reason)
+            if self.desired_state is DesiredState.RESTARTED:
+                raise RestartRequested
+            if self.desired_state is DesiredState.PARKED:
+                return True
+            await until_set(self._desired_changed)
 
     async def _fall_asleep(self) -> None:
-        self._enter(State.DRAINING, f"falling asleep {self._why}")
-        # Adapters live among the weights, and reloading those would not bring them back.
-        level = 1 if any(card.get("parent") for card in self.models.values()) else self._level
+        level = self.desired.sleep_level or self.sleep_policy.level
+        # Level 2 discards LoRA adapters along with the weights, and does not reload the adapters.
+        if any(card.get("parent") for card in self.models.values()):
+            level = 1
+        self._enter(Phase.FALLING_ASLEEP, f"falling asleep ({self.desired.reason})")
         try:
             sleeping = self.sleeper.sleep(level, next(iter(self.models)))
             await first_of(sleeping, self.monitor.until_stalled())
         except EngineFault as fault:
             raise EngineFault(f"it failed to fall asleep: {fault}") from None
 
-    async def _stay_asleep(self) -> bool:
-        """Until it is asked to wake (True), or found awake."""
-        self.is_up, self._expected = False, True
-        self.up_since = self.up_since or now()
-        self.generation += 1
-        ending = first_of(
-            self._obey_until_serve(State.ASLEEP), self.sleeper.until_found(asleep=False)
-        )
-        return bool(await first_of(ending, self.monitor.watch_asleep(self._update)))
+    async def _stay_asleep(self, reason: str) -> bool:
+        """Sleep. Return True when a wake is desired, or False when the engine is found awake."""
+        self._enter(Phase.ASLEEP, reason)
+        ending = first_of(self._until_serving_is_desired(), self.sleeper.until_found(asleep=False))
+        return bool(await first_of(ending, self.monitor.watch_asleep(self._record_probe)))
 
-    async def _obey_until_serve(self, state: State) -> bool:
-        while self.wish is not Wish.SERVE:
-            self._enter(state, self._why)
-            await until_set(self._asked)
+    async def _until_serving_is_desired(self) -> bool:
+        while self.desired_state is not DesiredState.SERVING:
+            if self.desired.epoch == self.status.epoch:
+                self._enter(self.phase, self.desired.reason)
+            await until_set(self._desired_changed)
         return True
 
-    async def _wake(self, *, by_us: bool) -> None:
-        self.ask(Wish.SERVE)
-        self._enter(State.WAKING)
+    async def _wake(self, *, by_gateway: bool) -> None:
+        self._enter(Phase.WAKING)
+        # A wake from level 2 reads the weights from disk, so it may take as long as a start.
         timeouts = self.timeouts
         seconds = timeouts.stall_seconds if self.sleeper.level == 1 else timeouts.start_seconds
         try:
             async with asyncio.timeout(seconds):
-                await (self.sleeper.wake() if by_us else self.sleeper.after_foreign_wake())
+                if by_gateway:
+                    await self.sleeper.wake()
+                else:
+                    await self.sleeper.after_foreign_wake()
         except (EngineFault, TimeoutError) as fault:
-            self.failed_wakes += 1
+            self.failed_wakes_in_a_row += 1
             why = str(fault) or f"it took over {seconds:g} s"
             raise EngineFault(f"it failed to wake: {why}") from None
 
-    def _update(self, report: ProbeResult) -> None:
-        stats, activity = report.stats, self.activity
-        restarted = stats.started != self.stats.started and None not in (
-            stats.started,
-            self.stats.started,
-        )
-        if stats.tokens_done != self.stats.tokens_done and activity.last_used < self._reported_at:
-            activity.last_used = now()  # for another gateway, or a client of its own
-        if self.state is State.ASLEEP:
-            self.sleeper.level = stats.sleep_level or self.sleeper.level
-        models = {card["id"]: card for card in report.models}
-        changed = restarted or list(models) != list(self.models)
-        if restarted and self.state not in (State.STARTING, State.FAILED):
-            self._lose_everything()
-        if restarted or not models.keys() & self.models.keys():
+    def _record_probe(self, probe: ProbeResult) -> None:
+        before, stats = self.stats, probe.stats
+        start_times = {before.started, stats.started}
+        was_restarted = len(start_times) == 2 and None not in start_times
+        has_computed = stats.tokens_done != before.tokens_done
+        if has_computed and self.activity.last_used_at < self._probed_at:
+            # The engine has worked for another gateway, or for a client that calls it directly.
+            self.activity.note_use(now())
+        if self.phase is Phase.ASLEEP:
+            self.sleeper.note_reported_level(stats.sleep_level)
+        models = {card["id"]: card for card in probe.models}
+        has_other_models = list(models) != list(self.models)
+        if was_restarted or models.keys().isdisjoint(self.models):
             self.sleeper.forget()
-        self.models, self.stats, self._reported_at = models, stats, now()
-        if changed:
-            self._announce()
-        self.on_stats(self)
-
-    def _lose_everything(self) -> None:
-        self.incarnation += 1
-        self.generation += 1
-
-    def _fail(self, fault: EngineFault) -> None:
-        self.hung = isinstance(fault, Hung)
-        self._go_down(State.FAILED, str(fault))
-
-    def _go_down(self, state: State, detail: str) -> None:
-        self._lose_everything()
-        # Those who were waiting for it keep their place. After a plain crash, none were.
-        awaited = self.state is not State.FAILED and not self.accepts_requests
-        self._expected = awaited and self.failed_wakes < MAX_AWAITED_WAKES
-        if self.is_up:
-            self.is_up = False
-            self.ask(Wish.SERVE)  # its memory is taken until its process has gone
-        self._enter(state, detail)
-
-    def _enter(self, state: State, detail: str = "") -> None:
-        if (state, detail) == (self.state, self.detail):
-            return
-        if state is not self.state:
-            self.state_since = now()
-        self.state, self.detail = state, detail
-        level = logging.WARNING if state is State.FAILED else logging.INFO
-        log.log(level, "%s %s%s", self.name, state, f": {detail}" if detail else "")
-        self._announce()
-
-    def _announce(self) -> None:
+        self.models = models
+        self.stats = stats
+        self._probed_at = now()
+        if was_restarted and self.phase in RUNNING:
+            self.incarnation += 1
+            self._lose_cache()
+        if was_restarted or has_other_models:
+            self._announce_change()
         for listener in self._listeners:
-            listener(self)
+            listener.worker_probed(self)
+
+    def _fail(self, error: Exception, detail: str) -> None:
+        # Requests that were waiting for a wake or a drain keep their place in the queue. If the
+        # worker was taking requests when it failed, new ones get a 503 at once.
+        was_awaited = self.state is not State.FAILED and not self.accepts_requests
+        self._enter(
+            Phase.HUNG if isinstance(error, Hung) else Phase.FAILED,
+            detail,
+            keeps_queue=was_awaited and self.failed_wakes_in_a_row < MAX_FAILED_WAKES,
+        )
+
+    def _enter(
+        self,
+        phase: Phase,
+        detail: str = "",
+        *,
+        keeps_queue: bool | None = None,
+        error: SetupError | None = None,
+    ) -> None:
+        """Change the worker's status, and tell the listeners. No other code changes the status."""
+        before = self.status
+        self.status = before.moved_to(phase, detail, now(), keeps_queue=keeps_queue, error=error)
+        if self.status == before:
+            return
+        if (self.state, detail) != (STATES[before.phase], before.detail):
+            level = logging.WARNING if self.state is State.FAILED else logging.INFO
+            log.log(level, "%s %s%s", self.name, self.state, f": {detail}" if detail else "")
+        # An attached engine keeps its cache when the gateway stops, and Redis must go on saying so.
+        if before.phase in RUNNING and phase not in RUNNING and phase is not Phase.STOPPED:
+            self.incarnation += 1
+            self._lose_cache()
+        elif phase is Phase.ASLEEP and before.phase is not Phase.ASLEEP:
+            self._lose_cache()
+        self._announce_change()
+
+    def _lose_cache(self) -> None:
+        self.generation += 1
+        for listener in self._listeners:
+            listener.worker_lost_cache(self)
+
+    def _announce_change(self) -> None:
+        for listener in self._listeners:
+            listener.worker_changed(self)

@@ -1,4 +1,4 @@
-"""An operator's other levers: drain, resume, restart, a worker's log, and reload."""
+"""The routes with which an operator drains, restarts and inspects workers, and reloads settings."""
 
 import asyncio
 from typing import Annotated, Any
@@ -8,60 +8,74 @@ from fastapi import APIRouter, Query
 from engines.errors import SetupError
 from engines.process.log_capture import TAIL_LINES
 from engines.workers.launched import LaunchedWorker
-from engines.workers.worker import State, Worker
-from gateway.api.dependencies import RunningService
-from gateway.api.sleep import SUCCESS, Chosen
+from engines.workers.phases import Phase
+from engines.workers.worker import Worker
+from gateway.api.dependencies import (
+    ChosenWorkers,
+    ReconcilerDep,
+    ReloaderDep,
+    RouterDep,
+    SleepControllerDep,
+)
+from gateway.api.responses import SUCCESS
 from gateway.errors import BadRequest
-from gateway.runtime.reload import reload
 
-router = APIRouter()
+routes = APIRouter()
 
 
-@router.post("/drain")
-async def drain(workers: Chosen) -> dict[str, str]:
-    """Send it no new request until /resume. Those that are running go on."""
+@routes.post("/drain")
+async def drain(workers: ChosenWorkers, controller: SleepControllerDep) -> dict[str, str]:
+    """Send the workers no new request until /resume. Their running requests go on."""
     for worker in workers:
-        worker.set_drained(True)
+        controller.set_drained(worker, True)
     return SUCCESS
 
 
-@router.post("/resume")
-async def resume(workers: Chosen) -> dict[str, str]:
+@routes.post("/resume")
+async def resume(workers: ChosenWorkers, controller: SleepControllerDep) -> dict[str, str]:
+    """Put workers that /drain took out of rotation back in."""
     for worker in workers:
-        worker.set_drained(False)
+        controller.set_drained(worker, False)
     return SUCCESS
 
 
-@router.post("/restart")
-async def restart(service: RunningService, workers: Chosen) -> dict[str, str]:
-    """Restart a launched worker once its requests have ended, or try one that was given up."""
-    for worker in [_launched(worker) for worker in workers]:
-        worker.set_drained(False)
-        asleep = [worker] if worker.state in (State.ASLEEP, State.WAKING) else []
-        async with service.router.holding(asleep):
-            worker.roll("as asked")
-        service.reconciler.revive(worker)
+@routes.post("/restart")
+async def restart(
+    workers: ChosenWorkers,
+    controller: SleepControllerDep,
+    router: RouterDep,
+    reconciler: ReconcilerDep,
+) -> dict[str, str]:
+    """Restart launched workers once their requests have ended, or retry ones that were given up."""
+    launched = [_require_launched(worker) for worker in workers]
+    for worker in launched:
+        controller.set_drained(worker, False)
+        to_wake = [worker] if worker.phase in (Phase.ASLEEP, Phase.WAKING) else []
+        async with router.keeping_awake(to_wake):
+            controller.restart(worker)
+        reconciler.revive(worker)
     return SUCCESS
 
 
-@router.get("/log")
+@routes.get("/log")
 async def log_tail(
-    workers: Chosen, lines: Annotated[int, Query(ge=1, le=TAIL_LINES)] = 200
+    workers: ChosenWorkers, lines: Annotated[int, Query(ge=1, le=TAIL_LINES)] = 200
 ) -> dict[str, list[str]]:
-    """The last lines of a launched worker's output."""
-    return {"lines": list(_launched(workers[0]).output.tail)[-lines:]}
+    """Return the last lines of a launched worker's output."""
+    return {"lines": list(_require_launched(workers[0]).output.tail)[-lines:]}
 
 
-@router.post("/reload")
-async def reload_settings(service: RunningService) -> dict[str, Any]:
-    """Read the settings again. Answers when any new worker is ready."""
+@routes.post("/reload")
+async def reload_settings(reloader: ReloaderDep) -> dict[str, Any]:
+    """Read the settings again, and answer when any new workers are ready."""
     try:
-        return SUCCESS | {"needs_restart": await asyncio.shield(reload(service))}
+        # A reload that was cancelled halfway would leave a mix of old and new workers.
+        return SUCCESS | {"needs_restart": await asyncio.shield(reloader.reload())}
     except SetupError as error:
         raise BadRequest(f"The old settings stay in force: {error}") from None
 
 
-def _launched(worker: Worker) -> LaunchedWorker:
+def _require_launched(worker: Worker) -> LaunchedWorker:
     if not isinstance(worker, LaunchedWorker):
-        raise BadRequest(f"{worker.name} is attached, so its process is somebody else's.")
+        raise BadRequest(f"{worker.name} is attached, so kvgate does not control its process.")
     return worker

@@ -1,15 +1,58 @@
-"""How a route reaches the running gateway."""
+"""The parts of the running gateway that a FastAPI handler can ask for by a parameter's type."""
 
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
+from engines.sleep.controller import SleepController
+from engines.workers.worker import Worker
+from gateway.config import Settings
+from gateway.errors import BadRequest
+from gateway.fleet.reconciler import Reconciler
+from gateway.fleet.registry import Fleet
+from gateway.ingress.admission import Admission
+from gateway.ingress.reader import RequestReader
+from gateway.routing.router import Router
+from gateway.runtime.reload import Reloader
 from gateway.runtime.service import Service
+from gateway.runtime.status_report import StatusReport
+from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.observer import Observer
 
 
-async def _service(request: Request) -> Service:
-    service: Service = request.app.service
-    return service
+def _part(select: Callable[[Service], object]) -> Any:
+    # FastAPI would run a plain function in a thread, so this one is async.
+    async def dependency(request: Request) -> object:
+        return select(request.app.service)
+
+    return Depends(dependency)
 
 
-RunningService = Annotated[Service, Depends(_service)]
+AdmissionDep = Annotated[Admission, _part(lambda service: service.admission)]
+FleetDep = Annotated[Fleet, _part(lambda service: service.fleet)]
+MetricsDep = Annotated[Metrics, _part(lambda service: service.metrics)]
+ObserverDep = Annotated[Observer, _part(lambda service: service.observer)]
+ReaderDep = Annotated[RequestReader, _part(lambda service: service.reader)]
+ReconcilerDep = Annotated[Reconciler, _part(lambda service: service.reconciler)]
+ReloaderDep = Annotated[Reloader, _part(lambda service: service.reloader)]
+RouterDep = Annotated[Router, _part(lambda service: service.router)]
+SettingsDep = Annotated[Settings, _part(lambda service: service.settings)]
+SleepControllerDep = Annotated[SleepController, _part(lambda service: service.sleep_controller)]
+StatusReportDep = Annotated[StatusReport, _part(lambda service: service.status_report)]
+
+
+async def _chosen_workers(
+    fleet: FleetDep, id: str | None = None, model: str | None = None
+) -> list[Worker]:
+    """Return the workers that the query names, with either ?id= or ?model=."""
+    if model and not id:
+        return list(fleet.serving(fleet.resolve(model)))
+    named = [worker for worker in fleet.workers if worker.name == id]
+    if named and not model:
+        return named
+    names = ", ".join(worker.name for worker in fleet.workers)
+    raise BadRequest(f"Give either ?model= or ?id= with one of these engine ids: {names}.", "id")
+
+
+ChosenWorkers = Annotated[list[Worker], Depends(_chosen_workers)]

@@ -1,4 +1,7 @@
-"""The inference routes, as one plain ASGI handler: read, fingerprint, relay."""
+"""Handles the relayed routes: admits a request, reads and parses it, and hands it to the relay.
+
+This is a plain ASGI handler, so that these requests do not pay for FastAPI's routing.
+"""
 
 import re
 from collections.abc import Callable
@@ -9,99 +12,121 @@ from starlette.types import Receive, Scope, Send
 
 from engines.workers.worker import Worker
 from gateway.config.keys import NamedKey
+from gateway.config.live import LiveSettings
 from gateway.errors import Unavailable, UnknownResponse, WrongMethod
-from gateway.ingress.body import read_body
-from gateway.ingress.parse import ParsedRequest, Rules, parse_form_request, parse_json_request
-from gateway.ingress.relayed_routes import Route
+from gateway.fleet.registry import Fleet
+from gateway.ingress.admission import Admission
+from gateway.ingress.parse import ParsedRequest
+from gateway.ingress.rate_limits import RateLimiter
+from gateway.ingress.reader import RequestReader
+from gateway.ingress.relayed_routes import RouteMatch
+from gateway.ingress.response_affinity import ResponseAffinity
 from gateway.proxy import headers
 from gateway.proxy.record import RequestRecord
-from gateway.proxy.relay import RelayRequest
+from gateway.proxy.relay import Relay, RelayRequest
 from gateway.proxy.sse import Dialect
 from gateway.proxy.upstream import Call
 from gateway.routing.fingerprint import Fingerprint
-from gateway.runtime.service import Service
 
 _UNLIMITED = nullcontext()
 _FIRST_ID = re.compile(rb'"id": ?"([^"\\]{1,200})"')
 
 
-class Inference:
-    """One request on a relayed route."""
-
+class InferenceHandler:
     def __init__(
-        self, service: Service, key: NamedKey, record: RequestRecord, scope: Scope
+        self,
+        *,
+        settings: LiveSettings,
+        admission: Admission,
+        rate_limiter: RateLimiter,
+        reader: RequestReader,
+        fleet: Fleet,
+        response_affinity: ResponseAffinity,
+        relay: Relay,
     ) -> None:
-        self._service = service
-        self._key = key
-        self._record = record
-        self._scope = scope
+        self._settings = settings
+        self._admission = admission
+        self._rate_limiter = rate_limiter
+        self._reader = reader
+        self._fleet = fleet
+        self._response_affinity = response_affinity
+        self._relay = relay
 
     async def handle(
-        self, route: Route, response_id: str | None, receive: Receive, send: Send
+        self, match: RouteMatch, record: RequestRecord, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        service, key = self._service, self._key
-        if self._scope["method"] != route.method:
+        route = match.route
+        if scope["method"] != route.method:
             raise WrongMethod(f"{route.path} takes {route.method}.")
-        limited = key.max_concurrent or key.requests_per_minute
-        with service.admission():
-            async with service.quotas.seat(key) if limited else _UNLIMITED:
-                raw = await read_body(
-                    self._scope["headers"],
-                    receive,
-                    service.settings.max_body_size,
-                    service.relay.deadlines,
-                )
-                job, record = await self._job(route, response_id, raw), self._record
+        key: NamedKey = scope["key"]
+        has_limits = key.max_concurrent or key.requests_per_minute
+        with self._admission.admitted():
+            async with self._rate_limiter.slot(key) if has_limits else _UNLIMITED:
+                body = await self._reader.read(scope, receive)
+                request = await self._prepare(match, record, scope, body)
                 try:
-                    await service.relay.serve(job, receive, send)
+                    await self._relay.serve(request, receive, send)
                 except Unavailable:
-                    if not record.model or service.fleet.serving(record.model):
+                    if not record.model or self._fleet.serving(record.model):
                         raise
-                    # A reload took its model away while it waited; its alias may lead elsewhere.
-                    await service.relay.serve(
-                        await self._job(route, response_id, raw), receive, send
-                    )
+                    # A reload removed the model while the request waited. If the client named an
+                    # alias, that may now stand for another model.
+                    request = await self._prepare(match, record, scope, body)
+                    await self._relay.serve(request, receive, send)
 
-    async def _job(self, route: Route, response_id: str | None, raw: bytes) -> RelayRequest:
-        service, scope, record = self._service, self._scope, self._record
+    async def _prepare(
+        self, match: RouteMatch, record: RequestRecord, scope: Scope, body: bytes
+    ) -> RelayRequest:
+        route, response_id = match
+        key: NamedKey = scope["key"]
+        is_responses_api = route.dialect is Dialect.RESPONSES
         if response_id:
-            path, digest = route.path.format(id=response_id), ParsedRequest(None, Fingerprint())
-            candidates = await self._owner_of(response_id, "response_id")
+            path = route.path.format(id=response_id)
+            parsed = ParsedRequest(None, Fingerprint())
+            candidates = await self._owner_of(response_id, key, "response_id")
         else:
-            path, digest = route.path, await parse_request(service, route, scope, raw)
-            record.model = service.fleet.resolve(digest.model, self._key.models)
-            candidates = partial(service.fleet.candidates, record.model)
-            if route.dialect is Dialect.RESPONSES and (response_id := digest.previous_response):
-                candidates = await self._owner_of(response_id, "previous_response_id")
+            path = route.path
+            parsed = await self._reader.parse(route, scope, body)
+            record.model = self._fleet.resolve(parsed.model, key.models)
+            candidates = partial(self._fleet.candidates, record.model)
+            if is_responses_api and parsed.previous_response_id:
+                response_id = parsed.previous_response_id
+                candidates = await self._owner_of(response_id, key, "previous_response_id")
         if query := scope["query_string"]:
             path += "?" + query.decode("latin-1")
         forwarded = headers.to_worker(scope["headers"])
         forwarded.append((b"x-request-id", record.id.encode()))
-        record.streamed = digest.streamed
+        record.streamed = parsed.streamed
         return RelayRequest(
-            record,
-            Call(route.method, path, forwarded, digest.rewritten or raw),
-            route.dialect,
-            digest.prompt,
-            candidates,
-            streamed=digest.streamed,
-            session=digest.session,
+            record=record,
+            call=Call(route.method, path, forwarded, parsed.rewritten_body or body),
+            dialect=route.dialect,
+            prompt=parsed.prompt,
+            candidates=candidates,
+            timeout_seconds=self._settings.current.request_timeout,
+            streamed=parsed.streamed,
+            session=parsed.session,
             is_background=headers.value(forwarded, b"x-kvgate-batch") == b"1",
-            reason="response-id" if response_id else None,
-            on_output=self._note_owner if route.dialect is Dialect.RESPONSES else None,
+            route_reason="response-id" if response_id else None,
+            on_first_output=self._note_owner if is_responses_api else None,
         )
 
-    async def _owner_of(self, response_id: str, param: str) -> Callable[[], tuple[Worker, ...]]:
-        fleet, allowed = self._service.fleet, self._key.models
-        owner = await self._service.owners.find(response_id, fleet.available)
-        if owner and not any(fleet.permits(allowed, model) for model in owner.models):
+    async def _owner_of(
+        self, response_id: str, key: NamedKey, param: str
+    ) -> Callable[[], tuple[Worker, ...]]:
+        """Return a function that offers only the worker that stores this response."""
+        fleet = self._fleet
+        owner = await self._response_affinity.find(response_id, fleet.available)
+        if owner and not any(fleet.permits(key.models, model) for model in owner.models):
             owner = None
         incarnation = owner.incarnation if owner else None
 
         def candidates() -> tuple[Worker, ...]:
             if owner and owner.incarnation == incarnation and owner in fleet.available:
                 return (owner,)
-            if not fleet.available or (owner in fleet.workers and owner and not owner.launch):
+            # An attached engine may only be cut off from the gateway, and still have the response.
+            may_come_back = owner is not None and not owner.launch and owner in fleet.workers
+            if may_come_back or not fleet.available:
                 raise Unavailable("The worker that may have that response is not ready.")
             raise UnknownResponse(
                 "No worker has that response. Each keeps its own until it restarts, and only with "
@@ -112,18 +137,6 @@ class Inference:
         return candidates
 
     def _note_owner(self, worker: Worker, opening: bytes) -> None:
-        # A miss costs nothing but time: an id that is not on record is asked for.
+        # An id that is missed here only costs time later, when all the workers are asked for it.
         if match := _FIRST_ID.search(opening, 0, 1024):
-            self._service.owners.record(match[1].decode(errors="replace"), worker)
-
-
-async def parse_request(service: Service, route: Route, scope: Scope, raw: bytes) -> ParsedRequest:
-    fleet, key = service.fleet, service.session_key
-    rules = Rules(fleet.aliases, fleet.sole_model, key, route.computes, route.caches)
-    if route.multipart:
-        digest = parse_form_request(raw, headers.value(scope["headers"], b"content-type"), rules)
-    else:
-        digest = await service.offload.apply(partial(parse_json_request, rules=rules), raw)
-    if key and (session := headers.value(scope["headers"], key.lower().encode())):
-        digest.session = session.decode("latin-1")
-    return digest
+            self._response_affinity.record(match[1].decode(errors="replace"), worker)

@@ -1,4 +1,4 @@
-"""What every reply has in common, and the one place where errors become HTTP."""
+"""Adds the request's id to every reply, and turns the gateway's errors into HTTP replies."""
 
 import json
 import re
@@ -10,11 +10,13 @@ from starlette.types import Message, Scope, Send
 from gateway.errors import RequestError
 from gateway.proxy import headers
 
+SUCCESS = {"status": "success"}
+
 _SAFE_ID = re.compile(rb"[\w.:=+/@-]{1,128}")
 
 
 class Responder:
-    """A `send` that stamps the request's id on the reply."""
+    """Wraps ASGI's `send`, to add the header x-request-id and to remember the reply's status."""
 
     def __init__(self, scope: Scope, send: Send) -> None:
         offered = headers.value(scope["headers"], b"x-request-id")
@@ -32,7 +34,7 @@ class Responder:
         await self._send(message)
 
     async def refuse(self, error: RequestError) -> None:
-        # Once a reply has begun, the server cuts it short, which is all that is left to say.
+        # A reply that has begun can't become an error. The server cuts its connection instead.
         if self.status is None:
             response = error_response(error)
             head = {"status": response.status_code, "headers": response.raw_headers}

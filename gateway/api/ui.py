@@ -1,11 +1,12 @@
-"""The dashboard's static files. They hold no data, so they need no key."""
+"""Serves the dashboard's static files. They hold no data, so they need no key."""
 
+import asyncio
 from importlib.resources import files
 
 from fastapi import APIRouter, HTTPException
 from fastapi.responses import RedirectResponse, Response
 
-router = APIRouter(include_in_schema=False)
+routes = APIRouter(include_in_schema=False)
 
 _TYPES = {"index.html": "text/html", "app.js": "text/javascript", "style.css": "text/css"}
 _HEADERS = {
@@ -18,22 +19,23 @@ _HEADERS = {
 }
 
 
-@router.get("/ui")
+@routes.get("/ui")
 async def page() -> Response:
-    return _file("index.html")
+    return await _file("index.html")
 
 
-@router.get("/ui/")
+@routes.get("/ui/")
 async def page_with_a_slash() -> Response:
     return RedirectResponse("../ui")
 
 
-@router.get("/ui/{name}")
+@routes.get("/ui/{name}")
 async def asset(name: str) -> Response:
     if name not in _TYPES:
         raise HTTPException(404)
-    return _file(name)
+    return await _file(name)
 
 
-def _file(name: str) -> Response:
-    return Response((files("gateway") / "ui" / name).read_bytes(), 200, _HEADERS, _TYPES[name])
+async def _file(name: str) -> Response:
+    content = await asyncio.to_thread(lambda: (files("gateway") / "ui" / name).read_bytes())
+    return Response(content, 200, _HEADERS, _TYPES[name])

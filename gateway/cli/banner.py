@@ -1,4 +1,4 @@
-"""What the terminal shows while the workers start, and when they have."""
+"""Shows the workers' progress while they start, and then the URL, the key and a curl line."""
 
 import json
 import shlex
@@ -14,23 +14,25 @@ from rich.table import Table
 from rich.text import Text
 
 from engines.text import printable
-from engines.workers.worker import State
+from engines.workers.phases import State
+from engines.workers.pool import WorkerPool
 from gateway.config.environment import shell_variables
-from gateway.fleet.registry import Fleet
 from gateway.runtime.service import Service
 
 
 @contextmanager
-def progress(fleet: Fleet) -> Iterator[None]:
-    """A live row per worker. Without a terminal, the log tells the same story."""
-    console, began, spinner = Console(stderr=True), time.monotonic(), Spinner("dots")
+def progress(workers: WorkerPool) -> Iterator[None]:
+    """Show a live row for each worker. Without a terminal, only the log shows the progress."""
+    console = Console(stderr=True)
+    began = time.monotonic()
+    spinner = Spinner("dots")
 
     def rows() -> Table:
         table = Table.grid(padding=(0, 1))
-        for worker in fleet.workers:
+        for worker in workers:
             ready = worker.state in (State.READY, State.ASLEEP)
             elapsed = "" if ready else f"{time.monotonic() - began:.0f} s"
-            detail = Text(worker.detail or worker.state)
+            detail = Text(worker.status.detail or worker.state)
             table.add_row("✓" if ready else spinner, Text(worker.name), detail, elapsed)
         return table
 
@@ -66,11 +68,11 @@ def banner(service: Service, url: str, file: Path) -> str:
 
 
 def _key(service: Service) -> tuple[str | None, str]:
-    """What the curl line sends, and what to say of it. The user's own key is never printed."""
+    """Return the key for the curl line, and its description. A user's own key is never shown."""
     if service.settings.no_auth:
         return None, "none (--no-auth): anyone who can reach the port can use it"
-    if service.new_key:
-        return service.new_key, f"{service.new_key}  (new; set KVGATE_API_KEY to keep one)"
+    if generated := service.authenticator.key_to_announce:
+        return generated, f"{generated}  (new; set KVGATE_API_KEY to keep one)"
     if not service.settings.api_key:
         return "$KVGATE_API_KEY", "a named one; for the line below, export it as KVGATE_API_KEY"
     key = service.settings.api_key[0].get_secret_value()

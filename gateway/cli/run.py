@@ -1,4 +1,4 @@
-"""`kvgate run`."""
+"""The command `kvgate run`, which serves for as long as another program runs."""
 
 import asyncio
 import os
@@ -39,42 +39,48 @@ def run(context: typer.Context) -> None:
 
 
 async def _run(
-    command: list[str], service: Service, listener: Listener, _advert: ConnectionFile
+    command: list[str], service: Service, listener: Listener, _file: ConnectionFile
 ) -> int:
     environment = os.environ | {
         "OPENAI_BASE_URL": f"{listener.local_url}/v1",
         "OPENAI_API_KEY": service.key or "none",
     }
-    for name in ("no_proxy", "NO_PROXY"):  # a cluster's proxy can't reach this node's loopback
+    # A cluster's HTTP proxy can't reach this node's loopback address.
+    for name in ("no_proxy", "NO_PROXY"):
         known = os.environ.get(name) or os.environ.get(name.swapcase())
-        environment[name] = ",".join(filter(None, [known, listener.local_host]))
+        environment[name] = f"{known},{listener.local_host}" if known else listener.local_host
     try:
+        # The kernel ties `die_with_parent` to the forking thread, so this must be the main one.
         child = await asyncio.create_subprocess_exec(
             *command, env=environment, preexec_fn=reaper.die_with_parent
         )
     except OSError as error:
         raise SetupError(f"Can't run {command[0]}: {error.strerror}.", "Check it.") from None
     try:
-        return reaper.as_a_shell_reports(await child.wait())
+        return reaper.shell_exit_status(await child.wait())
     finally:
         if child.returncode is None:
             await _end(child.pid, service.settings.drain_timeout)
 
 
 async def _end(pid: int, seconds: float) -> None:
-    """It and its children are told while the gateway still serves, so that they can finish."""
-    tree: list[psutil.Process] = []
-    with suppress(psutil.Error):
-        command = psutil.Process(pid)
-        tree = [command, *command.children(recursive=True)]
+    """End the command and its children while the gateway still serves, so that they can finish."""
+    tree = await asyncio.to_thread(_process_tree, pid)
     _signal(tree, signal.SIGTERM)
     try:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while any(map(is_alive, tree)):
+                while await asyncio.to_thread(any, map(is_alive, tree)):
                     await asyncio.sleep(0.05)
     finally:
         _signal(tree, signal.SIGKILL)
+
+
+def _process_tree(pid: int) -> list[psutil.Process]:
+    with suppress(psutil.Error):
+        command = psutil.Process(pid)
+        return [command, *command.children(recursive=True)]
+    return []
 
 
 def _signal(processes: list[psutil.Process], number: int) -> None:

@@ -1,11 +1,11 @@
-"""`kvgate serve`, and the life of a gateway that any command starts."""
+"""The command `kvgate serve`. `run` and `batch` start their gateways with its `with_gateway`."""
 
 import asyncio
 import gc
 import logging
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import closing
-from typing import Any, NoReturn, TypeVar
+from contextlib import aclosing
+from typing import Any, TypeVar
 
 import typer
 import uvloop
@@ -16,15 +16,15 @@ from gateway.cli.banner import banner, progress
 from gateway.config import Settings
 from gateway.fleet.builder import install_engine
 from gateway.runtime.connection_file import ConnectionFile
-from gateway.runtime.reload import on_hangup
 from gateway.runtime.service import Service, run_service
+from gateway.runtime.sighup import handling_sighup
 from gateway.server import Listener, serving
 from gateway.telemetry import logs
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-# What a command does with its gateway once that is ready. A stop request cancels it.
+# A command's own work, which begins once its gateway is ready. A stop signal cancels it.
 Use = Callable[[Service, Listener, ConnectionFile], Coroutine[Any, Any, T]]
 
 
@@ -33,59 +33,61 @@ def serve(context: typer.Context) -> None:
     if {"-h", "--help"} & set(context.args):
         arguments.print_help("kvgate serve [MODEL] [FLAGS]", serve.__doc__ or "")
         return
-    with_gateway(context.args, _until_idle)
+    with_gateway(context.args, _serve_until_idle)
 
 
-async def _until_idle(service: Service, listener: Listener, advert: ConnectionFile) -> None:
-    print(banner(service, listener.url, advert.paths[0]), flush=True)
-    if not (seconds := service.settings.exit_after_idle):
+async def _serve_until_idle(service: Service, listener: Listener, file: ConnectionFile) -> None:
+    await asyncio.to_thread(print, banner(service, listener.url, file.path), flush=True)
+    seconds = service.settings.exit_after_idle
+    if not seconds:
         await asyncio.Future()
         return
-    await service.until_idle_for(seconds)
+    await service.admission.until_idle_for(seconds)
     log.info("No request for %g s (exit_after_idle); stopping", seconds)
 
 
 def with_gateway(words: Sequence[str], use: Use[T], **defaults: Any) -> T | None:
-    """None if a signal stopped it. `defaults` stand in for settings that nothing else sets."""
+    """Start a gateway from a command line, and return what `use` returns, or None after a signal.
 
-    def read() -> Settings:
+    `defaults` replace the usual defaults of settings that the user has not set.
+    """
+
+    def read_settings() -> Settings:
         settings = arguments.read_settings(words)
         unset = defaults.keys() - settings.model_fields_set
         return settings.model_copy(update={name: defaults[name] for name in unset})
 
-    settings = read()
+    settings = read_settings()
     logs.configure(settings.log_level, settings.log_format)
-    listener = Listener(settings)  # first, so that a taken port costs no install and no start
-    return uvloop.run(_live(install_engine(settings), read, listener, use))
+    # The port is opened first, so that a taken port is reported before a long installation.
+    listener = Listener(settings)
+    file = ConnectionFile(listener.local_url, listener.url, settings)
+    return uvloop.run(_run(install_engine(settings), read_settings, listener, file, use))
 
 
-async def _live(
-    settings: Settings, read: Callable[[], Settings], listener: Listener, use: Use[T]
+async def _run(
+    settings: Settings,
+    read_settings: Callable[[], Settings],
+    listener: Listener,
+    file: ConnectionFile,
+    use: Use[T],
 ) -> T | None:
+    async def start_and_use() -> T:
+        with progress(service.workers):
+            await service.until_started()
+        # The objects made so far are never freed, and requests make few reference cycles. So the
+        # garbage collector can skip those objects, and can run less often.
+        gc.freeze()
+        gc.set_threshold(20_000)
+        await asyncio.to_thread(logs.flush)
+        return await first_of(use(service, listener, file), service.until_failed())
+
     stop = StopRequests()
-    advert = ConnectionFile(listener.local_url, listener.url, settings)
-    async with run_service(settings) as service, serving(service, listener, stop):
-
-        async def start_and_use() -> T:
-            with progress(service.fleet):
-                await service.until_started()
-            # What exists by now lives for good, and a request makes few cycles, so collect less.
-            gc.freeze()
-            gc.set_threshold(20_000)
-            service.read_settings = read
-            logs.flush()
-            return await first_of(use(service, listener, advert), _until_lost(service))
-
-        with closing(advert):
-            service.on_adopted = lambda: advert.post(service.key)
-            service.on_adopted()
-            async with on_hangup(service, stop.request):
-                return await first_of(start_and_use(), stop.wait())
-
-
-async def _until_lost(service: Service) -> NoReturn:
-    while True:
-        error = await service.fleet.until_lost()
-        async with service.reloading:  # a failed reload goes back to what worked
-            if service.fleet.is_lost:
-                raise error
+    async with (
+        run_service(settings, read_settings, file) as service,
+        serving(service, listener, stop),
+        aclosing(file),
+        handling_sighup(service.reloader, service.supervisor, stop.request),
+    ):
+        await file.write(service.key)
+        return await first_of(start_and_use(), stop.wait())

@@ -1,4 +1,4 @@
-"""Finds engines by the addresses of a DNS name, such as a headless Service's."""
+"""Finds engines by the addresses of a DNS name, such as a headless Kubernetes Service."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ class DnsDiscovery:
         self._failing: set[str] = set()
 
     async def engines(self, url: str) -> list[str]:
-        """One URL for each address of this one's host. A failed look-up keeps the last list."""
+        """Return a URL for each address of the URL's host, or the last list if DNS fails."""
         parts = urlsplit(url)
         try:
             async with asyncio.timeout(LOOK_UP_SECONDS):
@@ -38,5 +38,6 @@ class DnsDiscovery:
 async def look_up(host: str) -> list[str]:
     found = await asyncio.to_thread(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
     addresses = {str(address[0]) for *_, address in found}
-    # A dual-stack pod has one of each, and must not count twice.
-    return sorted({address for address in addresses if ":" not in address} or addresses)
+    # A dual-stack pod has both an IPv4 and an IPv6 address, and must not count as two engines.
+    ipv4_addresses = {address for address in addresses if ":" not in address}
+    return sorted(ipv4_addresses or addresses)

@@ -1,23 +1,26 @@
-"""Makes the running workers match the settings, without dropping a request."""
+"""Adds and removes workers until they match the settings, without dropping a request."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 
 from engines.cache.startup_check import check_at_start
-from engines.cache.tier import Tier
+from engines.cache.tier import Tier, tier_of
 from engines.sleep.controller import SleepController
-from engines.sleep.gpu_memory import gpus_of
-from engines.tasks import cancel, first_of, spawn
+from engines.supervisor import Supervisor
+from engines.tasks import cancel, first_of
 from engines.vllm.client import EngineFault
+from engines.vllm.endpoint import Endpoint
+from engines.workers.pool import WorkerPool
 from engines.workers.worker import Worker
 from gateway.config import Settings
 from gateway.errors import Unavailable
-from gateway.fleet import dns
-from gateway.fleet.builder import Launcher, Member, Members, attach
+from gateway.fleet.builder import LaunchPlan, LaunchPlanner
+from gateway.fleet.dns import DnsDiscovery
 from gateway.fleet.registry import Fleet
-from gateway.proxy.relay import Relay
+from gateway.fleet.worker_spec import AttachedSpec, Signature, reconfigure
 from gateway.routing.router import Router
 
 log = logging.getLogger(__name__)
@@ -26,152 +29,189 @@ _POLL_SECONDS = 0.1
 
 
 class Reconciler:
+    """The only writer of the worker pool. It also runs each worker's task, and each KV tier's."""
+
     def __init__(
         self,
-        launcher: Launcher,
+        workers: WorkerPool,
+        *,
+        planner: LaunchPlanner,
         fleet: Fleet,
         router: Router,
-        relay: Relay,
         sleep_controller: SleepController,
+        supervisor: Supervisor,
+        default_backend_key: str | None,
     ) -> None:
-        self._launcher = launcher
+        self._workers = workers
+        self._planner = planner
         self._fleet = fleet
         self._router = router
-        self._relay = relay
         self._sleep_controller = sleep_controller
-        self._directory = dns.DnsDiscovery()
-        self._launched: Members = {}
-        self._attached: Members = {}
-        self._unwanted: set[str] = set()
-        self._lives: dict[Worker, asyncio.Task[None]] = {}
-        self._tiers: dict[Tier, asyncio.Task[None]] = {}
-        self._retirements: set[asyncio.Task[None]] = set()
+        self._supervisor = supervisor
+        self._default_backend_key = default_backend_key
+        self._dns = DnsDiscovery()
+        # A worker leaves this map when it is retired, and leaves the pool when it has drained.
+        self._by_signature: dict[Signature, Worker] = {}
+        # The latest settings no longer ask for these workers, but they serve until retired.
+        self._unwanted: set[Signature] = set()
+        self._worker_tasks: dict[Worker, asyncio.Task[None]] = {}
+        self._tier_tasks: dict[Tier, asyncio.Task[None]] = {}
+        self._removal_tasks: set[asyncio.Task[None]] = set()
 
     @property
-    def tiers(self) -> list[Tier]:
-        return list(self._tiers)
+    def has_tiers(self) -> bool:
+        return bool(self._tier_tasks)
 
-    def tier_of(self, worker: Worker) -> Tier | None:
-        return next((tier for tier in self._tiers if worker in tier.workers), None)
-
-    async def open(self, settings: Settings, key: str | None) -> None:
-        """Start the first workers. They may not be ready yet: see `until_trusted`."""
-        self._launched = self._launcher.assemble(settings, {})
-        self._attached = await self._find_attached(settings, key)
-        members = [*self._launched.values(), *self._attached.values()]
-        await self._open_tiers(members)
-        self._enlist(members)
+    async def open(self, settings: Settings) -> None:
+        """Start the first workers, without waiting for them to be ready."""
+        launched = await self._build_launched(await self.plan(settings))
+        attached = await self._find_attached(settings)
+        for signature, worker in launched.items():
+            self._add(signature, worker)
+        for signature, spec in attached.items():
+            self._add(signature, spec.build())
 
     async def close(self) -> None:
-        for tasks in (self._retirements, self._lives.values(), self._tiers.values()):
+        for tasks in (self._removal_tasks, self._worker_tasks.values(), self._tier_tasks.values()):
             await cancel(list(tasks))
 
-    async def until_trusted(self, workers: Sequence[Worker], tiers: Sequence[Tier]) -> None:
+    async def until_verified(self, workers: Sequence[Worker]) -> None:
+        """Wait until these workers have started, and their KV tiers have passed their check."""
         await self._until_started(workers)
-        for tier in tiers:
+        for tier in _tiers_of(workers):
             await check_at_start(tier, self._awake)
 
-    async def add_attached(self, settings: Settings, key: str | None) -> None:
-        wanted = await self._find_attached(settings, key)
-        added = [member for name, member in wanted.items() if name not in self._attached]
-        self._attached |= wanted
-        self._unwanted = (self._unwanted | self._attached.keys()) - wanted.keys()
-        self._enlist(added)
-        await self._fleet.until_started([member.worker for member in added])
+    async def plan(self, settings: Settings) -> LaunchPlan:
+        """Plan the launched workers for these settings. This changes nothing, even if it raises."""
+        names = {signature: worker.name for signature, worker in self._launched().items()}
+        return await asyncio.to_thread(self._planner.plan, settings, names)
 
-    def draft(self, settings: Settings) -> Members:
-        """Raises, having started and stopped nothing, if the settings can't be met."""
-        return self._launcher.assemble(settings, self._launched)
+    async def update_attached(self, settings: Settings) -> None:
+        """Add the attached engines that are new, and mark as unwanted those that are gone."""
+        specs = await self._find_attached(settings)
+        attached = self._by_signature.keys() - self._launched().keys()
+        self._unwanted = (self._unwanted | attached) - specs.keys()
+        added = []
+        for signature, spec in specs.items():
+            if signature in attached:
+                reconfigure(self._by_signature[signature], spec.entry)
+            else:
+                added.append(self._add(signature, spec.build()))
+        await self._fleet.until_started(added)
 
-    async def add_launched(self, wanted: Members) -> None:
-        """A worker whose GPU is needed is replaced alone, so that its fellows serve meanwhile."""
-        added = {name: member for name, member in wanted.items() if name not in self._launched}
-        self._unwanted = (self._unwanted | self._launched.keys()) - wanted.keys()
-        tiers = await self._open_tiers(added.values())
-        for name, member in added.items():
-            self._launched[name] = member
-            member.worker.set_awaited(True)
-            self._enlist([member])
-            needed, old = set(gpus_of(member.worker)), self._unwanted & self._launched.keys()
-            if rivals := [n for n in old if needed & set(gpus_of(self._launched[n].worker))]:
-                self._retire(rivals)
-                await self._until_started([member.worker])
-        await self.until_trusted([member.worker for member in added.values()], tiers)
+    async def update_launched(self, plan: LaunchPlan) -> None:
+        """Start the plan's new workers, and mark as unwanted those that it does not keep.
 
-    def retire_the_rest(self) -> None:
-        """Those that the last additions have left unwanted."""
+        If a new worker needs an old one's GPU, they are swapped alone, while the others serve.
+        """
+        self._unwanted = (self._unwanted | self._launched().keys()) - plan.kept.keys()
+        for signature, entry in plan.kept.items():
+            reconfigure(self._by_signature[signature], entry)
+        added = await self._build_launched(plan)
+        for signature, worker in added.items():
+            self._sleep_controller.set_awaited(worker, True)
+            self._add(signature, worker)
+            gpus = set(worker.gpus)
+            in_the_way = [s for s in self._unwanted if gpus & set(self._by_signature[s].gpus)]
+            if in_the_way:
+                self._retire(in_the_way)
+                await self._until_started([worker])
+        await self.until_verified(list(added.values()))
+
+    def retire_unwanted(self) -> None:
         self._retire(self._unwanted)
 
     def stop_awaiting(self) -> None:
-        for member in self._launched.values():
-            member.worker.set_awaited(False)
+        """Stop requests from waiting for workers that a reload has started and that then failed."""
+        for worker in self._launched().values():
+            self._sleep_controller.set_awaited(worker, False)
 
     def revive(self, worker: Worker) -> None:
-        """One that has been given up."""
-        if self._lives[worker].done():
-            self._lives[worker] = spawn(worker.run())
+        """Try again to start a worker that kvgate has given up on. Others are left as they are."""
+        if self._worker_tasks[worker].done():
+            self._run(worker)
 
-    async def _find_attached(self, settings: Settings, key: str | None) -> Members:
-        members: Members = {}
+    def _launched(self) -> Mapping[Signature, Worker]:
+        return {signature: w for signature, w in self._by_signature.items() if w.endpoint.socket}
+
+    async def _find_attached(self, settings: Settings) -> dict[Signature, AttachedSpec]:
+        specs: dict[Signature, AttachedSpec] = {}
         for entry in settings.deployments:
+            own_key = entry.backend_api_key
+            key = own_key.get_secret_value() if own_key else self._default_backend_key
             for url, model in entry.backends.items():
-                by_dns = entry.service_discovery == "dns"
-                for found in await self._directory.engines(url) if by_dns else [url]:
-                    members |= attach(entry, found, model, key, self._attached | members)
-        return members
+                urls = await self._dns.engines(url) if entry.service_discovery == "dns" else [url]
+                for engine_url in urls:
+                    spec = AttachedSpec(entry, Endpoint(engine_url, key=key), model)
+                    specs.setdefault(spec.signature, spec)
+        return specs
 
-    async def _open_tiers(self, members: Iterable[Member]) -> list[Tier]:
-        tiers = list(dict.fromkeys(member.tier for member in members if member.tier))
+    async def _build_launched(self, plan: LaunchPlan) -> dict[Signature, Worker]:
+        """Make the plan's new workers, and check and start the KV tiers that they use."""
+        workers = {signature: spec.build() for signature, spec in plan.new.items()}
+        tiers = _tiers_of(workers.values())
         for tier in tiers:
             await tier.prepare()
-        self._tiers |= {tier: spawn(tier.run()) for tier in tiers}
-        return tiers
+        for tier in tiers:
+            name = f"KV tier of {tier.identity.model}"
+            self._tier_tasks[tier] = self._supervisor.start(name, tier.run)
+        return workers
 
-    def _enlist(self, members: Sequence[Member]) -> None:
-        for member in members:
-            worker = member.worker
-            self._router.add(worker, member.tier)
-            self._relay.add(worker)
-            worker.subscribe(self._sleep_controller.review_soon)
-            self._lives[worker] = spawn(worker.run())
-        self._fleet.add([member.worker for member in members])
+    def _add(self, signature: Signature, worker: Worker) -> Worker:
+        self._by_signature[signature] = worker
+        self._workers.add(worker)
+        self._run(worker)
+        return worker
 
-    def _retire(self, names: Iterable[str]) -> None:
-        for name in list(names):
-            self._unwanted.discard(name)
-            worker = (self._launched.pop(name, None) or self._attached.pop(name)).worker
+    def _run(self, worker: Worker) -> None:
+        self._worker_tasks[worker] = self._supervisor.start(f"worker {worker.name}", worker.run)
+
+    def _retire(self, signatures: Iterable[Signature]) -> None:
+        for signature in list(signatures):
+            self._unwanted.discard(signature)
+            worker = self._by_signature.pop(signature)
             log.info("%s leaves, once its requests have ended", worker.name)
             self._fleet.withdraw(worker)
-            if worker.up_since is None:  # it will never serve those who wait for it
-                self._router.send_back(worker)
-            self._retirements.add(task := spawn(self._drain_and_remove(worker)))
-            task.add_done_callback(self._retirements.discard)
+            # A worker that is retired before it has started will never serve those waiting for it.
+            if not worker.has_started:
+                self._router.requeue_waiters_of(worker)
+            removal = partial(self._drain_and_remove, worker)
+            task = self._supervisor.start(f"removal of {worker.name}", removal)
+            self._removal_tasks.add(task)
+            task.add_done_callback(self._removal_tasks.discard)
 
     async def _drain_and_remove(self, worker: Worker) -> None:
-        await asyncio.sleep(_POLL_SECONDS)  # for a request that has its candidates, but no ticket
-        while not self._router.is_done_with(worker):
+        # A request may have chosen its candidates already, and not have reached the queue yet.
+        await asyncio.sleep(_POLL_SECONDS)
+        while self._router.has_requests_for(worker):
             await asyncio.sleep(_POLL_SECONDS)
-        await cancel([self._lives[worker]])
-        del self._lives[worker]
-        self._fleet.remove(worker)
-        self._router.scheduler.remove(worker)
-        self._relay.remove(worker)
-        if (tier := self.tier_of(worker)) and not self._lives.keys() & set(tier.workers):
-            await cancel([self._tiers.pop(tier)])
+        if worker in self._worker_tasks:
+            await cancel([self._worker_tasks[worker]])
+            del self._worker_tasks[worker]
+            self._workers.remove(worker)
+        tier = tier_of(worker)
+        if tier and tier in self._tier_tasks and tier not in _tiers_of(self._workers):
+            await cancel([self._tier_tasks.pop(tier)])
 
     async def _until_started(self, workers: Sequence[Worker]) -> None:
         async def until_a_tier_fails() -> None:
-            tiers = set(filter(None, map(self.tier_of, workers)))
-            while not (errors := [tier.gave_up for tier in tiers if tier.gave_up]):
+            tiers = _tiers_of(workers)
+            while True:
+                for tier in tiers:
+                    if tier.gave_up:
+                        raise tier.gave_up
                 await asyncio.sleep(_POLL_SECONDS)
-            raise errors[0]
 
         await first_of(self._fleet.until_started(workers), until_a_tier_fails())
 
     @asynccontextmanager
     async def _awake(self, workers: Sequence[Worker]) -> AsyncIterator[None]:
         try:
-            async with self._router.holding(workers):
+            async with self._router.keeping_awake(workers):
                 yield
         except Unavailable as error:
             raise EngineFault(str(error)) from None
+
+
+def _tiers_of(workers: Iterable[Worker]) -> list[Tier]:
+    return list(dict.fromkeys(tier for tier in map(tier_of, workers) if tier))

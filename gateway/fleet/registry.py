@@ -1,55 +1,69 @@
-"""The workers as a whole: which models they serve, and who can take a request now."""
+"""Knows which workers serve which model, and which other names a model has."""
 
 import asyncio
 import json
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from engines.errors import SetupError
 from engines.vllm.client import ModelCard
-from engines.workers.worker import State, Worker
+from engines.workers.phases import Phase, State
+from engines.workers.pool import WorkerPool
+from engines.workers.worker import Worker, WorkerListener
 from gateway.errors import BadRequest, UnknownModel, unavailable
 
 _SHOWN_NAME_LENGTH = 200
 
 
-class Fleet:
-    def __init__(self, aliases: Mapping[str, str]) -> None:
-        self.workers: list[Worker] = []
-        self.available: list[Worker] = []  # ready, or able to be so for a request that waits
-        self.launched = False  # whether the workers that were launched first have all been ready
+class Fleet(WorkerListener):
+    """An index of the worker pool by model. It is rebuilt whenever a worker changes."""
+
+    def __init__(self, workers: WorkerPool, aliases: Mapping[str, str]) -> None:
+        self.workers = workers
+        # These workers are ready, or can become so for a request that waits.
+        self.available: list[Worker] = []
+        # Becomes true once all the workers that were launched at start-up have been ready.
+        self.has_launched = False
+        # These are the aliases in force. During a reload they can differ from the settings' own.
         self.aliases = aliases
-        self.coming_aliases: Mapping[str, str] = {}  # each holds once its old model has gone
+        # If all the workers serve one model, a request may leave its name out.
         self.sole_model: str | None = None
-        self._leaving: set[Worker] = set()
+        self._staged_aliases: Mapping[str, str] = {}
+        self._withdrawn: set[Worker] = set()
         self._serving: dict[str, tuple[Worker, ...]] = {}
         self._changed = asyncio.Event()
+        workers.subscribe(self)
 
     @property
     def is_lost(self) -> bool:
-        return bool(self.workers) and all(worker.gave_up for worker in self.workers)
+        """Return whether kvgate has given up on every worker."""
+        return bool(self.workers) and all(w.phase is Phase.GAVE_UP for w in self.workers)
 
-    def add(self, workers: Sequence[Worker]) -> None:
-        self.workers += workers
-        for worker in workers:
-            worker.subscribe(self._review)
-        self._review()
+    def stage_aliases(self, aliases: Mapping[str, str]) -> None:
+        """Switch each of these aliases over as soon as its old model has no worker left.
+
+        An alias may name a model that a reload has yet to start, so the old one serves until then.
+        """
+        self._staged_aliases = aliases
+
+    def set_aliases(self, aliases: Mapping[str, str]) -> None:
+        self.aliases = aliases
+        self._staged_aliases = {}
 
     def withdraw(self, worker: Worker) -> None:
-        """New requests no longer see it."""
-        self._leaving.add(worker)
-        self._review()
-
-    def remove(self, worker: Worker) -> None:
-        self.workers.remove(worker)
-        self._leaving.discard(worker)
-        self._review()
+        """Stop offering the worker to new requests, because it is about to be removed."""
+        self._withdrawn.add(worker)
+        self._rebuild()
 
     def resolve(self, asked: str | None, allowed: Collection[str] = ()) -> str:
-        """The name under which engines serve what the client asked for. With `allowed`, any other
-        model is as good as unknown."""
+        """Return the name under which the engines serve the model that a client asked for.
+
+        If the client's key has a list of `allowed` models, any other model is reported as unknown.
+        """
         if not self._serving:
-            raise unavailable("No engine has answered yet", self.workers)
-        if not (name := asked or self.sole_model):
+            raise unavailable("No engine has answered yet", list(self.workers))
+        name = asked or self.sole_model
+        if not name:
             listing = self._listing(allowed)
             raise BadRequest(f"`model` is missing, and there are several. {listing}", "model")
         model = self.aliases.get(name, name) if asked else name
@@ -63,8 +77,9 @@ class Fleet:
         return not allowed or any(self.aliases.get(name, name) == model for name in allowed)
 
     def candidates(self, model: str) -> tuple[Worker, ...]:
-        """Its workers, if one of them is worth waiting for."""
-        for worker in (serving := self.serving(model)):
+        """Return the model's workers. Raise Unavailable if none of them is worth waiting for."""
+        serving = self.serving(model)
+        for worker in serving:
             if worker.may_queue_for:
                 return serving
         raise unavailable(f"No worker of {model} is ready", serving)
@@ -73,11 +88,12 @@ class Fleet:
         return self._serving.get(model, ())
 
     def cards(self, allowed: Collection[str] = ()) -> dict[str, ModelCard]:
+        """Return the entries of /v1/models by name, for the models and for their aliases."""
         cards = {}
         for model, workers in self._serving.items():
-            best = min(workers, key=lambda worker: worker.state is not State.READY)
             if self.permits(allowed, model):
-                cards[model] = best.models[model]
+                source = next((w for w in workers if w.phase is Phase.READY), workers[0])
+                cards[model] = source.models[model]
         aliased = {
             alias: cards[model] | {"id": alias}
             for alias, model in self.aliases.items()
@@ -86,41 +102,63 @@ class Fleet:
         return cards | aliased
 
     async def until_started(self, workers: Sequence[Worker]) -> None:
-        """Launched workers must all come up. Attached ones need only have been tried."""
+        """Wait until the launched workers are ready, and each attached one has been probed.
+
+        Raise SetupError as soon as kvgate gives up on one of them.
+        """
 
         def is_settled(worker: Worker) -> bool:
-            tried = worker.state in (State.FAILED, State.STOPPED) and not worker.endpoint.socket
-            return tried or worker.up_since is not None
+            is_attached = not worker.endpoint.socket
+            is_down = worker.state in (State.FAILED, State.STOPPED)
+            return worker.has_started or (is_attached and is_down)
 
-        await self._until(lambda: any(w.gave_up for w in workers) or all(map(is_settled, workers)))
-        for worker in workers:
-            if worker.gave_up:
-                raise worker.gave_up
+        def errors() -> list[SetupError]:
+            return [worker.status.error for worker in workers if worker.status.error]
+
+        # With an empty pool, as when DNS lists no engine yet, nothing else sets `has_launched`.
+        self._rebuild()
+        await self._until(lambda: bool(errors()) or all(map(is_settled, workers)))
+        if errors():
+            raise errors()[0]
 
     async def until_lost(self) -> SetupError:
+        """Wait until kvgate has given up on every worker, and return the first one's error."""
         await self._until(lambda: self.is_lost)
-        assert self.workers[0].gave_up
-        return self.workers[0].gave_up
+        return next(worker.status.error for worker in self.workers if worker.status.error)
+
+    def worker_added(self, worker: Worker) -> None:
+        self._rebuild()
+
+    def worker_changed(self, worker: Worker) -> None:
+        self._rebuild()
+
+    def worker_removed(self, worker: Worker) -> None:
+        self._withdrawn.discard(worker)
+        self._rebuild()
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             await self._changed.wait()
 
-    def _review(self, _changed: Worker | None = None) -> None:
-        staying = [worker for worker in self.workers if worker not in self._leaving]
+    def _rebuild(self) -> None:
+        staying = [worker for worker in self.workers if worker not in self._withdrawn]
         self.available = [worker for worker in staying if worker.may_queue_for]
-        self.launched |= all(w.up_since is not None for w in staying if w.endpoint.socket)
-        self._serving = {}
+        if all(worker.has_started for worker in staying if worker.endpoint.socket):
+            self.has_launched = True
+        serving: defaultdict[str, list[Worker]] = defaultdict(list)
         for worker in staying:
             for model in worker.models:
-                self._serving[model] = (*self.serving(model), worker)
-        due = (
-            alias for alias in self.coming_aliases if self.aliases.get(alias) not in self._serving
-        )
-        self.aliases = {**self.aliases, **{alias: self.coming_aliases[alias] for alias in due}}
-        # An engine lists its main name first; other names and adapters follow.
-        mains = {next(iter(worker.models)) for worker in staying if worker.models}
-        self.sole_model = mains.pop() if len(mains) == 1 else None
+                serving[model].append(worker)
+        self._serving = {model: tuple(workers) for model, workers in serving.items()}
+        due_aliases = {
+            alias: model
+            for alias, model in self._staged_aliases.items()
+            if self.aliases.get(alias) not in self._serving
+        }
+        self.aliases = {**self.aliases, **due_aliases}
+        # An engine lists its main name first, and then its other names and its LoRA adapters.
+        main_names = {next(iter(worker.models)) for worker in staying if worker.models}
+        self.sole_model = main_names.pop() if len(main_names) == 1 else None
         self._changed.set()
         self._changed = asyncio.Event()
 

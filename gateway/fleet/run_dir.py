@@ -1,4 +1,4 @@
-"""Where a run keeps its sockets and its logs."""
+"""Makes the folders in which one run of the gateway keeps its workers' sockets and logs."""
 
 import asyncio
 import fcntl
@@ -20,15 +20,16 @@ from gateway.config.keys import new_secret
 
 log = logging.getLogger(__name__)
 
-LOG_DAYS = 30
-_MAX_BASE_LENGTH = 50  # a socket's whole path must fit in 107 bytes
+KEEP_LOG_DAYS = 30
+# The whole path of a Unix socket must fit in 107 bytes, so a longer TMPDIR is not used.
+_MAX_BASE_LENGTH = 50
 
 
 class RunDir:
     """A private folder for the workers' sockets.
 
-    Under `uvicorn --workers N` the N processes share one. Whichever takes its lock leads, and
-    launches the engines; the others attach to the same sockets.
+    Under `uvicorn --workers N`, the N processes share one folder. The first to lock it is the
+    leader, and launches the engines. The others are followers, and use the same sockets.
     """
 
     def __init__(self) -> None:
@@ -36,27 +37,30 @@ class RunDir:
         self.is_shared = shared is not None
         self.path = shared or Path(tempfile.mkdtemp(prefix="kvgate-", dir=_base()))
         self._presence = os.open(self.path, os.O_RDONLY)
-        fcntl.flock(self._presence, fcntl.LOCK_SH)  # which also keeps systemd's cleaner away
+        # This lock shows that the folder is in use, to the other processes and to systemd-tmpfiles.
+        fcntl.flock(self._presence, fcntl.LOCK_SH)
         self._lead = os.open(self.path / "lead", os.O_CREAT | os.O_RDWR, 0o600)
         self._following = os.open(self.path / "following", os.O_CREAT | os.O_RDWR, 0o600)
         self.leads = _try_lock(self._lead)
         if not self.leads:
             fcntl.flock(self._following, fcntl.LOCK_SH)
+        self.generated_key = self._shared_key()
 
-    def new_key(self) -> str:
-        """One key for all the processes of the run."""
+    def _shared_key(self) -> str:
+        """Generate an API key, or read the one that another process of this run has generated."""
         with tempfile.NamedTemporaryFile("w", dir=self.path) as draft, suppress(FileExistsError):
             print(new_secret(), end="", file=draft, flush=True)
             os.link(draft.name, self.path / "key")
         return (self.path / "key").read_text()
 
     async def wait_for_followers(self, seconds: float) -> None:
-        """They may still be draining requests from the leader's engines."""
+        """In the leader, wait for the followers to exit. They may still be using its engines."""
         deadline = time.monotonic() + seconds
         while self.leads and not _try_lock(self._following) and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
 
     def close(self) -> None:
+        """Leave the folder, and remove it if no other process of the run is left."""
         if _try_lock(self._presence):
             shutil.rmtree(self.path, ignore_errors=True)
         for descriptor in (self._following, self._lead, self._presence):
@@ -77,13 +81,14 @@ def _base() -> str:
 
 
 def _shared_folder() -> Path | None:
+    """Return the folder for all of an ASGI server's processes, or None if there is one."""
     forked_by_gunicorn = os.environ.get("SERVER_SOFTWARE", "").startswith("gunicorn")
     if not (multiprocessing.parent_process() or forked_by_gunicorn):
         return None
     parent = psutil.Process(os.getppid())
     path = Path(_base(), f"kvgate-{os.getuid()}-{parent.pid}-{parent.create_time():.0f}")
     path.mkdir(0o700, exist_ok=True)
-    # The name can be guessed, so another user may have got there first.
+    # The name can be guessed, so another user may have made the folder first.
     status = path.lstat()
     if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode) or status.st_mode & 0o077:
         raise SetupError(f"{path} is not private to you.", "Set TMPDIR to a folder of your own.")
@@ -91,6 +96,7 @@ def _shared_folder() -> Path | None:
 
 
 def new_log_folder(chosen: Path | None) -> Path:
+    """Make this run's log folder, inside the `--log-dir` or else in kvgate's state folder."""
     root = expand(chosen) if chosen else state_home() / "logs"
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -107,7 +113,7 @@ def new_log_folder(chosen: Path | None) -> Path:
 
 
 def _remove_old_logs(root: Path) -> None:
-    cutoff = time.time() - LOG_DAYS * 86400
+    cutoff = time.time() - KEEP_LOG_DAYS * 86400
     for folder in root.iterdir():
         with suppress(OSError):
             if all(path.stat().st_mtime < cutoff for path in (folder, *folder.iterdir())):

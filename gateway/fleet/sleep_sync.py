@@ -1,138 +1,149 @@
-"""Gateways in front of the same engines agree, through Redis, on who sleeps when.
+"""Lets gateways in front of the same engines agree, through Redis, on which workers sleep.
 
-    kvgate:v1:warden:WORKER   the gateway that may idle a model; WORKER is its first replica
+    kvgate:v1:warden:WORKER   the gateway that is elected to put a model's idle workers to sleep;
+                              WORKER is the model's first worker
     kvgate:v1:sleep:WORKER    "GATEWAY sleeping", "GATEWAY waking" or "GATEWAY awake"
-    kvgate:v1:busy:WORKER     present while any gateway has work on it
+    kvgate:v1:busy:WORKER     present while any gateway has requests on the worker
 
 Each key lasts only while it is renewed, so a gateway that is killed leaves nothing to clean up.
 """
 
 import asyncio
 import secrets
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
+from enum import StrEnum
 
-from engines.sleep.controller import Peers, SleepController
+from engines.sleep.peers import Peers
 from engines.tasks import now
-from engines.workers.worker import State, Worker
+from engines.workers.phases import AWAKE, Phase
+from engines.workers.pool import WorkerPool
+from engines.workers.worker import Worker
 from gateway.redis_client import PREFIX, RedisClient
 
 SYNC_SECONDS = 0.2
+# After announcing a sleep, a gateway gives the others this long to hear of it.
 GRACE_SECONDS = 5 * SYNC_SECONDS
-_WARDEN_MS, _NOTICE_MS, _BUSY_MS = 3000, 2000, 500
+_ELECTION_MS = 3000
+_NOTICE_MS = 2000
+_BUSY_MS = 500
 _ELECT = """
-local warden = redis.call('GET', KEYS[1])
-if warden and warden ~= ARGV[1] then return 0 end
+local elected = redis.call('GET', KEYS[1])
+if elected and elected ~= ARGV[1] then return 0 end
 redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
 return 1
 """
 
 
+class _Notice(StrEnum):
+    SLEEPING = "sleeping"
+    WAKING = "waking"
+    AWAKE = "awake"
+
+
 class SleepSync(Peers):
-    def __init__(
-        self, connection: RedisClient, workers: Sequence[Worker], sleep_controller: SleepController
-    ) -> None:
+    def __init__(self, client: RedisClient, workers: WorkerPool) -> None:
         super().__init__()
-        self._connection = connection
+        self._client = client
         self._workers = workers
-        self._sleep_controller = sleep_controller
-        self._name = secrets.token_hex(8)
+        self._gateway_id = secrets.token_hex(8)
         self._synced_at = 0.0
-        self._wards: set[Worker] = set()
-        self._closed: dict[Worker, str] = {}  # with what the other gateway is doing to it
+        self._planned_sleeps: Set[Worker] = frozenset()
+        self._announced_at: dict[Worker, float] = {}
+        self._wakes_at_last_sync: dict[Worker, int] = {}
+        # These three hold what the last sync learnt from Redis.
+        self._elected_for: set[Worker] = set()
+        self._others_notices: dict[Worker, str] = {}
         self._busy: set[Worker] = set()
-        self._announced: dict[Worker, float] = {}
-        self._wakes: dict[Worker, int] = {}
+
+    def announce_sleeps(self, workers: Set[Worker]) -> None:
+        self._planned_sleeps = workers
 
     def may_idle(self, worker: Worker) -> bool:
-        return self._is_informed and worker in self._wards
+        return self._is_up_to_date and worker in self._elected_for
 
-    def have_closed(self, worker: Worker) -> bool:
-        return self._is_informed and worker in self._closed
+    def are_moving(self, worker: Worker) -> bool:
+        notice = self._others_notices.get(worker)
+        return self._is_up_to_date and notice in (_Notice.SLEEPING, _Notice.WAKING)
 
     def are_waking(self, worker: Worker) -> bool:
-        return self._is_informed and self._closed.get(worker) == "waking"
+        return self._is_up_to_date and self._others_notices.get(worker) == _Notice.WAKING
 
-    def have_let_go(self, worker: Worker) -> bool:
-        """Without Redis, only the engine's own drain protects their requests."""
-        if not (self._is_informed and _is_shared(worker)):
+    def have_drained(self, worker: Worker) -> bool:
+        # Without Redis, only vLLM's own drain protects other gateways' requests. Workers that
+        # take turns on a GPU always have a single gateway.
+        if not self._is_up_to_date or (worker.launch and worker.launch.swaps):
             return True
-        heard = self._synced_at - self._announced.get(worker, self._synced_at) >= GRACE_SECONDS
-        return heard and worker not in self._busy
-
-    @property
-    def _is_informed(self) -> bool:
-        return not self._connection.problem and now() - self._synced_at < GRACE_SECONDS
+        announced_at = self._announced_at.get(worker, self._synced_at)
+        return self._synced_at - announced_at >= GRACE_SECONDS and worker not in self._busy
 
     async def run(self) -> None:
         while True:
-            if not self._connection.problem:
-                async with self._connection.attempt():
+            if not self._client.problem:
+                async with self._client.attempt():
                     await self._sync([worker for worker in self._workers if worker.can_sleep])
             await asyncio.sleep(SYNC_SECONDS)
 
+    @property
+    def _is_up_to_date(self) -> bool:
+        return not self._client.problem and now() - self._synced_at < GRACE_SECONDS
+
     async def _sync(self, workers: Sequence[Worker]) -> None:
-        began, pipeline = now(), self._connection.redis.pipeline(transaction=False)
-        notices = {worker: notice for worker in workers if (notice := self._notice(worker))}
+        """Read the other gateways' keys and renew this one's, in a single round trip."""
+        began = now()
+        notices = {worker: self._own_notice(worker) for worker in workers}
+        pipeline = self._client.redis.pipeline(transaction=False)
         for worker in workers:
-            pipeline.eval(
-                _ELECT, 1, _key("warden", self._first_replica(worker)), self._name, str(_WARDEN_MS)
-            )
+            election_key = _key("warden", self._first_of_model(worker))
+            pipeline.eval(_ELECT, 1, election_key, self._gateway_id, str(_ELECTION_MS))
             pipeline.get(_key("sleep", worker))
             pipeline.exists(_key("busy", worker))
-        for worker in workers:
-            activity = worker.activity
-            if activity.in_flight or activity.last_served > self._synced_at:
+        for worker, notice in notices.items():
+            if worker.activity.in_flight or worker.activity.last_served_at > self._synced_at:
                 pipeline.set(_key("busy", worker), 1, px=_BUSY_MS)
-            if worker in notices:
-                pipeline.set(
-                    _key("sleep", worker), f"{self._name} {notices[worker]}", px=_NOTICE_MS
-                )
-        answers = iter(await pipeline.execute())
+            if notice:
+                pipeline.set(_key("sleep", worker), f"{self._gateway_id} {notice}", px=_NOTICE_MS)
+        answers = await pipeline.execute()
 
-        self._wards, self._closed, self._busy = set(), {}, set()
-        for worker in workers:
-            self._hear(
-                worker,
-                next(answers),
-                (next(answers) or b"").decode(errors="replace"),
-                next(answers),
-            )
-        leaving = (worker for worker, notice in notices.items() if notice == "sleeping")
-        self._announced = {worker: self._announced.get(worker, now()) for worker in leaving}
-        self._wakes = {worker: worker.sleeper.wakes for worker in workers}
+        self._elected_for = set()
+        self._others_notices = {}
+        self._busy = set()
+        for number, worker in enumerate(workers):
+            self._take_in(worker, *answers[3 * number : 3 * number + 3])
+        self._announced_at = {
+            worker: self._announced_at.get(worker, now())
+            for worker, notice in notices.items()
+            if notice is _Notice.SLEEPING
+        }
+        self._wakes_at_last_sync = {worker: worker.sleeper.wakes for worker in workers}
         self._synced_at = began
 
-    def _notice(self, worker: Worker) -> str | None:
-        if worker in self._sleep_controller.bound_for_sleep:
-            return "sleeping"
-        if worker.state is State.WAKING:
-            return "waking"
-        woke = worker.sleeper.wakes != self._wakes.get(worker, worker.sleeper.wakes)
-        changed_its_mind = worker in self._announced and worker.is_up
-        return "awake" if woke or changed_its_mind else None
+    def _own_notice(self, worker: Worker) -> _Notice | None:
+        if worker in self._planned_sleeps:
+            return _Notice.SLEEPING
+        if worker.phase is Phase.WAKING:
+            return _Notice.WAKING
+        wakes = worker.sleeper.wakes
+        has_woken = wakes != self._wakes_at_last_sync.get(worker, wakes)
+        sleep_was_called_off = worker in self._announced_at and worker.phase in AWAKE
+        return _Notice.AWAKE if has_woken or sleep_was_called_off else None
 
-    def _hear(self, worker: Worker, is_warden: int, notice: str, busy: int) -> None:
-        if is_warden:
-            self._wards.add(worker)
-        if busy:
+    def _take_in(self, worker: Worker, is_elected: int, entry: bytes | None, is_busy: int) -> None:
+        if is_elected:
+            self._elected_for.add(worker)
+        if is_busy:
             self._busy.add(worker)
-            worker.activity.last_used = now()
-        gateway, _, news = notice.partition(" ")
-        if gateway == self._name:
+            worker.activity.note_use(now())
+        gateway_id, _, notice = (entry or b"").decode(errors="replace").partition(" ")
+        if gateway_id == self._gateway_id:
             return
-        if news in ("sleeping", "waking"):
-            self._closed[worker] = news
-        if news in ("waking", "awake") and worker.state is State.ASLEEP:
-            worker.sleeper.forget()  # that gateway sees to its weights
+        self._others_notices[worker] = notice
+        # The gateway that wakes an engine reloads its weights, so this one must not do so too.
+        if notice in (_Notice.WAKING, _Notice.AWAKE) and worker.phase is Phase.ASLEEP:
+            worker.sleeper.forget()
 
-    def _first_replica(self, worker: Worker) -> Worker:
-        model = next(iter(worker.models), None)
-        replicas = (other for other in self._workers if model in other.models)
-        return min(replicas, key=lambda replica: replica.identity, default=worker)
-
-
-def _is_shared(worker: Worker) -> bool:
-    return not (worker.launch and worker.launch.swaps)
+    def _first_of_model(self, worker: Worker) -> Worker:
+        same_model = self._workers.same_model_as(worker)
+        return min(same_model, key=lambda other: other.identity, default=worker)
 
 
 def _key(kind: str, worker: Worker) -> str:

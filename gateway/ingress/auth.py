@@ -1,46 +1,65 @@
-"""The key check. Everything needs an admin's key unless it is listed here."""
+"""Checks a request's API key. Every route needs an admin's key unless it is listed here."""
 
 from collections.abc import Iterable
 
 from gateway.config import Settings
 from gateway.config.keys import NamedKey, fingerprint_of
+from gateway.config.live import LiveSettings
 from gateway.errors import Forbidden, Unauthorized
 
 UI_PATHS = frozenset({"/ui", "/ui/", "/ui/app.js", "/ui/style.css"})
 OPEN_PATHS = frozenset({"/health", "/ready", "/docs", "/openapi.json"}) | UI_PATHS
-OWNER = NamedKey(name="default", hash=fingerprint_of(b""), role="admin")
+# Requests with a plain `api_key`, and those that need no key, count as this key's.
+DEFAULT_KEY = NamedKey(name="default", hash=fingerprint_of(b""), role="admin")
 
 
 class Authenticator:
-    def __init__(self, settings: Settings, plain_keys: Iterable[str]) -> None:
-        self._is_off = settings.no_auth
-        self._open = OPEN_PATHS | ({"/metrics"} if settings.open_metrics else set())
-        self._keys = {key.hash: key for key in settings.keys}
-        self._keys |= {fingerprint_of(key.encode()): OWNER for key in plain_keys}
+    # The admin's key with which local commands call the gateway. None under `no_auth`.
+    admin_key: str | None
+    # The generated key, if the user must be told it because no other admin's key is set.
+    key_to_announce: str | None
+
+    def __init__(self, settings: LiveSettings, generated_key: str) -> None:
+        """`generated_key` is accepted whenever the settings have no `api_key`."""
+        self._generated_key = generated_key
+        settings.subscribe(self._use_settings)
 
     def check(
         self, path: str, headers: Iterable[tuple[bytes, bytes]], *, relayed: bool
     ) -> NamedKey:
-        if self._is_off or path in self._open:
-            return OWNER
+        """Return the request's key. Raise Unauthorized or Forbidden if it may not use the path."""
+        if self._is_off or path in self._open_paths:
+            return DEFAULT_KEY
         key = self._identify(headers)
         if relayed or key.role == "admin" or path == "/version" or path.startswith("/v1/"):
             return key
         raise Forbidden(f"The key {key.name} is for inference, and this route needs an admin's.")
 
+    def _use_settings(self, settings: Settings) -> None:
+        plain_keys = [key.get_secret_value() for key in settings.api_key] or [self._generated_key]
+        self._keys = {key.hash: key for key in settings.keys}
+        self._keys |= {fingerprint_of(key.encode()): DEFAULT_KEY for key in plain_keys}
+        self._is_off = settings.no_auth
+        self._open_paths = OPEN_PATHS | {"/metrics"} if settings.open_metrics else OPEN_PATHS
+        self.admin_key = None if settings.no_auth else plain_keys[0]
+        has_own_admin = settings.api_key or any(key.role == "admin" for key in settings.keys)
+        self.key_to_announce = None if has_own_admin else self.admin_key
+
     def _identify(self, headers: Iterable[tuple[bytes, bytes]]) -> NamedKey:
-        offered = False
+        has_offered_key = False
         for name, value in headers:
             if name == b"authorization" and value[:7].lower() == b"bearer ":
                 value = value[7:]
             elif name != b"x-api-key":
                 continue
-            # Only digests are compared, so the time taken tells nothing of any key.
+            # Only digests are compared, so the time that this takes reveals nothing about a key.
             if key := self._keys.get(fingerprint_of(value.strip())):
                 return key
-            offered = True
+            has_offered_key = True
+        if has_offered_key:
+            raise Unauthorized(
+                "The API key is not this gateway's. Check both the key and the address."
+            )
         raise Unauthorized(
-            "The API key is not this gateway's. Check the key, and that the address is your own."
-            if offered
-            else "No API key was given. Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
+            "No API key was given. Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
         )

@@ -1,4 +1,4 @@
-"""Reads a request's body, within its limits."""
+"""Reads a request's body, and refuses one that is too large or that stops arriving."""
 
 from starlette.types import Receive
 
@@ -11,13 +11,14 @@ MAX_SILENCE_SECONDS = 60
 
 
 async def read_body(
-    request_headers: Headers, receive: Receive, limit: int, deadlines: Deadlines
+    request_headers: Headers, receive: Receive, max_bytes: int, deadlines: Deadlines
 ) -> bytes:
     if headers.value(request_headers, b"content-encoding").lower() not in (b"", b"identity"):
         raise BadRequest("The body has a Content-Encoding, which vLLM can't read. Send it plain.")
     pieces: list[bytes] = []
-    size, declared = 0, int(headers.value(request_headers, b"content-length") or 0)
-    while max(size, declared) <= limit:
+    size = 0
+    declared = int(headers.value(request_headers, b"content-length") or 0)
+    while max(size, declared) <= max_bytes:
         try:
             with deadlines.after(MAX_SILENCE_SECONDS):
                 message = await receive()
@@ -27,6 +28,6 @@ async def read_body(
             raise ClientLeft
         pieces.append(message.get("body", b""))
         size += len(pieces[-1])
-        if size <= limit and not message.get("more_body"):
+        if size <= max_bytes and not message.get("more_body"):
             return b"".join(pieces)
-    raise BodyTooLarge(f"The body is over the limit of {limit} bytes (max_body_size).")
+    raise BodyTooLarge(f"The body is over the limit of {max_bytes} bytes (max_body_size).")

@@ -1,4 +1,4 @@
-"""Takes from a body only what routing needs. The engine gets the client's own bytes."""
+"""Extracts from a request's body what routing needs. The engine gets the client's own bytes."""
 
 import json
 import re
@@ -16,14 +16,17 @@ from gateway.routing.prompt import BYTES_PER_TOKEN, MEDIA_TOKENS, Part, outline
 
 MAX_DEPTH = 128
 MAX_FORM_FIELDS = 1000
-MAX_NAME_LENGTH = 1000  # of a model, a response id or a session
+# A model's name, a response id or a session is cut off at this length.
+MAX_NAME_LENGTH = 1000
 
 _decode = msgspec.json.Decoder().decode
 _MODEL_FIELD = re.compile(rb'^content-disposition:.*;\s*name=("model"|model\b)', re.I | re.M)
 
 
 @dataclass(slots=True)
-class Rules:
+class ParseRules:
+    """All that parsing needs to know of the gateway and the route, for the helper process."""
+
     aliases: Mapping[str, str]
     sole_model: str | None
     session_key: str | None
@@ -33,46 +36,53 @@ class Rules:
 
 @dataclass(slots=True)
 class ParsedRequest:
-    model: str | None  # as the client spelt it
+    # This is the name that the client gave, which may be an alias.
+    model: str | None
     prompt: Fingerprint
     streamed: bool = False
-    previous_response: str | None = None
+    previous_response_id: str | None = None
     session: str | None = None
-    rewritten: bytes | None = None  # the body, if an alias had to be replaced in it
+    # If the client named an alias, this is the body with the model's real name in its place.
+    rewritten_body: bytes | None = None
 
 
-def parse_json_request(raw: bytes, rules: Rules) -> ParsedRequest:
+def parse_json_request(raw: bytes, rules: ParseRules) -> ParsedRequest:
     fields = parse(raw)
-    if not isinstance(asked := fields.get("model"), str | None):
+    asked = fields.get("model")
+    if not isinstance(asked, str | None):
         raise BadRequest("`model` must be a string.", "model")
     model = rules.aliases.get(asked, asked) if asked else rules.sole_model
     prompt = fingerprint(model or "", fields) if rules.caches else Fingerprint()
     if rules.computes and not prompt.tokens:
-        # Nothing to match, so it is routed by load, and weighs what its size suggests.
+        # A request with no prompt to match is routed by load, and is weighed by its body's size.
         prompt = Fingerprint(tokens=len(raw) // BYTES_PER_TOKEN)
-    return ParsedRequest(
+    parsed = ParsedRequest(
         _name(asked),
         prompt,
-        bool(fields.get("stream")),
-        _name(fields.get("previous_response_id")),
-        _name(fields.get(rules.session_key or "")) if rules.session_key else None,
-        with_model(raw, model) if asked and model and asked != model else None,
+        streamed=bool(fields.get("stream")),
+        previous_response_id=_name(fields.get("previous_response_id")),
     )
+    if rules.session_key:
+        parsed.session = _name(fields.get(rules.session_key))
+    if asked and model and asked != model:
+        parsed.rewritten_body = with_model(raw, model)
+    return parsed
 
 
 def outline_json(raw: bytes) -> list[Part]:
-    if not any(map((fields := parse(raw)).get, ("messages", "prompt", "input"))):
-        raise BadRequest("There is no prompt in it: no `messages`, `prompt` or `input`.")
+    fields = parse(raw)
+    if not any(fields.get(name) for name in ("messages", "prompt", "input")):
+        raise BadRequest("The body has no prompt: no `messages`, `prompt` or `input`.")
     return outline(fields)
 
 
-def parse_form_request(raw: bytes, content_type: bytes, rules: Rules) -> ParsedRequest:
-    """A multipart upload. The file in it is skipped over."""
+def parse_form_request(raw: bytes, content_type: bytes, rules: ParseRules) -> ParsedRequest:
+    """Find the model's name in a multipart upload, without copying or decoding the file in it."""
     span = _find_model(raw, _boundary(content_type))
     asked = raw[span][:MAX_NAME_LENGTH].decode(errors="replace")
     model = rules.aliases.get(asked)
     rewritten = raw[: span.start] + model.encode() + raw[span.stop :] if model else None
-    return ParsedRequest(asked, Fingerprint(tokens=MEDIA_TOKENS), rewritten=rewritten)
+    return ParsedRequest(asked, Fingerprint(tokens=MEDIA_TOKENS), rewritten_body=rewritten)
 
 
 def _name(value: object) -> str | None:
@@ -80,21 +90,25 @@ def _name(value: object) -> str | None:
 
 
 def with_model(raw: bytes, model: str) -> bytes:
-    """The same bytes but for the value of `model`."""
+    """Replace the value of `model` in a JSON body, and leave every other byte as it is."""
     encoding = json.detect_encoding(raw)
-    text, scan = raw.decode(encoding, "surrogatepass"), json.JSONDecoder().raw_decode
-    position, span = text.index("{") + 1, (0, 0)
-    while text[position := _skip(text, position)] != "}":
+    text = raw.decode(encoding, "surrogatepass")
+    scan = json.JSONDecoder().raw_decode
+    position = _skip_separators(text, text.index("{") + 1)
+    span = 0, 0
+    while text[position] != "}":
         key, position = scan(text, position)
-        start = _skip(text, position)
+        start = _skip_separators(text, position)
         _, position = scan(text, start)
+        # If the key occurs several times, the engine's JSON parser keeps the last one.
         if key == "model":
-            span = start, position  # of several, a JSON parser keeps the last
+            span = start, position
+        position = _skip_separators(text, position)
     spliced = text[: span[0]] + json.dumps(model) + text[span[1] :]
     return spliced.encode(encoding, "surrogatepass")
 
 
-def _skip(text: str, position: int) -> int:
+def _skip_separators(text: str, position: int) -> int:
     while text[position] in " \t\r\n:,":
         position += 1
     return position
@@ -138,7 +152,8 @@ def _is_too_deep(value: dict[str, Any]) -> bool:
 def _boundary(content_type: bytes) -> bytes:
     header = Message()
     header["content-type"] = content_type.decode("ascii", "ignore")
-    with suppress(TypeError, ValueError):  # what `email` raises for some malformed parameters
+    # The `email` package raises these two errors for some malformed header parameters.
+    with suppress(TypeError, ValueError):
         if header.get_content_type() == "multipart/form-data" and header.get_boundary():
             return b"--" + header.get_boundary("").encode()
     raise BadRequest("Audio must be sent as multipart/form-data, with a boundary.")

@@ -1,7 +1,8 @@
-"""Reads large bodies in another process.
+"""Parses large bodies in a helper process.
 
-Parsing 60 MB of JSON can hold the interpreter for seconds, in a thread too, and every stream would
-stand still meanwhile. The helper is started when first needed, and ends when its input closes.
+Parsing 60 MB of JSON holds Python's interpreter lock for seconds, even in a thread, and every
+stream would stand still meanwhile. The helper starts when it is first needed, and ends when its
+input closes.
 """
 
 import asyncio
@@ -9,9 +10,12 @@ import os
 import pickle
 import struct
 import sys
+import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import TypeVar
 
+from engines.process.spawn import read_stdout, spawn
 from gateway.errors import BadRequest, RequestError
 
 LARGE_BYTES = 1 << 20
@@ -23,19 +27,21 @@ T = TypeVar("T")
 
 class ParseProcess:
     def __init__(self) -> None:
-        self._helper: asyncio.subprocess.Process | None = None
+        self._streams: tuple[asyncio.StreamWriter, asyncio.StreamReader] | None = None
+        self._helper = ExitStack()
         self._turn = asyncio.Lock()
 
-    async def apply(self, work: Callable[[bytes], T], raw: bytes) -> T:
-        """`work` must be a module's function, or a partial of one, so that it can be pickled."""
-        if len(raw) < LARGE_BYTES:
-            return work(raw)
+    async def apply(self, parse: Callable[[bytes], T], body: bytes) -> T:
+        """Return `parse(body)`. It is pickled, so it must be a module's function or a partial."""
+        if len(body) < LARGE_BYTES:
+            return parse(body)
         async with self._turn:
             try:
                 async with asyncio.timeout(MAX_SECONDS):
-                    outcome = await self._exchange(work, raw)
+                    outcome = await self._exchange(parse, body)
             except BaseException as error:
-                self.close()  # it may be halfway through a reply
+                # The helper may be halfway through a reply, so it can't be used again.
+                self.close()
                 if isinstance(error, OSError | EOFError):
                     raise BadRequest("The body takes too much time or memory to parse.") from error
                 raise
@@ -44,42 +50,47 @@ class ParseProcess:
         return outcome
 
     def close(self) -> None:
-        if self._helper and self._helper.returncode is None:
-            self._helper.kill()
-        self._helper = None
+        self._streams = None
+        self._helper.close()
 
-    async def _exchange(self, work: Callable[[bytes], T], raw: bytes) -> T | RequestError:
-        if not self._helper or self._helper.returncode is not None:
-            self._helper = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", __name__),
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                start_new_session=True,  # Ctrl-C is for the gateway, which drains first
-            )
-        sink, source = self._helper.stdin, self._helper.stdout
-        assert sink
-        assert source
-        sink.write(pickle.dumps((work, len(raw))))
-        for start in range(0, len(raw), LARGE_BYTES):
-            sink.write(raw[start : start + LARGE_BYTES])
-            await sink.drain()
-        [length] = _LENGTH.unpack(await source.readexactly(_LENGTH.size))
-        outcome: T | RequestError = pickle.loads(await source.readexactly(length))
+    async def _start(self) -> tuple[asyncio.StreamWriter, asyncio.StreamReader]:
+        command = [sys.executable, "-P", "-m", __name__]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        process, stdin_socket = await spawn(command, environment, capture_stderr=False)
+        # A process that has ended stays a zombie until somebody waits for it.
+        threading.Thread(target=process.wait, daemon=True).start()
+        self._helper.callback(process.kill)
+        _, stdin = await asyncio.open_unix_connection(sock=stdin_socket)
+        self._helper.callback(stdin.transport.abort)
+        stdout, transport = await read_stdout(process)
+        self._helper.callback(transport.close)
+        return stdin, stdout
+
+    async def _exchange(self, parse: Callable[[bytes], T], body: bytes) -> T | RequestError:
+        if not self._streams or self._streams[1].at_eof():
+            self.close()
+            self._streams = await self._start()
+        stdin, stdout = self._streams
+        stdin.write(pickle.dumps((parse, len(body))))
+        for start in range(0, len(body), LARGE_BYTES):
+            stdin.write(body[start : start + LARGE_BYTES])
+            await stdin.drain()
+        [length] = _LENGTH.unpack(await stdout.readexactly(_LENGTH.size))
+        outcome: T | RequestError = pickle.loads(await stdout.readexactly(length))
         return outcome
 
 
-def _help() -> None:
-    source, sink = sys.stdin.buffer, sys.stdout.buffer
-    while source.peek(1):  # type: ignore[union-attr]
-        work, length = pickle.load(source)
+def _run_helper() -> None:
+    stdin, stdout = sys.stdin.buffer, sys.stdout.buffer
+    while stdin.peek(1):  # type: ignore[union-attr]
+        parse, length = pickle.load(stdin)
         try:
-            reply = pickle.dumps(work(source.read(length)))
+            reply = pickle.dumps(parse(stdin.read(length)))
         except RequestError as error:
             reply = pickle.dumps(error)
-        sink.writelines((_LENGTH.pack(len(reply)), reply))
-        sink.flush()
+        stdout.writelines((_LENGTH.pack(len(reply)), reply))
+        stdout.flush()
 
 
 if __name__ == "__main__":
-    _help()
+    _run_helper()

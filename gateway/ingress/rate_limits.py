@@ -1,36 +1,45 @@
-"""A key's limits on concurrency and rate: this gateway's own count, and the replicas' together."""
+"""Enforces each API key's limits on concurrent requests and on requests per minute.
+
+Every gateway counts its own requests. With Redis, the gateways also count together:
+
+    kvgate:v1:running:KEY   a sorted set of the key's requests in flight, scored by last renewal
+    kvgate:v1:started:KEY   a sorted set of the key's requests of the last minute, scored by start
+"""
 
 import asyncio
 import math
 import secrets
 from collections import Counter, defaultdict, deque
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager
-from functools import partial
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from engines.tasks import cancel, now, spawn
+from engines.supervisor import Supervisor
+from engines.tasks import cancel, now
 from gateway.config.keys import NamedKey
 from gateway.errors import OverQuota
 from gateway.redis_client import PREFIX, RedisClient
 
-MINUTE = 60
+WINDOW_SECONDS = 60
+# If Redis has not answered in this time, the request is admitted on this gateway's own count.
 ASK_SECONDS = 0.05
 RENEW_SECONDS = 2
-SEAT_SECONDS = 5 * RENEW_SECONDS  # after which a killed gateway's seats are free again
+# A request that is not renewed for this long stops counting, as happens when its gateway is killed.
+SLOT_SECONDS = 5 * RENEW_SECONDS
 
-# Returns 0 to admit, -1 for too many at once, or the milliseconds until the rate allows one more.
+# This script returns 0 to admit a request, -1 if too many are running, or else the milliseconds
+# until the rate limit allows another.
 _ADMIT = """
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
-local seats, rate, life = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
+local slots, rate, life = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
 redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now - life)
 redis.call('ZREMRANGEBYSCORE', KEYS[2], '-inf', now - 60000)
-if seats > 0 and redis.call('ZCARD', KEYS[1]) >= seats then return -1 end
+if slots > 0 and redis.call('ZCARD', KEYS[1]) >= slots then return -1 end
 if rate > 0 and redis.call('ZCARD', KEYS[2]) >= rate then
   return redis.call('ZRANGE', KEYS[2], 0, 0, 'WITHSCORES')[2] + 60000 - now
 end
-for index, limit in ipairs({seats, rate}) do
+for index, limit in ipairs({slots, rate}) do
   if limit > 0 then
     redis.call('ZADD', KEYS[index], now, ARGV[1])
     redis.call('PEXPIRE', KEYS[index], 60000)
@@ -41,99 +50,111 @@ return 0
 
 
 class RateLimiter:
-    def __init__(self, connection: RedisClient | None) -> None:
-        self._connection = connection
+    def __init__(self, redis: RedisClient | None, supervisor: Supervisor) -> None:
+        self._redis = redis
+        self._supervisor = supervisor
         self._running: Counter[str] = Counter()
-        self._starts: defaultdict[str, deque[float]] = defaultdict(deque)
-        self._seats: dict[str, str] = {}  # ours in Redis, each with its key's name
+        self._start_times: defaultdict[str, deque[float]] = defaultdict(deque)
+        # Maps the id of each slot that this gateway holds in Redis to the name of its API key.
+        self._slots: dict[str, str] = {}
         self._calls: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
-    async def seat(self, key: NamedKey) -> AsyncIterator[None]:
-        self._check_alone(key)
-        seat, began, starts = secrets.token_hex(8), now(), self._starts[key.name]
+    async def slot(self, key: NamedKey) -> AsyncIterator[None]:
+        """Count a request against its key for the length of the block, or raise OverQuota."""
+        self._check_locally(key)
+        slot_id = secrets.token_hex(8)
+        began = now()
         self._running[key.name] += 1
-        starts.extend([began] if key.requests_per_minute else [])
-        verdict: list[int] = []
-        asking = self._start(self._ask(key, seat, verdict)) if self._is_shared else None
+        if key.requests_per_minute:
+            self._start_times[key.name].append(began)
+        refusals: list[OverQuota] = []
+        asking = None
         try:
-            if asking:
+            if self._redis and not self._redis.problem:
+                asking = self._start(self._ask_redis(self._redis, key, slot_id, refusals))
                 await asyncio.wait([asking], timeout=ASK_SECONDS)
-            if any(verdict):
-                if began in starts:
-                    starts.remove(began)
-                raise _over(key, verdict[0] / 1000 if verdict[0] > 0 else None)
+            if refusals:
+                with suppress(ValueError):
+                    self._start_times[key.name].remove(began)
+                raise refusals[0]
             yield
         finally:
             self._running[key.name] -= 1
-            if asking and key.max_concurrent:
-                self._start(self._leave(key, seat, asking))
+            if self._redis and asking and key.max_concurrent:
+                self._start(self._release(self._redis, key, slot_id, asking))
 
     async def run(self) -> None:
-        """Keep the seats of long requests alive."""
-        assert self._connection
+        """Renew the slots of long requests in Redis, so that they go on counting."""
+        assert self._redis
         try:
             while True:
                 await asyncio.sleep(RENEW_SECONDS)
-                if self._seats and self._is_shared:
-                    async with self._connection.attempt():
-                        await self._renew(self._connection)
+                if self._slots and not self._redis.problem:
+                    await self._renew(self._redis)
         finally:
             await cancel(self._calls)
 
-    @property
-    def _is_shared(self) -> bool:
-        return bool(self._connection and not self._connection.problem)
-
-    def _check_alone(self, key: NamedKey) -> None:
-        starts = self._starts[key.name]
-        while starts and starts[0] <= now() - MINUTE:
-            starts.popleft()
+    def _check_locally(self, key: NamedKey) -> None:
+        start_times = self._start_times[key.name]
+        while start_times and start_times[0] <= now() - WINDOW_SECONDS:
+            start_times.popleft()
         if key.max_concurrent and self._running[key.name] >= key.max_concurrent:
-            raise _over(key, None)
-        if key.requests_per_minute and len(starts) >= key.requests_per_minute:
-            raise _over(key, starts[0] + MINUTE - now())
+            raise _too_many_at_once(key)
+        if key.requests_per_minute and len(start_times) >= key.requests_per_minute:
+            raise _too_many_a_minute(key, start_times[0] + WINDOW_SECONDS - now())
 
     def _start(self, call: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        self._calls.add(task := spawn(call))
+        task = self._supervisor.start_once("Redis rate limit call", call)
+        self._calls.add(task)
         task.add_done_callback(self._calls.discard)
         return task
 
-    async def _ask(self, key: NamedKey, seat: str, verdict: list[int]) -> None:
-        assert self._connection
+    async def _ask_redis(
+        self, client: RedisClient, key: NamedKey, slot_id: str, refusals: list[OverQuota]
+    ) -> None:
+        """Take a slot in Redis, or append the error to `refusals` if the key is over a limit."""
         if key.max_concurrent:
-            self._seats[seat] = key.name
-        names = _name("running", key.name), _name("started", key.name)
-        limits = key.max_concurrent or 0, key.requests_per_minute or 0, SEAT_SECONDS * 1000
-        async with self._connection.attempt():
-            admit = partial(self._connection.redis.eval, _ADMIT, 2, *names, seat, *limits)
-            if (answer := await admit()) < 0:  # the seat of a reply just sent may be on its way out
+            self._slots[slot_id] = key.name
+        names = _redis_key("running", key.name), _redis_key("started", key.name)
+        limits = key.max_concurrent or 0, key.requests_per_minute or 0, SLOT_SECONDS * 1000
+        async with client.attempt():
+            answer = await client.redis.eval(_ADMIT, 2, *names, slot_id, *limits)
+            if answer < 0:
+                # A client can send its next request before the slot of its last one is released.
                 await asyncio.sleep(ASK_SECONDS / 5)
-                answer = await admit()
-            verdict.append(answer)
+                answer = await client.redis.eval(_ADMIT, 2, *names, slot_id, *limits)
+            if answer < 0:
+                refusals.append(_too_many_at_once(key))
+            elif answer > 0:
+                refusals.append(_too_many_a_minute(key, answer / 1000))
 
-    async def _leave(self, key: NamedKey, seat: str, asking: "asyncio.Task[None]") -> None:
-        assert self._connection
+    async def _release(
+        self, client: RedisClient, key: NamedKey, slot_id: str, asking: "asyncio.Task[None]"
+    ) -> None:
         await asyncio.wait([asking])
-        self._seats.pop(seat, None)
-        async with self._connection.attempt():
-            await self._connection.redis.zrem(_name("running", key.name), seat)
+        self._slots.pop(slot_id, None)
+        async with client.attempt():
+            await client.redis.zrem(_redis_key("running", key.name), slot_id)
 
-    async def _renew(self, connection: RedisClient) -> None:
-        seconds, _ = await connection.redis.time()
-        pipeline = connection.redis.pipeline(transaction=False)
-        for seat, name in self._seats.items():
-            pipeline.zadd(_name("running", name), {seat: seconds * 1000}, xx=True)
-            pipeline.expire(_name("running", name), MINUTE)
-        await pipeline.execute()
-
-
-def _name(kind: str, key: str) -> str:
-    return f"{PREFIX}:{kind}:{key}"
+    async def _renew(self, client: RedisClient) -> None:
+        async with client.attempt():
+            seconds, _ = await client.redis.time()
+            pipeline = client.redis.pipeline(transaction=False)
+            for slot_id, key_name in self._slots.items():
+                pipeline.zadd(_redis_key("running", key_name), {slot_id: seconds * 1000}, xx=True)
+                pipeline.expire(_redis_key("running", key_name), WINDOW_SECONDS)
+            await pipeline.execute()
 
 
-def _over(key: NamedKey, wait: float | None) -> OverQuota:
-    if wait is None:
-        return OverQuota(f"The key {key.name} may run {key.max_concurrent} at once.", 1)
+def _redis_key(kind: str, key_name: str) -> str:
+    return f"{PREFIX}:{kind}:{key_name}"
+
+
+def _too_many_at_once(key: NamedKey) -> OverQuota:
+    return OverQuota(f"The key {key.name} may run {key.max_concurrent} at once.", 1)
+
+
+def _too_many_a_minute(key: NamedKey, wait_seconds: float) -> OverQuota:
     message = f"The key {key.name} may send {key.requests_per_minute} requests a minute."
-    return OverQuota(message, max(1, math.ceil(wait)))
+    return OverQuota(message, max(1, math.ceil(wait_seconds)))

@@ -1,7 +1,8 @@
-"""The engine routes that clients may reach. There is no way to any other."""
+"""Lists the engine routes that the gateway relays. Clients can reach no other engine route."""
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gateway.ingress.response_affinity import RESPONSE_ID
 from gateway.proxy.sse import Dialect
@@ -14,12 +15,20 @@ class Route:
     method: str = "POST"
     dialect: Dialect = Dialect.OPENAI
     multipart: bool = False
-    caches: bool = False  # whether its prompt ends up in the engine's prefix cache
+    # Whether the request's prompt ends up in the engine's prefix cache.
+    caches: bool = False
+    # Whether the request runs the model. /tokenize does not, so it adds nothing to a worker's load.
     computes: bool = True
 
 
+class RouteMatch(NamedTuple):
+    route: Route
+    response_id: str | None = None
+
+
+CHAT = Route("/v1/chat/completions", "Chat completions", caches=True)
 ROUTES = (
-    Route("/v1/chat/completions", "Chat completions", caches=True),
+    CHAT,
     Route("/v1/completions", "Completions", caches=True),
     Route("/v1/embeddings", "Embeddings", caches=True),
     Route("/v1/responses", "Responses", dialect=Dialect.RESPONSES, caches=True),
@@ -35,14 +44,14 @@ ROUTES = (
 GET_RESPONSE = Route("/v1/responses/{id}", "A stored response", "GET", Dialect.RESPONSES)
 CANCEL_RESPONSE = Route("/v1/responses/{id}/cancel", "Cancel a background response")
 
-_BY_PATH = {route.path: route for route in ROUTES}
+_BY_PATH = {route.path: RouteMatch(route) for route in ROUTES}
 _FOLLOW_UP = re.compile(f"/v1/responses/({RESPONSE_ID})(/cancel)?")
 
 
-def find(path: str) -> tuple[Route, str | None] | None:
-    """The route, and the response id if the path has one."""
-    if route := _BY_PATH.get(path):
-        return route, None
+def find(path: str) -> RouteMatch | None:
+    """Return the path's relayed route, with the id of a stored response if the path has one."""
+    if known := _BY_PATH.get(path):
+        return known
     if match := _FOLLOW_UP.fullmatch(path):
-        return CANCEL_RESPONSE if match[2] else GET_RESPONSE, match[1]
+        return RouteMatch(CANCEL_RESPONSE if match[2] else GET_RESPONSE, match[1])
     return None

@@ -52,12 +52,13 @@ async def capture_each(
     with tempfile.TemporaryDirectory(prefix="kvgate-kv-") as folder:
         async with run_service(_capture_settings(settings, Path(folder))) as service:
             await service.until_started()
+            [worker] = service.workers
             try:
-                dumper = await _make_dumper(settings.model, service.fleet.workers[0], Path(folder))
+                dumper = await _make_dumper(settings.model, worker, Path(folder))
                 for prompt in prompts:
                     on_capture(await _capture_one(settings.model, dumper, prompt))
             except EngineFault as fault:
-                launch = service.fleet.workers[0].launch
+                launch = worker.launch
                 assert launch
                 raise SetupError(f"The worker failed: {fault}.", f"See {launch.log}.") from None
 

@@ -1,1 +1,1 @@
-"""The relay to a worker, and failover."""
+"""Carries a request to a worker and its reply back, and fails over to another worker."""

@@ -1,6 +1,7 @@
-"""Time limits that are almost never reached, and so should cost almost nothing.
+"""Cheap time limits for requests, which almost never reach them.
 
-`asyncio.timeout` sets and clears a timer each time. These share one, and may be a tick late.
+`asyncio.timeout` sets and clears a timer for every block. These limits all share one timer, and
+may therefore expire up to one tick late.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ TICK_SECONDS = 0.1
 
 
 class Deadline:
-    """Its block raises TimeoutError when the time is up, or when `expire` is called."""
+    """A `with` block that raises TimeoutError when its time is up, or when `expire` is called."""
 
     def __init__(self, active: dict["Deadline", float], due: float) -> None:
         self.expired = False
@@ -20,7 +21,8 @@ class Deadline:
     def __enter__(self) -> "Deadline":
         task = asyncio.current_task()
         assert task
-        self._task, self._cancelling = task, task.cancelling()
+        self._task = task
+        self._cancelling = task.cancelling()
         self._active[self] = self._due
         return self
 
@@ -28,11 +30,11 @@ class Deadline:
         self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
     ) -> None:
         del self._active[self]
-        if (
-            self.expired
-            and self._task.uncancel() <= self._cancelling
-            and kind is asyncio.CancelledError
-        ):
+        if not self.expired:
+            return
+        # If somebody else has cancelled the task too, that cancellation must go on.
+        was_only_cancelled_here = self._task.uncancel() <= self._cancelling
+        if was_only_cancelled_here and kind is asyncio.CancelledError:
             raise TimeoutError
 
     def expire(self) -> None:
@@ -54,9 +56,9 @@ class Deadlines:
         return Deadline(self._active, self._loop.time() + seconds)
 
     def _tick(self) -> None:
-        now = self._loop.time()
-        for deadline in [deadline for deadline, due in self._active.items() if due <= now]:
-            deadline.expire()
         self._ticking = bool(self._active)
         if self._ticking:
             self._loop.call_later(TICK_SECONDS, self._tick)
+        now = self._loop.time()
+        for deadline in [deadline for deadline, due in self._active.items() if due <= now]:
+            deadline.expire()

@@ -1,4 +1,4 @@
-"""Which headers cross the gateway."""
+"""Decides which HTTP headers are passed on between a client and a worker."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade content-length x-request-id".split()
 )
-# With an Origin, vLLM would add its own CORS headers, which allow any.
+# If vLLM were sent an Origin header, it would answer with CORS headers that allow every origin.
 _NOT_TO_WORKER = _HOP_BY_HOP | frozenset(
     b"host authorization x-api-key cookie origin accept-encoding expect http2-settings".split()
 )
@@ -32,7 +32,7 @@ def _without(dropped: frozenset[bytes], headers: Headers) -> Headers:
 
 
 def value(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes:
-    """The first value under a lower-case name, or b""."""
+    """Return the first value of the header with this lower-case name, or b"" if there is none."""
     for key, text in headers:
         if key == name:
             return text

@@ -1,17 +1,21 @@
-"""What is known of one request. It holds no prompt, no reply and no secret."""
+"""The facts about one request that go to the log and the metrics, without prompt or secrets."""
 
 import time
 from dataclasses import dataclass, field
 
+# As in nginx's log, this status marks a request whose client left before it was answered.
 CLIENT_LEFT = 499
 
 
 @dataclass(slots=True)
 class RequestRecord:
+    """The field names are public: /status and the JSON log show them. Times are in seconds."""
+
     id: str
     route: str
     time: float = field(default_factory=time.time)
-    key: str | None = None  # its name
+    # This is the name of the API key, and never the key itself.
+    key: str | None = None
     model: str | None = None
     status: int = CLIENT_LEFT
     error: str | None = None
@@ -20,10 +24,11 @@ class RequestRecord:
     reason: str | None = None
     attempts: int = 0
     streamed: bool = False
-    # Seconds. Waking is the part of the queue's time in which none of its workers was open.
+    # `wake` is the part of `queue` during which none of the model's workers took requests.
     queue: float = 0.0
     wake: float = 0.0
-    sent: float | None = None  # from its arrival, like the next two
+    # These three count from the request's arrival.
+    sent: float | None = None
     first_token: float | None = None
     total: float = 0.0
     predicted_cached_tokens: int | None = None
@@ -34,12 +39,22 @@ class RequestRecord:
     def elapsed(self) -> float:
         return max(0.0, time.time() - self.time)
 
+    def note_attempt(self, worker: str, reason: str, predicted_cached_tokens: int) -> None:
+        """Record that the request is being sent to a worker."""
+        self.worker = worker
+        self.reason = reason
+        self.predicted_cached_tokens = predicted_cached_tokens
+        self.sent = self.elapsed()
+        self.attempts += 1
+
     def line(self) -> str:
         text = f"{self.id} {self.route} {self.status} {self.total:.3f}s key={self.key}"
         if self.worker:
             text += f" model={self.model} worker={self.worker} why={self.reason}"
         if self.queue:
-            text += f" queue={self.queue:.3f}s" + (f" wake={self.wake:.3f}s" if self.wake else "")
+            text += f" queue={self.queue:.3f}s"
+            if self.wake:
+                text += f" wake={self.wake:.3f}s"
         if self.first_token is not None and self.streamed:
             text += f" ttft={self.first_token:.3f}s"
         if self.cached_tokens is not None:

@@ -1,108 +1,107 @@
-"""Carries one worker's reply to the client.
+"""Reads one worker's reply, and writes it to the client.
 
-Nothing is sent until the reply has proved itself, with a first event or its whole body. Until
-then another worker can take over, and the client never knows.
+Nothing is sent until the reply's first event or its whole body has arrived. Until then another
+worker can take over, and the client never knows.
 """
-
-from collections.abc import Callable
 
 from starlette.types import Send
 
-from engines.workers.watchdog import Activity
+from engines.workers.activity import Activity
 from gateway.errors import RequestError
 from gateway.proxy import headers, sse
 from gateway.proxy.upstream import Connection, Headers, UpstreamError
 from gateway.proxy.usage import find_usage
 from gateway.routing.ticket import Usage
 
-MAX_HELD_BYTES = 16 << 20  # a longer body is passed on as it comes
-_ENGINE_FAULTS = (500, 502, 503, 504)
+# A body that is longer than this is passed on as it arrives, and can no longer fail over.
+MAX_HELD_BYTES = 16 << 20
+_ENGINE_FAULT_STATUSES = (500, 502, 503, 504)
 
 
 class WorkerResponse:
-    def __init__(self, reply: Connection, activity: Activity) -> None:
-        self.status = reply.status
+    def __init__(self, connection: Connection, activity: Activity) -> None:
+        self.status = connection.status
+        # The opening is the part of the reply that is read before anything goes to the client.
         self.opening = b""
-        self.begun = False
-        self._reply = reply
+        self.has_begun = False
+        self.is_whole = False
+        self._connection = connection
         self._activity = activity
-        self._ended = False
-        self._latest = self._before_latest = b""  # the last events that held data
-        is_stream = headers.value(reply.headers, b"content-type").startswith(b"text/event-stream")
-        readable = headers.value(reply.headers, b"content-encoding") in (b"", b"identity")
-        self._is_stream = is_stream and reply.status == 200
-        self._framer = sse.Framer() if self._is_stream and readable else None
+        # A stream's usage is in one of its last two pieces with data, so those two are kept.
+        self._latest = self._before_latest = b""
+        content_type = headers.value(connection.headers, b"content-type")
+        is_plain = headers.value(connection.headers, b"content-encoding") in (b"", b"identity")
+        self._is_stream = content_type.startswith(b"text/event-stream") and self.status == 200
+        self._framer = sse.Framer() if self._is_stream and is_plain else None
 
     @property
-    def blames_engine(self) -> bool:
+    def is_engine_fault(self) -> bool:
+        """Return whether the reply reports a failure of the engine, and not of the request."""
         if self._framer:
             return sse.opens_with_crash(self.opening)
-        return self.status in _ENGINE_FAULTS
-
-    @property
-    def is_whole(self) -> bool:
-        return self._ended
+        return self.status in _ENGINE_FAULT_STATUSES
 
     @property
     def usage(self) -> Usage | None:
-        if not self._ended or self.status != 200:
+        if not self.is_whole or self.status != 200:
             return None
         return find_usage(self._before_latest + self._latest if self._framer else self.opening)
 
-    async def open(self, on_output: Callable[[bytes], None]) -> None:
-        """Read as far as can still be taken back."""
+    async def read_opening(self) -> None:
+        """Read a stream's first event with data, or the whole body of any other reply."""
         if self._is_stream:
-            self.opening = await self._next()
+            self.opening = await self._read()
             while self._framer and self.opening and not sse.has_data(self.opening):
+                # A keep-alive comment must reach the proxies in front of the gateway at once.
                 if self.opening.startswith(b":"):
-                    break  # a keep-alive is meant for the proxies on the way, and can't wait
-                self.opening = await self._next()
-        if not self._is_stream or self.blames_engine:
-            pieces, size = [self.opening], 0
-            while size <= MAX_HELD_BYTES and (piece := await self._next()):
+                    break
+                self.opening = await self._read()
+        if not self._is_stream or self.is_engine_fault:
+            pieces = [self.opening]
+            size = 0
+            while size <= MAX_HELD_BYTES and (piece := await self._read()):
                 pieces.append(piece)
                 size += len(piece)
             self.opening = b"".join(pieces)
-        if self.status < 300 and not self.blames_engine:
-            on_output(self.opening)
 
-    async def send(self, send: Send, extra: Headers) -> None:
-        head = headers.to_client(self._reply.headers) + extra
+    async def send(self, send: Send, extra_headers: Headers) -> None:
+        """Send the client the opening, and then the rest of the reply as it arrives."""
+        head = headers.to_client(self._connection.headers) + extra_headers
         if self._is_stream:
             head.append((b"x-accel-buffering", b"no"))
-        elif self._ended and self.status not in (204, 304):
+        elif self.is_whole and self.status not in (204, 304):
             head.append((b"content-length", b"%d" % len(self.opening)))
-        self.begun = True
+        self.has_begun = True
         await send({"type": "http.response.start", "status": self.status, "headers": head})
         body = self.opening
-        while not self._ended:
+        while not self.is_whole:
             await send({"type": "http.response.body", "body": body, "more_body": True})
-            body = await self._next()
+            body = await self._read()
         await send({"type": "http.response.body", "body": body})
 
     def terminal_event(self, dialect: sse.Dialect, error: RequestError) -> bytes | None:
-        """What ends a reply that broke after it began; None if only a cut connection can say so."""
+        """Return the bytes that end a stream that broke, or None if the reply is not a stream."""
         if not self._framer:
             return None
         if sse.is_final(self._latest):
             return b""
         return sse.error_event(dialect, error, self._latest)
 
-    async def _next(self) -> bytes:
-        """The next whole events, or the next bytes of any other body; b"" at the end."""
-        while not self._ended and (chunk := await self._reply.read()):
+    async def _read(self) -> bytes:
+        """Return a stream's next whole events, or any other body's next bytes; b"" at the end."""
+        while not self.is_whole and (chunk := await self._connection.read()):
             if not self._framer:
                 return chunk
-            if whole := self._framer.feed(chunk):
-                if b"data:" in whole:
-                    self._before_latest, self._latest = self._latest, whole
-                    self._activity.output += 1
-                return whole
-        if self._ended or not self._framer:
-            self._ended = True
+            if events := self._framer.feed(chunk):
+                if b"data:" in events:
+                    self._before_latest, self._latest = self._latest, events
+                    self._activity.outputs += 1
+                return events
+        if self.is_whole or not self._framer:
+            self.is_whole = True
             return b""
         rest = self._framer.rest
         if not (sse.is_final(self._latest) or sse.is_final(rest)):
             raise UpstreamError("its stream ended early")
-        self._ended = True
+        self.is_whole = True
         return rest

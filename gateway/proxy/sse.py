@@ -1,4 +1,8 @@
-"""Server-sent events: where one ends, and how each API ends a stream, well or badly."""
+"""Finds the ends of server-sent events, and knows how each API ends a stream.
+
+An SSE library would decode every event and encode it again. The gateway only needs to know where
+events end, and passes on the engine's own bytes.
+"""
 
 import json
 import re
@@ -19,13 +23,15 @@ _SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,18})')
 
 
 class Dialect(Enum):
+    """The API in whose format a route streams its events."""
+
     OPENAI = auto()
     RESPONSES = auto()
     ANTHROPIC = auto()
 
 
 class Framer:
-    """Holds back the start of an event until its end has come, so that an error can follow."""
+    """Passes on only whole events, so that an error event can follow if the stream breaks."""
 
     def __init__(self) -> None:
         self._held = bytearray()
@@ -35,7 +41,7 @@ class Framer:
         return bytes(self._held)
 
     def feed(self, chunk: bytes) -> bytes:
-        """The whole events so far, perhaps none."""
+        """Take the stream's next bytes, and return the events that they complete, if any."""
         if not self._held and chunk.endswith(b"\n\n"):
             return chunk
         start = max(0, len(self._held) - 2)
@@ -50,19 +56,25 @@ class Framer:
 
 
 def has_data(events: bytes) -> bool:
-    """False for keep-alive comments."""
+    """Return whether these events have any data, which keep-alive comments do not."""
     return b"data:" in events
 
 
 def is_final(events: bytes) -> bool:
-    """Whether these events include one that tells the client that no more will come."""
+    """Return whether one of these events tells the client that the stream has ended."""
     return _FINAL.search(events) is not None
 
 
 def opens_with_crash(events: bytes) -> bool:
-    """When vLLM's core dies, waiting streams get a 200 and then only this."""
+    """Return whether a stream's first event is a server error.
+
+    When vLLM's engine core dies, the streams that wait for it get a 200 and then such an event.
+    """
     head = events[:4096]
-    if b'"error"' not in head or not (data := re.search(rb"^data: ?(.*)", head, re.MULTILINE)):
+    if b'"error"' not in head:
+        return False
+    data = re.search(rb"^data: ?(.*)", head, re.MULTILINE)
+    if not data:
         return False
     try:
         error = json.loads(data[1])["error"]
@@ -72,7 +84,7 @@ def opens_with_crash(events: bytes) -> bool:
 
 
 def error_event(dialect: Dialect, error: RequestError, previous: bytes) -> bytes:
-    """An event that the API's own SDK raises as an error."""
+    """Make an event that the API's SDK raises as an error. `previous` is the last event sent."""
     described = error.describe()
     if dialect is Dialect.OPENAI:
         return b"data: %b\n\n" % json.dumps({"error": described}).encode()
@@ -80,6 +92,7 @@ def error_event(dialect: Dialect, error: RequestError, previous: bytes) -> bytes
     if dialect is Dialect.ANTHROPIC:
         payload["error"] = {"type": "api_error", "message": str(error)}
     else:
-        number = int([b"-1", *_SEQUENCE_NUMBER.findall(previous)][-1]) + 1
+        earlier_numbers = _SEQUENCE_NUMBER.findall(previous)
+        number = int(earlier_numbers[-1]) + 1 if earlier_numbers else 0
         payload = {**described, **payload, "sequence_number": number, "error": described}
     return b"event: error\ndata: %b\n\n" % json.dumps(payload).encode()

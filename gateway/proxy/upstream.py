@@ -1,7 +1,7 @@
 """The HTTP/1.1 client that carries requests to one worker.
 
-It is httptools under a thin pool, because a general client costs more CPU per request than all
-the rest of the gateway. Control calls, which are few, use aiohttp.
+It is written on the httptools parser, because a general client costs more CPU per request than
+all the rest of the gateway. The gateway's own calls to an engine are few, and use aiohttp.
 """
 
 import asyncio
@@ -18,25 +18,30 @@ from engines.vllm.endpoint import CONNECT_SECONDS, IDLE_SECONDS, Endpoint
 Headers = list[tuple[bytes, bytes]]
 
 MAX_HEAD_BYTES = 64 << 10
-MAX_UNREAD_BYTES = 256 << 10  # beyond it, the engine waits for a slow client
+# When a slow client leaves this much of a reply unread, the gateway stops reading from the engine.
+MAX_UNREAD_BYTES = 256 << 10
 
 
 class UpstreamError(Exception):
+    """A worker failed to answer. `delivered` says whether it may have seen the request."""
+
     def __init__(self, why: str, *, delivered: bool = True) -> None:
         super().__init__(why)
-        self.delivered = delivered  # whether the engine may have seen the request
+        self.delivered = delivered
 
 
 @dataclass(slots=True)
 class Call:
+    """An HTTP request to a worker. `target` is its path with any query string."""
+
     method: str
-    target: str  # path and query
+    target: str
     headers: Sequence[tuple[bytes, bytes]]
     body: bytes
 
 
 class Connection(asyncio.Protocol):
-    """A connection, and the reply that is on it. Closing it early aborts the engine's work."""
+    """A connection to a worker, with its current reply. Closing it early aborts the request."""
 
     def __init__(self, pool: "_Pool") -> None:
         self.status = 0
@@ -45,30 +50,36 @@ class Connection(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpResponseParser(self)
         self._pieces: list[bytes] = []
-        self._unread = 0
+        self._unread_bytes = 0
         self._complete = True
         self._reusable = self._lost = self._paused = False
         self._waiter: asyncio.Future[None] | None = None
 
     async def exchange(self, head: bytes, body: bytes) -> None:
         """Send a request, and wait for the head of its reply."""
-        self.status, self.headers, self._complete, self._unread = 0, [], False, 0
+        self.status = 0
+        self.headers = []
+        self._complete = False
+        self._unread_bytes = 0
         if not (self._lost or self._transport.is_closing()):
             self._transport.writelines((head, body) if body else (head,))
         while not self.status:
-            await self._more("it closed the connection")
+            await self._wait_for_data("it closed the connection")
 
     async def read(self) -> bytes:
-        """Whatever has arrived, or b"" at the end."""
+        """Return the bytes of the body that have arrived, waiting for some; b"" at the end."""
         while not (self._pieces or self._complete):
-            await self._more("its reply broke off")
-        data, self._pieces, self._unread = b"".join(self._pieces), [], 0
+            await self._wait_for_data("its reply broke off")
+        data = b"".join(self._pieces)
+        self._pieces = []
+        self._unread_bytes = 0
         if self._paused and not self._lost:
             self._paused = False
             self._transport.resume_reading()
         return data
 
     def close(self) -> None:
+        """Return the connection to the pool if its reply was read in full, or else abort it."""
         idle = self._complete and not (self._pieces or self._paused or self._lost)
         if idle and self._reusable and not self._transport.get_write_buffer_size():
             self._pool.put(self)
@@ -79,9 +90,9 @@ class Connection(asyncio.Protocol):
         self._pool.discard(self)
         self._transport.abort()
 
-    def _more(self, otherwise: str) -> "asyncio.Future[None]":
+    def _wait_for_data(self, error_if_lost: str) -> "asyncio.Future[None]":
         if self._lost:
-            raise UpstreamError(otherwise)
+            raise UpstreamError(error_if_lost)
         self._waiter = self._loop.create_future()
         return self._waiter
 
@@ -89,27 +100,29 @@ class Connection(asyncio.Protocol):
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
-    # The rest is called by the transport and by the parser.
+    # The methods below are callbacks of asyncio's transport and of the httptools parser.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        self._unread += len(data)
+        self._unread_bytes += len(data)
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._lost = True
-        if self._lost or (not self.status and self._unread > MAX_HEAD_BYTES):
+        if self._lost or (not self.status and self._unread_bytes > MAX_HEAD_BYTES):
             self.abort()
-        elif self._unread > MAX_UNREAD_BYTES and self._pieces and not self._paused:
+        elif self._unread_bytes > MAX_UNREAD_BYTES and self._pieces and not self._paused:
             self._paused = True
             self._transport.pause_reading()
         self._wake()
 
     def eof_received(self) -> None:
         framed = any(name in (b"content-length", b"transfer-encoding") for name, _ in self.headers)
-        self._complete |= bool(self.status) and not framed
+        # A reply that gives neither a length nor chunks ends when the connection does.
+        if self.status and not framed:
+            self._complete = True
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._lost = True
@@ -122,12 +135,14 @@ class Connection(asyncio.Protocol):
         self.headers = []
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if not self.status:  # or it is a trailer
+        # A header that comes after the status is known is a trailer, and is dropped.
+        if not self.status:
             self.headers.append((name.lower(), value))
 
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:
-            self.status, self._reusable = status, self._parser.should_keep_alive()
+            self.status = status
+            self._reusable = self._parser.should_keep_alive()
 
     def on_body(self, body: bytes) -> None:
         self._pieces.append(body)
@@ -137,10 +152,10 @@ class Connection(asyncio.Protocol):
 
 
 class _Pool:
-    """Idle connections. The newest is used first, so those that a burst left behind expire."""
+    """Keeps idle connections. It hands out the newest, so that the extra ones of a burst expire."""
 
     def __init__(self) -> None:
-        self._expiry: dict[Connection, float] = {}  # the soonest first
+        self._expiry: dict[Connection, float] = {}
         self._sweeper: asyncio.TimerHandle | None = None
 
     def put(self, connection: Connection) -> None:
@@ -172,41 +187,49 @@ class _Pool:
 
 
 class Upstream:
+    """Sends requests to one worker, over pooled connections."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self._socket = endpoint.socket
         self._url = url = urlsplit(endpoint.url)
-        self._tls = ssl.create_default_context() if url.scheme == "https" else None
         fixed = [b"host: " + url.netloc.encode(), b"accept-encoding: identity"]
-        fixed += [f"authorization: Bearer {endpoint.key}".encode()] if endpoint.key else []
-        self._fixed = b"\r\n".join(fixed)
+        if endpoint.key:
+            fixed.append(f"authorization: Bearer {endpoint.key}".encode())
+        self._fixed_headers = b"\r\n".join(fixed)
         self._idle = _Pool()
+        self._tls: ssl.SSLContext | None = None
 
     async def send(self, call: Call, *, new_connection: bool = False) -> Connection:
-        reply = (not new_connection and self._idle.take()) or await self._connect()
+        """Send the request, and return its connection once the reply's headers have arrived."""
+        pooled = None if new_connection else self._idle.take()
+        connection = pooled or await self._connect()
         start = f"{call.method} {self._url.path}{call.target} HTTP/1.1".encode("latin-1")
         length = b"content-length: %d\r\n\r\n" % len(call.body)
-        head = b"\r\n".join((start, self._fixed, *map(b": ".join, call.headers), length))
+        head = b"\r\n".join((start, self._fixed_headers, *map(b": ".join, call.headers), length))
         try:
-            await reply.exchange(head, call.body)
+            await connection.exchange(head, call.body)
         except BaseException:
-            reply.abort()
+            connection.abort()
             raise
-        return reply
+        return connection
 
     def close(self) -> None:
         self._idle.close()
 
     async def _connect(self) -> Connection:
-        loop, url, reply = asyncio.get_running_loop(), self._url, Connection(self._idle)
+        loop = asyncio.get_running_loop()
+        connection = Connection(self._idle)
+        # Making the TLS context reads the system's certificates from disk.
+        if self._url.scheme == "https" and not self._tls:
+            self._tls = await asyncio.to_thread(ssl.create_default_context)
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 if self._socket:
-                    await loop.create_unix_connection(lambda: reply, str(self._socket))
+                    await loop.create_unix_connection(lambda: connection, str(self._socket))
                 else:
-                    port = url.port or (443 if self._tls else 80)
-                    await loop.create_connection(
-                        lambda: reply, str(url.hostname), port, ssl=self._tls
-                    )
+                    host = str(self._url.hostname)
+                    port = self._url.port or (443 if self._tls else 80)
+                    await loop.create_connection(lambda: connection, host, port, ssl=self._tls)
         except OSError as error:
             raise UpstreamError("it can't be reached", delivered=False) from error
-        return reply
+        return connection

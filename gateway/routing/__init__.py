@@ -1,1 +1,1 @@
-"""Prompt, block hashes, index, cost, lease. Nothing here knows HTTP."""
+"""Chooses a worker for each request, from its prompt and the workers' load. It knows no HTTP."""

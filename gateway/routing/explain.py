@@ -1,4 +1,4 @@
-"""What the scheduler makes of a request, found out without changing any of its books."""
+"""Shows how the scheduler would treat a request, without changing any of the scheduler's state."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from gateway.routing.worker_load import WorkerLoad
 
 @dataclass(frozen=True)
 class Divergence:
-    """Where the prompt stops matching anything cached: within these bytes of this part."""
+    """Names the part of a prompt, and the range of its bytes, where it stops matching the cache."""
 
     part: str
     role: str | None
@@ -25,23 +25,24 @@ class Divergence:
 def explain(
     scheduler: Scheduler, ticket: Ticket, parts: Sequence[Part], now: float
 ) -> dict[str, Any]:
-    prompt, replicas = ticket.prompt, [scheduler.replicas[worker] for worker in ticket.workers]
-    offers = scheduler.scorer.offers(ticket, replicas, now, {})
-    winner, reason = scheduler.favourite(ticket, now) or (None, None)
+    prompt = ticket.prompt
+    loads = [scheduler.loads[worker] for worker in ticket.workers]
+    offers = scheduler.scorer.offers(ticket, loads, now, {})
+    choice = scheduler.preview(ticket, now)
     return {
         "prompt_tokens": prompt.tokens,
-        "winner": winner and winner.worker.name,
-        "reason": reason,
-        "diverges_at": _divergence(prompt, parts, replicas),
+        "winner": choice.load.worker.name if choice else None,
+        "reason": choice.reason if choice else None,
+        "diverges_at": _divergence(prompt, parts, loads),
         "workers": [
             {
-                "engine_id": offer.replica.worker.name,
-                "state": offer.replica.worker.state,
-                "cached_tokens": prompt.tokens_in(offer.matched),
-                "prefill_seconds": offer.prefill,
-                "wait_seconds": offer.wait,
-                "cost_seconds": offer.cost,
-                "would_queue": not (offer.is_free and offer.replica.worker.accepts_requests),
+                "engine_id": offer.load.worker.name,
+                "state": offer.load.worker.state,
+                "cached_tokens": prompt.tokens_in(offer.matched_blocks),
+                "prefill_seconds": offer.prefill_seconds,
+                "wait_seconds": offer.wait_seconds,
+                "cost_seconds": offer.cost_seconds,
+                "would_queue": not (offer.can_start_now and offer.load.worker.accepts_requests),
             }
             for offer in offers
         ],
@@ -49,18 +50,23 @@ def explain(
 
 
 def _divergence(
-    prompt: Fingerprint, parts: Sequence[Part], replicas: Sequence[WorkerLoad]
+    prompt: Fingerprint, parts: Sequence[Part], loads: Sequence[WorkerLoad]
 ) -> Divergence | None:
-    matched = max(replica.prefix_index.match(prompt) for replica in replicas)
-    if matched == len(prompt.hashes):
+    matched_blocks = max(load.prefix_index.match(prompt) for load in loads)
+    if matched_blocks == len(prompt.hashes):
         return None
-    start, end = (prompt.tokens_in(blocks) * BYTES_PER_TOKEN for blocks in (matched, matched + 1))
-    offset = 0
-    for number, (label, role, size) in enumerate(parts, 1):
-        # The first unmatched block ends in this part; it may begin with a scrap of the last.
-        if offset + size >= end:
+    block_start = prompt.tokens_in(matched_blocks) * BYTES_PER_TOKEN
+    block_end = prompt.tokens_in(matched_blocks + 1) * BYTES_PER_TOKEN
+    part_start = 0
+    for number, part in enumerate(parts, 1):
+        # The first unmatched block ends in this part, but may begin in the part before it.
+        if part_start + part.size_bytes >= block_end:
             return Divergence(
-                label, role, max(0, start - offset), end - offset, len(parts) - number
+                part.place,
+                part.role,
+                after_bytes=max(0, block_start - part_start),
+                before_bytes=block_end - part_start,
+                parts_after=len(parts) - number,
             )
-        offset += size
+        part_start += part.size_bytes
     return None

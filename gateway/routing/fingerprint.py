@@ -1,4 +1,4 @@
-"""A prompt as chained block hashes: equal hashes mean equal prompts up to that block's end."""
+"""Turns a prompt into chained block hashes. Prompts with an equal hash are equal up to there."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
@@ -9,9 +9,10 @@ from xxhash import xxh3_64_intdigest
 
 from gateway.routing.prompt import BYTES_PER_TOKEN, segments
 
-# Every block costs CPU on every request. So a block is 1/8 of the text before it, within these
-# bounds, and a match is exact to 12% or to 1,024 tokens, whichever is less.
-MIN_BLOCK_BYTES, MAX_BLOCK_BYTES = 128, 4096
+# Every block costs CPU time on every request, so blocks grow: each is 1/8 of the text before it,
+# within these bounds. A match is therefore exact to 12% or to 1,024 tokens, whichever is less.
+MIN_BLOCK_BYTES = 128
+MAX_BLOCK_BYTES = 4096
 _GROWTH_SHIFT = 3
 MAX_BLOCKS = 2048
 
@@ -19,8 +20,10 @@ MAX_BLOCKS = 2048
 @dataclass(slots=True)
 class Fingerprint:
     hashes: list[int] = field(default_factory=list)
-    ends: list[int] = field(default_factory=list)  # in tokens, where each block ends
-    tokens: int = 0  # an estimate, like every count of tokens in this package
+    # The position in the prompt, in tokens, at which each block ends.
+    ends: list[int] = field(default_factory=list)
+    # The gateway has no tokenizer, so every count of tokens in routing is an estimate.
+    tokens: int = 0
 
     def tokens_in(self, blocks: int) -> int:
         return self.ends[blocks - 1] if blocks else 0
@@ -39,14 +42,19 @@ def fingerprint(model: str, body: Mapping[str, Any]) -> Fingerprint:
 
 
 def chain(link: int, pieces: Iterable[bytes]) -> Fingerprint:
-    """Where blocks end depends only on what came before, so a longer prompt repeats them."""
+    """Cut the pieces of a prompt into blocks, and hash each block together with the hash before.
+
+    A block's end depends only on the text before it, so a longer prompt repeats the same blocks.
+    """
     hashes: list[int] = []
     ends: list[int] = []
-    offset, size, carried = 0, MIN_BLOCK_BYTES, b""
+    offset = 0
+    size = MIN_BLOCK_BYTES
+    carried = b""
     for piece in pieces:
         text, start = carried + piece, 0
         length = len(text)
-        # A message's end closes a block early, unless too little is left to be worth a hash.
+        # The end of a message closes a block early if at least a quarter of the block is filled.
         while length - start >= size >> 2 and len(hashes) < MAX_BLOCKS:
             block = text[start : start + size]
             link = xxh3_64_intdigest(block, link)

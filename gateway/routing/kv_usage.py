@@ -1,4 +1,4 @@
-"""How much KV memory a worker's running requests hold, counting a shared prefix once."""
+"""Estimates how much KV memory a worker's running requests hold. A shared prefix counts once."""
 
 from bisect import bisect_left, insort
 from operator import attrgetter
@@ -9,23 +9,23 @@ _HASHES = attrgetter("hashes")
 
 
 class KvUsage:
-    """In sorted order, whatever a prompt shares with any other, it shares with a neighbour."""
+    """Keeps the prompts sorted by their hashes, so that each one's longest match is next to it."""
 
     def __init__(self) -> None:
         self.tokens = 0
         self._prompts: list[Fingerprint] = []
 
     def add(self, prompt: Fingerprint) -> None:
-        self.tokens += self.extra(prompt)
+        self.tokens += self.added_tokens(prompt)
         insort(self._prompts, prompt, key=_HASHES)
 
     def remove(self, prompt: Fingerprint) -> None:
         start = bisect_left(self._prompts, prompt.hashes, key=_HASHES)
         del self._prompts[self._prompts.index(prompt, start)]
-        self.tokens -= self.extra(prompt)
+        self.tokens -= self.added_tokens(prompt)
 
-    def extra(self, prompt: Fingerprint) -> int:
-        """The tokens that it would add."""
+    def added_tokens(self, prompt: Fingerprint) -> int:
+        """Return how many of the prompt's tokens no running request shares."""
         if not self._prompts:
             return prompt.tokens
         at = bisect_left(self._prompts, prompt.hashes, key=_HASHES)
@@ -33,7 +33,8 @@ class KvUsage:
         return prompt.tokens - prompt.tokens_in(max(map(prompt.blocks_shared_with, neighbours)))
 
     def users(self, prompt: Fingerprint, blocks: int) -> int:
-        """How many begin with the prompt's first `blocks` blocks."""
+        """Count the running requests that begin with the prompt's first `blocks` blocks."""
         prefix = prompt.hashes[:blocks]
+        # Hashes have 64 bits, so this key sorts after every prompt that has the prefix.
         after = bisect_left(self._prompts, [*prefix, 1 << 64], key=_HASHES)
         return after - bisect_left(self._prompts, prefix, key=_HASHES)

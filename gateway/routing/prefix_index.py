@@ -1,4 +1,4 @@
-"""What one worker is believed to have cached."""
+"""Estimates which prompt prefixes one cache holds, from the prompts that were sent to it."""
 
 import math
 from bisect import bisect_left
@@ -6,64 +6,69 @@ from collections import OrderedDict
 
 from gateway.routing.fingerprint import Fingerprint
 
-DEFAULT_CAPACITY_TOKENS = 500_000  # for an engine that does not say; about an 8B model on 80 GB
+# This is assumed if an engine does not report its cache size. It suits an 8B model on 80 GB.
+DEFAULT_CAPACITY_TOKENS = 500_000
 MAX_BLOCKS = 65_536
 
 
 class PrefixIndex:
-    """An LRU of blocks. As in vLLM, a prompt is evicted from its tail, so whatever remains of it
-    is a prefix."""
+    """An LRU cache of block hashes.
+
+    As in vLLM, a prompt's last blocks are evicted first, so whatever remains of it is a prefix.
+    """
 
     def __init__(self) -> None:
-        self.capacity = DEFAULT_CAPACITY_TOKENS
+        self.capacity_tokens = DEFAULT_CAPACITY_TOKENS
         self.tokens = 0
         self.has_evicted = False
-        self._sizes: OrderedDict[int, int] = OrderedDict()
-        self._used: dict[int, float] = {}
+        self._block_tokens: OrderedDict[int, int] = OrderedDict()
+        self._last_used_at: dict[int, float] = {}
 
     def __len__(self) -> int:
-        return len(self._sizes)
+        return len(self._block_tokens)
 
     def match(self, prompt: Fingerprint) -> int:
-        """How many of the prompt's leading blocks are here."""
-        sizes, hashes = self._sizes, prompt.hashes
+        """Return how many of the prompt's leading blocks are cached."""
+        sizes, hashes = self._block_tokens, prompt.hashes
         if not hashes or hashes[0] not in sizes:
             return 0
         return bisect_left(hashes, True, key=lambda block: block not in sizes)
 
     def last_use(self, prompt: Fingerprint, blocks: int) -> float:
-        """Of the last of that many matched blocks."""
-        return self._used[prompt.hashes[blocks - 1]]
+        """Return when the prompt's first `blocks` blocks were last used as a whole."""
+        return self._last_used_at[prompt.hashes[blocks - 1]]
 
     def oldest_use(self) -> float:
-        return self._used[next(iter(self._sizes))] if self._sizes else -math.inf
+        return (
+            self._last_used_at[next(iter(self._block_tokens))] if self._block_tokens else -math.inf
+        )
 
     def add(self, prompt: Fingerprint, blocks: int | None = None, now: float = 0.0) -> None:
-        """Note the use of the prompt's first `blocks` blocks, or all of them."""
-        sizes, hashes, ends = self._sizes, prompt.hashes[:blocks], prompt.ends
+        """Mark the prompt's first `blocks` blocks, or all of them, as cached and just used."""
+        sizes, hashes = self._block_tokens, prompt.hashes[:blocks]
         for index in reversed(range(len(hashes))):
             if (block := hashes[index]) in sizes:
                 sizes.move_to_end(block)
             else:
-                size = sizes[block] = ends[index] - (ends[index - 1] if index else 0)
+                size = sizes[block] = prompt.ends[index] - prompt.tokens_in(index)
                 self.tokens += size
-        self._used.update(dict.fromkeys(hashes, now))
-        while self.tokens > self.capacity or len(sizes) > MAX_BLOCKS:
+        self._last_used_at.update(dict.fromkeys(hashes, now))
+        while self.tokens > self.capacity_tokens or len(sizes) > MAX_BLOCKS:
             self._evict()
             self.has_evicted = True
 
-    def discard(self, prompt: Fingerprint, keep: int) -> None:
-        """Take back the blocks after the first `keep`: the engine never computed them."""
-        for block in prompt.hashes[keep:]:
-            self.tokens -= self._sizes.pop(block, 0)
-            self._used.pop(block, None)
+    def discard(self, prompt: Fingerprint, keep_blocks: int) -> None:
+        """Remove the prompt's later blocks, which the engine turned out not to compute."""
+        for block in prompt.hashes[keep_blocks:]:
+            self.tokens -= self._block_tokens.pop(block, 0)
+            self._last_used_at.pop(block, None)
 
     def expire(self, until: float) -> None:
-        """The engine has lost a block that was last used then, and so all older ones too."""
-        while self._sizes and self.oldest_use() <= until:
+        """Remove every block that was last used at or before the time `until`."""
+        while self._block_tokens and self.oldest_use() <= until:
             self._evict()
 
     def _evict(self) -> None:
-        block, size = self._sizes.popitem(last=False)
+        block, size = self._block_tokens.popitem(last=False)
         self.tokens -= size
-        del self._used[block]
+        del self._last_used_at[block]

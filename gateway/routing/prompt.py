@@ -1,7 +1,7 @@
 """Lays a request out as bytes, in the order in which a chat template reads it.
 
-The gateway has no tokenizer. It needs only that two requests whose tokens share a prefix get
-segments that share a prefix of about the same size, however their JSON was spelt.
+The gateway has no tokenizer. For routing it is enough that two requests whose tokens share a prefix
+get bytes that share a prefix of about the same size, however their JSON is formatted.
 """
 
 import json
@@ -13,25 +13,31 @@ from typing import Any, NamedTuple
 import xxhash
 
 BYTES_PER_TOKEN = 4
-MEDIA_TOKENS = 512  # an image or a clip costs by its content, not by the length of its base64
+# An image or a clip counts as this many tokens, since the length of its base64 says nothing of
+# its cost.
+MEDIA_TOKENS = 512
 MAX_WEIGHED_MEDIA = 256
-MAX_PARTS = 10_000  # messages and their parts; what follows them is not matched
+# Only this many messages and parts of messages are laid out. The rest of a prompt is ignored.
+MAX_PARTS = 10_000
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_WORDS = ("image", "audio", "video", "file", "document", "embeds")
-# Clients echo or move these between turns, and none of them reaches the model.
+# These fields of a message are laid out elsewhere, or never reach the model. Clients add, drop or
+# move them between turns, which must not break a match.
 _UNRENDERED = {"role", "content", "type", "id", "status", "cache_control", "annotations", "parsed"}
 
 
 class Part(NamedTuple):
+    """One segment of a prompt, such as `messages[2]`, as /explain names it."""
+
     place: str
     role: str | None
-    size: int  # in bytes, as laid out
+    size_bytes: int
 
 
 def segments(body: Mapping[str, Any]) -> Iterator[bytes]:
-    """The tools, then a segment per message. An unknown shape yields nothing."""
+    """Yield the bytes of the tools, and then of each message. An unknown body yields nothing."""
     return map(itemgetter(2), _labelled_segments(body))
 
 
@@ -40,14 +46,14 @@ def outline(body: Mapping[str, Any]) -> list[Part]:
 
 
 def _labelled_segments(body: Mapping[str, Any]) -> Iterator[tuple[str, str | None, bytes]]:
-    """Each with its place in the body, and its role if that is one of the usual ones."""
+    """Yield each segment's place in the body, its role if that is a known one, and its bytes."""
     layout = _Layout()
     if tools := body.get("tools"):
         yield "tools", None, _canonical(_without_cache_control(tools))
     if system := body.get("system") or body.get("instructions"):
         yield "system", "system", layout.message({"role": "system", "content": system})
     if isinstance(messages := body.get("messages"), list):
-        for number, message in enumerate(layout.some(messages)):
+        for number, message in enumerate(layout.within_limit(messages)):
             role = message.get("role") if isinstance(message, dict) else None
             yield f"messages[{number}]", role if role in _ROLES else None, layout.message(message)
     else:
@@ -61,7 +67,8 @@ class _Layout:
         self._parts_left = MAX_PARTS
         self._media_left = MAX_WEIGHED_MEDIA
 
-    def some(self, members: list[Any]) -> Iterator[Any]:
+    def within_limit(self, members: list[Any]) -> Iterator[Any]:
+        """Yield the members until the prompt has MAX_PARTS parts in all."""
         for member in members:
             if not self._parts_left:
                 return
@@ -78,9 +85,10 @@ class _Layout:
                 except (TypeError, OverflowError):
                     return
             case [dict(), *_]:
-                yield from map(self.message, self.some(prompt))
+                yield from map(self.message, self.within_limit(prompt))
             case list():
-                for member in self.some(prompt):  # a batch
+                # A list of texts, or of lists of token ids, is a batch of prompts.
+                for member in self.within_limit(prompt):
                     yield from self.plain(member)
 
     def message(self, message: Any) -> bytes:
@@ -90,14 +98,15 @@ class _Layout:
         rendered = b"<%b>%b" % (_encode(role), self._content(content))
         if len(message) > 2 or "role" not in message or content is None:
             rest = {k: value for k, value in message.items() if value and k not in _UNRENDERED}
-            rendered += _canonical(rest) if rest else b""
+            if rest:
+                rendered += _canonical(rest)
         return rendered
 
     def _content(self, content: Any) -> bytes:
         if isinstance(content, str):
             return _encode(content)
         if isinstance(content, list):
-            return b"".join(map(self._content, self.some(content)))
+            return b"".join(map(self._content, self.within_limit(content)))
         if not isinstance(content, dict):
             return b"" if content is None else _canonical(content)
         kind = str(content.get("type") or " ".join(content))
@@ -108,8 +117,11 @@ class _Layout:
         part = _canonical(_without_cache_control(content))
         if not any(word in kind for word in _MEDIA_WORDS):
             return part
-        digest, self._media_left = xxhash.xxh3_64_digest(part), self._media_left - 1
-        return digest * (MEDIA_TOKENS * BYTES_PER_TOKEN // 8 if self._media_left >= 0 else 1)
+        digest = xxhash.xxh3_64_digest(part)
+        if not self._media_left:
+            return digest
+        self._media_left -= 1
+        return digest * (MEDIA_TOKENS * BYTES_PER_TOKEN // len(digest))
 
 
 def _without_cache_control(value: Any) -> Any:

@@ -1,62 +1,65 @@
-"""The scheduler on an event loop: it hears of the workers' changes, and requests can await it."""
+"""Runs the scheduler on the event loop: tells it of the workers, and lets requests await it."""
 
 import asyncio
 import math
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from typing import cast
 
-from engines.cache.tier import Tier
+from engines.cache.tier import tier_of
 from engines.sleep.controller import Need
 from engines.tasks import now
-from engines.workers.worker import State, Worker
+from engines.workers.phases import Phase
+from engines.workers.pool import WorkerPool
+from engines.workers.worker import Worker, WorkerListener
 from gateway.errors import unavailable
-from gateway.redis_client import RedisClient
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.redis_index import RedisIndex
 from gateway.routing.scheduler import Scheduler
-from gateway.routing.ticket import Ticket
+from gateway.routing.ticket import Interruption, Refusal, Ticket
 from gateway.routing.tier_index import TierIndex
 from gateway.routing.worker_load import Lease, WorkerLoad
 
-SENT_BACK = "it goes back to the queue, and nobody is to blame"
+_REFUSAL_MESSAGES = {
+    Refusal.QUEUE_FULL: "The gateway's queue is full (max_queue, max_queue_size)",
+    Refusal.QUEUE_TIMEOUT: "No worker took the request in {seconds:g} s, the queue_timeout",
+    Refusal.WORKERS_FAILED: "The workers that the request waited for have failed",
+}
 
 
-class Router:
-    def __init__(self, scheduler: Scheduler, redis: RedisClient | None = None) -> None:
+class Router(WorkerListener):
+    def __init__(
+        self,
+        workers: WorkerPool,
+        scheduler: Scheduler,
+        *,
+        redis_index: RedisIndex | None = None,
+        on_need: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_need` is called when a request begins to wait, and none of its workers is ready."""
         self.scheduler = scheduler
-        self.replicas, self.queued = scheduler.replicas, scheduler.queued
-        self.shared = RedisIndex(redis, self.replicas.values()) if redis else None
-        self.on_need: Callable[[], None] = lambda: None
+        self.redis_index = redis_index
+        self._workers = workers
+        self._on_need = on_need
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.Handle | None = None
         self._timer_due = math.inf
+        workers.subscribe(self)
 
-    def add(self, worker: Worker, tier: Tier | None = None) -> None:
-        indexes = (r.tiers for r in self.replicas.values() if r.tiers and r.tiers.tier is tier)
-        index = next(indexes, None) or TierIndex(tier) if tier else None
-        replica = self.replicas[worker] = WorkerLoad(worker, index)
-        worker.subscribe(self._on_change)
-        worker.on_stats = self._on_stats
-        if self.shared and worker.launch:
-            self.shared.forget(replica)  # an earlier worker of this name took its cache along
+    @property
+    def queued_requests(self) -> int:
+        return len(self.scheduler.queued)
 
-    def send_back(self, worker: Worker) -> None:
-        """Have the requests that wait for it choose their workers afresh."""
-        for ticket in [ticket for ticket in self.queued if worker in ticket.workers]:
-            ticket.interrupt(SENT_BACK)
-
-    def is_done_with(self, worker: Worker) -> bool:
-        return not (worker.activity.in_flight or any(worker in t.workers for t in self.queued))
-
-    async def recall(self, prompt: Fingerprint, workers: Sequence[Worker]) -> None:
-        """Learn what other gateways know of this prompt."""
-        if self.shared and len(workers) > 1:
-            await self.shared.recall(prompt, [self.replicas[worker] for worker in workers])
+    def load_of(self, worker: Worker) -> WorkerLoad:
+        return self.scheduler.loads[worker]
 
     @contextmanager
     def submitted(self, ticket: Ticket) -> Iterator[Ticket]:
-        """Choosing and counting are one synchronous step, so no burst can outrun the count; and
-        whichever way the block is left, the ticket is taken off the books."""
+        """Have the request queued or leased for the length of the block, however the block ends.
+
+        A worker is chosen and its load is counted in one synchronous step, so every request of a
+        burst sees the load of those before it.
+        """
         try:
             self.scheduler.submit(ticket, self._loop.time())
             self._dispatch()
@@ -66,18 +69,46 @@ class Router:
             self._dispatch()
 
     async def granted(self, ticket: Ticket) -> Lease:
+        """Wait until a submitted request has a lease. Raise Unavailable if it is refused."""
         if not (ticket.lease or ticket.refusal):
-            ticket.on_settled = (settled := asyncio.Event()).set
+            settled = asyncio.Event()
+            ticket.on_settled = settled.set
             if not any(worker.accepts_requests for worker in ticket.workers):
-                self.on_need()
+                self._on_need()
             await settled.wait()
         if ticket.lease:
             return ticket.lease
-        raise unavailable(str(ticket.refusal), ticket.workers)
+        assert ticket.refusal
+        seconds = self.scheduler.limits.wait_seconds
+        message = _REFUSAL_MESSAGES[ticket.refusal].format(seconds=seconds)
+        raise unavailable(message, cast(Sequence[Worker], ticket.workers))
+
+    def note_first_output(self, lease: Lease) -> None:
+        """Record that the worker has begun to answer, and so has the prompt in its cache."""
+        load, prompt = lease.load, lease.ticket.prompt
+        lease.first_output_at = self._loop.time()
+        if lease.ticket.shows_first_token:
+            load.first_token(lease, lease.first_output_at)
+            self._dispatch()
+        has_lost_cache = lease.prefix_index is not load.prefix_index
+        if has_lost_cache:
+            return
+        if load.tiers:
+            gpu_tokens = lease.predicted_cached_tokens
+            ram_tokens, shared_tokens = load.tiers.held_tokens(lease.worker, prompt, gpu_tokens)
+            load.expected_tier_tokens.update(ram=ram_tokens, shared=shared_tokens)
+            load.tiers.add(lease.worker, prompt)
+        if self.redis_index:
+            self.redis_index.publish(load, prompt)
+
+    async def recall(self, prompt: Fingerprint, workers: Sequence[Worker]) -> None:
+        """Ask Redis which of these workers other gateways have sent this prompt to."""
+        if self.redis_index and len(workers) > 1:
+            await self.redis_index.recall(prompt, [self.load_of(worker) for worker in workers])
 
     @asynccontextmanager
-    async def holding(self, workers: Iterable[Worker]) -> AsyncIterator[None]:
-        """Wake these, and keep them awake for the length of the block."""
+    async def keeping_awake(self, workers: Iterable[Worker]) -> AsyncIterator[None]:
+        """Wake the workers, and keep them awake for the length of the block."""
         with ExitStack() as stack:
             for worker in workers:
                 ticket = Ticket(Fingerprint(), (worker,))
@@ -85,58 +116,81 @@ class Router:
             yield
 
     def needs(self) -> Iterator[Need]:
-        return self.scheduler.needs(now())
+        """Tell the sleep controller which workers the waiting requests could use."""
+        for workers, since, wait_seconds in self.scheduler.pressures(now()):
+            yield Need(cast(Sequence[Worker], workers), since, wait_seconds)
 
-    def confirm(self, lease: Lease) -> None:
-        """The worker has begun to answer, so it has the prompt cached."""
-        replica, prompt = lease.replica, lease.ticket.prompt
-        lease.first_output = self._loop.time()
-        if lease.ticket.shows_first_token:
-            replica.first_token(lease, lease.first_output)
-            self._dispatch()
-        if lease.prefix_index is replica.prefix_index:
-            if replica.tiers:
-                ram, stored = replica.tiers.holdings(lease.worker, prompt, lease.predicted_tokens)
-                replica.tier_tokens.update(ram=ram, shared=stored)
-                replica.tiers.add(lease.worker, prompt)
-            if self.shared:
-                self.shared.publish(replica, prompt)
+    def requeue_waiters_of(self, worker: Worker) -> None:
+        """Have the requests that wait for this worker choose their candidates again."""
+        for ticket in [ticket for ticket in self.scheduler.queued if worker in ticket.workers]:
+            ticket.interrupt(Interruption.REQUEUED)
 
-    def interrupt_all(self, why: str) -> None:
-        running = (lease.ticket for replica in self.replicas.values() for lease in replica.leases)
-        for ticket in [*self.queued, *running]:
-            ticket.interrupt(why)
+    def has_requests_for(self, worker: Worker) -> bool:
+        """Return whether a request is running on the worker, or is waiting for it."""
+        if worker.activity.in_flight:
+            return True
+        return any(worker in ticket.workers for ticket in self.scheduler.queued)
+
+    def interrupt_all(self, interruption: Interruption) -> None:
+        running = [lease.ticket for load in self.scheduler.loads.values() for lease in load.leases]
+        for ticket in [*self.scheduler.queued, *running]:
+            ticket.interrupt(interruption)
+
+    def worker_added(self, worker: Worker) -> None:
+        load = WorkerLoad(worker, self._tier_index_for(worker))
+        self.scheduler.add(load)
+        # Redis may still describe the cache of an earlier launched worker of the same name.
+        if self.redis_index and worker.launch:
+            self.redis_index.forget(load)
+
+    def worker_changed(self, worker: Worker) -> None:
+        self.scheduler.fail_unservable()
+        self._dispatch()
+
+    def worker_probed(self, worker: Worker) -> None:
+        self.load_of(worker).observe(worker.stats, now())
+        self.scheduler.compare_speeds(self._workers.same_model_as(worker), now())
+        self._dispatch()
+
+    def worker_lost_cache(self, worker: Worker) -> None:
+        load = self.load_of(worker)
+        load.forget_cache()
+        if self.redis_index:
+            self.redis_index.forget(load)
+        for lease in list(load.leases):
+            if worker.phase is Phase.HUNG:
+                lease.ticket.interrupt(Interruption.WORKER_HUNG)
+            elif worker.phase is Phase.ASLEEP and lease.first_output_at is None:
+                lease.ticket.interrupt(Interruption.REQUEUED)
+
+    def worker_removed(self, worker: Worker) -> None:
+        self.scheduler.remove(worker)
+
+    def _tier_index_for(self, worker: Worker) -> TierIndex | None:
+        """Return the index that all the workers of one model's KV tiers share."""
+        tier = tier_of(worker)
+        if tier is None:
+            return None
+        for load in self.scheduler.loads.values():
+            if load.tiers and load.tiers.tier is tier:
+                return load.tiers
+        return TierIndex(tier)
 
     def _dispatch(self) -> None:
-        if not self.queued:
+        if not self.scheduler.queued:
             return
-        again = self.scheduler.dispatch(self._loop.time())
-        if again < self._timer_due:
+        due = self.scheduler.dispatch(self._loop.time())
+        if due < self._timer_due:
             if self._timer:
                 self._timer.cancel()
-            self._timer, self._timer_due = self._loop.call_at(again, self._on_timer), again
+            self._timer = self._loop.call_at(due, self._on_timer)
+            self._timer_due = due
 
     def _on_timer(self) -> None:
         self._timer_due = math.inf
         self._dispatch()
 
-    def _on_stats(self, worker: Worker) -> None:
-        self.replicas[worker].observe(worker.stats, now())
-        model = next(iter(worker.models))
-        self.scheduler.compare_paces((w for w in self.replicas if model in w.models), now())
-        self._dispatch()
 
-    def _on_change(self, worker: Worker) -> None:
-        replica = self.replicas[worker]
-        if replica.generation != worker.generation:
-            replica.generation = worker.generation
-            replica.forget()
-            if self.shared:
-                self.shared.forget(replica)
-            for lease in list(replica.leases):
-                if worker.hung:
-                    lease.ticket.interrupt("it hung")
-                elif worker.state is State.ASLEEP and lease.first_output is None:
-                    lease.ticket.interrupt(SENT_BACK)
-        self.scheduler.fail_unservable()
-        self._dispatch()
+def worker_of(lease: Lease) -> Worker:
+    """Return the leased worker in full. The scheduler itself sees only its `Schedulable` part."""
+    return cast(Worker, lease.worker)

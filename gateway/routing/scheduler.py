@@ -1,8 +1,8 @@
-"""Binds requests to workers as late as it can.
+"""Holds each request until a worker is free for it, and only then chooses the worker.
 
-An engine serves first come, first served, so a request sent to a busy one is stuck there. Held
-here, it can be passed by cheaper ones, and can take whichever worker comes free. Everything is
-synchronous and is handed the time, so a simulation runs this very code.
+An engine serves requests in order of arrival, so a request sent to a busy one is stuck there. While
+it is held here, cheaper requests can pass it, and it can take whichever worker comes free first.
+The scheduler is synchronous and is given the time, so tests and simulations run this same code.
 """
 
 import itertools
@@ -10,238 +10,284 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from engines.sleep.controller import Need
-from engines.workers.worker import State, Worker
+from engines.workers.phases import State
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.modes import RoutingLogic
-from gateway.routing.scoring import SHORT_TOKENS, Scorer, choose, load, slack
-from gateway.routing.ticket import Ticket
+from gateway.routing.schedulable import Schedulable
+from gateway.routing.scoring import SHORT_TOKENS, Choice, Scorer, choose, load_tokens, slack_seconds
+from gateway.routing.ticket import Refusal, Ticket
 from gateway.routing.ttft_model import TRUSTED_SAMPLES
 from gateway.routing.wait_queue import Waiter, WaitQueue
 from gateway.routing.worker_load import WorkerLoad
 
-# One decision weighs this many waiters and free workers, however many there are.
-LOOK_AHEAD, FREE_CHOICES = 16, 4
-NOISE = 1.5  # workers whose paces are within this factor count as equals
-STALE_SECONDS = 60  # after which a worker that seemed slow is given another chance
-MAX_LINES = 1024
-_FULL = "The gateway's queue is full (max_queue, max_queue_size)"
+# To bound its CPU time, one pass over a queue stops after this many requests that can't start,
+# and scores each request on only this many of the free workers.
+MAX_HELD_PER_PASS = 16
+MAX_FREE_CHOICES = 4
+# Workers whose prefill speeds are within this factor of each other count as equally fast.
+SPEED_TOLERANCE = 1.5
+# A worker that seemed slow counts as fast again when it has not been measured for this long.
+STALE_SECONDS = 60
+# There is a queue for each set of workers. Past this many, the empty ones are dropped.
+MAX_QUEUES = 1024
 
 
 @dataclass(frozen=True)
-class Limits:
+class QueueLimits:
     requests: int = 4096
-    bytes: int = 1 << 30
-    seconds: float = 300
+    body_bytes: int = 1 << 30
+    wait_seconds: float = 300
+
+
+class Pressure(NamedTuple):
+    """Says since when requests have waited for a set of workers, and how long they will wait."""
+
+    workers: tuple[Schedulable, ...]
+    since: float
+    wait_seconds: float
 
 
 class Scheduler:
-    def __init__(self, logic: RoutingLogic, limits: Limits) -> None:
+    def __init__(self, logic: RoutingLogic, limits: QueueLimits) -> None:
         self.limits = limits
-        self.replicas: dict[Worker, WorkerLoad] = {}
+        self.loads: dict[Schedulable, WorkerLoad] = {}
         self.scorer = Scorer()
-        self.queued: dict[Ticket, WaitQueue] = {}  # by arrival
-        self._counts: Counter[str] = Counter()  # by owner
-        self._bytes: Counter[str] = Counter()
+        # Maps each waiting request to its queue, in order of arrival.
+        self.queued: dict[Ticket, WaitQueue] = {}
+        self._requests_by_key: Counter[str] = Counter()
+        self._bytes_by_key: Counter[str] = Counter()
         self._logic = logic
-        self._lines: dict[tuple[Worker, ...], WaitQueue] = {}
+        self._queues: dict[tuple[Schedulable, ...], WaitQueue] = {}
         self._turns = itertools.count(1)
 
+    def add(self, load: WorkerLoad) -> None:
+        self.loads[load.worker] = load
+
+    def remove(self, worker: Schedulable) -> None:
+        """Forget a worker that has no running request, and that no request waits for."""
+        del self.loads[worker]
+        self._queues = {key: queue for key, queue in self._queues.items() if worker not in key}
+
+    def set_limits(self, limits: QueueLimits) -> None:
+        self.limits = limits
+
     def submit(self, ticket: Ticket, now: float) -> None:
-        """Afterwards it has a lease or a refusal, or is queued."""
-        ticket.arrived, line, limits = now, self._line(ticket.workers), self.limits
-        usable = _usable(line.replicas)
-        may_pass = not line.waiters or _is_short(ticket.prompt, usable)
-        if usable and may_pass and self._place(ticket, usable, now, {}):
+        """Give the request a lease if a worker is free for it. Otherwise queue it, or refuse it."""
+        ticket.arrived = now
+        queue = self._queue_for(ticket.workers)
+        usable = _usable(queue.loads)
+        may_skip_queue = not queue.waiters or _is_short(ticket.prompt, usable)
+        if usable and may_skip_queue and self._try_to_place(ticket, usable, now, {}):
             return
-        while (
-            len(self.queued) >= limits.requests or self._bytes.total() + ticket.size > limits.bytes
-        ):
-            self._refuse(loser := self._to_shed(ticket), _FULL)
-            if loser is ticket:
+        while self._is_full_for(ticket):
+            shed = self._request_to_shed(ticket)
+            self._refuse(shed, Refusal.QUEUE_FULL)
+            if shed is ticket:
                 return
-        self.queued[ticket] = line
-        self._counts[ticket.owner] += 1
-        self._bytes[ticket.owner] += ticket.size
-        line.add(ticket)
+        self.queued[ticket] = queue
+        self._requests_by_key[ticket.key_name] += 1
+        self._bytes_by_key[ticket.key_name] += ticket.body_bytes
+        queue.add(ticket)
 
     def withdraw(self, ticket: Ticket, now: float) -> None:
-        """However far it has come."""
+        """Remove a request from the queue, or end its lease if it has one."""
         if lease := ticket.lease:
-            ticket.lease = None  # a cycle would keep the request's body until the next collection
-            lease.replica.end(lease, now, ticket.usage)
+            # A ticket and its lease refer to each other. Left so, they would keep the request's
+            # body in memory until the next garbage collection.
+            ticket.lease = None
+            lease.load.end(lease, now, ticket.usage)
         else:
             self._dequeue(ticket)
 
     def dispatch(self, now: float) -> float:
-        """Release whoever can go. Return when to look again, if nothing happens before."""
-        while (
-            self.queued and (oldest := next(iter(self.queued))).arrived + self.limits.seconds <= now
-        ):
-            seconds = self.limits.seconds
-            self._refuse(oldest, f"No worker took the request in {seconds:g} s, the queue_timeout")
-        waiting = [line for line in self._lines.values() if line.waiters]
-        again = min((self._serve(line, now) for line in waiting), default=math.inf)
-        if self.queued:
-            return min(again, next(iter(self.queued)).arrived + self.limits.seconds)
-        return math.inf
+        """Give leases to the queued requests that can start. Return when to call this again."""
+        while self._next_timeout() <= now:
+            self._refuse(next(iter(self.queued)), Refusal.QUEUE_TIMEOUT)
+        queues = [queue for queue in self._queues.values() if queue.waiters]
+        next_free = min((self._serve(queue, now) for queue in queues), default=math.inf)
+        return min(next_free, self._next_timeout()) if self.queued else math.inf
 
-    def favourite(self, ticket: Ticket, now: float) -> tuple[WorkerLoad, str] | None:
-        """Where it would go now, and why; or None if it would have to wait for a wake."""
-        if not (usable := _usable(self.replicas[worker] for worker in ticket.workers)):
+    def preview(self, ticket: Ticket, now: float) -> Choice | None:
+        """Return where the request would go now, or None if no worker for it takes requests."""
+        usable = _usable(self.loads[worker] for worker in ticket.workers)
+        if not usable:
             return None
-        if self._is_plain(ticket):
-            return _plain_choice(ticket, usable)[:2]
-        offer, reason, _ = choose(ticket.prompt, self.scorer.offers(ticket, usable, now, {}))
-        return offer.replica, reason
-
-    def remove(self, worker: Worker) -> None:
-        """One that has no lease, and for which nobody waits."""
-        del self.replicas[worker]
-        self._lines = {key: line for key, line in self._lines.items() if worker not in key}
+        if self._ignores_costs(ticket):
+            return _choose_without_costs(ticket, usable)
+        _, choice = choose(ticket, self.scorer.offers(ticket, usable, now, {}))
+        return choice
 
     def fail_unservable(self) -> None:
-        for workers, line in list(self._lines.items()):
+        """Refuse the queued requests whose workers have all failed."""
+        for workers, queue in list(self._queues.items()):
             if not any(worker.may_queue_for for worker in workers):
-                for ticket in list(line.waiters):
-                    self._refuse(ticket, "The workers that the request waited for have failed")
+                for ticket in list(queue.waiters):
+                    self._refuse(ticket, Refusal.WORKERS_FAILED)
 
-    def compare_paces(self, workers: Iterable[Worker], now: float) -> None:
-        """Let replicas that differ only by noise share one curve, so that they tie exactly."""
-        replicas = [self.replicas[worker] for worker in workers]
-        known = [
-            replica.costs
-            for replica in replicas
-            if replica.costs.samples >= TRUSTED_SAMPLES
-            and now - replica.costs.sampled_at < STALE_SECONDS
+    def compare_speeds(self, workers: Iterable[Schedulable], now: float) -> None:
+        """Score a model's equally fast workers with one TTFT model, so that their costs tie."""
+        loads = [self.loads[worker] for worker in workers]
+        models = [load.own_ttft for load in loads]
+        trusted = [
+            ttft
+            for ttft in models
+            if ttft.samples >= TRUSTED_SAMPLES and now - ttft.sampled_at < STALE_SECONDS
         ]
-        best_known = max((replica.costs for replica in replicas), key=lambda costs: costs.samples)
-        fastest = min(known, key=lambda costs: costs.pace, default=best_known)
-        for replica in replicas:
-            slower = replica.costs in known and replica.costs.pace > NOISE * fastest.pace
-            replica.curve = replica.costs if slower else fastest
+        most_sampled = max(models, key=lambda ttft: ttft.samples)
+        fastest = min(trusted, key=lambda ttft: ttft.reference_seconds, default=most_sampled)
+        limit_seconds = SPEED_TOLERANCE * fastest.reference_seconds
+        for load in loads:
+            is_slower = load.own_ttft in trusted and load.own_ttft.reference_seconds > limit_seconds
+            load.scoring_ttft = load.own_ttft if is_slower else fastest
 
-    def needs(self, now: float) -> Iterator[Need]:
-        for workers, line in self._lines.items():
-            if not (line.waiters or any(worker.state is State.ASLEEP for worker in workers)):
+    def pressures(self, now: float) -> Iterator[Pressure]:
+        """List the sets of workers for which it may be worth starting or waking a worker."""
+        for workers, queue in self._queues.items():
+            if not (queue.waiters or any(worker.state is State.ASLEEP for worker in workers)):
                 continue
-            since = next(iter(line.waiters)).arrived if line.waiters else now
-            usable = _usable(line.replicas)
-            delays = (max(r.backlog(now), now - (r.engine_queued_since or now)) for r in usable)
-            wait = max(now - since, min(delays, default=0) + line.seconds / (len(usable) or 1))
-            if line.waiters or (wait and len(workers) > 1):
-                yield Need(workers, since, wait)
+            since = next(iter(queue.waiters)).arrived if queue.waiters else now
+            usable = _usable(queue.loads)
+            delay_seconds = min((_delay_seconds(load, now) for load in usable), default=0)
+            queued_seconds = queue.prefill_seconds / (len(usable) or 1)
+            wait_seconds = max(now - since, delay_seconds + queued_seconds)
+            if queue.waiters or (wait_seconds and len(workers) > 1):
+                yield Pressure(workers, since, wait_seconds)
 
-    def _serve(self, line: WaitQueue, now: float) -> float:
-        usable = _usable(line.replicas)
+    def _serve(self, queue: WaitQueue, now: float) -> float:
+        """Place the queue's requests that can start. Return when a worker should next be free."""
+        usable = _usable(queue.loads)
         if not usable:
             return math.inf
-        is_usable = set(usable).__contains__
-        free = [replica for replica in usable if replica.backlog(now) <= slack(replica)]
-        free.sort(key=load)
-        promised: dict[WorkerLoad, float] = {}
+        usable_set = set(usable)
+        reserved_seconds: dict[WorkerLoad, float] = {}
+
+        def is_free(load: WorkerLoad) -> bool:
+            return load.backlog_seconds(now) + reserved_seconds.get(load, 0) <= slack_seconds(load)
+
+        free = sorted(filter(is_free, usable), key=load_tokens)
         held: set[Waiter] = set()
-        while len(held) < LOOK_AHEAD and (
-            waiter := next((w for w in line.front() if w not in held), None)
-        ):
-            ticket, holders = waiter.ticket, list(filter(is_usable, waiter.holders))
-            if self._is_plain(ticket):
+        while len(held) < MAX_HELD_PER_PASS:
+            waiter = next((waiter for waiter in queue.in_order() if waiter not in held), None)
+            if waiter is None:
+                break
+            ticket = waiter.ticket
+            holders = [load for load in waiter.holders if load in usable_set]
+            if self._ignores_costs(ticket):
                 choices = usable
             elif free:
                 # A worker that is busy and has none of the prompt can't beat one that is free.
-                choices = list(dict.fromkeys([*free[:FREE_CHOICES], *holders]))
+                choices = list(dict.fromkeys([*free[:MAX_FREE_CHOICES], *holders]))
             elif _is_short(ticket.prompt, holders):
-                choices = holders or [min(usable, key=load)]
+                choices = holders or [min(usable, key=load_tokens)]
             else:
                 break
-            if not self._place(ticket, choices, now, promised):
+            if not self._try_to_place(ticket, choices, now, reserved_seconds):
                 held.add(waiter)
-            head = free[:FREE_CHOICES]
-            free[:FREE_CHOICES] = [
-                r for r in head if r.backlog(now) + promised.get(r, 0) <= slack(r)
-            ]
-        waits = (replica.backlog(now) - slack(replica) for replica in usable)
-        return now + max(min((wait for wait in waits if wait > 0), default=math.inf), 1e-3)
+            free[:MAX_FREE_CHOICES] = filter(is_free, free[:MAX_FREE_CHOICES])
+        waits = (load.backlog_seconds(now) - slack_seconds(load) for load in usable)
+        shortest_wait = min((seconds for seconds in waits if seconds > 0), default=math.inf)
+        return now + max(shortest_wait, 1e-3)
 
-    def _place(
+    def _try_to_place(
         self,
         ticket: Ticket,
-        replicas: Sequence[WorkerLoad],
+        loads: Sequence[WorkerLoad],
         now: float,
-        promised: dict[WorkerLoad, float],
+        reserved_seconds: dict[WorkerLoad, float],
     ) -> bool:
-        """Lease it the best of these, if that one is free; or else note the promise."""
-        prompt = ticket.prompt
-        if self._is_plain(ticket):
-            replica, reason, by_turn = _plain_choice(ticket, replicas)
+        """Lease the request its best worker, or reserve time there if that worker is not free."""
+        if self._ignores_costs(ticket):
+            choice = _choose_without_costs(ticket, loads)
         else:
-            offer, reason, by_turn = choose(
-                prompt, self.scorer.offers(ticket, replicas, now, promised)
-            )
-            replica = offer.replica
-            if not offer.is_free:
-                promised[replica] = promised.get(replica, 0) + offer.prefill
+            offer, choice = choose(ticket, self.scorer.offers(ticket, loads, now, reserved_seconds))
+            if not offer.can_start_now:
+                already_reserved = reserved_seconds.get(choice.load, 0)
+                reserved_seconds[choice.load] = already_reserved + offer.prefill_seconds
                 return False
-        if by_turn:
-            replica.turns[prompt.tokens > 0] = next(self._turns)
-        ticket.lease = replica.begin(ticket, reason, now)
+        if choice.won_by_turn:
+            choice.load.take_turn(ticket, next(self._turns))
+        ticket.lease = choice.load.begin(ticket, choice.reason, now)
         self._dequeue(ticket)
-        self.scorer.note(ticket.lease)
+        self.scorer.note_reuse(ticket.lease)
         if self.queued:
-            self._line(ticket.workers).note_cached(ticket, replica)
+            self._queue_for(ticket.workers).note_cached(ticket, choice.load)
         ticket.on_settled()
         return True
 
-    def _is_plain(self, ticket: Ticket) -> bool:
+    def _ignores_costs(self, ticket: Ticket) -> bool:
         return self._logic is RoutingLogic.ROUNDROBIN or ticket.session is not None
 
-    def _line(self, workers: tuple[Worker, ...]) -> WaitQueue:
-        if not (line := self._lines.get(workers)):
-            if len(self._lines) >= MAX_LINES:
-                self._lines = {key: line for key, line in self._lines.items() if line.waiters}
-            line = self._lines[workers] = WaitQueue([self.replicas[worker] for worker in workers])
-        return line
+    def _queue_for(self, workers: tuple[Schedulable, ...]) -> WaitQueue:
+        queue = self._queues.get(workers)
+        if queue is None:
+            if len(self._queues) >= MAX_QUEUES:
+                self._queues = {key: each for key, each in self._queues.items() if each.waiters}
+            queue = self._queues[workers] = WaitQueue([self.loads[worker] for worker in workers])
+        return queue
 
-    def _to_shed(self, newcomer: Ticket) -> Ticket:
-        """The newest request of whichever key takes the most of a full queue."""
-        by_count = len(self.queued) >= self.limits.requests
-        shares, size = (self._counts, 1) if by_count else (self._bytes, newcomer.size)
-        for owner, share in shares.most_common(1):
-            if share > shares[newcomer.owner] + size:
-                return next(ticket for ticket in reversed(self.queued) if ticket.owner == owner)
+    def _next_timeout(self) -> float:
+        if not self.queued:
+            return math.inf
+        return next(iter(self.queued)).arrived + self.limits.wait_seconds
+
+    def _is_full_for(self, ticket: Ticket) -> bool:
+        return (
+            len(self.queued) >= self.limits.requests
+            or self._bytes_by_key.total() + ticket.body_bytes > self.limits.body_bytes
+        )
+
+    def _request_to_shed(self, newcomer: Ticket) -> Ticket:
+        """Return the newest request of the API key that takes the most of a full queue."""
+        if len(self.queued) >= self.limits.requests:
+            shares, newcomer_share = self._requests_by_key, 1
+        else:
+            shares, newcomer_share = self._bytes_by_key, newcomer.body_bytes
+        for key_name, share in shares.most_common(1):
+            if share > shares[newcomer.key_name] + newcomer_share:
+                return next(each for each in reversed(self.queued) if each.key_name == key_name)
         return newcomer
 
     def _dequeue(self, ticket: Ticket) -> None:
-        if line := self.queued.pop(ticket, None):
-            line.remove(ticket)
-            self._counts[ticket.owner] -= 1
-            self._bytes[ticket.owner] -= ticket.size
+        if queue := self.queued.pop(ticket, None):
+            queue.remove(ticket)
+            self._requests_by_key[ticket.key_name] -= 1
+            self._bytes_by_key[ticket.key_name] -= ticket.body_bytes
 
-    def _refuse(self, ticket: Ticket, why: str) -> None:
+    def _refuse(self, ticket: Ticket, refusal: Refusal) -> None:
         self._dequeue(ticket)
-        ticket.refusal = why
+        ticket.refusal = refusal
         ticket.on_settled()
 
 
-def _usable(replicas: Iterable[WorkerLoad]) -> list[WorkerLoad]:
-    open_ = [replica for replica in replicas if replica.worker.accepts_requests]
-    return [replica for replica in open_ if not replica.worker.monitor.suspect] or open_
+def _usable(loads: Iterable[WorkerLoad]) -> list[WorkerLoad]:
+    """List the workers that take requests. Suspect ones are used only if there are no others."""
+    accepting = [load for load in loads if load.worker.accepts_requests]
+    return [load for load in accepting if not load.worker.is_suspect] or accepting
 
 
-def _is_short(prompt: Fingerprint, replicas: Iterable[WorkerLoad]) -> bool:
-    matched = max((replica.prefix_index.match(prompt) for replica in replicas), default=0)
-    return prompt.tokens - prompt.tokens_in(matched) <= SHORT_TOKENS
+def _is_short(prompt: Fingerprint, loads: Iterable[WorkerLoad]) -> bool:
+    matched_blocks = max((load.prefix_index.match(prompt) for load in loads), default=0)
+    return prompt.tokens - prompt.tokens_in(matched_blocks) <= SHORT_TOKENS
 
 
-def _plain_choice(ticket: Ticket, replicas: Sequence[WorkerLoad]) -> tuple[WorkerLoad, str, bool]:
+def _delay_seconds(load: WorkerLoad, now: float) -> float:
+    """Estimate how long a request that is sent to the worker now would wait inside the engine."""
+    queued_seconds = now - load.engine_queued_since if load.engine_queued_since else 0
+    return max(load.backlog_seconds(now), queued_seconds)
+
+
+def _choose_without_costs(ticket: Ticket, loads: Sequence[WorkerLoad]) -> Choice:
+    """Choose by the request's session if it has one, and otherwise by round robin."""
     if ticket.session is None:
-        return min(replicas, key=lambda r: r.turns[ticket.prompt.tokens > 0]), "round-robin", True
+        next_in_turn = min(loads, key=lambda load: load.last_turn(ticket))
+        return Choice(next_in_turn, "round-robin", won_by_turn=True)
 
-    def score(replica: WorkerLoad) -> int:
-        """Rendezvous hashing: every gateway agrees, and a lost worker moves only its own."""
-        return xxh3_64_intdigest(ascii((ticket.session, replica.worker.identity)).encode())
+    # With rendezvous hashing all gateways agree, and a lost worker moves only its own sessions.
+    def score(load: WorkerLoad) -> int:
+        return xxh3_64_intdigest(ascii((ticket.session, load.worker.identity)).encode())
 
-    return max(replicas, key=score), "session", False
+    return Choice(max(loads, key=score), "session", won_by_turn=False)

@@ -1,132 +1,173 @@
-"""Which worker suits a request best, and whether the request should go there yet."""
+"""Scores each worker for a request, and says whether the request may be sent there yet."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from gateway.routing.fingerprint import Fingerprint
+from gateway.routing.moving_average import MovingAverage
 from gateway.routing.ticket import Ticket
-from gateway.routing.ttft_model import Average
-from gateway.routing.wait_queue import CREDIT
+from gateway.routing.wait_queue import AGING_RATE
 from gateway.routing.worker_load import Lease, WorkerLoad
 
-# All in tokens of prefill, so that they scale with the card.
-MIN_MATCH_TOKENS = 16  # vLLM caches nothing shorter
-SHORT_TOKENS = 512  # a prefill this small delays nobody, and is never held for another
-SLACK_TOKENS = 768  # an engine is fed while it owes less, so that it never runs dry
-REQUEST_TOKENS = 256  # a running request's claim on the engine, apart from its context
+# These limits are in tokens of prefill and not in seconds, so that they scale with the GPU.
+# vLLM caches no prefix that is shorter than one block.
+MIN_MATCH_TOKENS = 16
+# A prefill this small delays nobody, so it is never held back behind another prefill.
+SHORT_TOKENS = 512
+# An engine is sent the next request once its backlog is this small, so that it is never idle.
+SLACK_TOKENS = 768
+# A running request slows an engine as much as this many tokens, plus a share of its context.
+REQUEST_TOKENS = 256
 CONTEXT_SHARE = 0.15
 
-# What a prefill costs others, as multiples of its own length.
+# A prefill delays other requests, which adds this multiple of its own duration to its cost.
 DELAY_WEIGHT = 0.5
-EVICTION_WEIGHT = 20.0  # where what it evicts is sure to be needed again
-PATIENCE = 8.0
-OVERBOOKING = 1.25  # of a batch that seems full, so that a wrong guess at its size corrects itself
+# A prefill that is certain to evict a prefix that is still needed adds this multiple.
+EVICTION_WEIGHT = 20.0
+# A background request's prefill adds this multiple, so that it prefers to wait for its prefix.
+BACKGROUND_WEIGHT = 8.0
+# An engine is sent this many times its batch size, so that too low an estimate corrects itself.
+OVERBOOKING = 1.25
 
 
 @dataclass(slots=True)
 class Offer:
-    replica: WorkerLoad
-    matched: int  # blocks
-    cached: float  # tokens that its caches are worth
-    prefill: float  # seconds, like the rest
-    wait: float
-    cost: float = 0.0
-    is_free: bool = True
+    """What it would cost to run one request on one worker."""
+
+    load: WorkerLoad
+    matched_blocks: int
+    # Tokens on the GPU count in full. Tokens in a KV tier count by the time that they would save.
+    cached_tokens: float
+    prefill_seconds: float
+    wait_seconds: float
+    can_start_now: bool
+    cost_seconds: float = 0.0
+
+
+class Choice(NamedTuple):
+    """The worker that a request goes to, and the reason that x-kvgate-route gives."""
+
+    load: WorkerLoad
+    reason: str
+    won_by_turn: bool
 
 
 class Scorer:
     def __init__(self) -> None:
-        self.reuse_gap = Average(0.0, 200)  # how long a prefix rests before it is used again
+        # How long a cached prefix typically lies unused before a request matches it again.
+        self.reuse_gap_seconds = MovingAverage(0.0, 200)
 
-    def note(self, lease: Lease) -> None:
-        self.reuse_gap.add(lease.began - lease.matched_use, lease.predicted_tokens)
+    def note_reuse(self, lease: Lease) -> None:
+        gap_seconds = lease.began - lease.match_last_used_at
+        self.reuse_gap_seconds.add(gap_seconds, weight=lease.predicted_cached_tokens)
 
     def offers(
         self,
         ticket: Ticket,
-        replicas: Sequence[WorkerLoad],
+        loads: Sequence[WorkerLoad],
         now: float,
-        promised: Mapping[WorkerLoad, float],
+        reserved_seconds: Mapping[WorkerLoad, float],
     ) -> list[Offer]:
-        """`promised` is the prefill of requests that stand before this one in the queue."""
-        prompt = ticket.prompt
-        offers = [_offer(ticket, replica, now, promised.get(replica, 0.0)) for replica in replicas]
-        holder = max(offers, key=lambda offer: offer.cached)
-        quickest = min(replica.curve.per_token for replica in replicas)
-        sharers = holder.replica.kv_usage.users(prompt, holder.matched) if holder.matched else 0
-        sharers *= not ticket.is_background
+        """Make an offer for each worker.
+
+        `reserved_seconds` is the prefill time on each worker that earlier queued requests will use.
+        """
+        offers = [_offer(ticket, load, now, reserved_seconds.get(load, 0.0)) for load in loads]
+        best_match = max(offers, key=lambda offer: offer.cached_tokens)
+        fastest_per_token = min(load.scoring_ttft.seconds_per_token for load in loads)
+        sharers = 0
+        if best_match.matched_blocks and not ticket.is_background:
+            sharers = best_match.load.kv_usage.users(ticket.prompt, best_match.matched_blocks)
         for offer in offers:
-            replica, curve, price = offer.replica, offer.replica.curve, offer.prefill
-            if sharers and offer.cached < holder.cached:
-                # Copying a prefix is paid for once, and serves everyone who is using it.
-                price -= curve.prefill(holder.cached, offer.cached) * sharers / (1 + sharers)
-            harm = DELAY_WEIGHT + EVICTION_WEIGHT * self._heat(replica, now)
-            harm += PATIENCE * ticket.is_background
-            price *= 1 + harm * quickest / curve.per_token
-            offer.cost = offer.wait + price + curve.per_token * load(replica)
+            ttft = offer.load.scoring_ttft
+            seconds = offer.prefill_seconds
+            if sharers and offer.cached_tokens < best_match.cached_tokens:
+                # A prefix is computed once on another worker, and then serves all the requests
+                # that share it. So this request is charged only its part of that time.
+                copy_seconds = ttft.prefill_seconds(best_match.cached_tokens, offer.cached_tokens)
+                seconds -= copy_seconds * sharers / (1 + sharers)
+            weight = DELAY_WEIGHT + EVICTION_WEIGHT * self._eviction_risk(offer.load, now)
+            if ticket.is_background:
+                weight += BACKGROUND_WEIGHT
+            seconds *= 1 + weight * fastest_per_token / ttft.seconds_per_token
+            load_seconds = ttft.seconds_per_token * load_tokens(offer.load)
+            offer.cost_seconds = offer.wait_seconds + seconds + load_seconds
         return offers
 
-    def _heat(self, replica: WorkerLoad, now: float) -> float:
-        """The chance that what a prefill evicts there would have been used again."""
-        prefix_index, gap = replica.prefix_index, self.reuse_gap.value
-        if not (prefix_index.has_evicted and gap and replica.leases):
+    def _eviction_risk(self, load: WorkerLoad, now: float) -> float:
+        """Estimate the chance that a new prefill on this worker evicts a prefix still needed."""
+        gap_seconds = self.reuse_gap_seconds.value
+        if not (load.prefix_index.has_evicted and gap_seconds and load.leases):
             return 0.0
-        return math.exp((prefix_index.oldest_use() - now) / gap)
+        return math.exp((load.prefix_index.oldest_use() - now) / gap_seconds)
 
 
-def slack(replica: WorkerLoad) -> float:
-    return replica.costs.per_token * SLACK_TOKENS
+def slack_seconds(load: WorkerLoad) -> float:
+    """Return the backlog below which the worker is sent another request."""
+    return load.own_ttft.seconds_per_token * SLACK_TOKENS
 
 
-def _offer(ticket: Ticket, replica: WorkerLoad, now: float, promised: float) -> Offer:
-    prompt = ticket.prompt
-    matched = replica.prefix_index.match(prompt)
-    cached: float = tokens if (tokens := prompt.tokens_in(matched)) >= MIN_MATCH_TOKENS else 0
-    if replica.tiers:
-        cached += replica.tiers.saving(replica.worker, prompt, int(cached))
-    seconds = replica.curve.prefill(prompt.tokens, max(0, cached))
-    seconds -= replica.curve.per_token * min(0, cached)  # a tier that is slower than recomputing
-    wait = replica.backlog(now) + promised
-    is_free = wait <= slack(replica) or prompt.tokens - cached <= SHORT_TOKENS
-    offer = Offer(replica, matched, cached, seconds, wait, is_free=is_free)
-
-    # One that could never fit is for the engine to refuse.
-    room, lasting = replica.kv_capacity - replica.kv_usage.tokens, replica.lease_seconds.value
-    if (
-        room < prompt.tokens <= replica.kv_capacity
-        and (lacking := replica.kv_usage.extra(prompt) - room) > 0
-    ):
-        offer.wait += lasting * min(1, lacking / replica.kv_usage.tokens)
-        # Smaller ones would take the room for ever, so in the end it joins the engine's queue.
-        offer.is_free &= now - ticket.arrived > max(2 * lasting, seconds / CREDIT)
-    if (excess := len(replica.leases) - OVERBOOKING * replica.max_running) > 0:
-        offer.wait += replica.lease_seconds.value * excess / replica.max_running
-        offer.is_free = False
-    offer.wait += replica.foreign_waiting * replica.curve.pace
-    return offer
+def load_tokens(load: WorkerLoad) -> float:
+    """Express the engine's running requests, foreign ones included, as tokens of prefill."""
+    requests = len(load.leases) + load.foreign_running
+    return requests * REQUEST_TOKENS + (load.kv_usage.tokens + load.foreign_tokens) * CONTEXT_SHARE
 
 
-def load(replica: WorkerLoad) -> float:
-    requests = len(replica.leases) + replica.foreign_running
-    return (
-        requests * REQUEST_TOKENS
-        + (replica.kv_usage.tokens + replica.foreign_tokens) * CONTEXT_SHARE
-    )
-
-
-def choose(prompt: Fingerprint, offers: Sequence[Offer]) -> tuple[Offer, str, bool]:
-    """The best offer, why, and whether it won by turn."""
-    lowest = min(offer.cost for offer in offers)
-    cheapest = [offer for offer in offers if offer.cost == lowest]
-    best = min(cheapest, key=lambda offer: offer.replica.turns[prompt.tokens > 0])
-    longest = max(offer.cached for offer in offers)
-    if best.cached < longest:
+def choose(ticket: Ticket, offers: Sequence[Offer]) -> tuple[Offer, Choice]:
+    """Pick the cheapest offer. Workers whose costs are equal take turns."""
+    lowest_cost = min(offer.cost_seconds for offer in offers)
+    cheapest = [offer for offer in offers if offer.cost_seconds == lowest_cost]
+    best = min(cheapest, key=lambda offer: offer.load.last_turn(ticket))
+    most_cached = max(offer.cached_tokens for offer in offers)
+    if best.cached_tokens < most_cached:
         reason = "spill"
-    elif prompt.tokens_in(best.matched) >= MIN_MATCH_TOKENS:
+    elif ticket.prompt.tokens_in(best.matched_blocks) >= MIN_MATCH_TOKENS:
         reason = "prefix"
-    elif longest > 0:
+    elif most_cached > 0:
         reason = "tier"
+    elif len(cheapest) == len(offers):
+        reason = "round-robin"
     else:
-        reason = "round-robin" if len(cheapest) == len(offers) else "least-loaded"
-    return best, reason, len(cheapest) > 1
+        reason = "least-loaded"
+    return best, Choice(best.load, reason, won_by_turn=len(cheapest) > 1)
+
+
+def _offer(ticket: Ticket, load: WorkerLoad, now: float, reserved_seconds: float) -> Offer:
+    prompt, ttft = ticket.prompt, load.scoring_ttft
+    matched_blocks = load.prefix_index.match(prompt)
+    cached_tokens: float = prompt.tokens_in(matched_blocks)
+    if cached_tokens < MIN_MATCH_TOKENS:
+        cached_tokens = 0
+    if load.tiers:
+        cached_tokens += load.tiers.saved_tokens(load.worker, prompt, int(cached_tokens))
+    prefill_seconds = ttft.prefill_seconds(prompt.tokens, max(0, cached_tokens))
+    # The count is negative if a tier loads more slowly than the GPU recomputes.
+    if cached_tokens < 0:
+        prefill_seconds -= ttft.seconds_per_token * cached_tokens
+    wait_seconds = load.backlog_seconds(now) + reserved_seconds
+    is_short = prompt.tokens - cached_tokens <= SHORT_TOKENS
+    can_start_now = is_short or wait_seconds <= slack_seconds(load)
+
+    typical_seconds = load.lease_seconds.value
+    if missing_tokens := _missing_kv_tokens(ticket, load):
+        wait_seconds += typical_seconds * min(1, missing_tokens / load.kv_usage.tokens)
+        # Smaller requests could keep taking the KV memory that frees up. So after a while a large
+        # request is sent anyway, and waits in the engine's own queue.
+        if now - ticket.arrived <= max(2 * typical_seconds, prefill_seconds / AGING_RATE):
+            can_start_now = False
+    excess_requests = len(load.leases) - OVERBOOKING * load.max_running
+    if excess_requests > 0:
+        wait_seconds += typical_seconds * excess_requests / load.max_running
+        can_start_now = False
+    wait_seconds += load.foreign_waiting * ttft.reference_seconds
+    return Offer(load, matched_blocks, cached_tokens, prefill_seconds, wait_seconds, can_start_now)
+
+
+def _missing_kv_tokens(ticket: Ticket, load: WorkerLoad) -> float:
+    """Return how much KV memory must become free before the prompt fits on the worker."""
+    free_tokens = load.kv_capacity_tokens - load.kv_usage.tokens
+    # A prompt that could never fit is not held back, so that the engine refuses it at once.
+    if not free_tokens < ticket.prompt.tokens <= load.kv_capacity_tokens:
+        return 0
+    return max(0, load.kv_usage.added_tokens(ticket.prompt) - free_tokens)

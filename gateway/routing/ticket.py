@@ -1,40 +1,69 @@
-"""A request, as the scheduler knows it."""
+"""A request as the scheduler sees it, and the reasons for which one is refused or interrupted."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from enum import Enum, auto
 from typing import TYPE_CHECKING
 
-from engines.workers.worker import Worker
 from gateway.routing.fingerprint import Fingerprint
+from gateway.routing.schedulable import Schedulable
 
 if TYPE_CHECKING:
     from gateway.routing.worker_load import Lease
 
 
+class Interruption(Enum):
+    """Why a request that is waiting or running is stopped."""
+
+    # The worker fell asleep or left before it began to answer, so the request chooses again.
+    REQUEUED = auto()
+    WORKER_HUNG = auto()
+    TIMED_OUT = auto()
+    CLIENT_LEFT = auto()
+    SHUTTING_DOWN = auto()
+
+
+class Refusal(Enum):
+    """Why the scheduler will not give a request a worker."""
+
+    QUEUE_FULL = auto()
+    QUEUE_TIMEOUT = auto()
+    WORKERS_FAILED = auto()
+
+
 @dataclass(frozen=True, slots=True)
 class Usage:
+    """The token counts that an engine reports in a reply."""
+
     prompt_tokens: int
     output_tokens: int
     cached_tokens: int | None
 
 
-def _nothing(*_: object) -> None:
+def _do_nothing(*_: object) -> None:
     pass
 
 
 @dataclass(eq=False, slots=True)
 class Ticket:
+    """One attempt of a request to get one of these workers."""
+
     prompt: Fingerprint
-    workers: tuple[Worker, ...]
-    size: int = 0  # bytes that it keeps in memory while it waits
+    workers: tuple[Schedulable, ...]
+    _: KW_ONLY
+    body_bytes: int = 0
+    # Only a streamed reply shows the gateway when its prefill has ended.
     shows_first_token: bool = False
     session: str | None = None
-    interrupt: Callable[[str], None] = _nothing
-    owner: str = ""  # the name of its key
-    is_background: bool = False  # it would rather wait for its prefix than have that computed again
+    key_name: str = ""
+    # A background request would rather wait for the worker that has its prefix than run elsewhere.
+    is_background: bool = False
+    interrupt: Callable[[Interruption], None] = _do_nothing
 
+    # The scheduler sets `arrived`, and later a lease or a refusal. Then it calls `on_settled`.
     arrived: float = 0.0
-    on_settled: Callable[[], None] = _nothing
     lease: "Lease | None" = None
-    refusal: str | None = None
-    usage: Usage | None = None  # set by whoever reads the reply
+    refusal: Refusal | None = None
+    on_settled: Callable[[], None] = _do_nothing
+    # The relay sets this when it has read the whole reply.
+    usage: Usage | None = None

@@ -1,58 +1,70 @@
-"""What a model's tiers under the GPU are believed to hold, and what that is worth.
+"""Estimates which prompts a model's RAM, disk and S3 tiers hold, and how much time they save.
 
-Each kind of entry lives as long as its tier: the GPU's until a sleep, RAM's until the process that
-holds it restarts, and those on disk or in S3 for good.
+An entry for RAM lasts until the process that holds that RAM restarts. An entry for the disk or S3
+survives restarts of workers.
 """
 
 from collections.abc import Hashable
 
 from engines.cache.tier import Tier
-from engines.workers.worker import Worker
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.prefix_index import PrefixIndex
+from gateway.routing.schedulable import Schedulable
 
+# This is the KV size of an 8B model, and is used when the model's own size is unknown.
 TYPICAL_BYTES_PER_TOKEN = 144 << 10
+_UNLIMITED_TOKENS = 1 << 62
 
 
 class TierIndex:
     def __init__(self, tier: Tier) -> None:
         self.tier = tier
-        self._stored = PrefixIndex()
-        self._ram: dict[Worker | None, tuple[Hashable, PrefixIndex]] = {}
+        self._shared = PrefixIndex()
+        # Maps each worker, or None where workers share their RAM, to a generation and its index.
+        self._ram: dict[Schedulable | None, tuple[Hashable, PrefixIndex]] = {}
 
-    def add(self, worker: Worker, prompt: Fingerprint) -> None:
+    def add(self, worker: Schedulable, prompt: Fingerprint) -> None:
+        """Note that the worker has computed the prompt, which LMCache then stores in each tier."""
         tier, config = self.tier, self.tier.config
         token_bytes = tier.bytes_per_token or TYPICAL_BYTES_PER_TOKEN
         ram = self._ram_of(worker)
-        owners = 1 if tier.connector.ram_is_shared else len(tier.workers)
-        ram.capacity = config.ram_bytes // owners // token_bytes
+        ram_tiers = 1 if tier.connector.ram_is_shared else len(tier.workers)
+        ram.capacity_tokens = config.ram_bytes // ram_tiers // token_bytes
         ram.add(prompt)
         if tier.shared and not tier.problem:
-            self._stored.capacity = (
-                1 << 62 if tier.s3 else config.options.folder_bytes // token_bytes
-            )
-            self._stored.add(prompt)
+            if tier.s3:
+                self._shared.capacity_tokens = _UNLIMITED_TOKENS
+            else:
+                self._shared.capacity_tokens = config.options.folder_bytes // token_bytes
+            self._shared.add(prompt)
 
-    def saving(self, worker: Worker, prompt: Fingerprint, on_gpu: int) -> float:
-        """Tokens of prefill saved beyond the GPU's. LMCache loads whatever it finds, so a tier that
-        is slower than recomputing makes this negative."""
-        prices, (in_ram, stored) = self.tier.prices, self.holdings(worker, prompt, on_gpu)
-        return in_ram * (1 - prices.ram) + stored * (1 - prices.shared)
+    def saved_tokens(self, worker: Schedulable, prompt: Fingerprint, gpu_tokens: int) -> float:
+        """Return the prefill that the tiers would save beyond the GPU's own cache, in tokens.
 
-    def holdings(self, worker: Worker, prompt: Fingerprint, on_gpu: int) -> tuple[int, int]:
-        """The tokens that RAM would add to the GPU's, and the shared tier to those."""
-        in_ram = max(on_gpu, self._whole_chunks(self._ram_of(worker), prompt))
-        stored = 0 if self.tier.problem else self._whole_chunks(self._stored, prompt)
-        return in_ram - on_gpu, max(0, stored - in_ram)
+        LMCache loads whatever it finds, so a tier that is slower than recomputing saves less
+        than nothing.
+        """
+        prices = self.tier.prices
+        ram_tokens, shared_tokens = self.held_tokens(worker, prompt, gpu_tokens)
+        return ram_tokens * (1 - prices.ram) + shared_tokens * (1 - prices.shared)
 
-    def _whole_chunks(self, prefix_index: PrefixIndex, prompt: Fingerprint) -> int:
-        tokens = prompt.tokens_in(prefix_index.match(prompt))
+    def held_tokens(
+        self, worker: Schedulable, prompt: Fingerprint, gpu_tokens: int
+    ) -> tuple[int, int]:
+        """Return how many of the prompt's tokens would come from RAM, and from the shared tier."""
+        ram_end = max(gpu_tokens, self._whole_chunks(self._ram_of(worker), prompt))
+        shared_end = 0 if self.tier.problem else self._whole_chunks(self._shared, prompt)
+        return ram_end - gpu_tokens, max(0, shared_end - ram_end)
+
+    def _whole_chunks(self, index: PrefixIndex, prompt: Fingerprint) -> int:
+        """Return the matched tokens, rounded down, because LMCache stores only whole chunks."""
+        tokens = prompt.tokens_in(index.match(prompt))
         return tokens - tokens % self.tier.identity.chunk_tokens
 
-    def _ram_of(self, worker: Worker) -> PrefixIndex:
+    def _ram_of(self, worker: Schedulable) -> PrefixIndex:
         connector = self.tier.connector
         owner = None if connector.ram_is_shared else worker
-        generation = connector.ram_generation, owner and owner.incarnation
+        generation = connector.ram_generation, owner.incarnation if owner else None
         if owner not in self._ram or self._ram[owner][0] != generation:
             self._ram[owner] = generation, PrefixIndex()
         return self._ram[owner][1]

@@ -1,94 +1,109 @@
-"""How long a worker takes to a first token, learnt from how long it has taken."""
+"""Predicts a worker's time to first token (TTFT), and learns from the times that it measures."""
 
 import math
 from dataclasses import dataclass
 
+# Workers' speeds are compared by the time that they take to prefill this many tokens.
 REFERENCE_TOKENS = 4096
 TRUSTED_SAMPLES = 8
 
-# Variances of logarithms.
-_PRIOR, _PRIOR_SHARED = 6.0, 4.0  # a card that is slow in one way is likely slow in the other
-_SAMPLE_NOISE = 0.12
-_DRIFT = 5e-4  # per sample
-_MAX_SURPRISE = 2.5  # standard deviations, so that one stall does not undo what has been learnt
-_SHAPE_RATE = 0.05
+# The Kalman filter works on logarithms of times, so these variances are of logarithms too.
+_PRIOR_VARIANCE = 6.0
+# A GPU with a high fixed cost probably prefills slowly too, so the two start out correlated.
+_PRIOR_COVARIANCE = 4.0
+_SAMPLE_VARIANCE = 0.12
+_DRIFT_PER_SAMPLE = 5e-4
+# One sample counts for at most this many standard deviations, so that one stall does no harm.
+_MAX_INNOVATION = 2.5
+_SHAPE_LEARNING_RATE = 0.05
 
 
 @dataclass(frozen=True, slots=True)
 class Prefill:
-    """One prefill, and what stood before it."""
+    """The size of one prefill, and how long it had to wait for earlier ones."""
 
-    tokens: float
-    pairs: float  # of tokens, in attention
-    ahead: float = 0.0  # seconds
+    new_tokens: float
+    # Attention compares each new token with all the tokens before it, so its cost is per pair.
+    token_pairs: float
+    backlog_seconds: float = 0.0
 
     @classmethod
-    def of(cls, tokens: float, cached: float, ahead: float = 0.0) -> "Prefill":
-        return cls(tokens - cached, (tokens * tokens - cached * cached) / 2, ahead)
+    def of(cls, tokens: float, cached_tokens: float, backlog_seconds: float = 0.0) -> "Prefill":
+        pairs = (tokens * tokens - cached_tokens * cached_tokens) / 2
+        return cls(tokens - cached_tokens, pairs, backlog_seconds)
 
 
 class TtftModel:
-    """The starting values are a fast card's, so that an unknown engine is not kept waiting."""
+    """Models TTFT as a fixed cost, plus a cost for each new token and for each pair of tokens.
+
+    It starts with a fast GPU's values, so that requests are not held back for an unknown engine.
+    """
 
     def __init__(self) -> None:
-        self.fixed = 0.02
-        self.per_token = 20e-6
-        self.per_pair = 0.8e-9
-        self.blocking = 1.0  # how far one prefill delays the next; less with several engines
+        self.fixed_seconds = 0.02
+        self.seconds_per_token = 20e-6
+        self.seconds_per_pair = 0.8e-9
+        # The share of a prefill's duration by which it delays the next prefill. It is below 1
+        # when several engines answer at one address.
+        self.blocking = 1.0
         self.samples = 0
         self.sampled_at = -math.inf
-        self._doubt = _PRIOR, _PRIOR_SHARED, _PRIOR  # of `fixed`, of both, and of the prefill
+        # The variance of the fixed cost, its covariance with the prefill cost, and the variance
+        # of the prefill cost.
+        self._covariance = _PRIOR_VARIANCE, _PRIOR_COVARIANCE, _PRIOR_VARIANCE
 
     @property
-    def pace(self) -> float:
-        return self.prefill(REFERENCE_TOKENS, 0)
+    def reference_seconds(self) -> float:
+        return self.prefill_seconds(REFERENCE_TOKENS, 0)
 
-    def prefill(self, tokens: float, cached: float) -> float:
-        return (tokens - cached) * (self.per_token + self.per_pair * (tokens + cached) / 2)
+    def prefill_seconds(self, tokens: float, cached_tokens: float) -> float:
+        per_token = self.seconds_per_token + self.seconds_per_pair * (tokens + cached_tokens) / 2
+        return (tokens - cached_tokens) * per_token
 
-    def first_token(self, work: Prefill) -> float:
-        return self.fixed + self.per_token * work.tokens + self.per_pair * work.pairs + work.ahead
-
-    def learn(self, work: Prefill, seconds: float, now: float, weight: int = 1) -> None:
-        """A Kalman filter on the logarithms of the fixed cost and of the prefill's, each of which
-        answers for its share of the estimate. `weight` is how many requests this is the mean of."""
-        expected = self.first_token(work)
-        fixed, quadratic = self.fixed / expected, self.per_pair * work.pairs / expected
-        prefill = self.per_token * work.tokens / expected + quadratic
-        ahead = work.ahead / expected
-
-        of_fixed, of_both, of_prefill = self._doubt
-        to_fixed, to_prefill = (
-            of_fixed * fixed + of_both * prefill,
-            of_both * fixed + of_prefill * prefill,
+    def first_token_seconds(self, prefill: Prefill) -> float:
+        return (
+            self.fixed_seconds
+            + self.seconds_per_token * prefill.new_tokens
+            + self.seconds_per_pair * prefill.token_pairs
+            + prefill.backlog_seconds
         )
-        variance = to_fixed * fixed + to_prefill * prefill + _SAMPLE_NOISE / min(weight, 4)
-        limit = _MAX_SURPRISE * math.sqrt(variance)
-        surprise = max(-limit, min(limit, math.log(max(seconds, 1e-4) / expected)))
-        self._doubt = (
-            min(_PRIOR, of_fixed - to_fixed * to_fixed / variance + _DRIFT),
-            of_both - to_fixed * to_prefill / variance,
-            min(_PRIOR, of_prefill - to_prefill * to_prefill / variance + _DRIFT),
+
+    def learn(self, prefill: Prefill, seconds: float, now: float, weight: int = 1) -> None:
+        """Correct the model by a measured TTFT, which is the mean over `weight` requests.
+
+        This is a Kalman filter on the logarithms of the fixed cost and of the prefill cost. Each
+        of the two is corrected in proportion to its share of the prediction.
+        """
+        expected = self.first_token_seconds(prefill)
+        fixed_share = self.fixed_seconds / expected
+        attention_share = self.seconds_per_pair * prefill.token_pairs / expected
+        prefill_share = self.seconds_per_token * prefill.new_tokens / expected + attention_share
+        backlog_share = prefill.backlog_seconds / expected
+
+        fixed_variance, covariance, prefill_variance = self._covariance
+        # Divided by `variance`, these two are the Kalman gains.
+        fixed_gain = fixed_variance * fixed_share + covariance * prefill_share
+        prefill_gain = covariance * fixed_share + prefill_variance * prefill_share
+        noise = _SAMPLE_VARIANCE / min(weight, 4)
+        variance = fixed_gain * fixed_share + prefill_gain * prefill_share + noise
+        limit = _MAX_INNOVATION * math.sqrt(variance)
+        innovation = max(-limit, min(limit, math.log(max(seconds, 1e-4) / expected)))
+        fixed_variance = fixed_variance - fixed_gain * fixed_gain / variance + _DRIFT_PER_SAMPLE
+        covariance = covariance - fixed_gain * prefill_gain / variance
+        prefill_variance = (
+            prefill_variance - prefill_gain * prefill_gain / variance + _DRIFT_PER_SAMPLE
         )
-        self.fixed *= math.exp(surprise * to_fixed / variance)
-        scale = math.exp(surprise * to_prefill / variance)
-        # The curve's shape, and how far prefills block each other, only creep.
-        creep = _SHAPE_RATE * max(-1.0, min(1.0, surprise))
-        self.per_token *= scale
-        self.per_pair *= scale * math.exp(creep * quadratic)
-        self.blocking = max(1 / 256, min(1.0, self.blocking * math.exp(2 * creep * ahead)))
-        self.samples, self.sampled_at = self.samples + weight, now
-
-
-class Average:
-    """A weighted mean that forgets."""
-
-    def __init__(self, value: float, memory: int) -> None:
-        self.value = value
-        self._keep = 1 - 1 / memory
-        self._weight = 0.0
-
-    def add(self, value: float, weight: float = 1.0) -> None:
-        if weight > 0:
-            self._weight = self._weight * self._keep + weight
-            self.value += (value - self.value) * weight / self._weight
+        self._covariance = (
+            min(_PRIOR_VARIANCE, fixed_variance),
+            covariance,
+            min(_PRIOR_VARIANCE, prefill_variance),
+        )
+        self.fixed_seconds *= math.exp(innovation * fixed_gain / variance)
+        scale = math.exp(innovation * prefill_gain / variance)
+        # The cost of attention and the blocking are outside the filter, and move in small steps.
+        step = _SHAPE_LEARNING_RATE * max(-1.0, min(1.0, innovation))
+        self.seconds_per_token *= scale
+        self.seconds_per_pair *= scale * math.exp(step * attention_share)
+        self.blocking = max(1 / 256, min(1.0, self.blocking * math.exp(2 * step * backlog_share)))
+        self.samples += weight
+        self.sampled_at = now

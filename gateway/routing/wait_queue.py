@@ -1,4 +1,7 @@
-"""The requests that wait for one set of workers. Keys take turns; each sends its cheapest."""
+"""Orders the requests that wait for one set of workers.
+
+API keys take turns, and within a key the request with the cheapest prefill goes first.
+"""
 
 from bisect import bisect_left, insort
 from collections import defaultdict
@@ -10,86 +13,106 @@ from operator import attrgetter
 from gateway.routing.ticket import Ticket
 from gateway.routing.worker_load import WorkerLoad
 
-CREDIT = 0.1  # seconds of prefill forgiven for each second waited, so that nothing starves
-MAX_HANDICAP_TOKENS = 200_000  # which bounds how long the very longest prompts can be passed
-HOLDERS = 3
-REQUEST_SECONDS = 0.01  # so that a flood of cached prompts uses up its turn too
+# Each second of waiting takes this many seconds off a request's cost, so that none starves.
+AGING_RATE = 0.1
+# A longer prompt is ranked as if it had this many tokens, which limits how long others can pass it.
+MAX_RANKED_TOKENS = 200_000
+# A waiting request remembers this many of the workers that have the most of its prompt cached.
+MAX_HOLDERS = 3
+# Each request also costs its key this much, so that fully cached prompts use up the key's turn too.
+REQUEST_SECONDS = 0.01
 
 _RANK = attrgetter("rank")
 
 
 @dataclass(eq=False, slots=True)
 class Waiter:
+    """A queued request, with its best cache match and its place in the order."""
+
     ticket: Ticket
-    holders: list[WorkerLoad] = field(default_factory=list)  # of its longest matches
-    matched: int = 0
-    seconds: float = 0.0
-    rank: float = 0.0  # all earn credit at one rate, so waiting alone reorders nobody
+    holders: list[WorkerLoad] = field(default_factory=list)
+    matched_blocks: int = 0
+    prefill_seconds: float = 0.0
+    # All requests age at the same rate, so the passing of time never changes their order.
+    rank: float = 0.0
 
     @property
-    def missing_block(self) -> int | None:
+    def first_missing_block(self) -> int | None:
         hashes = self.ticket.prompt.hashes
-        return hashes[self.matched] if self.matched < len(hashes) else None
+        return hashes[self.matched_blocks] if self.matched_blocks < len(hashes) else None
 
 
 @dataclass(slots=True)
-class _Lane:
-    served: float  # seconds of prefill
+class _KeyQueue:
+    """One API key's waiting requests, and how much prefill time the key has been given."""
+
+    served_seconds: float
     waiters: list[Waiter] = field(default_factory=list)
 
 
 class WaitQueue:
-    def __init__(self, replicas: Sequence[WorkerLoad]) -> None:
-        self.replicas = replicas
-        self.waiters: dict[Ticket, Waiter] = {}  # by arrival
-        self.seconds = 0.0  # of prefill, in all
-        self._lanes: dict[str, _Lane] = {}
-        self._missing: defaultdict[int | None, dict[Waiter, None]] = defaultdict(dict)
+    def __init__(self, loads: Sequence[WorkerLoad]) -> None:
+        self.loads = loads
+        # The waiting requests, in order of arrival.
+        self.waiters: dict[Ticket, Waiter] = {}
+        self.prefill_seconds = 0.0
+        self._by_key: dict[str, _KeyQueue] = {}
+        self._by_missing_block: defaultdict[int | None, dict[Waiter, None]] = defaultdict(dict)
 
     def add(self, ticket: Ticket) -> None:
-        if ticket.owner not in self._lanes:  # time spent away earns nothing
-            least = min((lane.served for lane in self._lanes.values()), default=0.0)
-            self._lanes[ticket.owner] = _Lane(least)
+        if ticket.key_name not in self._by_key:
+            # A key starts level with the least served one, so being idle earns it no advantage.
+            least = min((queue.served_seconds for queue in self._by_key.values()), default=0.0)
+            self._by_key[ticket.key_name] = _KeyQueue(least)
         waiter = self.waiters[ticket] = Waiter(ticket)
-        self._file(waiter, self.replicas)
+        self._insert(waiter, self.loads)
 
     def remove(self, ticket: Ticket) -> None:
-        self._unfile(waiter := self.waiters.pop(ticket))
-        lane = self._lanes[ticket.owner]
-        lane.served += waiter.seconds + REQUEST_SECONDS if ticket.lease else 0
-        if not lane.waiters:
-            del self._lanes[ticket.owner]
+        waiter = self.waiters.pop(ticket)
+        self._take_out(waiter)
+        queue = self._by_key[ticket.key_name]
+        if ticket.lease:
+            queue.served_seconds += waiter.prefill_seconds + REQUEST_SECONDS
+        if not queue.waiters:
+            del self._by_key[ticket.key_name]
 
-    def front(self) -> Iterator[Waiter]:
-        """In the order of their claims. Valid until the line changes."""
-        lanes = sorted(self._lanes.values(), key=attrgetter("served"))
-        return filter(None, chain.from_iterable(zip_longest(*(lane.waiters for lane in lanes))))
+    def in_order(self) -> Iterator[Waiter]:
+        """Iterate over the requests in serving order. Any change to the queue ends its validity."""
+        queues = sorted(self._by_key.values(), key=attrgetter("served_seconds"))
+        rounds = zip_longest(*(queue.waiters for queue in queues))
+        return (waiter for waiter in chain.from_iterable(rounds) if waiter is not None)
 
-    def note_cached(self, ticket: Ticket, replica: WorkerLoad) -> None:
-        """Whoever lacked one of its blocks has just become cheaper."""
-        for block in self._missing.keys() & ticket.prompt.hashes:
-            for waiter in list(self._missing.get(block, ())):
-                self._unfile(waiter)
-                self._file(waiter, dict.fromkeys([replica, *waiter.holders]))
+    def note_cached(self, ticket: Ticket, load: WorkerLoad) -> None:
+        """Move up the waiting requests that share blocks with a prompt just sent to this worker."""
+        for block in self._by_missing_block.keys() & ticket.prompt.hashes:
+            for waiter in list(self._by_missing_block.get(block, ())):
+                self._take_out(waiter)
+                self._insert(waiter, dict.fromkeys([load, *waiter.holders]))
 
-    def _file(self, waiter: Waiter, replicas: Iterable[WorkerLoad]) -> None:
+    def _insert(self, waiter: Waiter, loads: Iterable[WorkerLoad]) -> None:
+        """Rank the request by its best match among these workers, and put it in its place."""
         prompt = waiter.ticket.prompt
-        matches = {replica: replica.prefix_index.match(prompt) for replica in replicas}
-        best = sorted(matches, key=matches.__getitem__, reverse=True)[:HOLDERS]
-        waiter.holders = [replica for replica in best if matches[replica]]
-        waiter.matched = matches[best[0]]
-        waiter.seconds = best[0].curve.prefill(prompt.tokens, prompt.tokens_in(waiter.matched))
-        handicap = min(waiter.seconds, MAX_HANDICAP_TOKENS * best[0].curve.per_token)
-        waiter.rank = handicap + CREDIT * waiter.ticket.arrived
-        insort(self._lanes[waiter.ticket.owner].waiters, waiter, key=_RANK)
-        self._missing[waiter.missing_block][waiter] = None
-        self.seconds += waiter.seconds
+        matches = {load: load.prefix_index.match(prompt) for load in loads}
+        best = sorted(matches, key=matches.__getitem__, reverse=True)[:MAX_HOLDERS]
+        ttft = best[0].scoring_ttft
+        waiter.holders = [load for load in best if matches[load]]
+        waiter.matched_blocks = matches[best[0]]
+        cached_tokens = prompt.tokens_in(waiter.matched_blocks)
+        waiter.prefill_seconds = ttft.prefill_seconds(prompt.tokens, cached_tokens)
+        cost_seconds = min(waiter.prefill_seconds, MAX_RANKED_TOKENS * ttft.seconds_per_token)
+        waiter.rank = cost_seconds + AGING_RATE * waiter.ticket.arrived
+        insort(self._by_key[waiter.ticket.key_name].waiters, waiter, key=_RANK)
+        self._by_missing_block[waiter.first_missing_block][waiter] = None
+        self.prefill_seconds += waiter.prefill_seconds
 
-    def _unfile(self, waiter: Waiter) -> None:
-        order = self._lanes[waiter.ticket.owner].waiters
-        del order[order.index(waiter, bisect_left(order, waiter.rank, key=_RANK))]
-        fellows = self._missing[block := waiter.missing_block]
-        del fellows[waiter]
-        if not fellows:
-            del self._missing[block]
-        self.seconds = self.seconds - waiter.seconds if self.waiters else 0.0
+    def _take_out(self, waiter: Waiter) -> None:
+        ranked = self._by_key[waiter.ticket.key_name].waiters
+        del ranked[ranked.index(waiter, bisect_left(ranked, waiter.rank, key=_RANK))]
+        block = waiter.first_missing_block
+        del self._by_missing_block[block][waiter]
+        if not self._by_missing_block[block]:
+            del self._by_missing_block[block]
+        self.prefill_seconds -= waiter.prefill_seconds
+        # Rounding errors would otherwise add up over the life of the queue.
+        if not self.waiters:
+            self.prefill_seconds = 0.0

@@ -1,4 +1,4 @@
-"""The books on one worker: its cache, its running requests, and the prefill that it owes."""
+"""What the scheduler tracks for one worker: its cache, its requests and its prefill backlog."""
 
 import math
 from bisect import bisect_right
@@ -6,45 +6,52 @@ from collections import Counter, deque
 from dataclasses import dataclass
 
 from engines.vllm.metrics import EngineMetrics
-from engines.workers.worker import Worker
 from gateway.routing.kv_usage import KvUsage
+from gateway.routing.moving_average import MovingAverage
 from gateway.routing.prefix_index import DEFAULT_CAPACITY_TOKENS, PrefixIndex
+from gateway.routing.schedulable import Schedulable
 from gateway.routing.ticket import Ticket, Usage
 from gateway.routing.tier_index import TierIndex
-from gateway.routing.ttft_model import Average, Prefill, TtftModel
+from gateway.routing.ttft_model import Prefill, TtftModel
 
-GROSS_MISS_TOKENS = 256
-LONG_SECONDS = 0.1  # a briefer request's blocks age hardly at all while it runs
+# The chat template and whole KV blocks put an estimate off by up to about this many tokens.
+ESTIMATE_ERROR_TOKENS = 256
+# An engine counts a block's age from the end of its request. For a request that is shorter than
+# this, the start is close enough.
+LONG_REQUEST_SECONDS = 0.1
+MAX_UNTIMED_PREFILLS = 1024
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, kw_only=True)
 class Lease:
-    """One request on one worker. Nothing else counts load."""
+    """One request that is running on one worker. Nothing else counts a worker's load."""
 
     ticket: Ticket
-    replica: "WorkerLoad"
+    load: "WorkerLoad"
     reason: str
-    prefix_index: PrefixIndex  # no longer the replica's, once the worker has lost its cache
-    matched: int  # blocks
-    matched_use: float
-    work: Prefill
+    # The worker gets a new index when it loses its cache, and this lease then keeps the old one.
+    prefix_index: PrefixIndex
+    matched_blocks: int
+    match_last_used_at: float
+    prefill: Prefill
     began: float
-    seconds: float  # by which its prefill delays the next
-    due: float  # when that should be over
-    first_output: float | None = None
+    # How long this request's prefill is expected to delay the next one, and when it should end.
+    prefill_seconds: float
+    prefill_due: float
+    first_output_at: float | None = None
 
     @property
-    def worker(self) -> Worker:
-        return self.replica.worker
+    def worker(self) -> Schedulable:
+        return self.load.worker
 
     @property
-    def predicted_tokens(self) -> int:
-        return self.ticket.prompt.tokens_in(self.matched)
+    def predicted_cached_tokens(self) -> int:
+        return self.ticket.prompt.tokens_in(self.matched_blocks)
 
 
 @dataclass(slots=True)
 class Accuracy:
-    """Cached tokens, over the replies that reported them."""
+    """Compares predicted with actual cached tokens, summed over the replies that report them."""
 
     prompt: int = 0
     predicted: float = 0.0
@@ -53,170 +60,220 @@ class Accuracy:
 
 
 class WorkerLoad:
-    def __init__(self, worker: Worker, tiers: TierIndex | None = None) -> None:
+    def __init__(self, worker: Schedulable, tiers: TierIndex | None = None) -> None:
         self.worker = worker
         self.tiers = tiers
-        self.generation = worker.generation
+        self.leases: set[Lease] = worker.activity.leases
         self.prefix_index = PrefixIndex()
         self.kv_usage = KvUsage()
-        self.leases: set[Lease] = set()
-        self.costs = TtftModel()
-        self.curve = self.costs  # to compare it by: its equals', unless it really differs
+        self.kv_capacity_tokens = math.inf
+        self.own_ttft = TtftModel()
+        # Workers of similar speed are scored with one TTFT model, so that noise breaks no ties.
+        self.scoring_ttft = self.own_ttft
         self.accuracy = Accuracy()
-        self.token_ratio = Average(1.0, 200)  # the engine's tokens in one of our estimate's
-        self.lease_seconds = Average(0.0, 50)
+        # The gateway has no tokenizer, so it learns how many real tokens an estimated one is.
+        self.token_ratio = MovingAverage(1.0, 200)
+        self.lease_seconds = MovingAverage(0.0, 50)
+        # Foreign requests are those that reach the engine from other gateways or clients.
         self.foreign_running = self.foreign_waiting = 0
         self.foreign_tokens = 0.0
         self.engine_queued_since: float | None = None
-        # When it last won a tie, apart for requests that compute, so that tokenizing skips no turn.
-        self.turns = {False: 0, True: 0}
-        self.kv_capacity = math.inf
-        # Its --max-num-seqs, if that is given or once it has been seen to queue at that.
-        self.max_running = (worker.launch and worker.launch.max_running) or math.inf
-        self.tier_tokens: Counter[str] = Counter()  # expected from under the GPU, by tier
+        # The engine's batch size is its --max-num-seqs, or is learnt when requests queue there.
+        self.max_running = worker.max_running or math.inf
+        # Sums the prompt tokens that were expected to come from RAM and from the shared tier.
+        self.expected_tier_tokens: Counter[str] = Counter()
 
+        # Ties go to the worker that has waited longest for a win. Requests that compute nothing,
+        # such as /tokenize, rotate separately, so that they make no worker lose its turn.
+        self._last_compute_turn = self._last_other_turn = 0
         self._prefills: deque[Lease] = deque()
-        self._unseen: deque[Prefill] = deque(maxlen=1024)  # prefills that ended with no sign to us
-        self._kv_scale = Average(1.0, 10)
+        # These prefills have ended, but were not streamed, so only the engine has timed them.
+        self._untimed: deque[Prefill] = deque(maxlen=MAX_UNTIMED_PREFILLS)
+        # Some models, such as those with sliding windows, keep KV for only a share of the tokens.
+        self._kv_share = MovingAverage(1.0, 10)
         self._peak_leases = 0
         self._stats = EngineMetrics()
 
-    def forget(self) -> None:
+    def forget_cache(self) -> None:
         self.prefix_index = PrefixIndex()
         self._size_caches()
 
-    def backlog(self, now: float) -> float:
-        """Seconds of prefill that it still owes."""
+    def last_turn(self, ticket: Ticket) -> int:
+        return self._last_compute_turn if ticket.prompt.tokens else self._last_other_turn
+
+    def take_turn(self, ticket: Ticket, turn: int) -> None:
+        if ticket.prompt.tokens:
+            self._last_compute_turn = turn
+        else:
+            self._last_other_turn = turn
+
+    def backlog_seconds(self, now: float) -> float:
+        """Estimate how long the engine needs for the prefills that it has already been sent."""
         prefills = self._prefills
-        while prefills and prefills[0].due <= now and not prefills[0].ticket.shows_first_token:
-            self._unseen.append(prefills.popleft().work)
+        while prefills and prefills[0].prefill_due <= now:
+            if prefills[0].ticket.shows_first_token:
+                break
+            self._untimed.append(prefills.popleft().prefill)
         if not prefills:
             return 0.0
-        head = prefills[0]
-        # A first token that is late is expected to be later still.
-        lateness = (now - head.due - self.costs.fixed) / 2
-        return (
-            prefills[-1].due - head.due + max(head.due - now, lateness * self.costs.blocking, 0.0)
-        )
+        due = prefills[0].prefill_due
+        # A first token that is overdue is expected to take half as long again.
+        overdue_seconds = (now - due - self.own_ttft.fixed_seconds) / 2
+        first_seconds = max(due - now, overdue_seconds * self.own_ttft.blocking, 0.0)
+        return prefills[-1].prefill_due - due + first_seconds
 
     def begin(self, ticket: Ticket, reason: str, now: float) -> Lease:
-        prompt, prefix_index, costs = ticket.prompt, self.prefix_index, self.costs
-        matched, ahead = prefix_index.match(prompt), self.backlog(now)
-        cached = prompt.tokens_in(matched)
-        seconds = costs.prefill(prompt.tokens, cached) * costs.blocking
-        start = max(now, self._prefills[-1].due) if self._prefills else now
-        used = prefix_index.last_use(prompt, matched) if matched else now
-        work = Prefill.of(prompt.tokens, cached, ahead)
+        """Count the request as running on this worker."""
+        prompt, index, ttft = ticket.prompt, self.prefix_index, self.own_ttft
+        matched_blocks = index.match(prompt)
+        cached_tokens = prompt.tokens_in(matched_blocks)
+        backlog_seconds = self.backlog_seconds(now)
+        prefill_seconds = ttft.prefill_seconds(prompt.tokens, cached_tokens) * ttft.blocking
+        prefill_start = max(now, self._prefills[-1].prefill_due) if self._prefills else now
         lease = Lease(
-            ticket, self, reason, prefix_index, matched, used, work, now, seconds, start + seconds
+            ticket=ticket,
+            load=self,
+            reason=reason,
+            prefix_index=index,
+            matched_blocks=matched_blocks,
+            match_last_used_at=index.last_use(prompt, matched_blocks) if matched_blocks else now,
+            prefill=Prefill.of(prompt.tokens, cached_tokens, backlog_seconds),
+            began=now,
+            prefill_seconds=prefill_seconds,
+            prefill_due=prefill_start + prefill_seconds,
         )
-        prefix_index.add(
-            prompt, now=now
-        )  # at once, so that requests during its prefill can follow it
+        # The prompt is indexed before its prefill, so that requests that share it can follow now.
+        index.add(prompt, now=now)
         self.kv_usage.add(prompt)
         self.leases.add(lease)
         if prompt.tokens:
             self._prefills.append(lease)
         self._peak_leases = max(self._peak_leases, len(self.leases))
-        self.worker.activity.in_flight += 1
         return lease
 
     def first_token(self, lease: Lease, now: float) -> None:
+        """Learn from a streamed request's first token, and take its prefill off the backlog."""
         if lease.ticket.prompt.tokens:
-            self.costs.learn(lease.work, now - lease.began, now)
+            self.own_ttft.learn(lease.prefill, now - lease.began, now)
         if lease in self._prefills:
-            # The engine works in order, so what came before it is done too.
+            # The engine prefills in order of arrival, so all earlier prefills are done too.
             while self._prefills.popleft() is not lease:
                 pass
             self._reschedule(now)
 
     def end(self, lease: Lease, now: float, usage: Usage | None) -> None:
-        prompt, activity = lease.ticket.prompt, self.worker.activity
+        """Stop counting the request, and learn from how it went."""
         self.leases.remove(lease)
-        self.kv_usage.remove(prompt)
-        activity.in_flight -= 1
-        activity.last_served = activity.last_used = now
+        self.kv_usage.remove(lease.ticket.prompt)
+        self.worker.activity.last_served_at = now
+        self.worker.activity.note_use(now)
         if lease in self._prefills:
-            was_next = lease is self._prefills[0]
+            first = self._prefills[0]
             self._prefills.remove(lease)
-            self._reschedule(now if was_next else self._prefills[0].due - self._prefills[0].seconds)
-        if lease.first_output is None:
-            # Others may have followed it, and the engine computes for them what they share.
-            needed = prompt.tokens - self.kv_usage.extra(prompt)
-            lease.prefix_index.discard(
-                prompt, keep=max(lease.matched, bisect_right(prompt.ends, needed))
-            )
-            return
-        took = now - lease.began
-        self.lease_seconds.add(took)
-        if (
-            lease.prefix_index.has_evicted
-            and took > LONG_SECONDS
-            and lease.prefix_index.match(prompt)
-        ):
-            lease.prefix_index.add(prompt, now=now)  # the engine counts a block's age from here
-        if prompt.tokens and not lease.ticket.shows_first_token:
-            brief = usage and usage.output_tokens <= 1
-            if brief or took < self.costs.first_token(lease.work):
-                self.costs.learn(lease.work, took, now)
-        if usage and prompt.hashes:
-            self._compare(lease, usage)
+            self._reschedule(now if lease is first else first.prefill_due - first.prefill_seconds)
+        if lease.first_output_at is None:
+            self._unindex_uncomputed(lease)
+        else:
+            self._learn_from_reply(lease, now, usage)
 
     def observe(self, stats: EngineMetrics, now: float) -> None:
-        """Take in the engine's own figures."""
-        foreign = max(0, stats.running + stats.waiting - self._peak_leases)
-        self.foreign_waiting = min(foreign, stats.waiting)
-        self.foreign_running = foreign - self.foreign_waiting
-        held = stats.kv_usage * (stats.kv_tokens or 0) - self.kv_usage.tokens
-        self.foreign_tokens = max(0.0, held) if foreign else 0.0
-        self.engine_queued_since = (self.engine_queued_since or now) if stats.waiting else None
-        believed = self.kv_usage.tokens * self.token_ratio.value / (stats.kv_tokens or math.inf)
-        if believed > 0.5 and not stats.waiting:  # some models keep less KV than a token each
-            self._kv_scale.add(max(0.01, min(1.0, stats.kv_usage / believed)))
+        """Correct the estimates by a fresh reading of the engine's metrics."""
+        self._count_foreign_requests(stats)
+        if not stats.waiting:
+            self.engine_queued_since = None
+        elif not self.engine_queued_since:
+            self.engine_queued_since = now
+        expected_usage = (
+            self.kv_usage.tokens * self.token_ratio.value / (stats.kv_tokens or math.inf)
+        )
+        if expected_usage > 0.5 and not stats.waiting:
+            self._kv_share.add(max(0.01, min(1.0, stats.kv_usage / expected_usage)))
+        # If two readings show a queue behind the same number of requests, that is the batch size.
         before = self._stats
         if stats.waiting and before.waiting and 0 < stats.running == before.running:
             self.max_running = stats.running
         elif stats.running > self.max_running:
             self.max_running = math.inf
-        self.costs.blocking = min(self.costs.blocking, 1 / max(1, stats.engines))
+        self.own_ttft.blocking = min(self.own_ttft.blocking, 1 / max(1, stats.engines))
         self._learn_from_histogram(stats, now)
-        self._stats, self._peak_leases = stats, len(self.leases)
+        self._stats = stats
+        self._peak_leases = len(self.leases)
         self._size_caches()
 
+    def _count_foreign_requests(self, stats: EngineMetrics) -> None:
+        foreign = max(0, stats.running + stats.waiting - self._peak_leases)
+        self.foreign_waiting = min(foreign, stats.waiting)
+        self.foreign_running = foreign - self.foreign_waiting
+        unexplained_tokens = stats.kv_usage * (stats.kv_tokens or 0) - self.kv_usage.tokens
+        self.foreign_tokens = max(0.0, unexplained_tokens) if foreign else 0.0
+
+    def _unindex_uncomputed(self, lease: Lease) -> None:
+        """Remove from the index the blocks of a request that ended before its first output.
+
+        Blocks that a running request shares are kept, since the engine computes them for that one.
+        """
+        prompt = lease.ticket.prompt
+        shared_tokens = prompt.tokens - self.kv_usage.added_tokens(prompt)
+        shared_blocks = bisect_right(prompt.ends, shared_tokens)
+        lease.prefix_index.discard(prompt, keep_blocks=max(lease.matched_blocks, shared_blocks))
+
+    def _learn_from_reply(self, lease: Lease, now: float, usage: Usage | None) -> None:
+        prompt, index = lease.ticket.prompt, lease.prefix_index
+        seconds = now - lease.began
+        self.lease_seconds.add(seconds)
+        if index.has_evicted and seconds > LONG_REQUEST_SECONDS and index.match(prompt):
+            index.add(prompt, now=now)
+        if prompt.tokens and not lease.ticket.shows_first_token:
+            # An unstreamed reply gives a TTFT only if it has one token, or came sooner than the
+            # first token was expected to.
+            has_one_token = usage is not None and usage.output_tokens <= 1
+            if has_one_token or seconds < self.own_ttft.first_token_seconds(lease.prefill):
+                self.own_ttft.learn(lease.prefill, seconds, now)
+        if usage and prompt.hashes:
+            self._compare_with_usage(lease, usage)
+
     def _learn_from_histogram(self, stats: EngineMetrics, now: float) -> None:
-        """Unstreamed replies show no first token, but the engine has timed them."""
-        self.backlog(now)
-        count, works = stats.first_tokens - self._stats.first_tokens, self._unseen
+        """Learn the TTFT of unstreamed requests from the engine's own histogram."""
+        self.backlog_seconds(now)
+        prefills = self._untimed
+        count = stats.first_tokens - self._stats.first_tokens
         if count <= 0:
             return
-        if count / 2 <= len(works):  # or else most were streamed, or somebody else's
-            parts = zip(*((work.tokens, work.pairs, work.ahead) for work in works), strict=True)
-            mean = Prefill(*(sum(part) / len(works) for part in parts))
+        # The histogram's mean is of no use if most of its requests were streamed or foreign.
+        if len(prefills) >= count / 2:
+            mean = Prefill(
+                sum(prefill.new_tokens for prefill in prefills) / len(prefills),
+                sum(prefill.token_pairs for prefill in prefills) / len(prefills),
+                sum(prefill.backlog_seconds for prefill in prefills) / len(prefills),
+            )
             seconds = (stats.first_token_seconds - self._stats.first_token_seconds) / count
-            self.costs.learn(mean, seconds, now, min(count, len(works)))
-        works.clear()
+            self.own_ttft.learn(mean, seconds, now, min(count, len(prefills)))
+        prefills.clear()
 
-    def _compare(self, lease: Lease, usage: Usage) -> None:
+    def _compare_with_usage(self, lease: Lease, usage: Usage) -> None:
         prompt = lease.ticket.prompt
-        if prompt.tokens >= GROSS_MISS_TOKENS:  # in a shorter one, the chat template dominates
+        if prompt.tokens >= ESTIMATE_ERROR_TOKENS:
             self.token_ratio.add(max(0.1, min(10, usage.prompt_tokens / prompt.tokens)))
         if usage.cached_tokens is None:
             return
-        predicted = lease.predicted_tokens * usage.prompt_tokens / prompt.tokens
+        predicted = lease.predicted_cached_tokens * usage.prompt_tokens / prompt.tokens
         accuracy = self.accuracy
         accuracy.prompt += usage.prompt_tokens
         accuracy.predicted += predicted
         accuracy.actual += usage.cached_tokens
         accuracy.error += abs(predicted - usage.cached_tokens)
-        if usage.cached_tokens < (predicted - GROSS_MISS_TOKENS) / 2:
-            lease.prefix_index.expire(lease.matched_use)
+        # If an engine reports far fewer cached tokens than predicted, it has evicted that prefix,
+        # and therefore everything older too.
+        if usage.cached_tokens < (predicted - ESTIMATE_ERROR_TOKENS) / 2:
+            lease.prefix_index.expire(lease.match_last_used_at)
 
     def _reschedule(self, start: float) -> None:
+        """Work out when each outstanding prefill should end, if the first begins at `start`."""
         for lease in self._prefills:
-            start = lease.due = start + lease.seconds
+            start = lease.prefill_due = start + lease.prefill_seconds
 
     def _size_caches(self) -> None:
-        tokens, ratio, launch = self._stats.kv_tokens, self.token_ratio.value, self.worker.launch
-        self.kv_capacity = (tokens or math.inf) / ratio / self._kv_scale.value
-        cached = (launch and launch.cache_tokens) or tokens or DEFAULT_CAPACITY_TOKENS
-        self.prefix_index.capacity = int(cached / ratio)
+        kv_tokens, ratio = self._stats.kv_tokens, self.token_ratio.value
+        self.kv_capacity_tokens = (kv_tokens or math.inf) / ratio / self._kv_share.value
+        cache_tokens = self.worker.max_cached_tokens or kv_tokens or DEFAULT_CAPACITY_TOKENS
+        self.prefix_index.capacity_tokens = int(cache_tokens / ratio)

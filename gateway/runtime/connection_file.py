@@ -1,5 +1,6 @@
-"""The files in which a running gateway leaves its address and key."""
+"""Writes a running gateway's address and key to files, from which local commands find it."""
 
+import asyncio
 import json
 import logging
 import os
@@ -22,19 +23,17 @@ FORMAT = 1
 
 
 def folder() -> Path:
-    return state_home() / "running" / socket.gethostname()  # a home may be shared between hosts
+    # Hosts of a cluster share a home folder, so each host gets a subfolder.
+    return state_home() / "running" / socket.gethostname()
 
 
 class ConnectionFile:
-    """Only this user can read them."""
+    """The file in kvgate's state folder, and its copy at `--connection-file` if that is set."""
 
     def __init__(self, local_url: str, url: str, settings: Settings) -> None:
-        extra, certificate, config = (
-            settings.connection_file,
-            settings.ssl_certfile,
-            settings.config,
-        )
-        self.paths = [*([expand(extra)] if extra else []), folder() / f"{os.getpid()}.json"]
+        self._own_path = folder() / f"{os.getpid()}.json"
+        self._users_path = expand(settings.connection_file) if settings.connection_file else None
+        certificate, config = settings.ssl_certfile, settings.config
         self._record = {
             "format": FORMAT,
             "url": url,
@@ -45,37 +44,53 @@ class ConnectionFile:
         }
         self._written: set[Path] = set()
 
-    def post(self, key: str | None) -> None:
-        for path in self.paths:
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
-                    json.dump(self._record | {"key": key}, draft, indent=2)
-                Path(draft.name).replace(path)
-                self._written.add(path)
-            except OSError as error:
-                if path is not self.paths[-1]:
-                    cause = f"connection_file: can't write {path}: {error.strerror}."
-                    raise SetupError(cause, "Choose another place.") from None
-                log.warning(
-                    "Other commands will need --url: can't write %s: %s", path, error.strerror
-                )
+    @property
+    def path(self) -> Path:
+        """Return the path that the user is told of."""
+        return self._users_path or self._own_path
 
-    def close(self) -> None:
-        for path in self._written:
+    async def write(self, key: str | None) -> None:
+        if self._users_path:
+            try:
+                await asyncio.to_thread(self._write, self._users_path, key)
+            except OSError as error:
+                cause = f"connection_file: can't write {self._users_path}: {error.strerror}."
+                raise SetupError(cause, "Choose another place.") from None
+        try:
+            await asyncio.to_thread(self._write, self._own_path, key)
+        except OSError as error:
+            problem = f"can't write {self._own_path}: {error.strerror}"
+            log.warning("Other commands will need --url: %s", problem)
+
+    async def aclose(self) -> None:
+        for path in list(self._written):
             with suppress(OSError):
-                path.unlink()
+                await asyncio.to_thread(path.unlink)
+
+    def _write(self, path: Path, key: str | None) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # A temporary file is readable only by its owner, and a rename never shows half a file.
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
+            json.dump(self._record | {"key": key}, draft, indent=2)
+        Path(draft.name).replace(path)
+        self._written.add(path)
 
 
 def running_gateways() -> Iterator[dict[str, Any]]:
-    """The records of this user's gateways on this host."""
+    """Yield the records of this user's gateways on this host, and delete those of killed ones."""
     for path in sorted(folder().glob("*.json")):
         with suppress(OSError, ValueError, LookupError):
-            record, pid = json.loads(path.read_text()), int(path.stem)
-            with suppress(psutil.Error):
-                process = psutil.Process(pid)
-                same = abs(process.create_time() - record["started"]) < 2
-                if same and process.status() != psutil.STATUS_ZOMBIE:
-                    yield record
-                    continue
-            path.unlink()  # a killed gateway left it
+            record = json.loads(path.read_text())
+            if _is_running(int(path.stem), record["started"]):
+                yield record
+            else:
+                path.unlink()
+
+
+def _is_running(pid: int, started: float) -> bool:
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        # Process ids are reused, so the start time must match too.
+        is_same = abs(process.create_time() - started) < 2
+        return is_same and process.status() != psutil.STATUS_ZOMBIE
+    return False

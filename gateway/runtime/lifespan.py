@@ -1,50 +1,56 @@
-"""Starts and stops the gateway under somebody else's ASGI server."""
+"""Starts and stops the gateway under an ASGI server that the user runs, such as uvicorn."""
 
 import asyncio
+import logging
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
-from functools import partial
 from types import FrameType
 
 from starlette.types import Receive, Send
 
 from engines.errors import SetupError
-from engines.tasks import first_of
+from engines.supervisor import Supervisor
+from engines.tasks import background, first_of
 from gateway.config import Settings, load_env_file, load_settings
 from gateway.fleet.builder import install_engine
-from gateway.runtime.reload import on_hangup
 from gateway.runtime.service import Service, run_service
+from gateway.runtime.sighup import handling_sighup
 from gateway.telemetry import logs
+
+log = logging.getLogger(__name__)
 
 
 async def run(
-    settings: Settings | None, adopt: Callable[[Service], None], receive: Receive, send: Send
+    settings: Settings | None, attach: Callable[[Service], None], receive: Receive, send: Send
 ) -> None:
-    """Speaks the protocol itself, because Starlette reports a failed start as a traceback."""
+    """Speak ASGI's lifespan protocol. Starlette's own would show a failed start as a traceback.
+
+    Without `settings`, they are read from the environment, and SIGHUP reads them again.
+    """
     await receive()
     try:
         async with AsyncExitStack() as stack:
-            first = await asyncio.to_thread(install_engine, settings or _first_settings())
-            service = await stack.enter_async_context(run_service(first))
-            adopt(service)
+            first = settings or await asyncio.to_thread(_first_settings)
+            first = await asyncio.to_thread(install_engine, first)
+            read_settings = None if settings else _from_environment
+            service = await stack.enter_async_context(run_service(first, read_settings))
+            attach(service)
             with _stop_signals() as stopped:
                 await first_of(service.until_started(), stopped.wait())
-            if not settings:
-                service.read_settings = _from_environment
-                stop = partial(signal.raise_signal, signal.SIGTERM)
-                await stack.enter_async_context(on_hangup(service, stop))
-            logs.flush()
-            if service.new_key and service.run.leads:
-                print(f"API key: {service.new_key}", flush=True)
+            if read_settings:
+                sighup = handling_sighup(service.reloader, service.supervisor, _stop_server)
+                await stack.enter_async_context(sighup)
+            await stack.enter_async_context(background(_stop_if_fatal(service.supervisor)))
+            await asyncio.to_thread(_announce_key, service)
             await send({"type": "lifespan.startup.complete"})
             await receive()
             await service.drain()
     except SetupError as error:
         await send({"type": "lifespan.startup.failed", "message": f"kvgate: {error}"})
     except Exception as error:
-        # Left to itself, uvicorn would take this for an app without a lifespan, and serve.
+        # Without this message, uvicorn would assume that the app has no lifespan, and serve.
         await send({"type": "lifespan.startup.failed", "message": f"kvgate: {error!r}"})
         raise
     else:
@@ -63,22 +69,47 @@ def _from_environment() -> Settings:
     return load_settings()
 
 
+def _announce_key(service: Service) -> None:
+    logs.flush()
+    key = service.authenticator.key_to_announce
+    if key and service.run_dir.leads:
+        print(f"API key: {key}", flush=True)
+
+
+async def _stop_if_fatal(supervisor: Supervisor) -> None:
+    try:
+        await supervisor.until_fatal()
+    except SetupError as error:
+        log.critical("Stopping: %s", error)
+        _stop_server()
+
+
+def _stop_server() -> None:
+    """Ask the ASGI server to shut down. ASGI has no message for that, so this uses a signal."""
+    signal.raise_signal(signal.SIGTERM)
+
+
 @contextmanager
 def _stop_signals() -> Iterator[asyncio.Event]:
-    """uvicorn acts on Ctrl-C only after start-up, which for a large model is many minutes."""
-    stopped, loop = asyncio.Event(), asyncio.get_running_loop()
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-    handlers = {int(n): handler for n in numbers if callable(handler := signal.getsignal(n))}
+    """Yield an event that Ctrl-C or SIGTERM sets.
 
-    def notice(number: int, frame: FrameType | None) -> None:
+    uvicorn acts on those signals only after start-up, which takes many minutes for a large model.
+    """
+    stopped = asyncio.Event()
+    loop = asyncio.get_running_loop()
+    handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
+
+    def on_signal(number: int, frame: FrameType | None) -> None:
         loop.call_soon_threadsafe(stopped.set)
         handlers[number](number, frame)
 
-    for number in handlers:
-        signal.signal(number, notice)
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if callable(handler := signal.getsignal(number)):
+                handlers[number] = handler
+                signal.signal(number, on_signal)
     try:
         yield stopped
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        for signal_number, previous in handlers.items():
+            signal.signal(signal_number, previous)

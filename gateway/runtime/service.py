@@ -1,166 +1,213 @@
-"""A running gateway: its parts, wired together, started and stopped in order."""
+"""Makes a gateway's parts, hands each the others that it needs, and starts and stops them."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import NoReturn
 
 from engines.host.resources import allow_all_descriptors
-from engines.sleep.controller import Peers, SleepController
+from engines.sleep.controller import SleepController
 from engines.sleep.gpu_memory import GpuMemory
-from engines.tasks import background, now
+from engines.sleep.peers import Peers
+from engines.supervisor import Supervisor
+from engines.tasks import cancel, first_of
+from engines.workers.pool import WorkerPool
 from gateway.config import Settings
-from gateway.errors import Unavailable
-from gateway.fleet import dns
-from gateway.fleet.builder import Launcher
+from gateway.config.live import LiveSettings
+from gateway.fleet.builder import LaunchPlanner
 from gateway.fleet.reconciler import Reconciler
 from gateway.fleet.registry import Fleet
 from gateway.fleet.run_dir import RunDir
 from gateway.fleet.sleep_sync import SleepSync
+from gateway.ingress.admission import Admission
 from gateway.ingress.auth import Authenticator
-from gateway.ingress.parse_process import ParseProcess
 from gateway.ingress.rate_limits import RateLimiter
+from gateway.ingress.reader import RequestReader
 from gateway.ingress.response_affinity import ResponseAffinity
-from gateway.proxy.relay import SHUTTING_DOWN, TERMINAL_EVENT_SECONDS, Relay
+from gateway.proxy.deadlines import Deadlines
+from gateway.proxy.relay import TERMINAL_EVENT_SECONDS, Relay
 from gateway.redis_client import RedisClient
-from gateway.routing.modes import RoutingLogic
+from gateway.routing.redis_index import RedisIndex
 from gateway.routing.router import Router
-from gateway.routing.scheduler import Limits, Scheduler
+from gateway.routing.scheduler import QueueLimits, Scheduler
+from gateway.routing.ticket import Interruption
+from gateway.runtime.connection_file import ConnectionFile
+from gateway.runtime.reload import Reloader
+from gateway.runtime.status_report import StatusReport
+from gateway.telemetry import tracing
+from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.observer import Observer
 
 log = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self, settings: Settings, run: RunDir) -> None:
-        self.run = run
-        url = settings.redis_url
-        self.redis = RedisClient(url.get_secret_value()) if url else None
-        self.fleet = Fleet(settings.aliases)
-        self.router = Router(Scheduler(settings.routing_logic, Limits()), self.redis)
-        self.relay = Relay(self.router)
+    """A running gateway, apart from its HTTP server. `run_service` makes one."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        run_dir: RunDir,
+        read_settings: Callable[[], Settings] | None,
+        connection_file: ConnectionFile | None,
+    ) -> None:
+        self.run_dir = run_dir
+        self.live_settings = live = LiveSettings(settings)
+        self.supervisor = supervisor = Supervisor()
+        self.workers = workers = WorkerPool()
+        redis_url = settings.redis_url
+        self.redis = redis = RedisClient(redis_url.get_secret_value()) if redis_url else None
+
+        # These parts choose a worker for a request, and relay the request to it.
+        scheduler = Scheduler(settings.routing_logic, _queue_limits(settings))
+        live.subscribe(lambda changed: scheduler.set_limits(_queue_limits(changed)))
+        self.redis_index = (
+            RedisIndex(redis, scheduler.loads.values(), supervisor) if redis else None
+        )
+        sleep_review = asyncio.Event()
+        self.router = router = Router(
+            workers, scheduler, redis_index=self.redis_index, on_need=sleep_review.set
+        )
+        deadlines = Deadlines()
+        self.relay = Relay(workers, router, deadlines)
+        self.fleet = fleet = Fleet(workers, settings.aliases)
+
+        # These parts check and parse a request before it is routed.
+        self.authenticator = Authenticator(live, run_dir.generated_key)
+        self.admission = Admission(live)
+        self.rate_limiter = RateLimiter(redis, supervisor)
+        self.reader = RequestReader(live, fleet, deadlines)
+        self.response_affinity = ResponseAffinity()
+
+        # These parts decide which workers exist, and which of them are awake.
+        self._sleep_sync = SleepSync(redis, workers) if redis else None
+        peers = self._sleep_sync or Peers(controls_idle_sleep=run_dir.leads)
         self.sleep_controller = SleepController(
-            self.fleet.workers, self.router.needs, GpuMemory(self.fleet.workers)
+            workers, router.needs, GpuMemory(workers), peers, sleep_review
         )
-        self.sleep_controller.peers = Peers(run.leads)
-        self.router.on_need = self.sleep_controller.review_soon
-        launcher = Launcher(settings, run)
         self.reconciler = Reconciler(
-            launcher, self.fleet, self.router, self.relay, self.sleep_controller
+            workers,
+            planner=LaunchPlanner(settings, run_dir),
+            fleet=fleet,
+            router=router,
+            sleep_controller=self.sleep_controller,
+            supervisor=supervisor,
+            # A reload can't change the attached engines' own key, so they keep getting this one.
+            default_backend_key=_first_api_key(settings) or self.key,
         )
-        self.owners = ResponseAffinity()
-        self.offload = ParseProcess()
-        self.quotas = RateLimiter(self.redis)
-        self.observer = Observer(self.fleet, self.router)
-
-        self.read_settings: Callable[[], Settings] | None = None  # for a reload
-        self.on_adopted: Callable[[], None] = lambda: None
-        self.reloading = asyncio.Lock()
-        self.checked = False  # until then, an answer might come from a wrong cache
-        self.draining = False
-        self.requests = 0
-        self.last_request = now()
-        self.adopt(settings)
-        # Attached engines keep this one, since a reload does not change theirs.
-        self.backend_key = settings.api_key[0].get_secret_value() if settings.api_key else self.key
-        if settings.no_auth:
-            log.warning("no_auth is on: anyone who can reach the port can use the models")
-
-    def adopt(self, settings: Settings) -> None:
-        """All that can change in an instant."""
-        self.settings = settings
-        keys = [key.get_secret_value() for key in settings.api_key]
-        made = None if keys or settings.no_auth else self.run.new_key()
-        # An admin with a named key needs no other. Local commands find this one in their file.
-        self.new_key = None if any(key.role == "admin" for key in settings.keys) else made
-        self.key = None if settings.no_auth else made or keys[0]
-        self.guard = Authenticator(settings, [made] if made else keys)
-        self.session_key = (
-            settings.session_key if settings.routing_logic is RoutingLogic.SESSION else None
+        self.reloader = Reloader(
+            live,
+            # Each of uvicorn's processes would reload by itself, and they would come to disagree.
+            read_settings=None if run_dir.is_shared else read_settings,
+            reconciler=self.reconciler,
+            fleet=fleet,
+            authenticator=self.authenticator,
+            connection_file=connection_file,
         )
-        self.fleet.aliases = settings.aliases
-        self.relay.reply_seconds = settings.request_timeout
-        limits = Limits(settings.max_queue, settings.max_queue_size, settings.queue_timeout)
-        self.router.scheduler.limits = limits
-        self.on_adopted()
 
-    @contextmanager
-    def admission(self) -> Iterator[None]:
-        if self.draining:
-            raise Unavailable("The gateway is shutting down.")
-        if not self.checked:
-            raise Unavailable("The gateway is starting, and has yet to check its KV tiers.")
-        if self.requests >= self.settings.max_requests:
-            raise Unavailable(f"{self.requests} requests are in flight already (max_requests).")
-        self.requests += 1
-        try:
-            yield
-        finally:
-            self.requests -= 1
-            self.last_request = now()
+        # These parts tell the operator what is going on.
+        self.metrics = Metrics(workers, router)
+        self.observer = Observer(workers, router, self.metrics)
+        self.tracer = tracing.from_environment()
+        self.status_report = StatusReport(
+            fleet=fleet,
+            router=router,
+            admission=self.admission,
+            observer=self.observer,
+            reloader=self.reloader,
+            supervisor=supervisor,
+            redis=redis,
+        )
+
+    @property
+    def settings(self) -> Settings:
+        return self.live_settings.current
+
+    @property
+    def key(self) -> str | None:
+        """Return the admin's key with which a local command can call this gateway."""
+        return self.authenticator.admin_key
 
     async def until_started(self) -> None:
-        await self.reconciler.until_trusted(list(self.fleet.workers), self.reconciler.tiers)
-        self.checked, self.last_request = True, now()
-        self.warn_of_missing_models()
+        """Wait until the first workers are ready and their KV tiers are checked, and then serve."""
+        starting = self.reconciler.until_verified(list(self.workers))
+        await first_of(starting, self.supervisor.until_fatal())
+        self.admission.open()
+        self.reloader.enable()
 
-    def warn_of_missing_models(self) -> None:
-        settings, served = self.settings, self.fleet.cards()
-        named = {model: f"The alias {alias}" for alias, model in settings.aliases.items()}
-        named |= {model: f"The key {key.name}" for key in settings.keys for model in key.models}
-        named |= {m: "static_models" for entry in settings.deployments for m in entry.static_models}
-        for model in named.keys() - served.keys() if served else ():
-            log.warning("%s names %s, which no engine serves", named[model], model)
-
-    async def until_idle_for(self, seconds: float) -> None:
-        while (left := seconds if self.requests else self.last_request + seconds - now()) > 0:
-            await asyncio.sleep(left)
+    async def until_failed(self) -> NoReturn:
+        """Raise SetupError with the cause once the gateway can no longer serve at all."""
+        await first_of(self.supervisor.until_fatal(), self.reloader.until_workers_are_lost())
+        raise AssertionError("both of these only ever raise")
 
     async def drain(self) -> None:
-        """Refuse new requests, and let the others end; past `drain_timeout`, end them."""
-        self.draining = True
-        if self.requests:
-            log.info("Draining %d request(s); a second signal ends them now", self.requests)
+        """Refuse new requests, and give those in flight `drain_timeout` to end."""
+        self.admission.begin_drain()
+        if count := self.admission.in_flight:
+            log.info("Draining %d request(s); a second signal ends them now", count)
         try:
-            await self._until_empty(self.settings.drain_timeout)
+            await self.admission.until_empty(self.settings.drain_timeout)
         finally:
-            self.router.interrupt_all(SHUTTING_DOWN)
-            await self._until_empty(TERMINAL_EVENT_SECONDS)
+            self.router.interrupt_all(Interruption.SHUTTING_DOWN)
+            await self.admission.until_empty(TERMINAL_EVENT_SECONDS)
 
-    async def follow_dns(self) -> None:
-        while True:
-            await asyncio.sleep(dns.INTERVAL_SECONDS)
-            async with self.reloading:
-                if any(entry.service_discovery == "dns" for entry in self.settings.deployments):
-                    await self.reconciler.add_attached(self.settings, self.backend_key)
-                    self.reconciler.retire_the_rest()
+    async def start(self, stack: AsyncExitStack) -> None:
+        """Start the workers and the background tasks. Closing `stack` stops them again."""
+        if self.settings.no_auth:
+            log.warning("no_auth is on: anyone who can reach the port can use the models")
+        stack.enter_context(self.supervisor.watching_callbacks())
+        if self.tracer:
+            stack.push_async_callback(asyncio.to_thread, self.tracer.close)
+        stack.callback(self.observer.flush)
+        stack.callback(self.relay.close)
+        stack.callback(self.reader.close)
+        stack.push_async_callback(self.reconciler.close)
+        await self.reconciler.open(self.settings)
+        if not self.reconciler.has_tiers:
+            self.admission.open()
 
-    async def _until_empty(self, seconds: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while self.requests:
-                    await asyncio.sleep(0.02)
+        start = self.supervisor.start
+        tasks: list[asyncio.Task[None]] = []
+        if self.redis:
+            stack.push_async_callback(self.redis.aclose)
+        stack.push_async_callback(cancel, tasks)
+        if self.redis and self.redis_index and self._sleep_sync:
+            await self.redis.check()
+            await self.redis_index.sync()
+            tasks.append(start("Redis reconnection", self.redis.run))
+            tasks.append(start("Redis prefix index", self.redis_index.run))
+            tasks.append(start("Redis sleep sync", self._sleep_sync.run))
+            tasks.append(start("Redis rate limits", self.rate_limiter.run))
+        # No worker starts or wakes without the sleep controller.
+        tasks.append(start("sleep controller", self.sleep_controller.run, essential=True))
+        tasks.append(start("dashboard sampler", self.observer.run))
+        tasks.append(start("DNS discovery", self.reloader.follow_dns))
 
 
 @asynccontextmanager
-async def run_service(settings: Settings) -> AsyncIterator[Service]:
-    """Start everything. The workers may not be ready yet: see `until_started`."""
+async def run_service(
+    settings: Settings,
+    read_settings: Callable[[], Settings] | None = None,
+    connection_file: ConnectionFile | None = None,
+) -> AsyncIterator[Service]:
+    """Run a gateway for the length of the block. Its workers are ready after `until_started`.
+
+    A reload calls `read_settings` in a thread. Without it, the gateway can't reload.
+    """
     allow_all_descriptors()
     async with AsyncExitStack() as stack:
-        run = stack.enter_context(closing(RunDir()))
-        service = Service(settings, run)
-        for part in (service.observer, service.relay, service.offload):
-            stack.callback(part.close)
-        stack.push_async_callback(service.reconciler.close)
-        await service.reconciler.open(settings, service.backend_key)
-        service.checked = not service.reconciler.tiers
-        works = [service.sleep_controller.run, service.observer.run, service.follow_dns]
-        if service.redis and (shared := service.router.shared):
-            stack.push_async_callback(service.redis.redis.aclose)
-            await shared.sync()
-            sleep_sync = SleepSync(service.redis, service.fleet.workers, service.sleep_controller)
-            service.sleep_controller.peers = sleep_sync
-            works += [shared.run, sleep_sync.run, service.quotas.run]
-        await stack.enter_async_context(background(*(work() for work in works)))
+        run_dir = await asyncio.to_thread(RunDir)
+        stack.push_async_callback(asyncio.to_thread, run_dir.close)
+        service = Service(settings, run_dir, read_settings, connection_file)
+        await service.start(stack)
         yield service
-        await run.wait_for_followers(settings.drain_timeout)
+        await run_dir.wait_for_followers(settings.drain_timeout)
+
+
+def _queue_limits(settings: Settings) -> QueueLimits:
+    return QueueLimits(settings.max_queue, settings.max_queue_size, settings.queue_timeout)
+
+
+def _first_api_key(settings: Settings) -> str | None:
+    return settings.api_key[0].get_secret_value() if settings.api_key else None

@@ -1,1 +1,1 @@
-"""What the gateway tells its operator."""
+"""The gateway's log, Prometheus metrics and OpenTelemetry traces."""

@@ -1,6 +1,7 @@
-"""The gateway's own log, on standard error.
+"""Writes the gateway's own log to standard error.
 
-A thread does the writing, so that a paused terminal or a full pipe costs lines and not requests.
+A thread does the writing. If a terminal is paused or a pipe is full, log lines are dropped, and
+requests go on.
 """
 
 import atexit
@@ -15,7 +16,7 @@ from datetime import UTC, datetime
 
 from engines.text import printable
 
-MAX_UNWRITTEN = 20_000  # lines
+MAX_UNWRITTEN_LINES = 20_000
 WRITE_SECONDS = 0.05
 
 _PACKAGES = ("gateway", "engines", "uvicorn.error", "asyncio", "opentelemetry")
@@ -30,7 +31,7 @@ class _Writer(logging.Handler):
         self._thread: threading.Thread | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
-        if len(self._lines) >= MAX_UNWRITTEN:
+        if len(self._lines) >= MAX_UNWRITTEN_LINES:
             self._dropped += 1
             return
         if self._dropped:
@@ -49,7 +50,7 @@ class _Writer(logging.Handler):
         if self._writing.acquire(timeout=1):
             try:
                 if lines := [self._lines.popleft() for _ in range(len(self._lines))]:
-                    # Looked up each time, since the progress display swaps it while on screen.
+                    # The progress display replaces sys.stderr, so it is looked up each time.
                     with suppress(OSError, ValueError):
                         print("\n".join(lines), file=sys.stderr, flush=True)
             finally:
@@ -62,11 +63,11 @@ class _Writer(logging.Handler):
 
 
 class _Text(logging.Formatter):
-    """Text from an engine or a client can't start a line of its own, or steer the terminal."""
+    """Escapes control characters, so that an engine or a client can't forge a log line."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
-        clock, text = time.strftime("%H:%M:%S", time.localtime(record.created)), record.message
-        return f"{clock} {record.levelname:7} {printable(text)}"
+        clock = time.strftime("%H:%M:%S", time.localtime(record.created))
+        return f"{clock} {record.levelname:7} {printable(record.message)}"
 
 
 class _Json(logging.Formatter):
@@ -86,6 +87,7 @@ flush = _writer.flush
 
 
 def wants_fields() -> bool:
+    """Return whether the log is JSON, in which a record's `fields` are written too."""
     return isinstance(_writer.formatter, _Json)
 
 
@@ -95,5 +97,6 @@ def configure(level: str = "info", form: str = "text") -> None:
         logger = logging.getLogger(package)
         if package in ("gateway", "engines"):
             logger.setLevel(level.upper())
-        if not logger.hasHandlers():  # or else the program around us has its own
+        # A program that embeds the gateway may have set up handlers of its own.
+        if not logger.hasHandlers():
             logger.addHandler(_writer)

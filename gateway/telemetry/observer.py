@@ -1,113 +1,96 @@
-"""Takes each finished request to the log, the metrics, the trace and the dashboard."""
+"""Passes each finished request to the log, the metrics and the dashboard's history."""
 
 import asyncio
 import logging
 import time
-from collections import Counter, defaultdict, deque
+from collections import deque
 from dataclasses import asdict, dataclass
 
-from engines.vllm.metrics import EngineMetrics
-from engines.workers.worker import Worker
-from gateway.fleet.registry import Fleet
+from engines.workers.pool import WorkerPool
 from gateway.proxy.record import RequestRecord
 from gateway.routing.router import Router
-from gateway.telemetry import logs, tracing
+from gateway.telemetry import logs
 from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.token_sources import TokenSources
 
 log = logging.getLogger("gateway.requests")
 
-BOOK_SECONDS = 0.05
+FLUSH_SECONDS = 0.05
 RECENT_REQUESTS = 100
 SAMPLE_SECONDS = 2
 SAMPLES = 150
-_MAX_WAITS = 10_000  # in one sample
+_QUEUE_READINGS_PER_SAMPLE = 8
+_MAX_TTFTS_PER_SAMPLE = 10_000
 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
+    """One point of the dashboard's charts."""
+
     time: float
     queued: int
     ttft_p50: float | None
     ttft_p95: float | None
-    tokens: dict[str, float]  # of prompts, by where they came from
+    # Counts the prompt tokens by where their KV came from, such as "gpu" or "recomputed".
+    tokens: dict[str, float]
 
 
 class Observer:
-    def __init__(self, fleet: Fleet, router: Router) -> None:
-        self.metrics = Metrics(fleet, router)
-        self.tracer = tracing.from_environment()
+    def __init__(self, workers: WorkerPool, router: Router, metrics: Metrics) -> None:
         self.recent: deque[RequestRecord] = deque(maxlen=RECENT_REQUESTS)
         self.history: deque[Sample] = deque(maxlen=SAMPLES)
-        self._fleet = fleet
         self._router = router
-        self._waits: deque[float] = deque(maxlen=_MAX_WAITS)
-        self._seen: dict[Worker, EngineMetrics] = {}
-        self._unbooked: list[RequestRecord] = []
-        self._hinted: set[str] = set()
+        self._metrics = metrics
+        self._token_sources = TokenSources(workers, router)
+        self._ttfts: deque[float] = deque(maxlen=_MAX_TTFTS_PER_SAMPLE)
+        self._unflushed: list[RequestRecord] = []
+        self._logged_hints: set[str] = set()
 
     def finish(self, record: RequestRecord) -> None:
-        """Records are booked in batches, which costs a fraction of booking each by itself."""
+        """Take a finished request. Requests are processed in batches, which costs far less CPU."""
         record.total = record.elapsed()
-        if not self._unbooked:
-            asyncio.get_running_loop().call_later(BOOK_SECONDS, self.book)
-        self._unbooked.append(record)
+        if not self._unflushed:
+            asyncio.get_running_loop().call_later(FLUSH_SECONDS, self.flush)
+        self._unflushed.append(record)
 
-    def book(self) -> None:
-        records, self._unbooked = self._unbooked, []
+    def flush(self) -> None:
+        records, self._unflushed = self._unflushed, []
         self.recent += records
-        self.metrics.count(records)
-        self._waits += (r.first_token for r in records if r.streamed and r.first_token is not None)
-        for hint in {record.hint for record in records if record.hint} - self._hinted:
-            self._hinted.add(hint)
+        self._metrics.count(records)
+        self._ttfts += (r.first_token for r in records if r.streamed and r.first_token is not None)
+        for hint in {record.hint for record in records if record.hint} - self._logged_hints:
+            self._logged_hints.add(hint)
             log.warning("%s", hint)
-        for record in records if log.isEnabledFor(logging.INFO) else ():
-            # Made by hand, since finding the caller's line is most of what a log call costs.
-            fields = {"fields": {"request": asdict(record)}} if logs.wants_fields() else None
-            line = record.line()
-            log.handle(log.makeRecord(log.name, logging.INFO, "", 0, line, (), None, extra=fields))
+        if log.isEnabledFor(logging.INFO):
+            for record in records:
+                _log_request(record)
 
     async def run(self) -> None:
+        """Add a sample to the dashboard's history every SAMPLE_SECONDS."""
         while True:
-            peak = 0
-            for _ in range(4 * SAMPLE_SECONDS):
-                await asyncio.sleep(0.25)
-                peak = max(peak, len(self._router.queued))
-            waits = sorted(self._waits)
-            self._waits.clear()
-            p50, p95 = (waits[int(share * len(waits))] if waits else None for share in (0.5, 0.95))
-            self.history.append(Sample(time.time(), peak, p50, p95, self._count_tokens()))
-
-    def close(self) -> None:
-        self.book()
-        if self.tracer:
-            self.tracer.close()
-
-    def _count_tokens(self) -> dict[str, float]:
-        """By the engines' own counters, which also cover replies that report no usage."""
-        tokens: defaultdict[str, float] = defaultdict(float)
-        before, self._seen = self._seen, {w: w.stats for w in self._fleet.workers if w.up_since}
-        for worker, stats in self._seen.items():
-            old = before.get(worker, stats)
-            if (prompt := stats.prompt_tokens - old.prompt_tokens) <= 0:
-                continue
-            gpu = min(prompt, max(0, stats.gpu_hits - old.gpu_hits))
-            loaded = min(
-                prompt - gpu, max(0, (stats.external_hits or 0) - (old.external_hits or 0))
+            peak_queued = 0
+            for _ in range(_QUEUE_READINGS_PER_SAMPLE):
+                await asyncio.sleep(SAMPLE_SECONDS / _QUEUE_READINGS_PER_SAMPLE)
+                peak_queued = max(peak_queued, self._router.queued_requests)
+            ttfts = sorted(self._ttfts)
+            self._ttfts.clear()
+            tokens = self._token_sources.count_new_tokens()
+            self._metrics.count_tokens(tokens)
+            sample = Sample(
+                time=time.time(),
+                queued=peak_queued,
+                ttft_p50=_quantile(ttfts, 0.5),
+                ttft_p95=_quantile(ttfts, 0.95),
+                tokens={source: count for source, count in tokens.items() if count},
             )
-            tokens["gpu"] += gpu
-            tokens["recomputed"] += prompt - gpu - loaded
-            for tier, share in self._split(worker).items():
-                tokens[tier] += loaded * share
-        self.metrics.count_tokens(tokens)
-        return {source: count for source, count in tokens.items() if count}
+            self.history.append(sample)
 
-    def _split(self, worker: Worker) -> dict[str, float]:
-        """An engine does not say which of LMCache's tiers it loaded from, so the index does."""
-        replica = self._router.replicas[worker]
-        if not replica.tiers:
-            return {"external": 1}
-        if not (shared := replica.tiers.tier.shared):
-            return {"ram": 1}
-        expected, replica.tier_tokens = replica.tier_tokens, Counter()
-        in_ram = expected["ram"] / expected.total() if expected.total() else 0
-        return {"ram": in_ram, shared: 1 - in_ram}
+
+def _quantile(ordered: list[float], share: float) -> float | None:
+    return ordered[int(share * len(ordered))] if ordered else None
+
+
+def _log_request(record: RequestRecord) -> None:
+    # Most of what log.info costs is finding the caller's line, so the log record is made here.
+    extra = {"fields": {"request": asdict(record)}} if logs.wants_fields() else None
+    log.handle(log.makeRecord(log.name, logging.INFO, "", 0, record.line(), (), None, extra=extra))

@@ -1,4 +1,4 @@
-"""A span for each request, with the GenAI conventions' attributes."""
+"""Makes an OpenTelemetry span for each request, with the GenAI conventions' attributes."""
 
 import importlib
 import os
@@ -38,12 +38,15 @@ class Tracer:
         self._tracer = self._provider.get_tracer("kvgate", __version__)
 
     def begin(self, record: RequestRecord, request_headers: Headers) -> tuple[trace.Span, Headers]:
-        """The span, and the headers that make it the parent of the engine's."""
+        """Start a span, and return it with headers that make it the parent of the engine's span."""
         carrier = {
             n.decode(): headers.value(request_headers, n).decode("latin-1") for n in _W3C_HEADERS
         }
         span = self._tracer.start_span(
-            record.route, _W3C.extract(carrier), trace.SpanKind.SERVER, start_time=_at(record, 0)
+            record.route,
+            _W3C.extract(carrier),
+            trace.SpanKind.SERVER,
+            start_time=_nanoseconds_at(record, 0),
         )
         onward: dict[str, str] = {}
         _W3C.inject(onward, trace.set_span_in_context(span))
@@ -54,6 +57,10 @@ class Tracer:
         if not span.is_recording():
             return
         operation = _OPERATIONS.get(record.route)
+        error_type = record.error
+        if not error_type and record.status >= 500:
+            error_type = str(record.status)
+        upstream_seconds = None if record.sent is None else record.total - record.sent
         attributes = {
             "gen_ai.operation.name": operation,
             "gen_ai.provider.name": "vllm",
@@ -64,7 +71,7 @@ class Tracer:
             "gen_ai.usage.cache_read.input_tokens": record.cached_tokens,
             "http.route": record.route,
             "http.response.status_code": record.status,
-            "error.type": record.error or (str(record.status) if record.status >= 500 else None),
+            "error.type": error_type,
             "kvgate.request_id": record.id,
             "kvgate.key": record.key,
             "kvgate.worker": record.worker,
@@ -73,7 +80,7 @@ class Tracer:
             "kvgate.predicted_cached_tokens": record.predicted_cached_tokens,
             "kvgate.queue_seconds": record.queue,
             "kvgate.wake_seconds": record.wake,
-            "kvgate.upstream_seconds": record.sent and record.total - record.sent,
+            "kvgate.upstream_seconds": upstream_seconds,
             "kvgate.first_token_seconds": record.first_token,
         }
         span.set_attributes(
@@ -83,32 +90,40 @@ class Tracer:
             span.update_name(f"{operation} {record.model}")
         if record.status >= 500 or (record.error and record.status < 400):
             span.set_status(trace.StatusCode.ERROR)
-        if (sent := record.sent) is not None:
-            queued = max(0.0, sent - record.queue)
-            parts = {"queue": (queued, sent), "wake": (queued, queued + record.wake)}
-            parent = trace.set_span_in_context(span)
-            for name, (start, end) in (parts | {"upstream": (sent, record.total)}).items():
-                if end > start:
-                    self._tracer.start_span(name, parent, start_time=_at(record, start)).end(
-                        _at(record, end)
-                    )
-        span.end(_at(record, record.total))
+        if record.sent is not None:
+            self._add_children(span, record, record.sent)
+        span.end(_nanoseconds_at(record, record.total))
+
+    def _add_children(self, span: trace.Span, record: RequestRecord, sent: float) -> None:
+        queued = max(0.0, sent - record.queue)
+        intervals = {
+            "queue": (queued, sent),
+            "wake": (queued, queued + record.wake),
+            "upstream": (sent, record.total),
+        }
+        parent = trace.set_span_in_context(span)
+        for name, (start, end) in intervals.items():
+            if end > start:
+                start_time = _nanoseconds_at(record, start)
+                child = self._tracer.start_span(name, parent, start_time=start_time)
+                child.end(_nanoseconds_at(record, end))
 
     def close(self) -> None:
-        """A dead collector must not hold up the exit."""
+        """Send the remaining spans, but do not let a dead collector hold up the exit for long."""
         closing = threading.Thread(target=self._provider.shutdown, daemon=True)
         closing.start()
         closing.join(CLOSE_SECONDS)
 
 
-def _at(record: RequestRecord, seconds: float) -> int:
+def _nanoseconds_at(record: RequestRecord, seconds: float) -> int:
     return int((record.time + seconds) * 1e9)
 
 
 def _exporter(protocol: str) -> SpanExporter:
     if protocol == "console":
         return ConsoleSpanExporter()
-    if not (kind := {"http/protobuf": "http", "grpc": "grpc"}.get(protocol)):
+    kind = {"http/protobuf": "http", "grpc": "grpc"}.get(protocol)
+    if not kind:
         raise SetupError(f"The OTLP protocol is {protocol}.", "Use http/protobuf or grpc.")
     try:
         module = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{kind}.trace_exporter")

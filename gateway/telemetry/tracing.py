@@ -1,4 +1,4 @@
-"""OpenTelemetry, if the standard variables ask for it. Otherwise none of it is even imported."""
+"""Turns tracing on if the OTEL_* variables ask for it. Only then is OpenTelemetry imported."""
 
 import os
 from typing import TYPE_CHECKING
@@ -11,14 +11,17 @@ if TYPE_CHECKING:
 
 def from_environment() -> "Tracer | None":
     def setting(name: str) -> str:
-        variables = (f"OTEL_EXPORTER_OTLP_TRACES_{name}", f"OTEL_EXPORTER_OTLP_{name}")
-        return next(filter(None, map(os.environ.get, variables)), "")
+        for_traces = os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}")
+        return for_traces or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
 
-    exporter = os.environ.get("OTEL_TRACES_EXPORTER") or ("otlp" if setting("ENDPOINT") else "none")
+    default_exporter = "otlp" if setting("ENDPOINT") else "none"
+    exporter = os.environ.get("OTEL_TRACES_EXPORTER") or default_exporter
     if exporter == "none" or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
         return None
     if exporter not in ("otlp", "console"):
         raise SetupError(f"OTEL_TRACES_EXPORTER is {exporter}.", "Use otlp, console or none.")
     from gateway.telemetry.spans import Tracer
 
-    return Tracer(exporter if exporter == "console" else setting("PROTOCOL") or "http/protobuf")
+    if exporter == "console":
+        return Tracer("console")
+    return Tracer(setting("PROTOCOL") or "http/protobuf")

@@ -157,12 +157,11 @@ class GatewayServer(Client):
 
     @property
     def is_idle(self):
-        replicas = self.service.router.replicas.values()
-        loads = [
-            (r.leases, r.backlog(now()), r.kv_usage.tokens, r.worker.activity.in_flight)
-            for r in replicas
+        loads = self.service.router.scheduler.loads.values()
+        counts = [
+            (load.leases, load.backlog_seconds(now()), load.kv_usage.tokens) for load in loads
         ]
-        return not self.service.requests and not any(map(any, loads))
+        return not self.service.admission.in_flight and not any(map(any, counts))
 
 
 def named_key(name, **fields):
@@ -207,12 +206,12 @@ class Cluster:
             self._stack.push_async_callback(server.crash)
         return servers
 
-    async def gateway(self, engines=(), **given):
+    async def gateway(self, engines=(), read_settings=None, **given):
         defaults = {"port": 0, "api_key": KEY, "drain_timeout": 0.1}
         settings = Settings(**defaults | {"static_backends": [e.url for e in engines]} | given)
         life = await self._stack.enter_async_context(AsyncExitStack())
         listener = Listener(settings)
-        service = await life.enter_async_context(run_service(settings))
+        service = await life.enter_async_context(run_service(settings, read_settings))
         await life.enter_async_context(serving(service, listener, asyncio.Event()))
         session = await life.enter_async_context(new_session())
         await service.until_started()
@@ -224,12 +223,14 @@ class Cluster:
 
     async def reloading(self, engines, **given):
         """A gateway, and a function that reloads it with some settings changed."""
-        gateway = await self.gateway(engines, **given)
+        next_fields = {}
+        gateway = await self.gateway(engines, lambda: Settings(**next_fields), **given)
         first = gateway.service.settings
 
         async def reload(**changes):
-            fields = {name: getattr(first, name) for name in first.model_fields_set}
-            gateway.service.read_settings = lambda: Settings(**fields | changes)
+            next_fields.clear()
+            next_fields.update({name: getattr(first, name) for name in first.model_fields_set})
+            next_fields.update(changes)
             return await gateway.post(None, "/reload")
 
         return gateway, reload

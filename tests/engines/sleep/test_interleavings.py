@@ -1,4 +1,4 @@
-"""The real workers, steward and router, on a virtual clock, over engines that record misuse."""
+"""The real workers, sleep controller and router, over fake engines that record misuse."""
 
 import asyncio
 import json
@@ -11,19 +11,21 @@ import pytest
 
 from engines.sleep.controller import SleepController
 from engines.sleep.gpu_memory import GpuMemory
+from engines.sleep.peers import Peers
 from engines.tasks import background, now
 from engines.vllm.client import EngineFault
 from engines.vllm.command import Launch
 from engines.vllm.sleep import SleepPolicy
-from engines.workers import launched
 from engines.workers.launched import LaunchedWorker
-from engines.workers.worker import State, Timeouts
+from engines.workers.phases import WITHOUT_PROCESS, State
+from engines.workers.pool import WorkerPool
+from engines.workers.worker import Timeouts, WorkerListener
 from gateway.errors import Unavailable
 from gateway.fleet.registry import Fleet
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.modes import RoutingLogic
 from gateway.routing.router import Router
-from gateway.routing.scheduler import Limits, Scheduler
+from gateway.routing.scheduler import QueueLimits, Scheduler
 from gateway.routing.ticket import Ticket
 from loadtests import virtual_time
 
@@ -113,41 +115,53 @@ class Engine:
         return life == self.lives
 
 
-class World:
-    def __init__(self, monkeypatch, seats):
-        monkeypatch.setattr(launched, "run_process", self.running)
-        self.misuse, self.wakes, self.outcomes, self.foreign = [], Counter(), Counter(), 0
-        self.engines = {}
-        for number, (model, gpus, share, policy) in enumerate(seats):
-            name = f"{model}-{number}"
-            launch = Launch((name,), {}, Path(f"{name}.sock"), Path(name), gpus, share, swaps=True)
-            worker = LaunchedWorker(
-                launch, name, Timeouts(100, 100), sleep_policy=policy, expected_models=[model]
-            )
-            engine = self.engines[worker] = Engine(self, model, launch)
-            worker.client.call = engine.call
-        self.workers = list(self.engines)
-        self.fleet = Fleet({})
-        self.router = Router(Scheduler(RoutingLogic.KVAWARE, Limits(seconds=200)))
-        self.sleep_controller = SleepController(
-            self.workers, self.router.needs, GpuMemory(self.workers, self.free)
-        )
-        self.fleet.add(self.workers)
-        for worker in self.workers:
-            self.router.add(worker)
-            worker.subscribe(self.sleep_controller.review_soon)
-        self.router.on_need = self.sleep_controller.review_soon
+class Worker(LaunchedWorker):
+    """A launched worker whose process is a fake engine."""
 
     @asynccontextmanager
-    async def running(self, command, *_):
-        [engine] = (each for each in self.engines.values() if each.launch.command == command)
+    async def _process(self):
         try:
-            async with background(engine.start()):
-                yield engine
+            async with background(self.engine.start()):
+                yield self.engine
         finally:
-            engine.kill()
+            self.engine.kill()
             await asyncio.sleep(0.5)
-            engine.holds = False
+            self.engine.holds = False
+
+
+class World(WorkerListener):
+    def __init__(self, placements):
+        self.misuse, self.wakes, self.outcomes, self.foreign = [], Counter(), Counter(), 0
+        pool, review = WorkerPool(), asyncio.Event()
+        scheduler = Scheduler(RoutingLogic.KVAWARE, QueueLimits(wait_seconds=200))
+        self.router = Router(pool, scheduler, on_need=review.set)
+        self.fleet = Fleet(pool, {})
+        self.sleep_controller = SleepController(
+            pool, self.router.needs, GpuMemory(pool, self.read_free), Peers(), review
+        )
+        pool.subscribe(self)
+        self.engines = {}
+        for number, (model, gpus, share, policy) in enumerate(placements):
+            name = f"{model}-{number}"
+            launch = Launch((name,), {}, Path(f"{name}.sock"), Path(name), gpus, share, swaps=True)
+            worker = Worker(
+                launch, name, Timeouts(100, 100), sleep_policy=policy, expected_models=[model]
+            )
+            worker.engine = self.engines[worker] = Engine(self, model, launch)
+            worker.client.call = worker.engine.call
+            pool.add(worker)
+        self.workers = list(pool)
+
+    def worker_changed(self, worker):
+        self.check(worker.phase not in WITHOUT_PROCESS or not worker.engine.holds, "held memory")
+        self.check("failed to supervise" not in worker.status.detail, worker.status.detail)
+        self.check("could not run" not in worker.status.detail, worker.status.detail)
+
+    async def read_free(self, gpus):
+        """Like NVML in a thread, this returns a reading that is already a moment old."""
+        reading = {gpu: self.free(gpu) for gpu in gpus}
+        await asyncio.sleep(0.002)
+        return reading
 
     @asynccontextmanager
     async def started(self):
@@ -185,16 +199,16 @@ class World:
         return [worker.state for worker in self.workers]
 
 
-def simulate(monkeypatch, seats, story):
+def simulate(placements, story):
     async def main():
-        async with World(monkeypatch, seats).started() as world:
+        async with World(placements).started() as world:
             await story(world)
 
     virtual_time.run(main())
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_any_interleaving_ends_every_request_and_harms_no_engine(monkeypatch, seed):
+def test_any_interleaving_ends_every_request_and_harms_no_engine(seed):
     random = Random(seed)
 
     def policy():
@@ -204,11 +218,11 @@ def test_any_interleaving_ends_every_request_and_harms_no_engine(monkeypatch, se
         )
 
     shares = [("a", ("0",), 0.6), ("a", ("1",), 0.6), ("b", ("0",), 0.6), ("c", ("0", "1"), 0.3)]
-    seats = [(*seat, policy()) for seat in [*shares, ("d", ("1",), 0.9)]]
+    placements = [(*placement, policy()) for placement in [*shares, ("d", ("1",), 0.9)]]
 
     async def story(world):
         async def hold(worker):
-            async with world.router.holding([worker]):
+            async with world.router.keeping_awake([worker]):
                 pass
 
         tasks = []
@@ -227,7 +241,7 @@ def test_any_interleaving_ends_every_request_and_harms_no_engine(monkeypatch, se
             elif roll < 0.92 and engine.alive:
                 engine.kill()
             elif roll < 0.95:
-                worker.roll("for a test")
+                world.sleep_controller.restart(worker)
             elif roll < 0.98:
                 engine.fail_next_wake = True
         async with asyncio.timeout(400):
@@ -236,18 +250,18 @@ def test_any_interleaving_ends_every_request_and_harms_no_engine(monkeypatch, se
         assert all(isinstance(e, Unavailable) for e in endings if isinstance(e, Exception))
         assert not [refusal for refusal in refusals if "queue_timeout" in refusal]
         assert sum(world.outcomes.values()) > 30
-        assert not world.router.queued
-        assert not any(replica.leases for replica in world.router.replicas.values())
+        assert not world.router.scheduler.queued
+        assert not any(load.leases for load in world.router.scheduler.loads.values())
         assert not any(worker.activity.in_flight for worker in world.workers)
 
-    simulate(monkeypatch, seats, story)
+    simulate(placements, story)
 
 
 RIVALS = [("a", ("0",), 0.6, SleepPolicy()), ("b", ("0",), 0.6, SleepPolicy())]
 
 
 @pytest.mark.parametrize("clients", [1, 8])
-def test_two_busy_models_take_turns_in_batches(monkeypatch, clients):
+def test_two_busy_models_take_turns_in_batches(clients):
     async def story(world):
         async def client(model, until):
             waits = []
@@ -262,20 +276,20 @@ def test_two_busy_models_take_turns_in_batches(monkeypatch, clients):
         assert min(served) > 0.8 * max(served)
         assert min(served) > 20 * clients * world.wakes["a"] > 0
 
-    simulate(monkeypatch, RIVALS, story)
+    simulate(RIVALS, story)
 
 
-def test_the_least_recently_used_model_gives_way(monkeypatch):
+def test_the_least_recently_used_model_gives_way():
     async def story(world):
         for model in "abac":
             await world.request(model)
             await asyncio.sleep(1)
         assert world.states == [State.READY, State.ASLEEP, State.READY]
 
-    simulate(monkeypatch, [(model, ("0",), 0.45, SleepPolicy()) for model in "abc"], story)
+    simulate([(model, ("0",), 0.45, SleepPolicy()) for model in "abc"], story)
 
 
-def test_no_wake_is_tried_while_a_stranger_has_the_memory(monkeypatch):
+def test_no_wake_is_tried_while_a_stranger_has_the_memory():
     async def story(world):
         await world.sleep_controller.sleep(world.workers[0])
         world.foreign = 500
@@ -286,20 +300,20 @@ def test_no_wake_is_tried_while_a_stranger_has_the_memory(monkeypatch):
         world.foreign = 0
         assert 20 < await request < 21
 
-    simulate(monkeypatch, RIVALS[:1], story)
+    simulate(RIVALS[:1], story)
 
 
-def test_a_failed_wake_restarts_the_worker_and_keeps_its_waiters(monkeypatch):
+def test_a_failed_wake_restarts_the_worker_and_keeps_its_waiters():
     async def story(world):
         first = world.workers[0]
         world.engines[first].fail_next_wake = True
         await asyncio.gather(*(world.request("a") for _ in range(3)))
         assert (world.outcomes["a", True], first.restarts) == (3, 1)
 
-    simulate(monkeypatch, RIVALS, story)
+    simulate(RIVALS, story)
 
 
-def test_a_fleet_shrinks_to_its_floor_and_keeps_it_through_a_crash(monkeypatch):
+def test_a_fleet_shrinks_to_its_floor_and_keeps_it_through_a_crash():
     policy = SleepPolicy(idle_seconds=10, min_awake=1)
 
     async def story(world):
@@ -309,4 +323,4 @@ def test_a_fleet_shrinks_to_its_floor_and_keeps_it_through_a_crash(monkeypatch):
         await asyncio.sleep(1)
         assert Counter(world.states)[State.READY] == 1
 
-    simulate(monkeypatch, [("a", (gpu,), 0.9, policy) for gpu in "012"], story)
+    simulate([("a", (gpu,), 0.9, policy) for gpu in "012"], story)

@@ -1,6 +1,6 @@
 import json
 
-from engines.workers.worker import State
+from engines.workers.phases import State
 from gateway.ingress.relayed_routes import ROUTES
 from tests.support.cluster import chat, until
 

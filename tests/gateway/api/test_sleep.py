@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from engines.workers.worker import State
+from engines.workers.phases import State
 from tests.support.cluster import chat, text, until
 
 LEVEL_2 = ["sleep 2", "wake weights", "reload_weights", "wake kv_cache"]
@@ -100,7 +100,7 @@ async def test_requests_stalled_by_somebody_elses_sleep_are_served(cluster, leve
 async def test_a_stream_frozen_by_somebody_elses_sleep_goes_on(cluster):
     gateway, [server] = await cluster.start(1)
     stream = asyncio.create_task(gateway.post(chat(stream=True, max_tokens=80)))
-    await until(lambda: gateway.worker(server).activity.output > 2)
+    await until(lambda: gateway.worker(server).activity.outputs > 2)
     await (await cluster.client(server.url)).post(None, "/sleep?mode=keep")
     assert (await stream).body.count(b"tok ") == 80
 
@@ -131,7 +131,7 @@ async def test_the_queue_is_bounded_and_drops_a_client_that_leaves(cluster):
     [server] = await cluster.engines(1, wake_seconds=30)
     gateway = await cluster.gateway([server], max_queue=2, max_queue_size=1000, queue_timeout=1)
     await gateway.post(None, "/sleep?model=sim")
-    queued = gateway.service.router.queued
+    queued = gateway.service.router.scheduler.queued
     assert "queue is full" in (await gateway.post(chat(text(1, 2000)))).message
     leaver, stayer = (asyncio.create_task(gateway.post(chat())) for _ in "12")
     await until(lambda: len(queued) == 2)

@@ -8,7 +8,7 @@ from collections import Counter
 import aiohttp
 import pytest
 
-from engines.workers.worker import State
+from engines.workers.phases import State
 from gateway.fleet import dns
 from tests.support.cluster import chat, text, traffic, until
 from tests.support.processes import LAUNCH
@@ -65,7 +65,7 @@ async def test_one_replica_sleeps_a_worker_only_after_the_other_has_let_go(clust
     async with other.holding([chat()]):
         await asyncio.sleep(2)
         assert not server.engine.sleep.calls
-    await until(lambda: other.worker(server).detail == "for another gateway")
+    await until(lambda: other.worker(server).status.detail == "for another gateway")
     assert not server.engine.sleep.calls
     answer = await other.post(chat())
     assert (answer.status, server.engine.met_asleep) == (200, 0)

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.errors import BadRequest
-from gateway.ingress.parse import MAX_DEPTH, Rules, parse, parse_form_request, with_model
+from gateway.ingress.parse import MAX_DEPTH, ParseRules, parse, parse_form_request, with_model
 from gateway.ingress.parse_process import LARGE_BYTES
 from gateway.proxy.relay import RelayRequest
 from tests.support.cluster import KEY, chat, until
 
-RULES = Rules({"alias": "real"}, None, None, computes=True, caches=False)
+RULES = ParseRules({"alias": "real"}, None, None, computes=True, caches=False)
 
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
@@ -129,7 +129,7 @@ def test_a_forms_model_is_found_whatever_the_file_holds(audio, model_first):
         form(b"alias", audio, model_first), b'multipart/form-data; boundary="edge"', RULES
     )
     assert body.model == "alias"
-    assert body.rewritten == form(b"real", audio, model_first)
+    assert body.rewritten_body == form(b"real", audio, model_first)
 
 
 @pytest.mark.parametrize("content_type", [b"application/json", b"multipart/form-data", b"\xff"])

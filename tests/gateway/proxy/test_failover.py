@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from engines.vllm.client import Unanswered
-from engines.workers.worker import State
+from engines.workers.phases import Phase, State
 from loadtests.engine import dialects
 from tests.support import faults
 from tests.support.cluster import chat, text, until
@@ -113,7 +113,7 @@ async def test_clients_who_give_up_early_do_not_hide_a_hang(cluster):
     request = asyncio.create_task(gateway.post(chat()))
     await until(lambda: engine.busy)
     request.cancel()
-    await until(lambda: gateway.worker(engine).hung)
+    await until(lambda: gateway.worker(engine).phase is Phase.HUNG)
 
 
 @pytest.mark.parametrize("metrics", [True, False], ids=["metrics", "no-metrics"])

@@ -185,7 +185,7 @@ async def test_a_drain_ends_what_outlasts_it_with_an_error(cluster):
     gateway, _ = await cluster.start(drain_timeout=0.5)
     async with gateway.holding([chat()]) as [reply]:
         draining = asyncio.create_task(gateway.service.drain())
-        await until(lambda: gateway.service.draining)
+        await until(lambda: gateway.service.admission.is_draining)
         assert (await gateway.get("/ready")).status == (await gateway.post(chat())).status == 503
         assert b"shutting down" in (await reply.read()).splitlines()[-2]
         await draining

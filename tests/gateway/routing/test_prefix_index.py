@@ -17,7 +17,7 @@ def prompt_of(*parts):
 def test_what_survives_eviction_is_always_a_prefix(paths, capacity):
     """These prompts are at most 1 kB, within which every block has 32 tokens."""
     prefix_index, prompts = PrefixIndex(), [prompt_of(*path) for path in paths]
-    prefix_index.capacity = capacity
+    prefix_index.capacity_tokens = capacity
     for latest in prompts:
         prefix_index.add(latest)
         assert prefix_index.tokens == 32 * len(prefix_index) <= capacity
@@ -28,7 +28,7 @@ def test_what_survives_eviction_is_always_a_prefix(paths, capacity):
 
 def test_distinct_documents_do_not_grow_it_without_limit():
     prefix_index = PrefixIndex()
-    prefix_index.capacity = 10**12
+    prefix_index.capacity_tokens = 10**12
     for number in range(3000):
         prefix_index.add(chain(number, [bytes(8192)]))
     assert len(prefix_index) == MAX_BLOCKS

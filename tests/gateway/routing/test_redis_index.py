@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from engines.workers.worker import State
+from engines.workers.phases import State
 from gateway.redis_client import RedisClient
 from gateway.routing import redis_index
 from gateway.routing.fingerprint import fingerprint
@@ -25,7 +25,7 @@ def stored_blocks(redis_server):
 
 async def converse(gateway, users):
     homes = {user: (await gateway.post(chat(text(user)))).worker for user in users}
-    await gateway.service.router.shared.sync()
+    await gateway.service.redis_index.sync()
     return homes
 
 
@@ -87,7 +87,7 @@ async def test_a_lost_cache_is_forgotten_by_every_gateway(cluster, redis_server,
         lambda: gateway.worker(first).generation and gateway.worker(first).state is State.READY
     )
     await until(
-        lambda: not len(unaware.service.router.replicas[unaware.worker(first)].prefix_index)
+        lambda: not len(unaware.service.router.scheduler.loads[unaware.worker(first)].prefix_index)
     )
     assert (await follow_up(unaware, 1)).route == "round-robin"
 
@@ -97,21 +97,21 @@ async def test_an_outage_fails_no_request_and_heals_by_itself(
     cluster, redis_server, caplog, outage
 ):
     gateway, engines = await cluster.start(redis_url=redis_server.url)
-    index = gateway.service.router.shared
+    redis = gateway.service.redis
     if outage == "killed":
         redis_server.stop()
     else:
         redis_server.process.send_signal(signal.SIGSTOP)
     home = (await gateway.post(chat(text(1)))).worker
     assert (await follow_up(gateway, 1)).worker == home
-    await until(lambda: index.problem)
+    await until(lambda: redis.problem)
     assert caplog.text.count("Redis is unusable") == 1
 
     if outage == "killed":
         redis_server.start()
     else:
         redis_server.process.send_signal(signal.SIGCONT)
-    await until(lambda: not index.problem)
+    await until(lambda: not redis.problem)
     homes = await converse(gateway, [2])
     other = await cluster.gateway(engines, redis_url=redis_server.url)
     answer = await follow_up(other, 2)

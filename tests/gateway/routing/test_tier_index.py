@@ -29,11 +29,11 @@ def test_each_entry_lives_as_long_as_its_tier_and_is_priced_as_measured():
     )
     index = TierIndex(tier)
     index.add(writer, PROMPT)
-    assert index.saving(writer, PROMPT, on_gpu=1024) == 0
-    assert index.saving(writer, PROMPT, on_gpu=0) == pytest.approx(768)
-    assert index.saving(other, PROMPT, on_gpu=0) == pytest.approx(-2048)
+    assert index.saved_tokens(writer, PROMPT, gpu_tokens=1024) == 0
+    assert index.saved_tokens(writer, PROMPT, gpu_tokens=0) == pytest.approx(768)
+    assert index.saved_tokens(other, PROMPT, gpu_tokens=0) == pytest.approx(-2048)
     writer.incarnation += 1
     tier.prices.shared = 0.5
-    assert index.saving(writer, PROMPT, on_gpu=0) == pytest.approx(512)
+    assert index.saved_tokens(writer, PROMPT, gpu_tokens=0) == pytest.approx(512)
     tier.problem = "S3 is down"
-    assert index.saving(writer, PROMPT, on_gpu=0) == 0
+    assert index.saved_tokens(writer, PROMPT, gpu_tokens=0) == 0

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from engines.workers.worker import State
+from engines.workers.phases import State
 from tests.support.cluster import KEY, chat, named_key, traffic, until, using
 from tests.support.processes import LAUNCH, SIM, wait_for
 
@@ -45,7 +45,7 @@ async def test_a_new_key_and_timeout_leave_attached_engines_attached(cluster):
         401,
         200,
     ]
-    assert gateway.worker(server).monitor.stall_seconds == 900
+    assert gateway.worker(server).timeouts.stall_seconds == 900
 
 
 async def test_a_drained_worker_gets_nothing_until_it_is_resumed(cluster):

@@ -136,7 +136,7 @@ def test_a_log_that_nobody_reads_drops_lines_and_says_so(monkeypatch):
             pass
 
     monkeypatch.setattr(sys, "stderr", Stuck())
-    monkeypatch.setattr(logs, "MAX_UNWRITTEN", 10)
+    monkeypatch.setattr(logs, "MAX_UNWRITTEN_LINES", 10)
     writer = logs._Writer()
     for _ in range(100):
         writer.emit(logs.logging.makeLogRecord({"msg": "line"}))

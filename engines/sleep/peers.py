@@ -1,0 +1,30 @@
+"""What the sleep controller must know of other gateways in front of the same engines."""
+
+from collections.abc import Set
+
+from engines.workers.worker import Worker
+
+
+class Peers:
+    """Stands for having no other gateways. The subclass `SleepSync` asks real ones in Redis."""
+
+    def __init__(self, *, controls_idle_sleep: bool = True) -> None:
+        self._controls_idle_sleep = controls_idle_sleep
+
+    def announce_sleeps(self, workers: Set[Worker]) -> None:
+        """Tell the other gateways which workers this one is about to put to sleep or restart."""
+
+    def may_idle(self, worker: Worker) -> bool:
+        """Return whether this gateway is the one that puts the worker to sleep when it is idle."""
+        return self._controls_idle_sleep
+
+    def are_moving(self, worker: Worker) -> bool:
+        """Return whether another gateway is putting the worker to sleep, or is waking it."""
+        return False
+
+    def are_waking(self, worker: Worker) -> bool:
+        return False
+
+    def have_drained(self, worker: Worker) -> bool:
+        """Return whether the other gateways know of the sleep, and have no request left there."""
+        return True

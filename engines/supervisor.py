@@ -1,0 +1,125 @@
+"""Runs the gateway's background tasks, so that no crash is only a line in the log."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from engines.errors import SetupError
+from engines.tasks import now
+
+log = logging.getLogger(__name__)
+
+FIRST_RETRY_SECONDS = 0.1
+MAX_RETRY_SECONDS = 5.0
+# A crash is shown as a problem for this long. Crashes that are closer together count as a series.
+CRASH_MEMORY_SECONDS = 60.0
+MAX_ESSENTIAL_CRASHES = 8
+
+
+@dataclass(frozen=True)
+class _Crashes:
+    """A series of crashes of one task."""
+
+    count: int
+    last_at: float
+    last_error: str
+
+
+class Supervisor:
+    """Starts background tasks, restarts those that crash, and lists the crashes as problems."""
+
+    def __init__(self) -> None:
+        self._crashes: dict[str, _Crashes] = {}
+        self._fatal_errors: asyncio.Queue[SetupError] = asyncio.Queue()
+
+    @property
+    def problems(self) -> list[str]:
+        self._forget_old_crashes()
+        return [
+            f"The background task '{name}' has crashed {crashes.count} time(s), last with "
+            f"{crashes.last_error}. The gateway's log has the traceback."
+            for name, crashes in self._crashes.items()
+        ]
+
+    def start(
+        self, name: str, work: Callable[[], Awaitable[None]], *, essential: bool = False
+    ) -> "asyncio.Task[None]":
+        """Run `work` in a task until it returns, and call it again after each crash.
+
+        The gateway can't serve without an `essential` task, so it exits if one keeps crashing.
+        """
+        return asyncio.create_task(self._keep_running(name, work, essential), name=name)
+
+    def start_once(self, name: str, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """Run a short job that is not worth a second try. A crash is still shown as a problem."""
+
+        def on_done(task: "asyncio.Task[None]") -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self.report(name, error)
+
+        task = asyncio.create_task(work, name=name)
+        task.add_done_callback(on_done)
+        return task
+
+    def report(self, name: str, error: BaseException) -> int:
+        """Log a crash and show it as a problem. Return its number in the task's current series."""
+        self._forget_old_crashes()
+        earlier = self._crashes.get(name)
+        count = earlier.count + 1 if earlier else 1
+        self._crashes[name] = _Crashes(count, now(), describe_crash(error))
+        log.error("The background task '%s' crashed", name, exc_info=error)
+        return count
+
+    async def until_fatal(self) -> NoReturn:
+        """Raise SetupError once an essential task has crashed too many times in a row."""
+        raise await self._fatal_errors.get()
+
+    @contextmanager
+    def watching_callbacks(self) -> Iterator[None]:
+        """Also report crashes in the event loop's timers, which asyncio itself would only log."""
+        loop = asyncio.get_running_loop()
+        previous = loop.get_exception_handler()
+
+        def handle(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+            if "handle" in context and "exception" in context:
+                self.report("timer", context["exception"])
+            elif previous:
+                previous(loop, context)
+            else:
+                loop.default_exception_handler(context)
+
+        loop.set_exception_handler(handle)
+        try:
+            yield
+        finally:
+            loop.set_exception_handler(previous)
+
+    async def _keep_running(
+        self, name: str, work: Callable[[], Awaitable[None]], essential: bool
+    ) -> None:
+        retry_seconds = FIRST_RETRY_SECONDS
+        while True:
+            try:
+                return await work()
+            except Exception as error:  # noqa: BLE001 - every kind of crash is handled alike
+                count = self.report(name, error)
+                if essential and count >= MAX_ESSENTIAL_CRASHES:
+                    cause = f"The background task '{name}' keeps crashing: {describe_crash(error)}."
+                    self._fatal_errors.put_nowait(SetupError(cause, "The log has the traceback."))
+                    return None
+            if count == 1:
+                retry_seconds = FIRST_RETRY_SECONDS
+            await asyncio.sleep(retry_seconds)
+            retry_seconds = min(MAX_RETRY_SECONDS, 2 * retry_seconds)
+
+    def _forget_old_crashes(self) -> None:
+        cutoff = now() - CRASH_MEMORY_SECONDS
+        self._crashes = {name: c for name, c in self._crashes.items() if c.last_at > cutoff}
+
+
+def describe_crash(error: BaseException) -> str:
+    """Name an unexpected exception in one short line."""
+    return f"{type(error).__name__}: {error}"[:200].rstrip(": .")

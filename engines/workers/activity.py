@@ -1,0 +1,27 @@
+"""What the gateway's traffic shows of a worker, for its health checks and for sleep."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Activity:
+    """Holds plain counters, so that noting an event on a request's path costs almost nothing."""
+
+    # One lease for each request in flight. Only the scheduler adds and removes them.
+    leases: set[Any] = field(default_factory=set)
+    # Counts the streamed events and whole replies that the engine has generated.
+    outputs: int = 0
+    # Counts the requests whose client left before the reply was complete.
+    abandoned_requests: int = 0
+    # When a request of this gateway last ended on the worker.
+    last_served_at: float = 0.0
+    # When the engine last had work from any client, including other gateways.
+    last_used_at: float = 0.0
+
+    @property
+    def in_flight(self) -> int:
+        return len(self.leases)
+
+    def note_use(self, now: float) -> None:
+        self.last_used_at = now

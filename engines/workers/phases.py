@@ -1,0 +1,148 @@
+"""A worker's state machine: its phases, the moves between them, and what is desired of it.
+
+Two values describe a worker, and each has one writer:
+
+- `Status` says what the worker is doing. Only the worker's own `run` task changes it.
+- `Desired` says what the worker should do next. Only the sleep controller changes it.
+
+docs/workers.md has the same table of phases, and a test keeps the two alike.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+
+from engines.errors import SetupError
+
+
+class Phase(Enum):
+    CONNECTING = auto()  # An attached engine has not answered yet.
+    PENDING = auto()  # A launched worker has no process, and waits for permission to start one.
+    STARTING = auto()  # The engine's process is loading the model.
+    READY = auto()  # The engine takes requests.
+    DRAINING = auto()  # The engine finishes its running requests, and gets no new ones.
+    FALLING_ASLEEP = auto()  # The engine is giving its GPU memory back.
+    ASLEEP = auto()  # The engine's process runs, but holds almost no GPU memory.
+    WAKING = auto()  # The engine is taking its GPU memory again.
+    RESTARTING = auto()  # The engine's process is being ended because a restart was requested.
+    FAILED = auto()  # The engine has crashed, or can't be reached.
+    HUNG = auto()  # The engine takes requests, but computes nothing.
+    BACKING_OFF = auto()  # A failed process is gone, and the worker waits before the next start.
+    GAVE_UP = auto()  # Too many starts have failed. Only POST /restart tries again.
+    STOPPED = auto()  # The worker has left the fleet, or the gateway is shutting down.
+
+
+class State(StrEnum):
+    """The coarser names under which /engines and the metrics show a worker's phase."""
+
+    STARTING = "starting"
+    READY = "ready"
+    DRAINING = "draining"
+    ASLEEP = "asleep"
+    WAKING = "waking"
+    FAILED = "failed"
+    STOPPED = "stopped"
+
+
+# Each row is a phase, the state under which it is shown, and the phases that may follow it.
+# STOPPED may follow any phase.
+_TABLE = """
+CONNECTING      starting  READY ASLEEP FAILED
+PENDING         starting  STARTING
+STARTING        starting  READY ASLEEP FAILED BACKING_OFF GAVE_UP
+READY           ready     DRAINING ASLEEP FAILED HUNG
+DRAINING        draining  READY FALLING_ASLEEP ASLEEP RESTARTING FAILED HUNG
+FALLING_ASLEEP  draining  ASLEEP FAILED
+ASLEEP          asleep    WAKING FAILED
+WAKING          waking    READY FAILED
+RESTARTING      starting  PENDING
+FAILED          failed    READY ASLEEP BACKING_OFF
+HUNG            failed    READY ASLEEP FAILED BACKING_OFF
+BACKING_OFF     failed    PENDING
+GAVE_UP         failed    PENDING
+STOPPED         stopped   CONNECTING PENDING
+"""
+_ROWS = [row.split() for row in _TABLE.strip().splitlines()]
+STATES = {Phase[phase]: State(state) for phase, state, *_ in _ROWS}
+TRANSITIONS = {Phase[phase]: [Phase[name] for name in names] for phase, _, *names in _ROWS}
+
+# In these phases the engine can compute, and has its weights and KV cache on the GPU.
+AWAKE = frozenset({Phase.READY, Phase.DRAINING})
+# In these phases the engine's process is healthy, whether it is awake or not.
+RUNNING = AWAKE | {Phase.FALLING_ASLEEP, Phase.ASLEEP, Phase.WAKING}
+# In these phases the worker holds no GPU memory, and stays so until it is told to serve.
+PARKED = frozenset({Phase.PENDING, Phase.ASLEEP})
+# In these phases a launched worker has no process.
+WITHOUT_PROCESS = frozenset({Phase.PENDING, Phase.BACKING_OFF, Phase.GAVE_UP, Phase.STOPPED})
+
+
+class InvalidTransition(Exception):
+    """A worker tried a move that the table of phases does not allow, which is a bug in kvgate."""
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """What a worker is doing."""
+
+    phase: Phase
+    # Tells the operator why the worker is in this phase, or how far a start has come.
+    detail: str
+    since: float
+    # Counts the changes of phase, except those between READY and DRAINING.
+    epoch: int = 0
+    # Whether requests may wait for the worker. While it is down, that depends on why it went down.
+    keeps_queue: bool = False
+    # When the engine last became ready or was first found asleep. None until it has done either.
+    ready_at: float | None = None
+    # Why the worker can't start. It is set only in the phase GAVE_UP.
+    error: SetupError | None = None
+
+    def moved_to(
+        self,
+        phase: Phase,
+        detail: str,
+        now: float,
+        *,
+        keeps_queue: bool | None = None,
+        error: SetupError | None = None,
+    ) -> "Status":
+        """Return the next status. A worker that is down keeps its `keeps_queue` unless given."""
+        if phase not in (self.phase, Phase.STOPPED, *TRANSITIONS[self.phase]):
+            raise InvalidTransition(f"{self.phase.name} to {phase.name}")
+        stays_awake = self.phase in AWAKE and phase in AWAKE
+        if keeps_queue is None:
+            keeps_queue = self.keeps_queue or phase in RUNNING
+        ready_at = self.ready_at
+        if (phase in AWAKE and not stays_awake) or (phase in RUNNING and ready_at is None):
+            ready_at = now
+        return Status(
+            phase,
+            detail,
+            since=self.since if phase is self.phase else now,
+            epoch=self.epoch if phase is self.phase or stays_awake else self.epoch + 1,
+            keeps_queue=keeps_queue,
+            ready_at=ready_at,
+            error=error,
+        )
+
+
+class DesiredState(Enum):
+    SERVING = auto()  # The worker should start or wake if it must, and take requests.
+    DRAINED = auto()  # The worker should stay awake, but take no new request.
+    PARKED = auto()  # The worker should sleep, or not start if it has no process.
+    RESTARTED = auto()  # The worker should end its process and start another.
+
+
+@dataclass(frozen=True, slots=True)
+class Desired:
+    """What the sleep controller wants of a worker."""
+
+    state: DesiredState = DesiredState.SERVING
+    reason: str = ""
+    sleep_level: int | None = None
+    # The fields above apply only to the status with this epoch. So permission to start or wake
+    # is used once, and a worker that crashes must wait again until its GPU has room.
+    epoch: int = -1
+    # An operator has taken the worker out of rotation, whatever its phase.
+    drained_by_operator: bool = False
+    # A reload is starting the worker, and requests may wait for it even if that start fails.
+    awaited_by_reload: bool = False

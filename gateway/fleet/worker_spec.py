@@ -1,0 +1,100 @@
+"""Describes a worker that the settings ask for, and makes the worker from that description."""
+
+import re
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from engines.vllm.command import Launch
+from engines.vllm.endpoint import Endpoint
+from engines.vllm.sleep import SleepPolicy
+from engines.workers.launched import LaunchedWorker, WorkerHook
+from engines.workers.worker import Timeouts, Worker
+from gateway.config import ModelSettings
+
+# A signature is a text of all the settings that can't change while a worker runs. A reload keeps
+# each worker whose signature is still wanted, and replaces the others.
+Signature = str
+
+
+@dataclass(frozen=True)
+class AttachedSpec:
+    """Describes an engine that somebody else runs."""
+
+    entry: ModelSettings
+    endpoint: Endpoint
+    model: str | None
+
+    @property
+    def signature(self) -> Signature:
+        return repr((self.endpoint.url, self.endpoint.key))
+
+    def build(self) -> Worker:
+        url = self.endpoint.url
+        return Worker(
+            safe_name(url.partition("://")[2]),
+            url,
+            self.endpoint,
+            _timeouts(self.entry),
+            sleep_policy=_sleep_policy(self.entry, allowed=True),
+            expected_models=[self.model] if self.model else (),
+        )
+
+
+@dataclass(frozen=True)
+class LaunchedSpec:
+    """Describes an engine that this gateway launches."""
+
+    entry: ModelSettings
+    launch: Launch
+    can_sleep: bool
+    hooks: Sequence[WorkerHook]
+    # Under `uvicorn --workers`, one process starts the engines, and the others only call them.
+    is_started_here: bool
+
+    def build(self) -> Worker:
+        launch, entry = self.launch, self.entry
+        # Two gateways on one host can have workers of the same name, but not the same run folder.
+        identity = f"{socket.gethostname()}/{launch.socket.parent.name}/{launch.name}"
+        policy = _sleep_policy(entry, allowed=self.can_sleep)
+        if self.is_started_here:
+            return LaunchedWorker(
+                launch,
+                identity,
+                _timeouts(entry),
+                sleep_policy=policy,
+                expected_models=entry.names,
+                hooks=self.hooks,
+            )
+        return Worker(
+            launch.name,
+            identity,
+            launch.endpoint,
+            _timeouts(entry),
+            sleep_policy=policy,
+            expected_models=entry.names,
+        )
+
+
+def reconfigure(worker: Worker, entry: ModelSettings) -> None:
+    """Give a worker that a reload keeps its new timeouts and sleep settings."""
+    worker.reconfigure(_timeouts(entry), _sleep_policy(entry, allowed=worker.sleep_policy.allowed))
+
+
+def safe_name(text: str) -> str:
+    """Turn a model's name or a URL into a name that is safe in a header, a query and a path."""
+    return re.sub(r"[^A-Za-z0-9.:_]+", "-", text).strip("-.")[:100] or "worker"
+
+
+def _timeouts(entry: ModelSettings) -> Timeouts:
+    return Timeouts(start_seconds=entry.start_timeout, stall_seconds=entry.stall_timeout)
+
+
+def _sleep_policy(entry: ModelSettings, *, allowed: bool) -> SleepPolicy:
+    return SleepPolicy(
+        allowed=allowed,
+        level=entry.sleep_level,
+        idle_seconds=entry.idle_sleep,
+        min_awake=entry.min_awake,
+        min_sleep_seconds=entry.min_sleep,
+    )

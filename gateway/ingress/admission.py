@@ -1,0 +1,59 @@
+"""Counts the requests in flight, and refuses new ones while the gateway can't take them."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from engines.tasks import now
+from gateway.config.live import LiveSettings
+from gateway.errors import Unavailable
+
+_POLL_SECONDS = 0.02
+
+
+class Admission:
+    def __init__(self, settings: LiveSettings) -> None:
+        self.in_flight = 0
+        # The gateway opens once its KV tiers are checked, since a bad tier gives wrong answers.
+        self.has_opened = False
+        self.is_draining = False
+        self._settings = settings
+        self._last_request_at = now()
+
+    def open(self) -> None:
+        self.has_opened = True
+        self._last_request_at = now()
+
+    def begin_drain(self) -> None:
+        self.is_draining = True
+
+    @contextmanager
+    def admitted(self) -> Iterator[None]:
+        """Count a request for the length of the block, or raise Unavailable."""
+        if self.is_draining:
+            raise Unavailable("The gateway is shutting down.")
+        if not self.has_opened:
+            raise Unavailable("The gateway is starting, and has yet to check its KV tiers.")
+        if self.in_flight >= self._settings.current.max_requests:
+            raise Unavailable(f"{self.in_flight} requests are in flight already (max_requests).")
+        self.in_flight += 1
+        try:
+            yield
+        finally:
+            self.in_flight -= 1
+            self._last_request_at = now()
+
+    async def until_idle_for(self, seconds: float) -> None:
+        """Wait until no request has been in flight for this long."""
+        while True:
+            idle_seconds = 0 if self.in_flight else now() - self._last_request_at
+            if idle_seconds >= seconds:
+                return
+            await asyncio.sleep(seconds - idle_seconds)
+
+    async def until_empty(self, seconds: float) -> None:
+        """Wait until no request is in flight, but for no longer than `seconds`."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.in_flight:
+                    await asyncio.sleep(_POLL_SECONDS)

@@ -1,0 +1,62 @@
+"""Reads a request's body and parses it, under the current settings and aliases."""
+
+from functools import partial
+
+from starlette.types import Receive, Scope
+
+from gateway.config.live import LiveSettings
+from gateway.fleet.registry import Fleet
+from gateway.ingress.body import read_body
+from gateway.ingress.parse import (
+    ParsedRequest,
+    ParseRules,
+    outline_json,
+    parse_form_request,
+    parse_json_request,
+)
+from gateway.ingress.parse_process import ParseProcess
+from gateway.ingress.relayed_routes import Route
+from gateway.proxy import headers
+from gateway.proxy.deadlines import Deadlines
+from gateway.routing.modes import RoutingLogic
+from gateway.routing.prompt import Part
+
+
+class RequestReader:
+    def __init__(self, settings: LiveSettings, fleet: Fleet, deadlines: Deadlines) -> None:
+        self._settings = settings
+        self._fleet = fleet
+        self._deadlines = deadlines
+        self._parse_process = ParseProcess()
+
+    async def read(self, scope: Scope, receive: Receive, max_bytes: int | None = None) -> bytes:
+        """Read the whole body. `max_bytes` can lower the limit that `max_body_size` sets."""
+        limit: int = self._settings.current.max_body_size
+        if max_bytes is not None:
+            limit = min(limit, max_bytes)
+        return await read_body(scope["headers"], receive, limit, self._deadlines)
+
+    async def parse(self, route: Route, scope: Scope, body: bytes) -> ParsedRequest:
+        settings, fleet = self._settings.current, self._fleet
+        is_by_session = settings.routing_logic is RoutingLogic.SESSION
+        session_key = settings.session_key if is_by_session else None
+        rules = ParseRules(
+            fleet.aliases, fleet.sole_model, session_key, route.computes, route.caches
+        )
+        if route.multipart:
+            content_type = headers.value(scope["headers"], b"content-type")
+            parsed = parse_form_request(body, content_type, rules)
+        else:
+            parsed = await self._parse_process.apply(partial(parse_json_request, rules=rules), body)
+        if session_key and (
+            session := headers.value(scope["headers"], session_key.lower().encode())
+        ):
+            parsed.session = session.decode("latin-1")
+        return parsed
+
+    async def outline(self, body: bytes) -> list[Part]:
+        """List the parts of the body's prompt with their sizes, for /explain."""
+        return await self._parse_process.apply(outline_json, body)
+
+    def close(self) -> None:
+        self._parse_process.close()

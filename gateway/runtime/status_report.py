@@ -1,0 +1,146 @@
+"""Describes the running gateway for /health, /ready, /engines and /status."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import msgspec
+
+from engines.cache.tier import Tier, tier_of
+from engines.supervisor import Supervisor
+from engines.workers.phases import State
+from engines.workers.worker import Worker
+from gateway import __version__
+from gateway.fleet.registry import Fleet
+from gateway.ingress.admission import Admission
+from gateway.redis_client import RedisClient
+from gateway.routing.router import Router
+from gateway.routing.ttft_model import REFERENCE_TOKENS
+from gateway.runtime.reload import Reloader
+from gateway.telemetry.observer import Observer
+
+
+class StatusReport:
+    def __init__(
+        self,
+        *,
+        fleet: Fleet,
+        router: Router,
+        admission: Admission,
+        observer: Observer,
+        reloader: Reloader,
+        supervisor: Supervisor,
+        redis: RedisClient | None,
+    ) -> None:
+        self._fleet = fleet
+        self._router = router
+        self._admission = admission
+        self._observer = observer
+        self._reloader = reloader
+        self._supervisor = supervisor
+        self._redis = redis
+
+    def why_unhealthy(self) -> str | None:
+        if self._fleet.is_lost and not self._reloader.is_reloading:
+            return "failed"
+        if not (self._fleet.has_launched and self._admission.has_opened):
+            return "starting"
+        return None
+
+    def why_unready(self) -> str | None:
+        if self._admission.is_draining:
+            return "draining"
+        if not (self._fleet.available and self._admission.has_opened):
+            return "no worker ready"
+        return None
+
+    def workers(self) -> list[dict[str, Any]]:
+        return [self._describe(worker) for worker in self._fleet.workers]
+
+    def everything(self) -> dict[str, Any]:
+        observer = self._observer
+        observer.flush()
+        tokens: Counter[str] = Counter()
+        for sample in observer.history:
+            tokens.update(sample.tokens)
+        return {
+            "version": __version__,
+            "time": time.time(),
+            "requests": self._admission.in_flight,
+            "queued": self._router.queued_requests,
+            "problems": list(dict.fromkeys(self._problems())),
+            "workers": self.workers(),
+            "tokens": dict(tokens),
+            "history": msgspec.to_builtins(list(observer.history)),
+            "recent": msgspec.to_builtins(list(reversed(observer.recent))),
+        }
+
+    def _problems(self) -> Iterator[str]:
+        for worker in self._fleet.workers:
+            if worker.state is State.FAILED:
+                yield f"{worker.name} has failed: {worker.status.detail}"
+        for tier in map(tier_of, self._fleet.workers):
+            if tier and tier.problem:
+                yield f"The KV tier of {tier.identity.model} is degraded: {tier.problem}"
+        if self._redis and self._redis.problem:
+            yield f"Redis is unusable: {self._redis.problem}"
+        if self._reloader.problem:
+            yield self._reloader.problem
+        yield from self._supervisor.problems
+        yield from (record.hint for record in self._observer.recent if record.hint)
+
+    def _describe(self, worker: Worker) -> dict[str, Any]:
+        launch, stats = worker.launch, worker.stats
+        load = self._router.load_of(worker)
+        tier = tier_of(worker)
+        state = worker.state
+        if self._admission.is_draining and state is State.READY:
+            state = State.DRAINING
+        ttft = load.own_ttft
+        prefill_speed = REFERENCE_TOKENS / ttft.reference_seconds if ttft.samples else None
+        return {
+            "engine_id": worker.name,
+            "serving_models": list(worker.models),
+            "created": worker.created,
+            "state": state,
+            "detail": worker.status.detail,
+            "drained": worker.desired.drained_by_operator,
+            "load": worker.activity.in_flight,
+            "engine_load": {
+                "running": stats.running,
+                "waiting": stats.waiting,
+                "kv_usage": stats.kv_usage,
+            },
+            "cache": _describe_tier(tier) if tier else None,
+            "prefill_tokens_per_second": prefill_speed,
+            "cached_tokens": asdict(load.accuracy),
+            "generation": worker.generation,
+            "restarts": worker.restarts,
+            "sleep": _describe_sleep(worker) if worker.can_sleep else None,
+            "url": None if worker.endpoint.socket else worker.endpoint.url,
+            "gpus": launch.gpus if launch else None,
+            "pid": worker.pid,
+            "log": launch.log if launch else None,
+        }
+
+
+def _describe_tier(tier: Tier) -> dict[str, Any]:
+    stores = {"ram": True, "disk": tier.disk, "s3": tier.s3}
+    return {
+        "mode": tier.identity.mode,
+        "tiers": [name for name, present in stores.items() if present],
+        "state": "degraded" if tier.problem else "ok",
+        "detail": tier.problem or "",
+        "price": asdict(tier.prices),
+    }
+
+
+def _describe_sleep(worker: Worker) -> dict[str, Any]:
+    sleeper = worker.sleeper
+    return {
+        "level": sleeper.level or worker.sleep_policy.level,
+        "wakes": sleeper.wakes,
+        "wake_seconds": sleeper.wake_seconds if sleeper.wakes else None,
+    }

@@ -1,0 +1,67 @@
+import os
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engines.process import backoff, tree
+from engines.process.backoff import RestartBackoff
+from engines.process.log_capture import LogCapture
+from engines.process.tree import is_alive
+from tests.support.cluster import until
+
+ESCAPING_CHILD = """
+import os, signal, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if not os.fork():
+    os.setsid()
+    if os.fork():
+        os._exit(0)
+print(os.getpid(), flush=True)
+time.sleep(60)
+"""
+
+
+async def test_a_stubborn_process_and_its_daemon_are_both_ended(monkeypatch):
+    monkeypatch.setattr(tree, "STOP_GRACE_SECONDS", 0.1)
+    lines = []
+    command = [sys.executable, "-c", ESCAPING_CHILD]
+    async with tree.run_process(command, os.environ, LogCapture(Path("log"), {}), lines.append):
+        await until(lambda: len(lines) == 2)
+        processes = [psutil.Process(int(line)) for line in lines]
+    assert not any(map(is_alive, processes))
+
+
+def test_restarts_back_off_until_a_worker_has_been_stable():
+    policy = RestartBackoff()
+    assert [policy.after_serving(1) for _ in range(9)] == [0.5, 1, 2, 4, 8, 16, 32, 60, 60]
+    assert policy.after_serving(backoff.STABLE_SECONDS) == 0.5
+
+
+@given(st.booleans(), st.integers(1, 3))
+def test_failed_starts_always_come_to_an_end(has_served, attempts):
+    policy = RestartBackoff()
+    if has_served:
+        policy.after_serving(1)
+    delays = [policy.after_failed_start(attempts) for _ in range(20)]
+    assert delays.index(None) + 1 == (backoff.ATTEMPTS_AFTER_SERVING if has_served else attempts)
+
+
+async def test_the_commands_own_pid_is_known_and_a_crash_of_the_reader_is_raised():
+    def on_line(line):
+        lines.append(line)
+        if line == "bad":
+            raise RuntimeError("in a hook")
+
+    lines = []
+    command = ["sh", "-c", "echo $$; sleep 0.3; echo bad; exec sleep 60"]
+    async with tree.run_process(command, os.environ, LogCapture(Path("log"), {}), on_line) as run:
+        await until(lambda: lines)
+        process = psutil.Process(run.pid)
+        assert run.pid == int(lines[0])
+        with pytest.raises(RuntimeError, match="in a hook"):
+            await run.wait()
+    assert not is_alive(process)
