@@ -1,4 +1,4 @@
-"""A model's files, wherever vLLM finds them on this host. Nothing here downloads."""
+"""Finds and measures the files that vLLM would load from this host. Nothing is downloaded."""
 
 import json
 import os
@@ -10,19 +10,26 @@ from typing import Any
 
 import xxhash
 
-from engines.paths import expand
+from engines.models.hub_cache import find_snapshot
+from engines.models.hub_cache import hub_cache as hub_cache
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
-_SAMPLES, _SAMPLE_BYTES = 16, 64 << 10
-_NOT_WEIGHTS = re.compile("training_args|optimizer|scheduler|rng_state")  # a trainer leaves them
-_SHARDS = re.compile(r"-of-(\d+)\.")
-_POINTER_BYTES = 1024  # a clone without Git LFS has one such file in place of each
+_SAMPLES_PER_FILE = 16
+_SAMPLE_BYTES = 64 << 10
+# A training run leaves these files beside the weights, with the same suffixes.
+_TRAINER_FILES = re.compile("training_args|optimizer|scheduler|rng_state")
+_SHARD_COUNT = re.compile(r"-of-(\d+)\.")
+# A clone made without Git LFS has a pointer file, at most this large, in place of each shard.
+_LFS_POINTER_BYTES = 1024
 
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """A model on this host: a plain folder, or a snapshot in the Hugging Face cache."""
+
     folder: Path
-    commit: str | None  # for a Hugging Face snapshot
+    # A Hugging Face snapshot has a commit, and a plain folder has None.
+    commit: str | None
 
     @classmethod
     def find(
@@ -34,12 +41,12 @@ class ModelFiles:
     ) -> "ModelFiles | None":
         if Path(model).exists():
             return cls(Path(model), None)
-        for cache in (hub_cache(environment), *([Path(download_dir)] if download_dir else [])):
-            repository = Path(cache, "models--" + model.replace("/", "--"))
-            reference = repository / "refs" / (revision or "main")
-            commit = reference.read_text().strip() if reference.is_file() else revision
-            if commit and (repository / "snapshots" / commit).is_dir():
-                return cls(repository / "snapshots" / commit, commit)
+        caches = [hub_cache(environment)]
+        if download_dir:
+            caches.append(Path(download_dir))
+        for cache in caches:
+            if snapshot := find_snapshot(cache, model, revision):
+                return cls(snapshot, snapshot.name)
         return None
 
     @property
@@ -58,18 +65,24 @@ class ModelFiles:
 
     @property
     def weight_bytes(self) -> int:
-        """Of the first format that is all here, since vLLM reads one; 0 if none is."""
-        files = [file for file in self.weights if not _NOT_WEIGHTS.match(file.name)]
+        """Return the size of the weights, or 0 if they are incomplete.
+
+        A folder may hold several formats. vLLM loads one, so only the first complete one counts.
+        """
+        files = [file for file in self.weights if not _TRAINER_FILES.match(file.name)]
         for suffix in _WEIGHT_SUFFIXES:
             sizes = {f.name: f.stat().st_size for f in files if f.suffix == suffix}
-            shards = max(map(int, _SHARDS.findall(" ".join(sizes))), default=1)
-            if len(sizes) >= shards and max(sizes.values(), default=0) > _POINTER_BYTES:
+            shards = max(map(int, _SHARD_COUNT.findall(" ".join(sizes))), default=1)
+            if len(sizes) >= shards and max(sizes.values(), default=0) > _LFS_POINTER_BYTES:
                 return sum(sizes.values())
         return 0
 
     def revision(self) -> str:
-        """The commit, or for a plain folder a digest that is the same for a copy of it. It reads
-        1 MiB spread over each file, which any fine-tuning changes."""
+        """Identify the weights: by a snapshot's commit, or by a digest of a plain folder.
+
+        The digest reads 1 MiB spread over each weight file, so a copy of the folder has the same
+        digest and a fine-tuned model has another. Cache manifests store it, so it must not change.
+        """
         if self.commit:
             return self.commit
         digest = xxhash.xxh3_128(json.dumps(self.config, sort_keys=True).encode())
@@ -77,24 +90,19 @@ class ModelFiles:
             with path.open("rb") as file:
                 size = os.fstat(file.fileno()).st_size
                 digest.update(f"{path.name}:{size}".encode())
-                for sample in range(_SAMPLES):
-                    digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, size * sample // _SAMPLES))
+                for sample in range(_SAMPLES_PER_FILE):
+                    offset = size * sample // _SAMPLES_PER_FILE
+                    digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
         return digest.hexdigest()
 
 
 def read_config(content: bytes) -> dict[str, Any]:
-    """config.json, with a multimodal model's language part brought to the top."""
+    """Parse config.json, moving a multimodal model's `text_config` to the top level.
+
+    A file that is not a JSON object gives an empty config.
+    """
     try:
         config = json.loads(content)
         return {**config, **(config.get("text_config") or {})}
     except (ValueError, TypeError, RecursionError):
         return {}
-
-
-def hub_home(environment: Mapping[str, str]) -> Path:
-    cache = Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return expand(environment.get("HF_HOME") or cache / "huggingface")
-
-
-def hub_cache(environment: Mapping[str, str]) -> Path:
-    return expand(environment.get("HF_HUB_CACHE") or hub_home(environment) / "hub")

@@ -1,115 +1,112 @@
-"""A model's config and the size of its weights, from this host or else from Hugging Face."""
+"""Finds a model's config and the size of its weights, on this host or else on Hugging Face."""
 
 import json
-import urllib.error
-import urllib.request
+import os
+import subprocess
+import sys
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from http.client import HTTPException
 from typing import Any
-from urllib.parse import quote, urlsplit
 
 from engines.errors import SetupError
-from engines.models.files import ModelFiles, hub_home, read_config
+from engines.models.files import ModelFiles
 
-CALL_SECONDS = 8
-CALLS_AT_ONCE = 16
-MAX_SHARDS = 1024
-MAX_FILE_BYTES = 64 << 20
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+QUERY_SECONDS = 90
 
 
 @dataclass(frozen=True)
 class Description:
+    """What sizing needs to know about a model."""
+
     config: dict[str, Any]
-    weight_bytes: int  # 0 if there is no telling
-    is_here: bool = False  # whether all the weights are on this host
-    is_folder: bool = False  # into which nothing will be downloaded
+    # The size of the weight files, or 0 if it is unknown.
+    weight_bytes: int
+    # Whether all of the weights are on this host.
+    is_here: bool = False
+    # Whether the model is a local folder, into which vLLM downloads nothing.
+    is_folder: bool = False
 
 
-class _Offline(SetupError):
-    pass
+class _HubUnavailable(SetupError):
+    """Hugging Face could not be asked, so a partial download is the best source there is."""
 
 
 def describe(
     model: str, environment: Mapping[str, str], revision: str | None = None
 ) -> Description:
+    """Describe the model that a vLLM with these variables would load. No weights are fetched."""
     files = ModelFiles.find(model, environment, revision)
     config = files.config if files else {}
-    if files and config and ((size := files.weight_bytes) or not files.commit):
-        return Description(config, size, is_here=bool(size), is_folder=not files.commit)
-    if (files and not files.commit) or model.startswith(("/", ".", "~")):
+    is_folder = files is not None and files.commit is None
+    if files and config:
+        weight_bytes = files.weight_bytes
+        if weight_bytes or is_folder:
+            return Description(config, weight_bytes, is_here=weight_bytes > 0, is_folder=is_folder)
+    if is_folder or model.startswith(("/", ".", "~")):
         raise SetupError(f"{model} is not a folder with a model's config.json.", "Check the path.")
     try:
-        return _Hub(model, revision or "main", environment).describe()
-    except _Offline:
-        if config:  # of a download that is not complete
-            return Description(config, 0)
+        return _describe_remote(model, revision or "main", environment)
+    except _HubUnavailable:
+        if config:
+            return Description(config, weight_bytes=0)
         raise
 
 
-class _Hub:
-    def __init__(self, model: str, revision: str, environment: Mapping[str, str]) -> None:
-        if environment.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
-            raise _Offline(f"{model} is not on this host.", "Unset HF_HUB_OFFLINE.")
-        endpoint = (environment.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-        self._model = model
-        self._base = f"{endpoint}/{quote(model)}/resolve/{quote(revision, safe='')}"
-        self._token = environment.get("HF_TOKEN")
-        with suppress(OSError):
-            self._token = self._token or (hub_home(environment) / "token").read_text().strip()
-
-    def describe(self) -> Description:
-        if not (config := read_config(self._fetch("GET", "config.json")[0])):
+def _describe_remote(model: str, revision: str, environment: Mapping[str, str]) -> Description:
+    match _query(model, revision, environment):
+        case {"config": config, "weight_bytes": weight_bytes}:
+            return Description(config, weight_bytes)
+        case {"failure": "bad_name"}:
             raise SetupError(
-                f"Hugging Face has no config.json for {self._model}.", "Check the name."
+                f"{model} is neither a folder nor a Hugging Face model name.", "Check the name."
             )
-        return Description(config, next(filter(None, map(self._weight_bytes, _WEIGHTS)), 0))
-
-    def _weight_bytes(self, name: str) -> int:
-        """The files' own sizes, since an index's total can be of the weights before quantizing."""
-        shards = [name]
-        with suppress(ValueError, LookupError, TypeError, AttributeError):
-            index = json.loads(self._fetch("GET", f"{name}.index.json")[0])
-            shards = list(set(map(quote, index["weight_map"].values())))
-        if len(shards) > MAX_SHARDS:
-            return 0
-        with ThreadPoolExecutor(CALLS_AT_ONCE) as pool:
-            sizes = [size for _, size in pool.map(partial(self._fetch, "HEAD"), shards)]
-        return sum(sizes) if all(sizes) else 0
-
-    def _fetch(self, method: str, name: str) -> tuple[bytes, int]:
-        """Its content and its size; both empty if there is no such file."""
-        headers = {"authorization": f"Bearer {self._token}"} if self._token else {}
-        try:
-            request = urllib.request.Request(f"{self._base}/{name}", None, headers, method=method)
-            with urllib.request.build_opener(_Redirects).open(
-                request, timeout=CALL_SECONDS
-            ) as reply:
-                return reply.read(MAX_FILE_BYTES), int(reply.headers.get("content-length") or 0)
-        except urllib.error.HTTPError as error:
-            if error.code == 404 or (error.code == 403 and name != "config.json"):
-                return b"", 0
+        case {"failure": "no_config"}:
+            raise SetupError(f"Hugging Face has no config.json for {model}.", "Check the name.")
+        case {"failure": "refused", "detail": status}:
             raise SetupError(
-                f"Hugging Face answers {error.code} for {self._model}: it is gated, or unknown.",
-                "Check the name; for a gated model, accept its licence and set HF_TOKEN.",
-            ) from None
-        except (OSError, ValueError, HTTPException) as error:
-            cause = f"{self._model} is not on this host, and Hugging Face can't be reached"
-            raise _Offline(
-                f"{cause} ({getattr(error, 'reason', type(error).__name__)}).",
+                f"Hugging Face answered {status} for {model}, which may be gated or unknown.",
+                "Check the name. For a gated model, accept its licence and set HF_TOKEN.",
+            )
+        case {"failure": "offline"}:
+            raise _HubUnavailable(
+                f"{model} is not on this host, and offline mode is on.",
+                "Unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE.",
+            )
+        case answer:
+            raise _HubUnavailable(
+                f"{model} is not on this host, and Hugging Face can't be reached "
+                f"({answer['detail']}).",
                 "Name a folder that holds its config.json.",
-            ) from None
+            )
 
 
-class _Redirects(urllib.request.HTTPRedirectHandler):
-    """A HEAD stays a HEAD, and the token stays with its host."""
+def _query(model: str, revision: str, environment: Mapping[str, str]) -> Any:
+    """Run `hub_query` with the model's environment, and return what it prints.
 
-    def redirect_request(
-        self, req: urllib.request.Request, fp: Any, code: int, msg: str, headers: Any, newurl: str
-    ) -> urllib.request.Request:
-        same = urlsplit(newurl)[:2] == urlsplit(req.full_url)[:2]
-        return urllib.request.Request(newurl, None, req.headers if same else {}, method=req.method)
+    huggingface_hub reads its variables once, at import, and each model's `engine_env` may set
+    them differently. A child process sees exactly what the model's vLLM will see.
+    """
+    # The model's PYTHONPATH and PYTHONHOME are meant for vLLM's Python, which may be another one.
+    child_environment = {
+        **{name: value for name, value in environment.items() if not name.startswith("PYTHON")},
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+    try:
+        child = subprocess.run(
+            [sys.executable, "-P", "-m", "engines.models.hub_query", model, revision],
+            env=child_environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=QUERY_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return {"failure": "unreachable", "detail": f"no answer in {QUERY_SECONDS} s"}
+    if child.returncode:
+        last_line = child.stderr.strip().rpartition("\n")[2]
+        raise SetupError(
+            f"huggingface_hub failed with status {child.returncode}: {last_line}",
+            "Check the HF_* variables, or reinstall huggingface_hub.",
+        )
+    return json.loads(child.stdout)

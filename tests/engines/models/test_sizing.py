@@ -1,11 +1,8 @@
-import asyncio
 import json
 import subprocess
 from pathlib import Path
 
 import pytest
-from aiohttp import web
-from aiohttp.test_utils import TestServer
 
 from engines.errors import SetupError
 from engines.host import gpu_specs
@@ -149,21 +146,3 @@ def test_weights_count_only_when_they_are_all_here(folder, files, size):
         path.write_bytes(bytes(length)) if length else path.symlink_to("gone")
     found = hub.describe(folder, {})
     assert (found.weight_bytes, found.is_here) == (size, bool(size))
-
-
-async def test_the_hub_is_asked_for_each_shards_size():
-    index = {
-        "metadata": {"total_size": 99_999},
-        "weight_map": {"a": "1.st", "b": "2.st", "c": "2.st"},
-    }
-    files = Path("hub/org/m/resolve/main")
-    files.mkdir(parents=True)
-    contents = {"config.json": QWEN3_8B, "model.safetensors.index.json": index}
-    for name, content in (contents | {"1.st": "a" * 98, "2.st": "a" * 48}).items():
-        (files / name).write_text(json.dumps(content))
-    app = web.Application()
-    app.router.add_static("/", "hub")
-    async with TestServer(app) as server:
-        environment = {"HF_ENDPOINT": str(server.make_url("")), "HF_HOME": "empty"}
-        found = await asyncio.to_thread(hub.describe, "org/m", environment)
-    assert (found.weight_bytes, found.is_here) == (150, False)
