@@ -1,11 +1,11 @@
-"""Paths as users write them, and the folders that kvgate has in their home."""
+"""Expands paths that users write, and names kvgate's cache and state folders."""
 
 import os
 from pathlib import Path
 
 
 def expand(path: str | Path) -> Path:
-    """Unlike Path.expanduser, this leaves `~typo` alone, so that the error can name it."""
+    """Expand a leading `~`. An unknown `~user` is kept, so that a later error can name it."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 

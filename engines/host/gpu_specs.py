@@ -1,19 +1,25 @@
-"""The GPUs that sizing knows."""
+"""The memory and speed of the GPU models that `kvgate plan` and `kvgate doctor` know."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from engines.errors import SetupError
-from engines.host.resources import GIB, describe_gpu
+from engines.host.nvml import describe_gpu
+from engines.host.resources import GIB
 
 
 @dataclass(frozen=True)
 class Card:
+    """One model of GPU."""
+
     name: str
-    gibibytes: float  # as CUDA sees it, which is less than the name on the box
-    teraflops: float | None  # dense, in 16 bits
-    has_fp8: bool = True  # as far as is known
+    # The memory that CUDA can use, which is less than the advertised size.
+    gibibytes: float
+    # The peak speed on dense 16-bit matrices, or None if it is unknown.
+    teraflops: float | None
+    # A GPU that kvgate does not know is assumed to lack fp8.
+    has_fp8: bool = True
 
     @property
     def memory_bytes(self) -> int:
@@ -34,11 +40,12 @@ CARDS = {
         Card("b200", 178.4, 2250),
     )
 }
-_RESERVED_GIB = 0.5  # of what NVML reports
+# CUDA can use about this much less memory than NVML reports.
+_RESERVED_GIB = 0.5
 
 
 def parse(text: str) -> tuple[Card, int]:
-    """As Slurm's --gpus has it, `l40s:2`; or by size, `24g:2`."""
+    """Parse a GPU model and count, written as for Slurm (`l40s:2`) or by size (`24g:2`)."""
     name, _, count = text.strip().lower().replace("-", "_").removeprefix("gpu:").partition(":")
     size = re.fullmatch(r"([1-9]\d{0,3})gi?b?", name)
     card = Card(name, int(size[1]) * 0.95, None, has_fp8=False) if size else CARDS.get(name)
@@ -51,7 +58,7 @@ def parse(text: str) -> tuple[Card, int]:
 
 
 def smallest_of(gpus: Sequence[str]) -> Card | None:
-    """None if there are none, or NVML can't describe them."""
+    """Return the GPU with the least memory, or None if NVML can describe none of the GPUs."""
     cards = [_local(*found) for found in map(describe_gpu, gpus) if found]
     return min(cards, key=lambda card: card.gibibytes, default=None)
 

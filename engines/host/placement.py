@@ -1,4 +1,4 @@
-"""Which workers run, and on which GPUs."""
+"""Decides how many workers each model gets, and which GPUs each worker runs on."""
 
 import itertools
 from collections import Counter
@@ -8,19 +8,23 @@ from dataclasses import dataclass, replace
 from engines.errors import SetupError
 
 CPU_WORKERS = 2
-USUAL_SHARE = 0.9  # of a GPU's memory; a worker that has one to itself is left vLLM's default
-MAX_SHARES = 0.98  # each process also needs a CUDA context
+# The workers on a GPU divide this fraction of its memory. A sole worker keeps vLLM's default.
+USUAL_SHARE = 0.9
+# The workers on a GPU can't use all of its memory, since each also needs a CUDA context.
+MAX_SHARES = 0.98
 
 
 @dataclass(frozen=True)
 class Demand:
-    """What one model asks for."""
+    """The workers and GPUs that one model's settings ask for."""
 
     model: str
     gpus_per_worker: int = 1
     workers: int | None = None
-    gpus: tuple[int, ...] = ()  # positions in the visible list
-    share: float | None = None  # 0 for an elastic cache
+    # The GPUs that the model is pinned to, as positions in the list of visible GPUs.
+    gpus: tuple[int, ...] = ()
+    # A worker's --gpu-memory-utilization. It is 0 with kvcached, which reserves no memory.
+    share: float | None = None
 
 
 @dataclass(frozen=True)
@@ -28,40 +32,52 @@ class Placement:
     """Where one worker runs."""
 
     gpus: tuple[str, ...]
-    sharers: int  # workers on its busiest GPU (or on the CPU), itself included
+    # The number of workers on this worker's busiest GPU, or on the CPU, including this worker.
+    sharers: int
+    # The fraction of each GPU's memory that the worker gets.
     share: float = 0.0
-    swaps: bool = False  # whether it and its neighbours can't all be awake
+    # Whether the workers on one of this worker's GPUs are too large to be awake together.
+    swaps: bool = False
 
 
 def place(demands: Sequence[Demand], visible: Sequence[str]) -> list[list[Placement]]:
-    """Seat each model's workers. GPUs are shared only when there are too few to go round."""
+    """Place each model's workers. Workers share a GPU only when there are too few GPUs."""
     if not visible:
         return _place_on_cpu(demands)
-    claimed = {gpu for demand in demands for gpu in _chosen(demand, visible)}
+    claimed = {gpu for demand in demands for gpu in _pinned_gpus(demand, visible)}
     unclaimed = [gpu for gpu in visible if gpu not in claimed]
-    roaming = [demand for demand in demands if not demand.gpus]
-    widest = max((demand.gpus_per_worker for demand in roaming), default=1)
-    commons = unclaimed if len(unclaimed) >= widest else list(visible)
-    counts = iter(_divide(roaming, len(commons)))
+    unpinned = [demand for demand in demands if not demand.gpus]
+    widest = max((demand.gpus_per_worker for demand in unpinned), default=1)
+    pool = unclaimed if len(unclaimed) >= widest else list(visible)
+    counts = iter(_worker_counts(unpinned, len(pool)))
 
-    rotation = itertools.cycle(commons)
+    rotation = itertools.cycle(pool)
     groups: list[list[tuple[str, ...]]] = []
     for demand in demands:
-        own, width = _chosen(demand, visible), demand.gpus_per_worker
-        if width > len(own or commons):
+        pinned = _pinned_gpus(demand, visible)
+        width = demand.gpus_per_worker
+        if width > len(pinned or pool):
             raise SetupError(
-                f"A worker of {demand.model} needs {width} GPUs but has {len(own or commons)}.",
+                f"A worker of {demand.model} needs {width} GPUs but has {len(pinned or pool)}.",
                 "Lower --tensor-parallel-size or --pipeline-parallel-size, or ask for more GPUs.",
             )
-        source = itertools.cycle(own) if own else rotation
-        count = (demand.workers or len(own) // width) if own else next(counts)
+        if pinned:
+            source = itertools.cycle(pinned)
+            count = demand.workers or len(pinned) // width
+        else:
+            source = rotation
+            count = next(counts)
         groups.append([tuple(itertools.islice(source, width)) for _ in range(count)])
 
     return _with_shares(demands, groups)
 
 
-def _divide(demands: Sequence[Demand], gpus: int) -> list[int]:
-    """How many workers each gets: what it asks for or one, and then the poorest another."""
+def _worker_counts(demands: Sequence[Demand], gpus: int) -> list[int]:
+    """Return the number of workers for each model.
+
+    A model gets the number that it asks for. The other models start with one worker, and spare
+    GPUs go to whichever of them has the fewest GPUs.
+    """
     counts = [demand.workers or 1 for demand in demands]
     while True:
         held = [count * d.gpus_per_worker for count, d in zip(counts, demands, strict=True)]
@@ -75,30 +91,35 @@ def _divide(demands: Sequence[Demand], gpus: int) -> list[int]:
 def _with_shares(
     demands: Sequence[Demand], groups: Sequence[Sequence[tuple[str, ...]]]
 ) -> list[list[Placement]]:
-    users = Counter(gpu for model in groups for gpus in model for gpu in gpus)
+    workers_per_gpu = Counter(gpu for model in groups for gpus in model for gpu in gpus)
 
-    def seat(demand: Demand, gpus: tuple[str, ...]) -> Placement:
-        sharers = max(users[gpu] for gpu in gpus)
+    def placement_of(demand: Demand, gpus: tuple[str, ...]) -> Placement:
+        sharers = max(workers_per_gpu[gpu] for gpu in gpus)
         return Placement(
             gpus, sharers, USUAL_SHARE / sharers if demand.share is None else demand.share
         )
 
-    seating = [[seat(d, gpus) for gpus in model] for d, model in zip(demands, groups, strict=True)]
-    for demand, seats in zip(demands, seating, strict=True):
-        if _overfull(seats):
+    by_model = [
+        [placement_of(d, gpus) for gpus in model] for d, model in zip(demands, groups, strict=True)
+    ]
+    for demand, placements in zip(demands, by_model, strict=True):
+        if _overfull_gpus(placements):
             raise SetupError(
                 f"The workers of {demand.model} share a GPU, and ask for more than all of it.",
                 "Lower --gpu-memory-utilization or --workers.",
             )
-    overfull = _overfull([seat for seats in seating for seat in seats])
-    return [[replace(s, swaps=bool(overfull & set(s.gpus))) for s in seats] for seats in seating]
+    overfull = _overfull_gpus([placement for placements in by_model for placement in placements])
+    return [
+        [replace(s, swaps=bool(overfull & set(s.gpus))) for s in placements]
+        for placements in by_model
+    ]
 
 
-def _overfull(seats: Sequence[Placement]) -> set[str]:
+def _overfull_gpus(placements: Sequence[Placement]) -> set[str]:
     return {
         gpu
-        for gpu in {gpu for seat in seats for gpu in seat.gpus}
-        if not fit_together([seat.share for seat in seats if gpu in seat.gpus])
+        for gpu in {gpu for placement in placements for gpu in placement.gpus}
+        if not fit_together([placement.share for placement in placements if gpu in placement.gpus])
     }
 
 
@@ -106,7 +127,7 @@ def fit_together(shares: Sequence[float]) -> bool:
     return len(shares) < 2 or round(sum(shares), 6) <= MAX_SHARES
 
 
-def _chosen(demand: Demand, visible: Sequence[str]) -> list[str]:
+def _pinned_gpus(demand: Demand, visible: Sequence[str]) -> list[str]:
     for position in demand.gpus:
         if position >= len(visible):
             raise SetupError(

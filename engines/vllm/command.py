@@ -1,4 +1,4 @@
-"""The command line and environment of one vLLM worker."""
+"""Builds the command line and environment of a launched vLLM worker."""
 
 import os
 import shutil
@@ -8,36 +8,42 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from engines.errors import SetupError
+from engines.host.nvml import gpu_indices
 from engines.host.placement import Placement
-from engines.host.resources import GIB, Host, gpu_indices
+from engines.host.resources import GIB, Host
 from engines.models.files import ModelFiles
 from engines.paths import expand
 from engines.vllm import flags as vllm_flags
 from engines.vllm.endpoint import Endpoint
 
-# Longer than the gateway keeps an idle connection, so that the worker never closes one first.
+# A worker keeps an idle connection for longer than the gateway does, so it never closes one first.
 KEEP_ALIVE_SECONDS = 600
 MAX_CPU_CACHE_BYTES = 2 * GIB
 SLEEP_FLAG = "--enable-sleep-mode"
 
-_WITHHELD = (
-    "VLLM_PORT",  # starts vLLM's internal port scan; workers given the same one race for it
-    "VLLM_API_KEY",  # a private socket needs no key
+_NEVER_INHERITED = (
+    # vLLM looks for internal ports from VLLM_PORT up, so workers that share it would collide.
+    "VLLM_PORT",
+    # A worker listens on a private socket, so it needs no API key.
+    "VLLM_API_KEY",
 )
 
 
 @dataclass(frozen=True)
 class Launch:
-    """Everything needed to start a process, and to start it again."""
+    """Everything that is needed to start or restart one worker's process."""
 
     command: tuple[str, ...]
     environment: Mapping[str, str]
     socket: Path
     log: Path
     gpus: tuple[str, ...] = ()
-    share: float = 0.0  # of each GPU's memory; none is set aside for an elastic cache
+    # The fraction of each GPU's memory that the worker reserves. It is 0 with kvcached.
+    share: float = 0.0
+    # Whether the worker may have to sleep so that another worker on its GPU can wake.
     swaps: bool = False
-    cache_tokens: int | None = None  # a cap on its prefix cache that its metrics do not show
+    # A limit on the worker's prefix cache that vLLM's metrics do not show.
+    cache_tokens: int | None = None
 
     @property
     def name(self) -> str:
@@ -53,7 +59,7 @@ class Launch:
         return Endpoint(socket=self.socket, key=self.environment.get("VLLM_API_KEY"))
 
     def with_gpu_indices(self) -> "Launch":
-        """The same GPUs by index, for a vLLM that can't read UUIDs."""
+        """Return a copy that names the GPUs by index, for a vLLM that can't read UUIDs."""
         if not (indices := gpu_indices(self.gpus)):
             return self
         devices = {"CUDA_VISIBLE_DEVICES": ",".join(indices), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
@@ -62,7 +68,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Recipe:
-    """What the workers of one model have in common."""
+    """The program, flags and variables that all workers of one model share."""
 
     program: Path
     model: str
@@ -71,18 +77,20 @@ class Recipe:
     # Names of the gateway's variables that these workers must not inherit.
     withheld: frozenset[str] = frozenset()
 
-    def launch(self, seat: Placement, host: Host, socket: Path, log: Path) -> Launch:
+    def launch(self, placement: Placement, host: Host, socket: Path, log: Path) -> Launch:
         flags = vllm_flags.group(self.arguments)
-        environment = self._environment(seat, host)
+        environment = self._environment(placement, host)
         arguments: list[str] = []
         for flag in flags:
             if flag.name in vllm_flags.SECRET_FLAGS and flag.values:
                 environment[vllm_flags.SECRET_FLAGS[flag.name]] = flag.values[0]
-            elif seat.gpus or flag.name != SLEEP_FLAG:  # a CPU build refuses it
+            elif flag.name == SLEEP_FLAG and not placement.gpus:
+                continue  # A CPU build of vLLM refuses sleep mode.
+            else:
                 arguments += flag.words
         defaults = [
             word
-            for default in _default_flags(seat, host, environment)
+            for default in _default_flags(placement, host, environment)
             if not vllm_flags.is_set(flags, default[0])
             for word in default
         ]
@@ -95,56 +103,70 @@ class Recipe:
             *defaults,
             *arguments,
         )
-        return Launch(command, environment, socket, log, seat.gpus, seat.share, seat.swaps)
+        return Launch(
+            command, environment, socket, log, placement.gpus, placement.share, placement.swaps
+        )
 
-    def _environment(self, seat: Placement, host: Host) -> dict[str, str]:
+    def _environment(self, placement: Placement, host: Host) -> dict[str, str]:
         defaults = {
-            "VLLM_ENABLE_RESPONSES_API_STORE": "1",  # or `previous_response_id` finds nothing
+            # vLLM must store responses, or a request's `previous_response_id` finds nothing.
+            "VLLM_ENABLE_RESPONSES_API_STORE": "1",
             "PYTHONUNBUFFERED": "1",
         }
-        if not seat.gpus:
-            defaults["OMP_NUM_THREADS"] = str(max(1, host.cpus // seat.sharers))
-            defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # or all bind to the same cores
+        if not placement.gpus:
+            defaults["OMP_NUM_THREADS"] = str(max(1, host.cpus // placement.sharers))
+            # By default, every CPU worker would bind its threads to the same cores.
+            defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
         elif "CUDA_VISIBLE_DEVICES" not in os.environ:
-            defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # the order in which NVML counted them
+            # The GPU indices came from NVML, which numbers GPUs in PCI order.
+            defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         return {
             **defaults,
             **inherited_environment(self.program, self.withheld),
             **self.environment,
-            "CUDA_VISIBLE_DEVICES": ",".join(seat.gpus),
-            "VLLM_SERVER_DEV_MODE": "1",  # the routes for sleep and cache; the socket is private
+            "CUDA_VISIBLE_DEVICES": ",".join(placement.gpus),
+            # Dev mode adds vLLM's sleep and cache routes, which are safe on a private socket.
+            "VLLM_SERVER_DEV_MODE": "1",
             "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_SECONDS),
         }
 
 
 def inherited_environment(program: Path, withheld: frozenset[str] = frozenset()) -> dict[str, str]:
-    """Ours, less the gateway's secrets. Proxy variables stay: workers download models."""
+    """Return the gateway's environment without its secrets and the `withheld` variables.
+
+    Proxy variables are kept, because workers download models.
+    """
     environment = {
         name: value
         for name, value in os.environ.items()
-        if name not in _WITHHELD and name not in withheld and not name.upper().startswith("KVGATE_")
+        if name not in _NEVER_INHERITED
+        and name not in withheld
+        and not name.upper().startswith("KVGATE_")
     }
-    # An engine in a virtual environment that nobody activated still needs its ninja.
+    # vLLM runs ninja from its own virtual environment, which the user may not have activated.
     path = environment.get("PATH", os.defpath)
     if str(program.parent) not in path.split(os.pathsep):
         environment["PATH"] = os.pathsep.join([str(program.parent), path])
     return environment
 
 
-def _default_flags(seat: Placement, host: Host, environment: Mapping[str, str]) -> list[list[str]]:
+def _default_flags(
+    placement: Placement, host: Host, environment: Mapping[str, str]
+) -> list[list[str]]:
     flags = [["--enable-prompt-tokens-details"], ["--disable-uvicorn-access-log"]]
-    if seat.gpus:
-        if seat.sharers > 1 and seat.share:
-            flags.append(["--gpu-memory-utilization", f"{seat.share:.3g}"])
+    if placement.gpus:
+        if placement.sharers > 1 and placement.share:
+            flags.append(["--gpu-memory-utilization", f"{placement.share:.3g}"])
         return flags
     flags += [
-        ["--dtype", "float32"],  # bfloat16 is four times slower without hardware for it
+        # On a CPU without bfloat16 instructions, bfloat16 is four times slower than float32.
+        ["--dtype", "float32"],
         ["--enforce-eager"],
         ["--max-model-len", "auto"],
         ["--distributed-executor-backend", "uni"],
     ]
     if "VLLM_CPU_KVCACHE_SPACE" not in environment:
-        cache_bytes = min(MAX_CPU_CACHE_BYTES, host.memory_bytes // (8 * seat.sharers))
+        cache_bytes = min(MAX_CPU_CACHE_BYTES, host.memory_bytes // (8 * placement.sharers))
         flags.append(["--kv-cache-memory-bytes", str(cache_bytes)])
     return flags
 
@@ -154,7 +176,9 @@ def with_sleep_flag(arguments: Sequence[str]) -> list[str]:
         raise SetupError(
             "idle_sleep and swapping need sleep mode.", "Leave out --no-enable-sleep-mode."
         )
-    return [*arguments] if has_sleep_flag(arguments) else [*arguments, SLEEP_FLAG]
+    if has_sleep_flag(arguments):
+        return list(arguments)
+    return [*arguments, SLEEP_FLAG]
 
 
 def has_sleep_flag(arguments: Sequence[str]) -> bool:
@@ -171,9 +195,10 @@ def model_files(
 
 
 def find_program(command: str | None) -> Path:
-    """The `vllm` to run: the one named, else on PATH, else installed beside kvgate."""
+    """Find the given program. With none given, look for `vllm` on PATH and then beside kvgate."""
     if command:
-        if found := shutil.which(expand(command) if command[0] == "~" else command):
+        name = expand(command) if command.startswith("~") else command
+        if found := shutil.which(name):
             return Path(found).absolute()
         raise SetupError(
             f"engine_command: {command} is not a program that can be run.",

@@ -1,4 +1,4 @@
-"""Reads a vLLM log: how far a start has come, and why it failed."""
+"""Reads vLLM's log to tell which stage a start has reached, and why a start failed."""
 
 import re
 import signal
@@ -20,6 +20,7 @@ _STAGES = {
 
 
 def stage(line: str) -> str | None:
+    """Describe the start-up stage that a log line announces, or return None for other lines."""
     for pattern, text in _STAGES.items():
         if match := re.search(pattern, line):
             return text.format(*match.groups())
@@ -28,6 +29,8 @@ def stage(line: str) -> str | None:
 
 @dataclass(frozen=True)
 class _Symptom:
+    """A known failure, the log line that shows it, and how many starts are worth trying."""
+
     pattern: str
     cause: str
     hint: str
@@ -35,12 +38,12 @@ class _Symptom:
     error: type[StartError] = StartError
 
 
-_NO_ROOM = (
+_OUT_OF_MEMORY_HINT = (
     "lower --max-model-len; or use more GPUs with --tensor-parallel-size; or a quantized "
     "checkpoint, or --kv-cache-dtype fp8; or lower --max-num-seqs."
 )
 
-# The first that matches wins, so a root cause stands above the errors that it brings along.
+# The first symptom that matches is reported, so a root cause comes before the errors it leads to.
 _SYMPTOMS = (
     _Symptom(
         r"No space left on device|Disk quota exceeded",
@@ -92,11 +95,11 @@ _SYMPTOMS = (
         r"CUDA out of memory|No available memory for the cache blocks"
         r"|To serve at least one request with the model|larger than the maximum number of tokens",
         "The model and its KV cache do not fit in memory.",
-        _NO_ROOM,
+        _OUT_OF_MEMORY_HINT,
     ),
     _Symptom(
         r"is larger than the number of available GPUs|must be divisible by tensor parallel size",
-        "The parallel sizes suit neither these GPUs nor this model.",
+        "The parallel sizes do not match the number of GPUs or the model's attention heads.",
         "choose a --tensor-parallel-size that divides the model's attention heads (1, 2, 4 or 8), "
         "and ask for that many GPUs for each worker.",
     ),
@@ -142,36 +145,37 @@ _SYMPTOMS = (
 )
 
 _PREFIX = re.compile(r"^(\([^)]*pid=\d+\) )?([A-Z]+ \d\d-\d\d [\d:]+ \[[^\]]+\] )?")
-_CHATTER = re.compile(r"^(\([^)]*pid=\d+\) +)?(INFO|WARNING|DEBUG)\b")
+_BELOW_ERROR_LEVEL = re.compile(r"^(\([^)]*pid=\d+\) +)?(INFO|WARNING|DEBUG)\b")
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception)\b.*: ")
 _WRAPPER = re.compile(r"Engine core initialization failed|WorkerProc initialization failed")
-_EVIDENCE_LENGTH = 400
+_MAX_EVIDENCE_CHARS = 400
 
 
 def diagnose(tail: Sequence[str], status: int) -> StartError:
-    """Explain a start that ended with this output and exit status."""
-    lines = [_PREFIX.sub("", line) for line in tail if not _CHATTER.match(line)]
-    # Indented lines quote source code in a traceback; it may mention errors that never happened.
-    said = [line for line in lines if not line.startswith("    ")]
+    """Explain a failed start, given the last lines of the log and the exit status."""
+    lines = [_PREFIX.sub("", line) for line in tail if not _BELOW_ERROR_LEVEL.match(line)]
+    # A traceback's indented lines quote source code, which may name errors that never happened.
+    messages = [line for line in lines if not line.startswith("    ")]
     for symptom in _SYMPTOMS:
-        if evidence := next((s for s in reversed(said) if re.search(symptom.pattern, s)), ""):
+        matches = [line for line in messages if re.search(symptom.pattern, line)]
+        if matches:
             return symptom.error(
                 symptom.cause,
                 symptom.hint,
-                evidence=evidence.strip()[:_EVIDENCE_LENGTH],
+                evidence=matches[-1].strip()[:_MAX_EVIDENCE_CHARS],
                 attempts=symptom.attempts,
             )
     if status == 128 + signal.SIGKILL:
         return StartError(
-            "It was killed, most often for want of RAM.",
+            "It was killed, which usually means that RAM ran out.",
             "allow at least the size of the weights in RAM for each worker (Slurm: --mem).",
             attempts=2,
         )
-    exceptions = [line for line in said if _EXCEPTION.match(line) and not _WRAPPER.search(line)]
+    exceptions = [line for line in messages if _EXCEPTION.match(line) and not _WRAPPER.search(line)]
     return StartError(
         f"It {describe_exit(status)}, for a reason that kvgate does not know.",
         "read the first error in its log.",
-        evidence=(exceptions or said or [""])[-1].strip()[:_EVIDENCE_LENGTH],
+        evidence=(exceptions or messages or [""])[-1].strip()[:_MAX_EVIDENCE_CHARS],
         attempts=2,
     )
 
@@ -192,7 +196,7 @@ def describe_exit(status: int) -> str:
 
 
 def hint_for(refusal: bytes) -> str | None:
-    """What the operator can do about an engine's 400."""
+    """Return advice for the operator about an engine's 400 response, if there is any."""
     if b"--tool-call-parser" in refusal[:2000]:
         return (
             "A request has tools, as Open WebUI's chats do, and vLLM has no parser for them. Add "

@@ -1,4 +1,4 @@
-"""vLLM's command line: how it is spelt, and which flags collide with the gateway."""
+"""Parses vLLM's command line, and lists the flags that can't be used behind the gateway."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -27,8 +27,8 @@ _SHORT = {
     "-q": "--quantization",
 }
 
-# argparse takes any unambiguous prefix. These are the flags whose abbreviations must not slip
-# past the gateway, each with its shortest one.
+# vLLM accepts any unambiguous prefix of a flag. The gateway must recognise these flags however
+# they are abbreviated, so each is listed with its shortest prefix.
 _ABBREVIATED = {
     "--tensor-parallel-size": "--te",
     "--pipeline-parallel-size": "--pi",
@@ -56,35 +56,40 @@ _COLLISIONS = {
     ),
 }
 
-# A worker is given these through its environment, where `ps` does not show them.
+# A worker gets secret flags as environment variables, so that `ps` does not show them.
 SECRET_FLAGS = {"--hf-token": "HF_TOKEN", "--api-key": "VLLM_API_KEY"}
 
-# Under another value of one of these, a model of the same name gives other answers.
-_SHAPING = re.compile(
+# These flags change a model's answers without changing its name.
+_CHANGES_ANSWERS = re.compile(
     r"--(revision|dtype|quantization|kv-cache-dtype|tokenizer|hf-overrides|lora-modules"
     r"|(override-)?generation-config|chat-template|default-chat-template-kwargs|reasoning-parser)"
     r"(\..*)?"
 )
 
+# A worker needs as many GPUs as the product of these flags' values.
 _GPU_FACTORS = (
     "--tensor-parallel-size",
     "--pipeline-parallel-size",
     "--prefill-context-parallel-size",
     "--data-parallel-size",
 )
-_FLAG = re.compile(r"--?[A-Za-z]")  # "-1" is a value
+_MULTIPLIERS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+# A flag's name starts with a letter, so "-1" is a value.
+_FLAG = re.compile(r"--?[A-Za-z]")
 
 
 @dataclass
 class Flag:
-    """One option with the values after it. Words ahead of any option have the name ""."""
+    """One flag and its values. Words that come before the first flag get an empty name."""
 
     name: str
     values: list[str] = field(default_factory=list)
-    words: list[str] = field(default_factory=list)  # exactly as typed
+    # The flag and its values, exactly as the user typed them.
+    words: list[str] = field(default_factory=list)
 
 
 def group(words: Iterable[str]) -> list[Flag]:
+    """Split a command line into flags, and give each flag its full name."""
     flags: list[Flag] = []
     for word in words:
         if _FLAG.match(word):
@@ -107,8 +112,11 @@ def _canonical(name: str) -> str:
 
 
 def collision(flag: Flag) -> str | None:
-    reasons = (why for name, why in _COLLISIONS.items() if re.fullmatch(f"--({name})", flag.name))
-    return next(reasons, None)
+    """Return the reason why a flag can't be used behind the gateway, or None if it can."""
+    for pattern, reason in _COLLISIONS.items():
+        if re.fullmatch(f"--({pattern})", flag.name):
+            return reason
+    return None
 
 
 def refuse_collision(flag: Flag) -> None:
@@ -120,18 +128,18 @@ def refuse_collision(flag: Flag) -> None:
 
 
 def value_of(flags: Sequence[Flag], name: str) -> str | None:
-    """The value that vLLM would use: the last one given."""
+    """Return a flag's value. If the flag is repeated, the last value wins, as in vLLM."""
     return next((f.values[0] for f in reversed(flags) if f.name == name and f.values), None)
 
 
 def is_set(flags: Sequence[Flag], name: str) -> bool:
-    """Whether the user chose, either way: `--no-x` counts as setting `--x`."""
+    """Return whether a flag was given, either as `--x` or as `--no-x`."""
     return any(flag.name in (name, f"--no-{name[2:]}") for flag in flags)
 
 
 def shaping_answers(flags: Sequence[Flag]) -> list[str]:
-    """Those flags' words, however they were spelt or ordered."""
-    last = {flag.name: flag.values for flag in flags if _SHAPING.fullmatch(flag.name)}
+    """Return the flags that change a model's answers, in a fixed spelling and order."""
+    last = {flag.name: flag.values for flag in flags if _CHANGES_ANSWERS.fullmatch(flag.name)}
     return [word for name in sorted(last) for word in (name, *last[name])]
 
 
@@ -155,9 +163,15 @@ def memory_share(flags: Sequence[Flag]) -> float | None:
 
 
 def token_count(name: str, value: str | None) -> int | None:
-    """As vLLM reads a length: 4k is 4,000, and 4K is 4,096. One that adapts itself counts as 1."""
-    if value in (None, "auto", "-1"):
-        return 1 if value else None
-    if not (match := re.fullmatch(r"(\d{1,10}(?:\.\d+)?)([kKmM]?)", str(value))):
+    """Parse a number of tokens as vLLM does: 4k is 4,000, and 4K is 4,096.
+
+    `auto` and `-1` count as 1 token, because vLLM then shortens the length until it fits.
+    """
+    if value is None:
+        return None
+    if value in ("auto", "-1"):
+        return 1
+    match = re.fullmatch(r"(\d{1,10}(?:\.\d+)?)([kKmM]?)", value)
+    if not match:
         raise SetupError(f"{name} is {value!r}.", "Give a number of tokens, such as 16384 or 16k.")
-    return int(float(match[1]) * {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[match[2]])
+    return int(float(match[1]) * _MULTIPLIERS[match[2]])

@@ -1,4 +1,4 @@
-"""Has vLLM write a prompt's K and V to disk, through its ExampleConnector, and reads them back."""
+"""Makes vLLM's ExampleConnector write a prompt's K and V to disk, and reads the files back."""
 
 import json
 import platform
@@ -28,7 +28,10 @@ _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 def engine_arguments(given: Sequence[str], folder: Path) -> list[str]:
-    """The connector saves a prompt after its first step, so that step must compute all of it."""
+    """Return the vLLM flags for a capture.
+
+    The connector saves the KV cache after the first step, so one step must prefill the prompt.
+    """
     flags = vllm_flags.group(given)
     if vllm_flags.gpus_per_worker(flags) > 1:
         raise SetupError("A capture can't join the parts of a split model.", "Use one GPU.")
@@ -43,19 +46,23 @@ def engine_arguments(given: Sequence[str], folder: Path) -> list[str]:
 
 
 def engine_environment(*, on_gpu: bool) -> dict[str, str]:
-    """The model runner that was checked, and float32 that Triton does not round to TF32."""
+    """On a GPU, choose the tested model runner, and stop Triton rounding float32 to TF32."""
     return {"VLLM_USE_V2_MODEL_RUNNER": "0", "TRITON_F32_DEFAULT": "ieee"} if on_gpu else {}
 
 
 @dataclass(frozen=True)
 class Dump:
-    keys: list[Array]  # for each layer, [tokens, kv_heads, head_dim]
+    """A prompt's K and V. Each layer has an array of the shape [tokens, kv_heads, head_dim]."""
+
+    keys: list[Array]
     values: list[Array]
     dtype: str
 
 
 @dataclass(frozen=True)
 class Dumper:
+    """Gets K and V from a running vLLM that was started with `engine_arguments`."""
+
     client: EngineClient
     command: Sequence[str]
     folder: Path
@@ -67,12 +74,13 @@ class Dumper:
     async def call(self, path: str, body: Mapping[str, Any]) -> Any:
         status, reply = await self.client.call("POST", path, body, CALL_SECONDS)
         if status != 200:
-            said = reply[:400].decode(errors="replace")
-            raise SetupError(f"vLLM answers {status}: {said}", "Mend the prompt.")
+            message = reply[:400].decode(errors="replace")
+            raise SetupError(f"vLLM answered {status}: {message}", "Fix the prompt.")
         return json.loads(reply)
 
     async def dump(self, tokens: Sequence[int]) -> Dump:
-        # It saves whole blocks, short of the last token. Padding changes nothing that is before it.
+        # The connector saves only whole blocks and leaves out the last token, so the prompt is
+        # padded. Attention is causal, so the padding does not change the prompt's K and V.
         padded = [*tokens, *[tokens[-1]] * (-len(tokens) % self.block_tokens + 1)]
         given = vllm_flags.value_of(vllm_flags.group(self.command), _BATCH_FLAG)
         limit = vllm_flags.token_count(_BATCH_FLAG, given)
@@ -82,48 +90,53 @@ class Dumper:
         await self.call("/v1/completions", {"prompt": padded, "max_tokens": 1})
         files = {_layer_of(path): path for path in self.folder.glob("*/*.safetensors")}
         if sorted(files) != list(range(self.config.get("num_hidden_layers") or -1)) or not files:
-            raise self._unknown(f"it saved {len(files)} layers, not one for each in the config")
+            raise self._unknown_layout(
+                f"it saved {len(files)} layers, not one for each in the config"
+            )
         dump = Dump([], [], "")
         for _, path in sorted(files.items()):
             stored, dtype = self._read(path)
             keys, values = self._split(stored, len(padded) - 1, dtype)
             dump.keys.append(np.ascontiguousarray(keys[: len(tokens)]))
             dump.values.append(np.ascontiguousarray(values[: len(tokens)]))
-        shutil.rmtree(files[0].parent)  # or it would serve the next prompt as a hit
+        # If the files stayed, the connector would load them for a later prompt as a cache hit.
+        shutil.rmtree(files[0].parent)
         return Dump(dump.keys, dump.values, dtype)
 
     def _read(self, path: Path) -> tuple[Array, str]:
         [(_, tensor)] = safetensors.deserialize(path.read_bytes())  # type: ignore[no-untyped-call]
         if not (dtype := _DTYPES.get(tensor["dtype"])):
-            raise self._unknown(f"its numbers are {tensor['dtype']}")
-        if dtype == "bfloat16":  # which NumPy lacks; it is the upper half of a float32
+            raise self._unknown_layout(f"its numbers are {tensor['dtype']}")
+        if dtype == "bfloat16":
+            # NumPy has no bfloat16. A bfloat16 is the upper 16 bits of a float32.
             halves = np.frombuffer(tensor["data"], np.uint16)
             return (halves.astype(np.uint32) << 16).view(np.float32).reshape(tensor["shape"]), dtype
         return np.frombuffer(tensor["data"], dtype).reshape(tensor["shape"]), dtype
 
     def _split(self, stored: Array, tokens: int, dtype: str) -> tuple[Array, Array]:
-        """Only layouts that have been compared with transformers' own K and V."""
-        (heads, size), block = kv_heads(self.config), self.block_tokens
+        """Split a layer into K and V. Only layouts checked against transformers are accepted."""
+        heads, head_dim = kv_heads(self.config)
+        block = self.block_tokens
         if (
             self.on_gpu
-            and stored.shape == (tokens, 2, heads, size)
+            and stored.shape == (tokens, 2, heads, head_dim)
             and self.vllm.startswith("0.25.")
         ):
             return stored[:, 0], stored[:, 1]
-        checked = self.vllm.startswith("0.32.") and (platform.machine(), dtype) == (
-            "x86_64",
-            "float32",
+        checked = (
+            self.vllm.startswith("0.32.") and platform.machine() == "x86_64" and dtype == "float32"
         )
-        if not self.on_gpu and stored.shape == (tokens, heads, 2 * size) and checked:
-            # That shape is a disguise. Each head's block is K transposed, and then V.
-            blocks = stored.reshape(-1, block, heads, 2 * size).swapaxes(1, 2)
-            halves = blocks.reshape(-1, heads, 2, block * size)
-            keys = halves[:, :, 0].reshape(-1, heads, size, block).transpose(0, 3, 1, 2)
-            values = halves[:, :, 1].reshape(-1, heads, block, size).swapaxes(1, 2)
-            return keys.reshape(tokens, heads, size), values.reshape(tokens, heads, size)
-        raise self._unknown(f"it is {list(stored.shape)} of {dtype}")
+        if not self.on_gpu and stored.shape == (tokens, heads, 2 * head_dim) and checked:
+            # vLLM's CPU backend does not store the data in the order that the shape suggests.
+            # Within a block, each head holds K transposed and then V.
+            blocks = stored.reshape(-1, block, heads, 2 * head_dim).swapaxes(1, 2)
+            halves = blocks.reshape(-1, heads, 2, block * head_dim)
+            keys = halves[:, :, 0].reshape(-1, heads, head_dim, block).transpose(0, 3, 1, 2)
+            values = halves[:, :, 1].reshape(-1, heads, block, head_dim).swapaxes(1, 2)
+            return keys.reshape(tokens, heads, head_dim), values.reshape(tokens, heads, head_dim)
+        raise self._unknown_layout(f"it is {list(stored.shape)} of {dtype}")
 
-    def _unknown(self, what: str) -> SetupError:
+    def _unknown_layout(self, what: str) -> SetupError:
         return SetupError(
             f"kvgate does not know the KV layout of this model on vLLM {self.vllm}: {what}.",
             "Use --install-engine, the default dtypes, and a model with ordinary attention.",

@@ -1,14 +1,20 @@
-"""Tells a right answer from garbage, which an engine serves with the same 200."""
+"""Compares logprobs to detect corrupt output, which an engine still returns with status 200."""
 
 from collections.abc import Mapping
 from typing import Any
 
 Logprobs = Mapping[str, float]
 
-# Right loads move a logprob by about 0.1 at most, as a cold and a warm run do; garbage by over 1.
+# A correctly loaded KV cache changes a logprob by about 0.1 at most, as a prefix cache hit does.
+# A corrupt KV cache changes it by more than 1.
 TOLERANCE = 0.4
-COMPARED, REPORTED = 5, 20  # each run's top 5 are looked for in the other's top 20
+# Each run's 5 likeliest tokens are looked up among the other run's 20 likeliest.
+COMPARED = 5
+REPORTED = 20
+# Two runs can't be compared if one has no logprobs. JSON has no infinity, so this stands for it.
+_MAX_DEVIATION = 9999.0
 
+# These request fields ask for the logprobs of a completion's first token.
 FIRST_TOKEN = {
     "max_tokens": 1,
     "temperature": 0,
@@ -22,12 +28,15 @@ def of_first_token(completion: Any) -> Logprobs:
 
 
 def deviation(one: Logprobs, other: Logprobs) -> float:
-    """The largest disagreement on a likely token. One that is missing can at best be the last."""
-    gaps = [0.0 if one and other else float("inf")]
-    for ours, theirs in ((one, other), (other, one)):
-        floor = min(theirs.values(), default=0.0)
-        for token in sorted(ours, key=ours.__getitem__, reverse=True)[:COMPARED]:
-            gaps.append(
-                abs(ours[token] - theirs[token]) if token in theirs else ours[token] - floor
-            )
-    return min(max(gaps), 9999.0)
+    """Return the largest difference between two runs' logprobs for a likely token."""
+    if not one or not other:
+        return _MAX_DEVIATION
+    gaps = [0.0]
+    for first, second in ((one, other), (other, one)):
+        for token in sorted(first, key=first.__getitem__, reverse=True)[:COMPARED]:
+            if token in second:
+                gaps.append(abs(first[token] - second[token]))
+            else:
+                # A token that a run did not report is no likelier than the last one it reported.
+                gaps.append(first[token] - min(second.values()))
+    return min(max(gaps), _MAX_DEVIATION)

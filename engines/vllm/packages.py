@@ -1,4 +1,4 @@
-"""What is installed beside a `vllm` program, found out without importing any of it."""
+"""Lists the packages in a `vllm` program's Python environment, without importing them."""
 
 import json
 import shutil
@@ -10,17 +10,20 @@ from pathlib import Path
 
 from engines.versions import Versions
 
-_ASK = """
+_LIST_SCRIPT = """
 import importlib.metadata as m, json
 names = ("vllm", "lmcache", "boto3", "kvcached")
 print(json.dumps({n: d.version for n in names for d in list(m.distributions(name=n))[:1]}))
 """
-_ASK_SECONDS = 30
+_LIST_SECONDS = 30
 
 
 @dataclass(frozen=True)
 class Installed:
-    python: str | None  # None if the program is a wrapper that we can't see through
+    """The Python that runs a `vllm` program, and the versions of the packages that kvgate uses."""
+
+    # The interpreter is None if the program is a wrapper whose Python could not be found.
+    python: str | None
     packages: Mapping[str, str]
 
     @property
@@ -28,7 +31,7 @@ class Installed:
         return Versions(self.packages.get("vllm"), self.packages.get("lmcache"))
 
     def lacks(self, package: str) -> bool:
-        """True only when that is certain."""
+        """Return whether a package is known to be missing. Behind a wrapper, nothing is known."""
         return self.python is not None and package not in self.packages
 
 
@@ -36,25 +39,27 @@ def inspect(program: Path, environment: Mapping[str, str]) -> Installed:
     for python in _interpreters(program, environment):
         with suppress(OSError, ValueError, subprocess.SubprocessError):
             answer = subprocess.run(
-                [python, "-c", _ASK],
+                [python, "-c", _LIST_SCRIPT],
                 env=environment,
                 capture_output=True,
                 check=True,
-                timeout=_ASK_SECONDS,
+                timeout=_LIST_SECONDS,
             )
-            if "vllm" in (packages := json.loads(answer.stdout.splitlines()[-1])):
+            packages = json.loads(answer.stdout.splitlines()[-1])
+            if "vllm" in packages:
                 return Installed(python, packages)
     return Installed(None, {})
 
 
 def _interpreters(program: Path, environment: Mapping[str, str]) -> Iterator[str]:
+    """Yield the Python interpreters that a program may run under, the likeliest first."""
     with program.open("rb") as file:
         first, *rest = file.read(4096).decode(errors="replace").split("\n")
     interpreter = first.removeprefix("#!").strip()
     if interpreter.startswith("/") and Path(interpreter).name.startswith("python"):
         yield interpreter
     elif "python" in first or any("python" in line for line in rest):
-        # A shell wrapper, such as pip writes for a long path.
+        # The program is a shell wrapper. pip writes one when the interpreter's path is long.
         for path in (str(program.parent), environment.get("PATH")):
             if found := shutil.which("python3", path=path):
                 yield found

@@ -7,7 +7,8 @@ import argparse
 
 from rich.console import Console
 
-from engines.host.resources import GIB, free_memory
+from engines.host.nvml import free_memory
+from engines.host.resources import GIB
 from loadtests.gpu.harness import require, serving_models
 from loadtests.report import Summary, table
 from loadtests.workloads import Shape, bursts

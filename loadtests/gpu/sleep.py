@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 from typing import Any
 
-from engines.host.resources import GIB, free_memory
+from engines.host.nvml import free_memory
+from engines.host.resources import GIB
 from loadtests.gpu.harness import Gateway, require, serving_models, token_ids
 
 ALLOWED_EXTRA_SECONDS = 0.1

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engines.errors import SetupError
-from engines.host import resources
+from engines.host import cgroup, nvml, resources
 from engines.host.placement import Demand, Placement, place
 
 
@@ -72,7 +72,7 @@ def test_an_inherited_list_is_read_as_cuda_reads_it(inherited, gpus):
 
 
 @pytest.fixture
-def nvml(monkeypatch):
+def fake_driver(monkeypatch):
     for name, stand_in in {
         "nvmlInit": lambda: None,
         "nvmlShutdown": lambda: None,
@@ -83,10 +83,10 @@ def nvml(monkeypatch):
         monkeypatch.setattr(pynvml, name, stand_in)
 
 
-@pytest.mark.usefixtures("nvml")
+@pytest.mark.usefixtures("fake_driver")
 def test_nvml_counts_gpus_and_translates_whole_ones():
     assert resources.visible_gpus({}) == ("0", "1")
-    assert (resources.gpu_indices(["GPU-b"]), resources.gpu_indices(["MIG-a"])) == (("1",), None)
+    assert (nvml.gpu_indices(["GPU-b"]), nvml.gpu_indices(["MIG-a"])) == (("1",), None)
 
 
 def test_a_broken_driver_is_not_taken_for_a_cpu_machine(monkeypatch):
@@ -109,4 +109,4 @@ def test_a_jobs_memory_limit_counts(tmp_path, membership, limit_file):
     (tmp_path / "cgroup").write_text(f"3:cpu:/other\n{membership}\n")
     (tmp_path / limit_file).parent.mkdir(parents=True)
     (tmp_path / limit_file).write_text("4096\n")
-    assert resources.memory_limit(tmp_path / "cgroup", tmp_path) == 4096
+    assert cgroup.memory_limit_bytes(tmp_path / "cgroup", tmp_path) == 4096

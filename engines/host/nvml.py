@@ -1,0 +1,67 @@
+"""Asks the NVIDIA driver about GPUs. A GPU is named by its index or its UUID."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+
+import pynvml
+
+from engines.errors import SetupError
+
+
+def gpu_count() -> int:
+    """Return the number of GPUs, which is 0 on a machine without the NVIDIA driver."""
+    try:
+        with _session():
+            return int(pynvml.nvmlDeviceGetCount())
+    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
+        return 0
+    except pynvml.NVMLError as error:
+        # A broken driver must not be mistaken for a machine without GPUs.
+        raise SetupError(
+            f"The NVIDIA driver can't list the GPUs: {error}.",
+            "Check `nvidia-smi`, or set CUDA_VISIBLE_DEVICES (empty for CPU workers).",
+        ) from None
+
+
+def gpu_indices(gpus: Sequence[str]) -> tuple[str, ...] | None:
+    """Translate GPU UUIDs to indices in PCI order, or return None if one has no index."""
+    with suppress(pynvml.NVMLError), _session():
+        if all(gpu.startswith("GPU-") for gpu in gpus):
+            handles = map(pynvml.nvmlDeviceGetHandleByUUID, gpus)
+            return tuple(str(pynvml.nvmlDeviceGetIndex(handle)) for handle in handles)
+    return None
+
+
+def free_memory(gpu: str) -> int | None:
+    """Return a GPU's free memory in bytes, or None if NVML can't tell, as for a MIG slice."""
+    with suppress(pynvml.NVMLError):
+        return int(pynvml.nvmlDeviceGetMemoryInfo(_handle(gpu)).free)
+    return None
+
+
+def describe_gpu(gpu: str) -> tuple[str, int] | None:
+    """Return a GPU's name and its total memory in bytes, or None if NVML can't tell."""
+    with suppress(pynvml.NVMLError):
+        handle = _handle(gpu)
+        total_bytes = int(pynvml.nvmlDeviceGetMemoryInfo(handle).total)
+        return str(pynvml.nvmlDeviceGetName(handle)), total_bytes
+    return None
+
+
+@cache
+def _handle(gpu: str) -> object:
+    # NVML is never shut down here: starting it is slow, and waking a worker reads free memory.
+    pynvml.nvmlInit()
+    if gpu.isdecimal():
+        return pynvml.nvmlDeviceGetHandleByIndex(int(gpu))
+    return pynvml.nvmlDeviceGetHandleByUUID(gpu)
+
+
+@contextmanager
+def _session() -> Iterator[None]:
+    pynvml.nvmlInit()
+    try:
+        yield
+    finally:
+        pynvml.nvmlShutdown()
