@@ -74,8 +74,7 @@ def batch(
 ) -> None:
     """Run a file of requests through MODEL. Give MODEL first, then any `serve` flags.
 
-    Run the same command again to resume an interrupted job. The exit status is 3 if a request
-    failed.
+    Run the same command to resume an interrupted job. The exit status is 3 if a request failed.
     """
     words = context.args
     if url and (len(words) > 1 or any(word.startswith("-") for word in words)):
