@@ -17,17 +17,17 @@ FROM python:3.12-slim AS base
 RUN useradd --uid 10001 --create-home kvgate
 ENV PATH=/opt/kvgate/bin:$PATH KVGATE_HOST=0.0.0.0
 EXPOSE 8000
-# With TLS or another port, give the container a check of its own.
+# With TLS or another port, override this health check.
 HEALTHCHECK --start-period=20m CMD ["python", "-c", "from urllib.request import *; build_opener(ProxyHandler({})).open('http://127.0.0.1:8000/health')"]
 WORKDIR /home/kvgate
 ENTRYPOINT ["kvgate"]
 CMD ["serve"]
 
 FROM base AS gpu
-# Triton compiles a launcher for each of its kernels.
+# Triton needs a compiler at run time, to build a launcher for each kernel.
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 COPY --from=build-gpu /opt/kvgate /opt/kvgate
-# FlashInfer's sampler would need nvcc, which this image does without.
+# FlashInfer's sampler would need nvcc, which this image does not include.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility VLLM_USE_FLASHINFER_SAMPLER=0
 USER 10001
 RUN mkdir -p /home/kvgate/.cache

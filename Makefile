@@ -42,7 +42,7 @@ bench: .venv/installed-dev .tools/bin/vllm-router .tools/bin/smg
 	$(WITH_TOOLS) python -m loadtests.peers --plot docs/ttft.png $(ARGS)
 	$(WITH_TOOLS) python -m loadtests.overhead
 
-# Each peer gets an environment of its own.
+# Each router that `make bench` compares with kvgate gets its own virtual environment.
 .tools/bin/vllm-router: VERSION := 0.1.17
 .tools/bin/smg: VERSION := 1.13.0
 .tools/bin/vllm-router .tools/bin/smg: .tools/bin/%:

@@ -1,1 +1,1 @@
-"""A simulated engine, for speed and for faults. Its figures are never a real engine's."""
+"""Workloads, benchmarks and a simulated engine, whose figures are not a real engine's."""

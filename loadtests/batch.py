@@ -1,4 +1,4 @@
-"""`kvgate batch` against sending the same file in its order, round robin, on simulated engines."""
+"""Compares `kvgate batch` with sending a file in order by round robin, on simulated engines."""
 
 import argparse
 import asyncio
@@ -22,8 +22,8 @@ from loadtests.workloads import Call, Message
 SPEED = 6
 OUTPUT_TOKENS = 32
 
-# Runs the calls through a router, with so many at once. Returns the seconds and the results.
-Way = Callable[[list[Call], str, int], Awaitable[tuple[float, list[Result]]]]
+# A batch sender takes the calls, a URL and a concurrency, and returns the seconds and the results.
+BatchSender = Callable[[list[Call], str, int], Awaitable[tuple[float, list[Result]]]]
 
 
 def add_options(parser: argparse.ArgumentParser, documents: int, each: int, tokens: int) -> None:
@@ -46,7 +46,7 @@ async def in_order(calls: list[Call], url: str, lanes: int) -> tuple[float, list
 
 
 async def batched(calls: list[Call], url: str, lanes: int) -> tuple[float, list[Result]]:
-    """The whole command's time, with its own start and its reading of the file."""
+    """Run `kvgate batch`. The time includes the command's start-up and reading the file."""
     with tempfile.TemporaryDirectory() as folder:
         source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
         lines = ({"url": "/v1/chat/completions", "body": call.body()} for call in calls)
@@ -66,7 +66,9 @@ def describe(name: str, seconds: float, results: list[Result]) -> str:
     return f"{name}: {seconds:.0f} s, {cached:.0%} of prompt tokens cached, {failed} failed"
 
 
-async def _measure(way: Way, router: str, args: argparse.Namespace) -> tuple[float, list[Result]]:
+async def _measure(
+    way: BatchSender, router: str, args: argparse.Namespace
+) -> tuple[float, list[Result]]:
     options = Options(card=CARD, speed=SPEED, tokens_per_event=OUTPUT_TOKENS, remembered_requests=0)
     calls, engines = shuffled_questions(args), [Engine(options) for _ in range(args.engines)]
     async with routers.in_front_of(engines, router) as running:

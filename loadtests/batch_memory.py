@@ -1,5 +1,8 @@
-"""A long file through `kvgate batch`, gateway included, to engines that answer at once. It is
-killed midway and run again. Exits 1 if a line is lost or doubled, or it takes too much memory."""
+"""Measures the memory of `kvgate batch` and its gateway on a long file, with instant engines.
+
+The command is killed midway and run again. The exit status is 1 if a line is lost or doubled, or
+if the command uses too much memory.
+"""
 
 import argparse
 import asyncio

@@ -1,4 +1,4 @@
-"""Headless Chromium, kept off the network."""
+"""Starts headless Chromium with its background network traffic switched off."""
 
 import os
 import shutil
@@ -15,7 +15,8 @@ _OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-comp
 @contextmanager
 def chromium() -> Iterator[Browser]:
     names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
-    if not (program := next(filter(None, map(shutil.which, names)), None)):
+    programs = [path for path in map(shutil.which, names) if path]
+    if not programs:
         raise SetupError("There is no Chromium on PATH.", "Install it, or name it in CHROMIUM.")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=_OFFLINE)
+        yield playwright.chromium.launch(executable_path=programs[0], args=_OFFLINE)

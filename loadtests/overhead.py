@@ -1,4 +1,4 @@
-"""What a router itself costs, in front of engines that answer at once."""
+"""Measures a router's own CPU time, latency and memory, with engines that answer instantly."""
 
 import argparse
 import asyncio
@@ -18,7 +18,8 @@ from loadtests.engine.instant import instant_engines
 from loadtests.report import Spread
 from loadtests.workloads import text
 
-ROUNDS = 3  # the routers take turns, and the best of each counts, since noise only ever adds
+# Each router is measured once a round. Its best round counts, since noise only makes it slower.
+ROUNDS = 3
 
 
 def _body(*turns: str, **fields: object) -> bytes:
@@ -33,7 +34,7 @@ class _Bench:
         self._session = session
 
     async def post(self, body: bytes) -> list[float]:
-        """When each piece of the reply came."""
+        """Send a request, and return the seconds until each chunk of the reply arrived."""
         url, began = f"{self.router.url}/v1/chat/completions", time.perf_counter()
         async with self._session.post(url, data=body) as reply:
             reply.raise_for_status()
@@ -54,7 +55,7 @@ class _Bench:
         return Spread.of([times[0] for times in await asyncio.gather(*map(self.post, bodies))]).p99
 
     async def stall(self, body: bytes) -> float:
-        """The longest gap in a stream, while this body passes."""
+        """Return the longest pause in a stream, in seconds, while the router handles `body`."""
         stream = asyncio.create_task(self.post(_body("Watch", stream=True, max_tokens=250)))
         await asyncio.sleep(0.2)
         await self.post(body)

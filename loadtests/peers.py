@@ -1,4 +1,4 @@
-"""Time to first token through kvgate and other routers, over sockets, on simulated engines."""
+"""Compares the TTFT of kvgate and other routers, over real sockets, on simulated engines."""
 
 import argparse
 from contextlib import aclosing

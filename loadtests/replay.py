@@ -18,7 +18,7 @@ REQUEST_SECONDS = 1800
 
 @dataclass
 class Result:
-    """Times are in seconds from when the call was due, so a late client hides no wait."""
+    """One request's outcome. Times are seconds since it was due, so client delays count too."""
 
     first_token: float = 0.0
     end: float = 0.0
@@ -30,12 +30,13 @@ class Result:
 
     @classmethod
     def of(cls, reply: object) -> "Result":
-        """The counts in a whole reply, without any times."""
-        _take(reply, result := cls(), lambda: None)
+        """Read the token counts of a reply that was not streamed. The times stay 0."""
+        result = cls()
+        _record_event(reply, result, lambda: None)
         return result
 
 
-# Makes one call. It notes the first token by calling the function that it is given.
+# A sender makes one call, fills in its result, and runs the callback when a token arrives.
 Sender = Callable[[Call, Result, Callable[[], None]], Awaitable[None]]
 
 
@@ -51,7 +52,10 @@ async def replay(
     speed: float = 1.0,
     on_result: Callable[[], None] = lambda: None,
 ) -> Run:
-    """Open-loop, but for the turns of a conversation. `speed` is that of simulated engines."""
+    """Start each conversation on schedule. Its later turns wait for the previous reply.
+
+    `speed` is the number of simulated seconds that pass in one real second.
+    """
     results: list[Result] = []
     began = now()
 
@@ -94,26 +98,27 @@ class Client:
 
     async def send(self, call: Call, result: Result, first_token: Callable[[], None]) -> None:
         body = call.body() | {"model": call.model or self.model, "stream": self._stream}
-        body |= {"stream_options": {"include_usage": True}} if self._stream else {}
+        if self._stream:
+            body["stream_options"] = {"include_usage": True}
         url = f"{self._url}/v1/chat/completions"
         try:
             async with self._session.post(url, data=msgspec.json.encode(body)) as reply:
                 reply.raise_for_status()
                 result.worker = reply.headers.get("x-kvgate-worker")
                 if not self._stream:
-                    _take(msgspec.json.decode(await reply.read()), result, first_token)
+                    _record_event(msgspec.json.decode(await reply.read()), result, first_token)
                     return
                 result.failure = "the stream ended early"
                 async for line in reply.content:
                     if line.startswith(b"data:") and line[5:].strip() == b"[DONE]":
                         result.failure = None if result.first_token else "no token came"
                     elif line.startswith(b"data:"):
-                        _take(msgspec.json.decode(line[5:]), result, first_token)
+                        _record_event(msgspec.json.decode(line[5:]), result, first_token)
         except (aiohttp.ClientError, TimeoutError, ValueError, msgspec.DecodeError) as error:
             result.failure = _describe(error)
 
 
-def _take(event: Any, result: Result, first_token: Callable[[], None]) -> None:
+def _record_event(event: Any, result: Result, first_token: Callable[[], None]) -> None:
     if not isinstance(event, dict) or "error" in event:
         raise ValueError("an error event")
     for choice in event.get("choices") or ():

@@ -1,4 +1,4 @@
-"""A run's figures, as a table, as JSON and as a plot."""
+"""Summarizes a benchmark run for a table, a JSON file or a plot."""
 
 import importlib.util
 import math
@@ -21,6 +21,8 @@ from loadtests.workloads import Conversation
 
 @dataclass(frozen=True)
 class Spread:
+    """The mean and percentiles of a set of measurements."""
+
     mean: float
     p50: float
     p90: float
@@ -36,7 +38,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Summary:
-    """Seconds are over the requests that succeeded."""
+    """The figures of one run. Latencies are in seconds, and leave out failed requests."""
 
     requests: int
     failures: dict[str, int]
@@ -71,7 +73,7 @@ def progress(
 
 
 def table(summaries: Mapping[str, Summary], title: str | None = None) -> Table:
-    rows = Table("", *map(escape, summaries), title=title and Text(title), box=None)
+    rows = Table("", *map(escape, summaries), title=Text(title) if title else None, box=None)
     every = summaries.values()
     for label, name in (("TTFT", "ttft"), ("end to end", "end_to_end")):
         for figure in ("mean", "p50", "p90", "p99", "max"):
@@ -92,7 +94,7 @@ def require_plotting() -> None:
 
 
 def plot(runs: Mapping[str, Mapping[str, Run]], caption: str, path: Path) -> None:
-    """A panel per workload, with a curve per router: the share of requests answered by when."""
+    """Plot the distribution of TTFT, with a panel for each workload and a curve for each router."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import FormatStrFormatter, PercentFormatter
 

@@ -35,7 +35,7 @@ COMMANDS = {
     "kvgate": _SERVE,
     "round robin": f"{_SERVE} --routing-logic roundrobin",
     "vllm-router": f"vllm-router {_PEER}",
-    # Its timers are shortened to suit engines on a fast clock.
+    # smg's timers are shortened, because simulated engines run faster than real time.
     "smg": f"smg launch {_PEER} --backend vllm --disable-tokenizer-autoload "
     "--load-monitor-interval 1 --worker-warmup-secs 0",
 }
@@ -66,7 +66,7 @@ def free_port() -> int:
 
 @asynccontextmanager
 async def listening(engines: Sequence[Engine]) -> AsyncIterator[list[str]]:
-    """Yields their URLs."""
+    """Serve the simulated engines on loopback, and yield their URLs."""
     async with AsyncExitStack() as stack:
         site = partial(web.TCPSite, host="127.0.0.1", port=0, backlog=4096)
         addresses = [await stack.enter_async_context(engine.serving(site)) for engine in engines]
@@ -114,6 +114,7 @@ async def _comes_up(url: str, child: "subprocess.Popen[bytes]") -> bool:
             if child.poll() is not None:
                 break
             if not (await replay([[hello]], client.send)).results[0].failure:
-                await asyncio.sleep(2)  # a peer finds its other engines a moment later
+                # Some routers answer before they have found all of their engines.
+                await asyncio.sleep(2)
                 return True
     return False

@@ -1,5 +1,7 @@
-"""Many requests through the real command, while clients leave, workers are killed and put to sleep,
-and Redis goes away. Exits 1 unless every request is accounted for and nothing has leaked."""
+"""Sends many requests through `kvgate serve` while clients, workers and Redis fail or sleep.
+
+The exit status is 1 unless every request is accounted for and nothing has leaked.
+"""
 
 import argparse
 import asyncio
@@ -40,7 +42,7 @@ class Soak:
         self._random = Random(0)
 
     async def phase(self, requests: int) -> tuple[int, int, int]:
-        """Return the gateway's memory, Redis connections and other descriptors, at rest."""
+        """Send requests, then return the idle gateway's RSS, Redis sockets and other open files."""
         numbers = iter(range(requests))
 
         async def lane() -> None:
@@ -115,16 +117,19 @@ async def _run(requests: int, redis: Redis) -> bool:
     command = shlex.join([*routers.KVGATE, "serve", "sim", "--engine-command", str(_SIM)])
     command += f" --port {{port}} --workers 3 --redis-url redis://127.0.0.1:{redis.port}"
     headers = {"authorization": f"Bearer {routers.KEY}"}
-    # Descriptors are counted at rest, so this side's idle connections must have gone by then.
+    # The client's idle connections must close before the gateway's descriptors are counted.
     connector = aiohttp.TCPConnector(keepalive_timeout=IDLE_SECONDS)
     async with (
         routers.started(f"{command} --sim-speed 20 --sim-kv-tokens 100000") as gateway,
         aiohttp.ClientSession(gateway.url, headers=headers, connector=connector) as session,
     ):
         soak = Soak(gateway, session, redis)
-        before = _counted(await soak.get("/metrics"))
+        before = _requests_total(await soak.get("/metrics"))
         marks = [await soak.phase(requests // 4) for _ in range(4)]
-        counted, status = _counted(await soak.get("/metrics")) - before, await soak.get("/status")
+        counted, status = (
+            _requests_total(await soak.get("/metrics")) - before,
+            await soak.get("/status"),
+        )
     print(f"Faults: {dict(soak.faults)}\nRequests: {dict(soak.outcomes)}")
     for rss, pooled, others in marks:
         print(f"After a quarter: {rss / 1e6:.0f} MB, {pooled} fds for Redis and {others} others")
@@ -143,7 +148,7 @@ async def _run(requests: int, redis: Redis) -> bool:
     return all(checks.values())
 
 
-def _counted(page: str) -> float:
+def _requests_total(page: str) -> float:
     families = text_string_to_metric_families(page)
     return sum(s.value for f in families if f.name == "kvgate_requests" for s in f.samples)
 

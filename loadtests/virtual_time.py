@@ -28,6 +28,6 @@ class _Loop(asyncio.SelectorEventLoop):
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
-    """`main` may use timers and tasks, but no socket, thread or process."""
+    """Run a coroutine in virtual time. It must not use sockets, threads or processes."""
     with asyncio.Runner(loop_factory=_Loop) as runner:
         return runner.run(main)

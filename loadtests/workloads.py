@@ -1,4 +1,4 @@
-"""Seeded workloads. Each is a list of conversations, whose turns wait for one another."""
+"""Generates repeatable workloads, or reads them from traces, as lists of conversations."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from gateway.config.files import all_lines, numbered
 TRACE_BLOCK_TOKENS = 512
 MAX_TRACE_LINE_BYTES = 1 << 20
 MAX_TRACE_TOKENS = 1 << 22
-# With its space, each is four bytes, and one token in the usual vocabularies.
+# With its leading space, each word is four bytes long and one token in common tokenizers.
 _VOCABULARY = (
     "the and for are but not you all any can had her was one our out day get has him his how man "
     "new now old see two way who boy did its let put say she too use air bad big box car cat cup"
@@ -30,10 +30,11 @@ def text(name: object, tokens: int) -> str:
 
 @dataclass(frozen=True)
 class Message:
-    """Its text is made only when it is sent, since a trace's would not fit in memory."""
+    """A chat message. Its text is generated when it is sent, since a trace may not fit in RAM."""
 
     role: str
-    pieces: tuple[tuple[object, int], ...]  # the name and length of each
+    # Each piece is a name, which seeds its text, and a length in tokens.
+    pieces: tuple[tuple[object, int], ...]
 
     @classmethod
     def of(cls, role: str, name: object, tokens: int) -> "Message":
@@ -45,7 +46,8 @@ class Message:
 
 @dataclass(frozen=True)
 class Call:
-    delay: float  # seconds after the conversation's last reply, or after the run's start
+    # The seconds to wait after the previous reply, or after the run's start for a first turn.
+    delay: float
     messages: tuple[Message, ...]
     max_tokens: int
     model: str | None = None
@@ -60,14 +62,18 @@ Conversation = list[Call]
 
 @dataclass(frozen=True)
 class Shape:
-    """How much of a workload to make."""
+    """The size and pace of a workload."""
 
-    seconds: float = 120  # over which conversations begin
-    rate: float = 1.0  # a factor on the workload's own arrival rate
+    # New conversations start during this many seconds.
+    seconds: float = 120
+    # The workload's own arrival rate is multiplied by this factor.
+    rate: float = 1.0
     seed: int = 0
     max_prompt_tokens: int = 130_000
-    skip: int = 0  # requests at the start of a trace
-    models: tuple[str, ...] = ()  # for bursts
+    # This many requests are left out at the start of a trace.
+    skip: int = 0
+    # The `bursts` workload sends one burst to each of these models.
+    models: tuple[str, ...] = ()
 
 
 def _arrivals(random: Random, per_second: float, start: float, end: float) -> Iterator[float]:
@@ -95,7 +101,8 @@ def _dialogues(
         for turn in range(random.randint(2, 2 * turns - 2)):
             asked = _length(random, question, 1.0, 10 * question)
             answered = _length(random, answer, 0.5, 4 * answer)
-            if (size := size + asked + answered) > shape.max_prompt_tokens:
+            size += asked + answered
+            if size > shape.max_prompt_tokens:
                 break
             history.append(Message.of("user", (shape.seed, number, turn), asked))
             conversation.append(Call(delay, tuple(history), answered))
@@ -106,17 +113,17 @@ def _dialogues(
 
 
 def chat(shape: Shape) -> list[Conversation]:
-    """People, who paste things in and take time to read."""
+    """Simulate people who paste text into a chat and take time to read each answer."""
     return _dialogues(shape, 3.5, system=200, question=900, answer=200, think=10, turns=6)
 
 
 def agents(shape: Shape) -> list[Conversation]:
-    """Programs behind one long system prompt, which come back at once with a tool's output."""
+    """Simulate agents that share a long system prompt and soon return with a tool's output."""
     return _dialogues(shape, 1.2, system=8000, question=1200, answer=100, think=3, turns=10)
 
 
 def documents(shape: Shape) -> list[Conversation]:
-    """Single questions over a library in which a few documents are popular."""
+    """Simulate single questions about a set of documents, a few of which are popular."""
     random = Random(shape.seed)
     sizes = [
         _length(random, 12_000, 0.9, max(1, shape.max_prompt_tokens - 600)) for _ in range(400)
@@ -131,7 +138,7 @@ def documents(shape: Shape) -> list[Conversation]:
 
 
 def bursts(shape: Shape, answer: int = 512) -> list[Conversation]:
-    """Unrelated requests for one model after another. Each burst fills half of its model's slot."""
+    """Send each model in turn a burst of unrelated requests, followed by an equally long pause."""
     models = shape.models or (None, None)
     random, slot = Random(shape.seed), shape.seconds / len(models)
     return [
@@ -164,7 +171,7 @@ def named(name: str, shape: Shape) -> list[Conversation]:
 
 
 def trace(path: Path, shape: Shape) -> list[Conversation]:
-    """Mooncake's format: a JSON line per request, with `timestamp` in ms, `input_length`,
+    """Read a Mooncake trace. Each JSON line is a request with `timestamp` in ms, `input_length`,
     `output_length`, and `hash_ids` that name its blocks of 512 tokens."""
     conversations: list[Conversation] = []
     origin = None
@@ -174,7 +181,7 @@ def trace(path: Path, shape: Shape) -> list[Conversation]:
             break
         prompt = min(prompt, shape.max_prompt_tokens)
         starts = range(0, prompt, TRACE_BLOCK_TOKENS)
-        # A block that the trace does not name is shared with nobody.
+        # A block that the trace does not name gets text that no other request has.
         names = [*blocks, *((len(conversations), start) for start in starts[len(blocks) :])]
         pieces = tuple(
             ((shape.seed, name), min(TRACE_BLOCK_TOKENS, prompt - start))

@@ -41,7 +41,7 @@ services:
     environment:
       MINIO_ROOT_USER: kvgate
       MINIO_ROOT_PASSWORD: ${S3_PASSWORD:?set it in .env}
-      # LMCache puts the bucket in the host name, so MinIO must read it there, and it must resolve.
+      # LMCache puts the bucket in the host name, so MinIO must accept that name and DNS must resolve it.
       MINIO_DOMAIN: s3.internal
       MINIO_BROWSER: "off"
       MINIO_UPDATE: "off"

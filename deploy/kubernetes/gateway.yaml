@@ -32,7 +32,7 @@ spec:
           startupProbe: {httpGet: {path: /health, port: http}, periodSeconds: 1, failureThreshold: 60}
           livenessProbe: {httpGet: {path: /health, port: http}, timeoutSeconds: 5, failureThreshold: 6}
           readinessProbe: {httpGet: {path: /ready, port: http}, periodSeconds: 2, timeoutSeconds: 2}
-          # It serves on while its address is being taken out of the Service.
+          # The pod keeps serving while its address is removed from the Service.
           lifecycle: {preStop: {exec: {command: [sleep, "5"]}}}
           resources:
             requests: {cpu: "1", memory: 256Mi}

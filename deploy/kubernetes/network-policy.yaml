@@ -1,4 +1,4 @@
-# Anyone may reach the gateways, which check the key. Only they may reach the rest.
+# Anyone may reach the gateways, which check the key. Only the gateways may reach the other pods.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {name: behind-the-gateway}

@@ -1,4 +1,4 @@
-# It holds only hints and short leases, so it needs no disk, and losing it loses no request.
+# Redis holds only routing hints and short leases. It needs no disk, and no request fails without it.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: redis}

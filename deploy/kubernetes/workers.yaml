@@ -1,4 +1,4 @@
-# Each pod is vLLM with LMCache, under a kvgate of its own. That checks the KV tiers, restarts an
+# Each pod is vLLM with LMCache, under its own kvgate, which checks the KV tiers, restarts an
 # engine that hangs, and keeps vLLM's unguarded routes off the network.
 apiVersion: apps/v1
 kind: StatefulSet
@@ -28,7 +28,7 @@ spec:
           startupProbe: {httpGet: {path: /health, port: http}, periodSeconds: 10, failureThreshold: 360}
           livenessProbe: {httpGet: {path: /health, port: http}, timeoutSeconds: 5, failureThreshold: 6}
           readinessProbe: {httpGet: {path: /ready, port: http}, periodSeconds: 2, timeoutSeconds: 2}
-          # It serves on while its address is being taken out of DNS, which may be cached for 30 s.
+          # The pod keeps serving while its address leaves DNS, which may be cached for 30 s.
           lifecycle: {preStop: {exec: {command: [sleep, "35"]}}}
           resources:
             requests: {cpu: "4", memory: 48Gi}

@@ -8,7 +8,7 @@
 #SBATCH --time=4:00:00
 #SBATCH --signal=B:USR1@90
 #
-# A gateway on each node, and one in front of them all:
+# Runs a gateway on each node, and a front gateway that routes to all of them:
 #
 #   sbatch multi-node.sbatch Qwen/Qwen3-8B --max-model-len 16384
 #
@@ -19,7 +19,7 @@ export KVGATE_API_KEY=${KVGATE_API_KEY:-$(od -An -N24 -tx1 /dev/urandom | tr -d 
 export KVGATE_HOST=${LISTEN:-0.0.0.0} KVGATE_PORT=0 KVGATE_DRAIN_TIMEOUT=60
 addresses=$(mktemp -d "$PWD/kvgate-$SLURM_JOB_ID.XXXX")
 
-# shellcheck disable=SC2016  # each task expands these itself
+# shellcheck disable=SC2016  # Each task expands these variables itself.
 srun --kill-on-bad-exit bash -c \
   'exec kvgate serve "$@" --connection-file "$0/$SLURM_NODEID.json"' "$addresses" "$@" &
 nodes=$!
@@ -42,6 +42,6 @@ done
 kvgate serve --static-backends "${urls[@]}" --exit-after-idle "${IDLE_SECONDS:-1800}" \
   --connection-file "kvgate-$SLURM_JOB_ID.json" &
 front=$!
-# At the time limit the front drains first, while the nodes still serve.
+# At the time limit, the front gateway drains first, while the nodes are still serving.
 trap 'kill -USR1 "$front"; wait "$front"; exit' USR1 TERM
 wait "$front"

@@ -6,7 +6,7 @@
 #SBATCH --time=4:00:00
 #SBATCH --signal=B:USR1@90
 #
-# A server for Open WebUI or your own programs, until it has been idle for half an hour:
+# Runs a server for Open WebUI or your own programs, until it has been idle for half an hour:
 #
 #   sbatch server.sbatch Qwen/Qwen3-8B --max-model-len 16384
 #
@@ -14,7 +14,7 @@
 # kvgate-JOB.json, which only you can read.
 set -euo pipefail
 
-# A key of our own is never printed, and the job's output may be readable by others.
+# kvgate prints a key that it generates, and others may read the job's output, so set one here.
 export KVGATE_API_KEY=${KVGATE_API_KEY:-$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')}
 
 # With exec, the signal that comes 90 s before the time limit reaches kvgate, which drains.

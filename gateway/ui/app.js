@@ -11,7 +11,7 @@ const SOURCES = {
   recomputed: "Recomputed",
 };
 const isUp = (worker) => ["ready", "draining"].includes(worker.state);
-// Each gives a button's label, its route, and whether it applies.
+// Each function takes a worker, and returns a button's label, its route and whether it is enabled.
 const ACTIONS = [
   (w) => (w.state === "asleep" ? ["Wake", "wake_up", true] : ["Sleep", "sleep", w.sleep && isUp(w)]),
   (w) => (w.drained ? ["Resume", "resume", true] : ["Drain", "drain", isUp(w)]),
@@ -21,16 +21,22 @@ const ACTIONS = [
 
 const $ = (id) => document.getElementById(id);
 const percent = (share) => `${Math.round(100 * share)}%`;
-const seconds = (value) => (!value ? "" : value < 1 ? `${Math.round(1000 * value)} ms` : `${value.toFixed(1)} s`);
+
 const rows = new Map();
 let loggedWorker = null;
-let outOfTouch = false;
+let lastRefreshFailed = false;
+
+function formatDuration(seconds) {
+  if (!seconds) return "";
+  if (seconds < 1) return `${Math.round(1000 * seconds)} ms`;
+  return `${seconds.toFixed(1)} s`;
+}
 
 function make(tag, text = "", className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
 }
 
-function say(message) {
+function showNotice(message) {
   Object.assign($("notice"), { textContent: message, hidden: !message });
 }
 
@@ -84,7 +90,9 @@ function rowOf(id) {
     const row = $("workers").insertRow();
     row.append(...["", "", "", "number", "", "", "number", ""].map((kind) => make("td", "", kind)));
     row.lastChild.append(...ACTIONS.map(() => make("button")));
-    row.lastChild.addEventListener("click", ({ target }) => target.value && act(id, target));
+    row.lastChild.addEventListener("click", ({ target }) => {
+      if (target.value) act(id, target);
+    });
     rows.set(id, row);
   }
   return rows.get(id);
@@ -114,7 +122,10 @@ function showWorkers(workers) {
     });
   }
   for (const [id, row] of rows) {
-    if (!workers.some((worker) => worker.engine_id === id) && rows.delete(id)) row.remove();
+    if (!workers.some((worker) => worker.engine_id === id)) {
+      rows.delete(id);
+      row.remove();
+    }
   }
 }
 
@@ -122,7 +133,7 @@ function requestRow(request) {
   const row = make("tr");
   const reported = request.cached_tokens !== null;
   const expected = request.predicted_cached_tokens === null ? "" : `about ${request.predicted_cached_tokens}`;
-  const times = [request.queue, request.wake, request.streamed && request.first_token, request.total];
+  const times = [request.queue, request.wake, request.streamed ? request.first_token : null, request.total];
   row.append(
     make("td", new Date(1000 * request.time).toLocaleTimeString()),
     make("td", request.key ?? ""),
@@ -131,7 +142,7 @@ function requestRow(request) {
     make("td", request.worker ?? ""),
     make("td", request.reason ?? ""),
     make("td", reported ? `${request.cached_tokens} of ${request.prompt_tokens}` : expected, "number"),
-    ...times.map((time) => make("td", seconds(time), "number")),
+    ...times.map((time) => make("td", formatDuration(time), "number")),
     make("td", request.id, "faint"),
   );
   return row;
@@ -143,10 +154,10 @@ function show(status) {
   const latest = status.history.findLast((sample) => sample.ttft_p50 !== null);
   $("summary").textContent = `${ready} of ${workers.length} workers ready, ${status.requests} requests in flight`;
   $("problems").replaceChildren(...status.problems.map((problem) => make("li", problem)));
-  $("ttft").textContent = latest ? `${seconds(latest.ttft_p50)} / ${seconds(latest.ttft_p95)}` : "No streams yet";
+  $("ttft").textContent = latest ? `${formatDuration(latest.ttft_p50)} / ${formatDuration(latest.ttft_p95)}` : "No streams yet";
   $("queue").textContent = `${status.queued} waiting`;
   showTokens(status.tokens);
-  showChart("ttft", status, ["ttft_p50", "ttft_p95"], seconds);
+  showChart("ttft", status, ["ttft_p50", "ttft_p95"], formatDuration);
   showChart("queue", status, ["queued"], String);
   showWorkers(workers);
   $("recent").replaceChildren(...recent.map(requestRow));
@@ -162,8 +173,8 @@ async function showLog() {
 
 async function act(id, button) {
   if (button.ariaDisabled === "true") return;
-  if (button.value === "restart" && !confirm(`Restart ${id}? Its requests end first.`)) return;
-  say("");
+  if (button.value === "restart" && !confirm(`Restart ${id}? Its running requests will finish first.`)) return;
+  showNotice("");
   try {
     if (button.value === "log") {
       loggedWorker = id;
@@ -175,7 +186,7 @@ async function act(id, button) {
     }
     await refresh();
   } catch (error) {
-    say(error.message);
+    showNotice(error.message);
   }
 }
 
@@ -195,16 +206,16 @@ async function refresh() {
     show(await call("GET", "status"));
     setSignedIn(true);
     if ($("log").open) await showLog();
-    if (outOfTouch) say("");
-    outOfTouch = false;
+    if (lastRefreshFailed) showNotice("");
+    lastRefreshFailed = false;
   } catch (error) {
-    outOfTouch = true;
+    lastRefreshFailed = true;
     if ([401, 403].includes(error.status)) {
-      say(sessionStorage.getItem("key") ? error.message : "");
+      showNotice(sessionStorage.getItem("key") ? error.message : "");
       sessionStorage.removeItem("key");
       setSignedIn(false);
     } else {
-      say(`These figures are stale. The gateway does not answer: ${error.message}`);
+      showNotice(`These figures are stale. The gateway does not answer: ${error.message}`);
     }
   }
 }
@@ -218,7 +229,7 @@ $("sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
   const key = $("key").value.trim();
   $("key").value = "";
-  if (!/^[ -~]+$/.test(key)) return say("A key has only ASCII characters.");
+  if (!/^[ -~]+$/.test(key)) return showNotice("A key has only ASCII characters.");
   sessionStorage.setItem("key", key);
   refresh();
 });

@@ -1,5 +1,7 @@
-"""`kvgate batch` against sending the same file in its order, round robin, on two real engines that
-share the first GPU. Arguments that it does not know go to `vllm serve`."""
+"""Compares `kvgate batch` with sending a file in order by round robin, on two real engines.
+
+The engines share the first GPU. Other arguments go to `vllm serve`.
+"""
 
 import argparse
 import asyncio

@@ -29,7 +29,7 @@ _failed: list[str] = []
 
 
 def require(condition: object, claim: str) -> None:
-    """Engines take minutes to start, so the other checks go on until `conclude`."""
+    """Record a check. Only `conclude` exits on a failure, since engines take minutes to start."""
     print(f"{'ok' if condition else 'FAILED'}: {claim}", flush=True)
     if not condition:
         _failed.append(claim)
@@ -50,7 +50,7 @@ def wait_for(condition: Callable[[], T], seconds: float, what: str) -> T:
 
 
 def token_ids(count: int, seed: object = None) -> list[int]:
-    """A prompt of exactly this length, in any vocabulary."""
+    """Return a prompt of exactly `count` token ids that are valid for any tokenizer."""
     return random.Random(None if seed is None else str(seed)).choices(range(100, 9000), k=count)
 
 
@@ -86,7 +86,9 @@ class Gateway:
             for line in reply:
                 if not line.startswith(b"data: {"):
                     continue
-                first, event = first or time.perf_counter() - began, json.loads(line[6:])
+                if not first:
+                    first = time.perf_counter() - began
+                event = json.loads(line[6:])
                 if "error" in event or any(c["finish_reason"] == "abort" for c in event["choices"]):
                     raise CheckFailed(f"FAILED: a request was cut short: {event}")
                 text += "".join(choice["text"] for choice in event["choices"])
@@ -139,7 +141,7 @@ def serving(*arguments: str, seconds: float = 900) -> Iterator[Gateway]:
 
 @contextmanager
 def serving_models(models: Sequence[Mapping[str, object]], *arguments: str) -> Iterator[Gateway]:
-    """One worker of each, all on the first GPU."""
+    """Start a gateway with one worker for each model, all on the first GPU."""
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         json.dump({"models": [{"gpus": [0], **model} for model in models]}, file)
         file.flush()
@@ -149,10 +151,10 @@ def serving_models(models: Sequence[Mapping[str, object]], *arguments: str) -> I
 
 @contextmanager
 def two_engines(arguments: Sequence[str]) -> Iterator[list[Gateway]]:
-    """Plain `vllm serve`, sharing the first GPU, for gateways to take turns in front of."""
+    """Start two plain `vllm serve` processes on the first GPU, for gateways to attach to."""
     flags = ["--host", "127.0.0.1", "--enable-prompt-tokens-details"]
     flags += ["--disable-uvicorn-access-log", "--gpu-memory-utilization", "0.4"]
-    environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1"}  # to empty its cache
+    environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1"}  # This adds /reset_prefix_cache.
     ports = [free_port(), free_port()]
     with ExitStack() as stack:
         for port in ports:
@@ -172,7 +174,7 @@ def _lists_models(engine: Gateway) -> bool:
 
 @contextmanager
 def serving_afresh(engines: Sequence[Gateway], logic: str) -> Iterator[Gateway]:
-    """A gateway in front of engines that are warmed up, and have nothing cached."""
+    """Warm the engines up, empty their prefix caches, and start a gateway in front of them."""
     for engine in engines:
         engine.call("/v1/completions", {"prompt": token_ids(4000), "max_tokens": 8})
         engine.call("/reset_prefix_cache", method="POST")

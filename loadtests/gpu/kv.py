@@ -1,6 +1,6 @@
 """Compares a capture with transformers' own K and V.
 
-Run it where transformers is installed. Arguments that it does not know go to `kvgate kv capture`.
+Run it where transformers is installed. Other arguments go to `kvgate kv capture`.
 """
 
 import argparse
@@ -19,8 +19,8 @@ from loadtests.routers import KVGATE
 
 PROMPT = " ".join(f"On day {day} the keeper lit {day * 3} lamps." for day in range(13))
 FLOAT32_LIMIT = 1e-3
-# In 16 bits, rounding grows layer upon layer in any program. So the yardstick is how far
-# transformers strays from its own float32; a wrong layout is off by the tensor's whole size.
+# In 16 bits, rounding grows layer upon layer in any program. So the limit follows how far
+# transformers differs from its own float32 result. A wrong layout gives an error near 100%.
 ROUNDING_FACTOR, MAX_SHARE = 2, 0.1
 _REFERENCE = """
 import sys, torch, transformers
@@ -37,7 +37,7 @@ save_file({"kv": stacked.float().contiguous().cpu()}, output)
 
 
 def reference(python: str | Path, capture: Path, dtype: str = "float32") -> Array:
-    """What transformers computes for the same model and tokens, arranged as by `stacked`."""
+    """Return transformers' K and V for a capture's model and tokens, in the order of `stacked`."""
     model = kv.load(capture).metadata["model"]
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "reference")

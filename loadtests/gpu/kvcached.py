@@ -1,6 +1,6 @@
-"""Staggered bursts over copies of MODEL on one GPU, with static shares and then with kvcached.
+"""Compares fixed memory shares with kvcached, for bursts sent to copies of MODEL on one GPU.
 
-Arguments that it does not know go to `kvgate serve`.
+Other arguments go to `kvgate serve`.
 """
 
 import argparse
@@ -13,9 +13,10 @@ from loadtests.gpu.harness import require, serving_models
 from loadtests.report import Summary, table
 from loadtests.workloads import Shape, bursts
 
-# Neither the prefix cache nor the gateway's own queue is the subject here.
+# Prefix caching and the gateway's queue are switched off, so that only memory sharing is measured.
 PLAIN = ("--no-enable-prefix-caching", "--routing-logic", "roundrobin")
-BURST_RATE = 20  # requests a second, as the workload comes
+# The `bursts` workload sends this many requests a second at a rate of 1.
+BURST_RATE = 20
 
 
 def main() -> None:
@@ -33,7 +34,9 @@ def main() -> None:
         models = [common | {"served_model_name": name} for name in names]
         summaries: dict[str, Summary] = {}
         with serving_models(models, *PLAIN, *serve) as gateway:
-            gateway.replay(bursts(Shape(args.copies, models=names), answer=8))  # warm up
+            gateway.replay(
+                bursts(Shape(args.copies, models=names), answer=8)
+            )  # Warm the workers up.
             print(f"Idle, {(free_memory('0') or 0) / GIB:.1f} GiB of the GPU are free")
             for rate in args.rates.split(","):
                 shape = Shape(seconds, float(rate) / BURST_RATE, seed=1, models=names)

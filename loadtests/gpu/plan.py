@@ -1,6 +1,6 @@
 """Runs the line that `kvgate plan` prints, and compares its KV tokens with what vLLM finds.
 
-Arguments that it does not know go to `kvgate plan`.
+Other arguments go to `kvgate plan`.
 """
 
 import argparse

@@ -1,7 +1,6 @@
-"""The default policy against round robin, on two real engines that share the first GPU.
+"""Compares the default policy with round robin, on two real engines that share the first GPU.
 
-Both policies get the same conversations, from empty caches. Arguments that it does not know go to
-`vllm serve`.
+Both policies get the same conversations, from empty caches. Other arguments go to `vllm serve`.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Checks sleep, wake and swapping, with two copies of MODEL that do not fit on the GPU together.
 
-Arguments that it does not know go to `kvgate serve`. With --cache-ram, only `a` gets LMCache.
+Other arguments go to `kvgate serve`. With --cache-ram, only `a` gets LMCache.
 """
 
 import argparse
@@ -26,10 +26,11 @@ def free_gib() -> float:
 
 
 def check_wakes(gateway: Gateway, model: str, level: int) -> None:
-    short = token_ids(12, seed=1)  # never cached, so that it is computed alike each time
+    # A prompt shorter than a block is never cached, so it is computed the same way each time.
+    short = token_ids(12, seed=1)
     expected = gateway.complete(short, 24, model=model).text
     prefill = median(
-        gateway.complete(token_ids(1000), model=model).first_token_seconds for _ in "123"
+        gateway.complete(token_ids(1000), model=model).first_token_seconds for _ in range(3)
     )
     extras = []
     for _ in range(CYCLES):
@@ -50,7 +51,7 @@ def check_wakes(gateway: Gateway, model: str, level: int) -> None:
 
 def check_cache_survives(gateway: Gateway) -> None:
     prompt = token_ids(2100)
-    _, warm = (gateway.complete(prompt, model="a") for _ in "12")
+    _, warm = (gateway.complete(prompt, model="a") for _ in range(2))
     for level in (1, 2):
         gateway.call(f"/sleep?model=a&level={level}", method="POST")
         again = gateway.complete(prompt, model="a")
@@ -73,13 +74,13 @@ def check_swaps(gateway: Gateway, seconds: float) -> None:
 
     with ThreadPoolExecutor(8) as pool:
         lanes = list(pool.map(client, "ab" * 4))
-    turns = engine(gateway, "a")["sleep"]["wakes"] - wakes
+    swaps = engine(gateway, "a")["sleep"]["wakes"] - wakes
     for model, own in (("a", lanes[::2]), ("b", lanes[1::2])):
         waits = [wait for lane in own for wait in lane]
         print(
             f"{model}: {len(waits)} requests, TTFT median {median(waits):.3f}, max {max(waits):.2f}"
         )
-    require(turns > 1, f"no request failed while each had {turns} turns in {seconds:g} s")
+    require(swaps > 1, f"no request failed while each model woke {swaps} times in {seconds:g} s")
     require(not any(each["restarts"] for each in gateway.engines), "no worker was restarted")
 
 
