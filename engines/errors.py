@@ -34,3 +34,7 @@ class StartError(SetupError):
 
 class UnreadableGpuUuid(StartError):
     """This vLLM can't read UUIDs in CUDA_VISIBLE_DEVICES, so its next start gets indices."""
+
+
+class OutOfResources(StartError):
+    """The gateway itself had no file descriptor, process or memory left for a start."""

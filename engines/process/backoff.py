@@ -21,15 +21,16 @@ class RestartBackoff:
         self._failed_starts = 0
         if seconds >= STABLE_SECONDS:
             self._delay_seconds = FIRST_DELAY_SECONDS
-        return self._next_delay()
+        return self.next_delay()
 
     def after_failed_start(self, attempts: int) -> float | None:
         """Return the seconds to wait before the next start, or None if it is time to give up."""
         self._failed_starts += 1
         limit = ATTEMPTS_AFTER_SERVING if self._has_served else attempts
-        return self._next_delay() if self._failed_starts < limit else None
+        return self.next_delay() if self._failed_starts < limit else None
 
-    def _next_delay(self) -> float:
+    def next_delay(self) -> float:
+        """Return the seconds to wait before the next start, without counting a failure."""
         seconds = self._delay_seconds
         self._delay_seconds = min(MAX_DELAY_SECONDS, 2 * seconds)
         return seconds

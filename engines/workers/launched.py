@@ -1,12 +1,13 @@
 """A worker whose engine process the gateway starts, restarts and ends."""
 
 import asyncio
+import errno
 import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import NoReturn
 
-from engines.errors import StartError, UnreadableGpuUuid
+from engines.errors import OutOfResources, StartError, UnreadableGpuUuid
 from engines.process.backoff import RestartBackoff
 from engines.process.log_capture import LogCapture
 from engines.process.tree import ProcessTree, run_process
@@ -22,6 +23,7 @@ from engines.workers.worker import RestartRequested, Timeouts, Worker
 log = logging.getLogger(__name__)
 
 _PENDING_DETAIL = "waiting for its turn to start"
+_SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM}
 
 
 class WorkerHook:
@@ -102,12 +104,20 @@ class LaunchedWorker(Worker):
                     self._enter(Phase.BACKING_OFF, self.status.detail)
                     await asyncio.sleep(delay_seconds)
             except StartError as error:
-                retry_seconds = backoff.after_failed_start(error.attempts)
+                retry_seconds = self._retry_seconds(error, backoff)
                 if retry_seconds is None:
                     self._give_up(error)
                     return
                 await self._prepare_retry(error, retry_seconds)
             self.restarts += 1
+
+    def _retry_seconds(self, error: StartError, backoff: RestartBackoff) -> float | None:
+        """Return how long to wait before the next start, or None if it is time to give up."""
+        # A flood of connections can use up the gateway's descriptors for any length of time. That
+        # says nothing about the engine, so a worker that has served is never given up for it.
+        if isinstance(error, OutOfResources) and self.has_started:
+            return backoff.next_delay()
+        return backoff.after_failed_start(error.attempts)
 
     def _give_up(self, error: StartError) -> None:
         self._enter(
@@ -187,12 +197,11 @@ class LaunchedWorker(Worker):
 
     def _unexpected_start_error(self, error: Exception) -> StartError:
         cause = f"kvgate could not run its process ({describe_crash(error)})."
-        if isinstance(error, OSError):
-            hint = "check the limits on open files and processes (`ulimit -a`), and TMPDIR."
-        else:
-            log.error("Starting %s failed", self.name, exc_info=error)
-            hint = "this is a bug in kvgate, and the gateway's log has the traceback."
-        return StartError(cause, hint, attempts=3)
+        if isinstance(error, OSError) and error.errno in _SHORTAGES:
+            hint = "check the limits on open files, processes and memory (`ulimit -a`)."
+            return OutOfResources(cause, hint, attempts=3)
+        log.error("Starting %s failed", self.name, exc_info=error)
+        return StartError(cause, "see the traceback in the gateway's own log.", attempts=3)
 
     def _on_line(self, line: str) -> None:
         for hook in self.hooks:

@@ -12,7 +12,7 @@ import pytest
 
 from engines import supervisor
 from engines.errors import SetupError
-from engines.process import tree
+from engines.process import backoff, tree
 from engines.workers.phases import Phase
 from gateway.config import Settings
 from gateway.runtime.sighup import handling_sighup
@@ -55,6 +55,15 @@ async def test_a_restart_that_fails_in_the_gateway_is_shown_and_retried(
     assert type(error).__name__ in await problems(gateway)
     await until(lambda: worker.accepts_requests)
     assert (await gateway.post(chat())).status == 200
+
+
+async def test_a_long_shortage_of_descriptors_is_no_reason_to_give_up(launched, monkeypatch):
+    _, worker = launched
+    monkeypatch.setattr(backoff, "MAX_DELAY_SECONDS", 0.01)
+    shortage = OSError(errno.EMFILE, "Too many open files")
+    pending = fail(monkeypatch, tree, "spawn", shortage, times=2 * backoff.ATTEMPTS_AFTER_SERVING)
+    os.kill(worker.pid, signal.SIGKILL)
+    await until(lambda: not pending and worker.accepts_requests)
 
 
 async def test_a_bug_while_a_worker_serves_restarts_it(launched, monkeypatch):
