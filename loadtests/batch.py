@@ -12,7 +12,7 @@ from random import Random
 
 import uvloop
 
-from gateway.tools.batch.job import LANES_PER_WORKER
+from gateway.tools.batch.job import CONCURRENCY_PER_WORKER
 from loadtests import routers
 from loadtests.engine.server import Engine, Options
 from loadtests.peers import CARD
@@ -72,7 +72,7 @@ async def _measure(
     options = Options(card=CARD, speed=SPEED, tokens_per_event=OUTPUT_TOKENS, remembered_requests=0)
     calls, engines = shuffled_questions(args), [Engine(options) for _ in range(args.engines)]
     async with routers.in_front_of(engines, router) as running:
-        return await way(calls, running.url, LANES_PER_WORKER * args.engines)
+        return await way(calls, running.url, CONCURRENCY_PER_WORKER * args.engines)
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ store leaves a manifest there, and later engines must match that manifest.
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -87,13 +88,21 @@ class CacheIdentity:
         files = self.files() if offline else None
         if files and files.commit:
             name = str(files.folder)  # Offline, vLLM names a model by its path.
-        if self.mode is Mode.IN_PROCESS:
-            name = name.replace("/", "_")
-        return name + "@"
+        return self._prefix_for(name)
 
     @property
     def key(self) -> str:
-        return f"{OWN_PREFIX}/manifests/{self.mode}-{_readable_digest(self.chunk_prefix)}.json"
+        return self._key_for(self.chunk_prefix)
+
+    @property
+    def key_without_files(self) -> str:
+        """The key under which a manifest is stored if its writer has not found the model."""
+        return self._key_for(self._prefix_for(self.model))
+
+    @property
+    def weights_without_files(self) -> str:
+        """What a manifest says of the weights if its writer has not found the model."""
+        return self._flag("--revision") or "unknown"
 
     @property
     def folder_name(self) -> str:
@@ -109,7 +118,7 @@ class CacheIdentity:
     def actual(self, block_tokens: int | None, log: Sequence[str]) -> Layout:
         """Return the whole layout, once an engine has its weights and has allocated its cache."""
         files = self.files()
-        revision = files.revision() if files else self._flag("--revision") or "unknown"
+        revision = files.revision() if files else self.weights_without_files
         logged = next((match[1] for match in map(_LOGGED_LAYOUT.search, log) if match), "")
         return {
             "dtype": "auto",
@@ -118,6 +127,14 @@ class CacheIdentity:
             "block_size": str(block_tokens or ""),
             "kv_layout": logged,
         }
+
+    def _prefix_for(self, name: str) -> str:
+        if self.mode is Mode.IN_PROCESS:
+            name = name.replace("/", "_")
+        return name + "@"
+
+    def _key_for(self, chunk_prefix: str) -> str:
+        return f"{OWN_PREFIX}/manifests/{self.mode}-{_readable_digest(chunk_prefix)}.json"
 
     def _declared(self) -> Layout:
         layout = {
@@ -144,31 +161,57 @@ def _readable_digest(name: str, detail: str = "") -> str:
 
 
 async def compare(store: Store, identity: CacheIdentity, layout: Layout) -> bool:
-    """Return whether the store has a manifest; raise if it contradicts `layout`."""
-    if (content := await store.read(identity.key)) is None:
+    """Return whether the store has a manifest; raise if it contradicts `layout`.
+
+    kvgate 0.1.0 did not find a model's files in every Hugging Face cache. The manifests that it
+    then wrote know neither the weights nor the dtype, and offline they have another key.
+    """
+    stored = await _read_layout(store, identity.key)
+    if stored is not None:
+        where = f"{store.location} (manifest {identity.key})"
+        require_same(where, identity, _without_unknowns(stored, identity, layout), layout)
+        return True
+    if identity.key_without_files == identity.key:
         return False
-    where = f"{store.location} (manifest {identity.key})"
-    try:
+    stored = await _read_layout(store, identity.key_without_files)
+    if stored is None or stored.get("weights") != identity.weights_without_files:
+        return False
+    return not _differences(_without_unknowns(stored, identity, layout), layout)
+
+
+async def _read_layout(store: Store, key: str) -> Layout | None:
+    content = await store.read(key)
+    if content is None:
+        return None
+    with suppress(ValueError, LookupError, TypeError):
         manifest = json.loads(content)
-        version, stored = manifest["format"], dict(manifest.get("layout", {}))
-    except (ValueError, LookupError, TypeError):
-        version = None
-    if version != FORMAT:
-        raise SetupError(
-            f"The manifest in {where} is damaged, or from a newer kvgate.",
-            "Upgrade kvgate, or use another bucket or folder.",
-        )
-    require_same(where, identity, stored, layout)
-    return True
+        if manifest["format"] == FORMAT:
+            return dict(manifest.get("layout", {}))
+    raise SetupError(
+        f"The manifest in {store.location} ({key}) is damaged, or from a newer kvgate.",
+        "Upgrade kvgate, or use another bucket or folder.",
+    )
 
 
-def require_same(where: str, identity: CacheIdentity, stored: Layout, layout: Layout) -> None:
-    differences = [
+def _without_unknowns(stored: Layout, identity: CacheIdentity, layout: Layout) -> Layout:
+    """Drop the entries that are placeholders because their writer had not found the model."""
+    has_real_weights = layout.get("weights") != "dummy"
+    if not (has_real_weights and stored.get("weights") == identity.weights_without_files):
+        return stored
+    unknown = {"weights", "dtype"} if stored.get("dtype") == "auto" else {"weights"}
+    return {name: value for name, value in stored.items() if name not in unknown}
+
+
+def _differences(stored: Layout, layout: Layout) -> list[str]:
+    return [
         f"{name} is {stored[name] or 'unset'} there and {value or 'unset'} here"
         for name, value in layout.items()
         if stored.get(name, value) != value
     ]
-    if differences:
+
+
+def require_same(where: str, identity: CacheIdentity, stored: Layout, layout: Layout) -> None:
+    if differences := _differences(stored, layout):
         raise SetupError(
             f"{where} holds {identity.model}'s KV cache from an engine whose chunks this one would "
             f"misread: {'; '.join(differences)}.",

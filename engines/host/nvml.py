@@ -33,7 +33,7 @@ def gpu_indices(gpus: Sequence[str]) -> tuple[str, ...] | None:
     return None
 
 
-def free_memory(gpu: str) -> int | None:
+def free_bytes(gpu: str) -> int | None:
     """Return a GPU's free memory in bytes, or None if NVML can't tell, as for a MIG slice."""
     with suppress(pynvml.NVMLError):
         return int(pynvml.nvmlDeviceGetMemoryInfo(_handle(gpu)).free)

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from engines.host import cgroup, nvml, slurm
-from engines.host.nvml import free_memory as free_memory
 
 GIB = 1 << 30
 

@@ -10,8 +10,7 @@ from typing import Any
 
 import xxhash
 
-from engines.models.hub_cache import find_snapshot
-from engines.models.hub_cache import hub_cache as hub_cache
+from engines.models.hub_cache import find_snapshot, hub_cache
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
 _SAMPLES_PER_FILE = 16

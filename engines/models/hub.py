@@ -22,7 +22,7 @@ class Description:
     # The size of the weight files, or 0 if it is unknown.
     weight_bytes: int
     # Whether all of the weights are on this host.
-    is_here: bool = False
+    is_downloaded: bool = False
     # Whether the model is a local folder, into which vLLM downloads nothing.
     is_folder: bool = False
 
@@ -41,7 +41,9 @@ def describe(
     if files and config:
         weight_bytes = files.weight_bytes
         if weight_bytes or is_folder:
-            return Description(config, weight_bytes, is_here=weight_bytes > 0, is_folder=is_folder)
+            return Description(
+                config, weight_bytes, is_downloaded=weight_bytes > 0, is_folder=is_folder
+            )
     if is_folder or model.startswith(("/", ".", "~")):
         raise SetupError(f"{model} is not a folder with a model's config.json.", "Check the path.")
     try:

@@ -103,7 +103,7 @@ class Model:
         split = 1 if config.get("kv_lora_rank") else min(width, kv_heads(config)[0])
         return max(0, int((free_bytes - self.weight_bytes / width) * split / self.token_bytes))
 
-    def best_width(self, card: Card, gpus: int) -> int | None:
+    def best_tensor_parallel_size(self, card: Card, gpus: int) -> int | None:
         """Return the smallest tensor-parallel size that fits well, or None if no size fits.
 
         On the same GPUs, many small workers serve more requests than a few large ones.
@@ -140,7 +140,9 @@ class Model:
         }
         if card.has_fp8:
             for flag, changed in changes.items():
-                if Model(self.name, self.description, changed).best_width(card, gpus):
+                if Model(self.name, self.description, changed).best_tensor_parallel_size(
+                    card, gpus
+                ):
                     yield f"add {flag}"
         yield "choose a smaller or more quantized checkpoint"
 

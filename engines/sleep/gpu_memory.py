@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
+from engines.host.nvml import free_bytes
 from engines.host.placement import fit_together
-from engines.host.resources import GIB, free_memory
+from engines.host.resources import GIB
 from engines.workers.phases import AWAKE, PARKED, WITHOUT_PROCESS, DesiredState, Phase
 from engines.workers.pool import WorkerPool
 from engines.workers.worker import Worker, WorkerListener
@@ -24,7 +25,7 @@ async def read_free_bytes(gpus: Collection[str]) -> FreeBytes:
     """Ask NVML for each GPU's free memory. A GPU is left out if NVML can't tell in time."""
 
     def read() -> FreeBytes:
-        return {gpu: free for gpu in gpus if (free := free_memory(gpu)) is not None}
+        return {gpu: free for gpu in gpus if (free := free_bytes(gpu)) is not None}
 
     with suppress(TimeoutError):
         async with asyncio.timeout(NVML_SECONDS):

@@ -137,7 +137,7 @@ def is_set(flags: Sequence[Flag], name: str) -> bool:
     return any(flag.name in (name, f"--no-{name[2:]}") for flag in flags)
 
 
-def shaping_answers(flags: Sequence[Flag]) -> list[str]:
+def flags_that_change_answers(flags: Sequence[Flag]) -> list[str]:
     """Return the flags that change a model's answers, in a fixed spelling and order."""
     last = {flag.name: flag.values for flag in flags if _CHANGES_ANSWERS.fullmatch(flag.name)}
     return [word for name in sorted(last) for word in (name, *last[name])]

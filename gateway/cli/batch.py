@@ -21,7 +21,7 @@ from gateway.config import Settings
 from gateway.runtime.connection_file import ConnectionFile
 from gateway.telemetry import logs
 from gateway.tools.batch import input_file
-from gateway.tools.batch.job import LANES_PER_WORKER, MAX_CONCURRENCY, Job
+from gateway.tools.batch.job import CONCURRENCY_PER_WORKER, MAX_CONCURRENCY, Job
 from gateway.tools.batch.models import Models
 from gateway.tools.batch.spool import Defaults, Spool
 from gateway.tools.client import GatewayClient
@@ -164,5 +164,7 @@ class _Run:
     async def _send(self, client: GatewayClient, model: str | None, workers: int) -> None:
         if not self._job:
             self._job = self._open_job(await asyncio.to_thread(Models.served_by, client, model))
-        concurrency = self._concurrency or min(MAX_CONCURRENCY, LANES_PER_WORKER * max(1, workers))
+        concurrency = self._concurrency or min(
+            MAX_CONCURRENCY, CONCURRENCY_PER_WORKER * max(1, workers)
+        )
         await self._job.run(client, concurrency, partial(progress_bar, "Requests"))

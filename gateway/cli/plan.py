@@ -50,7 +50,7 @@ def plan(
     description = hub.describe(model, os.environ)
     require_context(model, description, choices)
     sized = Model(model, description, choices)
-    parallel_size = sized.best_width(card, count)
+    parallel_size = sized.best_tensor_parallel_size(card, count)
     if not parallel_size:
         raise SetupError(
             f"{model} does not fit on {card.name}:{count}. Its weights take "

@@ -244,6 +244,9 @@ class Settings(ModelSettings):
         """Validate the merged layers. Without `layers`, read them with `values` as the highest."""
         if layers is None:
             layers = read_layers(values, type(self).model_fields)
+            # A program may give the backends itself, and leave their models to a lower layer.
+            if values.get("static_backends") and (names := merge(layers[:-1]).get("static_models")):
+                layers[-1].values.setdefault("static_models", names)
         merged = merge(layers)
         super().__init__(**{name: merged[name] for name in merged if name not in _CUMULATIVE})
         models_rank = max(

@@ -6,7 +6,7 @@ The engines share the first GPU. Other arguments go to `vllm serve`.
 import argparse
 import asyncio
 
-from gateway.tools.batch.job import LANES_PER_WORKER
+from gateway.tools.batch.job import CONCURRENCY_PER_WORKER
 from loadtests import batch
 from loadtests.gpu.harness import require, serving_afresh, two_engines
 
@@ -19,7 +19,7 @@ def main() -> None:
     with two_engines(vllm) as engines:
         for way, logic in ((batch.batched, "kvaware"), (batch.in_order, "roundrobin")):
             with serving_afresh(engines, logic) as gateway:
-                lanes = LANES_PER_WORKER * len(engines)
+                lanes = CONCURRENCY_PER_WORKER * len(engines)
                 seconds, results = asyncio.run(way(calls, gateway.url, lanes))
                 served = sum(not result.failure for result in results)
                 require(served == len(calls), batch.describe(logic, seconds, results))

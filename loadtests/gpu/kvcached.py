@@ -7,7 +7,7 @@ import argparse
 
 from rich.console import Console
 
-from engines.host.nvml import free_memory
+from engines.host.nvml import free_bytes
 from engines.host.resources import GIB
 from loadtests.gpu.harness import require, serving_models
 from loadtests.report import Summary, table
@@ -37,7 +37,7 @@ def main() -> None:
             gateway.replay(
                 bursts(Shape(args.copies, models=names), answer=8)
             )  # Warm the workers up.
-            print(f"Idle, {(free_memory('0') or 0) / GIB:.1f} GiB of the GPU are free")
+            print(f"Idle, {(free_bytes('0') or 0) / GIB:.1f} GiB of the GPU are free")
             for rate in args.rates.split(","):
                 shape = Shape(seconds, float(rate) / BURST_RATE, seed=1, models=names)
                 summaries[f"{rate}/s"] = gateway.replay(bursts(shape))

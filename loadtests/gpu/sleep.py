@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 from typing import Any
 
-from engines.host.nvml import free_memory
+from engines.host.nvml import free_bytes
 from engines.host.resources import GIB
 from loadtests.gpu.harness import Gateway, require, serving_models, token_ids
 
@@ -22,7 +22,7 @@ def engine(gateway: Gateway, model: str) -> dict[str, Any]:
 
 
 def free_gib() -> float:
-    return (free_memory("0") or 0) / GIB
+    return (free_bytes("0") or 0) / GIB
 
 
 def check_wakes(gateway: Gateway, model: str, level: int) -> None:

@@ -12,7 +12,7 @@ from gateway.tools.batch.spool import Spool
 from gateway.tools.client import GatewayClient
 
 # By default, a job keeps this many requests in flight for each worker.
-LANES_PER_WORKER = 256
+CONCURRENCY_PER_WORKER = 256
 MAX_CONCURRENCY = 4096
 
 # A progress display takes the total and the number done, and yields a function that adds one.

@@ -29,7 +29,7 @@ class Models:
         entries = settings.deployments
         engine_flags = [flags.group(entry.engine_args) for entry in entries]
         identities = (
-            " ".join([os.path.normpath(str(entry.model)), *flags.shaping_answers(own)])
+            " ".join([os.path.normpath(str(entry.model)), *flags.flags_that_change_answers(own)])
             for entry, own in zip(entries, engine_flags, strict=True)
         )
         first_names = {entry.names[0] for entry in entries}

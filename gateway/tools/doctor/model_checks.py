@@ -7,13 +7,13 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from engines.errors import SetupError
-from engines.host import gpu_specs
+from engines.host import gpu_specs, nvml
 from engines.host.gpu_specs import Card
 from engines.host.placement import Placement
-from engines.host.resources import GIB, Host, free_memory
+from engines.host.resources import GIB, Host
 from engines.models import hub
-from engines.models.files import hub_cache
 from engines.models.hf_config import splits_over
+from engines.models.hub_cache import hub_cache
 from engines.models.sizing import Choices, Model, Unsizable, require_context, weight_bytes
 from engines.vllm import flags
 from gateway.config import ModelSettings
@@ -46,7 +46,7 @@ class ModelCheckup:
         return hub.describe(self._name, self._environment, self._flag_value("--revision"))
 
     def disk(self) -> str:
-        if self._description.is_here:
+        if self._description.is_downloaded:
             return "its weights are here"
         load_format = self._flag_value("--load-format")
         if load_format == "dummy":
@@ -145,7 +145,7 @@ class ModelCheckup:
 
 def _require_free(placements: Sequence[Placement], card: Card) -> None:
     for gpu in {gpu for placement in placements for gpu in placement.gpus}:
-        free_bytes = free_memory(gpu)
+        free_bytes = nvml.free_bytes(gpu)
         if free_bytes is not None and free_bytes < placements[0].share * card.memory_bytes:
             raise SetupError(
                 f"Something else is using GPU {gpu}: only {free_bytes / GIB:.1f} GiB are free.",

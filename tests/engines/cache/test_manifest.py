@@ -2,6 +2,7 @@ import asyncio
 import json
 import os
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -68,6 +69,32 @@ async def test_a_damaged_or_newer_manifest_is_refused(content):
     await folder.create(identity().key, content)
     with pytest.raises(SetupError, match="damaged, or from a newer"):
         await manifest.compare(folder, identity(), {})
+
+
+@pytest.mark.parametrize("offline", ["0", "1"])
+async def test_a_manifest_that_was_written_without_finding_the_model_still_opens(offline):
+    """0.1.0 overlooked HUGGINGFACE_HUB_CACHE, and so wrote what is written here without it."""
+
+    def found_through(environment, *words):
+        environment = {"HF_HOME": "empty", "HF_HUB_OFFLINE": offline, **environment}
+        return replace(identity(), flags=flags.group(words), environment=environment)
+
+    repository = Path("hub/models--org--model")
+    (repository / "snapshots/c0ffee").mkdir(parents=True)
+    (repository / "snapshots/c0ffee/config.json").write_text('{"torch_dtype": "bfloat16"}')
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("c0ffee")
+    store = DiskStore(Path("kv"), "model", 1000)
+    old, cache = found_through({}), {"HUGGINGFACE_HUB_CACHE": "hub"}
+    await manifest.claim(store, old, old.actual(16, []))
+
+    new = found_through(cache)
+    assert (old.actual(16, [])["weights"], new.actual(16, [])["weights"]) == ("unknown", "c0ffee")
+    assert await manifest.compare(store, new, new.planned())
+    await manifest.claim(store, new, new.actual(16, []))
+    split = found_through(cache, "-tp", "2")
+    with pytest.raises(SetupError, match="tensor_parallel_size"):
+        await manifest.compare(store, split, split.planned())
 
 
 def test_a_plain_folders_revision_follows_its_weights():

@@ -182,7 +182,7 @@ def test_the_librarys_download_is_found_without_asking_the_hub(mock):
     for revision in (None, "main", COMMIT):
         assert ModelFiles.find("org/m", environment, revision) == expected
     assert ModelFiles.find("org/m", environment, "other") is None
-    assert hub.describe("org/m", environment) == hub.Description(CONFIG, 5000, is_here=True)
+    assert hub.describe("org/m", environment) == hub.Description(CONFIG, 5000, is_downloaded=True)
     assert mock.requests == []
 
 

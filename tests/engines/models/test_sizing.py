@@ -50,11 +50,15 @@ def test_it_is_near_what_vllm_found_on_an_h100(share, measured, weight_bytes):
 
 def test_a_large_model_is_split_or_told_what_to_change():
     large = model(LLAMA_70B, 141_000_000_000, max_model_len=32_768)
-    assert (large.best_width(CARDS["h100"], 8), large.best_width(CARDS["l40s"], 2)) == (4, None)
+    assert (
+        large.best_tensor_parallel_size(CARDS["h100"], 8),
+        large.best_tensor_parallel_size(CARDS["l40s"], 2),
+    ) == (4, None)
     assert next(large.hints(CARDS["l40s"], 2)).startswith("split it over 4 of these GPUs")
     shorter = int(next(model().hints(CARDS["a5000"], 1)).removeprefix("lower --max-model-len to "))
     assert [
-        model(max_model_len=n).best_width(CARDS["a5000"], 1) for n in (shorter, shorter + 1024)
+        model(max_model_len=n).best_tensor_parallel_size(CARDS["a5000"], 1)
+        for n in (shorter, shorter + 1024)
     ] == [1, None]
 
 
@@ -96,7 +100,7 @@ def test_plan_prints_a_line_that_serve_takes(folder):
 
 def test_kv_heads_must_split_evenly_too():
     phi4 = model(QWEN3_8B | {"num_attention_heads": 40, "num_key_value_heads": 10}, 29 << 30)
-    assert phi4.best_width(gpu_specs.parse("16g")[0], 8) is None
+    assert phi4.best_tensor_parallel_size(gpu_specs.parse("16g")[0], 8) is None
     assert [w for w in (1, 2, 4, 8) if splits_over(QWEN3_8B | {"num_key_value_heads": 2}, w)] == [
         1,
         2,
@@ -124,7 +128,10 @@ def test_the_longest_context_is_the_one_that_vllm_derives(change, longest):
 
 def test_a_config_with_a_list_for_a_size_gets_no_estimate():
     odd = model(QWEN3_8B | {"moe_intermediate_size": [1, 2], "intermediate_size": [1, 2]})
-    assert (odd.best_width(CARDS["h100"], 1), odd.break_even(CARDS["h100"], 1)) == (1, None)
+    assert (odd.best_tensor_parallel_size(CARDS["h100"], 1), odd.break_even(CARDS["h100"], 1)) == (
+        1,
+        None,
+    )
     with pytest.raises(SetupError, match="weights is unknown"):
         model(QWEN3_8B | {"moe_intermediate_size": 768, "moe_num_experts": 64}, 0)
 
@@ -145,4 +152,4 @@ def test_weights_count_only_when_they_are_all_here(folder, files, size):
         path = Path(folder, name)
         path.write_bytes(bytes(length)) if length else path.symlink_to("gone")
     found = hub.describe(folder, {})
-    assert (found.weight_bytes, found.is_here) == (size, bool(size))
+    assert (found.weight_bytes, found.is_downloaded) == (size, bool(size))

@@ -249,3 +249,8 @@ def test_any_config_loads_or_is_explained(document):
     else:
         return
     assert "\n" not in explanation
+
+
+def test_a_program_may_give_the_backends_and_leave_their_models_to_a_variable():
+    os.environ["KVGATE_STATIC_MODELS"] = "chat"
+    assert Settings(static_backends=["http://a:1"]).backends == {"http://a:1": "chat"}

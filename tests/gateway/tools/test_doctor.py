@@ -24,7 +24,7 @@ def four_l40s(monkeypatch):
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
     monkeypatch.setattr(gpu_specs, "describe_gpu", describe)
-    monkeypatch.setattr(model_checks, "free_memory", lambda _: 44 << 30)
+    monkeypatch.setattr(model_checks.nvml, "free_bytes", lambda _: 44 << 30)
     Path("vllm").symlink_to(SIM)
     Path("nvcc").symlink_to(SIM)
     monkeypatch.setenv("PATH", str(Path.cwd()), prepend=":")
