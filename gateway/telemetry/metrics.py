@@ -100,8 +100,8 @@ class Metrics:
         of_workers = list(self._worker_families())
 
         def render() -> bytes:
-            families = [*self._registry.collect(), *of_workers, *engine_metrics.merge(pages)]
-            return generate_latest(_Collected(families))
+            families = [*self._registry.collect(), *of_workers]
+            return generate_latest(_Collected(families)) + engine_metrics.merge(pages).encode()
 
         return await asyncio.to_thread(render)
 
