@@ -15,8 +15,8 @@ class SetupError(Exception):
 class StartError(SetupError):
     """A supervised process failed to start.
 
-    `evidence` is the line of its log that shows the cause. `attempts` is how many starts are
-    worth trying: 1 for a wrong setting, and more for a failure that may pass.
+    `evidence` is the line of its log that shows the cause. `attempts` is how many starts are worth
+    trying: 1 for a wrong setting, and more for a failure that could be temporary.
     """
 
     def __init__(self, cause: str, hint: str, *, evidence: str = "", attempts: int = 1) -> None:

@@ -14,14 +14,15 @@ log = logging.getLogger(__name__)
 
 FIRST_RETRY_SECONDS = 0.1
 MAX_RETRY_SECONDS = 5.0
-# A crash is shown as a problem for this long. Crashes that are closer together count as a series.
+# The gateway's status lists a background task's crash for this long. A further crash within this
+# time adds to the task's count of crashes in a row.
 CRASH_MEMORY_SECONDS = 60.0
 MAX_ESSENTIAL_CRASHES = 8
 
 
 @dataclass(frozen=True)
 class _Crashes:
-    """A series of crashes of one task."""
+    """Counts the recent crashes of one background task, and keeps the last error."""
 
     count: int
     last_at: float
@@ -65,7 +66,7 @@ class Supervisor:
         return task
 
     def report(self, name: str, error: BaseException) -> int:
-        """Log a crash and show it as a problem. Return its number in the task's current series."""
+        """Log a task's crash and list it as a problem. Return the task's recent crash count."""
         self._forget_old_crashes()
         earlier = self._crashes.get(name)
         count = earlier.count + 1 if earlier else 1

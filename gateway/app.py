@@ -46,7 +46,7 @@ class Gateway(FastAPI):
         self.add_exception_handler(RequestError, _refuse)
 
     def attach(self, service: Service) -> None:
-        """Serve `service` from now on. It is made after the app, since it needs the event loop."""
+        """Start passing requests to `service`, which can't be built until the event loop runs."""
         self.service = service
         self._authenticator = service.authenticator
         self._observer = service.observer

@@ -15,7 +15,8 @@ log = logging.getLogger(__name__)
 PREFIX = "kvgate:v1"
 CALL_SECONDS = 1.0
 RETRY_SECONDS = 1.0
-# The pool never shrinks, so it grows to the most calls that were ever under way at once.
+# The Redis connection pool grows with the number of concurrent calls, up to this limit, and never
+# shrinks.
 MAX_CONNECTIONS = 100
 _NOT_CONNECTED_YET = "not connected yet"
 
@@ -42,7 +43,7 @@ class RedisClient:
 
     @asynccontextmanager
     async def attempt(self) -> AsyncIterator[None]:
-        """Run a block of Redis calls. A failure or a timeout ends it, and only sets `problem`."""
+        """Run a block of Redis calls. A failure or timeout sets `problem`, and is not raised."""
         task = asyncio.current_task()
         assert task
         cancellations = task.cancelling()

@@ -18,7 +18,7 @@ from loadtests.engine.instant import instant_engines
 from loadtests.report import Spread
 from loadtests.workloads import text
 
-# Each router is measured once a round. Its best round counts, since noise only makes it slower.
+# Each router is measured this many times. Its best result counts, since noise only slows it down.
 ROUNDS = 3
 
 

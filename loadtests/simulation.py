@@ -42,7 +42,7 @@ class Setup:
 
 
 class _Engine(Worker):
-    """A worker that is always ready, and whose engine is a simulated batcher in this process."""
+    """A worker that is always ready, and whose engine is simulated in this process."""
 
     def __init__(self, number: int, card: Card) -> None:
         name = f"sim-{number}"

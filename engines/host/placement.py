@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from engines.errors import SetupError
 
 CPU_WORKERS = 2
-# The workers on a GPU divide this fraction of its memory. A sole worker keeps vLLM's default.
+# By default, the workers on one GPU split this fraction of its memory equally. A worker that has a
+# GPU to itself keeps vLLM's default.
 USUAL_SHARE = 0.9
 # The workers on a GPU can't use all of its memory, since each also needs a CUDA context.
 MAX_SHARES = 0.98

@@ -7,7 +7,7 @@ from typing import Any
 
 _DTYPE_NAMES = {"half": "float16", "float": "float32"}
 DTYPE_BYTES = {"float32": 4, "float": 4, "float16": 2, "bfloat16": 2}
-# A config with one of these keys describes a model whose KV cache kvgate can't size.
+# kvgate can't estimate the KV cache's size for a model whose config.json has one of these keys.
 _UNUSUAL_KEYS = re.compile(
     r"mamba|ssm_|state_size|linear_(attn|conv|key)|hybrid|attn_layer_|layers_block_type|block_types"
     r"|attention_chunk_size|is_encoder_decoder|cross_attention_layers|num_kv_shared|multi_query"

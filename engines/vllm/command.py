@@ -42,7 +42,7 @@ class Launch:
     share: float = 0.0
     # Whether the worker may have to sleep so that another worker on its GPU can wake.
     swaps: bool = False
-    # A limit on the worker's prefix cache that vLLM's metrics do not show.
+    # kvcached's cap on the worker's prefix cache, in tokens. vLLM's metrics do not show this cap.
     cache_tokens: int | None = None
 
     @property

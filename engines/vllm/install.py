@@ -49,7 +49,7 @@ def installed_program(engine_set: EngineSet, root: Path) -> Path | None:
 
 
 def install(engine_set: EngineSet, root: Path, say: Callable[[str], None]) -> Path:
-    """Return the path of an engine set's `vllm` program, installing the set if necessary."""
+    """Install these versions of vLLM and LMCache if necessary, and return the path of `vllm`."""
     venv = _venv_folder(engine_set, root)
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -74,7 +74,8 @@ def _acquire_lock(lock: int, say: Callable[[str], None]) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         say("Another kvgate is installing this engine; waiting for it.")
-        # The wait ends, because each step of the other installation is limited to STEP_SECONDS.
+        # This wait needs no timeout, because each step of the other process's installation is
+        # limited to STEP_SECONDS.
         fcntl.flock(lock, fcntl.LOCK_EX)
 
 

@@ -8,10 +8,10 @@ Logprobs = Mapping[str, float]
 # A correctly loaded KV cache changes a logprob by about 0.1 at most, as a prefix cache hit does.
 # A corrupt KV cache changes it by more than 1.
 TOLERANCE = 0.4
-# Each run's 5 likeliest tokens are looked up among the other run's 20 likeliest.
+# To compare two replies, each one's 5 likeliest tokens are looked up among the other's 20.
 COMPARED = 5
 REPORTED = 20
-# Two runs can't be compared if one has no logprobs. JSON has no infinity, so this stands for it.
+# This deviation is reported if a reply has no logprobs. It stands for infinity, which JSON lacks.
 _MAX_DEVIATION = 9999.0
 
 # These request fields ask for the logprobs of a completion's first token.
@@ -37,6 +37,7 @@ def deviation(one: Logprobs, other: Logprobs) -> float:
             if token in second:
                 gaps.append(abs(first[token] - second[token]))
             else:
-                # A token that a run did not report is no likelier than the last one it reported.
+                # A token that is missing from a reply's top logprobs is at most as likely as the
+                # least likely token in them.
                 gaps.append(first[token] - min(second.values()))
     return min(max(gaps), _MAX_DEVIATION)

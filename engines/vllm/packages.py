@@ -31,7 +31,10 @@ class Installed:
         return Versions(self.packages.get("vllm"), self.packages.get("lmcache"))
 
     def lacks(self, package: str) -> bool:
-        """Return whether a package is known to be missing. Behind a wrapper, nothing is known."""
+        """Return whether a package is known to be missing from vLLM's Python environment.
+
+        Return False if `vllm` is a wrapper script whose Python could not be found.
+        """
         return self.python is not None and package not in self.packages
 
 

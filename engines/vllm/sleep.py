@@ -83,7 +83,8 @@ class Sleeper:
             await self._post("/wake_up")
         else:
             await self._post("/wake_up?tags=weights")
-            # An engine that is awake after this step was only paused, and still has its weights.
+            # If waking only the weights wakes the whole engine, the engine was merely paused, and
+            # its weights need no reload.
             if await self._client.is_sleeping():
                 await self._reload_weights()
                 await self._post("/wake_up?tags=kv_cache")
@@ -126,7 +127,7 @@ class Sleeper:
         self.level = level or self.level
 
     def forget(self) -> None:
-        """Forget the current sleep, because the engine restarted or another gateway woke it."""
+        """Clear the sleep's record, after the engine restarted or another gateway woke it."""
         self.level = self._canary = None
 
     async def _canary_logprobs(self, model: str) -> Logprobs:

@@ -71,7 +71,7 @@ def _build(wanted: str) -> typer.Typer:
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # An ASCII-only terminal then shows "?" for other characters, and does not crash kvgate.
+        # On an ASCII-only terminal, print "?" for other characters and do not crash.
         sys.stdout.reconfigure(errors="replace")
     logs.configure()
     try:

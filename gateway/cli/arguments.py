@@ -95,7 +95,7 @@ def split(words: Sequence[str]) -> tuple[dict[str, Any], list[Flag]]:
         if not flag.name or flag.name == "--static-backend-health-checks":
             positional += flag.values
         elif flag.name == "--static-model-types":
-            # production-stack's router needs this for its health checks, and kvgate does not.
+            # Only production-stack's router needs --static-model-types, so kvgate ignores it.
             continue
         elif field := FIELDS.get(flag.name) or _SYNONYMS.get(flag.name):
             positional += _store(own, field, flag)

@@ -118,7 +118,7 @@ def bench(
 
 
 def _check_outputs(json: Path | None, plot: Path | None) -> None:
-    """Refuse an output that can't be written now, and not after a long run."""
+    """Check that the output files can be written, before a long run begins."""
     if json:
         require_writable(json)
     if plot:

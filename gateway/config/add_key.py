@@ -62,7 +62,7 @@ def _insert_entry(text: str, entry: str) -> str:
 
 
 def _adds_only_one_key(draft: Path, before: dict[str, Any]) -> bool:
-    """Return whether the draft holds exactly the old settings and one more named key."""
+    """Return whether the edited config file holds the old settings plus one named key."""
     try:
         after = read_config(draft)
     except SetupError:

@@ -165,7 +165,7 @@ class _Conversion:
         entry["engine_args"] = self._arguments(where, flags)
         entry["engine_env"] = environment
         gpu_count = vllm_flags.gpus_per_worker(flags)
-        # Without CUDA_VISIBLE_DEVICES, each of the controller's instances takes the first GPUs.
+        # kvcached's controller runs an engine without CUDA_VISIBLE_DEVICES on the first GPUs.
         entry["gpus"] = entry["gpus"] or list(range(gpu_count))
         return {key: value for key, value in entry.items() if value}
 

@@ -13,7 +13,8 @@ from typing import Any
 from gateway.config.environment import ENV_PREFIX, env_file_variables, shell_variables
 from gateway.config.yaml_file import read_config
 
-# Some settings exclude others: api_key in one layer discards no_auth from all lower layers.
+# Setting one of these discards the listed settings from every source of lower priority. For
+# example, --api-key discards the config file's no_auth.
 _EXCLUDES = {
     "api_key": ("no_auth",),
     "model": ("static_backends", "static_models"),
@@ -29,7 +30,8 @@ class Layer:
     """The settings that one source gives."""
 
     values: dict[str, Any] = field(default_factory=dict)
-    # Error messages name the flag or variable that set a value. A file's keys have no entry.
+    # Maps a setting to the flag or variable that set it, for error messages. Settings from the
+    # config file are not listed.
     origins: dict[str, str] = field(default_factory=dict)
     # These KVGATE_ variables match no setting.
     unknown_variables: list[str] = field(default_factory=list)
@@ -45,8 +47,8 @@ def read_layers(flags: Mapping[str, Any], known_settings: Collection[str]) -> li
     ]
     path = merge(upper_layers).get("config")
     lowest = Layer(read_config(Path(path)) if path else {})
-    # VLLM_API_KEY may be set for vLLM alone, so it replaces only the file's api_key, and does not
-    # cancel the file's no_auth.
+    # The user might have set VLLM_API_KEY only for vLLM. So it replaces the config file's api_key,
+    # but does not cancel the file's no_auth.
     if vllm_key := shell.get("VLLM_API_KEY") or env_file.get("VLLM_API_KEY"):
         lowest.values["api_key"] = vllm_key
         lowest.origins["api_key"] = "VLLM_API_KEY"

@@ -88,7 +88,8 @@ def _origin(error: ErrorDetails, layers: Sequence[Layer]) -> str:
     """Return the flag, the variable or the config file's key that holds the wrong value."""
     name = str(error["loc"][0])
     candidates = [layer for layer in layers if name in layer.values]
-    # engine_args and engine_env are read from every layer, so the highest may not be at fault.
+    # engine_args and engine_env are merged from every source of settings, so the wrong value can
+    # come from any of the sources.
     at_fault = [layer for layer in candidates if layer.values[name] == error["input"]] or candidates
     if at_fault and name in at_fault[-1].origins:
         return at_fault[-1].origins[name]

@@ -41,7 +41,7 @@ from gateway.routing.modes import RoutingLogic
 
 # These settings have no flag and no variable.
 FILE_ONLY = {"models", "keys"}
-# These settings add up over the layers. For any other, the highest layer wins.
+# These settings are merged from all sources. Any other comes from the source of highest priority.
 _CUMULATIVE = {"engine_args", "engine_env"}
 # These settings say which model is meant, so entries of `models` do not inherit them.
 _NOT_INHERITED = {"model", "served_model_name", "static_backends", "static_models"}
@@ -132,7 +132,7 @@ _OVERRIDABLE = ModelSettings.model_fields.keys() - _NOT_INHERITED - _CUMULATIVE
 
 
 def _append_engine_options(target: ModelSettings, addition: ModelSettings) -> None:
-    """Put the addition's engine_args and engine_env last, where vLLM gives them priority."""
+    """Append the engine_args and engine_env of `addition` to `target`'s, so that they win."""
     if addition.engine_args:
         target.engine_args = target.engine_args + addition.engine_args
     if addition.engine_env:
@@ -235,16 +235,20 @@ class Settings(ModelSettings):
         "text", description="text, or json for one object per line."
     )
 
-    # These top-level settings came from a higher layer than `models`, so they override its entries.
+    # The top-level settings whose source has a higher priority than the source of `models`. They
+    # override the same settings in each entry of `models`.
     _overriding_names: frozenset[str] = PrivateAttr(frozenset())
-    # This holds the engine_args and engine_env that came from a higher layer than `models`.
+    # The engine_args and engine_env whose source has a higher priority than the source of `models`.
     _overriding_options: ModelSettings = PrivateAttr(default_factory=ModelSettings)
 
     def __init__(self, layers: Sequence[Layer] | None = None, /, **values: Any) -> None:
-        """Validate the merged layers. Without `layers`, read them with `values` as the highest."""
+        """Merge and validate the settings of `layers`, which has one entry for each source.
+
+        By default the sources are the config file, `.env`, the variables and then `values`.
+        """
         if layers is None:
             layers = read_layers(values, type(self).model_fields)
-            # A program may give the backends itself, and leave their models to a lower layer.
+            # `Settings(static_backends=...)` keeps static_models from the file or the variables.
             if values.get("static_backends") and (names := merge(layers[:-1]).get("static_models")):
                 layers[-1].values.setdefault("static_models", names)
         merged = merge(layers)

@@ -14,7 +14,7 @@ _POLL_SECONDS = 0.02
 class Admission:
     def __init__(self, settings: LiveSettings) -> None:
         self.in_flight = 0
-        # The gateway opens once its KV tiers are checked, since a bad tier gives wrong answers.
+        # Requests are refused until the KV tiers are checked, since a bad one gives wrong answers.
         self.has_opened = False
         self.is_draining = False
         self._settings = settings

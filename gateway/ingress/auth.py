@@ -9,14 +9,14 @@ from gateway.errors import Forbidden, Unauthorized
 
 UI_PATHS = frozenset({"/ui", "/ui/", "/ui/app.js", "/ui/style.css"})
 OPEN_PATHS = frozenset({"/health", "/ready", "/docs", "/openapi.json"}) | UI_PATHS
-# Requests with a plain `api_key`, and those that need no key, count as this key's.
+# A request that uses a plain `api_key`, or that needs no key, is attributed to this named key.
 DEFAULT_KEY = NamedKey(name="default", hash=fingerprint_of(b""), role="admin")
 
 
 class Authenticator:
     # The admin's key with which local commands call the gateway. None under `no_auth`.
     admin_key: str | None
-    # The generated key, if the user must be told it because no other admin's key is set.
+    # The generated API key if it must be shown to the user, because no other admin's key is set.
     key_to_announce: str | None
 
     def __init__(self, settings: LiveSettings, generated_key: str) -> None:

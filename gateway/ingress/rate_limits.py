@@ -24,7 +24,8 @@ WINDOW_SECONDS = 60
 # If Redis has not answered in this time, the request is admitted on this gateway's own count.
 ASK_SECONDS = 0.05
 RENEW_SECONDS = 2
-# A request that is not renewed for this long stops counting, as happens when its gateway is killed.
+# A running request's entry in Redis expires unless it is renewed within this time, so a killed
+# gateway's requests stop counting against their API keys.
 SLOT_SECONDS = 5 * RENEW_SECONDS
 
 # This script returns 0 to admit a request, -1 if too many are running, or else the milliseconds
@@ -85,7 +86,7 @@ class RateLimiter:
                 self._start(self._release(self._redis, key, slot_id, asking))
 
     async def run(self) -> None:
-        """Renew the slots of long requests in Redis, so that they go on counting."""
+        """Keep renewing the Redis entries of running requests, so that they do not expire."""
         assert self._redis
         try:
             while True:
@@ -113,7 +114,7 @@ class RateLimiter:
     async def _ask_redis(
         self, client: RedisClient, key: NamedKey, slot_id: str, refusals: list[OverQuota]
     ) -> None:
-        """Take a slot in Redis, or append the error to `refusals` if the key is over a limit."""
+        """Count the request in Redis, or add an error to `refusals` if its key is over a limit."""
         if key.max_concurrent:
             self._slots[slot_id] = key.name
         names = _redis_key("running", key.name), _redis_key("started", key.name)
@@ -121,7 +122,7 @@ class RateLimiter:
         async with client.attempt():
             answer = await client.redis.eval(_ADMIT, 2, *names, slot_id, *limits)
             if answer < 0:
-                # A client can send its next request before the slot of its last one is released.
+                # Redis can still be counting the client's previous request, so try once more.
                 await asyncio.sleep(ASK_SECONDS / 5)
                 answer = await client.redis.eval(_ADMIT, 2, *names, slot_id, *limits)
             if answer < 0:

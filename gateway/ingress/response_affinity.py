@@ -1,4 +1,4 @@
-"""Finds the worker that stores a response of the Responses API. Only its maker keeps one."""
+"""Finds the worker that stores a Responses API response, which is the one that generated it."""
 
 import asyncio
 import re
@@ -48,7 +48,8 @@ class ResponseAffinity:
             worker = known.worker
             if known.incarnation == worker.incarnation:
                 return worker
-            # An attached engine may only be cut off from the gateway, and still have the response.
+            # An attached engine that is down might just be unreachable, and still have the
+            # response.
             if not worker.launch and worker not in ready:
                 detail = worker.status.detail
                 raise Unavailable(f"{worker.name} had that response, and is down: {detail}.")

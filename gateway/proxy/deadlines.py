@@ -32,7 +32,7 @@ class Deadline:
         del self._active[self]
         if not self.expired:
             return
-        # If somebody else has cancelled the task too, that cancellation must go on.
+        # If other code also cancelled the task, let CancelledError propagate, not TimeoutError.
         was_only_cancelled_here = self._task.uncancel() <= self._cancelling
         if was_only_cancelled_here and kind is asyncio.CancelledError:
             raise TimeoutError

@@ -27,7 +27,7 @@ class RequestRecord:
     # `wake` is the part of `queue` during which none of the model's workers took requests.
     queue: float = 0.0
     wake: float = 0.0
-    # These three count from the request's arrival.
+    # `sent`, `first_token` and `total` are seconds since the request arrived.
     sent: float | None = None
     first_token: float | None = None
     total: float = 0.0

@@ -27,7 +27,7 @@ class WorkerResponse:
         self.is_whole = False
         self._connection = connection
         self._activity = activity
-        # A stream's usage is in one of its last two pieces with data, so those two are kept.
+        # A stream's token usage is in one of the last two reads that held data, so both are kept.
         self._latest = self._before_latest = b""
         content_type = headers.value(connection.headers, b"content-type")
         is_plain = headers.value(connection.headers, b"content-encoding") in (b"", b"identity")
@@ -65,7 +65,7 @@ class WorkerResponse:
             self.opening = b"".join(pieces)
 
     async def send(self, send: Send, extra_headers: Headers) -> None:
-        """Send the client the opening, and then the rest of the reply as it arrives."""
+        """Send the client what has been read of the reply, and then the rest as it arrives."""
         head = headers.to_client(self._connection.headers) + extra_headers
         if self._is_stream:
             head.append((b"x-accel-buffering", b"no"))

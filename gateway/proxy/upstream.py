@@ -135,7 +135,8 @@ class Connection(asyncio.Protocol):
         self.headers = []
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        # A header that comes after the status is known is a trailer, and is dropped.
+        # A header that arrives after the end of the reply's head is an HTTP trailer, and is
+        # dropped.
         if not self.status:
             self.headers.append((name.lower(), value))
 
@@ -152,7 +153,7 @@ class Connection(asyncio.Protocol):
 
 
 class _Pool:
-    """Keeps idle connections. It hands out the newest, so that the extra ones of a burst expire."""
+    """Keeps idle connections. The newest is reused first, so that surplus connections expire."""
 
     def __init__(self) -> None:
         self._expiry: dict[Connection, float] = {}

@@ -1,4 +1,4 @@
-"""Turns a prompt into chained block hashes. Prompts with an equal hash are equal up to there."""
+"""Turns a prompt into chained block hashes, each of which identifies a whole prefix."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
@@ -9,8 +9,9 @@ from xxhash import xxh3_64_intdigest
 
 from gateway.routing.prompt import BYTES_PER_TOKEN, segments
 
-# Every block costs CPU time on every request, so blocks grow: each is 1/8 of the text before it,
-# within these bounds. A match is therefore exact to 12% or to 1,024 tokens, whichever is less.
+# Hashing a block costs CPU time on every request, so later blocks are larger: each is 1/8 of the
+# text before it, within these bounds. A prefix match is therefore underestimated by at most 12% or
+# 1,024 tokens, whichever is less.
 MIN_BLOCK_BYTES = 128
 MAX_BLOCK_BYTES = 4096
 _GROWTH_SHIFT = 3

@@ -9,7 +9,10 @@ _HASHES = attrgetter("hashes")
 
 
 class KvUsage:
-    """Keeps the prompts sorted by their hashes, so that each one's longest match is next to it."""
+    """Counts the KV tokens that the prompts of running requests hold.
+
+    The prompts are sorted by block hashes, so a prompt shares its longest prefix with a neighbour.
+    """
 
     def __init__(self) -> None:
         self.tokens = 0

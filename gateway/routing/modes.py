@@ -5,6 +5,6 @@ from enum import StrEnum
 
 class RoutingLogic(StrEnum):
     KVAWARE = "kvaware"
-    PREFIXAWARE = "prefixaware"  # kvgate treats this as another name for kvaware.
+    PREFIXAWARE = "prefixaware"  # kvgate treats prefixaware as another name for kvaware.
     ROUNDROBIN = "roundrobin"
     SESSION = "session"

@@ -6,7 +6,7 @@ from collections import OrderedDict
 
 from gateway.routing.fingerprint import Fingerprint
 
-# This is assumed if an engine does not report its cache size. It suits an 8B model on 80 GB.
+# The KV cache size to assume if an engine reports none. It suits an 8B model on an 80 GB GPU.
 DEFAULT_CAPACITY_TOKENS = 500_000
 MAX_BLOCKS = 65_536
 

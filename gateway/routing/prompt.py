@@ -68,7 +68,7 @@ class _Layout:
         self._media_left = MAX_WEIGHED_MEDIA
 
     def within_limit(self, members: list[Any]) -> Iterator[Any]:
-        """Yield the members until the prompt has MAX_PARTS parts in all."""
+        """Yield a list's items, and stop once the whole prompt has reached MAX_PARTS items."""
         for member in members:
             if not self._parts_left:
                 return

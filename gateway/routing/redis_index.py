@@ -37,7 +37,7 @@ class RedisIndex:
     def __init__(
         self, client: RedisClient, loads: Collection[WorkerLoad], supervisor: Supervisor
     ) -> None:
-        """`loads` is a live view of the scheduler's workers."""
+        """`loads` holds the scheduler's record of each worker, and changes as workers do."""
         self._client = client
         self._loads = loads
         self._supervisor = supervisor
@@ -87,7 +87,7 @@ class RedisIndex:
             await self.sync()
 
     async def sync(self) -> None:
-        """Exchange the workers' generation tokens, and then write the newly cached prompts."""
+        """Sync with Redis which workers lost their cache, then write the newly cached prompts."""
         self._dirty.clear()
         if not self._client.problem:
             async with self._client.attempt():
@@ -121,7 +121,8 @@ class RedisIndex:
             if load in forgotten:
                 pipeline.set(key, secrets.token_hex(8), ex=EXPIRY_SECONDS)
             else:
-                # If Redis has lost its data, the known token is put back, so no index is dropped.
+                # If Redis has lost its data, write the worker's known generation id back. A new id
+                # would make every gateway forget what the worker has cached.
                 token = self._generation_tokens.get(load) or secrets.token_hex(8)
                 pipeline.set(key, token, nx=True, ex=EXPIRY_SECONDS)
             pipeline.getex(key, ex=EXPIRY_SECONDS)
@@ -130,7 +131,7 @@ class RedisIndex:
         before = self._generation_tokens
         self._generation_tokens = dict(zip(loads, tokens, strict=True))
         for load, token in self._generation_tokens.items():
-            # A new token means that another gateway has seen the worker lose its cache.
+            # A changed generation id means that another gateway saw the worker lose its cache.
             if load not in forgotten and before.get(load, token) != token:
                 load.forget_cache()
         self._forgotten -= forgotten

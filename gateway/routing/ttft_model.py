@@ -9,7 +9,8 @@ TRUSTED_SAMPLES = 8
 
 # The Kalman filter works on logarithms of times, so these variances are of logarithms too.
 _PRIOR_VARIANCE = 6.0
-# A GPU with a high fixed cost probably prefills slowly too, so the two start out correlated.
+# A GPU with a high fixed cost per request probably prefills slowly too, so the estimates of the
+# fixed cost and the prefill cost start out correlated.
 _PRIOR_COVARIANCE = 4.0
 _SAMPLE_VARIANCE = 0.12
 _DRIFT_PER_SAMPLE = 5e-4
@@ -34,7 +35,7 @@ class Prefill:
 
 
 class TtftModel:
-    """Models TTFT as a fixed cost, plus a cost for each new token and for each pair of tokens.
+    """Models TTFT as a fixed cost, a cost per new token, and attention's cost per token pair.
 
     It starts with a fast GPU's values, so that requests are not held back for an unknown engine.
     """
@@ -43,8 +44,8 @@ class TtftModel:
         self.fixed_seconds = 0.02
         self.seconds_per_token = 20e-6
         self.seconds_per_pair = 0.8e-9
-        # The share of a prefill's duration by which it delays the next prefill. It is below 1
-        # when several engines answer at one address.
+        # A prefill delays the next one by this fraction of its own duration. The fraction is below
+        # 1 when several engines answer at one address.
         self.blocking = 1.0
         self.samples = 0
         self.sampled_at = -math.inf
@@ -81,7 +82,7 @@ class TtftModel:
         backlog_share = prefill.backlog_seconds / expected
 
         fixed_variance, covariance, prefill_variance = self._covariance
-        # Divided by `variance`, these two are the Kalman gains.
+        # `fixed_gain` and `prefill_gain` become the Kalman gains once divided by `variance`.
         fixed_gain = fixed_variance * fixed_share + covariance * prefill_share
         prefill_gain = covariance * fixed_share + prefill_variance * prefill_share
         noise = _SAMPLE_VARIANCE / min(weight, 4)
@@ -100,7 +101,8 @@ class TtftModel:
         )
         self.fixed_seconds *= math.exp(innovation * fixed_gain / variance)
         scale = math.exp(innovation * prefill_gain / variance)
-        # The cost of attention and the blocking are outside the filter, and move in small steps.
+        # The Kalman filter does not estimate `seconds_per_pair` or `blocking` separately. Each
+        # sample moves them by a small step.
         step = _SHAPE_LEARNING_RATE * max(-1.0, min(1.0, innovation))
         self.seconds_per_token *= scale
         self.seconds_per_pair *= scale * math.exp(step * attention_share)

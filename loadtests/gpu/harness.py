@@ -154,7 +154,8 @@ def two_engines(arguments: Sequence[str]) -> Iterator[list[Gateway]]:
     """Start two plain `vllm serve` processes on the first GPU, for gateways to attach to."""
     flags = ["--host", "127.0.0.1", "--enable-prompt-tokens-details"]
     flags += ["--disable-uvicorn-access-log", "--gpu-memory-utilization", "0.4"]
-    environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1"}  # This adds /reset_prefix_cache.
+    # vLLM's dev mode adds the route /reset_prefix_cache.
+    environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1"}
     ports = [free_port(), free_port()]
     with ExitStack() as stack:
         for port in ports:

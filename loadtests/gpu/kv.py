@@ -19,8 +19,8 @@ from loadtests.routers import KVGATE
 
 PROMPT = " ".join(f"On day {day} the keeper lit {day * 3} lamps." for day in range(13))
 FLOAT32_LIMIT = 1e-3
-# In 16 bits, rounding grows layer upon layer in any program. So the limit follows how far
-# transformers differs from its own float32 result. A wrong layout gives an error near 100%.
+# In 16 bits, rounding errors grow with each layer in any program. So a capture is allowed a
+# multiple of transformers' own error against float32. A wrong KV layout gives an error near 100%.
 ROUNDING_FACTOR, MAX_SHARE = 2, 0.1
 _REFERENCE = """
 import sys, torch, transformers

@@ -15,7 +15,7 @@ from loadtests.workloads import Shape, bursts
 
 # Prefix caching and the gateway's queue are switched off, so that only memory sharing is measured.
 PLAIN = ("--no-enable-prefix-caching", "--routing-logic", "roundrobin")
-# The `bursts` workload sends this many requests a second at a rate of 1.
+# The `bursts` workload sends this many requests per second when `Shape.rate` is 1.
 BURST_RATE = 20
 
 

@@ -50,7 +50,8 @@ class Header:
     def is_unmistakable(self) -> bool:
         """Return whether the line is certainly a header.
 
-        One known name is too little, because words such as `text` and `id` also occur in prompts.
+        One known column name does not prove it, since words such as `text` and `id` occur in
+        prompts.
         """
         if self.column_count < 2 or self.is_prose:
             return False
@@ -73,7 +74,8 @@ def find_header(path: Path, head: Sequence[str]) -> Header:
     for line, (above, text) in enumerate(zip(["", *head], head, strict=False), 1):
         if not (header := as_header(line, text)):
             continue
-        # A line under one with as many cells is probably a data row.
+        # If the line above has at least as many cells, this line is probably data and not the
+        # header.
         is_under_a_row = _count_filled(_names(above, header.delimiter)) >= header.column_count
         if header.column_count == 1:
             title = title or header

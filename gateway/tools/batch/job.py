@@ -1,4 +1,4 @@
-"""Runs one batch job: joins its requests, its models and its output file, and sums up the run."""
+"""Runs one batch job, from its requests to its output file, and summarizes the run."""
 
 import time
 from collections.abc import Callable
@@ -15,7 +15,8 @@ from gateway.tools.client import GatewayClient
 CONCURRENCY_PER_WORKER = 256
 MAX_CONCURRENCY = 4096
 
-# A progress display takes the total and the number done, and yields a function that adds one.
+# A progress display is a context manager. It is given the number of requests and how many are done,
+# and yields a function to call whenever another is done.
 Progress = Callable[[int, int], AbstractContextManager[Callable[[], None]]]
 
 

@@ -16,11 +16,11 @@ from gateway.tools.client import GatewayClient
 class Models:
     """The models that answer a job's requests."""
 
-    # This names the weights, and any vLLM flags that change the answers.
+    # Text that identifies the models' weights, and any vLLM flags that change the answers.
     identity: str
     # A request that names no model goes to this one.
     default: str | None
-    # Maps each served name to its weights. It is None if LoRA adapters may add unknown names.
+    # Maps each served model name to its weights, or is None if LoRA adapters could add other names.
     targets: Mapping[str, str] | None
 
     @classmethod
@@ -56,7 +56,7 @@ class Models:
         return cls(os.path.normpath(identity), default, roots)
 
     def identity_for(self, spool: Spool) -> str:
-        """Return text that identifies the weights which answer the spool's requests.
+        """Return text that identifies the weights which answer the job's requests.
 
         A request for a model that is not served is refused here, before engines take minutes to
         start.

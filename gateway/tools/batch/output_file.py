@@ -28,7 +28,7 @@ class Results:
     def __init__(self, path: Path, identity: str, count: int) -> None:
         if str(path) == "-" or path.suffix.lower() in _UNSUPPORTED_SUFFIXES:
             raise SetupError(f"Results can't go to {path}.", "Name a .jsonl or .csv file.")
-        # The byte at a request's number is 1 once the request has a result.
+        # `done[n]` is 1 once request number n has a result.
         self.done = bytearray(count)
         self.failed = 0
         # Failures of earlier runs are counted in `failed`, but are not described here.

@@ -21,7 +21,7 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[=+@\-\uff1d\uff0b\uff20\uff0d]")
 
 @dataclass(frozen=True)
 class Outcome:
-    """What came of sending one request."""
+    """The reply to one request, or the error that it ended in."""
 
     # The HTTP status is 0 if no reply came.
     status: int
@@ -70,7 +70,7 @@ def as_csv(name: str, request: Request, outcome: Outcome) -> bytes:
         # The reply is not a single text, so the cell holds the whole JSON body.
         text = json.dumps(body, ensure_ascii=False)
     counts = usage.get("prompt_tokens"), usage.get("completion_tokens")
-    # Resuming takes the status 200 for success, so a failed request must not show that status.
+    # A resumed job treats a row with status 200 as a success, so a failed request must not have it.
     status = outcome.status if (outcome.status == 200) == (outcome.problem is None) else 0
     finish_reason = choices[0].get("finish_reason")
     return _row((name, status, request.custom_id, text, finish_reason, *counts, outcome.problem))

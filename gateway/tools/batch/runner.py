@@ -25,7 +25,8 @@ MAX_STALL_SECONDS = 600
 REQUEST_SECONDS = 2 * 3600
 MAX_RETRY_SECONDS = 60
 WARNING_INTERVAL_SECONDS = 60
-# One round defers at most this many requests. Any further crash is recorded as a failure.
+# In one pass over a job, at most this many requests whose worker crashed are left for the next
+# pass. Any further ones are recorded as failed.
 MAX_DEFERRED = 4096
 # After a crash, wait this long for the gateway to notice the dead engine and stop sending to it.
 CRASH_PAUSE_SECONDS = 1
@@ -41,7 +42,7 @@ class Runner:
         self, client: GatewayClient, model: str | None, spool: Spool, results: Results
     ) -> None:
         self._client = client
-        # This replaces the opening brace of a request body that names no model.
+        # To add the default model to a JSON body that names none, these bytes replace its "{".
         self._default_model_prefix = f'{{"model":{json.dumps(model)},'.encode() if model else b"{"
         self._spool = spool
         self._results = results
@@ -77,7 +78,10 @@ class Runner:
         max_deferred: int,
         advance: Callable[[], None],
     ) -> int:
-        """Send every request that has no result, and return how many were deferred."""
+        """Send every request that has no result yet.
+
+        Return how many were left for another attempt because their worker crashed.
+        """
         requests = self._spool.in_order()
         deferred = 0
 

@@ -18,7 +18,8 @@ from gateway.tools.batch.input_line import CHAT, Entry
 # prefix keep the file's order.
 ORDERING_BLOCKS = 96
 
-# These routes generate text. Each maps a command-line option to its field, if the names differ.
+# For each route that generates text, maps the command-line options to the request's fields, where
+# their names differ.
 _FIELD_NAMES = {
     CHAT: {},
     "/v1/completions": {},
