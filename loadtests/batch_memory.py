@@ -27,7 +27,7 @@ MAX_BYTES = 500_000_000
 
 async def _peak_memory(command: Sequence[str], is_time_to_kill: Callable[[], bool]) -> int:
     process, peak = await asyncio.create_subprocess_exec(*command), 0
-    running = routers.RunningService("", psutil.Process(process.pid))
+    running = routers.RunningRouter("", psutil.Process(process.pid))
     while process.returncode is None:
         with suppress(psutil.NoSuchProcess, ProcessLookupError):
             peak = max(peak, running.memory_bytes)

@@ -29,7 +29,7 @@ def _body(*turns: str, **fields: object) -> bytes:
 
 
 class _Bench:
-    def __init__(self, router: routers.RunningService, session: aiohttp.ClientSession) -> None:
+    def __init__(self, router: routers.RunningRouter, session: aiohttp.ClientSession) -> None:
         self.router = router
         self._session = session
 

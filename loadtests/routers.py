@@ -42,7 +42,7 @@ COMMANDS = {
 
 
 @dataclass(frozen=True)
-class RunningService:
+class RunningRouter:
     url: str
     process: psutil.Process
 
@@ -74,7 +74,7 @@ async def listening(engines: Sequence[Engine]) -> AsyncIterator[list[str]]:
 
 
 @asynccontextmanager
-async def in_front_of(engines: Sequence[Engine], name: str) -> AsyncIterator[RunningService]:
+async def in_front_of(engines: Sequence[Engine], name: str) -> AsyncIterator[RunningRouter]:
     async with (
         listening(engines) as urls,
         started(COMMANDS[name].replace("{urls}", " ".join(urls))) as router,
@@ -83,7 +83,7 @@ async def in_front_of(engines: Sequence[Engine], name: str) -> AsyncIterator[Run
 
 
 @asynccontextmanager
-async def started(command: str) -> AsyncIterator[RunningService]:
+async def started(command: str) -> AsyncIterator[RunningRouter]:
     port = free_port()
     words = shlex.split(command.format(port=port, other_port=free_port()))
     environment = {name: value for name, value in os.environ.items() if "KVGATE_" not in name}
@@ -96,7 +96,7 @@ async def started(command: str) -> AsyncIterator[RunningService]:
         except FileNotFoundError:
             raise SetupError(f"There is no {words[0]} on PATH.", "Use `make bench`.") from None
         try:
-            router = RunningService(f"http://127.0.0.1:{port}", psutil.Process(child.pid))
+            router = RunningRouter(f"http://127.0.0.1:{port}", psutil.Process(child.pid))
             if not await _comes_up(router.url, child):
                 log.seek(0)
                 raise SetupError(f"{words[0]} did not start:", log.read()[-2000:])

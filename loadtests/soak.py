@@ -34,7 +34,7 @@ _SIM = Path(sys.executable).with_name("kvgate-sim")
 
 class Soak:
     def __init__(
-        self, gateway: routers.RunningService, session: aiohttp.ClientSession, redis: "Redis"
+        self, gateway: routers.RunningRouter, session: aiohttp.ClientSession, redis: "Redis"
     ) -> None:
         self.outcomes: Counter[str] = Counter()
         self.faults: Counter[str] = Counter()
