@@ -4,8 +4,8 @@ FIRST_DELAY_SECONDS = 0.5
 MAX_DELAY_SECONDS = 60.0
 # After a process has served for this long, its next restart waits only the first delay again.
 STABLE_SECONDS = 60.0
-# A process that has served once has working settings, so its failed starts may have a passing
-# cause, such as a busy GPU. It therefore gets more attempts.
+# A process that has served once has working settings. If it later fails to start, the cause could
+# be temporary, such as a busy GPU, so it gets more attempts.
 ATTEMPTS_AFTER_SERVING = 8
 
 

@@ -28,17 +28,20 @@ _BY_OPERATOR = "by an operator"
 
 @dataclass(frozen=True)
 class Need:
-    """Describes requests that are waiting for any one of these workers."""
+    """A group of waiting requests, and the workers of which any one could serve them."""
 
     workers: Sequence[Worker]
     since: float
-    # How long the requests would wait if they had only the workers that are awake now.
+    # How long the requests would wait if no further worker were started or woken.
     wait_seconds: float
 
 
 @dataclass(frozen=True)
 class _Claim:
-    """A worker that should start or wake, and whether it may put others to sleep for room."""
+    """A request to start or wake a worker.
+
+    With `may_evict`, other workers can be put to sleep to free GPU memory for it.
+    """
 
     worker: Worker
     since: float
@@ -62,7 +65,8 @@ class SleepController(WorkerListener):
         self._review_wanted = review_wanted
         # Maps each worker that an operator is putting to sleep to the sleep level asked for.
         self._manual_sleeps: dict[Worker, int | None] = {}
-        # Maps each worker that an operator has asked to restart to the incarnation to be ended.
+        # Maps each worker that an operator has asked to restart to its `incarnation` at that time,
+        # which advances when the process is replaced.
         self._manual_restarts: dict[Worker, int] = {}
         self._idle_sleepers: set[Worker] = set()
         # These workers are being drained for a sleep or a restart, or are falling asleep.
@@ -99,7 +103,7 @@ class SleepController(WorkerListener):
         worker.set_desired(replace(worker.desired, drained_by_operator=drained))
 
     def set_awaited(self, worker: Worker, awaited: bool) -> None:
-        """Say whether requests may wait for a worker that a reload is starting."""
+        """Set whether requests can queue for a worker that a reload of the settings is starting."""
         worker.set_desired(replace(worker.desired, awaited_by_reload=awaited))
 
     def worker_added(self, worker: Worker) -> None:
@@ -116,7 +120,10 @@ class SleepController(WorkerListener):
         self._idle_sleepers.discard(worker)
 
     def _needs_memory_reading(self) -> bool:
-        """Return whether the next review may start a sleep or a wake, or must measure a sleep."""
+        """Return whether the controller's next pass needs a fresh reading of free GPU memory.
+
+        A reading is needed before a sleep or a wake, and after a sleep to see how much it freed.
+        """
         if self._leaving or self._gpu_memory.has_sleep_to_measure:
             return True
         return any(claim.worker.phase is Phase.ASLEEP for claim in self._claims(self._needs()))
@@ -132,14 +139,17 @@ class SleepController(WorkerListener):
         self._peers.announce_sleeps(frozenset(self._leaving))
 
     def _claims(self, needs: Iterable[Need]) -> list[_Claim]:
-        """List the workers that should start or wake, with the longest awaited first."""
+        """List the workers that should start or wake.
+
+        Those that are allowed to evict others come first, and then those that have waited longest.
+        """
         claims = [claim for need in needs if (claim := self._claim_for(need))]
         parked = [worker for worker in self._workers if is_parked(worker)]
         for worker in parked:
             since = worker.status.since
             if worker.phase is Phase.PENDING:
-                # Without this claim, a worker would stay stopped until a request waits for it.
-                # A restart takes minutes, so only a first start evicts others unasked.
+                # A stopped worker is started even if no request waits for it. A restart takes
+                # minutes, so in that case only a worker's first start evicts other workers.
                 claims.append(_Claim(worker, since, may_evict=not worker.has_started))
             elif worker.activity.in_flight and now() - since > STUCK_SECONDS:
                 claims.append(_Claim(worker, since, may_evict=True))
@@ -158,8 +168,8 @@ class SleepController(WorkerListener):
         if not candidates:
             return None
         best = min(candidates, key=self._wake_order)
-        # An evicted worker's claim dates from its eviction, so that the claim for which it was
-        # evicted stays ahead.
+        # An evicted worker's wait counts from its eviction, so that it does not get ahead of the
+        # worker for which it was evicted.
         return _Claim(best, max(need.since, best.status.since), may_evict=not is_served)
 
     def _wake_order(self, worker: Worker) -> tuple[float, ...]:
@@ -175,9 +185,13 @@ class SleepController(WorkerListener):
         )
 
     def _admit(self, claims: Iterable[_Claim], wanted: set[Worker]) -> dict[Worker, Worker]:
-        """Start or wake the claimants that have room. Map each worker to evict to its successor."""
+        """Start or wake each of these workers that fits on its GPUs.
+
+        Return a map from each worker that must be evicted to the worker that needs its memory.
+        """
         evicted_for: dict[Worker, Worker] = {}
-        # A GPU that is reserved for one claim makes all later claims on it wait.
+        # Once a GPU is reserved for one worker, the workers later in the list must wait for that
+        # GPU.
         reserved_gpus: set[str] = set()
         for claim in claims:
             worker = claim.worker
@@ -224,9 +238,9 @@ class SleepController(WorkerListener):
                 _desire(worker, DesiredState.SERVING)
 
     def _drain_for(self, worker: Worker, goal: DesiredState, reason: str) -> None:
-        """Keep the worker draining until it is safe for it to sleep or restart, and then let it."""
+        """Drain the worker, and tell it to sleep or restart as soon as that is safe."""
         if worker not in self._leaving:
-            # The next review comes at once, and with a fresh reading of the GPU's free memory.
+            # Run the controller again at once, so that it reads free GPU memory before it goes on.
             self._leaving.add(worker)
             self._review_wanted.set()
             _desire(worker, DesiredState.DRAINED, reason)
@@ -281,7 +295,7 @@ def _waking_beats_queueing(worker: Worker, need: Need) -> bool:
 
 
 def _eviction_order(worker: Worker) -> tuple[bool, float, float]:
-    """Return a sort key that puts a draining worker first, and then the least recently used."""
+    """Rank workers for eviction: those already draining first, then the least recently used."""
     is_staying = worker.desired_state is DesiredState.SERVING
     if worker.phase is Phase.FALLING_ASLEEP:
         is_staying = False
@@ -290,7 +304,7 @@ def _eviction_order(worker: Worker) -> tuple[bool, float, float]:
 
 
 def _must_give_way(worker: Worker, successor: Worker, is_wanted: bool) -> bool:
-    """Return whether the worker's turn on a GPU that it shares with `successor` is over."""
+    """Return whether the worker must now sleep so that `successor` can have their shared GPU."""
     if worker.phase not in AWAKE or worker.status.ready_at is None:
         return False
     if worker.desired_state is DesiredState.DRAINED:
@@ -299,6 +313,7 @@ def _must_give_way(worker: Worker, successor: Worker, is_wanted: bool) -> bool:
     turn_seconds = min(max(TURN_FACTOR * swap_seconds, MIN_TURN_SECONDS), MAX_TURN_SECONDS)
     if now() - worker.status.ready_at >= turn_seconds:
         return True
-    # A client that waits for each reply leaves short gaps, so a short gap does not end the turn.
+    # A client that waits for each reply leaves the worker idle for short gaps. The worker keeps its
+    # GPU through such a gap.
     is_busy = is_wanted or worker.activity.in_flight > 0
     return not is_busy and now() - worker.activity.last_used_at >= turn_seconds / TURN_FACTOR

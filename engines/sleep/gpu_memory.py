@@ -34,12 +34,12 @@ async def read_free_bytes(gpus: Collection[str]) -> FreeBytes:
 
 
 def is_parked(worker: Worker) -> bool:
-    """Return whether the worker is asleep or not started, and has no permission to change that."""
+    """Return whether the worker is asleep or stopped, and has not been told to wake or start."""
     return worker.phase in PARKED and worker.desired_state is not DesiredState.SERVING
 
 
 def _holds_memory(worker: Worker) -> bool:
-    """Return whether the worker has GPU memory, or has permission to take some."""
+    """Return whether the worker holds GPU memory, or has been told to start or wake."""
     if worker.phase in PARKED:
         return not is_parked(worker)
     return worker.phase not in WITHOUT_PROCESS
@@ -84,7 +84,7 @@ class GpuMemory(WorkerListener):
         """Read the free memory of the GPUs on which workers can sleep."""
         gpus = {gpu for worker in self._workers if worker.can_sleep for gpu in worker.gpus}
         epochs = None
-        # A reading is out of date if a worker changed its phase meanwhile, so it is taken again.
+        # If a worker changes phase while free GPU memory is being read, the memory is read again.
         while gpus and epochs != self._epochs():
             epochs = self._epochs()
             self._free = await self._read_free(gpus)
@@ -95,7 +95,7 @@ class GpuMemory(WorkerListener):
                 del self._free_before_sleep[worker]
 
     def before_sleep(self, worker: Worker) -> None:
-        """Note the free memory now, to learn how much the worker will need in order to wake."""
+        """Record the free GPU memory before a sleep. What the sleep frees, the wake will need."""
         free = self._free
         self._free_before_sleep[worker] = {gpu: free[gpu] for gpu in worker.gpus if gpu in free}
 

@@ -6,7 +6,7 @@ from engines.workers.worker import Worker
 
 
 class Peers:
-    """Stands for having no other gateways. The subclass `SleepSync` asks real ones in Redis."""
+    """The default for a lone gateway. The subclass `SleepSync` asks other gateways in Redis."""
 
     def __init__(self, *, controls_idle_sleep: bool = True) -> None:
         self._controls_idle_sleep = controls_idle_sleep

@@ -22,7 +22,7 @@ class HealthMonitor:
     def __init__(
         self, client: EngineClient, activity: Activity, stall_seconds: Callable[[], float]
     ) -> None:
-        """Take `stall_seconds` as a function, because a reload can change the stall timeout."""
+        """`stall_seconds` is a function, because a reload can change the stall timeout."""
         self.is_suspect = False
         self._client = client
         self._activity = activity
@@ -112,8 +112,8 @@ class HealthMonitor:
                 test.cancel()
 
     def _progress(self, probe: ProbeResult, *, is_fresh: bool) -> Hashable:
-        # vLLM's API server can open streams while its core is frozen, so the engine's token
-        # counters are better evidence than the output that the relay has seen.
+        # vLLM's API server can open streams while its core is frozen. So the engine's token
+        # counters show progress more reliably than the output that the gateway has received.
         if is_fresh and probe.stats.tokens_done is not None:
             return probe.stats.tokens_done, probe.stats.kv_usage
         return self._activity.outputs
@@ -126,8 +126,8 @@ class HealthMonitor:
                 return True
         except EngineFault:
             return False
-        # This model has no route for a test request. It fails only if it has requests to answer
-        # and token counters that would show any progress.
+        # This model has no route for a test request. Its engine therefore counts as hung only if it
+        # has requests in flight, exports token counters, and still produces no output.
         await asyncio.sleep(self._interval_seconds)
         if probe.stats.tokens_done is None or not self._activity.in_flight:
             return True

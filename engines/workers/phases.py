@@ -89,7 +89,8 @@ class Status:
     since: float
     # Counts the changes of phase, except those between READY and DRAINING.
     epoch: int = 0
-    # Whether requests may wait for the worker. While it is down, that depends on why it went down.
+    # Whether requests can queue for the worker. For a worker that is down, this depends on the
+    # cause.
     keeps_queue: bool = False
     # When the engine last became ready or was first found asleep. None until it has done either.
     ready_at: float | None = None
@@ -105,7 +106,10 @@ class Status:
         keeps_queue: bool | None = None,
         error: SetupError | None = None,
     ) -> "Status":
-        """Return the next status. A worker that is down keeps its `keeps_queue` unless given."""
+        """Return the status after a move to `phase`.
+
+        If `keeps_queue` is None, it becomes True in a running phase, and is otherwise unchanged.
+        """
         if phase not in (self.phase, Phase.STOPPED, *TRANSITIONS[self.phase]):
             raise InvalidTransition(f"{self.phase.name} to {phase.name}")
         stays_awake = self.phase in AWAKE and phase in AWAKE
@@ -139,10 +143,10 @@ class Desired:
     state: DesiredState = DesiredState.SERVING
     reason: str = ""
     sleep_level: int | None = None
-    # The fields above apply only to the status with this epoch. So permission to start or wake
+    # The fields above apply only while `Status.epoch` has this value. So an order to start or wake
     # is used once, and a worker that crashes must wait again until its GPU has room.
     epoch: int = -1
     # An operator has taken the worker out of rotation, whatever its phase.
     drained_by_operator: bool = False
-    # A reload is starting the worker, and requests may wait for it even if that start fails.
+    # A reload is starting the worker, so requests can queue for it even after a failed start.
     awaited_by_reload: bool = False

@@ -9,7 +9,8 @@ that test request counts as progress.
 from collections.abc import Hashable
 from enum import Enum, auto
 
-# These two limits are shares of the stall timeout.
+# A silent engine is sent a test request after TEST_AFTER, and is marked as suspect after
+# SUSPECT_AFTER. Both are fractions of the stall timeout.
 TEST_AFTER = 1 / 8
 SUSPECT_AFTER = 1 / 4
 
@@ -29,10 +30,11 @@ class Watchdog:
     def observe(
         self, now: float, progress: Hashable, stall_seconds: float, *, busy: bool, client_left: bool
     ) -> Verdict:
-        """Judge the engine. `progress` is any value that changes whenever the engine computes.
+        """Return whether the engine is fine, needs a test request, is suspect, or is hung.
 
-        If a client left without its answer, the engine counts as busy until it computes again.
-        Otherwise clients that keep timing out would hide a hang.
+        `progress` is any value that changes whenever the engine computes. If a client left without
+        its answer, the engine counts as busy until it computes again. Otherwise clients that keep
+        timing out would hide a hang.
         """
         if progress != self._progress:
             self._progress = progress

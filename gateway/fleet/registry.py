@@ -40,9 +40,9 @@ class Fleet(WorkerListener):
         return bool(self.workers) and all(w.phase is Phase.GAVE_UP for w in self.workers)
 
     def stage_aliases(self, aliases: Mapping[str, str]) -> None:
-        """Switch each of these aliases over as soon as its old model has no worker left.
+        """Point each alias at its new model as soon as its old model has no worker left.
 
-        An alias may name a model that a reload has yet to start, so the old one serves until then.
+        A reload might not have started the new model yet, so the old model serves until then.
         """
         self._staged_aliases = aliases
 
@@ -77,7 +77,7 @@ class Fleet(WorkerListener):
         return not allowed or any(self.aliases.get(name, name) == model for name in allowed)
 
     def candidates(self, model: str) -> tuple[Worker, ...]:
-        """Return the model's workers. Raise Unavailable if none of them is worth waiting for."""
+        """Return the model's workers. Raise Unavailable if none serves now or is expected to."""
         serving = self.serving(model)
         for worker in serving:
             if worker.may_queue_for:
@@ -115,7 +115,8 @@ class Fleet(WorkerListener):
         def errors() -> list[SetupError]:
             return [worker.status.error for worker in workers if worker.status.error]
 
-        # With an empty pool, as when DNS lists no engine yet, nothing else sets `has_launched`.
+        # `_rebuild` sets `has_launched`, but is otherwise called only when a worker changes. That
+        # never happens in an empty pool, as when DNS lists no engine yet.
         self._rebuild()
         await self._until(lambda: bool(errors()) or all(map(is_settled, workers)))
         if errors():

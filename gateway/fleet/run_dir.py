@@ -81,7 +81,7 @@ def _base() -> str:
 
 
 def _shared_folder() -> Path | None:
-    """Return the folder for all of an ASGI server's processes, or None if there is one."""
+    """Return the folder that an ASGI server's processes share, or None for a lone process."""
     forked_by_gunicorn = os.environ.get("SERVER_SOFTWARE", "").startswith("gunicorn")
     if not (multiprocessing.parent_process() or forked_by_gunicorn):
         return None

@@ -50,7 +50,7 @@ class SleepSync(Peers):
         self._planned_sleeps: Set[Worker] = frozenset()
         self._announced_at: dict[Worker, float] = {}
         self._wakes_at_last_sync: dict[Worker, int] = {}
-        # These three hold what the last sync learnt from Redis.
+        # The next three attributes hold what was last read from Redis.
         self._elected_for: set[Worker] = set()
         self._others_notices: dict[Worker, str] = {}
         self._busy: set[Worker] = set()
@@ -69,8 +69,8 @@ class SleepSync(Peers):
         return self._is_up_to_date and self._others_notices.get(worker) == _Notice.WAKING
 
     def have_drained(self, worker: Worker) -> bool:
-        # Without Redis, only vLLM's own drain protects other gateways' requests. Workers that
-        # take turns on a GPU always have a single gateway.
+        # Without Redis the other gateways can't be asked, and only vLLM's own drain protects their
+        # requests. A worker that shares its GPU by swapping has no other gateway to ask.
         if not self._is_up_to_date or (worker.launch and worker.launch.swaps):
             return True
         announced_at = self._announced_at.get(worker, self._synced_at)

@@ -28,7 +28,7 @@ def folder() -> Path:
 
 
 class ConnectionFile:
-    """The file in kvgate's state folder, and its copy at `--connection-file` if that is set."""
+    """Publishes the gateway's address and key in the state folder, and at `--connection-file`."""
 
     def __init__(self, local_url: str, url: str, settings: Settings) -> None:
         self._own_path = folder() / f"{os.getpid()}.json"
@@ -46,7 +46,7 @@ class ConnectionFile:
 
     @property
     def path(self) -> Path:
-        """Return the path that the user is told of."""
+        """Return the connection file's path to show to the user."""
         return self._users_path or self._own_path
 
     async def write(self, key: str | None) -> None:
@@ -69,7 +69,8 @@ class ConnectionFile:
 
     def _write(self, path: Path, key: str | None) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        # A temporary file is readable only by its owner, and a rename never shows half a file.
+        # NamedTemporaryFile keeps the key private to its owner. The rename is atomic, so no reader
+        # sees a partial file.
         with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
             json.dump(self._record | {"key": key}, draft, indent=2)
         Path(draft.name).replace(path)

@@ -93,7 +93,8 @@ class Service:
             router=router,
             sleep_controller=self.sleep_controller,
             supervisor=supervisor,
-            # A reload can't change the attached engines' own key, so they keep getting this one.
+            # A reload can change the gateway's API key but not the attached engines', so the
+            # engines are always sent the key from start-up.
             default_backend_key=_first_api_key(settings) or self.key,
         )
         self.reloader = Reloader(
