@@ -33,18 +33,26 @@ class LogFile:
             if self._dropped_lines or len(self._unwritten) > MAX_UNWRITTEN_BYTES:
                 self._dropped_lines += len(lines)
                 self._warn_once("the disk is not keeping up, so lines are being dropped")
-                return
-            self._unwritten += "".join(f"{line}\n" for line in lines).encode()
-            self._changed.notify()
+            else:
+                self._unwritten += "".join(f"{line}\n" for line in lines).encode()
+                self._changed.notify()
             if not self._has_thread:
-                threading.Thread(target=self._keep_writing, daemon=True).start()
-                self._has_thread = True
+                self._start_thread()
 
     async def flush(self) -> None:
         """Wait until every line is on disk, but for no longer than FLUSH_SECONDS."""
         deadline = now() + FLUSH_SECONDS
         while self._unwritten and now() < deadline:
             await asyncio.sleep(0.005)
+
+    def _start_thread(self) -> None:
+        try:
+            threading.Thread(target=self._keep_writing, daemon=True).start()
+        except RuntimeError as error:
+            # The system has no thread to spare. The lines wait, and the next one tries again.
+            self._warn_once(str(error))
+        else:
+            self._has_thread = True
 
     def _keep_writing(self) -> None:
         while True:

@@ -1,6 +1,7 @@
 """Runs a command under the reaper, so that it and all its descendants end together."""
 
 import asyncio
+import logging
 import os
 import signal
 import socket
@@ -14,6 +15,8 @@ import psutil
 from engines.process import reaper
 from engines.process.log_capture import LogCapture
 from engines.process.spawn import read_stdout, spawn
+
+log = logging.getLogger(__name__)
 
 STOP_GRACE_SECONDS = 10
 # A process that is stuck in the GPU driver survives SIGKILL. After this long, kvgate stops
@@ -72,7 +75,10 @@ class ProcessTree:
             await self._capture.flush()
         finally:
             self.kill()
-            self._reading.cancel()
+            if not self._reading.done():
+                self._reading.cancel()
+            elif not self._reading.cancelled() and (error := self._reading.exception()):
+                log.error("Reading the output of process %s failed", self.pid, exc_info=error)
 
     async def _until_reaper_exits(self, seconds: float | None) -> None:
         with suppress(TimeoutError):

@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from engines.errors import SetupError
@@ -76,6 +76,9 @@ class Recipe:
     environment: Mapping[str, str]
     # Names of the gateway's variables that these workers must not inherit.
     withheld: frozenset[str] = frozenset()
+    # The gateway's own variables. They are left out of the repr, by which a reload tells whether
+    # a running worker must be replaced.
+    inherited: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)
 
     def launch(self, placement: Placement, host: Host, socket: Path, log: Path) -> Launch:
         flags = vllm_flags.group(self.arguments)
@@ -122,7 +125,7 @@ class Recipe:
             defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         return {
             **defaults,
-            **inherited_environment(self.program, self.withheld),
+            **inherited_environment(self.program, self.withheld, self.inherited),
             **self.environment,
             "CUDA_VISIBLE_DEVICES": ",".join(placement.gpus),
             # Dev mode adds vLLM's sleep and cache routes, which are safe on a private socket.
@@ -131,14 +134,16 @@ class Recipe:
         }
 
 
-def inherited_environment(program: Path, withheld: frozenset[str] = frozenset()) -> dict[str, str]:
+def inherited_environment(
+    program: Path, withheld: frozenset[str] = frozenset(), variables: Mapping[str, str] = os.environ
+) -> dict[str, str]:
     """Return the gateway's environment without its secrets and the `withheld` variables.
 
     Proxy variables are kept, because workers download models.
     """
     environment = {
         name: value
-        for name, value in os.environ.items()
+        for name, value in variables.items()
         if name not in _NEVER_INHERITED
         and name not in withheld
         and not name.upper().startswith("KVGATE_")

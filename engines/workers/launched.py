@@ -4,7 +4,7 @@ import asyncio
 import errno
 import logging
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NoReturn
 
 from engines.errors import OutOfResources, StartError, UnreadableGpuUuid
@@ -140,8 +140,9 @@ class LaunchedWorker(Worker):
         """
         self.sleeper.forget()
         try:
-            async with self._process() as tree:
-                self._tree = tree
+            async with AsyncExitStack() as stack:
+                async with asyncio.timeout(self.timeouts.start_seconds):
+                    tree = self._tree = await stack.enter_async_context(self._process())
                 outcome = await self._until_started(tree)
                 if isinstance(outcome, ProbeResult):
                     for hook in self.hooks:

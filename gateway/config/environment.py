@@ -57,6 +57,11 @@ def env_file_variables() -> dict[str, str]:
     return _read_env_file(_export.path) if _export else {}
 
 
+def current_variables() -> dict[str, str]:
+    """Return the environment as it would be if the gateway started now, with today's `.env`."""
+    return shell_variables() | env_file_variables()
+
+
 def is_setting(variable: str) -> bool:
     """Return whether the variable is meant for kvgate, and not for workers or libraries."""
     return variable.upper().startswith(ENV_PREFIX) or variable == "VLLM_API_KEY"

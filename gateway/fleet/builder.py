@@ -25,6 +25,7 @@ from engines.vllm.install import default_root, install
 from engines.vllm.packages import inspect
 from engines.workers.launched import WorkerHook
 from gateway.config import ModelSettings, Settings
+from gateway.config.environment import current_variables
 from gateway.config.lmcache import MANAGED_VARIABLES, cache_options
 from gateway.fleet.run_dir import RunDir, new_log_folder
 from gateway.fleet.worker_spec import LaunchedSpec, Signature, safe_name
@@ -135,6 +136,7 @@ class LaunchPlanner:
             arguments_of(entry),
             entry.engine_env,
             withheld=MANAGED_VARIABLES if self._cache_options else frozenset(),
+            inherited=current_variables(),
         )
 
     def _add_model(

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import socket
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from urllib.parse import urlsplit
 
 log = logging.getLogger(__name__)
@@ -10,6 +12,9 @@ log = logging.getLogger(__name__)
 INTERVAL_SECONDS = 2
 LOOK_UP_SECONDS = 5
 MAX_ADDRESSES = 256
+
+# A look-up can't be cancelled. With threads of its own, a hung resolver holds up no other work.
+_resolver_threads = ThreadPoolExecutor(2, "dns")
 
 
 class DnsDiscovery:
@@ -36,7 +41,8 @@ class DnsDiscovery:
 
 
 async def look_up(host: str) -> list[str]:
-    found = await asyncio.to_thread(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
+    resolve = partial(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
+    found = await asyncio.get_running_loop().run_in_executor(_resolver_threads, resolve)
     addresses = {str(address[0]) for *_, address in found}
     # A dual-stack pod has both an IPv4 and an IPv6 address, and must not count as two engines.
     ipv4_addresses = {address for address in addresses if ":" not in address}

@@ -183,6 +183,7 @@ class Reconciler:
     async def _drain_and_remove(self, worker: Worker) -> None:
         # A request may have chosen its candidates already, and not have reached the queue yet.
         await asyncio.sleep(_POLL_SECONDS)
+        self._sleep_controller.set_awaited(worker, False)
         while self._router.has_requests_for(worker):
             await asyncio.sleep(_POLL_SECONDS)
         if worker in self._worker_tasks:

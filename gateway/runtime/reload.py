@@ -45,7 +45,7 @@ class Reloader:
         self._fleet = fleet
         self._authenticator = authenticator
         self._connection_file = connection_file
-        self._is_enabled = False
+        self._enabled = asyncio.Event()
         self._changing = asyncio.Lock()
 
     @property
@@ -54,7 +54,7 @@ class Reloader:
 
     def enable(self) -> None:
         """Allow reloads, now that the first workers have started."""
-        self._is_enabled = True
+        self._enabled.set()
         self._warn_of_missing_models()
 
     async def reload(self) -> list[str]:
@@ -62,7 +62,7 @@ class Reloader:
 
         If this raises, the old settings stay in force.
         """
-        if not (self._is_enabled and self._read_settings):
+        if not (self._enabled.is_set() and self._read_settings):
             raise SetupError(
                 "This gateway can't reload: it is still starting, or is one of several processes.",
                 "Try again later, or restart it.",
@@ -89,6 +89,11 @@ class Reloader:
 
     async def reload_for_signal(self) -> None:
         """Reload, and show a failure as a problem until a later reload succeeds."""
+        if not self._read_settings:
+            log.warning("SIGHUP is ignored, because this gateway is one of several processes")
+            return
+        # A signal that comes during start-up takes effect when the first workers are ready.
+        await self._enabled.wait()
         try:
             await self.reload()
         except SetupError as error:

@@ -47,3 +47,16 @@ async def test_a_stalled_disk_costs_bounded_memory_and_the_file_says_what_was_lo
     os.close(reader)
     assert lines == [*(f"line {n:03}" for n in range(12)), "[kvgate dropped 988 lines here]"]
     assert capture.tail[-1] == "line 999"
+
+
+async def test_lines_wait_while_no_thread_can_be_started(monkeypatch):
+    def refuse(_thread):
+        raise RuntimeError("can't start new thread")
+
+    capture = LogCapture(Path("a.log").absolute(), {})
+    with monkeypatch.context() as patch:
+        patch.setattr(log_file.threading.Thread, "start", refuse)
+        capture.feed(b"first\n")
+    capture.feed(b"second\n")
+    await capture.flush()
+    assert Path("a.log").read_text() == "first\nsecond\n"

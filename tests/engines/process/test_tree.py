@@ -50,7 +50,7 @@ def test_failed_starts_always_come_to_an_end(has_served, attempts):
     assert delays.index(None) + 1 == (backoff.ATTEMPTS_AFTER_SERVING if has_served else attempts)
 
 
-async def test_the_commands_own_pid_is_known_and_a_crash_of_the_reader_is_raised():
+async def test_the_commands_own_pid_is_known_and_a_crash_of_the_reader_is_raised(caplog):
     def on_line(line):
         lines.append(line)
         if line == "bad":
@@ -65,3 +65,4 @@ async def test_the_commands_own_pid_is_known_and_a_crash_of_the_reader_is_raised
         with pytest.raises(RuntimeError, match="in a hook"):
             await run.wait()
     assert not is_alive(process)
+    assert "RuntimeError: in a hook" in caplog.text

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -133,3 +134,35 @@ def test_a_reload_names_a_variable_that_workers_keep_and_a_key_that_it_made(kvga
     Path(".env").write_text("MY_TOKEN=new\n")
     assert "only with a restart: MY_TOKEN\n" in gateway.command("reload").stdout
     gateway.expect("so one was made")
+
+
+def test_a_worker_that_a_reload_adds_gets_the_env_file_as_it_is_now(kvgate):
+    Path(".env").write_text("OLD_TOKEN=old\n")
+    configure({"model": "first"}, workers=1)
+    gateway = kvgate("--config", "kvgate.yaml").ready()
+    Path(".env").write_text("NEW_TOKEN=new\n")
+    configure({"model": "first"}, {"model": "second"}, workers=1)
+    assert gateway.call("/reload", {}).json["needs_restart"] == ["NEW_TOKEN", "OLD_TOKEN"]
+    tokens = [{"OLD_TOKEN", "NEW_TOKEN"} & worker.environ().keys() for worker in gateway.workers]
+    assert tokens == [{"OLD_TOKEN"}, {"NEW_TOKEN"}]
+
+
+def test_a_sighup_during_start_up_takes_effect_when_the_workers_are_ready(kvgate):
+    gateway = kvgate(*LAUNCH, "--workers", "1")
+    gateway.expect("starting Python")
+    wait_for(lambda: list(Path("state").rglob("*.json")))
+    gateway.process.send_signal(signal.SIGHUP)
+    gateway.expect("Reloaded the settings")
+    assert gateway.call("/status").json["problems"] == []
+
+
+async def test_a_wake_of_a_worker_whose_reload_fails_is_refused_at_once(cluster):
+    [engine] = await cluster.engines(1)
+    gateway, reload = await cluster.reloading([engine], queue_timeout=80)
+    broken = {"model": "new", "workers": 1, "engine_command": "false"}
+    reloading = asyncio.create_task(reload(models=[broken]))
+    await until(lambda: gateway.service.fleet.serving("new"))
+    async with asyncio.timeout(30):
+        assert (await gateway.post(None, "/wake_up?model=new")).status == 503
+    assert (await reloading).status == 400
+    await until(lambda: len(gateway.service.workers) == 1)

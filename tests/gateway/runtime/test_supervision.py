@@ -7,6 +7,7 @@ import resource
 import signal
 import socket
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 
@@ -64,6 +65,15 @@ async def test_a_long_shortage_of_descriptors_is_no_reason_to_give_up(launched, 
     pending = fail(monkeypatch, tree, "spawn", shortage, times=2 * backoff.ATTEMPTS_AFTER_SERVING)
     os.kill(worker.pid, signal.SIGKILL)
     await until(lambda: not pending and worker.accepts_requests)
+
+
+async def test_a_start_that_can_not_even_create_its_process_times_out(launched, monkeypatch):
+    gateway, worker = launched
+    worker.reconfigure(replace(worker.timeouts, start_seconds=0.1), worker.sleep_policy)
+    monkeypatch.setattr(tree, "spawn", lambda *_, **__: asyncio.Future())
+    os.kill(worker.pid, signal.SIGKILL)
+    await until(lambda: worker.restarts and worker.phase is Phase.BACKING_OFF)
+    assert "TimeoutError" in await problems(gateway)
 
 
 async def test_a_bug_while_a_worker_serves_restarts_it(launched, monkeypatch):
