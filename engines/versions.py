@@ -1,7 +1,7 @@
 """Which vLLM goes with which LMCache: the sets that kvgate installs, and all that it knows of."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from fnmatch import fnmatch
 
@@ -9,6 +9,7 @@ from fnmatch import fnmatch
 class Mode(StrEnum):
     IN_PROCESS = "in-process"  # LMCacheConnectorV1
     MULTIPROCESS = "multiprocess"  # LMCacheMPConnector, and an `lmcache server`
+    NATIVE = "native"  # vLLM's own offload to RAM, without LMCache
 
 
 @dataclass(frozen=True)
@@ -38,18 +39,13 @@ class Known:
 
 KNOWN_SETS = (
     Known("0.25.1", "0.5.2", "gpu", Mode.IN_PROCESS),
+    Known("0.33.0", "0.5.7.post1", "gpu", Mode.MULTIPROCESS),
     Known("0.32.0", "0.5.7.post1", "cpu", Mode.MULTIPROCESS),
-    Known(
-        "0.26.*",
-        "0.5.2",
-        "*",
-        Mode.IN_PROCESS,
-        "it reports a hit and answers wrongly on every restore (LMCache issue 4463)",
-    ),
     Known("*", "0.5.7*", "*", Mode.IN_PROCESS, "vLLM imports a module that this LMCache has moved"),
     Known("*", "*", "cpu", Mode.IN_PROCESS, "on a CPU the in-process connector caches nothing"),
     Known("*", "0.3.*", "*", Mode.MULTIPROCESS, "this LMCache has no `lmcache server` with S3"),
 )
+_WRONG_RESTORES = "it reports a hit and answers wrongly on every restore (LMCache issue 4463)"
 
 
 def look_up(versions: Versions, device: str, mode: Mode) -> Known | None:
@@ -59,19 +55,21 @@ def look_up(versions: Versions, device: str, mode: Mode) -> Known | None:
     for known in KNOWN_SETS:
         if all(map(fnmatch, actual, (known.vllm, known.lmcache, known.device, known.mode))):
             return known
+    if mode is Mode.IN_PROCESS and release(versions.vllm) >= (0, 26):
+        return Known(*actual, _WRONG_RESTORES) if release(versions.lmcache) < (0, 5, 7) else None
     return None
 
 
 def best_mode(versions: Versions, device: str) -> Mode:
-    """Return a mode that is known to work, or else the one that this LMCache is designed for."""
+    """Return a mode that is known to work, or else the one that is likelier to."""
     for mode in Mode:
         known = look_up(versions, device, mode)
         if known and not known.fault:
             return mode
     if not versions.lmcache:
         return Mode.IN_PROCESS
-    modern = release(versions.lmcache) >= (0, 5, 7)
-    return Mode.MULTIPROCESS if device == "cpu" or modern else Mode.IN_PROCESS
+    is_recent = release(versions.lmcache) >= (0, 5, 7) or release(versions.vllm) >= (0, 26)
+    return Mode.MULTIPROCESS if device == "cpu" or is_recent else Mode.IN_PROCESS
 
 
 def release(version: str | None) -> tuple[int, ...]:
@@ -86,21 +84,27 @@ class EngineSet:
 
     device: str
     vllm: str
-    lmcache: str
+    lmcache: str | None
     distribution: str = "vllm"
     extras: tuple[str, ...] = ()
     left_out: tuple[str, ...] = ()  # declared dependencies that this device can't use
 
     @property
     def name(self) -> str:
-        return f"{self.device}-vllm{self.vllm}-lmcache{self.lmcache}"
+        name = f"{self.device}-vllm{self.vllm}"
+        return f"{name}-lmcache{self.lmcache}" if self.lmcache else name
 
     @property
     def requirements(self) -> tuple[str, ...]:
-        return (f"{self.distribution}=={self.vllm}", f"lmcache=={self.lmcache}", *self.extras)
+        vllm = f"{self.distribution}=={self.vllm}"
+        return (vllm, f"lmcache=={self.lmcache}", *self.extras) if self.lmcache else (vllm,)
 
 
-GPU_SET = EngineSet("gpu", vllm="0.25.1", lmcache="0.5.2")
+# PyPI's builds of both GPU sets need a driver for this major version of CUDA.
+CUDA_MAJOR = 13
+GPU_SET = EngineSet("gpu", vllm="0.33.0", lmcache="0.5.7.post1", extras=("boto3",))
+# This set has in-process LMCache, which works with sleep mode, and a vLLM that kvcached can patch.
+OLD_GPU_SET = EngineSet("gpu", vllm="0.25.1", lmcache="0.5.2")
 CPU_SET = EngineSet(
     "cpu",
     vllm="0.32.0",
@@ -117,3 +121,12 @@ CPU_SET = EngineSet(
         "cufile-python",
     ),
 )
+
+
+def engine_set(device: str, vllm: str | None = None) -> EngineSet:
+    """Return the set for a version of vLLM, which has LMCache only if the pair has been tested."""
+    tested = (GPU_SET, OLD_GPU_SET) if device == "gpu" else (CPU_SET,)
+    for candidate in tested:
+        if vllm in (None, candidate.vllm):
+            return candidate
+    return replace(tested[0], vllm=str(vllm), lmcache=None)

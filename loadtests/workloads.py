@@ -76,7 +76,7 @@ class Shape:
     models: tuple[str, ...] = ()
 
 
-def _arrivals(random: Random, per_second: float, start: float, end: float) -> Iterator[float]:
+def arrivals(random: Random, per_second: float, start: float, end: float) -> Iterator[float]:
     while (start := start + random.expovariate(per_second)) < end:
         yield start
 
@@ -95,7 +95,7 @@ def _dialogues(
     turns: int,
 ) -> list[Conversation]:
     random, conversations = Random(shape.seed), []
-    for number, delay in enumerate(_arrivals(random, per_second * shape.rate, 0, shape.seconds)):
+    for number, delay in enumerate(arrivals(random, per_second * shape.rate, 0, shape.seconds)):
         history, size = [Message.of("system", (shape.seed, "system"), system)], system
         conversation: Conversation = []
         for turn in range(random.randint(2, 2 * turns - 2)):
@@ -130,7 +130,7 @@ def documents(shape: Shape) -> list[Conversation]:
     ]
     popularity = [1 / (rank + 5) for rank in range(len(sizes))]
     conversations = []
-    for number, at in enumerate(_arrivals(random, 6 * shape.rate, 0, shape.seconds)):
+    for number, at in enumerate(arrivals(random, 6 * shape.rate, 0, shape.seconds)):
         [chosen] = random.choices(range(len(sizes)), popularity)
         pieces = ((shape.seed, "document", chosen), sizes[chosen]), ((shape.seed, number), 60)
         conversations.append([Call(at, (Message("user", pieces),), _length(random, 120, 0.5, 500))])
@@ -144,7 +144,7 @@ def bursts(shape: Shape, answer: int = 512) -> list[Conversation]:
     return [
         [Call(at, (Message.of("user", (shape.seed, at), 1024),), answer, model)]
         for number, model in enumerate(models)
-        for at in _arrivals(random, 20 * shape.rate, number * slot, (number + 0.5) * slot)
+        for at in arrivals(random, 20 * shape.rate, number * slot, (number + 0.5) * slot)
     ]
 
 

@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from tests.support.cluster import Cluster
 from tests.support.processes import Kvgate, RedisServer
+from tests.support.s3 import s3_in_memory
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -67,3 +68,10 @@ def redis_server(tmp_path):
     server.start()
     yield server
     server.stop()
+
+
+@pytest.fixture
+def s3():
+    os.environ.update(AWS_ACCESS_KEY_ID="test-user", AWS_SECRET_ACCESS_KEY="test-secret-0123")
+    with s3_in_memory() as server:
+        yield server

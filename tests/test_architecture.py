@@ -10,6 +10,7 @@ import pytest
 from tests.support.processes import ROOT
 
 PAGE = (ROOT / "docs/architecture.md").read_text()
+PLUGIN = "engines/cache/plugin/"
 HTTP = "aiohttp|fastapi|starlette|httptools|urllib|httpx2"
 
 
@@ -24,7 +25,8 @@ def imports_of(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path} has a relative import"
+            # The engines import the plugin under another name than the tests do.
+            assert not node.level or PLUGIN in str(path), f"{path} has a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
@@ -62,7 +64,9 @@ def test_no_folder_imports_one_above_it(package):
         ("loadtests", "gateway.cli", ()),
         ("gateway/routing", HTTP, ()),
         ("gateway/routing", "engines.workers.worker", ("gateway/routing/router.py",)),
-        ("gateway engines loadtests", "vllm|lmcache|torch", ()),
+        ("gateway engines loadtests", "vllm|lmcache|torch", (PLUGIN,)),
+        ("gateway engines", "engines.cache.plugin", ()),
+        (PLUGIN, "gateway|engines", ()),
     ],
 )
 def test_imports_go_one_way(packages, forbidden, but_for):

@@ -1,25 +1,32 @@
-"""Decides how each model reaches LMCache, and refuses what is known not to work."""
+"""Decides how each model reaches its KV tiers, and refuses what is known not to work."""
 
 import json
 import logging
+import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from engines.cache.connector import Connector, TierConfig
+from engines.cache import layout_flags
+from engines.cache.connector import Connector, TierConfig, with_safe_environment
 from engines.cache.disk import DiskStore
 from engines.cache.in_process import InProcess
 from engines.cache.manifest import CacheIdentity
 from engines.cache.multiprocess import Multiprocess
-from engines.cache.options import CacheOptions
+from engines.cache.native import Native
+from engines.cache.options import SERVER_OPTION_NAMES, CacheOptions
+from engines.cache.steered import Steered, can_steer
 from engines.cache.tier import Tier
 from engines.errors import SetupError
 from engines.host.resources import GIB, Host
-from engines.versions import CPU_SET, GPU_SET, Mode, best_mode, look_up
+from engines.models import hub
+from engines.models.hf_config import kv_bytes_per_token, resolve_dtype
+from engines.versions import CPU_SET, GPU_SET, OLD_GPU_SET, Mode, best_mode, look_up, release
 from engines.vllm import flags as vllm_flags
 from engines.vllm import kvcached
-from engines.vllm.command import Launch, has_sleep_flag
+from engines.vllm.command import Launch, has_sleep_flag, model_files
 from engines.vllm.packages import Installed, inspect
 
 log = logging.getLogger(__name__)
@@ -28,14 +35,11 @@ log = logging.getLogger(__name__)
 DEFAULT_RAM_PER_GPU = 5 * GIB
 DEFAULT_RAM_SHARE = 1 / 8
 
-# The multiprocess names of an in-process config file's keys. None marks a key that the server does
-# not need, which is dropped without a warning.
-_SERVER_OPTION_NAMES = {
-    "save_decode_cache": "lmcache.mp.save_decode_cache",
-    "remote_serde": None,
-    "pre_caching_hash_algorithm": None,
-    "extra_config.save_chunk_meta": None,
-}
+# From this version on, vLLM's offload has a switch for each request, and skips scoring requests.
+_NATIVE_SINCE = (0, 33)
+_SHARED_MEMORY = Path("/dev/shm")  # vLLM's offload keeps its RAM there.
+_RECURRENT_KEYS = re.compile(r"mamba|ssm_|linear_(attn|conv|key)|hybrid_override|layers_block_type")
+_USE_OLD_SET = f"--install-engine --engine-version {OLD_GPU_SET.vllm}"
 
 
 def ram_per_gpu(options: CacheOptions, gpus: int, host: Host) -> int:
@@ -56,31 +60,25 @@ def ram_per_gpu(options: CacheOptions, gpus: int, host: Host) -> int:
 
 def plan(
     model: str, launches: Sequence[Launch], options: CacheOptions, ram_bytes: int
-) -> tuple[Tier, list[Launch]]:
-    """Build a model's tier, and connect the launches of its workers to it. This blocks."""
+) -> tuple[Tier | None, list[Launch]]:
+    """Build a model's tier, and connect the launches of its workers to it. This blocks.
+
+    A model that can't use a tier gets none, and a warning.
+    """
     launches = [_without_own_connector(launch) for launch in launches]
     first = launches[0]
     flags = vllm_flags.group(first.command)
-    program = Path(first.command[0])
-    if any(flag.name in ("--enable-lora", "--lora-modules") for flag in flags):
-        raise SetupError(
-            f"{model} has LoRA on, but LMCache's keys can't tell adapters apart, so one would be "
-            "served another's KV cache.",
-            "Drop LoRA, or set no_cache for this model.",
-        )
-    if kvcached.needs_v2_runner(first):
-        raise SetupError(
-            "Here kvcached needs vLLM's V2 model runner, under which LMCache loads wrongly.",
-            f"Set no_cache for {model}, or drop kvcached.",
-        )
+    installed = inspect(Path(first.command[0]), first.environment)
+    model_config = _model_config(model, first, may_download=installed.python is not None)
+    obstacle = _obstacle(model_config)
+    if obstacle and not options.force:
+        log.warning("%s is served without KV tiers, because %s", model, obstacle)
+        return None, launches
     device = "gpu" if first.gpus else "cpu"
-    installed = inspect(program, first.environment)
+    if _prefers_native(first, installed, options, ram_bytes):
+        options = replace(options, mode=Mode.NATIVE)
     mode = choose_mode(installed, device, options)
-    if mode is Mode.MULTIPROCESS and has_sleep_flag(first.command) and not options.force:
-        raise SetupError(
-            f"{model} is meant to sleep, but `lmcache server` can't reach sleep mode's GPU memory.",
-            "Choose --cache-mode in-process, do without one of them, or insist with --cache-force.",
-        )
+    _refuse_misfits(model, first, mode, options)
     serde = str(options.other.get("remote_serde", "naive"))
     identity = CacheIdentity(
         model,
@@ -98,20 +96,45 @@ def plan(
     config = TierConfig(options, ram_bytes, disk, first.log.with_suffix(".lmcache.log"))
 
     connector: Connector
-    if mode is Mode.IN_PROCESS:
-        connector = InProcess(config)
+    if mode is Mode.NATIVE:
+        connector = Native(config)
+    elif mode is Mode.IN_PROCESS:
+        connector = InProcess(config, _bytes_per_token(model_config, flags))
     else:
-        config = replace(config, options=_multiprocess_options(options))
-        connector = Multiprocess(config, _server_command(program, installed))
-    tier = Tier(identity, connector)
-    return tier, [connector.attach(launch, len(launches)) for launch in launches]
+        connector = _multiprocess(config, Path(first.command[0]), installed)
+    return Tier(identity, connector), [connector.attach(one, len(launches)) for one in launches]
+
+
+def guard_own_connector(launch: Launch) -> Launch:
+    """Give a worker whose LMCache the user has set up the variables that keep its answers right."""
+    if not names_lmcache(launch.command):
+        return launch
+    return replace(launch, environment=with_safe_environment(launch.environment))
+
+
+def names_lmcache(arguments: Sequence[str]) -> bool:
+    """Return whether these vLLM flags set up one of LMCache's connectors."""
+    return any(
+        flag.name.startswith(("--kv-transfer-config", "--kv-offloading-backend"))
+        and "lmcache" in " ".join(flag.values).lower()
+        for flag in layout_flags.with_config_file(vllm_flags.group(arguments))
+    )
 
 
 def choose_mode(installed: Installed, device: str, options: CacheOptions) -> Mode:
+    if options.mode is Mode.NATIVE or (
+        device == "gpu" and options.is_plain_ram and installed.lacks("lmcache")
+    ):
+        if options.folder or options.s3 or device != "gpu":
+            raise SetupError(
+                "The cache mode `native` offers only RAM, and only on a GPU.",
+                "Leave out --cache-mode.",
+            )
+        return Mode.NATIVE
     if installed.lacks("lmcache"):
         raise SetupError(
-            f"The KV tiers need LMCache, and {installed.python} has none.",
-            "Install it beside that vLLM, or use --install-engine.",
+            f"These KV tiers need LMCache, and {installed.python} has none.",
+            "Install it beside that vLLM, or use --install-engine without --engine-version.",
         )
     versions = installed.versions
     mode = options.mode or best_mode(versions, device)
@@ -132,6 +155,75 @@ def choose_mode(installed: Installed, device: str, options: CacheOptions) -> Mod
             "Install boto3 there.",
         )
     return mode
+
+
+def _prefers_native(
+    launch: Launch, installed: Installed, options: CacheOptions, ram_bytes: int
+) -> bool:
+    """Return whether to use vLLM's own offload, which is the faster RAM tier where it can run."""
+    return (
+        options.is_plain_ram
+        and bool(launch.gpus)
+        and release(installed.versions.vllm) >= _NATIVE_SINCE
+        and "ENABLE_KVCACHED" not in launch.environment
+        and _SHARED_MEMORY.is_dir()
+        and shutil.disk_usage(_SHARED_MEMORY).free >= ram_bytes
+    )
+
+
+def _refuse_misfits(model: str, launch: Launch, mode: Mode, options: CacheOptions) -> None:
+    if mode is Mode.NATIVE:
+        return
+    if layout_flags.uses_lora(vllm_flags.group(launch.command)):
+        raise SetupError(
+            f"{model} has LoRA on, but LMCache's keys can't tell adapters apart, so one would be "
+            "served another's KV cache.",
+            "Drop LoRA, or set no_cache for this model.",
+        )
+    if kvcached.needs_v2_runner(launch):
+        raise SetupError(
+            "Here kvcached needs vLLM's V2 model runner, under which LMCache loads wrongly.",
+            f"Set no_cache for {model}, or drop kvcached.",
+        )
+    if mode is Mode.MULTIPROCESS and has_sleep_flag(launch.command) and not options.force:
+        raise SetupError(
+            f"{model} is meant to sleep, but `lmcache server` can't reach sleep mode's GPU memory.",
+            f"Use an engine with in-process LMCache ({_USE_OLD_SET}), do without sleep or this "
+            "tier, or insist with --cache-force.",
+        )
+
+
+def _model_config(model: str, launch: Launch, *, may_download: bool) -> dict[str, Any]:
+    """Return the model's config.json, or nothing if it can't be had before vLLM starts."""
+    flags = vllm_flags.group(launch.command)
+    if files := model_files(model, flags, launch.environment):
+        return files.config
+    if not (may_download and "/" in model):
+        return {}
+    try:
+        revision = vllm_flags.value_of(flags, "--revision")
+        return hub.describe(model, launch.environment, revision).config
+    except SetupError:
+        return {}
+
+
+def _obstacle(model_config: Mapping[str, Any]) -> str | None:
+    """Say why a model can't use a tier, or return None if it can."""
+    if "type_vocab_size" in model_config or model_config.get("is_encoder_decoder"):
+        return "it has an encoder, and vLLM's KV connectors serve only decoders"
+    keys = [name for name, value in model_config.items() if value]
+    layers = str(model_config.get("layer_types"))
+    if any(map(_RECURRENT_KEYS.match, keys)) or re.search("linear|mamba|conv", layers):
+        return "some of its layers keep a recurrent state, which is not stored with their KV"
+    return None
+
+
+def _bytes_per_token(
+    model_config: Mapping[str, Any], flags: Sequence[vllm_flags.Flag]
+) -> int | None:
+    dtype = resolve_dtype(vllm_flags.value_of(flags, "--dtype"), model_config) or "auto"
+    cache_dtype = vllm_flags.value_of(flags, "--kv-cache-dtype") or "auto"
+    return kv_bytes_per_token(model_config, dtype, cache_dtype)
 
 
 def _without_own_connector(launch: Launch) -> Launch:
@@ -156,22 +248,29 @@ def _is_plain_lmcache(flag: vllm_flags.Flag) -> bool:
     return bool(config == {"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"})
 
 
+def _multiprocess(config: TierConfig, program: Path, installed: Installed) -> Multiprocess:
+    config = replace(config, options=_multiprocess_options(config.options))
+    kind = Steered if can_steer(installed.versions, config.options) else Multiprocess
+    return kind(config, _server_command(program, installed))
+
+
 def _multiprocess_options(options: CacheOptions) -> CacheOptions:
     other: dict[str, object] = {}
     for name, value in options.other.items():
         if name == "local_cpu":
             if not value:
                 other["l2_store_policy"] = "skip_l1"
-        elif name in options.from_file and name not in _SERVER_OPTION_NAMES:
+        elif name in options.from_file and name not in SERVER_OPTION_NAMES:
             log.warning("LMCache's option %s has no multiprocess equivalent, and is ignored", name)
-        elif renamed := _SERVER_OPTION_NAMES.get(name, name):
+        elif renamed := SERVER_OPTION_NAMES.get(name, name):
             other[renamed] = value
     return replace(options, other=other)
 
 
 def _server_command(program: Path, installed: Installed) -> list[str]:
     if installed.python:
-        return [installed.python, "-m", "lmcache.cli.main"]
+        # `python -m lmcache.cli.main` exits at once in 0.5.2, which has no `__main__` guard.
+        return [installed.python, "-c", "from lmcache.cli.main import main; main()"]
     if found := shutil.which("lmcache", path=program.parent) or shutil.which("lmcache"):
         return [found]
     raise SetupError(

@@ -1,10 +1,12 @@
-"""The interface to LMCache that its in-process and multiprocess modes both implement."""
+"""The interface to a KV connector, which LMCache's modes and vLLM's own offload implement."""
 
+import asyncio
 import json
 import math
 import re
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,11 +21,17 @@ from engines.workers.worker import Worker
 FAILED_WRITE_SECONDS = 60  # One failed write keeps the tier degraded for this long.
 _FAILED_WRITE = re.compile(r"Failed to upload|S3 PUT failed|Failed to write file")
 
-_REQUIRED_ENVIRONMENT = {
-    "PYTHONHASHSEED": "0",  # vLLM seeds the chain of chunk hashes from this variable.
-    # With the V2 runner, a cached prompt of whole chunks reports a hit and loads nothing.
-    "VLLM_USE_V2_MODEL_RUNNER": "0",
-}
+
+def with_safe_environment(environment: Mapping[str, str]) -> dict[str, str]:
+    """Add the variables that any process with LMCache in it needs."""
+    return {
+        "LMCACHE_TRACK_USAGE": "false",  # Otherwise LMCache reports usage to its makers.
+        **environment,
+        "PYTHONHASHSEED": "0",  # vLLM seeds the chain of chunk hashes from this variable.
+        # With the V2 runner, in-process LMCache reports a hit on a prompt of whole chunks, and
+        # loads nothing.
+        "VLLM_USE_V2_MODEL_RUNNER": "0",
+    }
 
 
 @dataclass(frozen=True)
@@ -44,13 +52,23 @@ class Connector(ABC):
     """
 
     ram_is_shared: bool
+    # Whether the engine's side decides, from a price in each request, to load or to recompute.
+    takes_prices = False
 
     def __init__(self, config: TierConfig) -> None:
         self.config = config
         self.workers: list[LaunchedWorker] = []
         self.ram_generation = 0
         self.problem: str | None = None
+        # The latest counters and speeds of each tier, by its name, if the engine reports them.
+        self.report: dict[str, dict[str, Any]] = {}
+        self.last_shared_hit_at = -math.inf
         self._failed_write_at = -math.inf
+
+    @property
+    def is_down(self) -> bool:
+        """Whether a request that used the connector now would wait for a server that is gone."""
+        return False
 
     def writes_failed_since(self, since: float) -> bool:
         """Return whether LMCache logged a failed write recently, and after the time `since`."""
@@ -60,26 +78,24 @@ class Connector(ABC):
     def attach(self, launch: Launch, workers: int) -> Launch:
         """Return `launch` connected to the tiers. `workers` is how many workers the model has."""
 
-    @abstractmethod
     async def run(self) -> SetupError:
         """Keep LMCache's server running, if it has one. Return only with why it can't start."""
+        return await asyncio.Future()
 
     @abstractmethod
     async def clear_ram(self, worker: Worker) -> None: ...
 
-    @abstractmethod
     async def chunks_loaded(self) -> float | None:
         """Return how many chunks have been loaded from disk or S3, or None if RAM is not shared.
 
         Where workers share RAM, only this count proves that a hit came from a farther tier.
         """
+        return None
 
-    @abstractmethod
-    async def pause_s3(self) -> None:
+    async def pause_s3(self) -> None:  # noqa: B027
         """Keep requests from waiting for S3 while it is down."""
 
-    @abstractmethod
-    async def resume_s3(self) -> None:
+    async def resume_s3(self) -> None:  # noqa: B027
         """Make LMCache use S3 again. After three failures it would otherwise never retry."""
 
     async def before_start(self, worker: LaunchedWorker) -> None:  # noqa: B027
@@ -106,13 +122,17 @@ class Connector(ABC):
         if s3 and s3.credentials:
             environment.pop("AWS_SESSION_TOKEN", None)  # The token belongs to other keys.
             environment |= s3.credentials
-        return environment | _REQUIRED_ENVIRONMENT
+        return with_safe_environment(environment)
 
     def _connected(
-        self, launch: Launch, name: str, extra: dict[str, Any], environment: dict[str, str]
+        self,
+        launch: Launch,
+        names: dict[str, str],
+        extra: dict[str, Any],
+        environment: dict[str, str],
     ) -> Launch:
         config = {
-            "kv_connector": name,
+            **names,
             "kv_role": "kv_both",
             # By default a failed load fails the request.
             "kv_load_failure_policy": "recompute",

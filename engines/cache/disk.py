@@ -23,6 +23,15 @@ _CHUNKS = "*.data"
 _TRIM_TO = 0.9
 
 
+def manifests_under(root: Path) -> list[bytes]:
+    """Read the manifests of all the layouts in a `--cache-dir`. This blocks."""
+    contents = []
+    for manifest in (expand(root) / _OWN_FOLDER).glob("*/*.json"):
+        with suppress(OSError):
+            contents.append(manifest.read_bytes())
+    return contents
+
+
 class DiskStore:
     """The subfolder of `--cache-dir` that holds one KV layout of one model.
 
@@ -33,6 +42,7 @@ class DiskStore:
     def __init__(self, root: Path, name: str, max_bytes: int) -> None:
         self.path = expand(root).absolute() / _OWN_FOLDER / name
         self.location = str(self.path)
+        self.used_bytes: int | None = None  # by all layouts, as of the latest trim
         self._max_bytes = max_bytes
         self._threads = asyncio.Semaphore(MAX_THREADS)
 
@@ -60,7 +70,7 @@ class DiskStore:
 
         LMCache itself sets no size limit on a shared folder.
         """
-        await self._in_thread(self._trim, SCAN_SECONDS)
+        self.used_bytes = await self._in_thread(self._trim, SCAN_SECONDS)
 
     async def _in_thread(self, work: Callable[[], T], seconds: float | None = None) -> T:
         seconds = seconds or CALL_SECONDS
@@ -105,7 +115,7 @@ class DiskStore:
         for chunk in self.path.glob(f"*{mark}{_CHUNKS}"):
             chunk.unlink(missing_ok=True)
 
-    def _trim(self) -> None:
+    def _trim(self) -> int:
         chunks = []
         for chunk in self.path.parent.glob(f"*/{_CHUNKS}"):
             with suppress(FileNotFoundError):
@@ -113,12 +123,13 @@ class DiskStore:
                 chunks.append((max(status.st_atime, status.st_mtime), status.st_size, chunk))
         total_bytes = sum(size for _, size, _ in chunks)
         if total_bytes <= self._max_bytes:
-            return
+            return total_bytes
         for _, size, chunk in sorted(chunks):
             if total_bytes <= self._max_bytes * _TRIM_TO:
-                return
+                break
             chunk.unlink(missing_ok=True)
             total_bytes -= size
+        return total_bytes
 
     def _file(self, key: str) -> Path:
         return self.path / Path(key).name

@@ -5,12 +5,13 @@ import json
 import logging
 import shutil
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from engines.cache.connector import Connector, TierConfig
-from engines.errors import SetupError
 from engines.host.resources import GIB
+from engines.vllm import flags as vllm_flags
 from engines.vllm.client import EngineClient, EngineFault
 from engines.vllm.command import Launch
 from engines.vllm.endpoint import Endpoint
@@ -21,14 +22,16 @@ from engines.workers.worker import Worker
 log = logging.getLogger(__name__)
 
 CONTROL_SECONDS = 30
+MAX_LOAD_SHARE = 0.75  # of a worker's RAM tier
 _S3 = "RemoteBackend"
 
 
 class InProcess(Connector):
     ram_is_shared = False
 
-    def __init__(self, config: TierConfig) -> None:
+    def __init__(self, config: TierConfig, bytes_per_token: int | None) -> None:
         super().__init__(config)
+        self._bytes_per_token = bytes_per_token
         self._paused: set[LaunchedWorker] = set()
         self._disabled: set[LaunchedWorker] = set()
         # The worker that was last chosen for a restart that switches S3 on again.
@@ -46,7 +49,14 @@ class InProcess(Connector):
         path.write_text(json.dumps(config, indent=2))  # JSON is YAML
         # By default LMCache keeps its metrics in one folder for every user of the machine.
         environment = {"LMCACHE_CONFIG_FILE": str(path), "PROMETHEUS_MULTIPROC_DIR": str(folder)}
-        return self._connected(launch, "LMCacheConnectorV1", {}, environment)
+        extra = {}
+        if self.config.disk or self.config.options.s3:
+            launch = _without_async_scheduling(launch)
+            if self._bytes_per_token:
+                # A load that does not fit in the worker's RAM would never end.
+                ram_tokens = self.config.ram_bytes // workers // self._bytes_per_token
+                extra["lmcache.max_tokens_per_load"] = max(1, int(MAX_LOAD_SHARE * ram_tokens))
+        return self._connected(launch, {"kv_connector": "LMCacheConnectorV1"}, extra, environment)
 
     def _lmcache_config(self, ram_bytes: float) -> dict[str, Any]:
         options, disk = self.config.options, self.config.disk
@@ -74,9 +84,6 @@ class InProcess(Connector):
             section[name.removeprefix("extra_config.")] = value
         return config
 
-    async def run(self) -> SetupError:
-        return await asyncio.Future()
-
     async def before_start(self, worker: LaunchedWorker) -> None:
         folder = _socket_folder(worker.launch)
         await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
@@ -99,9 +106,6 @@ class InProcess(Connector):
         if not await _call_lmcache(worker, "DELETE", "/cache/clear?locations=LocalCPUBackend"):
             raise EngineFault("this LMCache can't be asked to empty its RAM")
         self.ram_generation += 1
-
-    async def chunks_loaded(self) -> None:
-        return None
 
     async def pause_s3(self) -> None:
         for worker in set(self.workers) - self._paused:
@@ -128,6 +132,13 @@ class InProcess(Connector):
         if worker.phase in AWAKE:
             return worker in self._disabled
         return worker.state is State.STARTING
+
+
+def _without_async_scheduling(launch: Launch) -> Launch:
+    """With async scheduling, vLLM answers wrongly or hangs after a reported hit fails to load."""
+    if vllm_flags.is_set(vllm_flags.group(launch.command), "--async-scheduling"):
+        return launch
+    return replace(launch, command=(*launch.command, "--no-async-scheduling"))
 
 
 def _socket_folder(launch: Launch) -> Path:

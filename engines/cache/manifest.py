@@ -5,16 +5,18 @@ dtype, block size or revision takes it for a hit and answers garbage. So the fir
 store leaves a manifest there, and later engines must match that manifest.
 """
 
+import asyncio
 import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
 import xxhash
 
+from engines.cache import layout_flags
 from engines.cache.s3 import OWN_PREFIX
 from engines.errors import SetupError
 from engines.models.files import ModelFiles
@@ -27,23 +29,8 @@ FORMAT = 1
 
 Layout = dict[str, str]
 
-# These flags and variables change the bytes of a chunk. Each flag is listed with its default.
-_FLAGS = {
-    "--kv-cache-dtype": "auto",
-    "--quantization": "",
-    "--tensor-parallel-size": "1",
-    "--pipeline-parallel-size": "1",
-    "--decode-context-parallel-size": "1",
-    "--prefill-context-parallel-size": "1",
-    "--attention-backend": "",
-    "--hf-overrides": "",
-    "--rope-scaling": "",
-    "--hf-config-path": "",
-    "--disable-sliding-window": "",
-}
+# These variables change the bytes of a chunk.
 _VARIABLES = ("VLLM_ATTENTION_BACKEND", "VLLM_KV_CACHE_LAYOUT")
-# The effect of these flags is known only once an engine runs, so a folder is named by their text.
-_FOLDER_FLAGS = ("--dtype", "--revision", "--block-size", "--load-format")
 _LOGGED_LAYOUT = re.compile(r"Using (\w+) KV cache layout")
 
 
@@ -106,14 +93,21 @@ class CacheIdentity:
 
     @property
     def folder_name(self) -> str:
-        declared = self._declared() | {flag: self._flag(flag) for flag in _FOLDER_FLAGS}
+        declared = self._declared() | {
+            flag: self._flag(flag) for flag in layout_flags.RESOLVED_LATER
+        }
         return _readable_digest(self.model, json.dumps([self.mode, declared], sort_keys=True))
 
     def planned(self) -> Layout:
         """Return the part of the layout that is known before an engine starts."""
         files = self.files()
-        dtype = resolve_dtype(self._flag("--dtype"), files.config if files else {})
-        return self._declared() | ({"dtype": dtype} if dtype else {})
+        config = files.config if files else {}
+        layout = self._declared()
+        if dtype := resolve_dtype(self._flag("--dtype"), config):
+            layout["dtype"] = dtype
+        if config:
+            layout["other_flags"] = layout_flags.unlisted(self.flags, config)
+        return layout
 
     def actual(self, block_tokens: int | None, log: Sequence[str]) -> Layout:
         """Return the whole layout, once an engine has its weights and has allocated its cache."""
@@ -122,6 +116,7 @@ class CacheIdentity:
         logged = next((match[1] for match in map(_LOGGED_LAYOUT.search, log) if match), "")
         return {
             "dtype": "auto",
+            "other_flags": layout_flags.unlisted(self.flags, {}),
             **self.planned(),
             "weights": "dummy" if self._flag("--load-format") == "dummy" else revision,
             "block_size": str(block_tokens or ""),
@@ -144,7 +139,7 @@ class CacheIdentity:
             "chunk_size": str(self.chunk_tokens),
             "serde": self.serde,
         }
-        for name, default in _FLAGS.items():
+        for name, default in layout_flags.LISTED.items():
             # This also catches dotted forms, such as --hf-overrides.rope_theta.
             given = [f for f in self.flags if f.name.partition(".")[0] == name]
             words = [" ".join([f.name.partition(".")[2], *f.values]).strip() or "on" for f in given]
@@ -218,6 +213,14 @@ def require_same(where: str, identity: CacheIdentity, stored: Layout, layout: La
             "Match that, use another bucket or folder, or delete that model's chunks and then its "
             "manifest.",
         )
+
+
+async def has_in_process_chunks(store: Store, identity: CacheIdentity) -> bool:
+    """Return whether in-process LMCache has stored this multiprocess engine's model there."""
+    if identity.mode is Mode.IN_PROCESS:
+        return False
+    other = await asyncio.to_thread(replace, identity, mode=Mode.IN_PROCESS)
+    return await store.read(other.key) is not None
 
 
 async def claim(store: Store, identity: CacheIdentity, layout: Layout) -> None:

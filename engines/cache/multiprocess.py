@@ -48,6 +48,10 @@ class Multiprocess(Connector):
         self._restart = asyncio.Event()
         self._s3_disabled = False
 
+    @property
+    def is_down(self) -> bool:
+        return self.problem is not None
+
     def attach(self, launch: Launch, workers: int) -> Launch:
         extra = {
             "lmcache.mp.host": "tcp://127.0.0.1",
@@ -60,10 +64,23 @@ class Multiprocess(Connector):
         seen = self._server_environment.get("CUDA_VISIBLE_DEVICES", "").split(",")
         gpus = ",".join(gpu for gpu in dict.fromkeys([*seen, *launch.gpus]) if gpu)
         self._server_environment = self._environment(launch) | key | {"CUDA_VISIBLE_DEVICES": gpus}
-        return self._connected(launch, "LMCacheMPConnector", extra, key)
+        return self._connected(launch, self._connector_names(), extra, key)
 
     def command(self) -> list[str]:
-        options, disk = self.config.options, self.config.disk
+        command = [*self._program, "server"]
+        for name, value in self._server_flags().items():
+            flag = name.replace("_", "-")
+            if isinstance(value, bool):
+                command.append(f"--{flag}" if value else f"--no-{flag}")
+            else:
+                command.append(f"--{flag}={value}")
+        return command + self._store_arguments()
+
+    def _connector_names(self) -> dict[str, str]:
+        return {"kv_connector": "LMCacheMPConnector"}
+
+    def _server_flags(self) -> dict[str, Any]:
+        options = self.config.options
         flags: dict[str, Any] = {
             "host": "127.0.0.1",
             "port": self._port,
@@ -75,25 +92,30 @@ class Multiprocess(Connector):
             "supported_transfer_mode": "auto",
             "chunk_size": options.chunk_tokens,
         }
-        s3_keys = {}
         for name, value in options.other.items():
-            if name.startswith("extra_config."):
-                s3_keys[name.removeprefix("extra_config.")] = value
-            elif not name.startswith("lmcache."):
+            if not name.startswith(("extra_config.", "lmcache.")):
                 flags[name.replace("-", "_")] = value
-        command = [*self._program, "server"]
-        for name, value in flags.items():
-            flag = name.replace("_", "-")
-            if isinstance(value, bool):
-                command.append(f"--{flag}" if value else f"--no-{flag}")
-            else:
-                command.append(f"--{flag}={value}")
-        if disk:
-            command += ["--l2-adapter", json.dumps({"type": "fs", "base_path": disk.location})]
+        return flags
+
+    def _adapters(self) -> dict[str, dict[str, Any]]:
+        """Return the settings of LMCache's adapter for each shared tier, nearest first."""
+        options = self.config.options
+        adapters: dict[str, dict[str, Any]] = {}
+        if disk := self.config.disk:
+            adapters["disk"] = {"type": "fs", "base_path": disk.location}
         if s3 := options.s3:
-            adapter = {"type": "s3", "s3_endpoint": s3.url, **s3.lmcache_keys(), **s3_keys}
-            command += ["--l2-adapter", json.dumps(adapter)]
-        return command
+            adapters["s3"] = {"type": "s3", "s3_endpoint": s3.url, **s3.lmcache_keys()}
+            for name, value in options.other.items():
+                if name.startswith("extra_config."):
+                    adapters["s3"][name.removeprefix("extra_config.")] = value
+        return adapters
+
+    def _store_arguments(self) -> list[str]:
+        arguments = [f"--l2-adapter={json.dumps(one)}" for one in self._adapters().values()]
+        if self.config.options.keeps_ram and "l2_prefetch_policy" not in self._server_flags():
+            # By default a chunk that was loaded from a store does not stay in RAM.
+            arguments.append("--l2-prefetch-policy=retain")
+        return arguments
 
     async def run(self) -> SetupError:
         restarts = RestartBackoff()
@@ -138,7 +160,7 @@ class Multiprocess(Connector):
         answered = time.monotonic()
         while time.monotonic() - answered < SILENT_SECONDS:
             with suppress(TimeoutError):
-                async with asyncio.timeout(4 * _POLL_SECONDS):
+                async with asyncio.timeout(_POLL_SECONDS):
                     await self._restart.wait()
                 return "had switched S3 off"
             if await self._read_status():
@@ -170,9 +192,6 @@ class Multiprocess(Connector):
             for sample in family.samples
             if sample.name.startswith(_LOADED) and sample.name.endswith("_total")
         )
-
-    async def pause_s3(self) -> None:
-        """Do nothing: the server stops using S3 by itself after three failures."""
 
     async def resume_s3(self) -> None:
         if not self.problem and await self._read_status() and self._s3_disabled:

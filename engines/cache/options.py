@@ -10,6 +10,15 @@ from urllib.parse import urlsplit
 from engines.errors import SetupError
 from engines.versions import Mode
 
+# The multiprocess names of an in-process config file's keys. None marks a key that the server does
+# not need, which is dropped without a warning.
+SERVER_OPTION_NAMES = {
+    "save_decode_cache": "lmcache.mp.save_decode_cache",
+    "remote_serde": None,
+    "pre_caching_hash_algorithm": None,
+    "extra_config.save_chunk_meta": None,
+}
+
 
 @dataclass(frozen=True)
 class S3Options:
@@ -49,6 +58,25 @@ class CacheOptions:
     from_file: frozenset[str] = frozenset()  # the names in `other` that came from a config file
     force: bool = False
     verify: bool = True
+
+    @property
+    def is_plain_ram(self) -> bool:
+        """Whether only RAM is asked for, with no setting that only LMCache understands."""
+        is_tuned = self.ram_bytes_per_gpu or self.chunk_tokens != CacheOptions.chunk_tokens
+        return not (self.folder or self.s3 or self.mode or self.other or is_tuned)
+
+    @property
+    def keeps_ram(self) -> bool:
+        """Whether chunks stay in RAM. Otherwise RAM only buffers transfers to and from a store."""
+        is_buffer = self.other.get("l2_store_policy") == "skip_l1"
+        return bool(self.other.get("local_cpu", True)) and not is_buffer
+
+    @property
+    def in_process_options(self) -> list[str]:
+        """The options that were given for in-process LMCache, and that its server does not take."""
+        if self.mode is Mode.MULTIPROCESS:
+            return []
+        return sorted(self.other.keys() - SERVER_OPTION_NAMES.keys() - {"local_cpu"})
 
 
 def s3_endpoint(url: str) -> str:

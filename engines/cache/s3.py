@@ -7,7 +7,6 @@ silently. It is also asynchronous, and keeps boto3 out of the gateway's install.
 
 import asyncio
 import hashlib
-import os
 import secrets
 import urllib.request
 from urllib.parse import quote
@@ -155,9 +154,9 @@ class S3Store:
         self, method: str, target: str, body: bytes, headers: list[tuple[str, str]]
     ) -> tuple[int, bytes]:
         url = URL(self._base + target, encoded=True)
-        # LMCache's client obeys the proxy variables, so this must too.
-        direct = urllib.request.proxy_bypass(url.host or "")
-        proxy = None if direct else os.environ.get(f"{url.scheme}_proxy")
+        # The engines obey the proxy variables, in either case, so the probe must too.
+        direct = urllib.request.proxy_bypass(self._options.endpoint)
+        proxy = None if direct else urllib.request.getproxies().get(url.scheme)
         async with (
             asyncio.timeout(CALL_SECONDS),
             aiohttp.ClientSession() as session,
@@ -180,7 +179,7 @@ class S3Store:
             case aiohttp.ClientConnectorCertificateError():
                 return self._problem(
                     f"has a TLS certificate that is not trusted ({error.certificate_error})",
-                    "It must cover BUCKET.HOST, and its authority must be in the system's store.",
+                    "It must cover BUCKET.HOST, and SSL_CERT_FILE must name a private authority.",
                 )
             case aiohttp.ClientSSLError():
                 return self._problem("does not speak TLS", "Add --s3-disable-tls if that is meant.")

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 WATCH_SECONDS = 2
 TRIM_SECONDS = 5
+CPU_SECONDS_PER_TOKEN = 5e-3
 
 
 @dataclass
@@ -41,8 +42,11 @@ class Tier(WorkerHook):
         self.workers = connector.workers
         self.prices = Prices()
         self.bytes_per_token: int | None = None
+        # The latest check measures this. Routing's own first guess suits only a GPU.
+        self.prefill_seconds_per_token = CPU_SECONDS_PER_TOKEN if identity.device == "cpu" else None
         self.gave_up: SetupError | None = None
         self.failed_check: str | None = None
+        self._answers_wrongly = False
         self.checking = asyncio.Lock()
         self.config = connector.config
         options = self.config.options
@@ -62,6 +66,17 @@ class Tier(WorkerHook):
         return "disk" if self.disk else None
 
     @property
+    def names(self) -> list[str]:
+        """The tiers that keep chunks, nearest first."""
+        present = {"ram": self.config.options.keeps_ram, "disk": self.disk, "s3": self.s3}
+        return [name for name in present if present[name]]
+
+    @property
+    def is_bypassed(self) -> bool:
+        """Whether requests are told neither to load from the tiers nor to store in them."""
+        return self._answers_wrongly or self.connector.is_down
+
+    @property
     def problem(self) -> str | None:
         """The reason why the tier is degraded, or None if it works."""
         # Writes that failed during an outage say nothing about the time after it.
@@ -74,9 +89,17 @@ class Tier(WorkerHook):
             or ("LMCache fails to store chunks; see its log" if writes_fail else None)
         )
 
-    def record_check(self, failure: str | None) -> None:
-        """Keep the verdict of the latest check. None means that it passed."""
-        self.failed_check = failure
+    def record_check(self, failure: str | None, *, is_wrong: bool = False) -> None:
+        """Keep the verdict of the latest check. None means that it passed.
+
+        After a wrong answer the tiers are bypassed, until a later check passes.
+        """
+        if is_wrong or failure is None or not self._answers_wrongly:
+            self.failed_check = failure
+            self._answers_wrongly = is_wrong
+
+    def record_prefill(self, tokens: int, seconds: float) -> None:
+        self.prefill_seconds_per_token = seconds / tokens
 
     def record_price(self, tier_name: str, price: float) -> None:
         if tier_name == "ram":
@@ -97,6 +120,13 @@ class Tier(WorkerHook):
                     "they may come from an engine with another dtype, layout or revision.",
                     "Use an empty one; or add --cache-force if they come from these very settings.",
                 )
+        if self.s3 and await manifest.has_in_process_chunks(self.s3, self.identity):
+            log.warning(
+                "%s also holds chunks of %s from in-process LMCache, which this engine can't read. "
+                "docs/cache.md says how to go on using them, or to move on.",
+                self.s3.location,
+                self.identity.model,
+            )
         if self.s3 and not await self.s3.expires():
             log.warning(
                 "%s shows no expiry rule, and LMCache never deletes: an 8B model adds about "

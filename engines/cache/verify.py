@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from engines.cache.request_params import CHECK_PARAM, bypass
 from engines.cache.tier import Tier
 from engines.vllm.client import EngineFault
 from engines.vllm.logprobs import FIRST_TOKEN, TOLERANCE, Logprobs, deviation, of_first_token
@@ -22,7 +23,6 @@ UNALIGNED_EXTRA = 37
 # After a miss the check is repeated with the next, longer wait for the upload.
 UPLOAD_WAIT_SECONDS = (1.5, 5, 15)
 REQUEST_SECONDS = 600
-_NO_STORE = {"kv_transfer_params": {"lmcache.skip_save": True, "lmcache.max_offload_tokens": 0}}
 _WORDS = (
     "the a every old quiet red small keeper sailor river garden engine letter bird carries finds "
     "paints hides counts follows under beside without before and but then because today ."
@@ -91,6 +91,8 @@ class Verifier:
         self._chunk = tier.identity.chunk_tokens if tier else 256
         # The check's chunks carry this mark in their names, so they can be removed from the disk.
         self._mark = f"kvgate{secrets.token_hex(8)}"
+        # kvgate's plugin can make one request miss the GPU and RAM. Without it, they are emptied.
+        self._empties_caches = not (tier and tier.connector.takes_prices)
 
     async def run(self, tokens: int, *, ram: bool = False) -> Verification:
         """Check the shared tier. With `ram`, check RAM too, which empties a GPU's prefix cache."""
@@ -103,9 +105,9 @@ class Verifier:
         result.bytes_per_token = self._tier.bytes_per_token if self._tier else None
         for worker in dict.fromkeys([self._writer, self._reader]):
             await self._ask(worker, await self._fresh(self._chunk + 1))  # first calls are slow
-        result.recompute_seconds = (
-            await self._ask(self._writer, await self._fresh(aligned), _NO_STORE)
-        ).seconds
+        unstored = {"kv_transfer_params": bypass()}
+        recomputed = await self._ask(self._writer, await self._fresh(aligned), unstored)
+        result.recompute_seconds = recomputed.seconds
 
         lengths = (aligned, aligned + UNALIGNED_EXTRA)
         if self._tier is None or self._tier.shared:
@@ -122,21 +124,23 @@ class Verifier:
     async def _through_shared(self, lengths: Sequence[int], wait: float) -> list[Check]:
         written = [await self._write(length) for length in lengths]
         await asyncio.sleep(wait)
-        alone = self._reader is self._writer
-        if alone:
-            await self._writer.clear_gpu_cache()
-        if tier := self._tier:
-            if alone or tier.connector.ram_is_shared:
+        tier = self._tier
+        if self._empties_caches:
+            alone = self._reader is self._writer
+            if alone:
+                await self._writer.clear_gpu_cache()
+            if tier and (alone or tier.connector.ram_is_shared):
                 await tier.connector.clear_ram(self._reader)
-            if tier.disk and tier.s3:
-                await tier.disk.remove_marked(self._mark)
+        if tier and tier.disk and tier.s3:
+            await tier.disk.remove_marked(self._mark)
         name = tier.shared if tier and tier.shared else "external"
         return [await self._read(name, self._reader, *prompt) for prompt in written]
 
     async def _through_ram(self, length: int) -> Check:
         prompt = await self._write(length)
         await asyncio.sleep(UPLOAD_WAIT_SECONDS[0] / 3)
-        await self._writer.clear_gpu_cache()
+        if self._empties_caches:
+            await self._writer.clear_gpu_cache()
         return await self._read("ram", self._writer, *prompt)
 
     async def _write(self, length: int) -> tuple[list[int], Probe, Probe]:
@@ -147,7 +151,7 @@ class Verifier:
         self, tier: str, reader: Worker, prompt: list[int], cold: Probe, warm: Probe
     ) -> Check:
         before = await self._counters(reader)
-        loaded = await self._ask(reader, prompt)
+        loaded = await self._ask(reader, prompt, self._fields_to_read(tier), source="loaded")
         chunks = len(prompt) // self._chunk
         # The last token is always computed, and with it perhaps its whole block.
         expected = max(1, chunks * self._chunk - (reader.stats.block_tokens or 16))
@@ -158,6 +162,13 @@ class Verifier:
         return Check(
             tier, len(prompt), loaded.cached, hit, gap, cold.seconds, warm.seconds, loaded.seconds
         )
+
+    def _fields_to_read(self, tier_name: str) -> dict[str, Any]:
+        """Return the fields that make a request miss every cache that is nearer than that tier."""
+        if self._empties_caches:
+            return {}
+        check = {"salt": self._mark, "skip_ram": tier_name != "ram"}
+        return {"cache_salt": secrets.token_hex(8), "kv_transfer_params": {CHECK_PARAM: check}}
 
     async def _counters_rise(
         self, reader: Worker, before: tuple[float | None, ...], *amounts: float
@@ -180,16 +191,25 @@ class Verifier:
         return list(reply["tokens"][:length])
 
     async def _ask(
-        self, worker: Worker, prompt: list[int], extra: Mapping[str, Any] | None = None
+        self,
+        worker: Worker,
+        prompt: list[int],
+        extra: Mapping[str, Any] | None = None,
+        *,
+        source: str = "gpu",
     ) -> Probe:
+        """Ask for one token. `source` says where the prompt is expected to be cached, if at all."""
         body = {"prompt": prompt, **FIRST_TOKEN}
-        if self._tier and self._tier.disk:
+        if not self._empties_caches:
+            body["kv_transfer_params"] = {CHECK_PARAM: {"salt": self._mark}}
+        elif self._tier and self._tier.disk:
             body["cache_salt"] = self._mark
             body["kv_transfer_params"] = {"lmcache.tag.check": self._mark}
         began = time.perf_counter()
         reply = await self._post(worker, "/v1/completions", {**body, **(extra or {})})
         seconds = time.perf_counter() - began
         cached = (reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        worker.activity.check_tokens.update({source: cached, "recomputed": len(prompt) - cached})
         return Probe(seconds, cached, of_first_token(reply))
 
     async def _post(self, worker: Worker, path: str, body: Mapping[str, Any]) -> Any:

@@ -49,6 +49,13 @@ def describe_gpu(gpu: str) -> tuple[str, int] | None:
     return None
 
 
+def driver_cuda_major() -> int | None:
+    """Return the newest major version of CUDA that the driver runs, or None if NVML can't tell."""
+    with suppress(pynvml.NVMLError), _session():
+        return int(pynvml.nvmlSystemGetCudaDriverVersion()) // 1000
+    return None
+
+
 @cache
 def _handle(gpu: str) -> object:
     # NVML is never shut down here: starting it is slow, and waking a worker reads free memory.

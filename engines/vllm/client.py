@@ -9,6 +9,7 @@ from typing import Any
 
 import aiohttp
 
+from engines.text import printable
 from engines.vllm.endpoint import Endpoint
 from engines.vllm.metrics import EngineMetrics
 
@@ -39,7 +40,10 @@ class ProbeResult:
 
 class EngineClient:
     def __init__(self, endpoint: Endpoint) -> None:
+        self.engine_version: str | None = None
         self._endpoint = endpoint
+        # The start time of the engine process that was last asked for its version.
+        self._version_asked_of: float | None = -1.0
         self._session: aiohttp.ClientSession | None = None
 
     async def aclose(self) -> None:
@@ -55,7 +59,11 @@ class EngineClient:
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             if json.loads(body)["ready"] is False:
                 raise EngineFault("it is a gateway that is draining, or has no worker ready")
-        return ProbeResult(await self._models(), await self.stats())
+        result = ProbeResult(await self._models(), await self.stats())
+        if result.stats.started != self._version_asked_of:
+            self.engine_version = await self._version()
+            self._version_asked_of = result.stats.started
+        return result
 
     async def stats(self) -> EngineMetrics:
         status, page = await self.call("GET", "/metrics")
@@ -71,6 +79,12 @@ class EngineClient:
             raise Unanswered(f"its /is_sleeping answers {status}")
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             return json.loads(body)["is_sleeping"] is True
+        return None
+
+    async def _version(self) -> str | None:
+        _, body = await self.call("GET", "/version")
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            return printable(str(json.loads(body)["version"])[:100])
         return None
 
     async def _models(self) -> list[ModelCard]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from engines.errors import SetupError
 from engines.paths import cache_home
-from engines.versions import CPU_SET, EngineSet
+from engines.versions import EngineSet
 
 STEP_SECONDS = 3600
 _DONE_MARKER = "installed-by-kvgate-v1"
@@ -57,7 +57,7 @@ def install(engine_set: EngineSet, root: Path, say: Callable[[str], None]) -> Pa
             _acquire_lock(lock.fileno(), say)
             if not installed_program(engine_set, root):
                 say(f"Installing {', '.join(engine_set.requirements)} into {venv}, once.")
-                if engine_set is CPU_SET:
+                if engine_set.device == "cpu":
                     say(_THIRD_PARTY)
                 _build(engine_set, venv, say)
                 (venv / _DONE_MARKER).touch()
@@ -101,7 +101,7 @@ def _build(engine_set: EngineSet, venv: Path, say: Callable[[str], None]) -> Non
         command += ["--overrides", overrides.as_uri()]
     if pip.get("no-index", "").lower() in ("1", "true", "yes", "on"):
         command.append("--no-index")
-    elif engine_set is CPU_SET and not _resolves(command, environment):
+    elif engine_set.device == "cpu" and not _resolves(command, environment):
         say("Your package index lacks PyTorch's CPU build; taking it from PyTorch's own.")
         command += ["--torch-backend", "cpu"]
     _run(*command, environment=environment)

@@ -1,4 +1,4 @@
-"""kvcached, which maps a worker's KV memory as it is used, so that neighbours share the rest."""
+"""Turns on kvcached, which maps KV memory only as it is used, so workers can share a GPU's."""
 
 import logging
 from dataclasses import replace
@@ -13,12 +13,15 @@ log = logging.getLogger(__name__)
 
 _CACHED_TOKENS = "KVCACHED_MAX_CACHED_TOKENS"
 _DEFAULT_CACHED_TOKENS = 16_000
-# By kvcached's release: the first vLLM that it can't patch.
+# Maps each release of kvcached to the first release of vLLM that it can't patch.
 _VLLM_LIMITS: dict[tuple[int, ...], tuple[int, int]] = {(0, 1, 5): (0, 25), (0, 1, 6): (0, 31)}
-_V2_RUNNER_OPTIONAL, _V2_RUNNER_REQUIRED = (0, 28), (0, 29)
+# From these releases of vLLM on, kvcached first supports and then requires the V2 model runner.
+_V2_RUNNER_OPTIONAL = (0, 28)
+_V2_RUNNER_REQUIRED = (0, 29)
 
 
 def attach(model: str, launch: Launch, installed: Installed) -> Launch:
+    """Return the launch with kvcached on, or raise SetupError if kvcached can't work there."""
     _refuse_misfits(model, launch, installed)
     environment = {**launch.environment, "ENABLE_KVCACHED": "true", "KVCACHED_AUTOPATCH": "1"}
     vllm = release(installed.packages.get("vllm"))
@@ -26,7 +29,8 @@ def attach(model: str, launch: Launch, installed: Installed) -> Launch:
         environment["VLLM_USE_V2_MODEL_RUNNER"] = "1"
     elif vllm < _V2_RUNNER_OPTIONAL:
         environment["VLLM_USE_V2_MODEL_RUNNER"] = "0"
-    if name := environment.get("KVCACHED_IPC_NAME"):  # workers must not share one's books
+    if name := environment.get("KVCACHED_IPC_NAME"):
+        # kvcached counts a worker's memory in a shared-memory file, so each needs its own name.
         environment["KVCACHED_IPC_NAME"] = f"{name}_{launch.name}"
     cap = environment.get(_CACHED_TOKENS, str(_DEFAULT_CACHED_TOKENS))
     return replace(
@@ -50,10 +54,12 @@ def _refuse_misfits(model: str, launch: Launch, installed: Installed) -> None:
             "There, run `pip install kvcached --no-build-isolation`; it needs nvcc.",
         )
     kvcached, vllm = installed.packages.get("kvcached"), installed.packages.get("vllm")
-    if not (limit := _VLLM_LIMITS.get(release(kvcached))):
+    limit = _VLLM_LIMITS.get(release(kvcached))
+    if not limit:
         log.warning("kvgate does not know which vLLM kvcached %s supports", kvcached or "(unknown)")
     elif release(vllm) >= limit:
         raise SetupError(
             f"kvcached {kvcached} does not support vLLM {vllm}.",
-            f"Give {model} a vLLM older than {limit[0]}.{limit[1]} with engine_command.",
+            f"Give {model} a vLLM older than {limit[0]}.{limit[1]}, with --install-engine or "
+            "engine_command.",
         )

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 _SAMPLE = re.compile(
     r"^(?:vllm:)?(process_start_time_seconds|num_requests_running|num_requests_waiting"
     r"|kv_cache_usage_perc|prompt_tokens_total|generation_tokens_total|cache_config_info"
-    r"|external_prefix_cache_hits_total|engine_sleep_state"
+    r"|external_prefix_cache_hits_total|engine_sleep_state|prompt_tokens_by_source_total"
     r"|prefix_cache_(?:hits|queries)_total|time_to_first_token_seconds_(?:sum|count))"
     r"(\{.*\})? +(\S+)",
     re.MULTILINE,
@@ -50,6 +50,7 @@ class EngineMetrics:
     def parse(cls, page: str) -> "EngineMetrics":
         values: defaultdict[str, list[float]] = defaultdict(list)
         caches: list[dict[str, str]] = []
+        by_source: defaultdict[str, float] = defaultdict(float)
         sleep_level = None
         for name, labels, text in _SAMPLE.findall(page):
             if name == "cache_config_info":
@@ -58,15 +59,23 @@ class EngineMetrics:
                 values[name].append(value)
                 if name == "engine_sleep_state" and value:
                     sleep_level = _SLEEP_LEVELS.get(dict(_LABEL.findall(labels)).get("sleep_state"))
+                if name == "prompt_tokens_by_source_total":
+                    by_source[dict(_LABEL.findall(labels)).get("source", "")] += value
         tokens = values["prompt_tokens_total"] + values["generation_tokens_total"]
         external = values["external_prefix_cache_hits_total"]
+        prompt_tokens = values["prefix_cache_queries_total"] or values["prompt_tokens_total"]
+        gpu_hits = values["prefix_cache_hits_total"]
+        # vLLM counts a query at each attempt to schedule a request, so under load the queries run
+        # far ahead of the prompts. Newer versions also count each token once, by its source.
+        if by_source:
+            prompt_tokens = list(by_source.values())
+            gpu_hits = [by_source["local_cache_hit"]]
+            external = [by_source["external_kv_transfer"]] if external else []
         return cls(
             started=max(values["process_start_time_seconds"], default=None),
             engines=len(values["num_requests_running"]),
-            prompt_tokens=sum(
-                values["prefix_cache_queries_total"] or values["prompt_tokens_total"]
-            ),
-            gpu_hits=sum(values["prefix_cache_hits_total"]),
+            prompt_tokens=sum(prompt_tokens),
+            gpu_hits=sum(gpu_hits),
             running=int(sum(values["num_requests_running"])),
             waiting=int(sum(values["num_requests_waiting"])),
             kv_usage=max(values["kv_cache_usage_perc"], default=0.0),

@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from engines.versions import Versions
+from engines.versions import Versions, release
 
 _LIST_SCRIPT = """
 import importlib.metadata as m, json
-names = ("vllm", "lmcache", "boto3", "kvcached")
+names = ("vllm", "lmcache", "boto3", "kvcached", "nvidia-cuda-runtime", "nvidia-cuda-runtime-cu12")
 print(json.dumps({n: d.version for n in names for d in list(m.distributions(name=n))[:1]}))
 """
 _LIST_SECONDS = 30
@@ -29,6 +29,14 @@ class Installed:
     @property
     def versions(self) -> Versions:
         return Versions(self.packages.get("vllm"), self.packages.get("lmcache"))
+
+    @property
+    def cuda_major(self) -> int | None:
+        """The major version of the CUDA that this vLLM's PyTorch was built for."""
+        for name in ("nvidia-cuda-runtime", "nvidia-cuda-runtime-cu12"):
+            if version := release(self.packages.get(name)):
+                return version[0]
+        return None
 
     def lacks(self, package: str) -> bool:
         """Return whether a package is known to be missing from vLLM's Python environment.

@@ -1,5 +1,6 @@
 """What the gateway's traffic shows of a worker, for its health checks and for sleep."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,8 @@ class Activity:
     last_served_at: float = 0.0
     # When the engine last had work from any client, including other gateways.
     last_used_at: float = 0.0
+    # Counts the prompt tokens of kvgate's own tier checks as "gpu", "loaded" or "recomputed".
+    check_tokens: Counter[str] = field(default_factory=Counter)
 
     @property
     def in_flight(self) -> int:

@@ -60,6 +60,7 @@ class LaunchedWorker(Worker):
         sleep_policy: SleepPolicy,
         expected_models: Sequence[str],
         hooks: Sequence[WorkerHook] = (),
+        has_kv_connector: bool = False,
     ) -> None:
         super().__init__(
             launch.name,
@@ -68,6 +69,7 @@ class LaunchedWorker(Worker):
             timeouts,
             sleep_policy=sleep_policy,
             expected_models=expected_models,
+            has_kv_connector=has_kv_connector,
         )
         self.launch = launch
         self.hooks = hooks

@@ -77,6 +77,7 @@ class Worker:
         *,
         sleep_policy: SleepPolicy | None = None,
         expected_models: Sequence[str] = (),
+        has_kv_connector: bool = False,
     ) -> None:
         self.name = name
         # Every gateway in front of an engine gives it the same identity, which names it in Redis.
@@ -84,6 +85,8 @@ class Worker:
         self.endpoint = endpoint
         self.timeouts = timeouts
         self.sleep_policy = sleep_policy or SleepPolicy()
+        # Requests to an engine that kvgate has connected to a KV tier are checked and guarded.
+        self.has_kv_connector = has_kv_connector
         self.created = int(time.time())
 
         self.status = self._first_status()

@@ -1,4 +1,4 @@
-"""The route that checks whether a shared KV tier gives right answers."""
+"""The routes that check whether a shared KV tier gives right answers, and whether it pays."""
 
 import asyncio
 from dataclasses import asdict
@@ -6,16 +6,23 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
 
-from engines.cache.startup_check import verify
+from engines.cache.checks import verify
 from engines.cache.tier import tier_of
 from engines.cache.verify import Verification
 from engines.vllm.client import EngineFault
 from engines.vllm.logprobs import TOLERANCE
 from gateway.api.dependencies import AdmissionDep, FleetDep, RouterDep
 from gateway.errors import BadRequest, Unavailable, WorkerFailed
+from gateway.runtime.tier_report import tier_reports
 
 routes = APIRouter()
 MAX_TOKENS = 131_072
+
+
+@routes.get("/cache/report")
+async def cache_report(router: RouterDep) -> list[dict[str, Any]]:
+    """For each model's tiers: their fill, their hits, and the prefill time saved or lost."""
+    return tier_reports(router.scheduler.loads.values())
 
 
 @routes.post("/cache/verify")

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from engines.workers.worker import Worker
 from gateway.config.keys import NamedKey
 from gateway.config.live import LiveSettings
-from gateway.errors import Unavailable, UnknownResponse, WrongMethod
+from gateway.errors import BadRequest, Unavailable, UnknownResponse, WrongMethod
 from gateway.fleet.registry import Fleet
 from gateway.ingress.admission import Admission
 from gateway.ingress.parse import ParsedRequest
@@ -21,10 +21,12 @@ from gateway.ingress.rate_limits import RateLimiter
 from gateway.ingress.reader import RequestReader
 from gateway.ingress.relayed_routes import RouteMatch
 from gateway.ingress.response_affinity import ResponseAffinity
+from gateway.ingress.tier_use import TierUse
 from gateway.proxy import headers
 from gateway.proxy.record import RequestRecord
 from gateway.proxy.relay import Relay, RelayRequest
 from gateway.proxy.sse import Dialect
+from gateway.proxy.tier_params import with_tier_params
 from gateway.proxy.upstream import Call
 from gateway.routing.fingerprint import Fingerprint
 
@@ -97,6 +99,7 @@ class InferenceHandler:
         forwarded = headers.to_worker(scope["headers"])
         forwarded.append((b"x-request-id", record.id.encode()))
         record.streamed = parsed.streamed
+        use = self._tier_use(parsed, record.model)
         return RelayRequest(
             record=record,
             call=Call(route.method, path, forwarded, parsed.rewritten_body or body),
@@ -105,11 +108,26 @@ class InferenceHandler:
             candidates=candidates,
             timeout_seconds=self._settings.current.request_timeout,
             streamed=parsed.streamed,
+            bypasses_tiers=use is not None and use.must_bypass,
+            adapt_call=partial(with_tier_params, own=use.own_params, tags=use.tags)
+            if use
+            else None,
             session=parsed.session,
             is_background=headers.value(forwarded, b"x-kvgate-batch") == b"1",
             route_reason="response-id" if response_id else None,
             on_first_output=self._note_owner if is_responses_api else None,
         )
+
+    def _tier_use(self, parsed: ParsedRequest, model: str | None) -> TierUse | None:
+        """Return None if the model has no KV connector, so that there is nothing to guard."""
+        use = parsed.tier_use
+        if not (
+            use and any(worker.has_kv_connector for worker in self._fleet.serving(model or ""))
+        ):
+            return None
+        if use.fault:
+            raise BadRequest(*use.fault)
+        return use
 
     async def _owner_of(
         self, response_id: str, key: NamedKey, param: str

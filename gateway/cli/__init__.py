@@ -25,7 +25,7 @@ _COMMANDS = {
     "sleep": "sleep_wake",
     "wake": "sleep_wake",
     "bench": "bench",
-    "cache": "cache_verify",
+    "cache": "cache",
     "config": "config_import",
     "key": "key_new",
     "kv": "kv",

@@ -13,7 +13,7 @@ from rich.console import Console
 from engines.errors import SetupError
 from gateway.cli import arguments
 from gateway.config.files import read_text, require_writable
-from gateway.fleet.builder import install_engine
+from gateway.fleet.engine_choice import install_engine
 from gateway.tools.batch import input_file
 from gateway.tools.terminal import table, text
 
@@ -69,7 +69,7 @@ def capture(
         captured.save(path)
         print(f"{path}: {len(captured.keys)} layers of {list(captured.keys[0].shape)}", flush=True)
 
-    settings = install_engine(arguments.read_settings(context.args))
+    settings = install_engine(arguments.read_settings(context.args), for_capture=True)
     uvloop.run(capture_each(settings, wanted, save))
 
 

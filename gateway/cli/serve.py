@@ -14,7 +14,7 @@ from engines.tasks import StopRequests, first_of
 from gateway.cli import arguments
 from gateway.cli.banner import banner, progress
 from gateway.config import Settings
-from gateway.fleet.builder import install_engine
+from gateway.fleet.engine_choice import install_engine
 from gateway.runtime.connection_file import ConnectionFile
 from gateway.runtime.service import Service, run_service
 from gateway.runtime.sighup import handling_sighup

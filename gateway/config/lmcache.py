@@ -54,13 +54,18 @@ class _Managed(BaseModel):
 MANAGED_VARIABLES = frozenset(f"LMCACHE_{name.upper()}" for name in _Managed.model_fields)
 
 
+def asks_for_tiers(settings: Settings) -> bool:
+    has_file = bool(os.environ.get("LMCACHE_CONFIG_FILE"))
+    return has_file or bool(settings.s3_url or settings.cache_dir or settings.cache_ram)
+
+
 def cache_options(settings: Settings) -> CacheOptions | None:
     """Return the KV tiers' options, or None if no tier is configured.
 
     kvgate's settings override LMCACHE_ variables, which override LMCACHE_CONFIG_FILE.
     """
     path = os.environ.get("LMCACHE_CONFIG_FILE")
-    if not (path or settings.s3_url or settings.cache_dir or settings.cache_ram):
+    if not asks_for_tiers(settings):
         unused = [name for name, value in settings if value and name.startswith(("cache_", "s3_"))]
         if unused:
             log.warning(
@@ -70,7 +75,11 @@ def cache_options(settings: Settings) -> CacheOptions | None:
     from_file = _flatten(read_yaml(Path(path))) if path else {}
     overrides = _flatten(_read_variables()) | _flatten(settings.cache_options)
     managed, other = _separate(from_file | overrides, path or "cache_options")
-    folder = settings.cache_dir or _folder(managed.local_disk)
+    # Older LMCache files name the disk tier in `local_device`, which may also be "cpu" or "cuda".
+    local_device = str(other.pop("local_device", ""))
+    if local_device in ("cpu", "cuda"):
+        local_device = ""
+    folder = settings.cache_dir or _folder(managed.local_disk or local_device)
     folder_gib = settings.cache_dir_size or managed.max_local_disk_size or DEFAULT_FOLDER_GIB
     if folder and re.search(r"[,?#]", str(folder.absolute())):
         raise SetupError("LMCache misreads a folder with , ? or # in its path.", "Choose another.")
@@ -194,7 +203,7 @@ def _s3(settings: Settings, managed: _Managed) -> S3Options | None:
 
 def _region_in(endpoint: str) -> str | None:
     """Return the region in an AWS bucket's host name, or None for any other host."""
-    match = re.search(r"\.s3[.-]([a-z0-9-]+)\.amazonaws\.com$", endpoint)
+    match = re.search(r"[.-]([a-z]{2}(?:-gov)?-[a-z]+-\d+)\.(?:vpce\.)?amazonaws\.com$", endpoint)
     return match[1] if match else None
 
 

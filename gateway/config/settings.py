@@ -89,6 +89,11 @@ class ModelSettings(BaseModel):
     min_sleep: float = Field(
         0, ge=0, le=86400, description="Seconds that a replica sleeps before high load may wake it."
     )
+    engine_version: str | None = Field(
+        None,
+        pattern=r"^\d+(\.\d+){1,3}(\.?(rc|post)\d+)?$",
+        description="The vLLM version for install_engine. Default: the newest that is tested.",
+    )
     engine_command: str | None = Field(
         None, description="The `vllm` program. Default: the one on PATH."
     )
@@ -198,7 +203,7 @@ class Settings(ModelSettings):
         None, description="LMCache's threads for S3. [64]"
     )
     cache_mode: Mode | None = Field(
-        None, description="in-process or multiprocess. Default: what suits the installed versions."
+        None, description="in-process, multiprocess or native. Default: what suits the engine."
     )
     cache_options: Pairs = Field({}, description="Any other LMCache option: NAME=VALUE.")
     cache_force: bool = Field(

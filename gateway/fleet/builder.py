@@ -6,10 +6,9 @@ This reads files, asks NVML and runs subprocesses, so it is called in a thread. 
 import itertools
 import logging
 import os
-import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from engines.cache import configure
@@ -18,32 +17,17 @@ from engines.errors import SetupError
 from engines.host.placement import Demand, Placement, place
 from engines.host.resources import Host
 from engines.sleep.host_memory import HostMemory
-from engines.versions import CPU_SET, GPU_SET
 from engines.vllm import flags, kvcached
 from engines.vllm.command import Launch, Recipe, find_program, has_sleep_flag, with_sleep_flag
-from engines.vllm.install import default_root, install
 from engines.vllm.packages import inspect
 from engines.workers.launched import WorkerHook
 from gateway.config import ModelSettings, Settings
 from gateway.config.environment import current_variables
-from gateway.config.lmcache import MANAGED_VARIABLES, cache_options
+from gateway.config.lmcache import MANAGED_VARIABLES, asks_for_tiers, cache_options
 from gateway.fleet.run_dir import RunDir, new_log_folder
 from gateway.fleet.worker_spec import LaunchedSpec, Signature, safe_name
 
 log = logging.getLogger(__name__)
-
-
-def install_engine(settings: Settings) -> Settings:
-    """Install vLLM if the settings ask for that, and return settings that use it.
-
-    The first installation takes minutes.
-    """
-    launched = [entry for entry in settings.deployments if entry.model]
-    if not settings.install_engine or all(entry.engine_command for entry in launched):
-        return settings
-    engine_set = GPU_SET if Host.detect(os.environ).gpus else CPU_SET
-    program = install(engine_set, default_root(), partial(print, file=sys.stderr))
-    return settings.model_copy(update={"engine_command": str(program)})
 
 
 @dataclass
@@ -166,6 +150,10 @@ class LaunchPlanner:
         if not launches:
             return
         hooks, connected = self._connect_caches(entry, list(launches.values()), ram_bytes)
+        # A process that does not start the engines can't tell whether the model got its tiers.
+        may_have_tiers = asks_for_tiers(self._first_settings) and not entry.no_cache
+        has_tiers = bool(hooks) if self._run_dir.leads else may_have_tiers
+        has_kv_connector = has_tiers or configure.names_lmcache(recipe.arguments)
         if has_sleep_mode:
             hooks = [draft.host_memory, *hooks]
         for signature, launch in zip(launches, connected, strict=True):
@@ -175,6 +163,7 @@ class LaunchPlanner:
                 # A CPU engine has the sleep routes without sleep mode, although they free nothing.
                 can_sleep=has_sleep_mode or not on_gpu,
                 hooks=hooks,
+                has_kv_connector=has_kv_connector,
                 is_started_here=self._run_dir.leads,
             )
 
@@ -187,9 +176,9 @@ class LaunchPlanner:
             installed = inspect(Path(launches[0].command[0]), launches[0].environment)
             launches = [kvcached.attach(entry.model, launch, installed) for launch in launches]
         if not (self._cache_options and ram_bytes):
-            return [], launches
+            return [], [configure.guard_own_connector(launch) for launch in launches]
         tier, launches = configure.plan(entry.model, launches, self._cache_options, ram_bytes)
-        return [tier], launches
+        return [tier] if tier else [], launches
 
 
 def demand_of(entry: ModelSettings) -> Demand:

@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
-from engines.cache.startup_check import check_at_start
+from engines.cache.checks import check_at_start, keep_checking
 from engines.cache.tier import Tier, tier_of
 from engines.sleep.controller import SleepController
 from engines.supervisor import Supervisor
-from engines.tasks import cancel, first_of
+from engines.tasks import background, cancel, first_of
 from engines.vllm.client import EngineFault
 from engines.vllm.endpoint import Endpoint
 from engines.workers.pool import WorkerPool
@@ -154,8 +154,12 @@ class Reconciler:
             await tier.prepare()
         for tier in tiers:
             name = f"KV tier of {tier.identity.model}"
-            self._tier_tasks[tier] = self._supervisor.start(name, tier.run)
+            self._tier_tasks[tier] = self._supervisor.start(name, partial(self._run_tier, tier))
         return workers
+
+    async def _run_tier(self, tier: Tier) -> None:
+        async with background(keep_checking(tier, self._awake)):
+            await tier.run()
 
     def _add(self, signature: Signature, worker: Worker) -> Worker:
         self._by_signature[signature] = worker

@@ -49,6 +49,7 @@ class LaunchedSpec:
     launch: Launch
     can_sleep: bool
     hooks: Sequence[WorkerHook]
+    has_kv_connector: bool
     # Under `uvicorn --workers`, one process starts the engines, and the others only call them.
     is_started_here: bool
 
@@ -64,6 +65,7 @@ class LaunchedSpec:
                 _timeouts(entry),
                 sleep_policy=policy,
                 expected_models=entry.names,
+                has_kv_connector=self.has_kv_connector,
                 hooks=self.hooks,
             )
         return Worker(
@@ -73,6 +75,7 @@ class LaunchedSpec:
             _timeouts(entry),
             sleep_policy=policy,
             expected_models=entry.names,
+            has_kv_connector=self.has_kv_connector,
         )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from gateway.errors import BadRequest
+from gateway.ingress.tier_use import TierUse, tier_use_of
 from gateway.routing.fingerprint import Fingerprint, fingerprint
 from gateway.routing.prompt import BYTES_PER_TOKEN, MEDIA_TOKENS, Part, outline
 
@@ -32,6 +33,7 @@ class ParseRules:
     session_key: str | None
     computes: bool
     caches: bool
+    may_use_tiers: bool = False
 
 
 @dataclass(slots=True)
@@ -44,6 +46,7 @@ class ParsedRequest:
     session: str | None = None
     # If the client named an alias, this is the body with the model's real name in its place.
     rewritten_body: bytes | None = None
+    tier_use: TierUse | None = None
 
 
 def parse_json_request(raw: bytes, rules: ParseRules) -> ParsedRequest:
@@ -62,6 +65,8 @@ def parse_json_request(raw: bytes, rules: ParseRules) -> ParsedRequest:
         streamed=bool(fields.get("stream")),
         previous_response_id=_name(fields.get("previous_response_id")),
     )
+    if rules.may_use_tiers and fields:
+        parsed.tier_use = tier_use_of(fields)
     if rules.session_key:
         parsed.session = _name(fields.get(rules.session_key))
     if asked and model and asked != model:

@@ -40,8 +40,14 @@ class RequestReader:
         settings, fleet = self._settings.current, self._fleet
         is_by_session = settings.routing_logic is RoutingLogic.SESSION
         session_key = settings.session_key if is_by_session else None
+        may_use_tiers = route.takes_kv_params and any(w.has_kv_connector for w in fleet.workers)
         rules = ParseRules(
-            fleet.aliases, fleet.sole_model, session_key, route.computes, route.caches
+            fleet.aliases,
+            fleet.sole_model,
+            session_key,
+            route.computes,
+            route.caches,
+            may_use_tiers,
         )
         if route.multipart:
             content_type = headers.value(scope["headers"], b"content-type")

@@ -19,6 +19,8 @@ class Route:
     caches: bool = False
     # Whether the request runs the model. /tokenize does not, so it adds nothing to a worker's load.
     computes: bool = True
+    # Whether the engine reads `kv_transfer_params` from the request's body.
+    takes_kv_params: bool = False
 
 
 class RouteMatch(NamedTuple):
@@ -26,13 +28,21 @@ class RouteMatch(NamedTuple):
     response_id: str | None = None
 
 
-CHAT = Route("/v1/chat/completions", "Chat completions", caches=True)
+CHAT = Route("/v1/chat/completions", "Chat completions", caches=True, takes_kv_params=True)
 ROUTES = (
     CHAT,
-    Route("/v1/completions", "Completions", caches=True),
+    Route("/v1/completions", "Completions", caches=True, takes_kv_params=True),
     Route("/v1/embeddings", "Embeddings", caches=True),
-    Route("/v1/responses", "Responses", dialect=Dialect.RESPONSES, caches=True),
-    Route("/v1/messages", "Anthropic's messages", dialect=Dialect.ANTHROPIC, caches=True),
+    Route(
+        "/v1/responses", "Responses", dialect=Dialect.RESPONSES, caches=True, takes_kv_params=True
+    ),
+    Route(
+        "/v1/messages",
+        "Anthropic's messages",
+        dialect=Dialect.ANTHROPIC,
+        caches=True,
+        takes_kv_params=True,
+    ),
     Route("/v1/messages/count_tokens", "Count the tokens of messages", computes=False),
     *(Route(path, "Rerank") for path in ("/v1/rerank", "/v2/rerank", "/rerank")),
     *(Route(path, "Score") for path in ("/v1/score", "/score")),

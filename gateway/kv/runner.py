@@ -19,7 +19,8 @@ from engines.vllm.command import model_files
 from engines.vllm.kv_dump import Dumper
 from engines.workers.worker import Worker
 from gateway.config import ModelSettings, Settings
-from gateway.fleet.builder import arguments_of, install_engine
+from gateway.fleet.builder import arguments_of
+from gateway.fleet.engine_choice import install_engine
 from gateway.kv.file import FORMAT, Capture
 from gateway.runtime.service import run_service
 
@@ -32,7 +33,8 @@ def capture(model: str, prompts: Sequence[Prompt], **settings: Any) -> list[Capt
     if isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in prompts):
         raise TypeError("`prompts` is a list of prompts, each a text or a list of messages")
     captures: list[Capture] = []
-    work = capture_each(install_engine(Settings(model=model, **settings)), prompts, captures.append)
+    installed = install_engine(Settings(model=model, **settings), for_capture=True)
+    work = capture_each(installed, prompts, captures.append)
     try:
         asyncio.get_running_loop()
     except RuntimeError:

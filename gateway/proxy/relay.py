@@ -60,6 +60,9 @@ class RelayRequest:
     streamed: bool
     session: str | None
     is_background: bool
+    bypasses_tiers: bool
+    # Returns the call for a worker that has a KV connector, with what that connector must know.
+    adapt_call: Callable[[Call, Lease], Call] | None
     # When only one worker can serve the request, this replaces the router's reason for its choice.
     route_reason: str | None
     # Is called with the worker and the start of its reply, once the reply has proved good.
@@ -134,6 +137,7 @@ class _Exchange:
             session=request.session,
             key_name=request.record.key or "",
             is_background=request.is_background,
+            bypasses_tiers=request.bypasses_tiers,
             interrupt=self._interrupt,
         )
 
@@ -193,10 +197,13 @@ class _Exchange:
         response = interruption = None
         self._interruption = None
         request.record.note_attempt(worker.name, self._reason(lease), lease.predicted_cached_tokens)
+        call = request.call
+        if request.adapt_call and worker.has_kv_connector:
+            call = request.adapt_call(call, lease)
         try:
             with self._deadlines.after(request.timeout_seconds) as self._deadline:
                 connection = await self._upstreams[worker].send(
-                    request.call, new_connection=bool(self._failures)
+                    call, new_connection=bool(self._failures)
                 )
                 try:
                     response = WorkerResponse(connection, worker.activity)

@@ -93,11 +93,8 @@ class Router(WorkerListener):
         has_lost_cache = lease.prefix_index is not load.prefix_index
         if has_lost_cache:
             return
-        if load.tiers:
-            gpu_tokens = lease.predicted_cached_tokens
-            ram_tokens, shared_tokens = load.tiers.held_tokens(lease.worker, prompt, gpu_tokens)
-            load.expected_tier_tokens.update(ram=ram_tokens, shared=shared_tokens)
-            load.tiers.add(lease.worker, prompt)
+        if load.tiers and not lease.ticket.bypasses_tiers:
+            load.tiers.add(lease.worker, prompt, lease.predicted_cached_tokens, lease.tier_plan)
         if self.redis_index:
             self.redis_index.publish(load, prompt)
 

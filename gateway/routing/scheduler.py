@@ -15,7 +15,6 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from engines.workers.phases import State
-from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.modes import RoutingLogic
 from gateway.routing.schedulable import Schedulable
 from gateway.routing.scoring import SHORT_TOKENS, Choice, Scorer, choose, load_tokens, slack_seconds
@@ -80,7 +79,7 @@ class Scheduler:
         ticket.arrived = now
         queue = self._queue_for(ticket.workers)
         usable = _usable(queue.loads)
-        may_skip_queue = not queue.waiters or _is_short(ticket.prompt, usable)
+        may_skip_queue = not queue.waiters or _needs_little_prefill(ticket, usable, now)
         if usable and may_skip_queue and self._try_to_place(ticket, usable, now, {}):
             return
         while self._is_full_for(ticket):
@@ -181,10 +180,10 @@ class Scheduler:
             elif free:
                 # A worker that is busy and has none of the prompt can't beat one that is free.
                 choices = list(dict.fromkeys([*free[:MAX_FREE_CHOICES], *holders]))
-            elif _is_short(ticket.prompt, holders):
-                choices = holders or [min(usable, key=load_tokens)]
             else:
-                break
+                choices = holders or [min(usable, key=load_tokens)]
+                if not _needs_little_prefill(ticket, choices, now):
+                    break
             if not self._try_to_place(ticket, choices, now, reserved_seconds):
                 held.add(waiter)
             free[:MAX_FREE_CHOICES] = filter(is_free, free[:MAX_FREE_CHOICES])
@@ -269,9 +268,17 @@ def _usable(loads: Iterable[WorkerLoad]) -> list[WorkerLoad]:
     return [load for load in accepting if not load.worker.is_suspect] or accepting
 
 
-def _is_short(prompt: Fingerprint, loads: Iterable[WorkerLoad]) -> bool:
-    matched_blocks = max((load.prefix_index.match(prompt) for load in loads), default=0)
-    return prompt.tokens - prompt.tokens_in(matched_blocks) <= SHORT_TOKENS
+def _needs_little_prefill(ticket: Ticket, loads: Iterable[WorkerLoad], now: float) -> bool:
+    """Return whether one of these workers has, or would load, nearly all of the prompt."""
+    prompt = ticket.prompt
+    for load in loads:
+        gpu_tokens = prompt.tokens_in(load.prefix_index.match(prompt))
+        uncached_tokens = prompt.tokens - gpu_tokens
+        if uncached_tokens <= SHORT_TOKENS:
+            return True
+        if load.plan_loads(ticket, gpu_tokens, now).is_most_of(uncached_tokens):
+            return True
+    return False
 
 
 def _delay_seconds(load: WorkerLoad, now: float) -> float:

@@ -37,7 +37,7 @@ class Offer:
 
     load: WorkerLoad
     matched_blocks: int
-    # Tokens on the GPU count in full. Tokens in a KV tier count by the time that they would save.
+    # Tokens on the GPU count in full. Tokens in a KV tier count by the GPU time that they save.
     cached_tokens: float
     prefill_seconds: float
     wait_seconds: float
@@ -139,15 +139,18 @@ def _offer(ticket: Ticket, load: WorkerLoad, now: float, reserved_seconds: float
     cached_tokens: float = prompt.tokens_in(matched_blocks)
     if cached_tokens < MIN_MATCH_TOKENS:
         cached_tokens = 0
-    if load.tiers:
-        cached_tokens += load.tiers.saved_tokens(load.worker, prompt, int(cached_tokens))
+    plan = load.plan_loads(ticket, int(cached_tokens), now)
+    is_mostly_loaded = plan.is_most_of(prompt.tokens - cached_tokens)
+    cached_tokens += plan.saved_tokens
     prefill_seconds = ttft.prefill_seconds(prompt.tokens, max(0, cached_tokens))
     # The count is negative if a tier loads more slowly than the GPU recomputes.
     if cached_tokens < 0:
         prefill_seconds -= ttft.seconds_per_token * cached_tokens
     wait_seconds = load.backlog_seconds(now) + reserved_seconds
     is_short = prompt.tokens - cached_tokens <= SHORT_TOKENS
-    can_start_now = is_short or wait_seconds <= slack_seconds(load)
+    can_start_now = is_short or is_mostly_loaded or wait_seconds <= slack_seconds(load)
+    # A load runs while the GPU works off its backlog.
+    wait_seconds = max(wait_seconds, plan.load_seconds)
 
     typical_seconds = load.lease_seconds.value
     if missing_tokens := _missing_kv_tokens(ticket, load):

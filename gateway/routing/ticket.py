@@ -58,6 +58,8 @@ class Ticket:
     key_name: str = ""
     # A background request would rather wait for the worker that has its prefix than run elsewhere.
     is_background: bool = False
+    # A request that a KV tier would answer wrongly neither loads from one nor stores in one.
+    bypasses_tiers: bool = False
     interrupt: Callable[[Interruption], None] = _do_nothing
 
     # The scheduler sets `arrived`, and later a lease or a refusal. Then it calls `on_settled`.

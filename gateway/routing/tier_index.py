@@ -1,60 +1,165 @@
-"""Estimates which prompts a model's RAM, disk and S3 tiers hold, and how much time they save.
+"""Estimates which prompts a model's RAM, disk and S3 tiers hold, and plans a request's loads.
 
 An entry for RAM lasts until the process that holds that RAM restarts. An entry for the disk or S3
-survives restarts of workers.
+survives restarts of workers. The plan only informs scheduling: kvgate's plugin in the cache server
+decides for itself, by the same rule, and also finds the chunks that other gateways have stored.
 """
 
+import math
+from collections import Counter
 from collections.abc import Hashable
+from dataclasses import dataclass
 
 from engines.cache.tier import Tier
+from engines.versions import Mode
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.prefix_index import PrefixIndex
 from gateway.routing.schedulable import Schedulable
+from gateway.routing.tier_sizing import RamSizeEstimator
 
 # This is the KV size of an 8B model, and is used when the model's own size is unknown.
 TYPICAL_BYTES_PER_TOKEN = 144 << 10
+MOSTLY = 0.75
 _UNLIMITED_TOKENS = 1 << 62
+# The cache server's report of a load reaches the gateway within this time.
+REPORT_LAG_SECONDS = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class RecomputePrice:
+    """What it would cost to recompute a prompt on one worker right now."""
+
+    seconds_per_token: float
+    # A prefill also delays other requests, so it costs this many times its own length.
+    weight: float
+    # The request would wait this long for the GPU before its prefill began.
+    wait_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class TierPlan:
+    """What a request is expected to load, beyond what its worker has on the GPU."""
+
+    ram_tokens: int = 0
+    shared_tokens: int = 0
+    # The GPU is spared this many tokens of prefill. In-process LMCache stops the GPU while it
+    # loads, so there a tier that is slower than recomputing saves less than nothing.
+    saved_tokens: float = 0.0
+    # The request waits this long for its load, while the GPU serves others.
+    load_seconds: float = 0.0
+
+    def is_most_of(self, uncached_tokens: float) -> bool:
+        """Return whether the request is more a load than a prefill, and so can start at once."""
+        return self.load_seconds > 0 and self.saved_tokens >= MOSTLY * uncached_tokens
+
+
+NO_LOADS = TierPlan()
 
 
 class TierIndex:
     def __init__(self, tier: Tier) -> None:
         self.tier = tier
+        self.sizing = RamSizeEstimator()
+        # These sum up the plans of the requests that have been answered, by the tier's name.
+        self.planned_hits: Counter[str] = Counter()
+        self.planned_tokens: Counter[str] = Counter()
         self._shared = PrefixIndex()
         # Maps each worker, or None where workers share their RAM, to a generation and its index.
         self._ram: dict[Schedulable | None, tuple[Hashable, PrefixIndex]] = {}
+        self._link_free_at = -math.inf
 
-    def add(self, worker: Schedulable, prompt: Fingerprint) -> None:
-        """Note that the worker has computed the prompt, which LMCache then stores in each tier."""
-        tier, config = self.tier, self.tier.config
-        token_bytes = tier.bytes_per_token or TYPICAL_BYTES_PER_TOKEN
+    @property
+    def bytes_per_token(self) -> int:
+        return self.tier.bytes_per_token or TYPICAL_BYTES_PER_TOKEN
+
+    @property
+    def ram_capacity_tokens(self) -> int:
+        """The tokens that fit in the RAM of all the model's workers together."""
+        config = self.tier.config
+        return config.ram_bytes // self.bytes_per_token if config.options.keeps_ram else 0
+
+    @property
+    def ram_used_tokens(self) -> int:
+        return sum(index.tokens for _, index in self._ram.values())
+
+    def hit_tokens(self) -> Counter[str]:
+        """Return the tokens that each tier has supplied, as counted or else as estimated."""
+        if not self.tier.connector.takes_prices:
+            return self.planned_tokens.copy()
+        report = self.tier.connector.report
+        return Counter({name: int(counters["hit_tokens"]) for name, counters in report.items()})
+
+    def may_have_loaded_since(self, since: float) -> bool:
+        """Return whether a request that began then may have loaded from disk or S3."""
+        return self.tier.connector.last_shared_hit_at > since - REPORT_LAG_SECONDS
+
+    def plan(
+        self,
+        worker: Schedulable,
+        prompt: Fingerprint,
+        gpu_tokens: int,
+        price: RecomputePrice,
+        now: float,
+    ) -> TierPlan:
+        tier, prices = self.tier, self.tier.prices
+        if tier.is_bypassed:
+            return NO_LOADS
+        ram_end = max(gpu_tokens, self._whole_chunks(self._ram_of(worker), prompt))
+        shared_end = 0 if tier.problem else self._whole_chunks(self._shared, prompt)
+        ram_tokens = ram_end - gpu_tokens
+        shared_tokens = max(0, shared_end - ram_end)
+        if tier.identity.mode is Mode.IN_PROCESS:
+            saved = ram_tokens * (1 - prices.ram) + shared_tokens * (1 - prices.shared)
+            return TierPlan(ram_tokens, shared_tokens, saved_tokens=saved)
+        shared_seconds = shared_tokens * price.seconds_per_token * prices.shared
+        if shared_tokens and tier.connector.takes_prices:
+            queue_seconds = max(0.0, self._link_free_at - now)
+            shared_seconds = queue_seconds + self._transfer_seconds(shared_tokens)
+            budget = price.wait_seconds + price.weight * price.seconds_per_token * shared_tokens
+            if shared_seconds >= budget:
+                shared_tokens, shared_seconds = 0, 0.0
+        ram_seconds = ram_tokens * price.seconds_per_token * prices.ram
+        loaded_tokens = ram_tokens + shared_tokens
+        return TierPlan(ram_tokens, shared_tokens, loaded_tokens, ram_seconds + shared_seconds)
+
+    def begin(self, plan: TierPlan, now: float) -> None:
+        """Count a request's load as queued on the link to the shared tier."""
+        if plan.shared_tokens and self.tier.connector.takes_prices:
+            start = max(now, self._link_free_at)
+            self._link_free_at = start + self._transfer_seconds(plan.shared_tokens)
+
+    def add(
+        self, worker: Schedulable, prompt: Fingerprint, gpu_tokens: int, plan: TierPlan
+    ) -> None:
+        """Note that the worker has computed the prompt, which is then stored in each tier."""
+        tier = self.tier
+        for name, tokens in (("ram", plan.ram_tokens), (tier.shared, plan.shared_tokens)):
+            if name and tokens:
+                self.planned_hits[name] += 1
+                self.planned_tokens[name] += tokens
+        self.sizing.add(prompt, gpu_tokens, self.ram_capacity_tokens)
+        if tier.is_bypassed:
+            return
         ram = self._ram_of(worker)
         ram_tiers = 1 if tier.connector.ram_is_shared else len(tier.workers)
-        ram.capacity_tokens = config.ram_bytes // ram_tiers // token_bytes
+        ram.capacity_tokens = self.ram_capacity_tokens // ram_tiers
         ram.add(prompt)
         if tier.shared and not tier.problem:
-            if tier.s3:
-                self._shared.capacity_tokens = _UNLIMITED_TOKENS
-            else:
-                self._shared.capacity_tokens = config.options.folder_bytes // token_bytes
+            disk_tokens = tier.config.options.folder_bytes // self.bytes_per_token
+            self._shared.capacity_tokens = _UNLIMITED_TOKENS if tier.s3 else disk_tokens
             self._shared.add(prompt)
 
-    def saved_tokens(self, worker: Schedulable, prompt: Fingerprint, gpu_tokens: int) -> float:
-        """Return the prefill that the tiers would save beyond the GPU's own cache, in tokens.
+    def note_lost_gpu_cache(self, worker: Schedulable) -> None:
+        # When a worker sleeps, vLLM empties its own offload together with the GPU's cache.
+        if self.tier.identity.mode is Mode.NATIVE:
+            self._ram.pop(worker, None)
 
-        LMCache loads whatever it finds, so a tier that is slower than recomputing saves less
-        than nothing.
-        """
-        prices = self.tier.prices
-        ram_tokens, shared_tokens = self.held_tokens(worker, prompt, gpu_tokens)
-        return ram_tokens * (1 - prices.ram) + shared_tokens * (1 - prices.shared)
-
-    def held_tokens(
-        self, worker: Schedulable, prompt: Fingerprint, gpu_tokens: int
-    ) -> tuple[int, int]:
-        """Return how many of the prompt's tokens would come from RAM, and from the shared tier."""
-        ram_end = max(gpu_tokens, self._whole_chunks(self._ram_of(worker), prompt))
-        shared_end = 0 if self.tier.problem else self._whole_chunks(self._shared, prompt)
-        return ram_end - gpu_tokens, max(0, shared_end - ram_end)
+    def _transfer_seconds(self, tokens: int) -> float:
+        link = self.tier.connector.report.get(self.tier.shared or "")
+        if not link or link["stalled"]:
+            return math.inf
+        size_bytes = tokens * self.bytes_per_token
+        return float(link["latency_seconds"] + size_bytes / link["bytes_per_second"])
 
     def _whole_chunks(self, index: PrefixIndex, prompt: Fingerprint) -> int:
         """Return the matched tokens, rounded down, because LMCache stores only whole chunks."""

@@ -98,6 +98,9 @@ class WaitQueue:
         waiter.holders = [load for load in best if matches[load]]
         waiter.matched_blocks = matches[best[0]]
         cached_tokens = prompt.tokens_in(waiter.matched_blocks)
+        plan = best[0].plan_loads(waiter.ticket, cached_tokens, waiter.ticket.arrived)
+        if plan.load_seconds:
+            cached_tokens += plan.ram_tokens + plan.shared_tokens
         waiter.prefill_seconds = ttft.prefill_seconds(prompt.tokens, cached_tokens)
         cost_seconds = min(waiter.prefill_seconds, MAX_RANKED_TOKENS * ttft.seconds_per_token)
         waiter.rank = cost_seconds + AGING_RATE * waiter.ticket.arrived

@@ -2,24 +2,31 @@
 
 import math
 from bisect import bisect_right
-from collections import Counter, deque
+from collections import deque
 from dataclasses import dataclass
 
 from engines.vllm.metrics import EngineMetrics
 from gateway.routing.kv_usage import KvUsage
-from gateway.routing.moving_average import MovingAverage
+from gateway.routing.moving_average import MovingAverage, RecentRate
 from gateway.routing.prefix_index import DEFAULT_CAPACITY_TOKENS, PrefixIndex
 from gateway.routing.schedulable import Schedulable
 from gateway.routing.ticket import Ticket, Usage
-from gateway.routing.tier_index import TierIndex
-from gateway.routing.ttft_model import Prefill, TtftModel
+from gateway.routing.tier_index import NO_LOADS, RecomputePrice, TierIndex, TierPlan
+from gateway.routing.ttft_model import TRUSTED_SAMPLES, Prefill, TtftModel
 
 # The chat template and whole KV blocks put an estimate off by up to about this many tokens.
 ESTIMATE_ERROR_TOKENS = 256
+# A fingerprint's blocks put a match off by up to about this share of the prompt.
+MATCH_ERROR = 0.15
 # An engine counts a block's age from the end of its request. For a request that is shorter than
 # this, the start is close enough.
 LONG_REQUEST_SECONDS = 0.1
 MAX_UNTIMED_PREFILLS = 1024
+# The share of its time that a GPU spends on prefills is averaged over about this long.
+PREFILL_SHARE_SECONDS = 3.0
+MAX_PREFILL_SHARE = 0.8
+# A prefill also pauses each reply that is being generated. That matters less than a first token.
+PAUSED_REPLY_WEIGHT = 0.05
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -38,6 +45,8 @@ class Lease:
     # How long this request's prefill is expected to delay the next one, and when it should end.
     prefill_seconds: float
     prefill_due: float
+    tier_plan: TierPlan
+    recompute_price: RecomputePrice | None
     first_output_at: float | None = None
 
     @property
@@ -80,8 +89,6 @@ class WorkerLoad:
         self.engine_queued_since: float | None = None
         # The engine's batch size is its --max-num-seqs, or is learnt when requests queue there.
         self.max_running = worker.max_running or math.inf
-        # Sums the prompt tokens that were expected to come from RAM and from the shared tier.
-        self.expected_tier_tokens: Counter[str] = Counter()
 
         # Ties go to the worker that has waited longest for a win. Requests that compute nothing,
         # such as /tokenize, rotate separately, so that they make no worker lose its turn.
@@ -92,9 +99,12 @@ class WorkerLoad:
         # Some models, such as those with sliding windows, keep KV for only a share of the tokens.
         self._kv_share = MovingAverage(1.0, 10)
         self._peak_leases = 0
+        self._prefill_share = RecentRate(PREFILL_SHARE_SECONDS)
         self._stats = EngineMetrics()
 
     def forget_cache(self) -> None:
+        if self.tiers:
+            self.tiers.note_lost_gpu_cache(self.worker)
         self.prefix_index = PrefixIndex()
         self._size_caches()
 
@@ -122,12 +132,42 @@ class WorkerLoad:
         first_seconds = max(due - now, overdue_seconds * self.own_ttft.blocking, 0.0)
         return prefills[-1].prefill_due - due + first_seconds
 
+    def recompute_price(self, prompt_tokens: int, now: float) -> RecomputePrice:
+        """Say what a prefill would cost now, including the delay that it would cause others.
+
+        On a GPU that spends the share p of its time on prefills, one more delays the later ones by
+        p / (1 - p) times its own length in all.
+        """
+        tokens = max(1, prompt_tokens)
+        seconds_per_token = self.own_ttft.prefill_seconds(tokens, 0) / tokens
+        # After a restart nearly every prompt may be a load, from which the TTFT model can't learn.
+        checked = self.tiers.tier.prefill_seconds_per_token if self.tiers else None
+        if checked and self.own_ttft.samples < TRUSTED_SAMPLES:
+            seconds_per_token = checked * self.token_ratio.value
+        share = min(MAX_PREFILL_SHARE, self._prefill_share.at(now))
+        return RecomputePrice(
+            seconds_per_token=seconds_per_token,
+            weight=1 / (1 - share) + PAUSED_REPLY_WEIGHT * len(self.leases),
+            wait_seconds=self.backlog_seconds(now),
+        )
+
+    def plan_loads(self, ticket: Ticket, gpu_tokens: int, now: float) -> TierPlan:
+        """Predict what the request would load from the KV tiers if it began here now."""
+        if not self.tiers or ticket.bypasses_tiers:
+            return NO_LOADS
+        price = self.recompute_price(ticket.prompt.tokens, now)
+        return self.tiers.plan(self.worker, ticket.prompt, gpu_tokens, price, now)
+
     def begin(self, ticket: Ticket, reason: str, now: float) -> Lease:
         """Count the request as running on this worker."""
         prompt, index, ttft = ticket.prompt, self.prefix_index, self.own_ttft
         matched_blocks = index.match(prompt)
         cached_tokens = prompt.tokens_in(matched_blocks)
         backlog_seconds = self.backlog_seconds(now)
+        plan = self.plan_loads(ticket, cached_tokens, now)
+        is_mostly_loaded = plan.is_most_of(prompt.tokens - cached_tokens)
+        if plan.load_seconds:
+            cached_tokens += plan.ram_tokens + plan.shared_tokens
         prefill_seconds = ttft.prefill_seconds(prompt.tokens, cached_tokens) * ttft.blocking
         prefill_start = max(now, self._prefills[-1].prefill_due) if self._prefills else now
         lease = Lease(
@@ -141,19 +181,28 @@ class WorkerLoad:
             began=now,
             prefill_seconds=prefill_seconds,
             prefill_due=prefill_start + prefill_seconds,
+            tier_plan=plan,
+            recompute_price=self.recompute_price(prompt.tokens, now) if self.tiers else None,
         )
+        if self.tiers:
+            self.tiers.begin(plan, now)
+            self._prefill_share.add(prefill_seconds, now)
         # The prompt is indexed before its prefill, so that requests that share it can follow now.
         index.add(prompt, now=now)
         self.kv_usage.add(prompt)
         self.leases.add(lease)
-        if prompt.tokens:
+        # A request that waits for a load holds up no prefill, and ends out of order.
+        if prompt.tokens and not is_mostly_loaded:
             self._prefills.append(lease)
         self._peak_leases = max(self._peak_leases, len(self.leases))
         return lease
 
     def first_token(self, lease: Lease, now: float) -> None:
         """Learn from a streamed request's first token, and take its prefill off the backlog."""
-        if lease.ticket.prompt.tokens:
+        # With disk or S3, only the end of the reply shows whether this was a prefill or a load.
+        if lease.ticket.prompt.tokens and not (
+            lease.tier_plan.load_seconds or self._may_load_unplanned
+        ):
             self.own_ttft.learn(lease.prefill, now - lease.began, now)
         if lease in self._prefills:
             # The engine prefills in order of arrival, so all earlier prefills are done too.
@@ -190,7 +239,10 @@ class WorkerLoad:
             self._kv_share.add(max(0.01, min(1.0, stats.kv_usage / expected_usage)))
         # If two readings show a queue behind the same number of requests, that is the batch size.
         before = self._stats
-        if stats.waiting and before.waiting and 0 < stats.running == before.running:
+        # vLLM also counts a request as waiting while it loads from a tier.
+        is_loading = self.tiers is not None and self.tiers.may_have_loaded_since(now)
+        is_queueing = stats.waiting and before.waiting and not is_loading
+        if is_queueing and 0 < stats.running == before.running:
             self.max_running = stats.running
         elif stats.running > self.max_running:
             self.max_running = math.inf
@@ -223,7 +275,11 @@ class WorkerLoad:
         self.lease_seconds.add(seconds)
         if index.has_evicted and seconds > LONG_REQUEST_SECONDS and index.match(prompt):
             index.add(prompt, now=now)
-        if prompt.tokens and not lease.ticket.shows_first_token:
+        is_prefill = prompt.tokens > 0 and not self._may_have_loaded(lease, usage)
+        if is_prefill and lease.ticket.shows_first_token:
+            if self._may_load_unplanned and lease.first_output_at is not None:
+                self.own_ttft.learn(lease.prefill, lease.first_output_at - lease.began, now)
+        elif is_prefill:
             # An unstreamed reply gives a TTFT only if it has one token, or came sooner than the
             # first token was expected to.
             has_one_token = usage is not None and usage.output_tokens <= 1
@@ -232,6 +288,22 @@ class WorkerLoad:
         if usage and prompt.hashes:
             self._compare_with_usage(lease, usage)
 
+    @property
+    def _may_load_unplanned(self) -> bool:
+        """Whether the cache server may find chunks that this gateway knows nothing of."""
+        return self.tiers is not None and self.tiers.tier.connector.takes_prices
+
+    def _may_have_loaded(self, lease: Lease, usage: Usage | None) -> bool:
+        """Return whether the request's TTFT may be a load's, which says nothing of the GPU."""
+        if lease.tier_plan.load_seconds:
+            return True
+        if not (self.tiers and self._may_load_unplanned):
+            return False
+        if usage is None or usage.cached_tokens is None:
+            return self.tiers.may_have_loaded_since(lease.began)
+        expected_share = lease.predicted_cached_tokens / lease.ticket.prompt.tokens
+        return usage.cached_tokens > (expected_share + MATCH_ERROR) * usage.prompt_tokens
+
     def _learn_from_histogram(self, stats: EngineMetrics, now: float) -> None:
         """Learn the TTFT of unstreamed requests from the engine's own histogram."""
         self.backlog_seconds(now)
@@ -239,8 +311,10 @@ class WorkerLoad:
         count = stats.first_tokens - self._stats.first_tokens
         if count <= 0:
             return
-        # The histogram's mean is of no use if most of its requests were streamed or foreign.
-        if len(prefills) >= count / 2:
+        # The histogram's mean is of no use if most of its requests were streamed or foreign,
+        # or if any of them loaded from disk or S3.
+        has_loads = self.tiers is not None and self.tiers.may_have_loaded_since(now - 1)
+        if len(prefills) >= count / 2 and not has_loads:
             mean = Prefill(
                 sum(prefill.new_tokens for prefill in prefills) / len(prefills),
                 sum(prefill.token_pairs for prefill in prefills) / len(prefills),

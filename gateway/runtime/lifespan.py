@@ -14,7 +14,7 @@ from engines.errors import SetupError
 from engines.supervisor import Supervisor
 from engines.tasks import background, first_of
 from gateway.config import Settings, load_env_file, load_settings
-from gateway.fleet.builder import install_engine
+from gateway.fleet.engine_choice import install_engine
 from gateway.runtime.service import Service, run_service
 from gateway.runtime.sighup import handling_sighup
 from gateway.telemetry import logs

@@ -10,7 +10,7 @@ from gateway.config import Settings
 from gateway.config.live import LiveSettings
 from gateway.config.loading import changed_worker_variables
 from gateway.fleet import dns
-from gateway.fleet.builder import install_engine
+from gateway.fleet.engine_choice import install_engine
 from gateway.fleet.reconciler import Reconciler
 from gateway.fleet.registry import Fleet
 from gateway.ingress.auth import Authenticator

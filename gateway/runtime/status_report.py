@@ -10,6 +10,7 @@ import msgspec
 
 from engines.cache.tier import Tier, tier_of
 from engines.supervisor import Supervisor
+from engines.versions import Mode
 from engines.workers.phases import State
 from engines.workers.worker import Worker
 from gateway import __version__
@@ -19,6 +20,7 @@ from gateway.redis_client import RedisClient
 from gateway.routing.router import Router
 from gateway.routing.ttft_model import REFERENCE_TOKENS
 from gateway.runtime.reload import Reloader
+from gateway.runtime.tier_report import tier_reports
 from gateway.telemetry.observer import Observer
 
 
@@ -73,6 +75,7 @@ class StatusReport:
             "problems": list(dict.fromkeys(self._problems())),
             "workers": self.workers(),
             "tokens": dict(tokens),
+            "tiers": tier_reports(self._router.scheduler.loads.values()),
             "history": msgspec.to_builtins(list(observer.history)),
             "recent": msgspec.to_builtins(list(reversed(observer.recent))),
         }
@@ -104,6 +107,7 @@ class StatusReport:
             "engine_id": worker.name,
             "serving_models": list(worker.models),
             "created": worker.created,
+            "engine_version": worker.client.engine_version,
             "state": state,
             "detail": worker.status.detail,
             "drained": worker.desired.drained_by_operator,
@@ -127,12 +131,15 @@ class StatusReport:
 
 
 def _describe_tier(tier: Tier) -> dict[str, Any]:
-    stores = {"ram": True, "disk": tier.disk, "s3": tier.s3}
     return {
         "mode": tier.identity.mode,
-        "tiers": [name for name, present in stores.items() if present],
+        "tiers": tier.names,
         "state": "degraded" if tier.problem else "ok",
         "detail": tier.problem or "",
+        "bypassed": tier.is_bypassed,
+        "lmcache_version": None
+        if tier.identity.mode is Mode.NATIVE
+        else tier.identity.versions.lmcache,
         "price": asdict(tier.prices),
     }
 

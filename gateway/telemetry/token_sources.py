@@ -16,12 +16,18 @@ class TokenSources(WorkerListener):
         self._workers = workers
         self._router = router
         self._last_stats: dict[Worker, EngineMetrics] = {}
-        self._last_expected: dict[Worker, Counter[str]] = {}
+        self._last_hit_tokens: dict[Worker, Counter[str]] = {}
+        self._checks_taken_off: defaultdict[Worker, Counter[str]] = defaultdict(Counter)
         workers.subscribe(self)
+
+    def worker_probed(self, worker: Worker) -> None:
+        # Counting begins with a worker's first reading, which comes before its first tier check.
+        self._last_stats.setdefault(worker, worker.stats)
 
     def worker_removed(self, worker: Worker) -> None:
         self._last_stats.pop(worker, None)
-        self._last_expected.pop(worker, None)
+        self._last_hit_tokens.pop(worker, None)
+        self._checks_taken_off.pop(worker, None)
 
     def count_new_tokens(self) -> dict[str, float]:
         """Return the prompt tokens of all workers since the last call, by their source."""
@@ -38,21 +44,32 @@ class TokenSources(WorkerListener):
             gpu_tokens = min(prompt_tokens, max(0, stats.gpu_hits - before.gpu_hits))
             external_hits = (stats.external_hits or 0) - (before.external_hits or 0)
             loaded_tokens = min(prompt_tokens - gpu_tokens, max(0, external_hits))
-            tokens["gpu"] += gpu_tokens
-            tokens["recomputed"] += prompt_tokens - gpu_tokens - loaded_tokens
+            recomputed = prompt_tokens - gpu_tokens - loaded_tokens
+            counted = {"gpu": gpu_tokens, "loaded": loaded_tokens, "recomputed": recomputed}
+            served = self._without_checks(worker, counted)
+            tokens["gpu"] += served["gpu"]
+            tokens["recomputed"] += served["recomputed"]
             for tier_name, share in self._tier_shares(worker).items():
-                tokens[tier_name] += loaded_tokens * share
+                tokens[tier_name] += served["loaded"] * share
         return tokens
 
+    def _without_checks(self, worker: Worker, counted: dict[str, float]) -> dict[str, float]:
+        """Take off the tokens of kvgate's own tier checks, which an engine may count later."""
+        taken_off = self._checks_taken_off[worker]
+        served = {}
+        for source, count in counted.items():
+            own = min(int(count), worker.activity.check_tokens[source] - taken_off[source])
+            taken_off[source] += own
+            served[source] = count - own
+        return served
+
     def _tier_shares(self, worker: Worker) -> dict[str, float]:
-        """Estimate each tier's share of the loaded tokens, which the engine does not report."""
-        load = self._router.load_of(worker)
-        if not load.tiers:
+        """Return each tier's share of the tokens loaded lately, which engines do not report."""
+        index = self._router.load_of(worker).tiers
+        if not index:
             return {"external": 1}
-        shared_tier = load.tiers.tier.shared
-        if not shared_tier:
-            return {"ram": 1}
-        expected = load.expected_tier_tokens - self._last_expected.get(worker, Counter())
-        self._last_expected[worker] = load.expected_tier_tokens.copy()
-        ram_share = expected["ram"] / expected.total() if expected.total() else 0
-        return {"ram": ram_share, shared_tier: 1 - ram_share}
+        totals = index.hit_tokens()
+        recent = totals - self._last_hit_tokens.get(worker, Counter())
+        self._last_hit_tokens[worker] = totals
+        hits = recent or +totals or Counter(index.tier.names[-1:] or ["ram"])
+        return {name: count / hits.total() for name, count in hits.items()}

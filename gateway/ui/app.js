@@ -129,6 +129,29 @@ function showWorkers(workers) {
   }
 }
 
+function tierRow(report, name, tier) {
+  const gib = (bytes) => (bytes / 2 ** 30).toFixed(1);
+  const sizes = report.hit_rate_by_ram.map((size) => `${size.factor}×: ${percent(size.hit_rate)}`);
+  const saved = `${report.estimated ? "about " : ""}${tier.saved_seconds.toFixed(1)} s`;
+  const row = make("tr");
+  row.append(
+    make("td", report.model),
+    make("td", SOURCES[name]),
+    make("td", tier.used_bytes === null ? "" : `${gib(tier.used_bytes)} of ${gib(tier.capacity_bytes)} GiB`),
+    make("td", tier.hits.toLocaleString(), "number"),
+    make("td", tier.passed_over.toLocaleString(), "number"),
+    make("td", saved, tier.saved_seconds <= -1 ? "number bad" : "number"),
+    make("td", name === "ram" ? sizes.join(", ") : ""),
+  );
+  return row;
+}
+
+function showTiers(reports) {
+  $("tiers-section").hidden = !reports.length;
+  const rowsOf = (report) => Object.entries(report.tiers).map(([name, tier]) => tierRow(report, name, tier));
+  $("tiers").replaceChildren(...reports.flatMap(rowsOf));
+}
+
 function requestRow(request) {
   const row = make("tr");
   const reported = request.cached_tokens !== null;
@@ -160,6 +183,7 @@ function show(status) {
   showChart("ttft", status, ["ttft_p50", "ttft_p95"], formatDuration);
   showChart("queue", status, ["queued"], String);
   showWorkers(workers);
+  showTiers(status.tiers);
   $("recent").replaceChildren(...recent.map(requestRow));
 }
 

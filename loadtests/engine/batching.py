@@ -1,6 +1,6 @@
-"""How vLLM spends its time: continuous batching, chunked prefill and a paged prefix cache.
+"""Simulates how vLLM spends its time: continuous batching, chunked prefill and a prefix cache.
 
-Pure: `step` says how long a step takes, and the caller lets that time pass.
+This module has no clock. `step` says how long a step takes, and the caller lets that time pass.
 """
 
 from collections import Counter, OrderedDict, deque
@@ -14,7 +14,7 @@ TOKEN_BYTES = 4
 
 @dataclass(frozen=True)
 class Card:
-    """Costs in seconds. The defaults follow measurements of an 8B model on an H100."""
+    """A GPU's capacities, and its costs in seconds. The defaults are an 8B model's on an H100."""
 
     kv_tokens: int = 396_864
     block_tokens: int = 16
@@ -39,13 +39,14 @@ class Sequence:
     prompt_tokens: int
     max_tokens: int
     blocks: list[int] = field(default_factory=list)
-    offered: int = 0  # tokens that a KV connector has for it
-    loaded: int = 0  # those of them that the GPU lacked
+    # A KV connector offers this many tokens, and `loaded` of them were not on the GPU already.
+    offered: int = 0
+    loaded: int = 0
     cached: int = 0
     prefilled: int = 0
     generated: int = 0
     aborted: bool = False
-    own_blocks: int = 0  # for its output, and the end of its prompt
+    own_blocks: int = 0  # These hold the output and the prompt's last, partial block.
 
     @classmethod
     def of(cls, prompt: bytes, scope: str, max_tokens: int, card: Card) -> "Sequence":
@@ -64,14 +65,14 @@ class Sequence:
 class Batcher:
     def __init__(self, card: Card) -> None:
         self.card = card
-        self.paused = False  # it admits nothing
+        self.paused = False  # A paused batcher admits no new sequence.
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.prompt_tokens = self.cached_tokens = self.loaded_tokens = self.generated_tokens = 0
         self._capacity = card.kv_tokens // card.block_tokens
         self._in_use: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._reserved = 0  # blocks for output and for the ends of prompts
+        self._reserved = 0  # the sum of the running sequences' `own_blocks`
 
     @property
     def kv_usage(self) -> float:
@@ -94,13 +95,13 @@ class Batcher:
 
     @property
     def quiet_steps(self) -> int:
-        """How many steps like the last could pass with nothing to see, unless a request comes."""
+        """The number of steps until a sequence starts or ends its output, if no request arrives."""
         return min(
             (s.max_tokens - s.generated if s.generated else 1 for s in self.running), default=1
         )
 
     def emit(self, steps: int = 1) -> list[Sequence]:
-        """Give a token a step to each sequence whose prompt is done, and return those."""
+        """Give each prefilled sequence one token for each step, and return those sequences."""
         decoding = [s for s in self.running if s.prefilled == s.prompt_tokens]
         for sequence in decoding:
             if not sequence.generated:
@@ -127,6 +128,10 @@ class Batcher:
                     if depth < computed:
                         self._idle[block] = None
 
+    def cached_prefix_tokens(self, sequence: Sequence) -> int:
+        present = [block in self._in_use or block in self._idle for block in sequence.blocks]
+        return [*present, False].index(False) * self.card.block_tokens
+
     def reset_cache(self) -> None:
         self._idle.clear()
 
@@ -139,8 +144,7 @@ class Batcher:
         needed = sequence.own_blocks + sum(b not in self._in_use for b in sequence.blocks)
         if self.running and len(self._in_use) + self._reserved + needed > self._capacity:
             return False
-        present = [block in self._in_use or block in self._idle for block in sequence.blocks]
-        hit_tokens = [*present, False].index(False) * self.card.block_tokens
+        hit_tokens = self.cached_prefix_tokens(sequence)
         usable = min(max(hit_tokens, sequence.offered), sequence.prompt_tokens - 1)
         sequence.cached = sequence.prefilled = usable
         sequence.loaded = max(0, usable - hit_tokens)

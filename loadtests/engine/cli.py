@@ -1,7 +1,8 @@
-"""`kvgate-sim serve MODEL ...`: takes vLLM's flags, logs as it does, and fails as it does."""
+"""`kvgate-sim serve MODEL ...` takes vLLM's flags, and imitates its log and its failures."""
 
 import argparse
 import asyncio
+import json
 import os
 import signal
 import socket
@@ -11,10 +12,11 @@ from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 
-from aiohttp import web
+from aiohttp import ClientSession, web
 
 from engines.tasks import first_of
 from loadtests.engine.batching import Card
+from loadtests.engine.cache_client import CacheClient
 from loadtests.engine.lmcache import LMCache
 from loadtests.engine.server import Engine, Options
 
@@ -27,7 +29,7 @@ _IGNORED_VALUES = (
 _IGNORED_SWITCHES = (
     "--enforce-eager --enable-prompt-tokens-details --disable-uvicorn-access-log "
     "--enable-auto-tool-choice --enable-lora --trust-remote-code --enable-sleep-mode "
-    "--no-enable-prefix-caching"
+    "--no-enable-prefix-caching --no-async-scheduling"
 )
 _DYING_SECONDS = 0.05
 _LINGER_SECONDS = 1  # vLLM's API server answers 500 for a while after its core has died
@@ -60,13 +62,15 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--sim-core-dies-on", help="a request with this text kills the core")
     parser.add_argument("--sim-process-dies-on", help="...or the whole server")
     parser.add_argument("--sim-wake-seconds", type=float, default=Options.wake_seconds)
-    parser.add_argument("--sim-no-memory-while", type=Path, help="wakes fail while it exists")
+    parser.add_argument(
+        "--sim-no-memory-while", type=Path, help="wakes fail while this file exists"
+    )
     parser.add_argument("--sim-wrong-restores", action="store_true", help="LMCache loads garbage")
-    parser.add_argument("--sim-old-lmcache", action="store_true", help="it has no control API")
+    parser.add_argument("--sim-old-lmcache", action="store_true", help="LMCache has no control API")
     return parser
 
 
-def _say(text: str, level: str = "INFO") -> None:
+def _log(text: str, level: str = "INFO") -> None:
     print(f"(EngineCore pid={os.getpid()}) {level} 01-01 00:00:00 [core.py:1] {text}", flush=True)
 
 
@@ -88,28 +92,37 @@ def _options(args: argparse.Namespace) -> Options:
 
 
 def _bind(args: argparse.Namespace) -> socket.socket:
-    """At once, as vLLM does, and with its refusal to replace a stale socket file."""
+    """Bind before loading anything, and fail on a stale socket file. vLLM does both."""
     listener = socket.socket(socket.AF_UNIX if args.uds else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     listener.bind(args.uds or (args.host, args.port))
     return listener
 
 
-async def _live(args: argparse.Namespace, engine: Engine, listener: socket.socket) -> int:
-    _say("Resolved architecture: SimulatedForCausalLM")
-    _say(f"Starting to load model {args.model}...")
+async def _connect(args: argparse.Namespace, stack: AsyncExitStack) -> LMCache | CacheClient:
+    extra = json.loads(args.kv_transfer_config).get("kv_connector_extra_config", {})
+    if port := extra.get("lmcache.mp.port"):
+        session = await stack.enter_async_context(ClientSession())
+        return CacheClient(args.model, args.dtype, port, session)
+    lmcache = LMCache(args.model, args.dtype, partial(_log, level="ERROR"))
+    if not args.sim_old_lmcache:
+        await stack.enter_async_context(lmcache.api())
+    return lmcache
+
+
+async def _serve(args: argparse.Namespace, engine: Engine, listener: socket.socket) -> int:
+    _log("Resolved architecture: SimulatedForCausalLM")
+    _log(f"Starting to load model {args.model}...")
     await asyncio.sleep(args.sim_start_seconds)
     if args.sim_start_error and (not args.sim_only_while or args.sim_only_while.exists()):
-        _say("Traceback (most recent call last):", "ERROR")
-        _say(args.sim_start_error, "ERROR")
+        _log("Traceback (most recent call last):", "ERROR")
+        _log(args.sim_start_error, "ERROR")
         print("RuntimeError: Engine core initialization failed. See root cause above.")
         return 1
-    _say(f"GPU KV cache size: {args.sim_kv_tokens:,} tokens")
+    _log(f"GPU KV cache size: {args.sim_kv_tokens:,} tokens")
     async with AsyncExitStack() as stack:
         if args.kv_transfer_config:
-            engine.lmcache = LMCache(args.model, args.dtype, partial(_say, level="ERROR"))
-            if not args.sim_old_lmcache:
-                await stack.enter_async_context(engine.lmcache.api())
+            engine.lmcache = await _connect(args, stack)
         site = partial(web.SockSite, sock=listener, backlog=2048)
         await stack.enter_async_context(engine.serving(site))
         print("INFO:     Application startup complete.", flush=True)
@@ -135,7 +148,7 @@ async def _run(args: argparse.Namespace) -> int:
         handler = (lambda: None) if args.sim_ignore_sigterm else stop.set
         asyncio.get_running_loop().add_signal_handler(number, handler)
     async with engine.core.with_child():
-        status = await first_of(_live(args, engine, listener), stop.wait())
+        status = await first_of(_serve(args, engine, listener), stop.wait())
     return 0 if stop.is_set() else status
 
 

@@ -1,4 +1,4 @@
-"""The engine core: it runs the batches, and like vLLM's it can freeze or die on its own."""
+"""The simulated engine core, which runs the batches. Like vLLM's, it can freeze or die alone."""
 
 import asyncio
 import sys
@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager
 from engines.tasks import now
 from loadtests.engine.batching import Batcher, Card, Sequence
 
-# Every step is a round trip to this child. Like the real one it outlives a killed parent, though
-# only for ten minutes.
+# Every step is a round trip to this child process. Like vLLM's core, the child outlives a killed
+# parent, though only for ten minutes.
 _CHILD = """
 import os, time
 while beat := os.read(0, 1):
@@ -26,7 +26,8 @@ class Core:
     def __init__(self, card: Card, speed: float = 1.0, tokens_per_event: int = 1) -> None:
         self.batcher = Batcher(card)
         self.dead = asyncio.Event()
-        self.thawed = asyncio.Event()  # clear it to freeze a core that has no child to signal
+        # Clear this event to freeze a core that has no child process to send SIGSTOP to.
+        self.thawed = asyncio.Event()
         self.thawed.set()
         self.first_tokens, self.first_token_seconds = 0, 0.0
         self._speed = speed

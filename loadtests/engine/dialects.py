@@ -29,7 +29,7 @@ class Chat:
     model: str
     body: Json
     sequence: Sequence
-    sound: bool = True  # false if it was computed from wrong weights or a wrong cache
+    sound: bool = True  # False if the reply was computed from wrong weights or wrong KV.
 
     prefix = "chatcmpl-"
 
@@ -38,7 +38,7 @@ class Chat:
         return self._reply("chat.completion", {"message": message}) | {"usage": self._usage()}
 
     def opening(self) -> bytes:
-        """What a stream sends before the engine has computed anything."""
+        """Return what a stream sends before the engine has computed anything."""
         return b""
 
     def delta(self, text: str) -> bytes:
@@ -62,7 +62,9 @@ class Chat:
         return (WORD if self.sound else GARBAGE) * count
 
     def _reply(self, kind: str, content: Json) -> Json:
-        finish = "abort" if self.sequence.aborted else "length" if self.sequence.finished else None
+        finish = "length" if self.sequence.finished else None
+        if self.sequence.aborted:
+            finish = "abort"
         choice = {"index": 0, "logprobs": None, **content, "finish_reason": finish}
         return {
             "id": self.id,

@@ -1,5 +1,8 @@
-"""In-process LMCache, with the habits that matter: keys that say nothing of the dtype, hashes that
-differ between processes unless told otherwise, and an S3 client that gives up for good."""
+"""Simulates in-process LMCache, including three of its faults.
+
+Its keys log nothing of the dtype. Its hashes differ between processes unless it is configured
+otherwise. Its S3 client never retries after three failures.
+"""
 
 import asyncio
 import json
@@ -21,12 +24,15 @@ _MAX_FAILURES = 3
 
 
 class LMCache:
-    def __init__(self, model: str, dtype: str, say: Callable[[str], None]) -> None:
+    def __init__(self, model: str, dtype: str, log: Callable[[str], None]) -> None:
         self._config = config = json.loads(Path(os.environ["LMCACHE_CONFIG_FILE"]).read_text())
-        self._model, self._dtype, self._say = model.replace("/", "_"), dtype, say
+        self._model = model.replace("/", "_")
+        self._dtype = dtype
+        self._log = log
         self.chunk_tokens: int = config["chunk_size"]
         self._ram: dict[str, bytes] = {}
-        self._failures, self._bypassed = 0, False
+        self._failures = 0
+        self._bypassed = False
         self._uploads: set[asyncio.Task[bytes | None]] = set()
 
         url, extra = config.get("remote_url", ""), config["extra_config"]
@@ -39,17 +45,19 @@ class LMCache:
         stable = config.get("pre_caching_hash_algorithm") and "PYTHONHASHSEED" in os.environ
         self._seed = 0 if stable else os.getpid()
 
-    async def load(self, prompt: bytes, body: dict[str, Any]) -> tuple[int, bool]:
-        """How many tokens were found, and whether their bytes were the right ones."""
-        tokens, sound = 0, True
+    async def load(self, prompt: bytes, body: dict[str, Any], gpu_tokens: int) -> tuple[int, bool]:
+        """Return how many of the prompt's tokens are cached, and whether their KV is correct."""
+        tokens, is_correct = 0, True
         for key, expected in self._chunks(prompt, body):
             content = self._ram.get(key) or self._from_disk(key) or await self._s3("GET", key)
             if not content:
                 break
-            tokens, sound = tokens + self.chunk_tokens, sound and content == expected
-        return tokens, sound
+            tokens += self.chunk_tokens
+            if content != expected:
+                is_correct = False
+        return tokens, is_correct
 
-    def store(self, prompt: bytes, body: dict[str, Any]) -> None:
+    async def store(self, prompt: bytes, body: dict[str, Any]) -> None:
         if (body.get("kv_transfer_params") or {}).get("lmcache.skip_save"):
             return
         for key, content in self._chunks(prompt, body):
@@ -82,14 +90,14 @@ class LMCache:
         except SetupError:
             self._failures += 1
             if self._failures == _MAX_FAILURES:
-                self._say("S3 connection disabled after 3 consecutive failures.")
+                self._log("S3 connection disabled after 3 consecutive failures.")
             return None
         return body if status == 200 else None
 
     @asynccontextmanager
     async def api(self) -> AsyncIterator[None]:
         app = web.Application()
-        app.router.add_route("*", "/{path:.*}", self._obey)
+        app.router.add_route("*", "/{path:.*}", self._control)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.01)
         await runner.setup()
         prefix = self._config["internal_api_server_socket_path_prefix"]
@@ -99,7 +107,7 @@ class LMCache:
         finally:
             await runner.cleanup()
 
-    async def _obey(self, request: web.Request) -> web.Response:
+    async def _control(self, request: web.Request) -> web.Response:
         match request.method, request.path:
             case "DELETE", "/cache/clear":
                 self._ram.clear()

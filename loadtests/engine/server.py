@@ -1,5 +1,8 @@
-"""vLLM's HTTP server over a simulated core, with its habits: a key that guards only some paths,
-a /health that says nothing of a frozen core, and streams whose headers come before any token."""
+"""Simulates vLLM's HTTP server, including three of its quirks.
+
+Its API key guards only some paths. Its /health stays at 200 while the core is frozen. A stream's
+headers are sent before the first token is computed.
+"""
 
 import json
 import os
@@ -18,6 +21,7 @@ from engines.tasks import background
 from engines.versions import GPU_SET
 from loadtests.engine import dialects
 from loadtests.engine.batching import TOKEN_BYTES, Card, Sequence
+from loadtests.engine.cache_client import CacheClient
 from loadtests.engine.core import Core, EngineDead
 from loadtests.engine.dialects import Json
 from loadtests.engine.lmcache import LMCache
@@ -48,7 +52,7 @@ class Options:
     metrics: bool = True
     stores_responses: bool = True
     restores_wrongly: bool = False
-    tokens_per_event: int = 1  # more keeps a fast clock from swamping the machine
+    tokens_per_event: int = 1  # Raise this to keep a sped-up engine from swamping the machine.
     remembered_requests: int = 2000
     dev_mode: bool = True
     wake_seconds: float = 0.01
@@ -66,19 +70,19 @@ class Engine:
         self.options = options
         self.core = Core(options.card, options.speed, options.tokens_per_event)
         self.sleep = Sleep(self.core, options.wake_seconds)
-        self.met_asleep = 0  # requests that came while it slept
+        self.met_asleep = 0  # counts the requests that arrived while the engine slept
         self.adapters: list[str] = []
         self.received: deque[Received] = deque(maxlen=options.remembered_requests)
-        # Set this to answer POSTs in some way of your own, or return None to let one through.
+        # A test can set this to answer POSTs itself. Returning None lets a request through.
         self.fault: Callable[[web.Request], Awaitable[web.StreamResponse | None]] | None = None
-        self.lmcache: LMCache | None = None
+        self.lmcache: LMCache | CacheClient | None = None
         self._restored: dict[Sequence, bool] = {}
         self._responses: dict[str, Json] = {}
         self._started = time.time()
 
     @asynccontextmanager
     async def serving(self, site: Callable[[web.AppRunner], web.BaseSite]) -> AsyncIterator[Any]:
-        """Yield the address that it listens on. Leaving cuts every connection, as a crash does."""
+        """Yield the server's address. Leaving the block cuts every connection, as a crash does."""
         runner = web.AppRunner(
             self._application(),
             access_log=None,
@@ -146,20 +150,23 @@ class Engine:
         reply = dialect(dialect.prefix + os.urandom(8).hex(), model, body, sequence)
         self.met_asleep += self.sleep.is_sleeping
         if self.lmcache:
-            sequence.offered, sound = await self.lmcache.load(prompt, body)
-            self._restored[sequence] = sound and not self.options.restores_wrongly
+            gpu_tokens = self.core.batcher.cached_prefix_tokens(sequence)
+            sequence.offered, is_correct = await self.lmcache.load(prompt, body, gpu_tokens)
+            self._restored[sequence] = is_correct and not self.options.restores_wrongly
         try:
             return await (
                 self._stream(request, reply) if body.get("stream") else self._whole(reply)
             )
         finally:
             self._restored.pop(sequence, None)
-            if self.lmcache and sequence.generated:
-                self.lmcache.store(prompt, body)
 
     async def _tokens(self, reply: dialects.Chat) -> AsyncGenerator[int, None]:
         async with aclosing(self.core.generate(reply.sequence)) as tokens:
+            is_stored = False
             async for count in tokens:
+                if self.lmcache and not is_stored:
+                    await self.lmcache.store(_render(reply.body), reply.body)
+                    is_stored = True
                 restored = not reply.sequence.loaded or self._restored[reply.sequence]
                 reply.sound = restored and self.sleep.has_weights
                 yield count
@@ -265,7 +272,7 @@ def _refuse(status: int, message: str) -> web.Response:
 
 
 def _render(body: Json) -> bytes:
-    """A chat template, of sorts. It shares no code with the gateway's, which it tests."""
+    """Turn a request into prompt text. This shares no code with the gateway, which it tests."""
     turns = body.get("messages") or [body.get("prompt") or body.get("input") or ""]
     text = ""
     for turn in [body.get("tools"), body.get("system"), body.get("instructions"), *turns]:

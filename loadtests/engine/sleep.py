@@ -1,5 +1,8 @@
-"""vLLM's sleep routes, with their traps: a plain /sleep cuts requests short, a request to a
-sleeper hangs, a plain wake from level 2 serves garbage, and a failed wake wedges it for good."""
+"""Simulates vLLM's sleep routes, including four of their traps.
+
+A plain /sleep cuts requests short. A request to a sleeping engine hangs. A plain wake from level 2
+serves garbage. After one wake has run out of memory, every later wake fails.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -47,14 +50,16 @@ class Sleep:
             await asyncio.sleep(0.005)
         core.batcher.reset_cache()
         self.level, self._asleep = level, {"weights", "kv_cache"}
-        self.has_weights &= level < 2
+        if level == 2:
+            self.has_weights = False
         return web.Response()
 
     async def _wake_up(self, request: web.Request) -> web.Response:
         tags = request.query.getall("tags", [])
         self.calls.append(" ".join(["wake", *tags]))
         await asyncio.sleep(self._wake_seconds)
-        self._wedged |= not self.has_memory()
+        if not self.has_memory():
+            self._wedged = True
         if self._wedged:
             raise web.HTTPInternalServerError(text="CUDA out of memory")
         self._asleep -= set(tags or self._asleep)
@@ -71,5 +76,5 @@ class Sleep:
 
     async def _is_sleeping(self, _request: web.Request) -> web.Response:
         if not self.is_sleeping:
-            await self._core.thawed.wait()  # the core answers this one
+            await self._core.thawed.wait()  # In vLLM the core answers, so a frozen one hangs.
         return web.json_response({"is_sleeping": self.is_sleeping})

@@ -1,6 +1,7 @@
 """Real vLLM and real LMCache, on a real S3 server."""
 
 import json
+import shutil
 import signal
 
 import pytest
@@ -15,8 +16,8 @@ pytestmark = pytest.mark.real
 SERVE = (MODEL, "--install-engine", "--cache-ram", "1", "--max-model-len", "1024")
 
 
-def complete(gateway, prompt):
-    body = {"prompt": prompt, "max_tokens": 4, "temperature": 0}
+def complete(gateway, prompt, **fields):
+    body = {"prompt": prompt, "max_tokens": 4, "temperature": 0, **fields}
     answer = gateway.post(body, "/v1/completions", seconds=300)
     assert answer.status == 200, answer.body
     return answer
@@ -74,3 +75,40 @@ def test_verify_on_one_worker_passes_a_folder_and_fails_corrupted_chunks(kvgate,
         status, result = verified(gateway)
     assert status == 1
     assert "answered wrongly" in result["failure"]
+
+
+def test_a_second_gateway_finds_the_chunks_and_survives_a_lost_one(start_minio, kvgate):
+    server = start_minio()
+    flags = (*SERVE, *server.flags, "--workers", "1", "--no-cache-verify")
+    loaded, skipped, damaged = (token_ids(520, seed) for seed in range(3))
+
+    def chunks():
+        return {path.parent for path in server.objects.glob("HuggingFaceTB/*/xl.meta")}
+
+    first, texts, stored = kvgate(*flags).ready(START_SECONDS), [], []
+    for prompt in (loaded, skipped, damaged):
+        texts.append(complete(first, prompt).json["choices"][0]["text"])
+        stored.append(wait_for(lambda: len(chunks()) == 2 * len(texts) and chunks()))
+    stop(first)
+    shutil.rmtree(min(stored[2] - stored[1]))
+
+    second = kvgate(*flags).ready(START_SECONDS)
+    skip = {"kv_transfer_params": {"lmcache.skip_load": True}}
+    answers = [
+        complete(second, loaded),
+        complete(second, skipped, **skip),
+        complete(second, damaged),
+    ]
+    assert [answer.json["choices"][0]["text"] for answer in answers] == texts
+    assert [answer.cached_tokens for answer in answers[:2]] == [512, 0]
+    assert answers[2].cached_tokens < 512
+    wait_for(lambda: chunks() == stored[2])
+
+    def uploaded_bytes():
+        return second.call("/cache/report").json[0]["tiers"]["s3"]["uploaded_bytes"]
+
+    # Only the lost chunk is uploaded again: 256 tokens of 30 layers, 3 heads of 64, in float32.
+    assert wait_for(uploaded_bytes) == 256 * 30 * 2 * 3 * 64 * 4
+    scored = [complete(second, loaded, echo=True, logprobs=0) for _ in range(2)]
+    scores = [answer.json["choices"][0]["logprobs"]["token_logprobs"][1:] for answer in scored]
+    assert scores[0] == pytest.approx(scores[1], abs=0.01)

@@ -11,10 +11,10 @@ from engines.cache.configure import choose_mode, ram_per_gpu
 from engines.cache.options import CacheOptions
 from engines.cache.s3 import S3Store
 from engines.errors import SetupError
-from engines.host import gpu_specs
+from engines.host import gpu_specs, nvml
 from engines.host.placement import Placement, place
 from engines.host.resources import GIB, Host
-from engines.versions import CPU_SET, GPU_SET, release
+from engines.versions import CUDA_MAJOR, release
 from engines.vllm.client import EngineClient, EngineFault
 from engines.vllm.command import find_program, inherited_environment
 from engines.vllm.endpoint import Endpoint
@@ -23,6 +23,7 @@ from engines.vllm.packages import inspect
 from gateway.config import ModelSettings, Settings
 from gateway.config.lmcache import cache_options
 from gateway.fleet.builder import demand_of
+from gateway.fleet.engine_choice import choose_engines
 from gateway.redis_client import RedisClient
 from gateway.server import Listener
 from gateway.tools.doctor.findings import Note, require_room
@@ -109,14 +110,21 @@ class Doctor:
     def _engine(self, entry: ModelSettings) -> str:
         on_gpu = bool(self._host.gpus)
         if self._settings.install_engine and not entry.engine_command:
-            engine_set = GPU_SET if on_gpu else CPU_SET
-            if not (program := installed_program(engine_set, default_root())):
-                return f"{', '.join(engine_set.requirements)} will be installed"
+            choice = choose_engines(self._settings)[self._settings.deployments.index(entry)]
+            assert choice
+            program = installed_program(choice.engine_set, default_root())
+            if not program:
+                if on_gpu and choice.engine_set.lmcache:
+                    _require_driver_for(CUDA_MAJOR)
+                plan = f"{', '.join(choice.engine_set.requirements)} will be installed"
+                return f"{plan}, because {choice.reason}" if choice.reason else plan
         else:
             program = find_program(entry.engine_command)
         installed = inspect(program, inherited_environment(program) | entry.engine_env)
         if self._cache and not entry.no_cache:
             choose_mode(installed, "gpu" if on_gpu else "cpu", self._cache)
+        if on_gpu and installed.cuda_major:
+            _require_driver_for(installed.cuda_major)
         if not installed.python:
             raise Note(f"The versions behind {program} can't be read.", "Is it vLLM?")
         return ", ".join(f"{name} {version}" for name, version in installed.packages.items())
@@ -163,3 +171,12 @@ class Doctor:
         if release(found) < (6, 2):
             raise SetupError(f"It is version {found}.", "kvgate needs 6.2 or newer.")
         return f"version {found}"
+
+
+def _require_driver_for(cuda_major: int) -> None:
+    driver_major = nvml.driver_cuda_major()
+    if driver_major and driver_major < cuda_major:
+        raise SetupError(
+            f"This vLLM is built for CUDA {cuda_major}, and the driver runs CUDA {driver_major}.",
+            "Upgrade the driver, or give --engine-command a vLLM that is built for the older CUDA.",
+        )

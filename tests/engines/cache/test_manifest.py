@@ -19,11 +19,11 @@ from engines.vllm import flags
 FORMAT_1 = Path(__file__).with_name("manifest-format-1.json")
 
 
-def identity(*words):
+def identity(*words, mode="in-process"):
     given = flags.group(["--dtype", "bfloat16", "--revision", "c0ffee", *words])
     versions = Versions("0.25.1", "0.5.2")
     return CacheIdentity(
-        "org/model", given, {"HF_HOME": "hf"}, versions, "gpu", Mode.IN_PROCESS, 256, "naive"
+        "org/model", given, {"HF_HOME": "hf"}, versions, "gpu", Mode(mode), 256, "naive"
     )
 
 
@@ -37,7 +37,7 @@ async def store():
 async def test_format_1_is_found_and_opens_whole(store):
     assert identity().key == "_kvgate/manifests/in-process-org-model-db3f7a9de7808b4f.json"
     assert identity().folder_name == "org-model-07c5aa4ec4cb391e"
-    assert identity().actual(16, []) == json.loads(FORMAT_1.read_text())["layout"]
+    assert identity().actual(16, []).items() >= json.loads(FORMAT_1.read_text())["layout"].items()
     assert await manifest.compare(store, identity(), identity().actual(16, []))
 
 
@@ -141,3 +141,26 @@ async def test_a_stalled_disk_is_reported_and_holds_few_threads(store, monkeypat
         mount_returns.set()
     assert all("did not answer" in str(error) for error in errors)
     assert len(stalled) <= disk.MAX_THREADS
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--calculate-kv-scales",
+        "--attention-config.backend FLASHINFER",
+        "-sc {}",
+        "--kv-cache-dt fp8",
+        "--config shaping.yaml",
+        "--max-model-len 4096",
+    ],
+)
+async def test_a_layout_that_is_changed_in_a_roundabout_way_is_refused(words):
+    Path("shaping.yaml").write_text("kv_cache_dtype: fp8")
+    Path("harmless.yaml").write_text("max-num-seqs: 8\nenable-lora: false")
+    Path("org/model").mkdir(parents=True)
+    Path("org/model/config.json").write_text('{"rope_scaling": {"type": "longrope"}}')
+    folder = DiskStore(Path("kv"), "model", 1000)
+    for harmless in ("", "--config harmless.yaml --max-num-seqs 4"):
+        await manifest.claim(folder, identity(), identity(*harmless.split()).actual(16, []))
+    with pytest.raises(SetupError, match="other_flags is unset there"):
+        await manifest.claim(folder, identity(), identity(*words.split()).actual(16, []))

@@ -22,3 +22,15 @@ vllm:cache_config_info{block_size="128",kv_cache_size_tokens="None",num_gpu_bloc
 @given(st.text(), st.sampled_from(["1e999", "-1", "x", "1e300"]))
 def test_a_strange_page_reports_nothing(noise, value):
     assert EngineMetrics.parse(f"{noise}\nvllm:num_requests_running {value}\n") == EngineMetrics()
+
+
+def test_tokens_are_counted_once_although_a_waiting_request_is_queried_many_times():
+    stats = EngineMetrics.parse("""
+vllm:prefix_cache_queries_total{engine="0"} 6000.0
+vllm:prefix_cache_hits_total{engine="0"} 900.0
+vllm:external_prefix_cache_hits_total{engine="0"} 200.0
+vllm:prompt_tokens_by_source_total{engine="0",source="local_compute"} 1250.0
+vllm:prompt_tokens_by_source_total{engine="0",source="local_cache_hit"} 850.0
+vllm:prompt_tokens_by_source_total{engine="0",source="external_kv_transfer"} 200.0
+""")
+    assert (stats.prompt_tokens, stats.gpu_hits, stats.external_hits) == (2300, 850, 200)

@@ -64,3 +64,16 @@ def test_a_wrong_value_is_named(old, new, said):
 def test_an_option_of_a_tier_that_is_off_is_warned_of(caplog):
     assert cache_options(load_settings({"model": "m", "cache_dir_size": 9})) is None
     assert "cache_dir_size has no effect" in caplog.text
+
+
+def test_the_old_key_for_a_disk_tier_is_honoured():
+    assert options("local_device: file:///var/kv/").folder == Path("/var/kv")
+    assert options("local_device: cpu").folder is None
+
+
+@pytest.mark.parametrize(
+    "host",
+    ["s3.eu-west-3", "s3-eu-west-3", "s3.dualstack.eu-west-3", "bucket.vpce-1a.s3.eu-west-3.vpce"],
+)
+def test_the_region_is_read_from_an_aws_host_name(host):
+    assert options("{}", s3_url=f"s3://kv.{host}.amazonaws.com").s3.region == "eu-west-3"

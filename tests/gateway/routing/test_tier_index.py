@@ -1,39 +1,109 @@
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from engines.cache.tier import Prices
-from gateway.routing.fingerprint import fingerprint
-from gateway.routing.tier_index import TierIndex
+from engines.cache.connector import TierConfig
+from engines.cache.in_process import InProcess
+from engines.cache.options import CacheOptions, S3Options
+from engines.cache.steered import Steered
+from engines.cache.tier import Tier
+from engines.versions import Mode
+from gateway.routing.ticket import Usage
+from gateway.routing.tier_index import NO_LOADS, RecomputePrice, TierIndex
+from gateway.routing.tier_sizing import RamSizeEstimator
+from tests.gateway.routing.test_scheduler import Harness, prompt_of
 
-PROMPT = fingerprint("m", {"prompt": list(range(1024))})
+TOKEN_BYTES = 144 << 10
+DOCUMENT = ("document", 8192)
+PROMPT = prompt_of(DOCUMENT)
+STORED = PROMPT.ends[-1] // 256 * 256
+IDLE = RecomputePrice(seconds_per_token=30e-6, weight=1, wait_seconds=0)
 
 
 class Worker:
     incarnation = 0
 
 
-def test_each_entry_lives_as_long_as_its_tier_and_is_priced_as_measured():
+def index_of(mode, ram_tokens=0, bytes_per_second=None):
+    config = TierConfig(CacheOptions(s3=S3Options("b.h")), ram_tokens * TOKEN_BYTES, None, Path())
+    connector = InProcess(config, None) if mode is Mode.IN_PROCESS else Steered(config, [])
+    connector.problem = None
+    link = {"bytes_per_second": bytes_per_second, "latency_seconds": 0.001, "stalled": False}
+    connector.report = {"s3": link}
+    return TierIndex(Tier(SimpleNamespace(mode=mode, device="gpu", chunk_tokens=256), connector))
+
+
+def harness_with(index):
+    harness = Harness(1)
+    harness.loads[0].tiers = index
+    index.add(harness.workers[0], PROMPT, 0, NO_LOADS)
+    return harness
+
+
+def test_in_process_entries_live_as_long_as_their_tier_and_are_priced_as_measured():
     writer, other = Worker(), Worker()
-    config = SimpleNamespace(ram_bytes=1 << 40)
-    tier = SimpleNamespace(
-        connector=SimpleNamespace(ram_is_shared=False, ram_generation=0),
-        config=config,
-        identity=SimpleNamespace(chunk_tokens=256),
-        workers=[writer, other],
-        prices=Prices(ram=0.25, shared=3),
-        bytes_per_token=1,
-        shared="s3",
-        s3=True,
-        problem=None,
-    )
-    index = TierIndex(tier)
-    index.add(writer, PROMPT)
-    assert index.saved_tokens(writer, PROMPT, gpu_tokens=1024) == 0
-    assert index.saved_tokens(writer, PROMPT, gpu_tokens=0) == pytest.approx(768)
-    assert index.saved_tokens(other, PROMPT, gpu_tokens=0) == pytest.approx(-2048)
+    index = index_of(Mode.IN_PROCESS, ram_tokens=1 << 20)
+    index.tier.workers += [writer, other]
+    index.tier.record_price("s3", 3)
+    index.add(writer, PROMPT, 0, NO_LOADS)
+
+    def saved(worker, gpu_tokens=0):
+        return index.plan(worker, PROMPT, gpu_tokens, IDLE, 0).saved_tokens / STORED
+
+    assert (saved(writer, STORED), saved(writer), saved(other)) == (0, 0.75, -2)
     writer.incarnation += 1
-    tier.prices.shared = 0.5
-    assert index.saved_tokens(writer, PROMPT, gpu_tokens=0) == pytest.approx(512)
-    tier.problem = "S3 is down"
-    assert index.saved_tokens(writer, PROMPT, gpu_tokens=0) == 0
+    index.tier.record_price("s3", 0.5)
+    assert saved(writer) == 0.5
+    index.tier.record_check("it missed")
+    assert saved(writer) == 0
+
+
+def test_a_load_is_planned_only_while_the_link_and_its_queue_beat_recomputing():
+    index, worker = index_of(Mode.MULTIPROCESS, bytes_per_second=12e9), Worker()
+    index.add(worker, PROMPT, 0, NO_LOADS)
+    planned = []
+    for _ in range(3):
+        plan = index.plan(worker, PROMPT, 0, IDLE, now=0)
+        index.begin(plan, now=0)
+        planned.append(plan.shared_tokens)
+    assert planned == [STORED, STORED, 0]
+    assert index.plan(worker, PROMPT, 0, RecomputePrice(30e-6, 2, 0), now=0).shared_tokens
+    assert index.plan(worker, PROMPT, 0, IDLE, now=1).shared_tokens
+    index.tier.record_check("it answered wrongly", is_wrong=True)
+    assert index.plan(worker, PROMPT, 0, IDLE, now=1) == NO_LOADS
+
+
+@pytest.mark.parametrize(("bytes_per_second", "starts_at_once"), [(5e9, True), (1e8, False)])
+def test_a_request_that_will_load_does_not_queue_behind_prefills(bytes_per_second, starts_at_once):
+    harness = harness_with(index_of(Mode.MULTIPROCESS, bytes_per_second=bytes_per_second))
+    running, queued = harness.submit(("a", 8000)), harness.submit(("b", 8000))
+    backlog = harness.loads[0].backlog_seconds(harness.now)
+    assert (bool(running.lease), bool(queued.lease)) == (True, False)
+    assert bool(harness.submit(DOCUMENT, ("question", 50)).lease) == starts_at_once
+    assert harness.loads[0].backlog_seconds(harness.now) == backlog
+
+
+def test_a_prefill_costs_more_on_a_busy_gpu_and_less_again_afterwards():
+    harness = harness_with(index_of(Mode.MULTIPROCESS, bytes_per_second=1e9))
+    [load] = harness.loads
+    assert load.recompute_price(8000, harness.now).weight == 1
+    for number in range(30):
+        harness.finish(harness.submit((number, 8000)))
+    assert load.recompute_price(8000, harness.now).weight > 4
+    assert load.recompute_price(8000, harness.now + 30).weight == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize(("cached_tokens", "samples"), [(0, 1), (7936, 0)])
+def test_a_load_that_nobody_planned_is_not_mistaken_for_a_fast_prefill(cached_tokens, samples):
+    harness = harness_with(index_of(Mode.MULTIPROCESS, bytes_per_second=1e9))
+    harness.finish(harness.submit(("another host's", 8000)), Usage(8000, 5, cached_tokens))
+    assert harness.loads[0].own_ttft.samples == samples
+
+
+def test_the_hit_rate_is_estimated_for_other_sizes_of_ram():
+    estimator = RamSizeEstimator()
+    prompts = [prompt_of((number, 1024)) for number in range(15)]
+    for prompt in prompts * 10:
+        estimator.add(prompt, gpu_tokens=0, ram_capacity_tokens=10 * 1024)
+    assert estimator.hit_rates() == pytest.approx({0.5: 0, 1: 0, 2: 0.9, 4: 0.9}, abs=0.03)

@@ -108,3 +108,11 @@ def test_a_broken_driver_does_not_hide_the_other_faults(monkeypatch):
     monkeypatch.setattr(Host, "detect", detect)
     dead = f"redis://127.0.0.1:{free_port()}"
     assert list(failures(folder(), "--redis-url", dead)) == ["GPUs", "Redis"]
+
+
+@pytest.mark.parametrize(("driver", "fails"), [(12, True), (13, False), (None, False)])
+def test_the_driver_must_run_the_engines_cuda(monkeypatch, driver, fails):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path.cwd()))
+    monkeypatch.setattr(model_checks.nvml, "driver_cuda_major", lambda: driver)
+    found = failures(folder(), "--install-engine")
+    assert ("built for CUDA 13" in found.get("engine for m", "")) == fails

@@ -1,4 +1,4 @@
-"""The `kvgate cache verify` command."""
+"""The commands `kvgate cache verify` and `kvgate cache report`."""
 
 import json
 from typing import Annotated, Any
@@ -8,14 +8,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from engines.host.resources import GIB
 from gateway.cli.common_options import JsonOption, UrlOption
 from gateway.tools.client import GatewayClient
+from gateway.tools.terminal import table, text
 
 commands = typer.Typer(no_args_is_help=True, help="Check the KV tiers of a running gateway.")
 
-_STILL_IN_USE = (
-    "\nThe engines still load from this tier, so clients may be getting wrong answers. Stop the "
-    "gateway, and start it with an empty tier or none."
+_AFTER_WRONG_ANSWER = (
+    "\nRequests to launched workers now bypass the tiers until a check passes, but chunks that are "
+    "stored may still be wrong. Stop the gateway, and start it with an empty tier or none."
 )
 
 
@@ -44,24 +46,60 @@ def verify(
     raise typer.Exit(1 if result["failure"] else 0)
 
 
+@commands.command()
+def report(url: UrlOption = None, as_json: JsonOption = False) -> None:
+    """Show what each tier holds, what it has supplied since the start, and whether that pays."""
+    reports = GatewayClient.find(url).call("GET", "/cache/report")
+    if as_json:
+        print(json.dumps(reports, indent=2))
+        return
+    console = Console(highlight=False, soft_wrap=True)
+    if not reports:
+        console.print("No model has a KV tier. Add --cache-ram, --cache-dir or --s3-url.")
+    for one in reports:
+        figures = "estimated" if one["estimated"] else "counted"
+        console.print(text(f"{one['model']} ({one['mode']}, {figures})", "bold"))
+        if one["problem"]:
+            console.print(text(f"Degraded: {one['problem']}", "red"))
+        headings = "tier", "fill", "hits", "tokens", "passed over", "saved", "speed"
+        console.print(table(headings, [_tier_row(*item) for item in one["tiers"].items()]))
+        rates = ", ".join(
+            f"{size['hit_rate']:.0%} with {size['ram_bytes'] / GIB:.3g} GiB"
+            for size in one["hit_rate_by_ram"]
+        )
+        console.print(text(f"Estimated share of prompt tokens on the GPU or in RAM: {rates}."))
+
+
+def _tier_row(name: str, tier: dict[str, Any]) -> list[object]:
+    fill = speed = ""
+    if tier["used_bytes"] is not None:
+        fill = f"{tier['used_bytes'] / GIB:.1f} of {tier['capacity_bytes'] / GIB:.1f} GiB"
+    elif tier["uploaded_bytes"] is not None:
+        fill = f"{tier['uploaded_bytes'] / GIB:.1f} GiB uploaded"
+    if tier["bytes_per_second"]:
+        speed = f"{tier['bytes_per_second'] / 1e6:,.0f} MB/s"
+    saved = f"{tier['saved_seconds']:+.1f} s"
+    return [name, fill, tier["hits"], f"{tier['hit_tokens']:,}", tier["passed_over"], saved, speed]
+
+
 def _table(result: dict[str, Any]) -> Table:
-    table = Table("tokens", "hit", "logprob gap", "cold TTFT", "local", "shared", box=None)
+    checks = Table("tokens", "hit", "logprob gap", "cold TTFT", "local", "shared", box=None)
     for check in result["checks"]:
         times = (check[f"{kind}_seconds"] for kind in ("cold", "local", "tier"))
-        table.add_row(
+        checks.add_row(
             str(check["tokens"]),
             f"{check['cached_tokens']} from {check['tier']}" if check["hit"] else "MISS",
             f"{check['deviation']:.3f} {'WRONG' if check['wrong'] else 'ok'}",
             *(f"{seconds * 1000:.0f} ms" for seconds in times),
         )
-    return table
+    return checks
 
 
 def _verdict(result: dict[str, Any]) -> str:
     if result["failure"]:
         verdict = f"FAILED: {result['failure']}."
         if any(check["wrong"] for check in result["checks"]):
-            verdict += _STILL_IN_USE
+            verdict += _AFTER_WRONG_ANSWER
         return verdict
     tier = result["checks"][0]["tier"]
     cost_ratio = result["price"]

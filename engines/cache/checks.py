@@ -1,0 +1,121 @@
+"""Runs tier checks at start-up, on request and in the background, and records their results."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+
+from engines.cache.tier import Tier
+from engines.cache.verify import Verification, Verifier
+from engines.errors import SetupError
+from engines.tasks import now
+from engines.vllm.client import EngineFault
+from engines.workers.worker import Worker
+
+log = logging.getLogger(__name__)
+
+# A check's prompt is long enough that its transfer outweighs a request's fixed costs.
+START_TOKENS = {"gpu": 4096, "cpu": 256}
+FULL_TOKENS = {"gpu": 4096, "cpu": 512}
+# A working tier is checked this often. After a failure the wait starts short, and doubles.
+RECHECK_SECONDS = 3600
+FIRST_RETRY_SECONDS = 15
+_POLL_SECONDS = 1
+
+KeepAwake = Callable[[Sequence[Worker]], AbstractAsyncContextManager[None]]
+
+
+async def check_at_start(tier: Tier, awake: KeepAwake) -> None:
+    """Check a tier before it serves. A wrong answer stops the start; a miss only degrades it."""
+    if not tier.config.options.verify:
+        return
+    model, tokens = tier.identity.model, START_TOKENS[tier.identity.device]
+    log.info("Checking that the KV tiers of %s give right answers", model)
+    try:
+        async with tier.checking, awake(tier.workers[:2]):
+            result = await verify(tier.workers[:2], tier, tokens, ram=True)
+    except EngineFault as fault:
+        tier.record_check(f"it could not be checked: {fault}")
+    else:
+        if any(check.wrong for check in result.checks):
+            raise SetupError(
+                f"The KV cache of {model} can't be trusted: {result.failure}.",
+                f"This is {tier.identity.versions}; docs/cache.md lists the sets that work.",
+            )
+    if tier.failed_check:
+        log.warning("The KV tier of %s is degraded: %s", model, tier.failed_check)
+        return
+    price = tier.prices.shared if tier.shared else tier.prices.ram
+    log.log(
+        logging.WARNING if price > 1 else logging.INFO,
+        "The answers are right. Loading from the %s tier takes %.2f times as long as recomputing",
+        tier.shared or "ram",
+        price,
+    )
+
+
+async def keep_checking(tier: Tier, awake: KeepAwake) -> None:
+    """Check a tier again after a failure, and now and then if that empties no cache.
+
+    These checks use prompts of one chunk, and never wake a worker.
+    """
+    checked_at = healthy_at = now()
+    retry_seconds = FIRST_RETRY_SECONDS
+    period_seconds = RECHECK_SECONDS if tier.config.options.verify else math.inf
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        workers = [worker for worker in tier.workers if worker.accepts_requests][:2]
+        if tier.checking.locked() or not workers or tier.connector.is_down:
+            continue
+        if tier.failed_check:
+            is_due = now() - max(checked_at, healthy_at) >= retry_seconds
+        else:
+            healthy_at = now()
+            retry_seconds = FIRST_RETRY_SECONDS
+            is_due = now() - checked_at >= period_seconds and _empties_nothing(tier, workers)
+        if is_due:
+            await _recheck(tier, workers, awake)
+            checked_at = now()
+            retry_seconds = min(2 * retry_seconds, RECHECK_SECONDS)
+
+
+def _empties_nothing(tier: Tier, workers: Sequence[Worker]) -> bool:
+    connector = tier.connector
+    has_other_reader = len(workers) > 1 and not connector.ram_is_shared
+    return connector.takes_prices or (tier.shared is not None and has_other_reader)
+
+
+async def _recheck(tier: Tier, workers: Sequence[Worker], awake: KeepAwake) -> None:
+    tokens = tier.identity.chunk_tokens
+    try:
+        async with tier.checking, awake(workers):
+            await verify(workers, tier, tokens, ram=not tier.shared, sets_prices=False)
+    except EngineFault as fault:
+        log.warning("The KV tier of %s could not be checked: %s", tier.identity.model, fault)
+
+
+async def verify(
+    workers: Sequence[Worker],
+    tier: Tier | None,
+    tokens: int | None,
+    *,
+    ram: bool = False,
+    sets_prices: bool = True,
+) -> Verification:
+    """Run a check on these workers, and record its verdict and its timings in the tier."""
+    verifier = Verifier(workers, tier, next(iter(workers[0].models)))
+    tokens = tokens or FULL_TOKENS[tier.identity.device if tier else "gpu"]
+    try:
+        result = await verifier.run(tokens, ram=ram)
+    except (LookupError, TypeError, ValueError) as error:
+        raise EngineFault(f"its replies lack tokens, usage or logprobs ({error!r})") from error
+    if tier:
+        tier.record_check(result.failure, is_wrong=any(check.wrong for check in result.checks))
+    if tier and sets_prices:
+        tier.record_prefill(result.checks[0].tokens, result.recompute_seconds)
+        # The first check goes last and wins, since its length is the one that was recomputed.
+        for check in reversed(result.checks):
+            if check.hit:
+                tier.record_price(check.tier, result.price(check))
+    return result

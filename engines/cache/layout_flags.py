@@ -1,0 +1,82 @@
+"""Finds the settings that change a chunk's bytes, wherever and however vLLM was given them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from engines.vllm import flags as vllm_flags
+from engines.vllm.flags import Flag
+
+# Manifests list these flags one by one, each with the value that it has by default.
+LISTED = {
+    "--kv-cache-dtype": "auto",
+    "--quantization": "",
+    "--tensor-parallel-size": "1",
+    "--pipeline-parallel-size": "1",
+    "--decode-context-parallel-size": "1",
+    "--prefill-context-parallel-size": "1",
+    "--attention-backend": "",
+    "--hf-overrides": "",
+    "--rope-scaling": "",
+    "--hf-config-path": "",
+    "--disable-sliding-window": "",
+}
+# The effect of these is known only once an engine runs, and manifests record that effect.
+RESOLVED_LATER = ("--dtype", "--revision", "--block-size", "--load-format")
+_UNLISTED = (
+    "--calculate-kv-scales",
+    "--kv-cache-dtype-skip-layers",
+    "--attention-config",
+    "--speculative-config",
+    "--quantization-config",
+    "--model-impl",
+    "--code-revision",
+)
+_SHORT = {"-ac": "--attention-config", "-sc": "--speculative-config", "-dcp": "--decode-context"}
+_LORA = ("--enable-lora", "--lora-modules")
+
+
+def with_config_file(flags: Sequence[Flag]) -> list[Flag]:
+    """Return the flags in vLLM's `--config` file, followed by those that override them."""
+    path = vllm_flags.value_of(flags, "--config")
+    try:
+        settings = dict(yaml.safe_load(Path(path).read_bytes())) if path else {}
+    except (OSError, ValueError, TypeError, yaml.YAMLError):
+        settings = {}  # vLLM reports what is wrong with the file.
+    words = [f"--{name}={value}" for name, value in settings.items() if value is not False]
+    return [*vllm_flags.group(words), *flags]
+
+
+def uses_lora(flags: Sequence[Flag]) -> bool:
+    return any(_full_name(flag, _LORA) for flag in with_config_file(flags))
+
+
+def unlisted(flags: Sequence[Flag], model_config: Mapping[str, Any]) -> str:
+    """Describe the settings that change a chunk, and that a manifest's other entries miss."""
+    names = [*LISTED, *RESOLVED_LATER, *_UNLISTED]
+    # A LongRoPE model chooses its rotation by the length of the context.
+    rope = model_config.get("rope_parameters") or model_config.get("rope_scaling")
+    if re.search(r"'(longrope|su)'", str(rope)):
+        names.append("--max-model-len")
+    found: dict[str, str] = {}
+    for flag in with_config_file(flags):
+        stem, dot, member = flag.name.partition(".")
+        is_listed = flag in flags and stem in (*LISTED, *RESOLVED_LATER)
+        name = _full_name(flag, names)
+        if name and not is_listed:
+            found[name + dot + member] = " ".join(flag.values)
+    return " ".join(f"{name} {value}".strip() for name, value in sorted(found.items()))
+
+
+def _full_name(flag: Flag, names: Sequence[str]) -> str | None:
+    """Return which of `names` a flag stands for. vLLM accepts any unambiguous beginning."""
+    stem = flag.name.partition(".")[0]
+    stem = _SHORT.get(stem, stem)
+    if stem in names:
+        return stem
+    if len(stem) < len("--xx") or stem == "--model":
+        return None
+    return next((name for name in names if name.startswith(stem)), None)

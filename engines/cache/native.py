@@ -1,0 +1,20 @@
+"""vLLM's own offload to RAM, which needs no LMCache and is the faster choice for RAM alone."""
+
+from dataclasses import replace
+
+from engines.cache.connector import Connector
+from engines.host.resources import GIB
+from engines.vllm.command import Launch
+from engines.workers.worker import Worker
+
+
+class Native(Connector):
+    ram_is_shared = False
+
+    def attach(self, launch: Launch, workers: int) -> Launch:
+        gibibytes = self.config.ram_bytes / workers / GIB
+        flags = ("--kv-offloading-size", f"{gibibytes:g}", "--kv-offloading-backend", "native")
+        return replace(launch, command=(*launch.command, *flags))
+
+    async def clear_ram(self, worker: Worker) -> None:
+        """Do nothing. RAM is emptied only to check a tier under it, and here there is none."""

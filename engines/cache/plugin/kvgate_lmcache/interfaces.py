@@ -1,0 +1,40 @@
+"""What the policy needs from RAM and from a shared store. LMCache or a simulation supplies both."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
+
+
+class Ram(Protocol):
+    """The RAM tier. Every transfer to or from a store goes through one of its buffers."""
+
+    def usage_bytes(self) -> tuple[int, int]:
+        """Return the bytes in use, and the capacity."""
+
+    def holds(self, key: Hashable) -> bool: ...
+
+    def evict(self, keys: Sequence[Hashable]) -> None: ...
+
+    def begin_read(self, key: Hashable) -> Any | None:
+        """Pin an object and return its buffer, or return None if it has been evicted."""
+
+    def end_read(self, key: Hashable) -> None: ...
+
+    def begin_write(self, key: Hashable) -> Any | None:
+        """Return an empty buffer for an object, or None if RAM has the object or has no room."""
+
+    def end_write(self, key: Hashable, *, keep: bool) -> None: ...
+
+
+class StoreError(Exception):
+    """A store could not be reached, or refused a call. A missing object is not an error."""
+
+
+class Store(Protocol):
+    """A bucket or a folder. Any call may raise StoreError, or take many seconds."""
+
+    async def has(self, key: Hashable) -> bool: ...
+
+    async def get(self, key: Hashable, buffer: Any) -> bool:
+        """Fill the buffer. Return False if the object is missing or has another size."""
+
+    async def put(self, key: Hashable, buffer: Any) -> None: ...

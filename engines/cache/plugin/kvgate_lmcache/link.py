@@ -1,0 +1,234 @@
+"""The link to one shared store: what the store holds, how fast it is, and the queue of loads."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Coroutine, Hashable, Sequence
+from typing import Any, TypeVar
+
+from .bounded import RecentKeys
+from .interfaces import Ram, Store, StoreError
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# The transfers in flight in each direction are limited to this. It is enough to fill a link whose
+# single connections are slow, and little is wasted when a request stops waiting.
+WINDOW_BYTES = 256 << 20
+MAX_WINDOW_OBJECTS = 32
+MAX_SEARCHES = 64
+MAX_LATENCY_SECONDS = 0.5
+# A store is stalled when it stays silent for twice as long as expected, plus this margin.
+STALL_MARGIN_SECONDS = 0.06
+# A measurement of the speed loses about two thirds of its weight in this time.
+SPEED_MEMORY_SECONDS = 4.0
+# A store that is being passed over gets a trial load this often, in case it has become faster.
+REMEASURE_SECONDS = 10
+_SAMPLE_KEYS = 8
+_TICK_SECONDS = 1e-6  # keeps a measured time above zero
+_SMOOTHING = 0.1  # the weight of one new sample of the latency or of the hit rate
+
+
+def now() -> float:
+    return asyncio.get_running_loop().time()
+
+
+def window_objects(object_bytes: int) -> int:
+    return max(1, min(MAX_WINDOW_OBJECTS, WINDOW_BYTES // object_bytes))
+
+
+class Link:
+    """The store itself is the record of what it holds, so a restart or another host loses nothing.
+
+    Keys that were found or uploaded are remembered, which spares later requests the question.
+    """
+
+    def __init__(self, store: Store, ram: Ram) -> None:
+        self.store = store
+        self.stored = RecentKeys()
+        self.latency_seconds = 0.002
+        self.hit_rate = 0.5  # of the searches that began with a key that was not remembered
+        self.queued_bytes = 0
+        self.loaded_objects = 0
+        self._measured_at = -math.inf
+        self._is_speed_doubtful = False
+        self._ram = ram
+        # These two start as a guess of 1 GB/s, which the first real load replaces.
+        self._loaded_bytes = 1e9
+        self._loading_seconds = 1.0
+        self._loads: dict[Hashable, asyncio.Task[bool]] = {}
+        self._loading_bytes = 0
+        self._last_arrival = 0.0
+        self._turn = asyncio.Lock()
+        self._searches = 0
+        self._is_answering = True
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    @property
+    def bytes_per_second(self) -> float:
+        return self._loaded_bytes / self._loading_seconds
+
+    @property
+    def is_loading(self) -> bool:
+        return bool(self._loads)
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether the store has stopped answering. Its next timely answer ends that."""
+        return not self._is_answering or self.seconds_until_stalled() <= 0
+
+    def seconds_until_stalled(self) -> float:
+        silent_seconds = now() - self._last_arrival if self._loads else 0.0
+        return self.patience_seconds() - silent_seconds
+
+    def patience_seconds(self) -> float:
+        """Return how long an answer may take, given the loads that are in flight."""
+        expected = self.latency_seconds + self._loading_bytes / self.bytes_per_second
+        return 2 * expected + STALL_MARGIN_SECONDS
+
+    def note_failure(self) -> None:
+        self._is_answering = False
+
+    def load_seconds(self, size_bytes: float) -> float:
+        """Estimate when a load of that size would end, if it joined the queue now."""
+        # The loads in flight are half done on average.
+        ahead_bytes = self.queued_bytes + self._loading_bytes / 2
+        return self.latency_seconds + (ahead_bytes + size_bytes) / self.bytes_per_second
+
+    def count_remembered(self, keys: Sequence[Hashable]) -> int:
+        return next((n for n, key in enumerate(keys) if key not in self.stored), len(keys))
+
+    async def search(self, keys: Sequence[Hashable]) -> int:
+        """Ask the store how many of the first keys it holds. A miss costs a single request."""
+        remembered = self.count_remembered(keys)
+        if remembered == len(keys) or self._searches >= MAX_SEARCHES:
+            return remembered
+        self._searches += 1
+        try:
+            found = await self.has(keys[remembered])
+            self.hit_rate += _SMOOTHING * (found - self.hit_rate)
+            if found:
+                await self._find_end(keys[remembered + 1 :])
+        except StoreError:
+            self.note_failure()
+        finally:
+            self._searches -= 1
+        return self.count_remembered(keys)
+
+    async def has(self, key: Hashable) -> bool:
+        """Return whether the store holds an object, and learn from how soon it answers."""
+        if key in self.stored:
+            return True
+        began, patience = now(), self.patience_seconds()
+        found = await self.store.has(key)
+        if found:
+            self.stored.add(key)
+        seconds = now() - began
+        self._is_answering = seconds <= patience
+        # The answers that a stall has held up say nothing of the usual latency.
+        if seconds < MAX_LATENCY_SECONDS:
+            self.latency_seconds += _SMOOTHING * (min(seconds, patience) - self.latency_seconds)
+        return found
+
+    async def load(self, keys: Sequence[Hashable], object_bytes: int) -> None:
+        """Bring objects into RAM in order, first come first served, and stop at a lost one.
+
+        If this is cancelled, the loads in flight still finish, because they own RAM buffers.
+        """
+        loads: list[asyncio.Task[bool]] = []
+        unsent = len(keys)
+        self.queued_bytes += unsent * object_bytes
+        try:
+            async with self._turn:
+                for key in keys:
+                    while len(self._loads) >= window_objects(object_bytes):
+                        await asyncio.wait(self._loads.values(), return_when="FIRST_COMPLETED")
+                    if any(load.done() and not load.result() for load in loads):
+                        break
+                    loads = [load for load in loads if not load.done()]
+                    loads.append(self._loads.get(key) or self._begin_load(key, object_bytes))
+                    unsent -= 1
+                    self.queued_bytes -= object_bytes
+        finally:
+            self.queued_bytes -= unsent * object_bytes
+        for load in loads:
+            if not await asyncio.shield(load):
+                return
+
+    def measure_if_due(self, keys: Sequence[Hashable], object_bytes: int) -> None:
+        """Load some of these objects in the background, if the speed is old or doubtful."""
+        is_old = now() - self._measured_at > REMEASURE_SECONDS
+        if self._loads or not (is_old or self._is_speed_doubtful or self.is_stalled):
+            return
+        self._measured_at = -math.inf
+        self._is_speed_doubtful = False
+        # The trial takes the last objects, which the prefill will be the last to produce.
+        self.spawn(self.load(keys[-2 * window_objects(object_bytes) :], object_bytes))
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        """Run work that may outlive the request which asked for it."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._forget_task)
+        return task
+
+    def _forget_task(self, task: "asyncio.Task[Any]") -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and task.exception():
+            log.error("A transfer failed", exc_info=task.exception())
+
+    async def _find_end(self, keys: Sequence[Hashable]) -> None:
+        """Remember how many of these keys the store holds, asking about a sample of them at once.
+
+        A prompt is stored from its beginning, so an object vouches for those before it. If that
+        is wrong, the load stops at the gap, and the rest is recomputed and stored.
+        """
+        while keys:
+            step = math.ceil(len(keys) / _SAMPLE_KEYS)
+            places = range((len(keys) - 1) % step, len(keys), step)
+            found = await asyncio.gather(*(self.store.has(keys[place]) for place in places))
+            present = [*found, False].index(False)
+            start = places[present - 1] + 1 if present else 0
+            for key in keys[:start]:
+                self.stored.add(key)
+            keys = keys[start : places[present]] if present < len(places) else ()
+
+    def _begin_load(self, key: Hashable, size_bytes: int) -> "asyncio.Task[bool]":
+        if not self._loads:
+            self._last_arrival = now()
+        self._loading_bytes += size_bytes
+        self._loads[key] = self.spawn(self._load(key, size_bytes))
+        return self._loads[key]
+
+    async def _load(self, key: Hashable, size_bytes: int) -> bool:
+        arrived = False
+        buffer = self._ram.begin_write(key)
+        try:
+            if buffer is None:
+                return self._ram.holds(key)
+            arrived = await self.store.get(key, buffer)
+            if arrived:
+                self._note_arrival(size_bytes)
+            else:
+                self.stored.discard(key)
+            return arrived
+        except StoreError:
+            self.note_failure()
+            return False
+        finally:
+            del self._loads[key]
+            self._loading_bytes -= size_bytes
+            if buffer is not None:
+                self._ram.end_write(key, keep=arrived)
+
+    def _note_arrival(self, size_bytes: int) -> None:
+        if self.seconds_until_stalled() <= 0:
+            self._is_speed_doubtful = True
+        # A stall counts only for about as long as a request would have waited.
+        seconds = min(now() - self._last_arrival, 2 * self.patience_seconds()) + _TICK_SECONDS
+        kept = math.exp((self._measured_at - now()) / SPEED_MEMORY_SECONDS)
+        self._loaded_bytes = self._loaded_bytes * kept + size_bytes
+        self._loading_seconds = self._loading_seconds * kept + seconds
+        self._last_arrival = self._measured_at = now()
+        self.loaded_objects += 1
+        self._is_answering = True

@@ -1,0 +1,89 @@
+"""Copies new objects from RAM to a shared store, in the time that loads leave free.
+
+LMCache's own uploader delays requests once the link is full, in two ways. It sends every chunk at
+once, so a new request's HEAD calls queue behind them. And it pins each chunk until it is sent, so
+RAM fills up, and lookups then wait for room. Here an object that waits pins nothing.
+"""
+
+import asyncio
+import logging
+from collections.abc import Hashable
+
+from .bounded import RecentKeys
+from .interfaces import Ram, StoreError
+from .link import Link, window_objects
+
+log = logging.getLogger(__name__)
+
+MAX_IN_FLIGHT = 6
+RETRY_SECONDS = 1
+
+
+class Uploader:
+    """Objects that were asked for more than once go first. None is sent if the store has it."""
+
+    def __init__(self, link: Link, ram: Ram) -> None:
+        self.uploaded_bytes = 0
+        self.dropped_bytes = 0  # evicted from RAM before their turn came
+        self._link = link
+        self._ram = ram
+        self._object_bytes = 1
+        self._reused = RecentKeys()
+        self._fresh = RecentKeys()
+        self._in_flight: set[Hashable] = set()
+
+    @property
+    def waiting_bytes(self) -> int:
+        return (len(self._reused) + len(self._fresh) + len(self._in_flight)) * self._object_bytes
+
+    def offer(self, key: Hashable, size_bytes: int, *, is_reused: bool) -> None:
+        if key in self._link.stored or key in self._in_flight or key in self._reused:
+            return
+        self._object_bytes = size_bytes
+        if is_reused:
+            self._fresh.discard(key)
+            self._reused.add(key)
+        else:
+            self._fresh.add(key)
+        # Choose only after the whole batch of objects has been offered.
+        asyncio.get_running_loop().call_soon(self._start_uploads)
+
+    def _start_uploads(self) -> None:
+        while (self._reused or self._fresh) and len(self._in_flight) < self._limit():
+            key = (self._reused or self._fresh).pop_oldest()
+            if self._ram.holds(key):
+                self._in_flight.add(key)
+                self._link.spawn(self._upload(key))
+            else:
+                self.dropped_bytes += self._object_bytes
+
+    def _limit(self) -> int:
+        if self._link.is_loading or self._link.is_stalled:
+            return 1
+        return min(MAX_IN_FLIGHT, window_objects(self._object_bytes))
+
+    async def _upload(self, key: Hashable) -> None:
+        try:
+            if not await self._link.has(key):
+                await self._put(key)
+        except StoreError as error:
+            # The gateway watches the log for this line, and marks the tier as degraded.
+            log.error("Failed to upload a chunk: %s", error)
+            self._link.note_failure()
+            await asyncio.sleep(RETRY_SECONDS)
+            self._fresh.add(key)
+        finally:
+            self._in_flight.remove(key)
+        self._start_uploads()
+
+    async def _put(self, key: Hashable) -> None:
+        buffer = self._ram.begin_read(key)
+        if buffer is None:
+            self.dropped_bytes += self._object_bytes
+            return
+        try:
+            await self._link.store.put(key, buffer)
+        finally:
+            self._ram.end_read(key)
+        self._link.stored.add(key)
+        self.uploaded_bytes += self._object_bytes

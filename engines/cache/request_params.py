@@ -1,0 +1,84 @@
+"""The `kv_transfer_params` of a request: those that clients may send, and those that kvgate adds.
+
+An engine hands them to its KV connector unchecked, and one that is malformed kills the worker.
+"""
+
+import re
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+Params = dict[str, Any]
+
+# kvgate's plugin for LMCache reads these two. See plugin/kvgate_lmcache/lookup.py.
+PRICE_PARAM = "lmcache.kvgate.price"
+CHECK_PARAM = "lmcache.kvgate.check"
+
+MAX_TAGS = 8
+_TAG_PREFIX = "lmcache.tag."
+# A tag's name and value become part of a file's or an object's name.
+_TAG_TEXT = re.compile(r"[\w.-]{1,32}", re.ASCII)
+
+
+def _is_switch(value: object) -> bool:
+    return isinstance(value, bool)
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**31
+
+
+def _is_tag(value: object) -> bool:
+    return type(value) in (str, int) and _TAG_TEXT.fullmatch(str(value)) is not None
+
+
+_Rule = tuple[Callable[[object], bool], str]
+_SWITCH: _Rule = _is_switch, "true or false"
+_COUNT: _Rule = _is_count, "a number of tokens"
+_TAG: _Rule = _is_tag, "1 to 32 letters, digits, dots, dashes or underscores"
+_ALLOWED = {
+    "lmcache.skip_load": _SWITCH,
+    "lmcache.skip_save": _SWITCH,
+    "lmcache.max_offload_tokens": _COUNT,
+    "cached_token_stats": _SWITCH,
+    # These two are for vLLM's own offload.
+    "max_load_tokens": _COUNT,
+    "max_offload_tokens": _COUNT,
+}
+
+
+def fault_in(params: object) -> str | None:
+    """Return what is wrong with a client's `kv_transfer_params`, or None if they are safe."""
+    if not isinstance(params, dict):
+        return "`kv_transfer_params` must be an object."
+    if sum(name.startswith(_TAG_PREFIX) for name in params) > MAX_TAGS:
+        return f"`kv_transfer_params` has more than {MAX_TAGS} tags."
+    for name, value in params.items():
+        if name.startswith(_TAG_PREFIX) and _is_tag(name.removeprefix(_TAG_PREFIX)):
+            is_valid, expected = _TAG
+        elif name in _ALLOWED:
+            is_valid, expected = _ALLOWED[name]
+        else:
+            known = ", ".join([*_ALLOWED, f"{_TAG_PREFIX}NAME"])
+            return f"`kv_transfer_params` has the unknown entry {name[:100]!a}. Known are {known}."
+        if not is_valid(value):
+            return f"In `kv_transfer_params`, {name} must be {expected}."
+    return None
+
+
+def tag(name: str, value: str) -> Params:
+    """Keep a request's chunks apart from others'. Only in-process LMCache needs and reads tags."""
+    return {f"{_TAG_PREFIX}{name}": value}
+
+
+def bypass() -> Params:
+    """Make a request neither load nor store. Each connector ignores the entries of the others."""
+    return {
+        # In-process LMCache can't be told not to load, so a new tag makes it miss.
+        **tag("kvgate-bypass", secrets.token_hex(8)),
+        "lmcache.skip_save": True,
+        "lmcache.skip_load": True,
+        "lmcache.max_offload_tokens": 0,
+        "max_load_tokens": 0,
+        "max_offload_tokens": 0,
+    }

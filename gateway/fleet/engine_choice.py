@@ -1,0 +1,125 @@
+"""Chooses and installs the vLLM and LMCache of each model for `install_engine`. This blocks."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from engines.cache import configure
+from engines.cache.old_chunks import store_of_old_set
+from engines.cache.options import CacheOptions
+from engines.errors import SetupError
+from engines.host.placement import Placement, place
+from engines.host.resources import Host
+from engines.versions import GPU_SET, OLD_GPU_SET, EngineSet, Mode, engine_set
+from engines.vllm import flags
+from engines.vllm.command import has_sleep_flag
+from engines.vllm.install import default_root, install
+from gateway.config import ModelSettings, Settings
+from gateway.config.lmcache import asks_for_tiers, cache_options
+from gateway.fleet.builder import arguments_of, demand_of
+
+log = logging.getLogger(__name__)
+
+# Each model's stores are looked at once, so that a reload never moves it to another engine.
+_old_stores: dict[str, str | None] = {}
+
+
+class Choice(NamedTuple):
+    engine_set: EngineSet
+    # Why the model gets the old set, although its settings name no version.
+    reason: str | None = None
+
+
+def install_engine(settings: Settings, *, for_capture: bool = False) -> Settings:
+    """Install vLLM if the settings ask for that, and return settings that use it.
+
+    The first installation of each set takes minutes.
+    """
+    if not settings.install_engine:
+        if any(entry.engine_version for entry in settings.deployments):
+            raise SetupError("engine_version is the version to install.", "Add --install-engine.")
+        return settings
+    programs: list[str | None] = []
+    choices = choose_engines(settings, for_capture=for_capture)
+    for entry, choice in zip(settings.deployments, choices, strict=True):
+        if choice is None:
+            programs.append(entry.engine_command)
+            continue
+        if choice.reason:
+            log.warning(
+                "%s runs on vLLM %s, because %s", entry.model, OLD_GPU_SET.vllm, choice.reason
+            )
+        say = partial(print, file=sys.stderr)
+        programs.append(str(install(choice.engine_set, default_root(), say)))
+    has_top_level_entry = len(programs) > len(settings.models)
+    top_level = programs.pop(0) if has_top_level_entry else settings.engine_command
+    models = [
+        entry.model_copy(update={"engine_command": program})
+        for entry, program in zip(settings.models, programs, strict=True)
+    ]
+    return settings.model_copy(update={"engine_command": top_level, "models": models})
+
+
+def choose_engines(settings: Settings, *, for_capture: bool = False) -> list[Choice | None]:
+    """Return a choice for each deployment, or None for one that needs no engine installed."""
+    launched = [entry for entry in settings.deployments if entry.model]
+    if all(entry.engine_command for entry in launched):
+        return [None] * len(settings.deployments)
+    gpus = Host.detect(os.environ).gpus
+    cache = None
+    if gpus and asks_for_tiers(settings) and not for_capture:
+        cache = cache_options(settings)
+    # Only a model with tiers can need the old set for swapping, so only then do placements matter.
+    placements = iter(place([demand_of(entry) for entry in launched], gpus) if cache else ())
+    choices: list[Choice | None] = []
+    for entry in settings.deployments:
+        own_placements = next(placements, ()) if entry.model else ()
+        if not entry.model or entry.engine_command:
+            choices.append(None)
+        elif entry.engine_version or not gpus:
+            choices.append(Choice(engine_set("gpu" if gpus else "cpu", entry.engine_version)))
+        elif for_capture:
+            choices.append(Choice(OLD_GPU_SET, "captures on a GPU have been checked only there"))
+        else:
+            reason = _reason_for_old_set(entry, own_placements, cache)
+            choices.append(Choice(OLD_GPU_SET if reason else GPU_SET, reason))
+    return choices
+
+
+def _reason_for_old_set(
+    entry: ModelSettings, placements: Sequence[Placement], cache: CacheOptions | None
+) -> str | None:
+    arguments = arguments_of(entry)
+    if entry.kvcached:
+        return f"kvcached can't patch vLLM {GPU_SET.vllm}"
+    if cache is None or entry.no_cache:
+        names_in_process = configure.names_lmcache(arguments) and "ConnectorV1" in str(arguments)
+        return "its --kv-transfer-config names in-process LMCache" if names_in_process else None
+    if cache.mode is Mode.IN_PROCESS:
+        return "its cache mode is in-process"
+    if cache.mode:
+        return None
+    if cache.in_process_options:
+        names = ", ".join(cache.in_process_options)
+        return f"{names} may be for in-process LMCache. If not, add --cache-mode multiprocess"
+    sleeps = entry.idle_sleep or has_sleep_flag(arguments) or any(one.swaps for one in placements)
+    if sleeps:
+        return "it sleeps, and only in-process LMCache keeps its tiers through a sleep"
+    if store := _old_store(entry, cache):
+        return (
+            f"only that version reads its chunks in {store}. To move on with an empty cache, add "
+            f"--engine-version {GPU_SET.vllm} once"
+        )
+    return None
+
+
+def _old_store(entry: ModelSettings, cache: CacheOptions) -> str | None:
+    key = repr((entry.model, cache.folder, cache.s3))
+    if key not in _old_stores:
+        environment = {**os.environ, **entry.engine_env}
+        given = flags.group(arguments_of(entry))
+        _old_stores[key] = store_of_old_set(str(entry.model), given, environment, cache)
+    return _old_stores[key]

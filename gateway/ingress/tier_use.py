@@ -1,0 +1,78 @@
+"""Works out from a request's body how it may use a KV tier without harm."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from engines.cache import request_params
+from engines.cache.request_params import Params
+
+_FIELD = "kv_transfer_params"
+_MEDIA_WORDS = ("image", "audio", "video")
+# `lmcache server` raises an error inside the engine for a salt that can't be part of a file name.
+_FORBIDDEN_IN_SALT = frozenset("@/\\\0")
+MAX_SALT_LENGTH = 128
+
+
+@dataclass(slots=True)
+class TierUse:
+    # Why the request is refused if its model has a KV connector, and which field is at fault.
+    fault: tuple[str, str] | None = None
+    must_bypass: bool = False
+    # The client's own `kv_transfer_params`, and the tags that kvgate adds to them.
+    own_params: Params = field(default_factory=dict)
+    tags: Params = field(default_factory=dict)
+
+
+def tier_use_of(fields: Mapping[str, Any]) -> TierUse:
+    if fault := _fault(fields):
+        return TierUse(fault=fault)
+    use = TierUse(own_params=fields.get(_FIELD) or {})
+    parts = list(_typed_parts([fields.get("messages"), fields.get("input")]))
+    # Scoring a prompt needs the logits of every token, and a tier holds none. LMCache 0.5.2 loads
+    # anyway, which kills the worker.
+    is_scoring = fields.get("prompt_logprobs") is not None or bool(fields.get("echo"))
+    # Chunks are named by token ids, which a prompt that is given as embeddings does not have.
+    has_embeds = bool(fields.get("prompt_embeds")) or any("embeds" in p["type"] for p in parts)
+    use.must_bypass = is_scoring or has_embeds
+    # In-process LMCache keeps only 16 bits of an image's hash, and ignores `cache_salt`.
+    if media := [part for part in parts if any(word in part["type"] for word in _MEDIA_WORDS)]:
+        use.tags |= request_params.tag("kvgate-media", _digest(media))
+    if salt := fields.get("cache_salt"):
+        use.tags |= request_params.tag("kvgate-salt", _digest(salt))
+    return use
+
+
+def _fault(fields: Mapping[str, Any]) -> tuple[str, str] | None:
+    params = fields.get(_FIELD)
+    if params is not None and (fault := request_params.fault_in(params)):
+        return fault, _FIELD
+    extra_arguments = fields.get("vllm_xargs")
+    if isinstance(extra_arguments, dict) and _FIELD in extra_arguments:
+        return f"Give `{_FIELD}` as a field of the request, not in `vllm_xargs`.", "vllm_xargs"
+    salt = fields.get("cache_salt")
+    if isinstance(salt, str) and (len(salt) > MAX_SALT_LENGTH or _FORBIDDEN_IN_SALT & set(salt)):
+        limit = f"at most {MAX_SALT_LENGTH} characters, none of them @, / or \\"
+        return f"With a KV tier, `cache_salt` may have {limit}.", "cache_salt"
+    return None
+
+
+def _typed_parts(members: Any) -> Iterator[dict[str, Any]]:
+    """Yield each part of a conversation with its `type`, including the parts of tool results."""
+    if not isinstance(members, list):
+        return
+    for member in members:
+        if isinstance(member, list):
+            # A list of token ids holds no parts, and can be long.
+            if member and not isinstance(member[0], int):
+                yield from _typed_parts(member)
+        elif isinstance(member, dict):
+            # vLLM also takes a part without a `type`, such as {"image_url": ...}.
+            kind = member.get("type")
+            yield {**member, "type": kind if isinstance(kind, str) else " ".join(member)}
+            yield from _typed_parts([member.get("content"), member.get("output")])
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]

@@ -1,0 +1,39 @@
+"""Adds `kv_transfer_params` to a request, to tell the engine's KV tiers what to do with it."""
+
+import json
+from dataclasses import replace
+
+from engines.cache import request_params
+from engines.cache.request_params import PRICE_PARAM, Params
+from gateway.proxy.upstream import Call
+from gateway.routing.worker_load import Lease
+
+
+def with_tier_params(call: Call, lease: Lease, own: Params, tags: Params) -> Call:
+    """Return the call for this lease. `own` are the client's entries, which kvgate's overrule."""
+    tier = lease.load.tiers.tier if lease.load.tiers else None
+    added = tags
+    if lease.ticket.bypasses_tiers or (tier and tier.is_bypassed):
+        added = request_params.bypass()
+    elif tier and tier.connector.takes_prices and (price := lease.recompute_price):
+        # The gateway counts tokens by their bytes, and the engine's side counts real ones.
+        seconds_per_token = price.seconds_per_token / lease.load.token_ratio.value
+        fields = {"weight": price.weight, "wait_seconds": price.wait_seconds}
+        added = {PRICE_PARAM: {"seconds_per_token": seconds_per_token, **fields}}
+    if not added:
+        return call
+    return replace(call, body=append_field(call.body, "kv_transfer_params", own | added))
+
+
+def append_field(body: bytes, name: str, value: object) -> bytes:
+    """Add a last field to a JSON object that has at least one, and keep every other byte.
+
+    If the object has that field already, the engine's JSON parser keeps the last one.
+    """
+    field = f",{json.dumps(name)}:{json.dumps(value)}"
+    encoding = json.detect_encoding(body)
+    if encoding.startswith("utf-8"):
+        end = body.rindex(b"}")
+        return b"".join([memoryview(body)[:end], field.encode(), body[end:]])
+    head, brace, tail = body.decode(encoding, "surrogatepass").rpartition("}")
+    return (head + field + brace + tail).encode(encoding, "surrogatepass")

@@ -1,0 +1,85 @@
+"""Says for each KV tier how full it is, what it has supplied, and whether that saved time."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from gateway.routing.tier_index import TierIndex
+from gateway.routing.ttft_model import REFERENCE_TOKENS
+from gateway.routing.worker_load import WorkerLoad
+
+_LINK_FIELDS = (
+    "bytes_per_second",
+    "uploaded_bytes",
+    "upload_waiting_bytes",
+    "upload_dropped_bytes",
+)
+
+
+def tier_reports(loads: Iterable[WorkerLoad]) -> list[dict[str, Any]]:
+    """Return one report for each model that has tiers."""
+    by_index = {load.tiers: load for load in loads if load.tiers}
+    return [_report(index, load) for index, load in by_index.items()]
+
+
+def _report(index: TierIndex, load: WorkerLoad) -> dict[str, Any]:
+    tier = index.tier
+    is_counted = tier.connector.takes_prices
+    seconds_per_token = load.scoring_ttft.reference_seconds / REFERENCE_TOKENS
+    rows = {}
+    for name in tier.names:
+        row = _counted(index, name) if is_counted else _estimated(index, name, seconds_per_token)
+        rows[name] = _fill(index, name) | row
+    return {
+        "model": tier.identity.model,
+        "mode": tier.identity.mode,
+        "problem": tier.problem,
+        "bypassed": tier.is_bypassed,
+        "estimated": not is_counted,
+        "tiers": rows,
+        "hit_rate_by_ram": [
+            {"factor": factor, "ram_bytes": int(factor * tier.config.ram_bytes), "hit_rate": rate}
+            for factor, rate in index.sizing.hit_rates().items()
+        ],
+    }
+
+
+def _fill(index: TierIndex, name: str) -> dict[str, int | None]:
+    """A bucket is never listed, so its fill is unknown."""
+    tier = index.tier
+    if name == "ram":
+        estimate = index.ram_used_tokens * index.bytes_per_token
+        used_bytes = tier.connector.report.get(name, {}).get("used_bytes", estimate)
+        return {"used_bytes": used_bytes, "capacity_bytes": tier.config.ram_bytes}
+    if name == "disk" and tier.disk:
+        capacity_bytes = tier.config.options.folder_bytes
+        return {"used_bytes": tier.disk.used_bytes, "capacity_bytes": capacity_bytes}
+    return {"used_bytes": None, "capacity_bytes": None}
+
+
+def _counted(index: TierIndex, name: str) -> dict[str, Any]:
+    """Use the counters of kvgate's plugin in the cache server."""
+    counters = index.tier.connector.report.get(name, {})
+    prefill_seconds = counters.get("prefill_seconds", 0)
+    return {
+        "hits": counters.get("hits", 0),
+        "hit_tokens": int(counters.get("hit_tokens", 0)),
+        "passed_over": counters.get("passed_over", 0),
+        "prefill_seconds": prefill_seconds,
+        "saved_seconds": prefill_seconds - counters.get("waited_seconds", 0),
+        **{field: counters.get(field) for field in _LINK_FIELDS},
+    }
+
+
+def _estimated(index: TierIndex, name: str, seconds_per_token: float) -> dict[str, Any]:
+    """Use what routing expected, at the price that the latest tier check measured."""
+    prices = index.tier.prices
+    price = prices.ram if name == "ram" else prices.shared
+    prefill_seconds = index.planned_tokens[name] * seconds_per_token
+    return {
+        "hits": index.planned_hits[name],
+        "hit_tokens": index.planned_tokens[name],
+        "passed_over": 0,
+        "prefill_seconds": prefill_seconds,
+        "saved_seconds": prefill_seconds * (1 - price),
+        **dict.fromkeys(_LINK_FIELDS),
+    }

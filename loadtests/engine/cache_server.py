@@ -1,0 +1,135 @@
+"""A stand-in for `lmcache server`, which runs kvgate's real load policy over simulated tiers.
+
+kvgate starts it once `pose_as_lmcache` has made the simulated engine look like vLLM with LMCache.
+`--cache-option sim_bytes_per_second=2e9` and `sim_latency_seconds=0.02` describe its link to the
+folder or the bucket, which are real and hold a few bytes for each chunk.
+"""
+
+import argparse
+import asyncio
+import json
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+from engines.cache.plugin.kvgate_lmcache.interfaces import Store
+from engines.cache.plugin.kvgate_lmcache.lookup import Check, Lookup, Price
+from engines.cache.plugin.kvgate_lmcache.policy import Policy
+from engines.cache.plugin.kvgate_lmcache.s3 import S3Store
+from engines.host.resources import GIB
+from engines.versions import CPU_SET
+from loadtests.engine.tiers import Buffer, SimulatedRam, SlowLink
+
+BYTES_PER_TOKEN = 144 << 10  # as in an 8B model
+
+
+def pose_as_lmcache(folder: Path) -> None:
+    """Fill a folder that, on PYTHONPATH, passes for an install of vLLM, LMCache and boto3."""
+    for name, version in {"vllm": CPU_SET.vllm, "lmcache": CPU_SET.lmcache, "boto3": "1"}.items():
+        metadata = folder / f"{name}-{version}.dist-info" / "METADATA"
+        metadata.parent.mkdir(parents=True, exist_ok=True)
+        metadata.write_text(f"Name: {name}\nVersion: {version}\n")
+    (folder / "lmcache/cli").mkdir(parents=True, exist_ok=True)
+    (folder / "lmcache/cli/main.py").write_text(f"from {__name__} import main\n")
+
+
+class FolderStore:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    async def has(self, key: Hashable) -> bool:
+        return self._file(key).exists()
+
+    async def get(self, key: Hashable, buffer: Buffer) -> bool:
+        try:
+            buffer.byte_array[:] = self._file(key).read_bytes()
+        except FileNotFoundError:
+            return False
+        return True
+
+    async def put(self, key: Hashable, buffer: Buffer) -> None:
+        draft = self._folder / "draft"
+        draft.write_bytes(buffer.byte_array)
+        draft.replace(self._file(key))
+
+    def _file(self, key: Hashable) -> Path:
+        return self._folder / f"{key}.data"
+
+
+class CacheServer:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._chunk_tokens: int = args.chunk_size
+        self._object_bytes = self._chunk_tokens * BYTES_PER_TOKEN
+        self._ram = SimulatedRam(int(args.l1_size_gb * GIB), self._object_bytes)
+        speed = args.sim_bytes_per_second, args.sim_latency_seconds
+        stores = {
+            name: SlowLink(_store(settings), self._object_bytes, *speed)
+            for name, settings in json.loads(args.server_module)["config"]["stores"].items()
+        }
+        self._policy = Policy(self._ram, stores)
+        self._ram.on_written = lambda key: self._note_written([key], is_check=False)
+
+    def application(self) -> web.Application:
+        app = web.Application()
+        app.router.add_get("/kvgate", self._report)
+        app.router.add_post("/load", self._load)
+        app.router.add_post("/store", self._store)
+        return app
+
+    async def _report(self, _request: web.Request) -> web.Response:
+        return web.json_response(self._policy.report())
+
+    async def _load(self, request: web.Request) -> web.Response:
+        """Reply with the contents of the chunks that follow those on the GPU."""
+        asked = await request.json()
+        keys, on_gpu, params = asked["keys"], asked["on_gpu"], asked["params"]
+        price = Price.of(params) or Price()
+        await self._policy.prepare(
+            Lookup(keys, on_gpu, self._object_bytes, self._chunk_tokens, price, Check.of(params))
+        )
+        self._ram.touch(keys)
+        contents = []
+        for key in keys[on_gpu:]:
+            if not self._ram.holds(key):
+                break
+            contents.append(self._ram.objects[key].byte_array.hex())
+        return web.json_response(contents)
+
+    async def _store(self, request: web.Request) -> web.Response:
+        asked = await request.json()
+        chunks = asked["chunks"]
+        new = [key for key in chunks if self._ram.store(key, bytes.fromhex(chunks[key]))]
+        self._ram.touch(list(chunks))
+        self._note_written(new, is_check=Check.of(asked["params"]) is not None)
+        return web.json_response(None)
+
+    def _note_written(self, keys: list[Hashable], *, is_check: bool) -> None:
+        self._policy.note_written(keys, self._object_bytes, is_check=is_check)
+
+
+def _store(settings: dict[str, Any]) -> Store:
+    if settings["type"] == "s3":
+        return S3Store(settings, name_of=str)
+    return FolderStore(Path(settings["base_path"]))
+
+
+async def _serve(args: argparse.Namespace) -> None:
+    runner = web.AppRunner(CacheServer(args).application(), access_log=None)
+    await runner.setup()
+    for port in (args.port, args.http_port):
+        await web.TCPSite(runner, "127.0.0.1", port).start()
+    await asyncio.Future()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--port", type=int)
+    parser.add_argument("--http-port", type=int)
+    parser.add_argument("--l1-size-gb", type=float)
+    parser.add_argument("--chunk-size", type=int)
+    parser.add_argument("--server-module")
+    parser.add_argument("--sim-bytes-per-second", type=float, default=2e9)
+    parser.add_argument("--sim-latency-seconds", type=float, default=0.002)
+    asyncio.run(_serve(parser.parse_known_args()[0]))

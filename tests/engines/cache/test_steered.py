@@ -1,0 +1,114 @@
+"""Simulated engines behind the real gateway, with the real load policy in their cache server."""
+
+import json
+import os
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from loadtests.engine.cache_server import pose_as_lmcache
+from loadtests.gpu.harness import token_ids
+from tests.support.processes import LAUNCH, wait_for
+
+PROMPT = token_ids(4096 + 8, seed=1)
+
+
+@pytest.fixture
+def serve(kvgate, s3):
+    pose_as_lmcache(Path("site"))
+    paths = os.pathsep.join([str(Path("site").absolute()), os.environ.get("PYTHONPATH", "")])
+
+    def serve(*flags, bytes_per_second=1e11):
+        speed = ("--cache-option", f"sim_bytes_per_second={bytes_per_second}")
+        tiers = (*s3.flags, "--cache-ram", "2", "--workers", "1", *speed)
+        gateway = kvgate(*LAUNCH, *tiers, *flags, env={"PYTHONPATH": paths}).ready()
+        wait_for(lambda: gateway.tier_states == {"ok"})
+        return gateway
+
+    return serve
+
+
+def complete(gateway, prompt=PROMPT, **fields):
+    answer = gateway.post({"prompt": prompt, "max_tokens": 1, **fields}, "/v1/completions")
+    assert answer.status == 200, answer.body
+    return answer
+
+
+def report(gateway, tier):
+    return gateway.call("/cache/report").json[0]["tiers"][tier]
+
+
+def store_prompt(serve, s3):
+    """Have a first gateway put the prompt in the bucket, and return the names of its chunks."""
+    first = serve("--no-cache-verify")
+    assert complete(first).cached_tokens == 0
+    chunks = wait_for(lambda: len(names := [n for n in s3.puts if "sim@" in n]) == 16 and names)
+    first.kill()
+    return chunks
+
+
+def test_a_second_gateway_loads_the_first_ones_chunks_and_says_what_that_saved(serve, s3):
+    chunks = store_prompt(serve, s3)
+    gateway = serve("--sim-speed", "0.1")
+    assert complete(gateway).cached_tokens == 4096
+    assert complete(gateway).cached_tokens == 4096
+    wait_for(lambda: report(gateway, "s3")["hits"])
+    counted = report(gateway, "s3")
+    assert (counted["hits"], counted["hit_tokens"], counted["passed_over"]) == (1, 4096, 0)
+    assert 0 < counted["saved_seconds"] < counted["prefill_seconds"]
+    assert [s3.puts.count(chunk) for chunk in chunks] == [1] * 16
+    printed = gateway.command("cache", "report").stdout
+    assert "4,096" in printed
+    assert "with 8 GiB" in printed
+    # The check at start-up has sent many more tokens, and none of them is counted.
+    expected = {"s3": 4096, "gpu": 4096, "recomputed": 16}
+    wait_for(lambda: gateway.call("/status").json["tokens"] == expected)
+
+
+def test_a_slow_bucket_is_passed_over(serve, s3):
+    store_prompt(serve, s3)
+    gateway = serve(bytes_per_second=1e8)
+    assert complete(gateway).cached_tokens == 0
+    wait_for(lambda: report(gateway, "s3")["passed_over"] == 1)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"kv_transfer_params": {"lmcache.skip_load": True}}, {"prompt_logprobs": 0}, {"echo": True}],
+)
+def test_a_request_that_must_not_load_does_not(serve, s3, fields):
+    store_prompt(serve, s3)
+    assert complete(serve("--no-cache-verify"), **fields).cached_tokens == 0
+
+
+def test_malformed_params_are_refused_before_they_reach_a_worker(serve):
+    body = {"prompt": "x", "kv_transfer_params": {"disagg_spec": {}}}
+    answer = serve("--no-cache-verify").post(body, "/v1/completions")
+    assert (answer.status, answer.json["error"]["param"]) == (400, "kv_transfer_params")
+
+
+def test_a_tier_that_answers_wrongly_is_bypassed_until_it_passes_again_by_itself(serve, s3):
+    store_prompt(serve, s3)
+    gateway = serve("--no-cache-verify")
+
+    class Corrupting(dict):
+        def __setitem__(self, name, content):
+            super().__setitem__(name, content[::-1])
+
+    s3.objects = Corrupting(s3.objects)
+    assert "wrongly" in json.loads(gateway.command("cache", "verify", "--json").stdout)["failure"]
+    assert gateway.engines[0]["cache"]["bypassed"]
+    other = partial(complete, gateway, token_ids(600, seed=2))
+    uploads = len(s3.puts)
+    assert (complete(gateway).cached_tokens, other().cached_tokens) == (0, 0)
+    time.sleep(0.3)
+    assert len(s3.puts) == uploads
+
+    s3.objects = dict(s3.objects)
+    wait_for(lambda: gateway.tier_states == {"ok"}, 60)
+    assert not gateway.engines[0]["cache"]["bypassed"]
+    assert gateway.engines[0]["restarts"] == 0
+    # The check has emptied no cache.
+    assert other().cached_tokens > 512

@@ -1,0 +1,93 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from engines.errors import SetupError
+from engines.versions import CPU_SET, GPU_SET, OLD_GPU_SET
+from gateway.cli.arguments import read_settings
+from gateway.fleet import engine_choice
+from tests.engines.cache.test_manifest import FORMAT_1, identity
+
+NEW, OLD = GPU_SET.name, OLD_GPU_SET.name
+
+
+@pytest.fixture(autouse=True)
+def one_gpu_and_no_real_install(monkeypatch):
+    os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+    monkeypatch.setattr(engine_choice, "install", lambda engine_set, *_: engine_set.name)
+    monkeypatch.setattr(engine_choice, "_old_stores", {})
+
+
+def engines(*words, **options):
+    settings = engine_choice.install_engine(read_settings(["--install-engine", *words]), **options)
+    return [entry.engine_command for entry in settings.deployments]
+
+
+@pytest.mark.parametrize(
+    ("words", "engine", "reason"),
+    [
+        ("", NEW, None),
+        ("--cache-dir kv", NEW, None),
+        ("--idle-sleep 60", NEW, None),
+        ("--engine-version 0.35.0", "gpu-vllm0.35.0", None),
+        ("--engine-version 0.25.1", OLD, None),
+        ("--cache-ram 1 --cache-mode multiprocess --cache-option max_workers=2", NEW, None),
+        ("--cache-ram 1 --idle-sleep 60", OLD, "it sleeps"),
+        ("--cache-dir kv --enable-sleep-mode", OLD, "it sleeps"),
+        ("--kvcached", OLD, "kvcached"),
+        ("--cache-ram 1 --cache-mode in-process", OLD, "in-process"),
+        ("--cache-ram 1 --cache-option cache_policy=LFU", OLD, "cache_policy"),
+        ('--kv-transfer-config {"kv_connector":"LMCacheConnectorV1"}', OLD, "in-process"),
+    ],
+)
+def test_the_old_set_is_chosen_only_for_a_reason_which_is_logged(words, engine, reason, caplog):
+    assert engines("m", *words.split()) == [engine]
+    assert reason in caplog.text if reason else "because" not in caplog.text
+
+
+def test_captures_and_cpus_keep_their_sets():
+    assert engines("m", for_capture=True) == [OLD]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    assert engines("m", "--idle-sleep", "60", "--cache-ram", "1") == [CPU_SET.name]
+
+
+def test_each_model_gets_its_own_set():
+    os.environ["CUDA_VISIBLE_DEVICES"] = "0,1,2"
+    swapping = {"gpus": [0], "gpu_memory_utilization": 0.8}
+    models = [
+        {"model": "a", **swapping},
+        {"model": "b", **swapping},
+        {"static_backends": ["http://127.0.0.1:1"]},
+        {"model": "c", "gpus": [1]},
+        {"model": "d", "gpus": [2], "engine_command": "mine"},
+    ]
+    Path("kvgate.yaml").write_text(json.dumps({"models": models, "cache_ram": 1}))
+    assert engines("--config", "kvgate.yaml") == [OLD, OLD, None, NEW, "mine"]
+
+
+@pytest.mark.parametrize("store", ["folder", "bucket"])
+def test_the_old_sets_chunks_are_served_by_it_until_the_new_set_has_been_used(store, s3, caplog):
+    def put(key, content):
+        s3.objects[key] = content
+        Path("kv/kvgate-v1/layout").mkdir(parents=True, exist_ok=True)
+        Path("kv/kvgate-v1/layout", Path(key).name).write_bytes(content)
+        engine_choice._old_stores.clear()
+
+    flags = s3.flags if store == "bucket" else ("--cache-dir", "kv")
+    put(identity().key, FORMAT_1.read_bytes())
+    assert engines("org/other", *flags) == [NEW]
+    assert engines("org/model", *flags) == [OLD]
+    assert "--engine-version 0.33.0" in caplog.text
+    moved = identity(mode="multiprocess").key
+    put(moved, FORMAT_1.read_bytes().replace(b"0.25.1", b"0.33.0"))
+    assert engines("org/model", *flags) == [NEW]
+
+
+@pytest.mark.parametrize(
+    "words", ["--engine-version 0.33.0", "--install-engine --engine-version ../x"]
+)
+def test_a_version_needs_an_install_and_must_be_a_version(words):
+    with pytest.raises(SetupError, match=r"engine.version"):
+        engine_choice.install_engine(read_settings(["m", *words.split()]))
