@@ -1,4 +1,4 @@
-"""Which vLLM goes with which LMCache: the sets that kvgate installs, and all that it knows of."""
+"""Lists the vLLM and LMCache versions that kvgate installs, and the pairs known to work or fail."""
 
 import re
 from dataclasses import dataclass, replace
@@ -7,8 +7,9 @@ from fnmatch import fnmatch
 
 
 class Mode(StrEnum):
-    IN_PROCESS = "in-process"  # LMCacheConnectorV1
-    MULTIPROCESS = "multiprocess"  # LMCacheMPConnector, and an `lmcache server`
+    IN_PROCESS = "in-process"  # LMCache runs inside each worker, through LMCacheConnectorV1.
+    # Workers reach a separate `lmcache server` through LMCacheMPConnector.
+    MULTIPROCESS = "multiprocess"
     NATIVE = "native"  # vLLM's own offload to RAM, without LMCache
 
 
@@ -87,7 +88,8 @@ class EngineSet:
     lmcache: str | None
     distribution: str = "vllm"
     extras: tuple[str, ...] = ()
-    left_out: tuple[str, ...] = ()  # declared dependencies that this device can't use
+    # Dependencies that the packages declare, but that are not installed on this kind of device.
+    left_out: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:

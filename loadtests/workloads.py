@@ -33,7 +33,7 @@ class Message:
     """A chat message. Its text is generated when it is sent, since a trace may not fit in RAM."""
 
     role: str
-    # Each piece is a name, which seeds its text, and a length in tokens.
+    # Each piece of the message is a pair: a seed for its generated text, and its length in tokens.
     pieces: tuple[tuple[object, int], ...]
 
     @classmethod

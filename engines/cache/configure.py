@@ -31,7 +31,7 @@ from engines.vllm.packages import Installed, inspect
 
 log = logging.getLogger(__name__)
 
-# By default the RAM tier is as large as LMCache makes it, but at most this share of the host's RAM.
+# The RAM tier's default size is LMCache's own for each GPU, capped at a share of the host's RAM.
 DEFAULT_RAM_PER_GPU = 5 * GIB
 DEFAULT_RAM_SHARE = 1 / 8
 
@@ -43,7 +43,7 @@ _USE_OLD_SET = f"--install-engine --engine-version {OLD_GPU_SET.vllm}"
 
 
 def ram_per_gpu(options: CacheOptions, gpus: int, host: Host) -> int:
-    """Return each GPU's share of the RAM tier in bytes. A worker on a CPU counts as one GPU."""
+    """Return the bytes of LMCache's RAM tier for each GPU. A CPU worker counts as one GPU."""
     default = min(DEFAULT_RAM_PER_GPU * gpus, int(host.memory_bytes * DEFAULT_RAM_SHARE))
     total = options.ram_bytes or (options.ram_bytes_per_gpu or 0) * gpus or default
     if total > host.memory_bytes:
@@ -227,7 +227,10 @@ def _bytes_per_token(
 
 
 def _without_own_connector(launch: Launch) -> Launch:
-    """Drop the connector flag that LMCache's guides have users pass, since kvgate adds its own."""
+    """Drop a user's --kv-transfer-config for LMCache, since kvgate adds its own.
+
+    Any other --kv-transfer-config raises SetupError.
+    """
     words: list[str] = []
     for flag in vllm_flags.group(launch.command):
         if not flag.name.startswith("--kv-transfer-config"):

@@ -18,7 +18,8 @@ from engines.vllm.command import Launch
 from engines.workers.launched import LaunchedWorker
 from engines.workers.worker import Worker
 
-FAILED_WRITE_SECONDS = 60  # One failed write keeps the tier degraded for this long.
+# After LMCache fails to write a chunk, the KV tiers are reported as degraded for this long.
+FAILED_WRITE_SECONDS = 60
 _FAILED_WRITE = re.compile(r"Failed to upload|S3 PUT failed|Failed to write file")
 
 
@@ -47,8 +48,9 @@ class TierConfig:
 class Connector(ABC):
     """Connects one model's workers to LMCache, and controls LMCache while they run.
 
-    The connector alone writes `ram_generation`, which advances whenever the RAM tier is emptied
-    other than by a worker's restart, and `problem`, which says why LMCache is not working.
+    Only this class writes these two attributes:
+    - `ram_generation` advances whenever the RAM tier is emptied, except by a worker's restart.
+    - `problem` says why LMCache is not working.
     """
 
     ram_is_shared: bool
@@ -76,19 +78,19 @@ class Connector(ABC):
 
     @abstractmethod
     def attach(self, launch: Launch, workers: int) -> Launch:
-        """Return `launch` connected to the tiers. `workers` is how many workers the model has."""
+        """Add LMCache to a worker's command and environment. The model has `workers` workers."""
 
     async def run(self) -> SetupError:
-        """Keep LMCache's server running, if it has one. Return only with why it can't start."""
+        """Keep LMCache's server running, if there is one. If it can't start, return the error."""
         return await asyncio.Future()
 
     @abstractmethod
     async def clear_ram(self, worker: Worker) -> None: ...
 
     async def chunks_loaded(self) -> float | None:
-        """Return how many chunks have been loaded from disk or S3, or None if RAM is not shared.
+        """Return how many chunks LMCache has loaded from disk or S3, or None if RAM is not shared.
 
-        Where workers share RAM, only this count proves that a hit came from a farther tier.
+        Where workers share RAM, only this count proves that a hit came from disk or S3.
         """
         return None
 
@@ -120,7 +122,8 @@ class Connector(ABC):
         environment = {k: v for k, v in launch.environment.items() if k != "LMCACHE_CONFIG_FILE"}
         s3 = self.config.options.s3
         if s3 and s3.credentials:
-            environment.pop("AWS_SESSION_TOKEN", None)  # The token belongs to other keys.
+            # An inherited AWS session token would not match the configured access key.
+            environment.pop("AWS_SESSION_TOKEN", None)
             environment |= s3.credentials
         return with_safe_environment(environment)
 
@@ -134,7 +137,7 @@ class Connector(ABC):
         config = {
             **names,
             "kv_role": "kv_both",
-            # By default a failed load fails the request.
+            # By default vLLM fails a request whose KV cache can't be loaded.
             "kv_load_failure_policy": "recompute",
             "kv_connector_extra_config": extra,
         }

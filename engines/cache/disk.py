@@ -14,12 +14,13 @@ from engines.paths import expand
 T = TypeVar("T")
 
 CALL_SECONDS = 10
-SCAN_SECONDS = 600  # for a call that visits every chunk
+SCAN_SECONDS = 600  # The time limit for a disk operation that visits every chunk.
 MAX_THREADS = 3
 
 _OWN_FOLDER = "kvgate-v1"
 _CHUNKS = "*.data"
-# Trimming goes below the cap, to this share of it, so that it is not needed again at once.
+# A disk tier that is over its size cap is trimmed to this share of the cap, so that it does not
+# need trimming again at once.
 _TRIM_TO = 0.9
 
 
@@ -35,8 +36,8 @@ def manifests_under(root: Path) -> list[bytes]:
 class DiskStore:
     """The subfolder of `--cache-dir` that holds one KV layout of one model.
 
-    All file I/O runs in threads. A stalled mount holds MAX_THREADS of them at most, and each call
-    then fails with a SetupError.
+    All file I/O runs in threads. A stalled mount can block at most MAX_THREADS threads, and while
+    it is stalled each call fails with a SetupError.
     """
 
     def __init__(self, root: Path, name: str, max_bytes: int) -> None:
@@ -62,7 +63,7 @@ class DiskStore:
         return await self._in_thread(lambda: any(self.path.glob(_CHUNKS)), SCAN_SECONDS)
 
     async def remove_marked(self, mark: str) -> None:
-        """Remove the chunks that a tier check wrote. Their names end with the check's mark."""
+        """Remove the chunks whose names end with `mark`, which a check of the KV tiers wrote."""
         await self._in_thread(lambda: self._remove_marked(mark), SCAN_SECONDS)
 
     async def trim(self) -> None:
@@ -81,7 +82,7 @@ class DiskStore:
                 running = asyncio.get_running_loop().run_in_executor(None, work)
                 running.add_done_callback(lambda _: self._threads.release())
                 return await asyncio.shield(running)
-        except OSError as error:  # TimeoutError is one
+        except OSError as error:  # OSError includes TimeoutError.
             cause = error.strerror or f"it did not answer in {seconds:g} s"
             raise SetupError(
                 f"Can't use {self.path}: {cause}.", "Choose another --cache-dir."

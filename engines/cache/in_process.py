@@ -34,7 +34,7 @@ class InProcess(Connector):
         self._bytes_per_token = bytes_per_token
         self._paused: set[LaunchedWorker] = set()
         self._disabled: set[LaunchedWorker] = set()
-        # The worker that was last chosen for a restart that switches S3 on again.
+        # The worker that was last chosen to restart so that its LMCache uses S3 again.
         self._restarting: LaunchedWorker | None = None
 
     def attach(self, launch: Launch, workers: int) -> Launch:
@@ -46,7 +46,8 @@ class InProcess(Connector):
             "internal_api_server_include_index_list": list(range(1, ranks + 1)),
         }
         path = launch.socket.with_suffix(".yaml")
-        path.write_text(json.dumps(config, indent=2))  # JSON is YAML
+        # LMCache reads this file as YAML, of which JSON is a subset.
+        path.write_text(json.dumps(config, indent=2))
         # By default LMCache keeps its metrics in one folder for every user of the machine.
         environment = {"LMCACHE_CONFIG_FILE": str(path), "PROMETHEUS_MULTIPROC_DIR": str(folder)}
         extra = {}
@@ -66,7 +67,8 @@ class InProcess(Connector):
             "local_cpu": True,
             "max_local_cpu_size": ram_bytes / GIB,
             "remote_serde": "naive",
-            # Python's own hash of None differs between processes, whatever the seed.
+            # LMCache's default is Python's hash(), but hash(None) differs between processes
+            # whatever the seed, so workers would not find each other's chunks.
             "pre_caching_hash_algorithm": "sha256_cbor",
             "extra_config": extra,
         }

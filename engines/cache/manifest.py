@@ -83,12 +83,12 @@ class CacheIdentity:
 
     @property
     def key_without_files(self) -> str:
-        """The key under which a manifest is stored if its writer has not found the model."""
+        """The manifest's key if the kvgate that wrote it could not find the model's files."""
         return self._key_for(self._prefix_for(self.model))
 
     @property
     def weights_without_files(self) -> str:
-        """What a manifest says of the weights if its writer has not found the model."""
+        """The manifest's placeholder for the weights if the model's files were not found."""
         return self._flag("--revision") or "unknown"
 
     @property
@@ -140,7 +140,7 @@ class CacheIdentity:
             "serde": self.serde,
         }
         for name, default in layout_flags.LISTED.items():
-            # This also catches dotted forms, such as --hf-overrides.rope_theta.
+            # A flag's dotted forms match too, such as --hf-overrides.rope_theta.
             given = [f for f in self.flags if f.name.partition(".")[0] == name]
             words = [" ".join([f.name.partition(".")[2], *f.values]).strip() or "on" for f in given]
             layout[name[2:].replace("-", "_")] = " ".join(dict.fromkeys(words)) or default
@@ -158,8 +158,9 @@ def _readable_digest(name: str, detail: str = "") -> str:
 async def compare(store: Store, identity: CacheIdentity, layout: Layout) -> bool:
     """Return whether the store has a manifest; raise if it contradicts `layout`.
 
-    kvgate 0.1.0 did not find a model's files in every Hugging Face cache. The manifests that it
-    then wrote know neither the weights nor the dtype, and offline they have another key.
+    kvgate 0.1.0 sometimes failed to find a model's files in the Hugging Face cache. A manifest that
+    it wrote in that case has placeholders for the weights and the dtype. If Hugging Face's offline
+    mode was on, that manifest is also stored under a different key.
     """
     stored = await _read_layout(store, identity.key)
     if stored is not None:
@@ -189,7 +190,7 @@ async def _read_layout(store: Store, key: str) -> Layout | None:
 
 
 def _without_unknowns(stored: Layout, identity: CacheIdentity, layout: Layout) -> Layout:
-    """Drop the entries that are placeholders because their writer had not found the model."""
+    """Drop the placeholders that kvgate puts in a manifest if it can't find the model's files."""
     has_real_weights = layout.get("weights") != "dummy"
     if not (has_real_weights and stored.get("weights") == identity.weights_without_files):
         return stored
@@ -224,7 +225,8 @@ async def has_in_process_chunks(store: Store, identity: CacheIdentity) -> bool:
 
 
 async def claim(store: Store, identity: CacheIdentity, layout: Layout) -> None:
-    """Write the manifest unless the store has one. Raise if the store's contradicts `layout`."""
+    """Write a manifest if the store has none. Raise if the stored one contradicts `layout`."""
     manifest = {"format": FORMAT, "model": identity.model, "layout": layout}
     await store.create(identity.key, json.dumps(manifest, indent=2).encode())
-    await compare(store, identity, layout)  # Another engine may have written its own first.
+    # Another engine may have written a different manifest first.
+    await compare(store, identity, layout)

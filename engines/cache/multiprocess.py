@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 START_SECONDS = 600
 SILENT_SECONDS = 60
 HEARTBEAT_SECONDS = 4
-# A worker registers with a new server only if it has seen a heartbeat to the old one go unanswered.
+# A worker registers with a restarted LMCache server only after one of its heartbeats has gone
+# unanswered, so the server stays down for this long.
 DOWN_SECONDS = 2 * HEARTBEAT_SECONDS + 1
 _POLL_SECONDS = 0.5
 _LOADED = "lmcache_mp_l2_prefetch_load_completed"
@@ -207,7 +208,10 @@ class Multiprocess(Connector):
 
 
 def _free_ports(count: int) -> list[int]:
-    """Find loopback ports for the server, which has no Unix sockets. A key keeps others out."""
+    """Find free loopback ports for LMCache's server, which can't listen on a Unix socket.
+
+    Other local users can reach such a port, so the server is given an API key.
+    """
     with ExitStack() as stack:
         probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [probe.getsockname()[1] for probe in probes]

@@ -1,4 +1,4 @@
-"""What the user asked of the tiers, whether by flags or by an LMCache config file."""
+"""The user's options for the KV tiers, from kvgate's settings or an LMCache config file."""
 
 import re
 from collections.abc import Mapping
@@ -22,13 +22,14 @@ SERVER_OPTION_NAMES = {
 
 @dataclass(frozen=True)
 class S3Options:
-    endpoint: str  # BUCKET.HOST[:PORT]
+    endpoint: str  # The endpoint has the form BUCKET.HOST[:PORT].
     region: str = "us-east-1"
     tls: bool = True
     threads: int = 64
     http2: bool = False  # Most S3 servers other than AWS's fail with HTTP/2.
     express: bool = False
-    credentials: Mapping[str, str] = field(default_factory=dict, repr=False)  # as AWS_* variables
+    # The credentials are keyed by the names of the AWS_* environment variables.
+    credentials: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     @property
     def url(self) -> str:
@@ -47,15 +48,17 @@ class S3Options:
 
 @dataclass(frozen=True)
 class CacheOptions:
-    ram_bytes: int | None = None  # for the whole host
-    ram_bytes_per_gpu: int | None = None  # from LMCache's `max_local_cpu_size`
+    ram_bytes: int | None = None  # The size of the RAM tier for the whole host.
+    # The size of the RAM tier for each GPU, from LMCache's `max_local_cpu_size`.
+    ram_bytes_per_gpu: int | None = None
     folder: Path | None = None
     folder_bytes: int = 0
     s3: S3Options | None = None
     mode: Mode | None = None
     chunk_tokens: int = 256
     other: Mapping[str, Any] = field(default_factory=dict)  # LMCache's options, by dotted name
-    from_file: frozenset[str] = frozenset()  # the names in `other` that came from a config file
+    # The names of the LMCache options in `other` that came from a config file.
+    from_file: frozenset[str] = frozenset()
     force: bool = False
     verify: bool = True
 

@@ -22,8 +22,9 @@ from engines.errors import SetupError
 
 CALL_SECONDS = 4
 MAX_REPLY_BYTES = 1 << 20
-# No bucket can have this name. So a server that reads the path as BUCKET/KEY refuses kvgate's
-# keys, where it might otherwise have made a bucket or written into somebody else's.
+# The prefix of kvgate's own S3 objects is not a valid bucket name. A server that reads the URL's
+# path as BUCKET/KEY therefore refuses these objects, and does not create a bucket or write into
+# somebody else's.
 OWN_PREFIX = "_kvgate"
 
 _KEYS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"

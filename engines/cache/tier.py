@@ -27,7 +27,10 @@ CPU_SECONDS_PER_TOKEN = 5e-3
 
 @dataclass
 class Prices:
-    """The time to load a token, as a share of the time to recompute it. Defaults are guesses."""
+    """The time to load a token's KV from each tier, as a share of the time to recompute it.
+
+    The defaults are guesses, which apply until the tiers have been measured.
+    """
 
     ram: float = 0.25
     shared: float = 1.0
@@ -60,7 +63,7 @@ class Tier(WorkerHook):
 
     @property
     def shared(self) -> str | None:
-        """The name of the farthest tier that the workers share, or None if there is only RAM."""
+        """Return "s3" if S3 is configured, or else "disk", or None if there is only a RAM tier."""
         if self.s3:
             return "s3"
         return "disk" if self.disk else None
@@ -78,8 +81,8 @@ class Tier(WorkerHook):
 
     @property
     def problem(self) -> str | None:
-        """The reason why the tier is degraded, or None if it works."""
-        # Writes that failed during an outage say nothing about the time after it.
+        """The reason why the KV tiers are degraded, or None if they work."""
+        # Writes that failed during an outage of S3 or the disk are ignored once the outage ends.
         writes_fail = self.connector.writes_failed_since(self._last_outage_at + WATCH_SECONDS)
         return (
             next(iter(self._outages.values()), None)
@@ -195,7 +198,7 @@ class Tier(WorkerHook):
             reported = problem
 
     async def _check(self, store: Store, layout: Layout) -> None:
-        """Test a store by claiming it again, which also restores a manifest that has expired."""
+        """Test a bucket or folder by writing its manifest if missing, and reading it back."""
         try:
             await manifest.claim(store, self.identity, layout)
         except SetupError as error:

@@ -20,7 +20,8 @@ from engines.vllm.logprobs import FIRST_TOKEN, TOLERANCE, Logprobs, deviation, o
 from engines.workers.worker import Worker
 
 UNALIGNED_EXTRA = 37
-# After a miss the check is repeated with the next, longer wait for the upload.
+# A miss can mean that the chunks were still being uploaded, so the KV tier is checked again with
+# each of these waits in turn.
 UPLOAD_WAIT_SECONDS = (1.5, 5, 15)
 REQUEST_SECONDS = 600
 _WORDS = (
@@ -38,7 +39,11 @@ class Probe:
 
 @dataclass(frozen=True)
 class Check:
-    """The result for one prompt, which the writer computes and repeats, and the reader loads."""
+    """The result of checking a KV tier with one prompt.
+
+    One worker prefills the prompt, and runs it again from its GPU cache. The prompt's KV cache is
+    then loaded from the tier, and the answers are compared.
+    """
 
     tier: str
     tokens: int
@@ -59,7 +64,7 @@ class Verification:
     writer: str
     reader: str
     checks: list[Check] = field(default_factory=list)
-    # The time to prefill a prompt of the first check's length while storing nothing.
+    # The TTFT of an uncached prompt as long as the first one checked, with LMCache storing nothing.
     recompute_seconds: float = 0.0
     bytes_per_token: int | None = None
 
@@ -77,25 +82,32 @@ class Verification:
         return None
 
     def price(self, check: Check) -> float:
-        """Return the time to first token through the tier, as a share of that by recomputing."""
+        """Return the TTFT when loading from the KV tier, divided by the TTFT when recomputing."""
         return check.tier_seconds / self.recompute_seconds
 
 
 class Verifier:
-    """Runs one tier check. Attached engines have no `tier`, so a hit's source is then unknown."""
+    """Runs one check of a model's KV tiers.
+
+    `tier` is None for attached engines, so the check can't tell which KV tier served a hit.
+    """
 
     def __init__(self, workers: Sequence[Worker], tier: Tier | None, model: str) -> None:
         self._writer, self._reader = workers[0], workers[-1]
         self._tier = tier
         self._model = model
         self._chunk = tier.identity.chunk_tokens if tier else 256
-        # The check's chunks carry this mark in their names, so they can be removed from the disk.
+        # The names of the chunks that this check writes end with this random text, so that they can
+        # be found and removed from the disk afterwards.
         self._mark = f"kvgate{secrets.token_hex(8)}"
         # kvgate's plugin can make one request miss the GPU and RAM. Without it, they are emptied.
         self._empties_caches = not (tier and tier.connector.takes_prices)
 
     async def run(self, tokens: int, *, ram: bool = False) -> Verification:
-        """Check the shared tier. With `ram`, check RAM too, which empties a GPU's prefix cache."""
+        """Check the KV tier that the workers share.
+
+        With `ram`, also check the RAM tier. Doing so empties one worker's GPU prefix cache.
+        """
         limit = self._writer.models[self._model].get("max_model_len") or tokens + self._chunk
         aligned = min(max(tokens, self._chunk), limit - UNALIGNED_EXTRA - 1)
         aligned -= aligned % self._chunk
@@ -104,7 +116,8 @@ class Verifier:
         result = Verification(self._writer.name, self._reader.name)
         result.bytes_per_token = self._tier.bytes_per_token if self._tier else None
         for worker in dict.fromkeys([self._writer, self._reader]):
-            await self._ask(worker, await self._fresh(self._chunk + 1))  # first calls are slow
+            # An engine's first request is slow, so warm the engine up before timing it.
+            await self._ask(worker, await self._fresh(self._chunk + 1))
         unstored = {"kv_transfer_params": bypass()}
         recomputed = await self._ask(self._writer, await self._fresh(aligned), unstored)
         result.recompute_seconds = recomputed.seconds
@@ -153,7 +166,7 @@ class Verifier:
         before = await self._counters(reader)
         loaded = await self._ask(reader, prompt, self._fields_to_read(tier), source="loaded")
         chunks = len(prompt) // self._chunk
-        # The last token is always computed, and with it perhaps its whole block.
+        # vLLM always computes a prompt's last token, and can recompute that token's whole block.
         expected = max(1, chunks * self._chunk - (reader.stats.block_tokens or 16))
         hit = loaded.cached >= expected and await self._counters_rise(
             reader, before, expected, 0 if tier == "ram" else chunks
@@ -173,7 +186,7 @@ class Verifier:
     async def _counters_rise(
         self, reader: Worker, before: tuple[float | None, ...], *amounts: float
     ) -> bool:
-        """Return whether the counters show a hit from outside the GPU and beyond shared RAM."""
+        """Return whether vLLM's and LMCache's counters of loaded KV rise by at least `amounts`."""
         for _ in range(20):  # The counters are published a moment after the reply.
             counters = zip(before, await self._counters(reader), amounts, strict=True)
             if all(old is None or (new or 0) - old >= expected for old, new, expected in counters):

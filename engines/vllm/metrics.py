@@ -27,7 +27,8 @@ class EngineMetrics:
 
     # When the engine's process started. A new value shows that it was restarted.
     started: float | None = None
-    # One address has several engines under data parallelism, or if it is another gateway.
+    # The number of engines behind this address. There are several under data parallelism, or if the
+    # address is that of another gateway.
     engines: int = 0
     running: int = 0
     waiting: int = 0

@@ -9,7 +9,7 @@ from typing import Any
 class Activity:
     """Holds plain counters, so that noting an event on a request's path costs almost nothing."""
 
-    # One lease for each request in flight. Only the scheduler adds and removes them.
+    # Holds the scheduler's `Lease` for each request in flight. Only the scheduler changes this set.
     leases: set[Any] = field(default_factory=set)
     # Counts the streamed events and whole replies that the engine has generated.
     outputs: int = 0

@@ -30,7 +30,7 @@ class WorkerHook:
     """Lets another part of kvgate, such as a KV tier, take part in a launched worker's life."""
 
     def attach(self, worker: "LaunchedWorker") -> None:
-        """Learn of a worker that has just been made with this hook."""
+        """Register a new worker that uses this hook."""
 
     async def before_start(self, worker: "LaunchedWorker") -> None:
         """Prepare for a start of the worker's process."""
@@ -94,8 +94,8 @@ class LaunchedWorker(Worker):
     async def _keep_serving(self) -> None:
         backoff = RestartBackoff()
         while True:
-            # A worker that takes turns on its GPU is given room only for a request that waits
-            # for it, so requests must be allowed to wait.
+            # A worker that shares its GPU by swapping gets memory only when a request waits for it.
+            # So requests must be able to queue for it while it is stopped.
             keeps_queue = self.status.keeps_queue or self.launch.swaps
             self._enter(Phase.PENDING, _PENDING_DETAIL, keeps_queue=keeps_queue)
             await self._until_serving_is_desired()
@@ -115,8 +115,8 @@ class LaunchedWorker(Worker):
 
     def _retry_seconds(self, error: StartError, backoff: RestartBackoff) -> float | None:
         """Return how long to wait before the next start, or None if it is time to give up."""
-        # A flood of connections can use up the gateway's descriptors for any length of time. That
-        # says nothing about the engine, so a worker that has served is never given up for it.
+        # A flood of connections can use up the gateway's file descriptors for any length of time.
+        # That is not the engine's fault, so kvgate keeps retrying a worker that has served before.
         if isinstance(error, OutOfResources) and self.has_started:
             return backoff.next_delay()
         return backoff.after_failed_start(error.attempts)

@@ -35,7 +35,7 @@ MAX_FAILED_WAKES = 2
 
 
 class RestartRequested(Exception):
-    """Ends a healthy worker's service because its desired state is RESTARTED."""
+    """Raised to stop a healthy worker's engine when a restart has been requested."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class WorkerListener:
         """The worker has joined the pool."""
 
     def worker_changed(self, worker: "Worker") -> None:
-        """The worker's status or models have changed, or whether requests may wait for it."""
+        """Something has changed: the worker's status, its models, or `may_queue_for`."""
 
     def worker_probed(self, worker: "Worker") -> None:
         """The worker has fresh metrics from its engine."""
@@ -80,7 +80,7 @@ class Worker:
         has_kv_connector: bool = False,
     ) -> None:
         self.name = name
-        # Every gateway in front of an engine gives it the same identity, which names it in Redis.
+        # Redis keys name the engine by this identity, which is the same in every gateway.
         self.identity = identity
         self.endpoint = endpoint
         self.timeouts = timeouts
@@ -91,7 +91,7 @@ class Worker:
 
         self.status = self._first_status()
         self.desired = Desired()
-        # The incarnation advances whenever the engine's process may have been replaced.
+        # This counter advances whenever the engine's process might have been replaced.
         self.incarnation = 0
         # The generation advances whenever the engine's GPU prefix cache may have been emptied.
         self.generation = 0
@@ -123,7 +123,11 @@ class Worker:
 
     @property
     def desired_state(self) -> DesiredState:
-        """Return the sleep controller's latest decision, or else a wish to stay in this phase."""
+        """Return the state that the sleep controller wants for the worker.
+
+        If the phase has changed since the controller decided, return the state that the worker is
+        in.
+        """
         if self.desired.epoch == self.status.epoch:
             return self.desired.state
         return DesiredState.PARKED if self.status.phase in PARKED else DesiredState.SERVING
@@ -336,8 +340,8 @@ class Worker:
             listener.worker_probed(self)
 
     def _fail(self, error: Exception, detail: str) -> None:
-        # Requests that were waiting for a wake or a drain keep their place in the queue. If the
-        # worker was taking requests when it failed, new ones get a 503 at once.
+        # If the worker fails while requests wait for it to wake or drain, they stay in the queue.
+        # If it fails while it is taking requests, new requests can't queue for it.
         was_awaited = self.state is not State.FAILED and not self.accepts_requests
         self._enter(
             Phase.HUNG if isinstance(error, Hung) else Phase.FAILED,
@@ -361,7 +365,8 @@ class Worker:
         if (self.state, detail) != (STATES[before.phase], before.detail):
             level = logging.WARNING if self.state is State.FAILED else logging.INFO
             log.log(level, "%s %s%s", self.name, self.state, f": {detail}" if detail else "")
-        # An attached engine keeps its cache when the gateway stops, and Redis must go on saying so.
+        # Stopping the gateway does not count as losing the cache. An attached engine keeps its
+        # prefix cache, so its entries in Redis must stay valid.
         if before.phase in RUNNING and phase not in RUNNING and phase is not Phase.STOPPED:
             self.incarnation += 1
             self._lose_cache()

@@ -132,7 +132,7 @@ class InferenceHandler:
     async def _owner_of(
         self, response_id: str, key: NamedKey, param: str
     ) -> Callable[[], tuple[Worker, ...]]:
-        """Return a function that offers only the worker that stores this response."""
+        """Return a function whose only candidate worker is the one that stores this response."""
         fleet = self._fleet
         owner = await self._response_affinity.find(response_id, fleet.available)
         if owner and not any(fleet.permits(key.models, model) for model in owner.models):
@@ -142,7 +142,8 @@ class InferenceHandler:
         def candidates() -> tuple[Worker, ...]:
             if owner and owner.incarnation == incarnation and owner in fleet.available:
                 return (owner,)
-            # An attached engine may only be cut off from the gateway, and still have the response.
+            # An attached engine that is down might just be unreachable, and still have the
+            # response.
             may_come_back = owner is not None and not owner.launch and owner in fleet.workers
             if may_come_back or not fleet.available:
                 raise Unavailable("The worker that may have that response is not ready.")
@@ -155,6 +156,6 @@ class InferenceHandler:
         return candidates
 
     def _note_owner(self, worker: Worker, opening: bytes) -> None:
-        # An id that is missed here only costs time later, when all the workers are asked for it.
+        # Missing the response's id here is harmless: a later lookup then asks every worker.
         if match := _FIRST_ID.search(opening, 0, 1024):
             self._response_affinity.record(match[1].decode(errors="replace"), worker)

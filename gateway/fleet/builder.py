@@ -40,7 +40,7 @@ class LaunchPlan:
 
 @dataclass
 class _Draft:
-    """A plan in the making, and what all of its models share."""
+    """An unfinished LaunchPlan, and the host's resources that all of its models share."""
 
     host: Host
     host_memory: HostMemory
@@ -65,7 +65,7 @@ class _Draft:
 
 class LaunchPlanner:
     def __init__(self, first_settings: Settings, run_dir: RunDir) -> None:
-        """The KV tiers and the log folder stay as `first_settings` has them, across reloads."""
+        """`first_settings` fixes the KV tiers and the log folder. A reload can't change them."""
         self._first_settings = first_settings
         self._run_dir = run_dir
         self._socket_numbers = itertools.count()
@@ -134,7 +134,8 @@ class LaunchPlanner:
             for _ in placements:
                 draft.host_memory.reserve(recipe)
         ram_bytes = 0 if entry.no_cache else draft.ram_bytes_per_gpu * _gpu_count(placements)
-        # A KV tier is sized for all of a model's workers, so a reload keeps all of them or none.
+        # A model's KV tiers are sized for all of its workers together, so a reload either keeps all
+        # of those workers or replaces them all.
         tier_traits = (ram_bytes, placements) if ram_bytes else None
 
         launches: dict[Signature, Launch] = {}
@@ -170,7 +171,10 @@ class LaunchPlanner:
     def _connect_caches(
         self, entry: ModelSettings, launches: list[Launch], ram_bytes: int
     ) -> tuple[list[WorkerHook], list[Launch]]:
-        """Add kvcached and the KV tiers to a model's launches, and return the hooks they need."""
+        """Add kvcached and the KV tiers to the commands and environments of a model's workers.
+
+        Return the hooks that the workers need, and the changed `launches`.
+        """
         assert entry.model
         if entry.kvcached and self._run_dir.leads:
             installed = inspect(Path(launches[0].command[0]), launches[0].environment)

@@ -50,7 +50,8 @@ class Reconciler:
         self._supervisor = supervisor
         self._default_backend_key = default_backend_key
         self._dns = DnsDiscovery()
-        # A worker leaves this map when it is retired, and leaves the pool when it has drained.
+        # A worker leaves this map as soon as its removal begins, but stays in the worker pool until
+        # its requests have ended.
         self._by_signature: dict[Signature, Worker] = {}
         # The latest settings no longer ask for these workers, but they serve until retired.
         self._unwanted: set[Signature] = set()
@@ -102,7 +103,7 @@ class Reconciler:
     async def update_launched(self, plan: LaunchPlan) -> None:
         """Start the plan's new workers, and mark as unwanted those that it does not keep.
 
-        If a new worker needs an old one's GPU, they are swapped alone, while the others serve.
+        New workers that need old workers' GPUs replace them one at a time, while the rest serve.
         """
         self._unwanted = (self._unwanted | self._launched().keys()) - plan.kept.keys()
         for signature, entry in plan.kept.items():
@@ -122,7 +123,7 @@ class Reconciler:
         self._retire(self._unwanted)
 
     def stop_awaiting(self) -> None:
-        """Stop requests from waiting for workers that a reload has started and that then failed."""
+        """End a reload's wait: requests no longer queue for new workers that failed to start."""
         for worker in self._launched().values():
             self._sleep_controller.set_awaited(worker, False)
 
@@ -176,7 +177,7 @@ class Reconciler:
             worker = self._by_signature.pop(signature)
             log.info("%s leaves, once its requests have ended", worker.name)
             self._fleet.withdraw(worker)
-            # A worker that is retired before it has started will never serve those waiting for it.
+            # A worker that is removed before it has started will never serve its queued requests.
             if not worker.has_started:
                 self._router.requeue_waiters_of(worker)
             removal = partial(self._drain_and_remove, worker)
@@ -185,7 +186,8 @@ class Reconciler:
             task.add_done_callback(self._removal_tasks.discard)
 
     async def _drain_and_remove(self, worker: Worker) -> None:
-        # A request may have chosen its candidates already, and not have reached the queue yet.
+        # Wait briefly, since a request can have listed this worker as a choice and not be queued
+        # yet.
         await asyncio.sleep(_POLL_SECONDS)
         self._sleep_controller.set_awaited(worker, False)
         while self._router.has_requests_for(worker):

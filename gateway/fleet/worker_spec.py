@@ -12,8 +12,8 @@ from engines.workers.launched import LaunchedWorker, WorkerHook
 from engines.workers.worker import Timeouts, Worker
 from gateway.config import ModelSettings
 
-# A signature is a text of all the settings that can't change while a worker runs. A reload keeps
-# each worker whose signature is still wanted, and replaces the others.
+# A worker's signature is a string made of all the settings that can't change while it runs. A
+# reload keeps each worker whose signature is still wanted, and replaces the others.
 Signature = str
 
 

@@ -26,7 +26,7 @@ _MODEL_FIELD = re.compile(rb'^content-disposition:.*;\s*name=("model"|model\b)',
 
 @dataclass(slots=True)
 class ParseRules:
-    """All that parsing needs to know of the gateway and the route, for the helper process."""
+    """The settings and route details that parsing needs. They can be sent to another process."""
 
     aliases: Mapping[str, str]
     sole_model: str | None
@@ -57,7 +57,8 @@ def parse_json_request(raw: bytes, rules: ParseRules) -> ParsedRequest:
     model = rules.aliases.get(asked, asked) if asked else rules.sole_model
     prompt = fingerprint(model or "", fields) if rules.caches else Fingerprint()
     if rules.computes and not prompt.tokens:
-        # A request with no prompt to match is routed by load, and is weighed by its body's size.
+        # A request with no prompt to match is routed by load. Its tokens are estimated from its
+        # size.
         prompt = Fingerprint(tokens=len(raw) // BYTES_PER_TOKEN)
     parsed = ParsedRequest(
         _name(asked),
@@ -105,7 +106,7 @@ def with_model(raw: bytes, model: str) -> bytes:
         key, position = scan(text, position)
         start = _skip_separators(text, position)
         _, position = scan(text, start)
-        # If the key occurs several times, the engine's JSON parser keeps the last one.
+        # If "model" occurs several times, the engine's JSON parser keeps the last one.
         if key == "model":
             span = start, position
         position = _skip_separators(text, position)

@@ -1,4 +1,4 @@
-"""Sees one request through: leases a worker, relays the reply, and fails over if it can."""
+"""Handles one request: gets it a worker, relays the reply, and fails over if it can."""
 
 import asyncio
 import logging
@@ -63,9 +63,9 @@ class RelayRequest:
     bypasses_tiers: bool
     # Returns the call for a worker that has a KV connector, with what that connector must know.
     adapt_call: Callable[[Call, Lease], Call] | None
-    # When only one worker can serve the request, this replaces the router's reason for its choice.
+    # If only one worker can serve the request, this is the reason that x-kvgate-route reports.
     route_reason: str | None
-    # Is called with the worker and the start of its reply, once the reply has proved good.
+    # A callback that gets the worker and the first bytes of its reply, unless the engine failed.
     on_first_output: Callable[[Worker, bytes], None] | None
 
 
@@ -172,7 +172,7 @@ class _Exchange:
         return reachable
 
     async def _wait(self, ticket: Ticket, workers: tuple[Worker, ...]) -> Lease | None:
-        """Wait in the queue. Return None if the request must choose its candidates again."""
+        """Wait in the queue for a worker. Return None if the request must be routed afresh."""
         record = self._request.record
         needs_wake = not any(worker.accepts_requests for worker in workers)
         try:
@@ -268,7 +268,10 @@ class _Exchange:
         failure: UpstreamError,
         interruption: Interruption | None,
     ) -> bool:
-        """End the request if it can't be retried. Return whether the client has been answered."""
+        """Handle a worker's failure, and return False if the request should be retried.
+
+        Return True if the reply had begun and is now ended. Raise if the request can't be retried.
+        """
         log.warning("Request %s failed on %s: %s", self._request.record.id, worker.name, failure)
         worker.monitor.check_soon()
         final_error = self._error_without_retry(worker, interruption)

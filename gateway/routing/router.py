@@ -55,7 +55,7 @@ class Router(WorkerListener):
 
     @contextmanager
     def submitted(self, ticket: Ticket) -> Iterator[Ticket]:
-        """Have the request queued or leased for the length of the block, however the block ends.
+        """Submit the request to the scheduler, and withdraw it however the block ends.
 
         A worker is chosen and its load is counted in one synchronous step, so every request of a
         burst sees the load of those before it.
@@ -99,7 +99,7 @@ class Router(WorkerListener):
             self.redis_index.publish(load, prompt)
 
     async def recall(self, prompt: Fingerprint, workers: Sequence[Worker]) -> None:
-        """Ask Redis which of these workers other gateways have sent this prompt to."""
+        """Learn from Redis which of these workers got this prompt's prefix from other gateways."""
         if self.redis_index and len(workers) > 1:
             await self.redis_index.recall(prompt, [self.load_of(worker) for worker in workers])
 
@@ -118,7 +118,7 @@ class Router(WorkerListener):
             yield Need(cast(Sequence[Worker], workers), since, wait_seconds)
 
     def requeue_waiters_of(self, worker: Worker) -> None:
-        """Have the requests that wait for this worker choose their candidates again."""
+        """Take the requests that wait for this worker out of the queue, to be routed afresh."""
         for ticket in [ticket for ticket in self.scheduler.queued if worker in ticket.workers]:
             ticket.interrupt(Interruption.REQUEUED)
 
@@ -164,7 +164,7 @@ class Router(WorkerListener):
         self.scheduler.remove(worker)
 
     def _tier_index_for(self, worker: Worker) -> TierIndex | None:
-        """Return the index that all the workers of one model's KV tiers share."""
+        """Return the index of the prompts in the worker's KV tiers. A model's workers share one."""
         tier = tier_of(worker)
         if tier is None:
             return None
@@ -189,5 +189,5 @@ class Router(WorkerListener):
 
 
 def worker_of(lease: Lease) -> Worker:
-    """Return the leased worker in full. The scheduler itself sees only its `Schedulable` part."""
+    """Return the lease's worker as a `Worker`. The scheduler types it only as `Schedulable`."""
     return cast(Worker, lease.worker)

@@ -23,8 +23,8 @@ from gateway.routing.ttft_model import TRUSTED_SAMPLES
 from gateway.routing.wait_queue import Waiter, WaitQueue
 from gateway.routing.worker_load import WorkerLoad
 
-# To bound its CPU time, one pass over a queue stops after this many requests that can't start,
-# and scores each request on only this many of the free workers.
+# Two limits bound the CPU time of one pass over a queue. The pass stops after MAX_HELD_PER_PASS
+# requests that can't start. It scores each request on at most MAX_FREE_CHOICES free workers.
 MAX_HELD_PER_PASS = 16
 MAX_FREE_CHOICES = 4
 # Workers whose prefill speeds are within this factor of each other count as equally fast.
@@ -95,8 +95,8 @@ class Scheduler:
     def withdraw(self, ticket: Ticket, now: float) -> None:
         """Remove a request from the queue, or end its lease if it has one."""
         if lease := ticket.lease:
-            # A ticket and its lease refer to each other. Left so, they would keep the request's
-            # body in memory until the next garbage collection.
+            # `ticket` and `lease` refer to each other. Break that cycle, or the request's body
+            # would stay in memory until the next garbage collection.
             ticket.lease = None
             lease.load.end(lease, now, ticket.usage)
         else:
@@ -128,7 +128,7 @@ class Scheduler:
                     self._refuse(ticket, Refusal.WORKERS_FAILED)
 
     def compare_speeds(self, workers: Iterable[Schedulable], now: float) -> None:
-        """Score a model's equally fast workers with one TTFT model, so that their costs tie."""
+        """Give a model's equally fast workers one TTFT predictor, so that noise favours none."""
         loads = [self.loads[worker] for worker in workers]
         models = [load.own_ttft for load in loads]
         trusted = [
@@ -144,7 +144,7 @@ class Scheduler:
             load.scoring_ttft = load.own_ttft if is_slower else fastest
 
     def pressures(self, now: float) -> Iterator[Pressure]:
-        """List the sets of workers for which it may be worth starting or waking a worker."""
+        """Yield each group of workers whose queue or load could justify starting or waking one."""
         for workers, queue in self._queues.items():
             if not (queue.waiters or any(worker.state is State.ASLEEP for worker in workers)):
                 continue
@@ -157,7 +157,7 @@ class Scheduler:
                 yield Pressure(workers, since, wait_seconds)
 
     def _serve(self, queue: WaitQueue, now: float) -> float:
-        """Place the queue's requests that can start. Return when a worker should next be free."""
+        """Start each queued request that can start, and return when a worker is next free."""
         usable = _usable(queue.loads)
         if not usable:
             return math.inf
@@ -198,7 +198,10 @@ class Scheduler:
         now: float,
         reserved_seconds: dict[WorkerLoad, float],
     ) -> bool:
-        """Lease the request its best worker, or reserve time there if that worker is not free."""
+        """Assign the request to its best worker, and return whether that was possible.
+
+        If that worker is busy, add the request's prefill time to the worker's `reserved_seconds`.
+        """
         if self._ignores_costs(ticket):
             choice = _choose_without_costs(ticket, loads)
         else:
@@ -240,7 +243,10 @@ class Scheduler:
         )
 
     def _request_to_shed(self, newcomer: Ticket) -> Ticket:
-        """Return the newest request of the API key that takes the most of a full queue."""
+        """Choose the request to refuse when the queue is full.
+
+        That is the newest request of the API key with the largest share of the queue.
+        """
         if len(self.queued) >= self.limits.requests:
             shares, newcomer_share = self._requests_by_key, 1
         else:

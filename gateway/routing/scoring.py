@@ -10,30 +10,35 @@ from gateway.routing.ticket import Ticket
 from gateway.routing.wait_queue import AGING_RATE
 from gateway.routing.worker_load import Lease, WorkerLoad
 
-# These limits are in tokens of prefill and not in seconds, so that they scale with the GPU.
-# vLLM caches no prefix that is shorter than one block.
+# The scoring thresholds are in tokens and not in seconds, so that they scale with the GPU's speed.
+
+# A shorter match is ignored, because vLLM caches no prefix that is shorter than one block.
 MIN_MATCH_TOKENS = 16
 # A prefill this small delays nobody, so it is never held back behind another prefill.
 SHORT_TOKENS = 512
 # An engine is sent the next request once its backlog is this small, so that it is never idle.
 SLACK_TOKENS = 768
-# A running request slows an engine as much as this many tokens, plus a share of its context.
+# A running request loads an engine as much as a prefill of REQUEST_TOKENS tokens, plus
+# CONTEXT_SHARE of the tokens in its context.
 REQUEST_TOKENS = 256
 CONTEXT_SHARE = 0.15
 
-# A prefill delays other requests, which adds this multiple of its own duration to its cost.
+# A prefill delays other requests, so this multiple of its duration is added to its routing cost.
 DELAY_WEIGHT = 0.5
-# A prefill that is certain to evict a prefix that is still needed adds this multiple.
+# A prefill's routing cost also grows by this multiple of its duration, times the chance that it
+# evicts a prefix that is still needed.
 EVICTION_WEIGHT = 20.0
-# A background request's prefill adds this multiple, so that it prefers to wait for its prefix.
+# A background request's routing cost grows by this multiple of its prefill time, so that it prefers
+# to wait for the worker that has its prefix.
 BACKGROUND_WEIGHT = 8.0
-# An engine is sent this many times its batch size, so that too low an estimate corrects itself.
+# An engine is sent up to this many times its estimated --max-num-seqs at once, so that the gateway
+# can find out if the estimate is too low.
 OVERBOOKING = 1.25
 
 
 @dataclass(slots=True)
 class Offer:
-    """What it would cost to run one request on one worker."""
+    """The estimated cost, in seconds, of running one request on one worker."""
 
     load: WorkerLoad
     matched_blocks: int
@@ -69,7 +74,7 @@ class Scorer:
         now: float,
         reserved_seconds: Mapping[WorkerLoad, float],
     ) -> list[Offer]:
-        """Make an offer for each worker.
+        """Estimate the cost of running the request on each of these workers.
 
         `reserved_seconds` is the prefill time on each worker that earlier queued requests will use.
         """
@@ -83,8 +88,8 @@ class Scorer:
             ttft = offer.load.scoring_ttft
             seconds = offer.prefill_seconds
             if sharers and offer.cached_tokens < best_match.cached_tokens:
-                # A prefix is computed once on another worker, and then serves all the requests
-                # that share it. So this request is charged only its part of that time.
+                # This worker would compute the prefix once, and then reuse it for all the requests
+                # that share it. So this request bears only its share of that time.
                 copy_seconds = ttft.prefill_seconds(best_match.cached_tokens, offer.cached_tokens)
                 seconds -= copy_seconds * sharers / (1 + sharers)
             weight = DELAY_WEIGHT + EVICTION_WEIGHT * self._eviction_risk(offer.load, now)
@@ -104,18 +109,18 @@ class Scorer:
 
 
 def slack_seconds(load: WorkerLoad) -> float:
-    """Return the backlog below which the worker is sent another request."""
+    """Return the seconds of pending prefill below which the worker is sent another request."""
     return load.own_ttft.seconds_per_token * SLACK_TOKENS
 
 
 def load_tokens(load: WorkerLoad) -> float:
-    """Express the engine's running requests, foreign ones included, as tokens of prefill."""
+    """Express the load of an engine's running requests, from any client, as tokens of prefill."""
     requests = len(load.leases) + load.foreign_running
     return requests * REQUEST_TOKENS + (load.kv_usage.tokens + load.foreign_tokens) * CONTEXT_SHARE
 
 
 def choose(ticket: Ticket, offers: Sequence[Offer]) -> tuple[Offer, Choice]:
-    """Pick the cheapest offer. Workers whose costs are equal take turns."""
+    """Pick the worker with the lowest estimated cost. Workers whose costs are equal take turns."""
     lowest_cost = min(offer.cost_seconds for offer in offers)
     cheapest = [offer for offer in offers if offer.cost_seconds == lowest_cost]
     best = min(cheapest, key=lambda offer: offer.load.last_turn(ticket))
@@ -143,7 +148,7 @@ def _offer(ticket: Ticket, load: WorkerLoad, now: float, reserved_seconds: float
     is_mostly_loaded = plan.is_most_of(prompt.tokens - cached_tokens)
     cached_tokens += plan.saved_tokens
     prefill_seconds = ttft.prefill_seconds(prompt.tokens, max(0, cached_tokens))
-    # The count is negative if a tier loads more slowly than the GPU recomputes.
+    # `cached_tokens` is negative if loading from a KV tier is slower than recomputing.
     if cached_tokens < 0:
         prefill_seconds -= ttft.seconds_per_token * cached_tokens
     wait_seconds = load.backlog_seconds(now) + reserved_seconds

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class Interruption(Enum):
     """Why a request that is waiting or running is stopped."""
 
-    # The worker fell asleep or left before it began to answer, so the request chooses again.
+    # The worker fell asleep or was removed before it answered, so the request is routed afresh.
     REQUEUED = auto()
     WORKER_HUNG = auto()
     TIMED_OUT = auto()
@@ -46,7 +46,7 @@ def _do_nothing(*_: object) -> None:
 
 @dataclass(eq=False, slots=True)
 class Ticket:
-    """One attempt of a request to get one of these workers."""
+    """A request as the scheduler sees it. Each retry of the request gets a new ticket."""
 
     prompt: Fingerprint
     workers: tuple[Schedulable, ...]
@@ -62,10 +62,11 @@ class Ticket:
     bypasses_tiers: bool = False
     interrupt: Callable[[Interruption], None] = _do_nothing
 
-    # The scheduler sets `arrived`, and later a lease or a refusal. Then it calls `on_settled`.
+    # The scheduler sets `arrived` on submission. It later sets `lease` if the request gets a
+    # worker, or `refusal` if not, and then calls `on_settled`.
     arrived: float = 0.0
     lease: "Lease | None" = None
     refusal: Refusal | None = None
     on_settled: Callable[[], None] = _do_nothing
-    # The relay sets this when it has read the whole reply.
+    # The reply's token counts, which are set once the whole reply has been read.
     usage: Usage | None = None

@@ -64,7 +64,8 @@ class TierIndex:
         self.planned_hits: Counter[str] = Counter()
         self.planned_tokens: Counter[str] = Counter()
         self._shared = PrefixIndex()
-        # Maps each worker, or None where workers share their RAM, to a generation and its index.
+        # Maps each worker to the index of the prompts in its RAM tier, with a value that changes
+        # when that RAM is emptied. If the workers share their RAM tier, the only key is None.
         self._ram: dict[Schedulable | None, tuple[Hashable, PrefixIndex]] = {}
         self._link_free_at = -math.inf
 

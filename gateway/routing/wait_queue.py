@@ -19,7 +19,8 @@ AGING_RATE = 0.1
 MAX_RANKED_TOKENS = 200_000
 # A waiting request remembers this many of the workers that have the most of its prompt cached.
 MAX_HOLDERS = 3
-# Each request also costs its key this much, so that fully cached prompts use up the key's turn too.
+# Each request adds this much to the time that its API key has been served, besides its prefill.
+# Otherwise a key that sends only cached prompts would always go first.
 REQUEST_SECONDS = 0.01
 
 _RANK = attrgetter("rank")
@@ -61,7 +62,8 @@ class WaitQueue:
 
     def add(self, ticket: Ticket) -> None:
         if ticket.key_name not in self._by_key:
-            # A key starts level with the least served one, so being idle earns it no advantage.
+            # An API key that joins the queue starts with the served time of the least served key,
+            # so it saves up no credit while idle.
             least = min((queue.served_seconds for queue in self._by_key.values()), default=0.0)
             self._by_key[ticket.key_name] = _KeyQueue(least)
         waiter = self.waiters[ticket] = Waiter(ticket)
@@ -77,13 +79,13 @@ class WaitQueue:
             del self._by_key[ticket.key_name]
 
     def in_order(self) -> Iterator[Waiter]:
-        """Iterate over the requests in serving order. Any change to the queue ends its validity."""
+        """Iterate over the requests in serving order. Do not change the queue while iterating."""
         queues = sorted(self._by_key.values(), key=attrgetter("served_seconds"))
         rounds = zip_longest(*(queue.waiters for queue in queues))
         return (waiter for waiter in chain.from_iterable(rounds) if waiter is not None)
 
     def note_cached(self, ticket: Ticket, load: WorkerLoad) -> None:
-        """Move up the waiting requests that share blocks with a prompt just sent to this worker."""
+        """Re-rank the waiting requests that share a prefix with a prompt just sent to a worker."""
         for block in self._by_missing_block.keys() & ticket.prompt.hashes:
             for waiter in list(self._by_missing_block.get(block, ())):
                 self._take_out(waiter)

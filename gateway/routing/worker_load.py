@@ -14,12 +14,13 @@ from gateway.routing.ticket import Ticket, Usage
 from gateway.routing.tier_index import NO_LOADS, RecomputePrice, TierIndex, TierPlan
 from gateway.routing.ttft_model import TRUSTED_SAMPLES, Prefill, TtftModel
 
-# The chat template and whole KV blocks put an estimate off by up to about this many tokens.
+# An estimate of a prompt's cached tokens can be wrong by about this many, because of the chat
+# template and rounding to whole KV blocks.
 ESTIMATE_ERROR_TOKENS = 256
 # A fingerprint's blocks put a match off by up to about this share of the prompt.
 MATCH_ERROR = 0.15
-# An engine counts a block's age from the end of its request. For a request that is shorter than
-# this, the start is close enough.
+# An engine counts a cached block's age from the end of its request. So a request that ran for
+# longer than this has its prompt marked as used again when it ends.
 LONG_REQUEST_SECONDS = 0.1
 MAX_UNTIMED_PREFILLS = 1024
 # The share of its time that a GPU spends on prefills is averaged over about this long.
@@ -31,12 +32,13 @@ PAUSED_REPLY_WEIGHT = 0.05
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Lease:
-    """One request that is running on one worker. Nothing else counts a worker's load."""
+    """One request that is running on one worker. The gateway counts its requests only by leases."""
 
     ticket: Ticket
     load: "WorkerLoad"
     reason: str
-    # The worker gets a new index when it loses its cache, and this lease then keeps the old one.
+    # The worker's prefix index when the request began. A worker that loses its cache gets a new
+    # index, which this request must not update.
     prefix_index: PrefixIndex
     matched_blocks: int
     match_last_used_at: float
@@ -77,10 +79,12 @@ class WorkerLoad:
         self.kv_usage = KvUsage()
         self.kv_capacity_tokens = math.inf
         self.own_ttft = TtftModel()
-        # Workers of similar speed are scored with one TTFT model, so that noise breaks no ties.
+        # Workers of similar speed are scored with one TTFT model, so that noise favours none of
+        # them.
         self.scoring_ttft = self.own_ttft
         self.accuracy = Accuracy()
-        # The gateway has no tokenizer, so it learns how many real tokens an estimated one is.
+        # The learnt ratio of a prompt's real tokens to the gateway's estimate, which uses no
+        # tokenizer.
         self.token_ratio = MovingAverage(1.0, 200)
         self.lease_seconds = MovingAverage(0.0, 50)
         # Foreign requests are those that reach the engine from other gateways or clients.
@@ -90,8 +94,9 @@ class WorkerLoad:
         # The engine's batch size is its --max-num-seqs, or is learnt when requests queue there.
         self.max_running = worker.max_running or math.inf
 
-        # Ties go to the worker that has waited longest for a win. Requests that compute nothing,
-        # such as /tokenize, rotate separately, so that they make no worker lose its turn.
+        # Among workers of equal cost, the one that least recently won such a tie is chosen.
+        # Requests that compute nothing, such as /tokenize, rotate separately, so that they do not
+        # disturb the rotation of the others.
         self._last_compute_turn = self._last_other_turn = 0
         self._prefills: deque[Lease] = deque()
         # These prefills have ended, but were not streamed, so only the engine has timed them.
@@ -127,7 +132,7 @@ class WorkerLoad:
         if not prefills:
             return 0.0
         due = prefills[0].prefill_due
-        # A first token that is overdue is expected to take half as long again.
+        # If a first token is late, assume that half of its delay so far is still to come.
         overdue_seconds = (now - due - self.own_ttft.fixed_seconds) / 2
         first_seconds = max(due - now, overdue_seconds * self.own_ttft.blocking, 0.0)
         return prefills[-1].prefill_due - due + first_seconds
@@ -187,7 +192,8 @@ class WorkerLoad:
         if self.tiers:
             self.tiers.begin(plan, now)
             self._prefill_share.add(prefill_seconds, now)
-        # The prompt is indexed before its prefill, so that requests that share it can follow now.
+        # Index the prompt before its prefill, so that requests with the same prefix can be routed
+        # to this worker at once.
         index.add(prompt, now=now)
         self.kv_usage.add(prompt)
         self.leases.add(lease)
@@ -237,7 +243,8 @@ class WorkerLoad:
         )
         if expected_usage > 0.5 and not stats.waiting:
             self._kv_share.add(max(0.01, min(1.0, stats.kv_usage / expected_usage)))
-        # If two readings show a queue behind the same number of requests, that is the batch size.
+        # If two successive readings show requests waiting and the same number running, that number
+        # is the engine's batch size.
         before = self._stats
         # vLLM also counts a request as waiting while it loads from a tier.
         is_loading = self.tiers is not None and self.tiers.may_have_loaded_since(now)
@@ -280,8 +287,8 @@ class WorkerLoad:
             if self._may_load_unplanned and lease.first_output_at is not None:
                 self.own_ttft.learn(lease.prefill, lease.first_output_at - lease.began, now)
         elif is_prefill:
-            # An unstreamed reply gives a TTFT only if it has one token, or came sooner than the
-            # first token was expected to.
+            # An unstreamed reply's duration is used as a TTFT sample only if the reply has one
+            # token, or took less than the predicted TTFT.
             has_one_token = usage is not None and usage.output_tokens <= 1
             if has_one_token or seconds < self.own_ttft.first_token_seconds(lease.prefill):
                 self.own_ttft.learn(lease.prefill, seconds, now)

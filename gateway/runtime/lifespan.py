@@ -50,7 +50,8 @@ async def run(
     except SetupError as error:
         await send({"type": "lifespan.startup.failed", "message": f"kvgate: {error}"})
     except Exception as error:
-        # Without this message, uvicorn would assume that the app has no lifespan, and serve.
+        # Unless it is sent `lifespan.startup.failed`, uvicorn assumes that the app has no lifespan,
+        # and starts serving.
         await send({"type": "lifespan.startup.failed", "message": f"kvgate: {error!r}"})
         raise
     else:

@@ -37,7 +37,7 @@ class Reloader:
         authenticator: Authenticator,
         connection_file: ConnectionFile | None,
     ) -> None:
-        # Says why the last reload by SIGHUP failed, since a signal has nobody to answer to.
+        # Says why the last reload by SIGHUP failed, since a signal's sender gets no reply.
         self.problem: str | None = None
         self._settings = settings
         self._read_settings = read_settings
@@ -88,7 +88,7 @@ class Reloader:
         return needs_restart
 
     async def reload_for_signal(self) -> None:
-        """Reload, and show a failure as a problem until a later reload succeeds."""
+        """Reload for SIGHUP. A failure stays in `problem` until a later reload succeeds."""
         if not self._read_settings:
             log.warning("SIGHUP is ignored, because this gateway is one of several processes")
             return
@@ -114,7 +114,7 @@ class Reloader:
         """Raise SetupError once kvgate has given up on every worker, and no reload is under way."""
         while True:
             error = await self._fleet.until_lost()
-            # A failed reload brings the old workers back, so its end is awaited first.
+            # Wait for any reload to end first, because a failed one brings the old workers back.
             async with self._changing:
                 if self._fleet.is_lost:
                     raise error

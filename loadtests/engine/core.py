@@ -37,7 +37,7 @@ class Core:
         self._progress: dict[Sequence, asyncio.Event] = {}
 
     async def generate(self, sequence: Sequence) -> AsyncGenerator[int, None]:
-        """Yield how many new tokens there are, as they come."""
+        """Run the sequence, and yield the number of new tokens whenever some are generated."""
         progress = self._progress[sequence] = asyncio.Event()
         self.batcher.waiting.append(sequence)
         self._work.set()
@@ -95,7 +95,8 @@ class Core:
             due = loop.time()
             while batcher.running or (batcher.waiting and not batcher.paused):
                 await self._heartbeat()
-                # Time is kept as a running total, so that late wake-ups do not add up.
+                # Each step is timed from when the last one was due, so that timer delays do not add
+                # up.
                 due = max(due, loop.time() - 0.05) + batcher.step() / self._speed
                 await asyncio.sleep(max(0, due - loop.time()))
                 for sequence in batcher.emit():

@@ -1,4 +1,4 @@
-"""Engines that answer at once, so that only what stands in front of them is measured."""
+"""Fake engines that answer at once, so that a benchmark measures only the router."""
 
 import asyncio
 
