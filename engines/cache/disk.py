@@ -4,6 +4,7 @@ import asyncio
 import os
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -45,7 +46,8 @@ class DiskStore:
         self.location = str(self.path)
         self.used_bytes: int | None = None  # by all layouts, as of the latest trim
         self._max_bytes = max_bytes
-        self._threads = asyncio.Semaphore(MAX_THREADS)
+        # The threads are not the event loop's own, so that a stalled mount delays nothing else.
+        self._threads = ThreadPoolExecutor(MAX_THREADS, "disk-tier")
 
     async def probe(self) -> None:
         """Create the folder, and check that it can be written."""
@@ -77,11 +79,7 @@ class DiskStore:
         seconds = seconds or CALL_SECONDS
         try:
             async with asyncio.timeout(seconds):
-                await self._threads.acquire()
-                # A thread can't be cancelled, so it keeps its slot until it really ends.
-                running = asyncio.get_running_loop().run_in_executor(None, work)
-                running.add_done_callback(lambda _: self._threads.release())
-                return await asyncio.shield(running)
+                return await asyncio.get_running_loop().run_in_executor(self._threads, work)
         except OSError as error:  # OSError includes TimeoutError.
             cause = error.strerror or f"it did not answer in {seconds:g} s"
             raise SetupError(

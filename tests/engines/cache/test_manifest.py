@@ -2,6 +2,7 @@ import asyncio
 import json
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -130,13 +131,15 @@ async def test_the_cap_takes_the_oldest_chunks_and_nothing_else(store):
     assert strangers.exists()
 
 
-async def test_a_stalled_disk_is_reported_and_holds_few_threads(store, monkeypatch):
+async def test_a_stalled_disk_is_reported_and_holds_few_threads_of_its_own(store, monkeypatch):
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
     mount_returns, stalled = threading.Event(), []
     monkeypatch.setattr(disk, "CALL_SECONDS", 0.05)
     monkeypatch.setattr(Path, "read_bytes", lambda _: stalled.append(1) or mount_returns.wait())
     try:
         reads = [store.read("key") for _ in range(20)]
         errors = await asyncio.gather(*reads, return_exceptions=True)
+        assert await asyncio.wait_for(asyncio.to_thread(str, "other work"), 5) == "other work"
     finally:
         mount_returns.set()
     assert all("did not answer" in str(error) for error in errors)
