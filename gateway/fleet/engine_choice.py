@@ -1,10 +1,15 @@
-"""Chooses and installs the vLLM and LMCache of each model for `install_engine`. This blocks."""
+"""Chooses and installs the vLLM and LMCache of each model. Its functions block.
 
+That is done for `install_engine`, and for a model whose tiers the `vllm` extra can't serve.
+"""
+
+import importlib.metadata
 import logging
 import os
 import sys
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
+from pathlib import Path
 from typing import NamedTuple
 
 from engines.cache import configure
@@ -15,7 +20,7 @@ from engines.host.placement import Placement, place
 from engines.host.resources import Host
 from engines.versions import GPU_SET, OLD_GPU_SET, EngineSet, Mode, engine_set
 from engines.vllm import flags
-from engines.vllm.command import has_sleep_flag
+from engines.vllm.command import find_program, has_sleep_flag
 from engines.vllm.install import default_root, install
 from gateway.config import ModelSettings, Settings
 from gateway.config.lmcache import asks_for_tiers, cache_options
@@ -39,11 +44,11 @@ def install_engine(settings: Settings, *, for_capture: bool = False) -> Settings
     The first installation of each set takes minutes.
     """
     if not settings.install_engine:
-        if any(entry.engine_version for entry in settings.deployments):
-            raise SetupError("engine_version is the version to install.", "Add --install-engine.")
+        _refuse_versions_to_install(settings)
+    choices = choose_engines(settings, for_capture=for_capture)
+    if not any(choices):
         return settings
     programs: list[str | None] = []
-    choices = choose_engines(settings, for_capture=for_capture)
     for entry, choice in zip(settings.deployments, choices, strict=True):
         if choice is None:
             programs.append(entry.engine_command)
@@ -52,8 +57,8 @@ def install_engine(settings: Settings, *, for_capture: bool = False) -> Settings
             log.warning(
                 "%s runs on vLLM %s, because %s", entry.model, OLD_GPU_SET.vllm, choice.reason
             )
-        say = partial(print, file=sys.stderr)
-        programs.append(str(install(choice.engine_set, default_root(), say)))
+        installer = _install if settings.install_engine else _install_or_keep_the_extra
+        programs.append(installer(choice.engine_set))
     has_top_level_entry = len(programs) > len(settings.models)
     top_level = programs.pop(0) if has_top_level_entry else settings.engine_command
     models = [
@@ -65,6 +70,14 @@ def install_engine(settings: Settings, *, for_capture: bool = False) -> Settings
 
 def choose_engines(settings: Settings, *, for_capture: bool = False) -> list[Choice | None]:
     """Return a choice for each deployment, or None for one that needs no engine installed."""
+    if settings.install_engine:
+        return _choose(settings, for_capture=for_capture)
+    if for_capture or not (_runs_the_vllm_extra() and _needs_lmcache(settings)):
+        return [None] * len(settings.deployments)
+    return [one if one and one.reason else None for one in _choose(settings, for_capture=False)]
+
+
+def _choose(settings: Settings, *, for_capture: bool) -> list[Choice | None]:
     launched = [entry for entry in settings.deployments if entry.model]
     if all(entry.engine_command for entry in launched):
         return [None] * len(settings.deployments)
@@ -87,6 +100,42 @@ def choose_engines(settings: Settings, *, for_capture: bool = False) -> list[Cho
             reason = _reason_for_old_set(entry, own_placements, cache)
             choices.append(Choice(OLD_GPU_SET if reason else GPU_SET, reason))
     return choices
+
+
+def _install(engine_set: EngineSet) -> str:
+    return str(install(engine_set, default_root(), partial(print, file=sys.stderr)))
+
+
+@lru_cache  # A reload must not move a running model to another engine.
+def _install_or_keep_the_extra(engine_set: EngineSet) -> str | None:
+    try:
+        return _install(engine_set)
+    except SetupError as error:
+        log.warning("Using vLLM %s after all. %s", GPU_SET.vllm, error)
+        return None
+
+
+def _needs_lmcache(settings: Settings) -> bool:
+    """Return whether the tiers need LMCache, and the user has not insisted on the one they have."""
+    options = cache_options(settings) if asks_for_tiers(settings) else None
+    return options is not None and not (options.is_plain_ram or options.force)
+
+
+def _runs_the_vllm_extra() -> bool:
+    """Return whether the default `vllm` is the one that kvgate's `vllm` extra installs."""
+    try:
+        versions = (importlib.metadata.version("vllm"), importlib.metadata.version("lmcache"))
+        is_beside_kvgate = find_program(None).parent == Path(sys.executable).parent
+    except (importlib.metadata.PackageNotFoundError, SetupError):
+        return False
+    return is_beside_kvgate and versions == (GPU_SET.vllm, GPU_SET.lmcache)
+
+
+def _refuse_versions_to_install(settings: Settings) -> None:
+    for entry in settings.deployments:
+        is_at_hand = entry.engine_version == GPU_SET.vllm and _runs_the_vllm_extra()
+        if entry.engine_version and not is_at_hand:
+            raise SetupError("engine_version is the version to install.", "Add --install-engine.")
 
 
 def _reason_for_old_set(

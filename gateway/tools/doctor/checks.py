@@ -109,9 +109,7 @@ class Doctor:
 
     def _engine(self, entry: ModelSettings) -> str:
         on_gpu = bool(self._host.gpus)
-        if self._settings.install_engine and not entry.engine_command:
-            choice = choose_engines(self._settings)[self._settings.deployments.index(entry)]
-            assert choice
+        if choice := choose_engines(self._settings)[self._settings.deployments.index(entry)]:
             program = installed_program(choice.engine_set, default_root())
             if not program:
                 if on_gpu and choice.engine_set.lmcache:

@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,54 @@ def engines(*words, **options):
 def test_the_old_set_is_chosen_only_for_a_reason_which_is_logged(words, engine, reason, caplog):
     assert engines("m", *words.split()) == [engine]
     assert reason in caplog.text if reason else "because" not in caplog.text
+
+
+@pytest.fixture
+def vllm_extra(monkeypatch, tmp_path):
+    """Make kvgate's own Python environment look as `pip install kvgate[vllm]` leaves it."""
+    for name, version in (("vllm", GPU_SET.vllm), ("lmcache", GPU_SET.lmcache)):
+        record = tmp_path / f"site/{name}-{version}.dist-info"
+        record.mkdir(parents=True)
+        (record / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    (tmp_path / "vllm").touch(0o755)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    engine_choice._install_or_keep_the_extra.cache_clear()
+
+
+def engine_without_install_flag(words):
+    return engine_choice.install_engine(read_settings(["m", *words.split()])).engine_command
+
+
+@pytest.mark.parametrize(
+    ("words", "engine"),
+    [
+        ("--cache-dir kv --idle-sleep 60", OLD),
+        ("--cache-ram 1 --cache-mode in-process", OLD),
+        ("--cache-dir kv", None),
+        ("--cache-ram 1 --idle-sleep 60", None),
+        ("--cache-dir kv --idle-sleep 60 --cache-force", None),
+        ("--cache-dir kv --idle-sleep 60 --engine-version 0.33.0", None),
+        ("--cache-dir kv --idle-sleep 60 --engine-command vllm", "vllm"),
+    ],
+)
+def test_the_vllm_extra_gets_the_old_set_for_tiers_that_it_cannot_serve(vllm_extra, words, engine):
+    assert engine_without_install_flag(words) == engine
+
+
+def test_nothing_is_installed_beside_a_users_own_vllm(vllm_extra, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/opt/kvgate/bin/python")
+    assert engine_without_install_flag("--cache-dir kv --idle-sleep 60") is None
+
+
+def test_the_vllm_extra_is_kept_if_the_old_set_cannot_be_installed(vllm_extra, monkeypatch, caplog):
+    def fail(*_):
+        raise SetupError("The index is unreachable.", "Try again.")
+
+    monkeypatch.setattr(engine_choice, "install", fail)
+    assert engine_without_install_flag("--cache-dir kv --idle-sleep 60") is None
+    assert "The index is unreachable" in caplog.text
 
 
 def test_captures_and_cpus_keep_their_sets():
