@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 import socket
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 
 import aiohttp
 import pytest
@@ -87,17 +88,20 @@ class Balancer:
 
     def __init__(self):
         self.clients, self.lost = [], Counter()
+        self.last_loss_began = defaultdict(float)
         self._turns = itertools.count()
 
     async def post(self, body):
         while True:
             client = self.clients[next(self._turns) % len(self.clients)]
+            began = time.monotonic()
             try:
                 answer = await client.post(body, headers={"connection": "close"})
             except aiohttp.ClientConnectorError:
                 continue
             except aiohttp.ClientError:
                 self.lost[client.url] += 1
+                self.last_loss_began[client.url] = max(self.last_loss_began[client.url], began)
                 return None
             self.lost[answer.status] += answer.status != 200
             return answer
@@ -132,12 +136,15 @@ async def test_killing_each_part_in_turn_loses_only_a_replicas_open_requests(
         await let_requests_pass()
         redis_server.start()
         assert not +balancer.lost
+        ended = {}
         for replica in replicas:
             await asyncio.to_thread(replica.kill)
+            ended[replica.url] = time.monotonic()
             await let_requests_pass()
             await add_replica()
     assert (+balancer.lost).keys() <= {replica.url for replica in replicas}
-    assert max(balancer.lost.values()) <= 6
+    # A dying process can still take a connection, so one client may lose more than one request.
+    assert all(began < ended[url] for url, began in balancer.last_loss_began.items())
 
 
 async def test_a_gateway_in_front_of_gateways_keeps_affinity_and_sees_their_size(cluster, kvgate):
