@@ -115,8 +115,8 @@ class Fleet(WorkerListener):
         def errors() -> list[SetupError]:
             return [worker.status.error for worker in workers if worker.status.error]
 
-        # `_rebuild` sets `has_launched`, but is otherwise called only when a worker changes. That
-        # never happens in an empty pool, as when DNS lists no engine yet.
+        # The gateway's health is recomputed whenever a worker changes. Do it once here too, or a
+        # gateway with no workers, as when DNS lists no engine yet, would never become healthy.
         self._rebuild()
         await self._until(lambda: bool(errors()) or all(map(is_settled, workers)))
         if errors():

@@ -22,6 +22,9 @@ class RamSizeEstimator:
             index.add(prompt)
 
     def hit_rates(self) -> dict[float, float]:
-        """Map each multiple of the RAM to the share of prompt tokens on the GPU or in that RAM."""
+        """Estimate the share of prompt tokens that would be cached with a RAM tier of each size.
+
+        A key is a multiple of the RAM tier's present size. Hits on the GPU are included.
+        """
         total = max(1, self._prompt_tokens)
         return {factor: tokens / total for factor, tokens in self._cached_tokens.items()}

@@ -46,7 +46,9 @@ class Sequence:
     prefilled: int = 0
     generated: int = 0
     aborted: bool = False
-    own_blocks: int = 0  # These hold the output and the prompt's last, partial block.
+    # The number of KV blocks that no other sequence can share: those of the output, and the
+    # prompt's last block if it is not full.
+    own_blocks: int = 0
 
     @classmethod
     def of(cls, prompt: bytes, scope: str, max_tokens: int, card: Card) -> "Sequence":
