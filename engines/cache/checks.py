@@ -56,9 +56,10 @@ async def check_at_start(tier: Tier, awake: KeepAwake) -> None:
 
 
 async def keep_checking(tier: Tier, awake: KeepAwake) -> None:
-    """Check a tier again after a failure, and now and then if that empties no cache.
+    """Check a failed tier until it passes, and check a working tier every RECHECK_SECONDS.
 
-    These checks use prompts of one chunk, and never wake a worker.
+    A working tier is left alone if its check would have to empty the GPU's or the RAM's cache.
+    These checks use prompts of one chunk, and leave out workers that are asleep.
     """
     checked_at = healthy_at = now()
     retry_seconds = FIRST_RETRY_SECONDS
@@ -91,7 +92,7 @@ async def _recheck(tier: Tier, workers: Sequence[Worker], awake: KeepAwake) -> N
     try:
         async with tier.checking, awake(workers):
             await verify(workers, tier, tokens, ram=not tier.shared, sets_prices=False)
-    except EngineFault as fault:
+    except (EngineFault, SetupError) as fault:
         log.warning("The KV tier of %s could not be checked: %s", tier.identity.model, fault)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from engines.cache import layout_flags
 from engines.cache.connector import Connector, TierConfig, with_safe_environment
-from engines.cache.disk import DiskStore
+from engines.cache.disk import DiskStore, manifests_under
 from engines.cache.in_process import InProcess
 from engines.cache.manifest import CacheIdentity
 from engines.cache.multiprocess import Multiprocess
@@ -39,6 +39,8 @@ DEFAULT_RAM_SHARE = 1 / 8
 _NATIVE_SINCE = (0, 33)
 _SHARED_MEMORY = Path("/dev/shm")  # vLLM's offload keeps its RAM there.
 _RECURRENT_KEYS = re.compile(r"mamba|ssm_|linear_(attn|conv|key)|hybrid_override|layers_block_type")
+_DISAGGREGATION_WORDS = re.compile("multiconnector|kv_producer|kv_consumer")
+_RUNNER_VARIABLE = "VLLM_USE_V2_MODEL_RUNNER"
 _USE_OLD_SET = f"--install-engine --engine-version {OLD_GPU_SET.vllm}"
 
 
@@ -92,7 +94,8 @@ def plan(
     )
     disk = None
     if options.folder:
-        disk = DiskStore(options.folder, identity.folder_name, options.folder_bytes)
+        name = _folder_name(identity, options.folder)
+        disk = DiskStore(options.folder, name, options.folder_bytes)
     config = TierConfig(options, ram_bytes, disk, first.log.with_suffix(".lmcache.log"))
 
     connector: Connector
@@ -109,16 +112,41 @@ def guard_own_connector(launch: Launch) -> Launch:
     """Give a worker whose LMCache the user has set up the variables that keep its answers right."""
     if not names_lmcache(launch.command):
         return launch
-    return replace(launch, environment=with_safe_environment(launch.environment))
+    environment = with_safe_environment(launch.environment)
+    # Only in-process LMCache is known to answer wrongly under the V2 runner.
+    is_multiprocess = "lmcachempconnector" in _connector_settings(launch.command)
+    if is_multiprocess and _RUNNER_VARIABLE in launch.environment:
+        environment[_RUNNER_VARIABLE] = launch.environment[_RUNNER_VARIABLE]
+    return replace(launch, environment=environment)
 
 
 def names_lmcache(arguments: Sequence[str]) -> bool:
     """Return whether these vLLM flags set up one of LMCache's connectors."""
-    return any(
-        flag.name.startswith(("--kv-transfer-config", "--kv-offloading-backend"))
-        and "lmcache" in " ".join(flag.values).lower()
+    return "lmcache" in _connector_settings(arguments)
+
+
+def uses_lmcache_only_as_cache(arguments: Sequence[str]) -> bool:
+    """Return False for disaggregated prefill too, which needs `kv_transfer_params` of its own."""
+    is_disaggregated = _DISAGGREGATION_WORDS.search(_connector_settings(arguments))
+    return names_lmcache(arguments) and not is_disaggregated
+
+
+def _connector_settings(arguments: Sequence[str]) -> str:
+    """Return the values of the vLLM flags that set up a KV connector, in lower case."""
+    return " ".join(
+        value.lower()
         for flag in layout_flags.with_config_file(vllm_flags.group(arguments))
+        if flag.name.startswith(("--kv-transfer-config", "--kv-offloading-backend"))
+        for value in flag.values
     )
+
+
+def _folder_name(identity: CacheIdentity, root: Path) -> str:
+    """Choose the disk tier's subfolder, keeping the one of kvgate 0.1.0 if that made one."""
+    old_name = identity.folder_name_without_other_flags
+    if any(b'"other_flags"' not in manifest for manifest in manifests_under(root, old_name)):
+        return old_name
+    return identity.folder_name
 
 
 def choose_mode(installed: Installed, device: str, options: CacheOptions) -> Mode:
@@ -161,13 +189,15 @@ def _prefers_native(
     launch: Launch, installed: Installed, options: CacheOptions, ram_bytes: int
 ) -> bool:
     """Return whether to use vLLM's own offload, which is the faster RAM tier where it can run."""
+    # Every model's tier takes its room from the same folder.
+    all_ram_bytes = max(ram_bytes, options.ram_bytes or 0)
     return (
         options.is_plain_ram
         and bool(launch.gpus)
         and release(installed.versions.vllm) >= _NATIVE_SINCE
         and "ENABLE_KVCACHED" not in launch.environment
         and _SHARED_MEMORY.is_dir()
-        and shutil.disk_usage(_SHARED_MEMORY).free >= ram_bytes
+        and shutil.disk_usage(_SHARED_MEMORY).free >= all_ram_bytes
     )
 
 

@@ -25,10 +25,10 @@ _CHUNKS = "*.data"
 _TRIM_TO = 0.9
 
 
-def manifests_under(root: Path) -> list[bytes]:
-    """Read the manifests of all the layouts in a `--cache-dir`. This blocks."""
+def manifests_under(root: Path, subfolder: str = "*") -> list[bytes]:
+    """Read the manifests in a `--cache-dir`, by default those of all layouts. This blocks."""
     contents = []
-    for manifest in (expand(root) / _OWN_FOLDER).glob("*/*.json"):
+    for manifest in (expand(root) / _OWN_FOLDER).glob(f"{subfolder}/*.json"):
         with suppress(OSError):
             contents.append(manifest.read_bytes())
     return contents

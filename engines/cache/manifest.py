@@ -93,6 +93,13 @@ class CacheIdentity:
 
     @property
     def folder_name(self) -> str:
+        name = self.folder_name_without_other_flags
+        if other_flags := layout_flags.unlisted(self.flags, {}):
+            return _readable_digest(self.model, name + other_flags)
+        return name
+
+    @property
+    def folder_name_without_other_flags(self) -> str:
         declared = self._declared() | {
             flag: self._flag(flag) for flag in layout_flags.RESOLVED_LATER
         }

@@ -16,6 +16,8 @@ CHECK_PARAM = "lmcache.kvgate.check"
 
 MAX_TAGS = 8
 _TAG_PREFIX = "lmcache.tag."
+# kvgate derives this tag from `cache_salt`. A client that set it could read another's chunks.
+SALT_TAG = f"{_TAG_PREFIX}kvgate-salt"
 # A tag's name and value become part of a file's or an object's name.
 _TAG_TEXT = re.compile(r"[\w.-]{1,32}", re.ASCII)
 
@@ -29,13 +31,13 @@ def _is_count(value: object) -> bool:
 
 
 def _is_tag(value: object) -> bool:
-    return type(value) in (str, int) and _TAG_TEXT.fullmatch(str(value)) is not None
+    return type(value) in (str, int)
 
 
 _Rule = tuple[Callable[[object], bool], str]
 _SWITCH: _Rule = _is_switch, "true or false"
 _COUNT: _Rule = _is_count, "a number of tokens"
-_TAG: _Rule = _is_tag, "1 to 32 letters, digits, dots, dashes or underscores"
+_TAG: _Rule = _is_tag, "a string or an integer"
 _ALLOWED = {
     "lmcache.skip_load": _SWITCH,
     "lmcache.skip_save": _SWITCH,
@@ -54,7 +56,9 @@ def fault_in(params: object) -> str | None:
     if sum(name.startswith(_TAG_PREFIX) for name in params) > MAX_TAGS:
         return f"`kv_transfer_params` has more than {MAX_TAGS} tags."
     for name, value in params.items():
-        if name.startswith(_TAG_PREFIX) and _is_tag(name.removeprefix(_TAG_PREFIX)):
+        if name == SALT_TAG:
+            return f"Only kvgate sets {name}. Give a `cache_salt` instead."
+        if name.startswith(_TAG_PREFIX) and _TAG_TEXT.fullmatch(name.removeprefix(_TAG_PREFIX)):
             is_valid, expected = _TAG
         elif name in _ALLOWED:
             is_valid, expected = _ALLOWED[name]
@@ -64,6 +68,12 @@ def fault_in(params: object) -> str | None:
         if not is_valid(value):
             return f"In `kv_transfer_params`, {name} must be {expected}."
     return None
+
+
+def unsafe_tags(params: Params) -> list[str]:
+    """Return the names of the tags whose values can't be part of a chunk's name."""
+    tags = (name for name in params if name.startswith(_TAG_PREFIX))
+    return [name for name in tags if not _TAG_TEXT.fullmatch(str(params[name]))]
 
 
 def tag(name: str, value: str) -> Params:

@@ -82,8 +82,9 @@ class EngineClient:
         return None
 
     async def _version(self) -> str | None:
-        _, body = await self.call("GET", "/version")
-        with suppress(ValueError, LookupError, TypeError, RecursionError):
+        # A proxy in front of a healthy engine may block this route.
+        with suppress(EngineFault, ValueError, LookupError, TypeError, RecursionError):
+            _, body = await self.call("GET", "/version")
             return printable(str(json.loads(body)["version"])[:100])
         return None
 

@@ -26,7 +26,7 @@ from gateway.proxy import headers
 from gateway.proxy.record import RequestRecord
 from gateway.proxy.relay import Relay, RelayRequest
 from gateway.proxy.sse import Dialect
-from gateway.proxy.tier_params import with_tier_params
+from gateway.proxy.tier_params import append_field, with_tier_params
 from gateway.proxy.upstream import Call
 from gateway.routing.fingerprint import Fingerprint
 
@@ -99,10 +99,13 @@ class InferenceHandler:
         forwarded = headers.to_worker(scope["headers"])
         forwarded.append((b"x-request-id", record.id.encode()))
         record.streamed = parsed.streamed
+        body = parsed.rewritten_body or body
         use = self._tier_use(parsed, record.model)
+        if use and use.new_salt:
+            body = append_field(body, "cache_salt", use.new_salt)
         return RelayRequest(
             record=record,
-            call=Call(route.method, path, forwarded, parsed.rewritten_body or body),
+            call=Call(route.method, path, forwarded, body),
             dialect=route.dialect,
             prompt=parsed.prompt,
             candidates=candidates,

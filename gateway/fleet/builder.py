@@ -154,7 +154,7 @@ class LaunchPlanner:
         # A process that does not start the engines can't tell whether the model got its tiers.
         may_have_tiers = asks_for_tiers(self._first_settings) and not entry.no_cache
         has_tiers = bool(hooks) if self._run_dir.leads else may_have_tiers
-        has_kv_connector = has_tiers or configure.names_lmcache(recipe.arguments)
+        has_kv_connector = has_tiers or configure.uses_lmcache_only_as_cache(recipe.arguments)
         if has_sleep_mode:
             hooks = [draft.host_memory, *hooks]
         for signature, launch in zip(launches, connected, strict=True):

@@ -23,12 +23,16 @@ class TierUse:
     # The client's own `kv_transfer_params`, and the tags that kvgate adds to them.
     own_params: Params = field(default_factory=dict)
     tags: Params = field(default_factory=dict)
+    # The `cache_salt` to send in place of one that the engine could not use.
+    new_salt: str | None = None
 
 
 def tier_use_of(fields: Mapping[str, Any]) -> TierUse:
     if fault := _fault(fields):
         return TierUse(fault=fault)
-    use = TierUse(own_params=fields.get(_FIELD) or {})
+    own_params = fields.get(_FIELD) or {}
+    digests = {name: _digest(own_params[name]) for name in request_params.unsafe_tags(own_params)}
+    use = TierUse(own_params=own_params | digests, tags=digests)
     parts = list(_typed_parts([fields.get("messages"), fields.get("input")]))
     # Scoring a prompt needs the logits of every token, and a tier holds none. LMCache 0.5.2 loads
     # anyway, which kills the worker.
@@ -40,7 +44,9 @@ def tier_use_of(fields: Mapping[str, Any]) -> TierUse:
     if media := [part for part in parts if any(word in part["type"] for word in _MEDIA_WORDS)]:
         use.tags |= request_params.tag("kvgate-media", _digest(media))
     if salt := fields.get("cache_salt"):
-        use.tags |= request_params.tag("kvgate-salt", _digest(salt))
+        if isinstance(salt, str) and not _is_safe_salt(salt):
+            salt = use.new_salt = _digest(salt)
+        use.tags[request_params.SALT_TAG] = _digest(salt)
     return use
 
 
@@ -51,11 +57,11 @@ def _fault(fields: Mapping[str, Any]) -> tuple[str, str] | None:
     extra_arguments = fields.get("vllm_xargs")
     if isinstance(extra_arguments, dict) and _FIELD in extra_arguments:
         return f"Give `{_FIELD}` as a field of the request, not in `vllm_xargs`.", "vllm_xargs"
-    salt = fields.get("cache_salt")
-    if isinstance(salt, str) and (len(salt) > MAX_SALT_LENGTH or _FORBIDDEN_IN_SALT & set(salt)):
-        limit = f"at most {MAX_SALT_LENGTH} characters, none of them @, / or \\"
-        return f"With a KV tier, `cache_salt` may have {limit}.", "cache_salt"
     return None
+
+
+def _is_safe_salt(salt: str) -> bool:
+    return len(salt) <= MAX_SALT_LENGTH and _FORBIDDEN_IN_SALT.isdisjoint(salt)
 
 
 def _typed_parts(members: Any) -> Iterator[dict[str, Any]]:
@@ -68,9 +74,11 @@ def _typed_parts(members: Any) -> Iterator[dict[str, Any]]:
             if member and not isinstance(member[0], int):
                 yield from _typed_parts(member)
         elif isinstance(member, dict):
-            # vLLM also takes a part without a `type`, such as {"image_url": ...}.
             kind = member.get("type")
-            yield {**member, "type": kind if isinstance(kind, str) else " ".join(member)}
+            if not isinstance(kind, str):
+                # vLLM also takes a part without a `type`, such as {"image_url": ...}.
+                kind = " ".join(name for name, value in member.items() if value is not None)
+            yield {**member, "type": kind}
             yield from _typed_parts([member.get("content"), member.get("output")])
 
 

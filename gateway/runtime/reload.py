@@ -71,12 +71,13 @@ class Reloader:
             old = self._settings.current
             had_key_to_announce = self._authenticator.key_to_announce is not None
             new = await asyncio.to_thread(self._read_settings)
-            new = await asyncio.to_thread(install_engine, new)
             changed_variables = await asyncio.to_thread(changed_worker_variables)
             needs_restart = _changed_fixed_settings(old, new)
             old_values = {name: getattr(old, name) for name in needs_restart}
+            # The choice of engine depends on the cache settings, so it must see those in force.
+            new = await asyncio.to_thread(install_engine, new.model_copy(update=old_values))
             try:
-                await self._apply(new.model_copy(update=old_values))
+                await self._apply(new)
             except Exception:
                 await self._apply(old)
                 raise

@@ -132,6 +132,7 @@ def model_with(**config):
         ({}, 200, Native),
         ({"vllm": "0.35.0", "lmcache": None}, 200, Native),
         ({}, 1, Steered),
+        ({"ram_bytes": 300 * GIB}, 200, Steered),
         ({"other": {"save_decode_cache": True}}, 200, Steered),
         ({"ram_bytes_per_gpu": GIB}, 200, Steered),
         ({"s3": S3Options("kv.host")}, 200, Steered),
@@ -176,3 +177,44 @@ def test_a_connector_of_the_users_own_gets_the_safe_runner_too():
     for command, runner in ((own, "0"), (own[:3], None)):
         launch = planning.guard_own_connector(Launch(command, {}, Path("0.sock"), Path("0.log")))
         assert launch.environment.get("VLLM_USE_V2_MODEL_RUNNER") == runner
+
+
+@pytest.mark.parametrize(
+    ("connector", "runner"), [("LMCacheConnectorV1", "0"), ("LMCacheMPConnector", "1")]
+)
+def test_only_the_in_process_connector_overrules_the_users_runner(connector, runner):
+    command = (
+        "vllm",
+        "serve",
+        "m",
+        "--kv-transfer-config",
+        json.dumps({"kv_connector": connector}),
+    )
+    launch = Launch(command, {"VLLM_USE_V2_MODEL_RUNNER": "1"}, Path("0.sock"), Path("0.log"))
+    assert planning.guard_own_connector(launch).environment["VLLM_USE_V2_MODEL_RUNNER"] == runner
+
+
+@pytest.mark.parametrize(
+    ("config", "is_cache"),
+    [
+        ({"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"}, True),
+        ({"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_producer"}, False),
+        ({"kv_connector": "MultiConnector", "extra": ["NixlConnector", "LMCacheMP"]}, False),
+        ({"kv_connector": "NixlConnector"}, False),
+    ],
+)
+def test_disaggregated_prefill_is_told_from_caching(config, is_cache):
+    arguments = ["--kv-transfer-config", json.dumps(config)]
+    assert planning.uses_lmcache_only_as_cache(arguments) == is_cache
+
+
+@pytest.mark.parametrize(("layout", "is_kept"), [({}, True), ({"other_flags": ""}, False)])
+def test_another_flag_gets_its_own_folder_unless_the_first_release_made_one(plan, layout, is_kept):
+    def folder(*words):
+        return plan(*words, folder=Path("kv"))[0].config.disk.path
+
+    first = folder()
+    first.mkdir(parents=True)
+    (first / "manifest.json").write_text(json.dumps({"layout": layout}))
+    assert folder() == first
+    assert (folder("--speculative-config", "{}") == first) == is_kept

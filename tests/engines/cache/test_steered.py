@@ -89,6 +89,12 @@ def test_malformed_params_are_refused_before_they_reach_a_worker(serve):
     assert (answer.status, answer.json["error"]["param"]) == (400, "kv_transfer_params")
 
 
+def test_salts_that_are_no_file_names_still_keep_tenants_apart(serve):
+    gateway = serve("--no-cache-verify")
+    salts = ["q3/Zx+9A", "q3/Zx+9B", "q3/Zx+9A"]
+    assert [complete(gateway, cache_salt=salt).cached_tokens for salt in salts] == [0, 0, 4096]
+
+
 def test_a_tier_that_answers_wrongly_is_bypassed_until_it_passes_again_by_itself(serve, s3):
     store_prompt(serve, s3)
     gateway = serve("--no-cache-verify")

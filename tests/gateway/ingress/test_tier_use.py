@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -29,12 +30,12 @@ def with_image(url):
         ({"kv_transfer_params": {"lmcache.max_offload_tokens": "1"}}, "a number of tokens"),
         ({"kv_transfer_params": {"lmcache.max_offload_tokens": -1}}, "a number of tokens"),
         ({"kv_transfer_params": {"lmcache.skip_load": 1}}, "true or false"),
-        ({"kv_transfer_params": {"lmcache.tag.user": "../x"}}, "letters, digits"),
+        ({"kv_transfer_params": {"lmcache.tag.user": ["x"]}}, "a string or an integer"),
+        ({"kv_transfer_params": {"lmcache.tag.kvgate-salt": "x"}}, "Give a `cache_salt`"),
         ({"kv_transfer_params": {"lmcache.tag.a/b": "x"}}, "unknown entry"),
         ({"kv_transfer_params": {f"lmcache.tag.{n}": n for n in range(9)}}, "more than 8 tags"),
         ({"kv_transfer_params": []}, "must be an object"),
         ({"vllm_xargs": {"kv_transfer_params": "x"}}, "not in `vllm_xargs`"),
-        ({"cache_salt": "a@b"}, "none of them @"),
     ],
 )
 def test_what_could_kill_a_worker_is_a_fault(fields, said):
@@ -65,12 +66,28 @@ def test_other_images_and_salts_get_other_tags():
     tags = [tier_use_of(body).tags for body in bodies]
     assert len(set(map(str, tags))) == len(bodies)
     assert tier_use_of(with_image("a")).tags == tags[0]
-    assert [request_params.fault_in(one) for one in tags] == [None] * len(bodies)
+
+
+def test_a_null_audio_field_is_not_media():
+    reply = {"role": "assistant", "content": "Hello", "audio": None}
+    assert tier_use_of({"messages": [reply]}).tags == {}
+
+
+@pytest.mark.parametrize("unsafe", ["q3/Zx+9A", "ann@example.com", "x" * 129])
+def test_a_salt_or_tag_that_is_no_file_name_is_replaced_by_its_digest(unsafe):
+    def sent(text):
+        use = tier_use_of({"cache_salt": text, "kv_transfer_params": {"lmcache.tag.user": text}})
+        assert use.own_params.items() <= use.tags.items()
+        return use.new_salt, use.own_params["lmcache.tag.user"]
+
+    assert all(re.fullmatch("[0-9a-f]{32}", value) for value in sent(unsafe))
+    assert sent(unsafe) == sent(unsafe)
+    assert set(sent(unsafe)).isdisjoint(sent(unsafe + "2"))
 
 
 @given(st.dictionaries(st.sampled_from(["messages", "input", "cache_salt", "vllm_xargs"]), JSON))
 def test_no_body_breaks_the_inspection(fields):
-    assert request_params.fault_in(tier_use_of(fields).tags) is None
+    assert request_params.unsafe_tags(tier_use_of(fields).tags) == []
 
 
 @given(

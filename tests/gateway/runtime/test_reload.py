@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from engines.workers.phases import State
+from gateway.runtime import reload as reloading
 from tests.support.cluster import KEY, chat, named_key, traffic, until, using
 from tests.support.processes import LAUNCH, SIM, wait_for
 
@@ -27,6 +28,14 @@ async def test_keys_aliases_and_backends_change_under_traffic(cluster):
         (await gateway.post(chat(model="gpt"), headers=using(k))).status for k in ("ann", "bo")
     ]
     assert statuses == [401, 200]
+
+
+async def test_the_engine_is_chosen_by_the_cache_settings_in_force(cluster, monkeypatch):
+    seen = []
+    monkeypatch.setattr(reloading, "install_engine", lambda new: seen.append(new.cache_dir) or new)
+    _, reload = await cluster.reloading(await cluster.engines(1))
+    assert (await reload(cache_dir="kv")).json["needs_restart"] == ["cache_dir"]
+    assert seen == [None]
 
 
 async def test_an_alias_moves_to_another_model_without_a_gap(cluster):
