@@ -112,3 +112,7 @@ def test_a_second_gateway_finds_the_chunks_and_survives_a_lost_one(start_minio, 
     scored = [complete(second, loaded, echo=True, logprobs=0) for _ in range(2)]
     scores = [answer.json["choices"][0]["logprobs"]["token_logprobs"][1:] for answer in scored]
     assert scores[0] == pytest.approx(scores[1], abs=0.01)
+    # LMCache can't put these salts in a chunk's name.
+    salts = ["ann@example.com/1", "ann@example.com/2", "ann@example.com/1"]
+    salted = [complete(second, loaded, cache_salt=salt).cached_tokens for salt in salts]
+    assert salted == [0, 0, 512]
