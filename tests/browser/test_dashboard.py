@@ -87,3 +87,17 @@ def test_it_shows_the_caches_effect_and_text_stays_text(page, gateway):
         page.emulate_media(color_scheme=scheme)
         colours.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
     assert len(colours) == 2
+
+
+def test_the_tiers_are_listed_only_for_a_model_that_has_them(page, kvgate):
+    sign_in(page)
+    expect(page.locator("#workers tr").first).to_be_visible()
+    expect(page.get_by_role("heading", name="KV tiers")).to_be_hidden()
+
+    with_tiers = kvgate(*LAUNCH, "--cache-ram", "2", "--cache-dir", "kv").ready()
+    other_page = page.context.browser.new_page()
+    other_page.goto(f"{with_tiers.url}/ui/")
+    expect(other_page.get_by_label("API key")).to_be_focused()
+    sign_in(other_page)
+    expect(other_page.locator("#tiers tr")).to_contain_text(["of 2.0 GiB", "Disk"])
+    other_page.close()
