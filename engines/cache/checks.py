@@ -115,7 +115,8 @@ async def verify(
         tier.record_check(result.failure, is_wrong=any(check.wrong for check in result.checks))
     if tier and sets_prices:
         tier.record_prefill(result.checks[0].tokens, result.recompute_seconds)
-        # The first check goes last and wins, since its length is the one that was recomputed.
+        # A price divides a load's time by the time to recompute a prompt of the first check's
+        # length. Only that check compares equal lengths, so it overwrites its tier's other prices.
         for check in reversed(result.checks):
             if check.hit:
                 tier.record_price(check.tier, result.price(check))

@@ -37,7 +37,8 @@ DEFAULT_RAM_SHARE = 1 / 8
 
 # From this version on, vLLM's offload has a switch for each request, and skips scoring requests.
 _NATIVE_SINCE = (0, 33)
-_SHARED_MEMORY = Path("/dev/shm")  # vLLM's offload keeps its RAM there.
+# vLLM's own offload keeps its KV cache in this folder.
+_SHARED_MEMORY = Path("/dev/shm")
 _RECURRENT_KEYS = re.compile(r"mamba|ssm_|linear_(attn|conv|key)|hybrid_override|layers_block_type")
 _DISAGGREGATION_WORDS = re.compile("multiconnector|kv_producer|kv_consumer")
 _RUNNER_VARIABLE = "VLLM_USE_V2_MODEL_RUNNER"
@@ -126,7 +127,10 @@ def names_lmcache(arguments: Sequence[str]) -> bool:
 
 
 def uses_lmcache_only_as_cache(arguments: Sequence[str]) -> bool:
-    """Return False for disaggregated prefill too, which needs `kv_transfer_params` of its own."""
+    """Return whether these vLLM flags set up LMCache, and not for disaggregated prefill.
+
+    Disaggregated prefill needs `kv_transfer_params` of its own.
+    """
     is_disaggregated = _DISAGGREGATION_WORDS.search(_connector_settings(arguments))
     return names_lmcache(arguments) and not is_disaggregated
 
@@ -142,7 +146,7 @@ def _connector_settings(arguments: Sequence[str]) -> str:
 
 
 def _folder_name(identity: CacheIdentity, root: Path) -> str:
-    """Choose the disk tier's subfolder, keeping the one of kvgate 0.1.0 if that made one."""
+    """Name the disk tier's subfolder. If kvgate 0.1.0 made one under an older name, reuse it."""
     old_name = identity.folder_name_without_other_flags
     if any(b'"other_flags"' not in manifest for manifest in manifests_under(root, old_name)):
         return old_name
@@ -189,7 +193,7 @@ def _prefers_native(
     launch: Launch, installed: Installed, options: CacheOptions, ram_bytes: int
 ) -> bool:
     """Return whether to use vLLM's own offload, which is the faster RAM tier where it can run."""
-    # Every model's tier takes its room from the same folder.
+    # The RAM tiers of all models share /dev/shm, so it must have room for the host's total.
     all_ram_bytes = max(ram_bytes, options.ram_bytes or 0)
     return (
         options.is_plain_ram

@@ -54,7 +54,8 @@ class Connector(ABC):
     """
 
     ram_is_shared: bool
-    # Whether the engine's side decides, from a price in each request, to load or to recompute.
+    # Whether kvgate's LMCache plugin is in use. The plugin chooses between loading and recomputing
+    # from the cost of a prefill, which the gateway sends with each request.
     takes_prices = False
 
     def __init__(self, config: TierConfig) -> None:

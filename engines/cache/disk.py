@@ -44,9 +44,10 @@ class DiskStore:
     def __init__(self, root: Path, name: str, max_bytes: int) -> None:
         self.path = expand(root).absolute() / _OWN_FOLDER / name
         self.location = str(self.path)
-        self.used_bytes: int | None = None  # by all layouts, as of the latest trim
+        # The size of the whole disk tier, over all models and KV layouts, after the latest trim.
+        self.used_bytes: int | None = None
         self._max_bytes = max_bytes
-        # The threads are not the event loop's own, so that a stalled mount delays nothing else.
+        # With a separate pool, a stalled mount can't use up the event loop's default threads.
         self._threads = ThreadPoolExecutor(MAX_THREADS, "disk-tier")
 
     async def probe(self) -> None:

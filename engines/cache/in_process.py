@@ -22,7 +22,8 @@ from engines.workers.worker import Worker
 log = logging.getLogger(__name__)
 
 CONTROL_SECONDS = 30
-MAX_LOAD_SHARE = 0.75  # of a worker's RAM tier
+# One load from disk or S3 may fill at most this share of a worker's RAM tier.
+MAX_LOAD_SHARE = 0.75
 _S3 = "RemoteBackend"
 
 

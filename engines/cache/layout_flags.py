@@ -10,7 +10,7 @@ import yaml
 from engines.vllm import flags as vllm_flags
 from engines.vllm.flags import Flag
 
-# Manifests list these flags one by one, each with the value that it has by default.
+# The vLLM flags that each have their own entry in a manifest, mapped to their default values.
 LISTED = {
     "--kv-cache-dtype": "auto",
     "--quantization": "",
@@ -24,7 +24,8 @@ LISTED = {
     "--hf-config-path": "",
     "--disable-sliding-window": "",
 }
-# The effect of these is known only once an engine runs, and manifests record that effect.
+# A manifest records what these flags resolve to, such as the real dtype for `--dtype auto`. Some of
+# that is known only once the engine runs.
 RESOLVED_LATER = ("--dtype", "--revision", "--block-size", "--load-format")
 _UNLISTED = (
     "--calculate-kv-scales",
@@ -45,7 +46,8 @@ def with_config_file(flags: Sequence[Flag]) -> list[Flag]:
     try:
         settings = dict(yaml.safe_load(Path(path).read_bytes())) if path else {}
     except (OSError, ValueError, TypeError, yaml.YAMLError):
-        settings = {}  # vLLM reports what is wrong with the file.
+        # vLLM itself reports an unreadable --config file when it starts.
+        settings = {}
     words = [f"--{name}={value}" for name, value in settings.items() if value is not False]
     return [*vllm_flags.group(words), *flags]
 
@@ -55,7 +57,7 @@ def uses_lora(flags: Sequence[Flag]) -> bool:
 
 
 def unlisted(flags: Sequence[Flag], model_config: Mapping[str, Any]) -> str:
-    """Describe the settings that change a chunk, and that a manifest's other entries miss."""
+    """Describe the settings that change a chunk's bytes but have no manifest entry of their own."""
     names = [*LISTED, *RESOLVED_LATER, *_UNLISTED]
     # A LongRoPE model chooses its rotation by the length of the context.
     rope = model_config.get("rope_parameters") or model_config.get("rope_scaling")

@@ -29,7 +29,7 @@ FORMAT = 1
 
 Layout = dict[str, str]
 
-# These variables change the bytes of a chunk.
+# These environment variables change the bytes of a KV chunk.
 _VARIABLES = ("VLLM_ATTENTION_BACKEND", "VLLM_KV_CACHE_LAYOUT")
 _LOGGED_LAYOUT = re.compile(r"Using (\w+) KV cache layout")
 
@@ -106,7 +106,7 @@ class CacheIdentity:
         return _readable_digest(self.model, json.dumps([self.mode, declared], sort_keys=True))
 
     def planned(self) -> Layout:
-        """Return the part of the layout that is known before an engine starts."""
+        """Return the KV layout entries that follow from the launch's settings and config.json."""
         files = self.files()
         config = files.config if files else {}
         layout = self._declared()
@@ -224,7 +224,10 @@ def require_same(where: str, identity: CacheIdentity, stored: Layout, layout: La
 
 
 async def has_in_process_chunks(store: Store, identity: CacheIdentity) -> bool:
-    """Return whether in-process LMCache has stored this multiprocess engine's model there."""
+    """Return whether the store has a manifest for this model from in-process LMCache.
+
+    An engine that itself uses in-process LMCache always gets False.
+    """
     if identity.mode is Mode.IN_PROCESS:
         return False
     other = await asyncio.to_thread(replace, identity, mode=Mode.IN_PROCESS)

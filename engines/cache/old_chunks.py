@@ -1,4 +1,4 @@
-"""Finds out whether a model's chunks were stored by the old engine set, which alone reads them."""
+"""Detects a model's chunks that only the older pinned versions of vLLM and LMCache can read."""
 
 import asyncio
 import json
@@ -16,7 +16,10 @@ from engines.vllm.flags import Flag
 def store_of_old_set(
     model: str, flags: Sequence[Flag], environment: Mapping[str, str], options: CacheOptions
 ) -> str | None:
-    """Return a folder or a bucket that only the old set has used for this model. This blocks."""
+    """Return the folder or bucket, if any, where only the older pinned vLLM has stored this model.
+
+    This blocks.
+    """
     if options.folder and _only_old_set_wrote(model, manifests_under(options.folder)):
         return str(options.folder)
     if not options.s3:

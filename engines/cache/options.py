@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 from engines.errors import SetupError
 from engines.versions import Mode
 
-# The multiprocess names of an in-process config file's keys. None marks a key that the server does
-# not need, which is dropped without a warning.
+# Maps the keys of in-process LMCache's config file to their names in multiprocess mode. A key that
+# maps to None is not needed in that mode, and is dropped without a warning.
 SERVER_OPTION_NAMES = {
     "save_decode_cache": "lmcache.mp.save_decode_cache",
     "remote_serde": None,
@@ -36,7 +36,7 @@ class S3Options:
         return f"s3://{self.endpoint}"
 
     def lmcache_keys(self) -> dict[str, Any]:
-        """Return these settings under LMCache's names, which are the same in both modes."""
+        """Return the S3 settings under the names that in-process and multiprocess LMCache share."""
         return {
             "s3_region": self.region,
             "disable_tls": not self.tls,
@@ -56,8 +56,9 @@ class CacheOptions:
     s3: S3Options | None = None
     mode: Mode | None = None
     chunk_tokens: int = 256
-    other: Mapping[str, Any] = field(default_factory=dict)  # LMCache's options, by dotted name
-    # The names of the LMCache options in `other` that came from a config file.
+    # The remaining LMCache options, keyed by names such as "extra_config.save_chunk_meta".
+    other: Mapping[str, Any] = field(default_factory=dict)
+    # The names of the remaining LMCache options that came from an LMCache config file.
     from_file: frozenset[str] = frozenset()
     force: bool = False
     verify: bool = True

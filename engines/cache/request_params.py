@@ -10,7 +10,8 @@ from typing import Any
 
 Params = dict[str, Any]
 
-# kvgate's plugin for LMCache reads these two. See plugin/kvgate_lmcache/lookup.py.
+# These entries carry a prefill's cost and mark a tier check's requests. kvgate's LMCache plugin
+# reads them in plugin/kvgate_lmcache/lookup.py.
 PRICE_PARAM = "lmcache.kvgate.price"
 CHECK_PARAM = "lmcache.kvgate.check"
 
@@ -43,7 +44,7 @@ _ALLOWED = {
     "lmcache.skip_save": _SWITCH,
     "lmcache.max_offload_tokens": _COUNT,
     "cached_token_stats": _SWITCH,
-    # These two are for vLLM's own offload.
+    # vLLM's own offload reads `max_load_tokens` and `max_offload_tokens`.
     "max_load_tokens": _COUNT,
     "max_offload_tokens": _COUNT,
 }
@@ -84,7 +85,8 @@ def tag(name: str, value: str) -> Params:
 def bypass() -> Params:
     """Make a request neither load nor store. Each connector ignores the entries of the others."""
     return {
-        # In-process LMCache can't be told not to load, so a new tag makes it miss.
+        # In-process LMCache can't be told not to load. A random tag changes the names of the
+        # request's chunks, so the lookup misses.
         **tag("kvgate-bypass", secrets.token_hex(8)),
         "lmcache.skip_save": True,
         "lmcache.skip_load": True,

@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 PLUGIN_FOLDER = Path(__file__).with_name("plugin")
 # The plugin builds on this version's internals.
 LMCACHE_RELEASE = (0, 5, 7)
-# These server options concern what the plugin takes over, or a layout that it does not handle.
+# kvgate's plugin is not used if one of these LMCache server options is set. They configure work
+# that the plugin takes over, or a KV layout that it does not handle.
 _CONFLICTING_OPTIONS = (
     "extra_config.",
     "kv_load_policy",
@@ -59,7 +60,7 @@ class Steered(Multiprocess):
     def _environment(self, launch: Launch) -> dict[str, str]:
         environment = super()._environment(launch)
         if launch.gpus:
-            # This connector works with the V2 runner, so the choice is left to vLLM and the user.
+            # The plugin's connector works with vLLM's V2 model runner, so don't force V1.
             del environment[_RUNNER]
             if _RUNNER in launch.environment:
                 environment[_RUNNER] = launch.environment[_RUNNER]

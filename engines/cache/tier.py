@@ -45,7 +45,8 @@ class Tier(WorkerHook):
         self.workers = connector.workers
         self.prices = Prices()
         self.bytes_per_token: int | None = None
-        # The latest check measures this. Routing's own first guess suits only a GPU.
+        # Each tier check measures the prefill speed. Until the first one, a CPU engine needs its
+        # own guess, because the router's default assumes a GPU.
         self.prefill_seconds_per_token = CPU_SECONDS_PER_TOKEN if identity.device == "cpu" else None
         self.gave_up: SetupError | None = None
         self.failed_check: str | None = None
@@ -82,7 +83,7 @@ class Tier(WorkerHook):
     @property
     def problem(self) -> str | None:
         """The reason why the KV tiers are degraded, or None if they work."""
-        # Writes that failed during an outage of S3 or the disk are ignored once the outage ends.
+        # Count only the writes that failed after the latest outage of S3 or the disk had ended.
         writes_fail = self.connector.writes_failed_since(self._last_outage_at + WATCH_SECONDS)
         return (
             next(iter(self._outages.values()), None)

@@ -100,7 +100,8 @@ class Verifier:
         # The names of the chunks that this check writes end with this random text, so that they can
         # be found and removed from the disk afterwards.
         self._mark = f"kvgate{secrets.token_hex(8)}"
-        # kvgate's plugin can make one request miss the GPU and RAM. Without it, they are emptied.
+        # A check must miss the GPU's cache and RAM to reach a lower tier. kvgate's LMCache plugin
+        # arranges that for a single request. Without the plugin, the check empties those caches.
         self._empties_caches = not (tier and tier.connector.takes_prices)
 
     async def run(self, tokens: int, *, ram: bool = False) -> Verification:
@@ -177,7 +178,7 @@ class Verifier:
         )
 
     def _fields_to_read(self, tier_name: str) -> dict[str, Any]:
-        """Return the fields that make a request miss every cache that is nearer than that tier."""
+        """Return the request fields that skip the GPU's cache, and RAM unless RAM is under test."""
         if self._empties_caches:
             return {}
         check = {"salt": self._mark, "skip_ram": tier_name != "ram"}

@@ -19,8 +19,10 @@ from lmcache.v1.platform.event_notifier import consume_fd
 
 from .interfaces import StoreError
 
-_WRITER = "kvgate"  # LMCache keeps the unfinished writes of different writers apart by name.
-_ONE_OBJECT = 1e-9  # LMCache is asked for a share of its objects to evict, and rounds it up.
+# LMCache tags each unfinished write to RAM with its writer's name. This is the plugin's name.
+_WRITER = "kvgate"
+# LMCache takes the share of its objects to evict and rounds up, so this tiny share evicts one.
+_ONE_OBJECT = 1e-9
 
 
 class LMCacheRam(L1EvictionPolicy):  # type: ignore[misc]
@@ -32,7 +34,8 @@ class LMCacheRam(L1EvictionPolicy):  # type: ignore[misc]
 
     def __init__(self, storage: Any, eviction: str, on_written: Callable[[Any], None]) -> None:
         super().__init__(CreateEvictionPolicy(EvictionConfig(eviction_policy=eviction)))
-        self.layout: Any = None  # the shapes and dtypes of an object, known from the first lookup
+        # The tensor shapes and dtypes of one cached object, or None until the first lookup.
+        self.layout: Any = None
         self._on_written = on_written
         self._allocating = threading.Lock()
         [self._l1] = storage.l1_managers()
@@ -84,7 +87,7 @@ class LMCacheRam(L1EvictionPolicy):  # type: ignore[misc]
     def _make_room(self, keys: list[Any]) -> None:
         held = [key for key in keys if self.holds(key)]
         self.policy.on_keys_touched(held)
-        # One spare object covers the allocator's padding.
+        # Free room for one more object than is written, since LMCache's allocator adds padding.
         needed_bytes = (len(keys) - len(held) + 1) * self.object_bytes
         while True:
             used_bytes, capacity_bytes = self.usage_bytes()

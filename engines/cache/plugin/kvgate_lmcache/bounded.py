@@ -3,7 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Hashable
 
-MAX_KEYS = 100_000  # about 25 million tokens, in about 60 MB
+# This many keys take about 60 MB, and stand for about 25 million tokens in 256-token chunks.
+MAX_KEYS = 100_000
 
 
 class RecentKeys:

@@ -23,7 +23,8 @@ class KvgateConnector(LMCacheMPConnector):  # type: ignore[misc]
         is_new = request.request_id not in self.request_trackers
         tracker = self._get_or_create_request_tracker(request)
         if (tracker.request_configs or {}).get("lmcache.skip_load"):
-            return 0, False  # The server is not asked, since it may be the reason for the bypass.
+            # The request bypasses the KV tiers. Don't ask LMCache's server, which may be down.
+            return 0, False
         if check := Check.of(tracker.request_configs):
             tracker.cache_salt = check.salt
         deadline = time.monotonic() + ANSWER_SECONDS

@@ -12,20 +12,22 @@ from .interfaces import Ram, Store, StoreError
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# The transfers in flight in each direction are limited to this. It is enough to fill a link whose
-# single connections are slow, and little is wasted when a request stops waiting.
+# At most this many bytes are in flight to a store, and as many from it. That fills the network even
+# if each connection is slow, yet wastes little when a request stops waiting for its load.
 WINDOW_BYTES = 256 << 20
 MAX_WINDOW_OBJECTS = 32
 MAX_SEARCHES = 64
 MAX_LATENCY_SECONDS = 0.5
-# A store is stalled when it stays silent for twice as long as expected, plus this margin.
+# A store counts as stalled once an answer takes twice its expected time, plus this margin.
 STALL_MARGIN_SECONDS = 0.06
 # A measurement of the speed loses about two thirds of its weight in this time.
 SPEED_MEMORY_SECONDS = 4.0
-# A store that is being passed over gets a trial load this often, in case it has become faster.
+# While requests recompute instead of loading from a store, a trial load measures the store's speed
+# this often, in case it has become faster.
 REMEASURE_SECONDS = 10
 _SAMPLE_KEYS = 8
-_TICK_SECONDS = 1e-6  # keeps a measured time above zero
+# This is added to a load's measured time, so that computing a speed never divides by zero.
+_TICK_SECONDS = 1e-6
 _SMOOTHING = 0.1  # the weight of one new sample of the latency or of the hit rate
 
 
@@ -47,13 +49,14 @@ class Link:
         self.store = store
         self.stored = RecentKeys()
         self.latency_seconds = 0.002
-        self.hit_rate = 0.5  # of the searches that began with a key that was not remembered
+        # How often the store turns out to hold the first key of a prompt that it is asked about.
+        self.hit_rate = 0.5
         self.queued_bytes = 0
         self.loaded_objects = 0
         self._measured_at = -math.inf
         self._is_speed_doubtful = False
         self._ram = ram
-        # These two start as a guess of 1 GB/s, which the first real load replaces.
+        # The store's speed is bytes over seconds. The first real load replaces this 1 GB/s guess.
         self._loaded_bytes = 1e9
         self._loading_seconds = 1.0
         self._loads: dict[Hashable, asyncio.Task[bool]] = {}
@@ -74,7 +77,7 @@ class Link:
 
     @property
     def is_stalled(self) -> bool:
-        """Whether the store has stopped answering. Its next timely answer ends that."""
+        """Whether the store has failed or is late to answer. Its next timely answer clears this."""
         return not self._is_answering or self.seconds_until_stalled() <= 0
 
     def seconds_until_stalled(self) -> float:
@@ -82,7 +85,7 @@ class Link:
         return self.patience_seconds() - silent_seconds
 
     def patience_seconds(self) -> float:
-        """Return how long an answer may take, given the loads that are in flight."""
+        """Return how long the store may stay silent before it counts as stalled."""
         expected = self.latency_seconds + self._loading_bytes / self.bytes_per_second
         return 2 * expected + STALL_MARGIN_SECONDS
 
@@ -91,7 +94,7 @@ class Link:
 
     def load_seconds(self, size_bytes: float) -> float:
         """Estimate when a load of that size would end, if it joined the queue now."""
-        # The loads in flight are half done on average.
+        # Count half of the bytes in flight, since on average half of them have already arrived.
         ahead_bytes = self.queued_bytes + self._loading_bytes / 2
         return self.latency_seconds + (ahead_bytes + size_bytes) / self.bytes_per_second
 
@@ -99,7 +102,7 @@ class Link:
         return next((n for n, key in enumerate(keys) if key not in self.stored), len(keys))
 
     async def search(self, keys: Sequence[Hashable]) -> int:
-        """Ask the store how many of the first keys it holds. A miss costs a single request."""
+        """Return how many leading keys the store holds. Finding nothing new costs one request."""
         remembered = self.count_remembered(keys)
         if remembered == len(keys) or self._searches >= MAX_SEARCHES:
             return remembered
@@ -125,7 +128,7 @@ class Link:
             self.stored.add(key)
         seconds = now() - began
         self._is_answering = seconds <= patience
-        # The answers that a stall has held up say nothing of the usual latency.
+        # A very slow answer comes from a stall, so it is left out of the average latency.
         if seconds < MAX_LATENCY_SECONDS:
             self.latency_seconds += _SMOOTHING * (min(seconds, patience) - self.latency_seconds)
         return found
@@ -156,13 +159,13 @@ class Link:
                 return
 
     def measure_if_due(self, keys: Sequence[Hashable], object_bytes: int) -> None:
-        """Load some of these objects in the background, if the speed is old or doubtful."""
+        """Measure the store's speed with a trial load, if it is outdated or the store stalled."""
         is_old = now() - self._measured_at > REMEASURE_SECONDS
         if self._loads or not (is_old or self._is_speed_doubtful or self.is_stalled):
             return
         self._measured_at = -math.inf
         self._is_speed_doubtful = False
-        # The trial takes the last objects, which the prefill will be the last to produce.
+        # Load the end of the prompt, which the request's own prefill will compute last.
         self.spawn(self.load(keys[-2 * window_objects(object_bytes) :], object_bytes))
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
@@ -178,10 +181,10 @@ class Link:
             log.error("A transfer failed", exc_info=task.exception())
 
     async def _find_end(self, keys: Sequence[Hashable]) -> None:
-        """Remember how many of these keys the store holds, asking about a sample of them at once.
+        """Find and remember the leading keys that the store holds, asking about several at once.
 
-        A prompt is stored from its beginning, so an object vouches for those before it. If that
-        is wrong, the load stops at the gap, and the rest is recomputed and stored.
+        A prompt is stored from its beginning, so finding one object implies all those before it.
+        If one of those is missing, the load stops there, and the rest is recomputed and stored.
         """
         while keys:
             step = math.ceil(len(keys) / _SAMPLE_KEYS)
@@ -224,7 +227,7 @@ class Link:
     def _note_arrival(self, size_bytes: int) -> None:
         if self.seconds_until_stalled() <= 0:
             self._is_speed_doubtful = True
-        # A stall counts only for about as long as a request would have waited.
+        # Cap the measured time, so that one long stall does not make the store seem very slow.
         seconds = min(now() - self._last_arrival, 2 * self.patience_seconds()) + _TICK_SECONDS
         kept = math.exp((self._measured_at - now()) / SPEED_MEMORY_SECONDS)
         self._loaded_bytes = self._loaded_bytes * kept + size_bytes

@@ -1,4 +1,4 @@
-"""One request's question to the tiers, with the gateway's price for recomputing instead."""
+"""Describes a request's lookup in the KV tiers: its keys, and the cost of recomputing their KV."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ class Price:
     """What recomputing a prompt would cost. The defaults describe an 8B model on an idle H100."""
 
     seconds_per_token: float = 30e-6
-    # A prefill also delays other requests, so it costs this many times its own length.
+    # A prefill also delays other requests, so its cost is its duration times this factor.
     weight: float = 1.0
     # The request would wait this long for the GPU before its prefill began.
     wait_seconds: float = 0.0
@@ -32,7 +32,7 @@ class Check:
     # The tiers use this in place of the request's `cache_salt`. A check can thus miss the GPU's
     # cache with a new `cache_salt` and still hit a tier, and no cache has to be emptied.
     salt: str
-    # Evict the prompt from RAM first, so that it has to come from a shared store.
+    # Whether to evict the prompt from RAM before the lookup, so that it must come from disk or S3.
     skip_ram: bool = False
 
     @classmethod
@@ -50,7 +50,8 @@ class Lookup:
     """
 
     keys: Sequence[Hashable]
-    on_gpu: int  # how many of the first keys the GPU's prefix cache covers
+    # The number of leading keys whose KV is already in the GPU's prefix cache.
+    on_gpu: int
     object_bytes: int
     object_tokens: float
     price: Price

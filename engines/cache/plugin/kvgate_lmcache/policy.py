@@ -11,7 +11,8 @@ from .link import MAX_LATENCY_SECONDS, Link, now
 from .lookup import Lookup
 from .uploads import Uploader
 
-# A load that runs late is given this many times its budget. The request then recomputes the rest.
+# A request waits for a load for at most this many times the cost of recomputing the same tokens.
+# It then recomputes whatever has not arrived.
 OVERRUN = 1.25
 CHECK_SECONDS = 60  # the longest that a tier check waits for its load
 # One request may fill this share of RAM. A longer load would evict its own beginning.
@@ -24,8 +25,10 @@ class Counters:
 
     hits: int = 0
     hit_tokens: float = 0.0
-    prefill_seconds: float = 0.0  # that the hit tokens would have taken to recompute
-    waited_seconds: float = 0.0  # for this tier, whether or not it delivered
+    # The time that recomputing the tokens served by this tier would have taken.
+    prefill_seconds: float = 0.0
+    # The time that requests waited for this tier, including waits that loaded nothing.
+    waited_seconds: float = 0.0
     passed_over: int = 0
     passed_over_tokens: float = 0.0
 
@@ -49,12 +52,12 @@ class SharedTier:
         await self.link.load(keys[:found], lookup.object_bytes)
 
     async def load_if_sooner(self, lookup: Lookup, keys: Sequence[Hashable]) -> None:
-        """Return when the request should go on with whatever RAM then holds."""
+        """Load these objects into RAM if that beats recomputing. The wait has a time limit."""
         link = self.link
         began = now()
         search = link.spawn(link.search(keys))
         if self._is_worth_searching(lookup, keys):
-            # A search takes up to three round trips for most prompts.
+            # Finding how much of a prompt the store holds seldom takes over three round trips.
             seconds = link.patience_seconds() + 2 * link.latency_seconds
             await asyncio.wait([search], timeout=seconds)
             if not (search.done() or link.count_remembered(keys)):
@@ -66,17 +69,17 @@ class SharedTier:
             search.add_done_callback(lambda _: self._pass_over(lookup, keys, began))
 
     def _gain_seconds(self, lookup: Lookup, objects: int) -> float:
-        """Return how much sooner loading is than recomputing, or 0 if it is not sooner."""
+        """Return the seconds saved by loading instead of recomputing, or 0 if none are saved."""
         if self.link.is_stalled or not objects:
             return 0.0
         load_seconds = self.link.load_seconds(objects * lookup.object_bytes)
         return max(0.0, lookup.budget_seconds(objects) - load_seconds)
 
     def _is_worth_searching(self, lookup: Lookup, keys: Sequence[Hashable]) -> bool:
-        """Return whether the likely gain from keys that are not remembered is worth waiting for."""
+        """Return whether asking the store about unknown keys is likely to save time overall."""
         sure_gain = self._gain_seconds(lookup, self.link.count_remembered(keys))
         extra_gain = self._gain_seconds(lookup, len(keys)) - sure_gain
-        # A miss is known after one round trip, and a hit after about two more.
+        # Asking the store costs one round trip for a miss, and about three for a hit.
         latency = self.link.latency_seconds
         return self.link.hit_rate * (extra_gain - 2 * latency) > latency
 
@@ -90,7 +93,7 @@ class SharedTier:
                 await asyncio.wait([loading], timeout=max(seconds, 1e-3))
         finally:
             loading.cancel()
-        # A store that has lost one object has often lost those after it, so ask about them again.
+        # If the store has lost an object, later ones are often gone too, so ask about them again.
         for key in keys[link.count_remembered(keys) :]:
             link.stored.discard(key)
 
@@ -101,7 +104,8 @@ class SharedTier:
             return
         self.counters.passed_over += 1
         self.counters.passed_over_tokens += found * lookup.object_tokens
-        # After a stall many old searches end at once, and their prompts would flood RAM.
+        # Start no trial load for an old request. When a store recovers from a stall, it answers
+        # many of them at once, and loading all their prompts would flood RAM.
         if now() - began < 3 * MAX_LATENCY_SECONDS:
             link.measure_if_due(keys[:found], lookup.object_bytes)
 

@@ -26,7 +26,8 @@ from .s3 import S3Store
 
 log = logging.getLogger(__name__)
 
-# Most lookups are decided in this time, and replying only then saves the engine a second question.
+# The reply to a lookup waits up to this long for the result. Most lookups finish by then, so the
+# engine need not poll a second time.
 REPLY_SECONDS = 0.003
 
 
@@ -44,7 +45,8 @@ class PolicyLookup(lmcache_lookup.LookupModule):  # type: ignore[misc]
         self._stores = {name: self._store(settings) for name, settings in config["stores"].items()}
         self._policy = Policy(self._ram, self._stores)
         self._last_price = Price()
-        self._preparing: dict[str, Future[None]] = {}  # by request id
+        # The lookups that the load policy is still working on, by request id.
+        self._preparing: dict[str, Future[None]] = {}
         threading.Thread(target=self._loop.run_forever, name="kvgate-policy", daemon=True).start()
         # LMCache's own /status walks all of RAM under a lock, which is too slow to poll.
         app.add_api_route("/kvgate", self._serve_report)
@@ -98,7 +100,7 @@ class PolicyLookup(lmcache_lookup.LookupModule):  # type: ignore[misc]
         super().lookup(key, tp_size)
 
     def _describe(self, key: Any) -> Lookup | None:
-        """Return None if no worker has registered its KV layout yet."""
+        """Translate LMCache's lookup for the policy. Return None if no KV layout is known."""
         context = self.context
         layout = context.layout_desc_registry.find(key.model_name, key.world_size)
         if layout is None:
@@ -118,7 +120,7 @@ class PolicyLookup(lmcache_lookup.LookupModule):  # type: ignore[misc]
         )
 
     def _price(self, key: Any) -> Price:
-        """Return the request's price, or the latest one if its route can't carry a price."""
+        """Return the prefill cost that the gateway sent with this request, or else the last one."""
         price = Price.of(key.request_configs)
         if price:
             self._last_price = replace(price, wait_seconds=0.0)

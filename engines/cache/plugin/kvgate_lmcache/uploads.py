@@ -20,11 +20,15 @@ RETRY_SECONDS = 1
 
 
 class Uploader:
-    """Objects that were asked for more than once go first. None is sent if the store has it."""
+    """Uploads objects from RAM to one store, skipping those that the store already has.
+
+    Objects that more than one request has looked up go first.
+    """
 
     def __init__(self, link: Link, ram: Ram) -> None:
         self.uploaded_bytes = 0
-        self.dropped_bytes = 0  # evicted from RAM before their turn came
+        # The bytes that were evicted from RAM while they waited to be uploaded.
+        self.dropped_bytes = 0
         self._link = link
         self._ram = ram
         self._object_bytes = 1
@@ -45,7 +49,7 @@ class Uploader:
             self._reused.add(key)
         else:
             self._fresh.add(key)
-        # Choose only after the whole batch of objects has been offered.
+        # Start uploading only after the caller has queued its whole batch, so reused ones go first.
         asyncio.get_running_loop().call_soon(self._start_uploads)
 
     def _start_uploads(self) -> None:
