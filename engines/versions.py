@@ -62,7 +62,7 @@ def look_up(versions: Versions, device: str, mode: Mode) -> Known | None:
 
 
 def best_mode(versions: Versions, device: str) -> Mode:
-    """Return a mode that is known to work, or else the one that is likelier to."""
+    """Choose how to connect vLLM to a KV tier: a way known to work, or else the likeliest."""
     for mode in Mode:
         known = look_up(versions, device, mode)
         if known and not known.fault:
@@ -102,10 +102,11 @@ class EngineSet:
         return (vllm, f"lmcache=={self.lmcache}", *self.extras) if self.lmcache else (vllm,)
 
 
-# PyPI's builds of both GPU sets need a driver for this major version of CUDA.
+# The GPU builds that kvgate installs from PyPI need a driver for this major version of CUDA.
 CUDA_MAJOR = 13
 GPU_SET = EngineSet("gpu", vllm="0.33.0", lmcache="0.5.7.post1", extras=("boto3",))
-# This set has in-process LMCache, which works with sleep mode, and a vLLM that kvcached can patch.
+# These older versions run LMCache inside the worker, where it works with sleep mode. This vLLM is
+# also one that kvcached can patch.
 OLD_GPU_SET = EngineSet("gpu", vllm="0.25.1", lmcache="0.5.2")
 CPU_SET = EngineSet(
     "cpu",
@@ -126,7 +127,7 @@ CPU_SET = EngineSet(
 
 
 def engine_set(device: str, vllm: str | None = None) -> EngineSet:
-    """Return the set for a version of vLLM, which has LMCache only if the pair has been tested."""
+    """Choose the packages to install for a vLLM version. An untested version gets no LMCache."""
     tested = (GPU_SET, OLD_GPU_SET) if device == "gpu" else (CPU_SET,)
     for candidate in tested:
         if vllm in (None, candidate.vllm):

@@ -15,7 +15,7 @@ from engines.models.hub_cache import find_snapshot, hub_cache
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
 _SAMPLES_PER_FILE = 16
 _SAMPLE_BYTES = 64 << 10
-# A training run leaves these files beside the weights, with the same suffixes.
+# A training run leaves files of its own state, which have the same suffixes as weight files.
 _TRAINER_FILES = re.compile("training_args|optimizer|scheduler|rng_state")
 _SHARD_COUNT = re.compile(r"-of-(\d+)\.")
 # A clone made without Git LFS has a pointer file, at most this large, in place of each shard.

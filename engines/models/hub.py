@@ -28,7 +28,7 @@ class Description:
 
 
 class _HubUnavailable(SetupError):
-    """Hugging Face could not be asked, so a partial download is the best source there is."""
+    """Hugging Face could not be asked. A config.json on this host is used instead, if any."""
 
 
 def describe(
@@ -88,7 +88,8 @@ def _query(model: str, revision: str, environment: Mapping[str, str]) -> Any:
     huggingface_hub reads its variables once, at import, and each model's `engine_env` may set
     them differently. A child process sees exactly what the model's vLLM will see.
     """
-    # The model's PYTHONPATH and PYTHONHOME are meant for vLLM's Python, which may be another one.
+    # The PYTHON* variables in the model's environment are meant for vLLM's interpreter, but the
+    # query runs under kvgate's.
     child_environment = {
         **{name: value for name, value in environment.items() if not name.startswith("PYTHON")},
         "PYTHONPATH": os.pathsep.join(sys.path),

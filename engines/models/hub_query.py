@@ -20,7 +20,8 @@ REQUEST_SECONDS = 8
 CONCURRENT_REQUESTS = 16
 MAX_SHARDS = 1024
 MAX_FILE_BYTES = 64 << 20
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order that vLLM prefers
+# The formats of weight files, in the order that vLLM prefers them.
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 FIRST_DELAY_SECONDS = 0.5
 MAX_DELAY_SECONDS = 60.0
-# After a process has served for this long, its next restart waits only the first delay again.
+# The restart delay goes back to its minimum once a process has served for this long.
 STABLE_SECONDS = 60.0
 # A process that has served once has working settings. If it later fails to start, the cause could
 # be temporary, such as a busy GPU, so it gets more attempts.

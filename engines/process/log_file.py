@@ -49,7 +49,8 @@ class LogFile:
         try:
             threading.Thread(target=self._keep_writing, daemon=True).start()
         except RuntimeError as error:
-            # The system has no thread to spare. The lines wait, and the next one tries again.
+            # The system has no thread to spare. Log lines stay in memory, and the next append tries
+            # again to start the writer thread.
             self._warn_once(str(error))
         else:
             self._has_thread = True

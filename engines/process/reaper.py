@@ -35,10 +35,10 @@ def shell_exit_status(status: int) -> int:
 
 def supervise(command: list[str]) -> int:
     """Run the command, clean up after it, and return its exit status."""
-    # Orphaned descendants become children of the reaper, even those that start a new session.
+    # Make this process the parent of the command's orphans, even those that start a new session.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     try:
-        # If the reaper and the gateway are killed together, the engine still shuts down.
+        # The command gets SIGTERM if this process dies, so it ends even if the gateway died too.
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=die_with_parent)
     except OSError as error:
         print(f"Cannot run {command[0]}: {error.strerror}", file=sys.stderr)
@@ -58,7 +58,7 @@ def _kill_when_gateway_leaves(child: "subprocess.Popen[bytes]") -> None:
 
 
 def _kill_descendants() -> None:
-    """Kill the reaper's children, and then the orphans that they leave, until none is left."""
+    """Kill this process's children, and then the orphans that they leave, until none is left."""
     with suppress(ChildProcessError):
         while True:
             for pid in _children():

@@ -1,4 +1,4 @@
-"""Runs a command under the reaper, so that it and all its descendants end together."""
+"""Runs a command under a parent process, the reaper, that ends it and all its descendants."""
 
 import asyncio
 import logging
@@ -57,7 +57,7 @@ class ProcessTree:
         return reaper.shell_exit_status(status)
 
     def kill(self) -> None:
-        """Have the reaper kill the whole tree at once."""
+        """Kill the command and all its descendants at once, with no grace period."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
 
@@ -87,7 +87,7 @@ class ProcessTree:
                     await asyncio.sleep(_POLL_SECONDS)
 
     async def _kill_process_group(self) -> None:
-        """Kill any process that is left over because somebody killed the reaper itself."""
+        """Kill what is left of the command if its parent, the reaper, was killed before cleanup."""
         with suppress(ProcessLookupError):
             while True:
                 os.killpg(self._reaper.pid, signal.SIGKILL)

@@ -18,7 +18,8 @@ from engines.workers.worker import Worker, WorkerListener
 REVIEW_SECONDS = 0.05
 # An engine that somebody else put to sleep is woken if requests have been stuck on it this long.
 STUCK_SECONDS = 1.0
-# When models take turns on a GPU, a busy one keeps it for this many times the cost of a swap.
+# When models take turns on a GPU, a busy one's turn is this many times as long as it takes to put
+# that model to sleep and wake the next, within the limits below.
 TURN_FACTOR = 5
 MIN_TURN_SECONDS = 2.0
 MAX_TURN_SECONDS = 30.0
@@ -57,7 +58,7 @@ class SleepController(WorkerListener):
         peers: Peers,
         review_wanted: asyncio.Event,
     ) -> None:
-        """The router sets `review_wanted` when a request begins to wait for a sleeping worker."""
+        """Setting the event `review_wanted` makes the controller review the workers at once."""
         self._workers = workers
         self._needs = needs
         self._gpu_memory = gpu_memory
@@ -65,8 +66,8 @@ class SleepController(WorkerListener):
         self._review_wanted = review_wanted
         # Maps each worker that an operator is putting to sleep to the sleep level asked for.
         self._manual_sleeps: dict[Worker, int | None] = {}
-        # Maps each worker that an operator has asked to restart to its `incarnation` at that time,
-        # which advances when the process is replaced.
+        # Maps each worker that an operator has asked to restart to its process counter at that
+        # time. The restart is done once that counter, `Worker.incarnation`, has advanced.
         self._manual_restarts: dict[Worker, int] = {}
         self._idle_sleepers: set[Worker] = set()
         # These workers are being drained for a sleep or a restart, or are falling asleep.
@@ -148,8 +149,8 @@ class SleepController(WorkerListener):
         for worker in parked:
             since = worker.status.since
             if worker.phase is Phase.PENDING:
-                # A stopped worker is started even if no request waits for it. A restart takes
-                # minutes, so in that case only a worker's first start evicts other workers.
+                # A stopped worker is started even if no request waits for it. That start may evict
+                # other workers only if it is the worker's first, since a restart takes minutes.
                 claims.append(_Claim(worker, since, may_evict=not worker.has_started))
             elif worker.activity.in_flight and now() - since > STUCK_SECONDS:
                 claims.append(_Claim(worker, since, may_evict=True))
@@ -190,8 +191,7 @@ class SleepController(WorkerListener):
         Return a map from each worker that must be evicted to the worker that needs its memory.
         """
         evicted_for: dict[Worker, Worker] = {}
-        # Once a GPU is reserved for one worker, the workers later in the list must wait for that
-        # GPU.
+        # Each of these GPUs is kept for one worker, so workers of lower priority must wait for it.
         reserved_gpus: set[str] = set()
         for claim in claims:
             worker = claim.worker
@@ -263,7 +263,7 @@ class SleepController(WorkerListener):
         return sum(other.accepts_requests for other in others) >= policy.min_awake
 
     def _is_needed_for_min_awake(self, worker: Worker) -> bool:
-        """Return whether `min_awake` calls for waking a worker that fell asleep for being idle."""
+        """Return whether a worker that slept for being idle must wake, as too few are awake."""
         min_awake = worker.sleep_policy.min_awake
         if not min_awake or worker not in self._idle_sleepers:
             return False

@@ -6,7 +6,10 @@ from engines.workers.worker import Worker
 
 
 class Peers:
-    """The default for a lone gateway. The subclass `SleepSync` asks other gateways in Redis."""
+    """Tells the sleep controller what other gateways in front of the same engines are doing.
+
+    This base class assumes that there are none. The subclass `SleepSync` asks them through Redis.
+    """
 
     def __init__(self, *, controls_idle_sleep: bool = True) -> None:
         self._controls_idle_sleep = controls_idle_sleep
@@ -26,5 +29,5 @@ class Peers:
         return False
 
     def have_drained(self, worker: Worker) -> bool:
-        """Return whether the other gateways know of the sleep, and have no request left there."""
+        """Return whether other gateways know that the worker will sleep, and have drained it."""
         return True

@@ -18,7 +18,8 @@ MAX_REPLY_BYTES = 16 << 20
 
 ModelCard = dict[str, Any]
 
-# These errors mean that the engine is not there. Others may be the gateway's own trouble.
+# These connection errors mean that the engine is gone. Any other error could be the gateway's own,
+# such as a lack of file descriptors.
 _ENGINE_IS_GONE = {errno.ECONNREFUSED, errno.ENOENT, errno.EHOSTUNREACH, errno.ENETUNREACH}
 
 

@@ -76,8 +76,8 @@ class Recipe:
     environment: Mapping[str, str]
     # Names of the gateway's variables that these workers must not inherit.
     withheld: frozenset[str] = frozenset()
-    # The gateway's own variables. They are left out of the repr, by which a reload tells whether
-    # a running worker must be replaced.
+    # The gateway's own environment. A reload of the settings replaces a worker if this object's
+    # repr has changed, so the environment is left out of the repr.
     inherited: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)
 
     def launch(self, placement: Placement, host: Host, socket: Path, log: Path) -> Launch:
@@ -200,7 +200,7 @@ def model_files(
 
 
 def find_program(command: str | None) -> Path:
-    """Find the given program. With none given, look for `vllm` on PATH and then beside kvgate."""
+    """Find the vLLM executable: the configured one, or else `vllm` on PATH or beside kvgate."""
     if command:
         name = expand(command) if command.startswith("~") else command
         if found := shutil.which(name):

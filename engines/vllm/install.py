@@ -74,8 +74,8 @@ def _acquire_lock(lock: int, say: Callable[[str], None]) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         say("Another kvgate is installing this engine; waiting for it.")
-        # This wait needs no timeout, because each step of the other process's installation is
-        # limited to STEP_SECONDS.
+        # Waiting for the lock needs no timeout, because the kvgate that holds it has a timeout on
+        # each step of its installation.
         fcntl.flock(lock, fcntl.LOCK_EX)
 
 
@@ -97,7 +97,7 @@ def _build(engine_set: EngineSet, venv: Path, say: Callable[[str], None]) -> Non
     command = [uv, "pip", "install", "--python", python, "--compile-bytecode"]
     command += engine_set.requirements
     if engine_set.left_out:
-        # The file is given as a URI, because uv would split a path at its spaces.
+        # The overrides file is given as a URI, because uv would split a path at its spaces.
         command += ["--overrides", overrides.as_uri()]
     if pip.get("no-index", "").lower() in ("1", "true", "yes", "on"):
         command.append("--no-index")
@@ -114,7 +114,7 @@ def pip_settings(listing: str) -> dict[str, str]:
     entries = dict(line.split("=", 1) for line in listing.splitlines() if "=" in line)
     return {
         name.removeprefix(section).removeprefix("default-"): str(ast.literal_eval(value))
-        # A later section overrides an earlier one.
+        # As in pip, variables override the [install] section, which overrides [global].
         for section in ("global.", "install.", ":env:.")
         for name, value in entries.items()
         if name.startswith(section)

@@ -99,7 +99,7 @@ class Dumper:
             keys, values = self._split(stored, len(padded) - 1, dtype)
             dump.keys.append(np.ascontiguousarray(keys[: len(tokens)]))
             dump.values.append(np.ascontiguousarray(values[: len(tokens)]))
-        # If the files stayed, the connector would load them for a later prompt as a cache hit.
+        # Delete the saved K and V, or vLLM would load them for a later prompt as a cache hit.
         shutil.rmtree(files[0].parent)
         return Dump(dump.keys, dump.values, dtype)
 

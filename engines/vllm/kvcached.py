@@ -15,7 +15,7 @@ _CACHED_TOKENS = "KVCACHED_MAX_CACHED_TOKENS"
 _DEFAULT_CACHED_TOKENS = 16_000
 # Maps each release of kvcached to the first release of vLLM that it can't patch.
 _VLLM_LIMITS: dict[tuple[int, ...], tuple[int, int]] = {(0, 1, 5): (0, 25), (0, 1, 6): (0, 31)}
-# From these releases of vLLM on, kvcached first supports and then requires the V2 model runner.
+# kvcached can use vLLM's V2 model runner from vLLM 0.28 on, and needs it from 0.29 on.
 _V2_RUNNER_OPTIONAL = (0, 28)
 _V2_RUNNER_REQUIRED = (0, 29)
 

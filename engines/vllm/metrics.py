@@ -66,8 +66,8 @@ class EngineMetrics:
         external = values["external_prefix_cache_hits_total"]
         prompt_tokens = values["prefix_cache_queries_total"] or values["prompt_tokens_total"]
         gpu_hits = values["prefix_cache_hits_total"]
-        # vLLM counts a query at each attempt to schedule a request, so under load the queries run
-        # far ahead of the prompts. Newer versions also count each token once, by its source.
+        # vLLM counts prefix cache queries at each attempt to schedule a request, so under load they
+        # far exceed the prompt tokens. Newer versions also count each token once, by its source.
         if by_source:
             prompt_tokens = list(by_source.values())
             gpu_hits = [by_source["local_cache_hit"]]

@@ -22,7 +22,7 @@ _LIST_SECONDS = 30
 class Installed:
     """The Python that runs a `vllm` program, and the versions of the packages that kvgate uses."""
 
-    # The interpreter is None if the program is a wrapper whose Python could not be found.
+    # The interpreter's path, or None if `vllm` is a wrapper whose Python could not be found.
     python: str | None
     packages: Mapping[str, str]
 
@@ -70,7 +70,7 @@ def _interpreters(program: Path, environment: Mapping[str, str]) -> Iterator[str
     if interpreter.startswith("/") and Path(interpreter).name.startswith("python"):
         yield interpreter
     elif "python" in first or any("python" in line for line in rest):
-        # The program is a shell wrapper. pip writes one when the interpreter's path is long.
+        # `vllm` is a shell wrapper. pip writes one when the interpreter's path is long.
         for path in (str(program.parent), environment.get("PATH")):
             if found := shutil.which("python3", path=path):
                 yield found

@@ -72,7 +72,7 @@ class Sleeper:
         self._canary = None
         if level == 2 and (logprobs := await self._canary_logprobs(model)):
             self._canary = model, logprobs
-        # By default vLLM would abort other clients' requests, and empty LMCache's RAM.
+        # By default, /sleep would abort other clients' requests and empty LMCache's cache in RAM.
         await self._post(f"/sleep?level={level}&mode=wait&reset_connector=false")
         self.sleep_seconds = now() - began
 
@@ -127,7 +127,7 @@ class Sleeper:
         self.level = level or self.level
 
     def forget(self) -> None:
-        """Clear the sleep's record, after the engine restarted or another gateway woke it."""
+        """Forget the last sleep's level and logprobs, after a restart or another gateway's wake."""
         self.level = self._canary = None
 
     async def _canary_logprobs(self, model: str) -> Logprobs:

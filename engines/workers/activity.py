@@ -9,7 +9,7 @@ from typing import Any
 class Activity:
     """Holds plain counters, so that noting an event on a request's path costs almost nothing."""
 
-    # Holds the scheduler's `Lease` for each request in flight. Only the scheduler changes this set.
+    # One entry for each request in flight on the worker. Only the scheduler changes this set.
     leases: set[Any] = field(default_factory=set)
     # Counts the streamed events and whole replies that the engine has generated.
     outputs: int = 0
@@ -19,7 +19,8 @@ class Activity:
     last_served_at: float = 0.0
     # When the engine last had work from any client, including other gateways.
     last_used_at: float = 0.0
-    # Counts the prompt tokens of kvgate's own tier checks as "gpu", "loaded" or "recomputed".
+    # The prompt tokens that kvgate itself sent to test the KV tiers, so that its metrics can leave
+    # them out. The key is where their KV cache came from: "gpu", "loaded" or "recomputed".
     check_tokens: Counter[str] = field(default_factory=Counter)
 
     @property

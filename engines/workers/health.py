@@ -22,7 +22,7 @@ class HealthMonitor:
     def __init__(
         self, client: EngineClient, activity: Activity, stall_seconds: Callable[[], float]
     ) -> None:
-        """`stall_seconds` is a function, because a reload can change the stall timeout."""
+        """The stall timeout is a function, because reloading the settings can change it."""
         self.is_suspect = False
         self._client = client
         self._activity = activity

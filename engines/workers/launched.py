@@ -94,8 +94,8 @@ class LaunchedWorker(Worker):
     async def _keep_serving(self) -> None:
         backoff = RestartBackoff()
         while True:
-            # A worker that shares its GPU by swapping gets memory only when a request waits for it.
-            # So requests must be able to queue for it while it is stopped.
+            # A worker that takes turns with others on a GPU gets memory only when a request waits
+            # for it. So requests must be able to queue for it while it is stopped.
             keeps_queue = self.status.keeps_queue or self.launch.swaps
             self._enter(Phase.PENDING, _PENDING_DETAIL, keeps_queue=keeps_queue)
             await self._until_serving_is_desired()

@@ -143,10 +143,11 @@ class Desired:
     state: DesiredState = DesiredState.SERVING
     reason: str = ""
     sleep_level: int | None = None
-    # The fields above apply only while `Status.epoch` has this value. So an order to start or wake
-    # is used once, and a worker that crashes must wait again until its GPU has room.
+    # The order lapses when the worker's count of phase changes, `Status.epoch`, leaves this value.
+    # So a start or wake is ordered once, and a crashed worker waits again for room on its GPU.
     epoch: int = -1
     # An operator has taken the worker out of rotation, whatever its phase.
     drained_by_operator: bool = False
-    # A reload is starting the worker, so requests can queue for it even after a failed start.
+    # A reload of the settings is starting the worker, so requests can queue for it even after one
+    # of its starts has failed.
     awaited_by_reload: bool = False

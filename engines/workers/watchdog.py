@@ -9,8 +9,8 @@ that test request counts as progress.
 from collections.abc import Hashable
 from enum import Enum, auto
 
-# A silent engine is sent a test request after TEST_AFTER, and is marked as suspect after
-# SUSPECT_AFTER. Both are fractions of the stall timeout.
+# The fractions of the stall timeout after which an engine that has requests but computes nothing is
+# first sent a test request, and then avoided in favour of other workers.
 TEST_AFTER = 1 / 8
 SUSPECT_AFTER = 1 / 4
 

@@ -45,19 +45,19 @@ class Timeouts:
 
 
 class WorkerListener:
-    """Is told what happens to workers. Subclasses override the events that concern them."""
+    """Receives events about workers. Subclasses override the events that concern them."""
 
     def worker_added(self, worker: "Worker") -> None:
         """The worker has joined the pool."""
 
     def worker_changed(self, worker: "Worker") -> None:
-        """Something has changed: the worker's status, its models, or `may_queue_for`."""
+        """The worker's status or models have changed, or whether requests can queue for it."""
 
     def worker_probed(self, worker: "Worker") -> None:
         """The worker has fresh metrics from its engine."""
 
     def worker_lost_cache(self, worker: "Worker") -> None:
-        """The engine's GPU prefix cache may be empty now. `worker_changed` follows."""
+        """The engine's GPU prefix cache may be empty now. Listeners get a change event next."""
 
     def worker_removed(self, worker: "Worker") -> None:
         """The worker has left the pool."""
@@ -85,7 +85,8 @@ class Worker:
         self.endpoint = endpoint
         self.timeouts = timeouts
         self.sleep_policy = sleep_policy or SleepPolicy()
-        # Requests to an engine that kvgate has connected to a KV tier are checked and guarded.
+        # Whether kvgate has connected the engine to a KV tier. If so, the gateway validates the
+        # request fields that concern the tiers, and may adapt a request before it is forwarded.
         self.has_kv_connector = has_kv_connector
         self.created = int(time.time())
 
@@ -93,7 +94,7 @@ class Worker:
         self.desired = Desired()
         # This counter advances whenever the engine's process might have been replaced.
         self.incarnation = 0
-        # The generation advances whenever the engine's GPU prefix cache may have been emptied.
+        # This counter advances whenever the engine's GPU prefix cache may have been emptied.
         self.generation = 0
         self.restarts = 0
         self.failed_wakes_in_a_row = 0
@@ -222,8 +223,8 @@ class Worker:
 
     async def _keep_serving(self) -> None:
         def on_failed_probe(fault: EngineFault) -> None:
-            # Under `uvicorn --workers`, another process launches the engine behind this socket.
-            # Until the engine first answers, it is starting and has not failed.
+            # With several gateway processes, only one launches the engine, and the others attach to
+            # its socket. For them, an engine that has never answered is starting, not failed.
             if self.has_started or not self.endpoint.socket:
                 self._enter(Phase.FAILED, str(fault), keeps_queue=False)
 
@@ -238,7 +239,7 @@ class Worker:
             await asyncio.sleep(RETRY_WAKE_SECONDS if self.failed_wakes_in_a_row else 0)
 
     async def _serve(self, probe: ProbeResult) -> NoReturn:
-        """Move a healthy engine between awake and asleep, until EngineFault or RestartRequested."""
+        """Sleep and wake a healthy engine as desired. Raise when it fails or must be restarted."""
         self._record_probe(probe)
         is_awake = not await self.sleeper.is_asleep()
         if is_awake:
@@ -253,7 +254,7 @@ class Worker:
             is_awake = True
 
     async def _stay_awake(self) -> bool:
-        """Serve. Return True when sleep is desired, or False when the engine is found asleep."""
+        """Serve until told to sleep (True), or somebody else puts the engine to sleep (False)."""
         self.failed_wakes_in_a_row = 0
         self.activity.note_use(now())
         self._enter(Phase.READY)
@@ -286,7 +287,7 @@ class Worker:
             raise EngineFault(f"it failed to fall asleep: {fault}") from None
 
     async def _stay_asleep(self, reason: str) -> bool:
-        """Sleep. Return True when a wake is desired, or False when the engine is found awake."""
+        """Stay asleep until a wake is ordered (True), or somebody else wakes the engine (False)."""
         self._enter(Phase.ASLEEP, reason)
         ending = first_of(self._until_serving_is_desired(), self.sleeper.until_found(asleep=False))
         return bool(await first_of(ending, self.monitor.watch_asleep(self._record_probe)))
