@@ -30,7 +30,7 @@ _OFFLINE = {
     "ANONYMIZED_TELEMETRY": "false",
     "DO_NOT_TRACK": "1",
     "DEFAULT_MODEL_PARAMS": '{"max_tokens": 40, "temperature": 0}',
-    # Generating titles, tags and follow-up questions takes minutes on a CPU.
+    # Open WebUI's own requests for chat titles, tags and follow-up questions take minutes on a CPU.
     **{f"ENABLE_{task}_GENERATION": "false" for task in ("TITLE", "TAGS", "FOLLOW_UP")},
 }
 
@@ -57,7 +57,8 @@ def opens(page: Page, url: str) -> bool:
 
 
 def converse(page: Page, model: str) -> None:
-    page.get_by_role("button", name="Okay, Let's Go!").click()  # This closes the release notes.
+    # Open WebUI starts with a dialog of release notes, which has to be closed first.
+    page.get_by_role("button", name="Okay, Let's Go!").click()
     expect(page.get_by_text(model).first).to_be_visible()
     for turn, question in enumerate(QUESTIONS, 1):
         page.locator("#chat-input").fill(question)

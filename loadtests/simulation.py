@@ -144,7 +144,7 @@ class Simulation:
     async def _send(self, call: Call, result: Result, first_token: Callable[[], None]) -> None:
         setup, messages = self.setup, [message.render() for message in call.messages]
         prompt = fingerprint(MODEL, {"messages": messages})
-        # Thousands of requests may be waiting, and need not keep their texts in memory.
+        # Free the prompt's text before queueing, since thousands of requests may wait at once.
         del messages
         ticket = Ticket(prompt, self._engines, shows_first_token=setup.stream)
         with self._router.submitted(ticket):

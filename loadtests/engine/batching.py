@@ -39,9 +39,8 @@ class Sequence:
     prompt_tokens: int
     max_tokens: int
     blocks: list[int] = field(default_factory=list)
-    # A KV connector offers this many tokens, and `loaded` of them were not on the GPU already.
-    offered: int = 0
-    loaded: int = 0
+    offered: int = 0  # the number of prompt tokens that the KV connector reports as cached
+    loaded: int = 0  # the number of prompt tokens loaded from the connector, as the GPU lacked them
     cached: int = 0
     prefilled: int = 0
     generated: int = 0
@@ -74,14 +73,17 @@ class Batcher:
         self._capacity = card.kv_tokens // card.block_tokens
         self._in_use: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._reserved = 0  # the sum of the running sequences' `own_blocks`
+        self._reserved = 0  # the number of unshareable KV blocks that running sequences hold
 
     @property
     def kv_usage(self) -> float:
         return (len(self._in_use) + self._reserved) / self._capacity
 
     def step(self) -> float:
-        """Admit and prefill what fits in one batch. Call `emit` when the time has passed."""
+        """Admit and prefill what fits in one batch, and return the seconds that the step takes.
+
+        The caller waits that long, and then calls `emit` to get the step's output tokens.
+        """
         card, budget = self.card, self.card.batch_tokens
         seconds, index = card.step, 0
         while index < len(self.running) or (budget and self._admit()):
@@ -97,7 +99,7 @@ class Batcher:
 
     @property
     def quiet_steps(self) -> int:
-        """The number of steps until a sequence starts or ends its output, if no request arrives."""
+        """The steps until any sequence may emit its first or last token, if no request arrives."""
         return min(
             (s.max_tokens - s.generated if s.generated else 1 for s in self.running), default=1
         )

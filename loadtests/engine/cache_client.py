@@ -1,4 +1,7 @@
-"""The simulated engine's connector to the simulated `lmcache server`, with its request switches."""
+"""The simulated engine's connector to the simulated `lmcache server`.
+
+It obeys the options in a request's `kv_transfer_params` that skip loading or limit storing.
+"""
 
 from typing import Any
 

@@ -22,7 +22,7 @@ from engines.host.resources import GIB
 from engines.versions import CPU_SET
 from loadtests.engine.tiers import Buffer, SimulatedRam, SlowLink
 
-BYTES_PER_TOKEN = 144 << 10  # as in an 8B model
+BYTES_PER_TOKEN = 144 << 10  # the size of one token's KV in an 8B model
 
 
 def pose_as_lmcache(folder: Path) -> None:
@@ -82,7 +82,7 @@ class CacheServer:
         return web.json_response(self._policy.report())
 
     async def _load(self, request: web.Request) -> web.Response:
-        """Reply with the contents of the chunks that follow those on the GPU."""
+        """Reply with a prompt's cached KV chunks, starting at the first one that the GPU lacks."""
         asked = await request.json()
         keys, on_gpu, params = asked["keys"], asked["on_gpu"], asked["params"]
         price = Price.of(params) or Price()

@@ -92,7 +92,7 @@ def _options(args: argparse.Namespace) -> Options:
 
 
 def _bind(args: argparse.Namespace) -> socket.socket:
-    """Bind before loading anything, and fail on a stale socket file. vLLM does both."""
+    """Like vLLM, bind the socket before loading the model, and fail on a stale socket file."""
     listener = socket.socket(socket.AF_UNIX if args.uds else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     listener.bind(args.uds or (args.host, args.port))

@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager
 from engines.tasks import now
 from loadtests.engine.batching import Batcher, Card, Sequence
 
-# Every step is a round trip to this child process. Like vLLM's core, the child outlives a killed
-# parent, though only for ten minutes.
+# A child process stands in for vLLM's engine core. Each step waits for it to echo a byte, so
+# stopping it freezes the engine. Like vLLM's core it outlives a killed parent, here by ten minutes.
 _CHILD = """
 import os, time
 while beat := os.read(0, 1):
@@ -26,7 +26,8 @@ class Core:
     def __init__(self, card: Card, speed: float = 1.0, tokens_per_event: int = 1) -> None:
         self.batcher = Batcher(card)
         self.dead = asyncio.Event()
-        # Clear this event to freeze a core that has no child process to send SIGSTOP to.
+        # Clearing this event freezes the simulated engine core. Use it in place of SIGSTOP when
+        # the engine runs inside the test's own process.
         self.thawed = asyncio.Event()
         self.thawed.set()
         self.first_tokens, self.first_token_seconds = 0, 0.0
@@ -95,8 +96,7 @@ class Core:
             due = loop.time()
             while batcher.running or (batcher.waiting and not batcher.paused):
                 await self._heartbeat()
-                # Each step is timed from when the last one was due, so that timer delays do not add
-                # up.
+                # Count from the previous step's planned end, so that timer delays do not add up.
                 due = max(due, loop.time() - 0.05) + batcher.step() / self._speed
                 await asyncio.sleep(max(0, due - loop.time()))
                 for sequence in batcher.emit():

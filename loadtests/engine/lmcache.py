@@ -1,7 +1,7 @@
 """Simulates in-process LMCache, including three of its faults.
 
-Its keys log nothing of the dtype. Its hashes differ between processes unless it is configured
-otherwise. Its S3 client never retries after three failures.
+Its cache keys omit the dtype. Its hashes differ between processes unless it is configured
+otherwise. Its S3 client stops making requests after three failures.
 """
 
 import asyncio

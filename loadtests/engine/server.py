@@ -52,7 +52,8 @@ class Options:
     metrics: bool = True
     stores_responses: bool = True
     restores_wrongly: bool = False
-    tokens_per_event: int = 1  # Raise this to keep a sped-up engine from swamping the machine.
+    # More tokens in each streamed event save CPU when the engine runs faster than real time.
+    tokens_per_event: int = 1
     remembered_requests: int = 2000
     dev_mode: bool = True
     wake_seconds: float = 0.01
@@ -73,7 +74,8 @@ class Engine:
         self.met_asleep = 0  # counts the requests that arrived while the engine slept
         self.adapters: list[str] = []
         self.received: deque[Received] = deque(maxlen=options.remembered_requests)
-        # A test can set this to answer POSTs itself. Returning None lets a request through.
+        # A test's hook that answers POSTs in the engine's place. If the hook returns None, the
+        # engine handles the request as usual.
         self.fault: Callable[[web.Request], Awaitable[web.StreamResponse | None]] | None = None
         self.lmcache: LMCache | CacheClient | None = None
         self._restored: dict[Sequence, bool] = {}

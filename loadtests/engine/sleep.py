@@ -76,5 +76,6 @@ class Sleep:
 
     async def _is_sleeping(self, _request: web.Request) -> web.Response:
         if not self.is_sleeping:
-            await self._core.thawed.wait()  # In vLLM the core answers, so a frozen one hangs.
+            # vLLM's /is_sleeping asks the engine core, so it hangs while the core is frozen.
+            await self._core.thawed.wait()
         return web.json_response({"is_sleeping": self.is_sleeping})

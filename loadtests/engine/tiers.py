@@ -1,6 +1,7 @@
 """Simulated RAM and a simulated network link, for kvgate's real load policy to run on.
 
-A chunk here is a few bytes that stand for `object_bytes`, so gigabytes cost only time.
+Each KV chunk holds only a few bytes, but counts at its full size against capacity and bandwidth.
+Simulating gigabytes therefore takes almost no memory.
 """
 
 import asyncio
@@ -48,7 +49,7 @@ class SimulatedRam:
                 self.objects.move_to_end(key)
 
     def store(self, key: Hashable, content: bytes) -> bool:
-        """Take an object from an engine, and return whether it is new and found room."""
+        """Store a KV chunk from an engine. Return False if it is already in RAM or does not fit."""
         if self.holds(key) or not self._make_room():
             return False
         self.objects[key] = Buffer(bytearray(content))
@@ -83,7 +84,7 @@ class SimulatedRam:
 
 
 class SlowLink:
-    """Gives a store a latency, and a bandwidth in each direction that transfers use in turn."""
+    """Adds network latency and a bandwidth limit to a store. Each direction has its own queue."""
 
     def __init__(
         self, store: Store, object_bytes: int, bytes_per_second: float, latency_seconds: float

@@ -110,7 +110,7 @@ def check_faults(serve: list[str], tokens: int, command: str) -> None:
             recompute_seconds = statistics.median(seconds for seconds, _, _ in cold)
 
             def ask_for(what: str, seconds: float) -> bool:
-                """Cycle through the prompts, and return whether any of them was cached."""
+                """Resend prompts and check TTFT and logprobs. Return whether any hit a cache."""
                 began, rows = time.monotonic(), []
                 for prompt, (_, _, expected) in itertools.cycle(zip(prompts, cold, strict=True)):
                     at = time.monotonic() - began

@@ -29,7 +29,7 @@ _failed: list[str] = []
 
 
 def require(condition: object, claim: str) -> None:
-    """Record a check. Only `conclude` exits on a failure, since engines take minutes to start."""
+    """Record a check's result. A failure does not stop the run, as engines are slow to start."""
     print(f"{'ok' if condition else 'FAILED'}: {claim}", flush=True)
     if not condition:
         _failed.append(claim)

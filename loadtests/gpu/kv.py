@@ -19,8 +19,9 @@ from loadtests.routers import KVGATE
 
 PROMPT = " ".join(f"On day {day} the keeper lit {day * 3} lamps." for day in range(13))
 FLOAT32_LIMIT = 1e-3
-# In 16 bits, rounding errors grow with each layer in any program. So a capture is allowed a
-# multiple of transformers' own error against float32. A wrong KV layout gives an error near 100%.
+# In 16 bits, rounding errors grow with each layer in any program. So KV captured from vLLM may
+# differ from a float32 run by twice as much as transformers' 16-bit KV does, but by under 10%.
+# A wrong KV layout gives an error near 100%.
 ROUNDING_FACTOR, MAX_SHARE = 2, 0.1
 _REFERENCE = """
 import sys, torch, transformers
@@ -37,7 +38,7 @@ save_file({"kv": stacked.float().contiguous().cpu()}, output)
 
 
 def reference(python: str | Path, capture: Path, dtype: str = "float32") -> Array:
-    """Return transformers' K and V for a capture's model and tokens, in the order of `stacked`."""
+    """Recompute a captured prompt's KV with transformers, as one array: K then V for each layer."""
     model = kv.load(capture).metadata["model"]
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "reference")

@@ -15,7 +15,7 @@ from loadtests.workloads import Shape, bursts
 
 # Prefix caching and the gateway's queue are switched off, so that only memory sharing is measured.
 PLAIN = ("--no-enable-prefix-caching", "--routing-logic", "roundrobin")
-# The `bursts` workload sends this many requests per second when `Shape.rate` is 1.
+# The requests per second within a burst of the `bursts` workload, before its rate is scaled.
 BURST_RATE = 20
 
 

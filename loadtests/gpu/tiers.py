@@ -30,7 +30,7 @@ POPULARITY_SKEW = 0.4
 
 
 def questions(args: argparse.Namespace, seed: int, rate: float, seconds: int) -> list[Conversation]:
-    """Ask about a library of documents, of which some are a little more popular than others."""
+    """Generate questions about a set of documents, some a little more popular than others."""
     random = Random(args.seed + seed)
     popularity = [rank**-POPULARITY_SKEW for rank in range(1, args.documents + 1)]
     conversations = []
@@ -52,7 +52,7 @@ PHASES: dict[str, Callable[[argparse.Namespace], list[Conversation]]] = {
     "second": lambda args: questions(args, seed=2, rate=2.5, seconds=30),
     "loaded": lambda args: questions(args, seed=3, rate=5.5, seconds=20),
     "one-off": one_off_prompts,
-    # New gateways and engines serve this one. Only the bucket is as the earlier phases left it.
+    # Gateways and engines are restarted before this phase, so only KV in the S3 bucket survives.
     "restarted": lambda args: questions(args, seed=4, rate=2.5, seconds=30),
 }
 
