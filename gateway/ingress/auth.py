@@ -20,7 +20,7 @@ class Authenticator:
     key_to_announce: str | None
 
     def __init__(self, settings: LiveSettings, generated_key: str) -> None:
-        """`generated_key` is accepted whenever the settings have no `api_key`."""
+        """`generated_key` is the API key that kvgate made up, for use if `api_key` is not set."""
         self._generated_key = generated_key
         settings.subscribe(self._use_settings)
 

@@ -38,7 +38,7 @@ class ParseRules:
 
 @dataclass(slots=True)
 class ParsedRequest:
-    # This is the name that the client gave, which may be an alias.
+    # The model's name as the client gave it, which may be an alias.
     model: str | None
     prompt: Fingerprint
     streamed: bool = False
@@ -158,7 +158,7 @@ def _is_too_deep(value: dict[str, Any]) -> bool:
 def _boundary(content_type: bytes) -> bytes:
     header = Message()
     header["content-type"] = content_type.decode("ascii", "ignore")
-    # The `email` package raises these two errors for some malformed header parameters.
+    # The `email` package raises TypeError or ValueError for some malformed header parameters.
     with suppress(TypeError, ValueError):
         if header.get_content_type() == "multipart/form-data" and header.get_boundary():
             return b"--" + header.get_boundary("").encode()

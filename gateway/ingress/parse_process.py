@@ -40,7 +40,7 @@ class ParseProcess:
                 async with asyncio.timeout(MAX_SECONDS):
                     outcome = await self._exchange(parse, body)
             except BaseException as error:
-                # The helper may be halfway through a reply, so it can't be used again.
+                # The parsing process may have sent only part of its result, so it can't be reused.
                 self.close()
                 if isinstance(error, OSError | EOFError):
                     raise BadRequest("The body takes too much time or memory to parse.") from error

@@ -122,7 +122,8 @@ class RateLimiter:
         async with client.attempt():
             answer = await client.redis.eval(_ADMIT, 2, *names, slot_id, *limits)
             if answer < 0:
-                # Redis can still be counting the client's previous request, so try once more.
+                # The request that this client has just finished may not be released in Redis yet,
+                # so ask again before refusing.
                 await asyncio.sleep(ASK_SECONDS / 5)
                 answer = await client.redis.eval(_ADMIT, 2, *names, slot_id, *limits)
             if answer < 0:

@@ -48,8 +48,8 @@ class ResponseAffinity:
             worker = known.worker
             if known.incarnation == worker.incarnation:
                 return worker
-            # An attached engine that is down might just be unreachable, and still have the
-            # response.
+            # If an engine that kvgate did not launch seems down, it may only be unreachable and
+            # still have the stored response.
             if not worker.launch and worker not in ready:
                 detail = worker.status.detail
                 raise Unavailable(f"{worker.name} had that response, and is down: {detail}.")

@@ -34,10 +34,10 @@ def tier_use_of(fields: Mapping[str, Any]) -> TierUse:
     digests = {name: _digest(own_params[name]) for name in request_params.unsafe_tags(own_params)}
     use = TierUse(own_params=own_params | digests, tags=digests)
     parts = list(_typed_parts([fields.get("messages"), fields.get("input")]))
-    # Scoring a prompt needs the logits of every token, and a tier holds none. LMCache 0.5.2 loads
-    # anyway, which kills the worker.
+    # Prompt logprobs need the logits of every token, which a KV tier does not hold. LMCache 0.5.2
+    # loads the cached KV anyway, which kills the worker.
     is_scoring = fields.get("prompt_logprobs") is not None or bool(fields.get("echo"))
-    # Chunks are named by token ids, which a prompt that is given as embeddings does not have.
+    # LMCache finds cached KV by token ids, which a prompt given as embeddings does not have.
     has_embeds = bool(fields.get("prompt_embeds")) or any("embeds" in p["type"] for p in parts)
     use.must_bypass = is_scoring or has_embeds
     # In-process LMCache keeps only 16 bits of an image's hash, and ignores `cache_salt`.

@@ -24,10 +24,12 @@ class RequestRecord:
     reason: str | None = None
     attempts: int = 0
     streamed: bool = False
-    # `wake` is the part of `queue` during which none of the model's workers took requests.
+    # `queue` is the time that the request waited for a worker. `wake` is the part of that time
+    # during which none of the model's workers took requests.
     queue: float = 0.0
     wake: float = 0.0
-    # `sent`, `first_token` and `total` are seconds since the request arrived.
+    # Seconds from the request's arrival until it was sent to a worker, until its first token, and
+    # until its end.
     sent: float | None = None
     first_token: float | None = None
     total: float = 0.0

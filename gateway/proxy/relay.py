@@ -61,7 +61,7 @@ class RelayRequest:
     session: str | None
     is_background: bool
     bypasses_tiers: bool
-    # Returns the call for a worker that has a KV connector, with what that connector must know.
+    # Adds `kv_transfer_params` to the HTTP request, if the chosen worker has a KV connector.
     adapt_call: Callable[[Call, Lease], Call] | None
     # If only one worker can serve the request, this is the reason that x-kvgate-route reports.
     route_reason: str | None
@@ -132,7 +132,8 @@ class _Exchange:
             request.prompt,
             workers,
             body_bytes=len(request.call.body),
-            # A Responses stream sends its first event before the engine has computed anything.
+            # A Responses API stream sends its first event before the prefill, so that event does
+            # not mark the first token.
             shows_first_token=request.streamed and request.dialect is not Dialect.RESPONSES,
             session=request.session,
             key_name=request.record.key or "",

@@ -10,13 +10,17 @@ from gateway.routing.worker_load import Lease
 
 
 def with_tier_params(call: Call, lease: Lease, own: Params, tags: Params) -> Call:
-    """Return the call for this lease. `own` are the client's entries, which kvgate's overrule."""
+    """Add to the request the `kv_transfer_params` that the leased worker's KV connector needs.
+
+    `own` holds the client's own parameters. kvgate's replace any that have the same name.
+    """
     tier = lease.load.tiers.tier if lease.load.tiers else None
     added = tags
     if lease.ticket.bypasses_tiers or (tier and tier.is_bypassed):
         added = request_params.bypass()
     elif tier and tier.connector.takes_prices and (price := lease.recompute_price):
-        # The gateway counts tokens by their bytes, and the engine's side counts real ones.
+        # The gateway estimates tokens from bytes, while the cache server counts real ones.
+        # Convert the prefill speed to seconds per real token.
         seconds_per_token = price.seconds_per_token / lease.load.token_ratio.value
         fields = {"weight": price.weight, "wait_seconds": price.wait_seconds}
         added = {PRICE_PARAM: {"seconds_per_token": seconds_per_token, **fields}}

@@ -220,7 +220,7 @@ class Upstream:
     async def _connect(self) -> Connection:
         loop = asyncio.get_running_loop()
         connection = Connection(self._idle)
-        # Making the TLS context reads the system's certificates from disk.
+        # The TLS context is made in a thread, because that reads certificates from disk.
         if self._url.scheme == "https" and not self._tls:
             self._tls = await asyncio.to_thread(ssl.create_default_context)
         try:

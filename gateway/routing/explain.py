@@ -59,7 +59,8 @@ def _divergence(
     block_end = prompt.tokens_in(matched_blocks + 1) * BYTES_PER_TOKEN
     part_start = 0
     for number, part in enumerate(parts, 1):
-        # The first unmatched block ends in this part, but may begin in the part before it.
+        # Report the prompt's part in which the first uncached block ends. That block may begin in
+        # an earlier part.
         if part_start + part.size_bytes >= block_end:
             return Divergence(
                 part.place,

@@ -38,6 +38,7 @@ class KvUsage:
     def users(self, prompt: Fingerprint, blocks: int) -> int:
         """Count the running requests that begin with the prompt's first `blocks` blocks."""
         prefix = prompt.hashes[:blocks]
-        # Hashes have 64 bits, so this key sorts after every prompt that has the prefix.
+        # Block hashes have 64 bits, so the prefix followed by 2**64 sorts after every prompt that
+        # begins with the prefix.
         after = bisect_left(self._prompts, [*prefix, 1 << 64], key=_HASHES)
         return after - bisect_left(self._prompts, prefix, key=_HASHES)

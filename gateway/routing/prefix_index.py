@@ -58,7 +58,7 @@ class PrefixIndex:
             self.has_evicted = True
 
     def discard(self, prompt: Fingerprint, keep_blocks: int) -> None:
-        """Remove the prompt's later blocks, which the engine turned out not to compute."""
+        """Remove all but the prompt's first `keep_blocks` blocks from the index."""
         for block in prompt.hashes[keep_blocks:]:
             self.tokens -= self._block_tokens.pop(block, 0)
             self._last_used_at.pop(block, None)

@@ -17,14 +17,15 @@ BYTES_PER_TOKEN = 4
 # its cost.
 MEDIA_TOKENS = 512
 MAX_WEIGHED_MEDIA = 256
-# Only this many messages and parts of messages are laid out. The rest of a prompt is ignored.
+# Routing reads only this many of a prompt's messages and message parts, and ignores the rest.
 MAX_PARTS = 10_000
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_WORDS = ("image", "audio", "video", "file", "document", "embeds")
-# These fields of a message are laid out elsewhere, or never reach the model. Clients add, drop or
-# move them between turns, which must not break a match.
+# The fields to leave out when a message's extra fields are hashed. Role and content are hashed
+# separately. The rest never reach the model, and clients change them between turns, which must not
+# break a prefix match.
 _UNRENDERED = {"role", "content", "type", "id", "status", "cache_control", "annotations", "parsed"}
 
 

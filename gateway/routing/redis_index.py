@@ -37,7 +37,7 @@ class RedisIndex:
     def __init__(
         self, client: RedisClient, loads: Collection[WorkerLoad], supervisor: Supervisor
     ) -> None:
-        """`loads` holds the scheduler's record of each worker, and changes as workers do."""
+        """`loads` is a live view of the scheduler's records, one for each current worker."""
         self._client = client
         self._loads = loads
         self._supervisor = supervisor
@@ -69,7 +69,7 @@ class RedisIndex:
         unknown_tokens = prompt.tokens_in(len(prompt.hashes)) - prompt.tokens_in(known_blocks)
         if unknown_tokens < RECALL_MIN_TOKENS:
             return
-        # A slow call is left to finish by itself, because cancelling it closes its connection.
+        # A slow Redis look-up is not cancelled, because that would close its connection.
         look_up = self._recall(prompt, loads, known_blocks)
         call = self._supervisor.start_once("Redis index look-up", look_up)
         self._recalls.add(call)
@@ -131,7 +131,7 @@ class RedisIndex:
         before = self._generation_tokens
         self._generation_tokens = dict(zip(loads, tokens, strict=True))
         for load, token in self._generation_tokens.items():
-            # A changed generation id means that another gateway saw the worker lose its cache.
+            # A worker's generation id in Redis changes when another gateway sees it lose its cache.
             if load not in forgotten and before.get(load, token) != token:
                 load.forget_cache()
         self._forgotten -= forgotten
@@ -141,7 +141,8 @@ class RedisIndex:
         now = time.time()
         scores: dict[WorkerLoad, dict[bytes, float]] = {}
         for load, prompt in batch:
-            # Later blocks score a little lower, so that trimming takes a prompt's tail first.
+            # A prompt's later blocks get slightly older timestamps, so that they are the first to
+            # go when the set in Redis is trimmed.
             scores.setdefault(load, {}).update(
                 (_pack(block), now - depth * 1e-6) for depth, block in enumerate(prompt.hashes)
             )

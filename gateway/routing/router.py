@@ -36,7 +36,10 @@ class Router(WorkerListener):
         redis_index: RedisIndex | None = None,
         on_need: Callable[[], None] = lambda: None,
     ) -> None:
-        """`on_need` is called when a request begins to wait, and none of its workers is ready."""
+        """`on_need` is called when a request starts to wait and no worker is ready for it.
+
+        It lets the sleep controller wake a worker at once.
+        """
         self.scheduler = scheduler
         self.redis_index = redis_index
         self._workers = workers

@@ -43,7 +43,7 @@ class QueueLimits:
 
 
 class Pressure(NamedTuple):
-    """Says since when requests have waited for a set of workers, and how long they will wait."""
+    """The demand on a set of workers: since when requests have waited, and the expected wait."""
 
     workers: tuple[Schedulable, ...]
     since: float
@@ -144,7 +144,7 @@ class Scheduler:
             load.scoring_ttft = load.own_ttft if is_slower else fastest
 
     def pressures(self, now: float) -> Iterator[Pressure]:
-        """Yield each group of workers whose queue or load could justify starting or waking one."""
+        """Yield the demand on each set of workers that may need one more started or woken."""
         for workers, queue in self._queues.items():
             if not (queue.waiters or any(worker.state is State.ASLEEP for worker in workers)):
                 continue
@@ -178,7 +178,7 @@ class Scheduler:
             if self._ignores_costs(ticket):
                 choices = usable
             elif free:
-                # A worker that is busy and has none of the prompt can't beat one that is free.
+                # While some worker is free, score a busy one only if it has part of the prompt.
                 choices = list(dict.fromkeys([*free[:MAX_FREE_CHOICES], *holders]))
             else:
                 choices = holders or [min(usable, key=load_tokens)]
@@ -200,7 +200,8 @@ class Scheduler:
     ) -> bool:
         """Assign the request to its best worker, and return whether that was possible.
 
-        If that worker is busy, add the request's prefill time to the worker's `reserved_seconds`.
+        If that worker is busy, reserve the request's prefill time on it, so that requests further
+        back in the queue expect a longer wait there.
         """
         if self._ignores_costs(ticket):
             choice = _choose_without_costs(ticket, loads)
@@ -275,7 +276,7 @@ def _usable(loads: Iterable[WorkerLoad]) -> list[WorkerLoad]:
 
 
 def _needs_little_prefill(ticket: Ticket, loads: Iterable[WorkerLoad], now: float) -> bool:
-    """Return whether one of these workers has, or would load, nearly all of the prompt."""
+    """Return whether one of these workers has most of the prompt, on its GPU or in a KV tier."""
     prompt = ticket.prompt
     for load in loads:
         gpu_tokens = prompt.tokens_in(load.prefix_index.match(prompt))

@@ -25,8 +25,8 @@ CONTEXT_SHARE = 0.15
 
 # A prefill delays other requests, so this multiple of its duration is added to its routing cost.
 DELAY_WEIGHT = 0.5
-# A prefill's routing cost also grows by this multiple of its duration, times the chance that it
-# evicts a prefix that is still needed.
+# A prefill may evict a cached prefix that is still needed. Its routing cost grows by this weight
+# times its duration times the chance of such an eviction.
 EVICTION_WEIGHT = 20.0
 # A background request's routing cost grows by this multiple of its prefill time, so that it prefers
 # to wait for the worker that has its prefix.
@@ -42,7 +42,8 @@ class Offer:
 
     load: WorkerLoad
     matched_blocks: int
-    # Tokens on the GPU count in full. Tokens in a KV tier count by the GPU time that they save.
+    # The prompt's tokens that are cached on the GPU, plus the GPU time that loading from the KV
+    # tiers would save, expressed in tokens of prefill.
     cached_tokens: float
     prefill_seconds: float
     wait_seconds: float
@@ -88,8 +89,8 @@ class Scorer:
             ttft = offer.load.scoring_ttft
             seconds = offer.prefill_seconds
             if sharers and offer.cached_tokens < best_match.cached_tokens:
-                # This worker would compute the prefix once, and then reuse it for all the requests
-                # that share it. So this request bears only its share of that time.
+                # Running requests on another worker share this prefix. A second copy here would
+                # serve such requests too, so charge this one only a share of computing it.
                 copy_seconds = ttft.prefill_seconds(best_match.cached_tokens, offer.cached_tokens)
                 seconds -= copy_seconds * sharers / (1 + sharers)
             weight = DELAY_WEIGHT + EVICTION_WEIGHT * self._eviction_risk(offer.load, now)
@@ -114,7 +115,7 @@ def slack_seconds(load: WorkerLoad) -> float:
 
 
 def load_tokens(load: WorkerLoad) -> float:
-    """Express the load of an engine's running requests, from any client, as tokens of prefill."""
+    """Estimate how busy an engine's running requests keep it, in equivalent tokens of prefill."""
     requests = len(load.leases) + load.foreign_running
     return requests * REQUEST_TOKENS + (load.kv_usage.tokens + load.foreign_tokens) * CONTEXT_SHARE
 
@@ -154,7 +155,7 @@ def _offer(ticket: Ticket, load: WorkerLoad, now: float, reserved_seconds: float
     wait_seconds = load.backlog_seconds(now) + reserved_seconds
     is_short = prompt.tokens - cached_tokens <= SHORT_TOKENS
     can_start_now = is_short or is_mostly_loaded or wait_seconds <= slack_seconds(load)
-    # A load runs while the GPU works off its backlog.
+    # KV loads from a tier while the GPU runs earlier prefills, so only the longer wait counts.
     wait_seconds = max(wait_seconds, plan.load_seconds)
 
     typical_seconds = load.lease_seconds.value

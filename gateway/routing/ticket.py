@@ -62,8 +62,8 @@ class Ticket:
     bypasses_tiers: bool = False
     interrupt: Callable[[Interruption], None] = _do_nothing
 
-    # The scheduler sets `arrived` on submission. It later sets `lease` if the request gets a
-    # worker, or `refusal` if not, and then calls `on_settled`.
+    # The scheduler records the arrival time on submission. Later it stores either a lease on a
+    # worker or the reason for refusal, and then calls `on_settled`.
     arrived: float = 0.0
     lease: "Lease | None" = None
     refusal: Refusal | None = None

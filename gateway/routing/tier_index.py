@@ -30,7 +30,7 @@ class RecomputePrice:
     """What it would cost to recompute a prompt on one worker right now."""
 
     seconds_per_token: float
-    # A prefill also delays other requests, so it costs this many times its own length.
+    # A prefill also delays other requests, so its full cost is its duration times this weight.
     weight: float
     # The request would wait this long for the GPU before its prefill began.
     wait_seconds: float
@@ -38,18 +38,21 @@ class RecomputePrice:
 
 @dataclass(frozen=True, slots=True)
 class TierPlan:
-    """What a request is expected to load, beyond what its worker has on the GPU."""
+    """What a request is expected to load from the KV tiers, beyond the prefix on the GPU."""
 
     ram_tokens: int = 0
     shared_tokens: int = 0
-    # The GPU is spared this many tokens of prefill. In-process LMCache stops the GPU while it
-    # loads, so there a tier that is slower than recomputing saves less than nothing.
+    # The GPU time that loading saves, in tokens of prefill. It is negative if in-process LMCache,
+    # which stops the GPU while it loads, is slower than recomputing.
     saved_tokens: float = 0.0
-    # The request waits this long for its load, while the GPU serves others.
+    # The request waits this long for its KV from the tiers, while the GPU serves others.
     load_seconds: float = 0.0
 
     def is_most_of(self, uncached_tokens: float) -> bool:
-        """Return whether the request is more a load than a prefill, and so can start at once."""
+        """Return whether loading from the KV tiers replaces most of the request's prefill.
+
+        Such a request does not have to wait for the GPU's other prefills.
+        """
         return self.load_seconds > 0 and self.saved_tokens >= MOSTLY * uncached_tokens
 
 
@@ -60,12 +63,13 @@ class TierIndex:
     def __init__(self, tier: Tier) -> None:
         self.tier = tier
         self.sizing = RamSizeEstimator()
-        # These sum up the plans of the requests that have been answered, by the tier's name.
+        # For each tier, how many answered requests were predicted to load from it, and how many
+        # tokens they were predicted to load.
         self.planned_hits: Counter[str] = Counter()
         self.planned_tokens: Counter[str] = Counter()
         self._shared = PrefixIndex()
-        # Maps each worker to the index of the prompts in its RAM tier, with a value that changes
-        # when that RAM is emptied. If the workers share their RAM tier, the only key is None.
+        # Maps each worker to (generation, index of the prompts in its RAM tier). The generation
+        # changes when that RAM is emptied. If the workers share one RAM tier, the only key is None.
         self._ram: dict[Schedulable | None, tuple[Hashable, PrefixIndex]] = {}
         self._link_free_at = -math.inf
 
@@ -91,7 +95,7 @@ class TierIndex:
         return Counter({name: int(counters["hit_tokens"]) for name, counters in report.items()})
 
     def may_have_loaded_since(self, since: float) -> bool:
-        """Return whether a request that began then may have loaded from disk or S3."""
+        """Return whether any KV may have been loaded from disk or S3 after the time `since`."""
         return self.tier.connector.last_shared_hit_at > since - REPORT_LAG_SECONDS
 
     def plan(
@@ -124,7 +128,7 @@ class TierIndex:
         return TierPlan(ram_tokens, shared_tokens, loaded_tokens, ram_seconds + shared_seconds)
 
     def begin(self, plan: TierPlan, now: float) -> None:
-        """Count a request's load as queued on the link to the shared tier."""
+        """Add a request's download from disk or S3 to the estimated queue of such downloads."""
         if plan.shared_tokens and self.tier.connector.takes_prices:
             start = max(now, self._link_free_at)
             self._link_free_at = start + self._transfer_seconds(plan.shared_tokens)
@@ -151,7 +155,7 @@ class TierIndex:
             self._shared.add(prompt)
 
     def note_lost_gpu_cache(self, worker: Schedulable) -> None:
-        # When a worker sleeps, vLLM empties its own offload together with the GPU's cache.
+        # vLLM's native offload to RAM is emptied along with the GPU's cache when a worker sleeps.
         if self.tier.identity.mode is Mode.NATIVE:
             self._ram.pop(worker, None)
 
@@ -163,7 +167,7 @@ class TierIndex:
         return float(link["latency_seconds"] + size_bytes / link["bytes_per_second"])
 
     def _whole_chunks(self, index: PrefixIndex, prompt: Fingerprint) -> int:
-        """Return the matched tokens, rounded down, because LMCache stores only whole chunks."""
+        """Return how many of the prompt's tokens a tier holds, in whole LMCache chunks."""
         tokens = prompt.tokens_in(index.match(prompt))
         return tokens - tokens % self.tier.identity.chunk_tokens
 

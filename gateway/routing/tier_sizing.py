@@ -7,7 +7,7 @@ RAM_FACTORS = (0.5, 1, 2, 4)
 
 
 class RamSizeEstimator:
-    """Plays every prompt through one least-recently-used index for each size of RAM."""
+    """Simulates RAM tiers of several sizes, each as an LRU cache that sees every prompt."""
 
     def __init__(self) -> None:
         self._indexes = {factor: PrefixIndex() for factor in RAM_FACTORS}
@@ -22,9 +22,9 @@ class RamSizeEstimator:
             index.add(prompt)
 
     def hit_rates(self) -> dict[float, float]:
-        """Estimate the share of prompt tokens that would be cached with a RAM tier of each size.
+        """Estimate the share of prompt tokens that would be cached if the RAM tier were resized.
 
-        A key is a multiple of the RAM tier's present size. Hits on the GPU are included.
+        Each key is a size, where 2 means twice the present RAM. Hits on the GPU are included.
         """
         total = max(1, self._prompt_tokens)
         return {factor: tokens / total for factor, tokens in self._cached_tokens.items()}

@@ -101,8 +101,8 @@ class TtftModel:
         )
         self.fixed_seconds *= math.exp(innovation * fixed_gain / variance)
         scale = math.exp(innovation * prefill_gain / variance)
-        # The Kalman filter does not estimate `seconds_per_pair` or `blocking` separately. Each
-        # sample moves them by a small step.
+        # Two values are outside the Kalman filter's state: attention's cost per token pair, and how
+        # much a prefill delays the next one. Each sample adjusts them by a small step.
         step = _SHAPE_LEARNING_RATE * max(-1.0, min(1.0, innovation))
         self.seconds_per_token *= scale
         self.seconds_per_pair *= scale * math.exp(step * attention_share)

@@ -92,7 +92,7 @@ class WaitQueue:
                 self._insert(waiter, dict.fromkeys([load, *waiter.holders]))
 
     def _insert(self, waiter: Waiter, loads: Iterable[WorkerLoad]) -> None:
-        """Rank the request by its best match among these workers, and put it in its place."""
+        """Queue the request, ranked by its prefill time on the worker with its longest prefix."""
         prompt = waiter.ticket.prompt
         matches = {load: load.prefix_index.match(prompt) for load in loads}
         best = sorted(matches, key=matches.__getitem__, reverse=True)[:MAX_HOLDERS]
@@ -118,6 +118,6 @@ class WaitQueue:
         if not self._by_missing_block[block]:
             del self._by_missing_block[block]
         self.prefill_seconds -= waiter.prefill_seconds
-        # Rounding errors would otherwise add up over the life of the queue.
+        # Reset the total prefill time of an empty queue, so that rounding errors do not add up.
         if not self.waiters:
             self.prefill_seconds = 0.0

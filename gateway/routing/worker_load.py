@@ -17,7 +17,8 @@ from gateway.routing.ttft_model import TRUSTED_SAMPLES, Prefill, TtftModel
 # An estimate of a prompt's cached tokens can be wrong by about this many, because of the chat
 # template and rounding to whole KV blocks.
 ESTIMATE_ERROR_TOKENS = 256
-# A fingerprint's blocks put a match off by up to about this share of the prompt.
+# Prompts are matched in whole blocks, so an estimate of the cached tokens can be wrong by up to
+# about this share of the prompt.
 MATCH_ERROR = 0.15
 # An engine counts a cached block's age from the end of its request. So a request that ran for
 # longer than this has its prompt marked as used again when it ends.
@@ -26,7 +27,8 @@ MAX_UNTIMED_PREFILLS = 1024
 # The share of its time that a GPU spends on prefills is averaged over about this long.
 PREFILL_SHARE_SECONDS = 3.0
 MAX_PREFILL_SHARE = 0.8
-# A prefill also pauses each reply that is being generated. That matters less than a first token.
+# A prefill pauses every reply that the worker is generating. Each paused reply adds this share of
+# the prefill's duration to its cost, because a pause matters less than a late first token.
 PAUSED_REPLY_WEIGHT = 0.05
 
 
@@ -145,7 +147,8 @@ class WorkerLoad:
         """
         tokens = max(1, prompt_tokens)
         seconds_per_token = self.own_ttft.prefill_seconds(tokens, 0) / tokens
-        # After a restart nearly every prompt may be a load, from which the TTFT model can't learn.
+        # After a restart nearly every prompt may come from a KV tier, which gives the TTFT model no
+        # samples. Until it has enough, use the prefill speed that the tier's check measured.
         checked = self.tiers.tier.prefill_seconds_per_token if self.tiers else None
         if checked and self.own_ttft.samples < TRUSTED_SAMPLES:
             seconds_per_token = checked * self.token_ratio.value
@@ -197,7 +200,8 @@ class WorkerLoad:
         index.add(prompt, now=now)
         self.kv_usage.add(prompt)
         self.leases.add(lease)
-        # A request that waits for a load holds up no prefill, and ends out of order.
+        # A request that gets most of its prompt from a KV tier stays out of the prefill backlog,
+        # because it delays no prefill and may finish out of order.
         if prompt.tokens and not is_mostly_loaded:
             self._prefills.append(lease)
         self._peak_leases = max(self._peak_leases, len(self.leases))
@@ -205,7 +209,8 @@ class WorkerLoad:
 
     def first_token(self, lease: Lease, now: float) -> None:
         """Learn from a streamed request's first token, and take its prefill off the backlog."""
-        # With disk or S3, only the end of the reply shows whether this was a prefill or a load.
+        # Learn only from a real prefill. If the cache server may have loaded the prompt from disk
+        # or S3, learning waits for the end of the reply, which shows whether it did.
         if lease.ticket.prompt.tokens and not (
             lease.tier_plan.load_seconds or self._may_load_unplanned
         ):
@@ -217,7 +222,7 @@ class WorkerLoad:
             self._reschedule(now)
 
     def end(self, lease: Lease, now: float, usage: Usage | None) -> None:
-        """Stop counting the request, and learn from how it went."""
+        """Stop counting the request as running, and update the worker's estimates from it."""
         self.leases.remove(lease)
         self.kv_usage.remove(lease.ticket.prompt)
         self.worker.activity.last_served_at = now
@@ -297,11 +302,14 @@ class WorkerLoad:
 
     @property
     def _may_load_unplanned(self) -> bool:
-        """Whether the cache server may find chunks that this gateway knows nothing of."""
+        """Whether the cache server may load KV from disk or S3 that routing did not predict."""
         return self.tiers is not None and self.tiers.tier.connector.takes_prices
 
     def _may_have_loaded(self, lease: Lease, usage: Usage | None) -> bool:
-        """Return whether the request's TTFT may be a load's, which says nothing of the GPU."""
+        """Return whether the request may have loaded KV from a tier.
+
+        If so, its TTFT does not measure the GPU's prefill speed.
+        """
         if lease.tier_plan.load_seconds:
             return True
         if not (self.tiers and self._may_load_unplanned):
@@ -318,8 +326,8 @@ class WorkerLoad:
         count = stats.first_tokens - self._stats.first_tokens
         if count <= 0:
             return
-        # The histogram's mean is of no use if most of its requests were streamed or foreign,
-        # or if any of them loaded from disk or S3.
+        # Skip the engine's mean TTFT if most requests in it were streamed or came from other
+        # clients, or if any of them may have loaded KV from disk or S3.
         has_loads = self.tiers is not None and self.tiers.may_have_loaded_since(now - 1)
         if len(prefills) >= count / 2 and not has_loads:
             mean = Prefill(
