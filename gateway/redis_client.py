@@ -43,7 +43,7 @@ class RedisClient:
 
     @asynccontextmanager
     async def attempt(self) -> AsyncIterator[None]:
-        """Run a block of Redis calls. A failure or timeout sets `problem`, and is not raised."""
+        """Run a block of Redis calls. A failure or timeout only marks Redis as unusable."""
         task = asyncio.current_task()
         assert task
         cancellations = task.cancelling()
@@ -60,7 +60,7 @@ class RedisClient:
             raise asyncio.CancelledError
 
     async def check(self) -> None:
-        """Clear `problem` if Redis works. A PING would pass on a read-only or too old Redis."""
+        """Mark Redis as usable if a write works. A PING would pass on a read-only or old Redis."""
         key = f"{PREFIX}:check"
         async with self.attempt():
             pipeline = self.redis.pipeline(transaction=False)

@@ -90,7 +90,7 @@ class _Server(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Leave the signals alone, because `StopRequests` handles them."""
+        """Install none of uvicorn's signal handlers, because kvgate handles stop signals itself."""
         yield
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -132,7 +132,7 @@ class _Server(uvicorn.Server):
 
 @asynccontextmanager
 async def serving(service: Service, listener: Listener, stop: StopRequests) -> AsyncIterator[None]:
-    """Answer on the listener for the length of the block, then drain."""
+    """Serve HTTP for the length of the block, and then let the running requests finish."""
     settings = service.settings
     app = create_app(settings)
     app.attach(service)

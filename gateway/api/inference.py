@@ -122,7 +122,7 @@ class InferenceHandler:
         )
 
     def _tier_use(self, parsed: ParsedRequest, model: str | None) -> TierUse | None:
-        """Return None if the model has no KV connector, so that there is nothing to guard."""
+        """Return how the request may use the KV tiers, or None if its model has no KV connector."""
         use = parsed.tier_use
         if not (
             use and any(worker.has_kv_connector for worker in self._fleet.serving(model or ""))
@@ -135,7 +135,10 @@ class InferenceHandler:
     async def _owner_of(
         self, response_id: str, key: NamedKey, param: str
     ) -> Callable[[], tuple[Worker, ...]]:
-        """Return a function whose only candidate worker is the one that stores this response."""
+        """Return a function that lists the request's only candidate: the response's worker.
+
+        A Responses API request that refers to a stored response must go to the worker that has it.
+        """
         fleet = self._fleet
         owner = await self._response_affinity.find(response_id, fleet.available)
         if owner and not any(fleet.permits(key.models, model) for model in owner.models):
@@ -145,8 +148,8 @@ class InferenceHandler:
         def candidates() -> tuple[Worker, ...]:
             if owner and owner.incarnation == incarnation and owner in fleet.available:
                 return (owner,)
-            # An attached engine that is down might just be unreachable, and still have the
-            # response.
+            # An attached engine that seems to be down may only be unreachable for a while, and may
+            # still have the stored response.
             may_come_back = owner is not None and not owner.launch and owner in fleet.workers
             if may_come_back or not fleet.available:
                 raise Unavailable("The worker that may have that response is not ready.")
@@ -159,6 +162,7 @@ class InferenceHandler:
         return candidates
 
     def _note_owner(self, worker: Worker, opening: bytes) -> None:
-        # Missing the response's id here is harmless: a later lookup then asks every worker.
+        # It is harmless if the response's id is not found in the reply's first bytes. A later
+        # request that refers to the response then makes the gateway ask every worker for it.
         if match := _FIRST_ID.search(opening, 0, 1024):
             self._response_affinity.record(match[1].decode(errors="replace"), worker)

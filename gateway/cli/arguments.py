@@ -129,7 +129,7 @@ def _group(words: Sequence[str], with_value: Collection[str]) -> list[Flag]:
 
 
 def _store(own: dict[str, Any], field: str, flag: Flag) -> list[str]:
-    """Store a flag's value in `own`, and return the following words that the flag does not take."""
+    """Store a flag's value among kvgate's settings, and return the words that it leaves over."""
     annotation = Settings.model_fields[field].annotation
     if annotation is bool and "=" not in flag.words[0]:
         own[field] = True

@@ -50,7 +50,8 @@ async def _run(
         known = os.environ.get(name) or os.environ.get(name.swapcase())
         environment[name] = f"{known},{listener.local_host}" if known else listener.local_host
     try:
-        # The kernel ties `die_with_parent` to the forking thread, so this must be the main one.
+        # The command is to get SIGTERM if kvgate dies. The kernel sends that signal when the thread
+        # that forked the command ends, so the fork must happen on the main thread.
         child = await asyncio.create_subprocess_exec(
             *command, env=environment, preexec_fn=reaper.die_with_parent
         )

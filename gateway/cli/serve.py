@@ -47,9 +47,10 @@ async def _serve_until_idle(service: Service, listener: Listener, file: Connecti
 
 
 def with_gateway(words: Sequence[str], use: Use[T], **defaults: Any) -> T | None:
-    """Start a gateway from a command line, and return what `use` returns, or None after a signal.
+    """Start a gateway from a command line, and call `use` with it once it is ready.
 
-    `defaults` replace the usual defaults of settings that the user has not set.
+    Return the call's result, or None if a stop signal came first. `defaults` replace the usual
+    defaults of settings that the user has not set.
     """
 
     def read_settings() -> Settings:

@@ -10,7 +10,7 @@ from engines.vllm import flags as vllm_flags
 from gateway.config.field_types import Pairs, Seconds, Words
 from gateway.config.yaml_file import CONFIG_VERSION, read_yaml
 
-# The _DROPPED tables give the reason that the user is shown for each thing that is left out.
+# Each _DROPPED table lists what the import leaves out, with the reason that the user is shown.
 _PRIVATE_SOCKETS = "workers listen on private sockets, behind the gateway"
 _DROPPED_FLAGS = {
     "--host": _PRIVATE_SOCKETS,

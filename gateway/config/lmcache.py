@@ -49,8 +49,8 @@ class _Managed(BaseModel):
     extra_config: _ExtraConfig = _ExtraConfig()
 
 
-# `cache_options` reads these variables. Workers must not inherit them while tiers are on, because
-# LMCache lets a variable override the config file that kvgate has checked and written.
+# kvgate reads these LMCACHE_ variables itself. Workers must not inherit them while tiers are on,
+# because LMCache lets a variable override the config file that kvgate has checked and written.
 MANAGED_VARIABLES = frozenset(f"LMCACHE_{name.upper()}" for name in _Managed.model_fields)
 
 
@@ -116,7 +116,7 @@ def _flatten(options: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _read_variables() -> dict[str, Any]:
-    """Return the managed options that are set as LMCACHE_ variables."""
+    """Return the LMCache options that kvgate interprets, as set by LMCACHE_ variables."""
     options: dict[str, Any] = {
         variable.removeprefix("LMCACHE_").lower(): os.environ[variable]
         for variable in sorted(MANAGED_VARIABLES & os.environ.keys())

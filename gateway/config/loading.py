@@ -59,7 +59,8 @@ def _report_unknown(variable: str) -> None:
     if meant := nearest(name, Settings.model_fields.keys() - FILE_ONLY):
         hint = f"Did you mean {ENV_PREFIX}{meant.upper()}?"
         raise SetupError(f"{variable} is not a setting.", hint)
-    # The variable may be the user's own, such as a KVGATE_URL for their scripts.
+    # An unknown KVGATE_ variable only gets a warning, because it may be the user's own, such as a
+    # KVGATE_URL for their scripts.
     log.warning("%s is not a setting and is ignored; see `kvgate serve --help`.", variable)
 
 

@@ -137,7 +137,7 @@ _OVERRIDABLE = ModelSettings.model_fields.keys() - _NOT_INHERITED - _CUMULATIVE
 
 
 def _append_engine_options(target: ModelSettings, addition: ModelSettings) -> None:
-    """Append the engine_args and engine_env of `addition` to `target`'s, so that they win."""
+    """Append `addition`'s vLLM flags and variables to `target`'s. The appended ones win."""
     if addition.engine_args:
         target.engine_args = target.engine_args + addition.engine_args
     if addition.engine_env:
@@ -240,10 +240,11 @@ class Settings(ModelSettings):
         "text", description="text, or json for one object per line."
     )
 
-    # The top-level settings whose source has a higher priority than the source of `models`. They
-    # override the same settings in each entry of `models`.
+    # Top-level settings that come from a source of higher priority than the `models` list, as a
+    # flag does when the list is in the config file. They override each model's own values.
     _overriding_names: frozenset[str] = PrivateAttr(frozenset())
-    # The engine_args and engine_env whose source has a higher priority than the source of `models`.
+    # The vLLM flags and variables that come from a source of higher priority than the `models`
+    # list. They are appended to each model's own, and so override them.
     _overriding_options: ModelSettings = PrivateAttr(default_factory=ModelSettings)
 
     def __init__(self, layers: Sequence[Layer] | None = None, /, **values: Any) -> None:
@@ -253,7 +254,8 @@ class Settings(ModelSettings):
         """
         if layers is None:
             layers = read_layers(values, type(self).model_fields)
-            # `Settings(static_backends=...)` keeps static_models from the file or the variables.
+            # Backend URLs from a source of higher priority normally discard the model names that
+            # were set for other URLs. URLs that are passed to this constructor keep those names.
             if values.get("static_backends") and (names := merge(layers[:-1]).get("static_models")):
                 layers[-1].values.setdefault("static_models", names)
         merged = merge(layers)

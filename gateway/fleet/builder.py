@@ -65,7 +65,7 @@ class _Draft:
 
 class LaunchPlanner:
     def __init__(self, first_settings: Settings, run_dir: RunDir) -> None:
-        """`first_settings` fixes the KV tiers and the log folder. A reload can't change them."""
+        """The settings at start-up decide the KV tiers and the log folder, even after a reload."""
         self._first_settings = first_settings
         self._run_dir = run_dir
         self._socket_numbers = itertools.count()
@@ -151,7 +151,8 @@ class LaunchPlanner:
         if not launches:
             return
         hooks, connected = self._connect_caches(entry, list(launches.values()), ram_bytes)
-        # A process that does not start the engines can't tell whether the model got its tiers.
+        # Under `uvicorn --workers`, only the process that starts the engines knows whether the
+        # model got its KV tiers. The other processes go by the settings.
         may_have_tiers = asks_for_tiers(self._first_settings) and not entry.no_cache
         has_tiers = bool(hooks) if self._run_dir.leads else may_have_tiers
         has_kv_connector = has_tiers or configure.uses_lmcache_only_as_cache(recipe.arguments)
@@ -161,7 +162,8 @@ class LaunchPlanner:
             draft.plan.new[signature] = LaunchedSpec(
                 entry,
                 launch,
-                # A CPU engine has the sleep routes without sleep mode, although they free nothing.
+                # On a CPU, vLLM answers /sleep and /wake_up even without --enable-sleep-mode,
+                # although sleeping frees no memory there.
                 can_sleep=has_sleep_mode or not on_gpu,
                 hooks=hooks,
                 has_kv_connector=has_kv_connector,
@@ -173,7 +175,7 @@ class LaunchPlanner:
     ) -> tuple[list[WorkerHook], list[Launch]]:
         """Add kvcached and the KV tiers to the commands and environments of a model's workers.
 
-        Return the hooks that the workers need, and the changed `launches`.
+        Return the hooks that the workers need, and the workers' changed launch descriptions.
         """
         assert entry.model
         if entry.kvcached and self._run_dir.leads:

@@ -1,6 +1,7 @@
-"""Chooses and installs the vLLM and LMCache of each model. Its functions block.
+"""Chooses and installs the versions of vLLM and LMCache for each model. Its functions block.
 
-That is done for `install_engine`, and for a model whose tiers the `vllm` extra can't serve.
+kvgate installs them if --install-engine is given, or if a model's KV tiers need older versions than
+the ones that came with kvgate's `vllm` extra.
 """
 
 import importlib.metadata
@@ -28,20 +29,21 @@ from gateway.fleet.builder import arguments_of, demand_of
 
 log = logging.getLogger(__name__)
 
-# Each model's stores are looked at once, so that a reload never moves it to another engine.
+# For each model, the folder or bucket that has KV chunks which only the older vLLM can read, if
+# any. This is looked up once, so that a reload never moves the model to another vLLM version.
 _old_stores: dict[str, str | None] = {}
 
 
 class Choice(NamedTuple):
     engine_set: EngineSet
-    # Why the model gets the old set, although its settings name no version.
+    # Why the model gets the older vLLM and LMCache, although its settings name no version.
     reason: str | None = None
 
 
 def install_engine(settings: Settings, *, for_capture: bool = False) -> Settings:
     """Install vLLM if the settings ask for that, and return settings that use it.
 
-    The first installation of each set takes minutes.
+    The first installation of each pair of vLLM and LMCache versions takes minutes.
     """
     if not settings.install_engine:
         _refuse_versions_to_install(settings)
@@ -69,7 +71,7 @@ def install_engine(settings: Settings, *, for_capture: bool = False) -> Settings
 
 
 def choose_engines(settings: Settings, *, for_capture: bool = False) -> list[Choice | None]:
-    """Return a choice for each deployment, or None for one that needs no engine installed."""
+    """Return the vLLM and LMCache to install for each model, or None where none is needed."""
     if settings.install_engine:
         return _choose(settings, for_capture=for_capture)
     if for_capture or not (_runs_the_vllm_extra() and _needs_lmcache(settings)):
@@ -85,7 +87,8 @@ def _choose(settings: Settings, *, for_capture: bool) -> list[Choice | None]:
     cache = None
     if gpus and asks_for_tiers(settings) and not for_capture:
         cache = cache_options(settings)
-    # Only a model with tiers can need the old set for swapping, so only then do placements matter.
+    # A model with KV tiers needs the older vLLM if it sleeps to share a GPU with other models. So
+    # the workers' GPUs are worked out only if tiers are configured.
     placements = iter(place([demand_of(entry) for entry in launched], gpus) if cache else ())
     choices: list[Choice | None] = []
     for entry in settings.deployments:
@@ -116,7 +119,10 @@ def _install_or_keep_the_extra(engine_set: EngineSet) -> str | None:
 
 
 def _needs_lmcache(settings: Settings) -> bool:
-    """Return whether the tiers need LMCache, and the user has not insisted on the one they have."""
+    """Return whether the configured KV tiers need LMCache, and --cache-force is not set.
+
+    That flag accepts the installed LMCache even if its version is known to be bad.
+    """
     options = cache_options(settings) if asks_for_tiers(settings) else None
     return options is not None and not (options.is_plain_ram or options.force)
 

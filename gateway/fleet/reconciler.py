@@ -50,8 +50,9 @@ class Reconciler:
         self._supervisor = supervisor
         self._default_backend_key = default_backend_key
         self._dns = DnsDiscovery()
-        # A worker leaves this map as soon as its removal begins, but stays in the worker pool until
-        # its requests have ended.
+        # The current workers, by the settings that they were made from. A worker is dropped
+        # from here as soon as its removal begins, but stays in the worker pool until its
+        # requests have ended.
         self._by_signature: dict[Signature, Worker] = {}
         # The latest settings no longer ask for these workers, but they serve until retired.
         self._unwanted: set[Signature] = set()
@@ -123,7 +124,7 @@ class Reconciler:
         self._retire(self._unwanted)
 
     def stop_awaiting(self) -> None:
-        """End a reload's wait: requests no longer queue for new workers that failed to start."""
+        """Stop requests from queueing for the workers that a reload began but could not start."""
         for worker in self._launched().values():
             self._sleep_controller.set_awaited(worker, False)
 
@@ -186,8 +187,8 @@ class Reconciler:
             task.add_done_callback(self._removal_tasks.discard)
 
     async def _drain_and_remove(self, worker: Worker) -> None:
-        # Wait briefly, since a request can have listed this worker as a choice and not be queued
-        # yet.
+        # A request may have picked this worker as a candidate and not be in the queue yet. Give it
+        # time to get there before checking whether the worker has requests left.
         await asyncio.sleep(_POLL_SECONDS)
         self._sleep_controller.set_awaited(worker, False)
         while self._router.has_requests_for(worker):

@@ -54,7 +54,7 @@ class RunDir:
         return (self.path / "key").read_text()
 
     async def wait_for_followers(self, seconds: float) -> None:
-        """In the leader, wait for the followers to exit. They may still be using its engines."""
+        """If this process launched the engines, wait for the others that use them to exit."""
         deadline = time.monotonic() + seconds
         while self.leads and not _try_lock(self._following) and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
@@ -88,7 +88,7 @@ def _shared_folder() -> Path | None:
     parent = psutil.Process(os.getppid())
     path = Path(_base(), f"kvgate-{os.getuid()}-{parent.pid}-{parent.create_time():.0f}")
     path.mkdir(0o700, exist_ok=True)
-    # The name can be guessed, so another user may have made the folder first.
+    # The folder's name can be guessed, so another user may have made the folder first.
     status = path.lstat()
     if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode) or status.st_mode & 0o077:
         raise SetupError(f"{path} is not private to you.", "Set TMPDIR to a folder of your own.")

@@ -69,8 +69,9 @@ class SleepSync(Peers):
         return self._is_up_to_date and self._others_notices.get(worker) == _Notice.WAKING
 
     def have_drained(self, worker: Worker) -> bool:
-        # Without Redis the other gateways can't be asked, and only vLLM's own drain protects their
-        # requests. A worker that shares its GPU by swapping has no other gateway to ask.
+        # A worker may sleep once the other gateways have no requests on it. Without Redis they
+        # can't be asked, and only vLLM's own drain protects their requests. A worker that takes
+        # turns on a GPU with others is used by no other gateway, so there is nobody to ask.
         if not self._is_up_to_date or (worker.launch and worker.launch.swaps):
             return True
         announced_at = self._announced_at.get(worker, self._synced_at)
@@ -137,7 +138,8 @@ class SleepSync(Peers):
         if gateway_id == self._gateway_id:
             return
         self._others_notices[worker] = notice
-        # The gateway that wakes an engine reloads its weights, so this one must not do so too.
+        # Another gateway is waking this engine or has woken it, and reloads its weights. Forget the
+        # sleep, so that this gateway does not reload them too.
         if notice in (_Notice.WAKING, _Notice.AWAKE) and worker.phase is Phase.ASLEEP:
             worker.sleeper.forget()
 

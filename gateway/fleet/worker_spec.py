@@ -80,7 +80,7 @@ class LaunchedSpec:
 
 
 def reconfigure(worker: Worker, entry: ModelSettings) -> None:
-    """Give a worker that a reload keeps its new timeouts and sleep settings."""
+    """Apply new timeouts and sleep settings to a worker that keeps running through a reload."""
     worker.reconfigure(_timeouts(entry), _sleep_policy(entry, allowed=worker.sleep_policy.allowed))
 
 

@@ -74,7 +74,8 @@ class Reloader:
             changed_variables = await asyncio.to_thread(changed_worker_variables)
             needs_restart = _changed_fixed_settings(old, new)
             old_values = {name: getattr(old, name) for name in needs_restart}
-            # The choice of engine depends on the cache settings, so it must see those in force.
+            # The vLLM version to install depends on the cache settings. A reload can't change
+            # those, so the choice is made with their values from start-up.
             new = await asyncio.to_thread(install_engine, new.model_copy(update=old_values))
             try:
                 await self._apply(new)
@@ -89,7 +90,7 @@ class Reloader:
         return needs_restart
 
     async def reload_for_signal(self) -> None:
-        """Reload for SIGHUP. A failure stays in `problem` until a later reload succeeds."""
+        """Reload on SIGHUP. A failure's message is kept until a later reload succeeds."""
         if not self._read_settings:
             log.warning("SIGHUP is ignored, because this gateway is one of several processes")
             return
@@ -115,7 +116,8 @@ class Reloader:
         """Raise SetupError once kvgate has given up on every worker, and no reload is under way."""
         while True:
             error = await self._fleet.until_lost()
-            # Wait for any reload to end first, because a failed one brings the old workers back.
+            # Let a running reload end before giving up. If the reload fails, it restores the old
+            # workers, and the gateway can serve again.
             async with self._changing:
                 if self._fleet.is_lost:
                     raise error

@@ -192,9 +192,9 @@ async def run_service(
     read_settings: Callable[[], Settings] | None = None,
     connection_file: ConnectionFile | None = None,
 ) -> AsyncIterator[Service]:
-    """Run a gateway for the length of the block. Its workers are ready after `until_started`.
+    """Run a gateway for the length of the block, which begins before its workers are ready.
 
-    A reload calls `read_settings` in a thread. Without it, the gateway can't reload.
+    A reload calls `read_settings` in a thread. Without that function, the gateway can't reload.
     """
     allow_all_descriptors()
     async with AsyncExitStack() as stack:

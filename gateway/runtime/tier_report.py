@@ -57,7 +57,7 @@ def _fill(index: TierIndex, name: str) -> dict[str, int | None]:
 
 
 def _counted(index: TierIndex, name: str) -> dict[str, Any]:
-    """Use the counters of kvgate's plugin in the cache server."""
+    """Return a tier's hits and saved time, as counted by kvgate's plugin in the cache server."""
     counters = index.tier.connector.report.get(name, {})
     prefill_seconds = counters.get("prefill_seconds", 0)
     return {
@@ -71,7 +71,10 @@ def _counted(index: TierIndex, name: str) -> dict[str, Any]:
 
 
 def _estimated(index: TierIndex, name: str, seconds_per_token: float) -> dict[str, Any]:
-    """Use what routing expected, at the price that the latest tier check measured."""
+    """Estimate a tier's hits and saved time from the hits that the router predicted.
+
+    The time to load a token from the tier is the one that the latest tier check measured.
+    """
     prices = index.tier.prices
     price = prices.ram if name == "ram" else prices.shared
     prefill_seconds = index.planned_tokens[name] * seconds_per_token

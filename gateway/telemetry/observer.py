@@ -47,7 +47,7 @@ class Observer:
         self._logged_hints: set[str] = set()
 
     def finish(self, record: RequestRecord) -> None:
-        """Take a finished request. Requests are processed in batches, which costs far less CPU."""
+        """Queue a finished request for the log and the metrics. Batching them saves much CPU."""
         record.total = record.elapsed()
         if not self._unflushed:
             asyncio.get_running_loop().call_later(FLUSH_SECONDS, self.flush)

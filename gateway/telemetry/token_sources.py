@@ -21,7 +21,8 @@ class TokenSources(WorkerListener):
         workers.subscribe(self)
 
     def worker_probed(self, worker: Worker) -> None:
-        # Counting begins with a worker's first reading, which comes before its first tier check.
+        # A worker's tokens are counted from the first reading of its metrics. That reading comes
+        # before kvgate sends the worker any prompts to test its KV tiers.
         self._last_stats.setdefault(worker, worker.stats)
 
     def worker_removed(self, worker: Worker) -> None:
@@ -54,7 +55,10 @@ class TokenSources(WorkerListener):
         return tokens
 
     def _without_checks(self, worker: Worker, counted: dict[str, float]) -> dict[str, float]:
-        """Take off the tokens of kvgate's own tier checks, which an engine may count later."""
+        """Subtract the tokens of the prompts that kvgate itself sent to test the KV tiers.
+
+        Tokens that the engine has not counted yet are subtracted in a later call.
+        """
         taken_off = self._checks_taken_off[worker]
         served = {}
         for source, count in counted.items():
@@ -64,7 +68,11 @@ class TokenSources(WorkerListener):
         return served
 
     def _tier_shares(self, worker: Worker) -> dict[str, float]:
-        """Return each tier's share of the tokens loaded lately, which engines do not report."""
+        """Return each tier's share of the tokens that were loaded since the previous call.
+
+        An engine reports only its total for all the tiers. With no new hits, the shares since
+        start-up are used.
+        """
         index = self._router.load_of(worker).tiers
         if not index:
             return {"external": 1}

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import httpx2
 
 CONNECT_SECONDS = 30
-# A POST gets longer, because it may wait for a worker to start.
+# A POST has a longer timeout than a GET, because it may wait for a worker to start.
 CALL_SECONDS = {"GET": 30, "POST": 3600}
 
 

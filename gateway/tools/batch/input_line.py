@@ -17,7 +17,8 @@ CHAT = "/v1/chat/completions"
 PROMPT_NAMES = ("prompt", "prompts", "question", "input", "text")
 ID_NAMES = ("custom_id", "id")
 SYSTEM_NAMES = ("system", "system_prompt")
-# Keep this order. It affects the hash that identifies a job, which resuming depends on.
+# Keep these request options in this order. The order affects the hash that identifies a job, and an
+# interrupted job resumes only if its hash is unchanged.
 _OPTIONS = (
     *("model", "max_tokens", "temperature", "top_p", "seed", "stop", "response_format", "tools"),
     *("max_completion_tokens", "top_k", "min_p", "presence_penalty", "frequency_penalty"),
@@ -41,7 +42,7 @@ class Entry:
 
 
 class BadLine(Exception):
-    """A fault in one input line. `at` turns it into an error that names the file and line."""
+    """A fault in one line of a batch's input. The file and line number are added later."""
 
     def at(self, path: Path, line: int) -> SetupError:
         return SetupError(f"{path}, line {line}: {self}.", "Fix or remove it.")

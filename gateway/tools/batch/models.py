@@ -20,7 +20,8 @@ class Models:
     identity: str
     # A request that names no model goes to this one.
     default: str | None
-    # Maps each served model name to its weights, or is None if LoRA adapters could add other names.
+    # Maps each served model name to the model that it stands for. This is None if the full list of
+    # names is not known, because LoRA adapters could add others.
     targets: Mapping[str, str] | None
 
     @classmethod

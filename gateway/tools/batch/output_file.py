@@ -31,7 +31,7 @@ class Results:
         # `done[n]` is 1 once request number n has a result.
         self.done = bytearray(count)
         self.failed = 0
-        # Failures of earlier runs are counted in `failed`, but are not described here.
+        # Describes the first failure of this run only. The count of failures includes earlier runs.
         self.first_failure: str | None = None
         self._path = path
         self._prefix = f"batch_req_v1_{identity}_"
@@ -140,7 +140,7 @@ class Results:
         for number, line in enumerate(self._file, first_line):
             pieces.append(line)
             if self._is_csv:
-                # After an odd number of quotes, a line break is inside a cell.
+                # After an odd number of quotes, a line break is inside a CSV cell and ends no row.
                 quotes += line.count(b'"')
             if line.endswith(b"\n") and quotes % 2 == 0:
                 yield number, b"".join(pieces), True

@@ -42,7 +42,8 @@ class Runner:
         self, client: GatewayClient, model: str | None, spool: Spool, results: Results
     ) -> None:
         self._client = client
-        # To add the default model to a JSON body that names none, these bytes replace its "{".
+        # A JSON request body that names no model gets the default one: its opening brace is
+        # replaced with these bytes.
         self._default_model_prefix = f'{{"model":{json.dumps(model)},'.encode() if model else b"{"
         self._spool = spool
         self._results = results

@@ -84,7 +84,10 @@ class Spool:
         return digest.hexdigest()
 
     def models(self) -> Iterator[tuple[int, object]]:
-        """Yield (first line, name) for each model that requests name. None stands for no name."""
+        """Yield (first input line that names it, model) for each model that the requests name.
+
+        The model is None for requests that name none.
+        """
         query = "SELECT min(line), model FROM requests GROUP BY model ORDER BY 1"
         return (
             (line, json.loads(model or "null")) for line, model in self._database.execute(query)

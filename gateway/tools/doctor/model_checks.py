@@ -100,7 +100,8 @@ class ModelCheckup:
     def _require_even_split(self) -> None:
         config = self._description.config
         gpu_count = int(self._flag_value("--tensor-parallel-size") or 1)
-        # Skip the check for a config.json that does not give its head counts in the usual form.
+        # If the model's config.json does not give its attention head counts in the usual form, skip
+        # checking that the heads can be split over the GPUs.
         with suppress(LookupError, TypeError):
             if not splits_over(config, gpu_count):
                 sizes = ", ".join(str(size) for size in range(1, 9) if splits_over(config, size))
