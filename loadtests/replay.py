@@ -36,7 +36,8 @@ class Result:
         return result
 
 
-# A sender makes one call, fills in its result, and runs the callback when a token arrives.
+# A function that sends one benchmark request, and records the reply's timings in the Result.
+# It calls its third argument whenever a token arrives.
 Sender = Callable[[Call, Result, Callable[[], None]], Awaitable[None]]
 
 

@@ -13,7 +13,7 @@ from gateway.proxy.upstream import Connection, Headers, UpstreamError
 from gateway.proxy.usage import find_usage
 from gateway.routing.ticket import Usage
 
-# A body that is longer than this is passed on as it arrives, and can no longer fail over.
+# A reply that is longer than this is passed on as it arrives, and can no longer fail over.
 MAX_HELD_BYTES = 16 << 20
 _ENGINE_FAULT_STATUSES = (500, 502, 503, 504)
 

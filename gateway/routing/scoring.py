@@ -90,7 +90,7 @@ class Scorer:
             seconds = offer.prefill_seconds
             if sharers and offer.cached_tokens < best_match.cached_tokens:
                 # Running requests on another worker share this prefix. A second copy here would
-                # serve such requests too, so charge this one only a share of computing it.
+                # serve such requests too, so charge this request only a share of its cost.
                 copy_seconds = ttft.prefill_seconds(best_match.cached_tokens, offer.cached_tokens)
                 seconds -= copy_seconds * sharers / (1 + sharers)
             weight = DELAY_WEIGHT + EVICTION_WEIGHT * self._eviction_risk(offer.load, now)
