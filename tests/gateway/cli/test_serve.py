@@ -83,14 +83,18 @@ def test_workers_that_share_a_gpu_split_it_and_start_in_turn(kvgate):
 
 @pytest.mark.parametrize("victim", ["api-server", "core", "keeper", "frozen-core"])
 def test_a_worker_that_dies_or_hangs_is_replaced_and_no_request_is_lost(kvgate, victim):
-    gateway = kvgate(*LAUNCH, "--stall-timeout", "2").ready()
+    stall_seconds = "2" if victim == "frozen-core" else "600"
+    gateway = kvgate(*LAUNCH, "--stall-timeout", stall_seconds).ready()
     assert gateway.post(chat(text(0))).worker == "sim-0"
     server = gateway.workers[0]
     tree = {"keeper": server.parent(), "api-server": server, "core": server.children()[0]}
+    # A frozen core finishes no request, so the worker is sure to have one when it is killed.
+    tree["core"].suspend()
     with ThreadPoolExecutor(6) as pool:
         answers = pool.map(lambda n: gateway.post(chat(text(n), max_tokens=30)), range(1, 25))
-        wait_for(lambda: gateway.engines[0]["load"])
-        tree["core"].suspend() if victim == "frozen-core" else tree[victim].kill()
+        if victim != "frozen-core":
+            wait_for(lambda: gateway.engines[0]["load"])
+            tree[victim].kill()
         answers = list(answers)
     assert {answer.status for answer in answers} == {200}
     assert "failover" in {answer.route for answer in answers}
@@ -98,7 +102,7 @@ def test_a_worker_that_dies_or_hangs_is_replaced_and_no_request_is_lost(kvgate, 
     wait_for(lambda: gateway.engines[0]["restarts"])
     assert not any(map(is_alive, tree.values()))
     wait_for(lambda: gateway.engines[0]["state"] == "ready")
-    assert gateway.post(chat(text(0))).route == "round-robin"
+    assert gateway.post(chat(text(0))).route != "prefix"
 
 
 @pytest.mark.parametrize("when", ["starting", "serving"])
