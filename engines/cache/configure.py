@@ -26,7 +26,7 @@ from engines.models.hf_config import kv_bytes_per_token, resolve_dtype
 from engines.versions import CPU_SET, GPU_SET, OLD_GPU_SET, Mode, best_mode, look_up, release
 from engines.vllm import flags as vllm_flags
 from engines.vllm import kvcached
-from engines.vllm.command import Launch, has_sleep_flag, model_files
+from engines.vllm.command import RUNNER_VARIABLE, Launch, has_sleep_flag, model_files
 from engines.vllm.packages import Installed, inspect
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,6 @@ _NATIVE_SINCE = (0, 33)
 _SHARED_MEMORY = Path("/dev/shm")
 _RECURRENT_KEYS = re.compile(r"mamba|ssm_|linear_(attn|conv|key)|hybrid_override|layers_block_type")
 _DISAGGREGATION_WORDS = re.compile("multiconnector|kv_producer|kv_consumer")
-_RUNNER_VARIABLE = "VLLM_USE_V2_MODEL_RUNNER"
 _USE_OLD_SET = f"--install-engine --engine-version {OLD_GPU_SET.vllm}"
 
 
@@ -116,8 +115,8 @@ def guard_own_connector(launch: Launch) -> Launch:
     environment = with_safe_environment(launch.environment)
     # Only in-process LMCache is known to answer wrongly under the V2 runner.
     is_multiprocess = "lmcachempconnector" in _connector_settings(launch.command)
-    if is_multiprocess and _RUNNER_VARIABLE in launch.environment:
-        environment[_RUNNER_VARIABLE] = launch.environment[_RUNNER_VARIABLE]
+    if is_multiprocess and RUNNER_VARIABLE in launch.environment:
+        environment[RUNNER_VARIABLE] = launch.environment[RUNNER_VARIABLE]
     return replace(launch, environment=environment)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from engines.cache.disk import DiskStore
 from engines.cache.options import CacheOptions
 from engines.errors import SetupError
-from engines.vllm.command import Launch
+from engines.vllm.command import RUNNER_VARIABLE, Launch
 from engines.workers.launched import LaunchedWorker
 from engines.workers.worker import Worker
 
@@ -31,7 +31,7 @@ def with_safe_environment(environment: Mapping[str, str]) -> dict[str, str]:
         "PYTHONHASHSEED": "0",  # vLLM seeds the chain of chunk hashes from this variable.
         # With the V2 runner, in-process LMCache reports a hit on a prompt of whole chunks, and
         # loads nothing.
-        "VLLM_USE_V2_MODEL_RUNNER": "0",
+        RUNNER_VARIABLE: "0",
     }
 
 

@@ -14,7 +14,7 @@ from engines.cache.options import CacheOptions
 from engines.tasks import now
 from engines.versions import Versions, release
 from engines.vllm.client import EngineFault
-from engines.vllm.command import Launch
+from engines.vllm.command import RUNNER_VARIABLE, Launch
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,6 @@ _CONFLICTING_OPTIONS = (
     "l2_store_policy",
     "separate_object_groups",
 )
-_RUNNER = "VLLM_USE_V2_MODEL_RUNNER"
 
 
 def can_steer(versions: Versions, options: CacheOptions) -> bool:
@@ -61,9 +60,9 @@ class Steered(Multiprocess):
         environment = super()._environment(launch)
         if launch.gpus:
             # The plugin's connector works with vLLM's V2 model runner, so don't force V1.
-            del environment[_RUNNER]
-            if _RUNNER in launch.environment:
-                environment[_RUNNER] = launch.environment[_RUNNER]
+            del environment[RUNNER_VARIABLE]
+            if RUNNER_VARIABLE in launch.environment:
+                environment[RUNNER_VARIABLE] = launch.environment[RUNNER_VARIABLE]
         paths = [str(PLUGIN_FOLDER)]
         if inherited := environment.get("PYTHONPATH"):
             paths.append(inherited)

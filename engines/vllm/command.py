@@ -20,6 +20,8 @@ from engines.vllm.endpoint import Endpoint
 KEEP_ALIVE_SECONDS = 600
 MAX_CPU_CACHE_BYTES = 2 * GIB
 SLEEP_FLAG = "--enable-sleep-mode"
+# vLLM uses its V2 model runner if this variable is "1", and its V1 runner if it is "0".
+RUNNER_VARIABLE = "VLLM_USE_V2_MODEL_RUNNER"
 
 _NEVER_INHERITED = (
     # vLLM looks for internal ports from VLLM_PORT up, so workers that share it would collide.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from engines.errors import SetupError
 from engines.versions import release
 from engines.vllm import flags as vllm_flags
-from engines.vllm.command import Launch
+from engines.vllm.command import RUNNER_VARIABLE, Launch
 from engines.vllm.packages import Installed
 
 log = logging.getLogger(__name__)
@@ -26,9 +26,9 @@ def attach(model: str, launch: Launch, installed: Installed) -> Launch:
     environment = {**launch.environment, "ENABLE_KVCACHED": "true", "KVCACHED_AUTOPATCH": "1"}
     vllm = release(installed.packages.get("vllm"))
     if vllm >= _V2_RUNNER_REQUIRED:
-        environment["VLLM_USE_V2_MODEL_RUNNER"] = "1"
+        environment[RUNNER_VARIABLE] = "1"
     elif vllm < _V2_RUNNER_OPTIONAL:
-        environment["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+        environment[RUNNER_VARIABLE] = "0"
     if name := environment.get("KVCACHED_IPC_NAME"):
         # kvcached counts a worker's memory in a shared-memory file, so each needs its own name.
         environment["KVCACHED_IPC_NAME"] = f"{name}_{launch.name}"
@@ -40,7 +40,7 @@ def attach(model: str, launch: Launch, installed: Installed) -> Launch:
 
 def needs_v2_runner(launch: Launch) -> bool:
     variables = launch.environment
-    return "ENABLE_KVCACHED" in variables and variables.get("VLLM_USE_V2_MODEL_RUNNER") == "1"
+    return "ENABLE_KVCACHED" in variables and variables.get(RUNNER_VARIABLE) == "1"
 
 
 def _refuse_misfits(model: str, launch: Launch, installed: Installed) -> None:

@@ -57,8 +57,7 @@ def parse_json_request(raw: bytes, rules: ParseRules) -> ParsedRequest:
     model = rules.aliases.get(asked, asked) if asked else rules.sole_model
     prompt = fingerprint(model or "", fields) if rules.caches else Fingerprint()
     if rules.computes and not prompt.tokens:
-        # A request with no prompt to match is routed by load. Its tokens are estimated from its
-        # size.
+        # A request with no prompt to match is routed by load, with tokens estimated from its size.
         prompt = Fingerprint(tokens=len(raw) // BYTES_PER_TOKEN)
     parsed = ParsedRequest(
         _name(asked),

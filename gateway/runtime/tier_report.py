@@ -44,7 +44,7 @@ def _report(index: TierIndex, load: WorkerLoad) -> dict[str, Any]:
 
 
 def _fill(index: TierIndex, name: str) -> dict[str, int | None]:
-    """A bucket is never listed, so its fill is unknown."""
+    """Return a tier's used and total bytes. Both are None for S3, whose bucket is not listed."""
     tier = index.tier
     if name == "ram":
         estimate = index.ram_used_tokens * index.bytes_per_token
