@@ -103,14 +103,17 @@ class InferenceHandler:
         use = self._tier_use(parsed, record.model)
         if use and use.new_salt:
             body = append_field(body, "cache_salt", use.new_salt)
+        settings = self._settings.current
         return RelayRequest(
             record=record,
             call=Call(route.method, path, forwarded, body),
             dialect=route.dialect,
             prompt=parsed.prompt,
             candidates=candidates,
-            timeout_seconds=self._settings.current.request_timeout,
+            timeout_seconds=settings.request_timeout,
             streamed=parsed.streamed,
+            heartbeat_seconds=settings.heartbeat,
+            may_continue_stream=not settings.no_stream_continuation,
             bypasses_tiers=use is not None and use.must_bypass,
             adapt_call=partial(with_tier_params, own=use.own_params, tags=use.tags)
             if use

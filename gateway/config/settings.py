@@ -225,6 +225,12 @@ class Settings(ModelSettings):
         300, description="Seconds that a request may wait for a worker to wake or have room."
     )
     request_timeout: Seconds = Field(3600, description="Seconds that a worker has for one reply.")
+    heartbeat: Seconds | None = Field(
+        None, description="Seconds of silence after which a stream gets an SSE comment. [15]"
+    )
+    no_stream_continuation: bool = Field(
+        False, description="End a broken stream with an error, and do not continue it."
+    )
     drain_timeout: Seconds = Field(
         30, description="Seconds that requests get to finish at shutdown."
     )

@@ -58,6 +58,9 @@ class RelayRequest:
     candidates: Callable[[], tuple[Worker, ...]]
     timeout_seconds: float
     streamed: bool
+    # This is None unless the user has set `heartbeat`.
+    heartbeat_seconds: float | None
+    may_continue_stream: bool
     session: str | None
     is_background: bool
     bypasses_tiers: bool
