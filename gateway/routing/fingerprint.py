@@ -25,6 +25,8 @@ class Fingerprint:
     ends: list[int] = field(default_factory=list)
     # The gateway has no tokenizer, so every count of tokens in routing is an estimate.
     tokens: int = 0
+    # The number of images, sounds and videos. `tokens` includes a guess at their size.
+    media: int = 0
 
     def tokens_in(self, blocks: int) -> int:
         return self.ends[blocks - 1] if blocks else 0
@@ -39,7 +41,10 @@ class Fingerprint:
 
 def fingerprint(model: str, body: Mapping[str, Any]) -> Fingerprint:
     scope = ascii((model, body.get("cache_salt") or None))
-    return chain(xxh3_64_intdigest(scope.encode()), segments(body))
+    pieces, media = segments(body)
+    prompt = chain(xxh3_64_intdigest(scope.encode()), pieces)
+    prompt.media = media
+    return prompt
 
 
 def chain(link: int, pieces: Iterable[bytes]) -> Fingerprint:

@@ -37,18 +37,21 @@ class Part(NamedTuple):
     size_bytes: int
 
 
-def segments(body: Mapping[str, Any]) -> Iterator[bytes]:
-    """Yield the bytes of the tools, and then of each message. An unknown body yields nothing."""
-    return map(itemgetter(2), _labelled_segments(body))
+def segments(body: Mapping[str, Any]) -> tuple[list[bytes], int]:
+    """Return the bytes of the tools and of each message, and the number of media items."""
+    layout = _Layout()
+    return list(map(itemgetter(2), _labelled_segments(body, layout))), layout.media
 
 
 def outline(body: Mapping[str, Any]) -> list[Part]:
-    return [Part(place, role, len(segment)) for place, role, segment in _labelled_segments(body)]
+    labelled = _labelled_segments(body, _Layout())
+    return [Part(place, role, len(segment)) for place, role, segment in labelled]
 
 
-def _labelled_segments(body: Mapping[str, Any]) -> Iterator[tuple[str, str | None, bytes]]:
+def _labelled_segments(
+    body: Mapping[str, Any], layout: "_Layout"
+) -> Iterator[tuple[str, str | None, bytes]]:
     """Yield each segment's place in the body, its role if that is a known one, and its bytes."""
-    layout = _Layout()
     if tools := body.get("tools"):
         yield "tools", None, _canonical(_without_cache_control(tools))
     if system := body.get("system") or body.get("instructions"):
@@ -66,7 +69,7 @@ def _labelled_segments(body: Mapping[str, Any]) -> Iterator[tuple[str, str | Non
 class _Layout:
     def __init__(self) -> None:
         self._parts_left = MAX_PARTS
-        self._media_left = MAX_WEIGHED_MEDIA
+        self.media = 0
 
     def within_limit(self, members: list[Any]) -> Iterator[Any]:
         """Yield a list's items, and stop once the whole prompt has reached MAX_PARTS items."""
@@ -119,9 +122,9 @@ class _Layout:
         if not any(word in kind for word in _MEDIA_WORDS):
             return part
         digest = xxhash.xxh3_64_digest(part)
-        if not self._media_left:
+        self.media += 1
+        if self.media > MAX_WEIGHED_MEDIA:
             return digest
-        self._media_left -= 1
         return digest * (MEDIA_TOKENS * BYTES_PER_TOKEN // len(digest))
 
 

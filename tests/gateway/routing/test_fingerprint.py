@@ -86,6 +86,7 @@ def test_a_match_is_found_inside_one_message(shape):
 def test_an_image_weighs_the_same_however_long_its_base64():
     image = {"type": "image_url", "image_url": {"url": "data:" + text(1, 1_000_000)}}
     assert fingerprint("m", chat([image])).tokens == pytest.approx(MEDIA_TOKENS, abs=4)
+    assert fingerprint("m", chat([image, image])).media == 2
 
 
 @given(
