@@ -78,7 +78,7 @@ class _Engine(Worker):
             self._arrival.clear()
             began = now()
             seconds = batcher.step()
-            steps = batcher.quiet_steps
+            steps = batcher.quiet_steps()
             if steps > 1:
                 await until_set(self._arrival, seconds * (steps - 1))
                 steps = min(steps, int((now() - began) / seconds + 1e-6) + 1)

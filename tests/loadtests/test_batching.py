@@ -31,3 +31,34 @@ def test_every_sequence_finishes_and_gives_its_memory_back(shapes):
     sequences = serve(batcher, *(text(seed, 3000)[:size] for seed, size in shapes))
     assert [sequence.generated for sequence in sequences] == [3] * len(shapes)
     assert batcher.kv_usage == 0
+
+
+def test_replies_that_outgrow_the_kv_cache_preempt_the_newest_sequence():
+    batcher = Batcher(CARD)
+    older, newer = (Sequence.of(text(seed, 1600).encode(), "", 300, CARD) for seed in (1, 2))
+    batcher.waiting.extend([older, newer])
+    while not older.finished:
+        batcher.step()
+        assert batcher.kv_usage <= 1
+        batcher.emit()
+    assert (batcher.preemptions, list(batcher.waiting)) == (1, [newer])
+    assert 0 < newer.recomputed == newer.generated < 300
+    serve(batcher)
+    assert (newer.generated, batcher.kv_usage) == (300, 0)
+
+
+def test_a_reply_joins_the_cache():
+    batcher, prompt, reply = Batcher(CARD), text(1, 640), text(2, 640)
+    batcher.waiting.append(Sequence.of(prompt.encode(), "", 160, CARD, reply.encode()))
+    serve(batcher)
+    assert serve(batcher, prompt + reply + "more")[0].cached == 320
+
+
+def test_the_events_describe_the_cache():
+    batcher, known = Batcher(CARD), set()
+    batcher.on_stored = lambda sequence, first, end: known.update(sequence.blocks[first:end])
+    batcher.on_evicted = known.remove
+    for sequence in serve(batcher, text(1, 2000), text(2, 3000), text(3, 900)):
+        assert 16 * len(known.intersection(sequence.blocks)) == batcher.cached_prefix_tokens(
+            sequence
+        )
