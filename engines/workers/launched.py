@@ -22,6 +22,9 @@ from engines.workers.worker import RestartRequested, Timeouts, Worker
 
 log = logging.getLogger(__name__)
 
+# After this many starts in a row have failed, requests get a 503 with the cause, and do not wait.
+MAX_AWAITED_STARTS = 2
+
 _PENDING_DETAIL = "waiting for its turn to start"
 _SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM}
 
@@ -75,6 +78,11 @@ class LaunchedWorker(Worker):
         self.hooks = hooks
         self.output = LogCapture(launch.log, launch.environment)
         self._tree: ProcessTree | None = None
+        # How far the current start has come.
+        self._stage = ""
+        # How many starts have failed since the engine last served, and why the last of them did.
+        self._failed_starts = 0
+        self._last_start_failure = ""
         for hook in hooks:
             hook.attach(self)
 
@@ -97,15 +105,17 @@ class LaunchedWorker(Worker):
             # A worker that takes turns with others on a GPU gets memory only when a request waits
             # for it. So requests must be able to queue for it while it is stopped.
             keeps_queue = self.status.keeps_queue or self.launch.swaps
-            self._enter(Phase.PENDING, _PENDING_DETAIL, keeps_queue=keeps_queue)
+            self._enter(Phase.PENDING, self._with_cause(_PENDING_DETAIL), keeps_queue=keeps_queue)
             await self._until_serving_is_desired()
-            self._enter(Phase.STARTING, "starting Python")
+            self._enter_stage("starting Python")
             try:
                 delay_seconds = backoff.after_serving(await self._run_once())
                 if self.phase is not Phase.RESTARTING:
                     self._enter(Phase.BACKING_OFF, self.status.detail)
                     await asyncio.sleep(delay_seconds)
             except StartError as error:
+                self._failed_starts += 1
+                self._last_start_failure = error.cause
                 retry_seconds = self._retry_seconds(error, backoff)
                 if retry_seconds is None:
                     self._give_up(error)
@@ -130,7 +140,11 @@ class LaunchedWorker(Worker):
         )
 
     async def _prepare_retry(self, error: StartError, seconds: float) -> None:
-        self._enter(Phase.BACKING_OFF, f"{error.cause} Trying again in {seconds:g} s.")
+        self._enter(
+            Phase.BACKING_OFF,
+            f"{error.cause} Trying again in {seconds:g} s.",
+            keeps_queue=self.status.keeps_queue and self._failed_starts < MAX_AWAITED_STARTS,
+        )
         if isinstance(error, UnreadableGpuUuid):
             self.launch = await asyncio.to_thread(self.launch.with_gpu_indices)
         await asyncio.sleep(seconds)
@@ -179,10 +193,11 @@ class LaunchedWorker(Worker):
                 return await first_of(self.monitor.until_healthy(lambda _: None), tree.wait())
         except TimeoutError:
             tree.kill()
-            raise diagnosis.too_slow(self.timeouts.start_seconds, self.status.detail) from None
+            raise diagnosis.too_slow(self.timeouts.start_seconds, self._stage) from None
 
     async def _serve_process(self, tree: ProcessTree, probe: ProbeResult) -> float:
         began = now()
+        self._failed_starts = 0
         try:
             await first_of(self._serve(probe), self._until_exit(tree))
         except RestartRequested:
@@ -210,4 +225,14 @@ class LaunchedWorker(Worker):
         for hook in self.hooks:
             hook.on_line(self, line)
         if self.phase is Phase.STARTING and (stage := diagnosis.stage(line)):
-            self._enter(Phase.STARTING, stage)
+            self._enter_stage(stage)
+
+    def _enter_stage(self, stage: str) -> None:
+        self._stage = stage
+        self._enter(Phase.STARTING, self._with_cause(stage))
+
+    def _with_cause(self, detail: str) -> str:
+        """Add why the last start failed, since a request that is refused meanwhile shows this."""
+        if not self._failed_starts:
+            return detail
+        return f"{detail}. Its last start failed: {self._last_start_failure}"

@@ -92,6 +92,8 @@ class Status:
     # Whether requests can queue for the worker. For a worker that is down, this depends on the
     # cause.
     keeps_queue: bool = False
+    # Whether the worker has failed, and its engine has not been healthy since.
+    is_down: bool = False
     # When the engine last became ready or was first found asleep. None until it has done either.
     ready_at: float | None = None
     # Why the worker can't start. It is set only in the phase GAVE_UP.
@@ -124,6 +126,7 @@ class Status:
             since=self.since if phase is self.phase else now,
             epoch=self.epoch if phase is self.phase or stays_awake else self.epoch + 1,
             keeps_queue=keeps_queue,
+            is_down=STATES[phase] is State.FAILED or (self.is_down and phase not in RUNNING),
             ready_at=ready_at,
             error=error,
         )

@@ -143,10 +143,18 @@ class Worker:
 
     @property
     def may_queue_for(self) -> bool:
-        """Return whether the worker serves now or is expected to, so that a request may wait."""
+        """Return whether the worker serves now or is expected to, so that a request may wait.
+
+        A launched worker that has crashed is expected to, unless its restarts keep failing.
+        """
         if self.desired.drained_by_operator:
             return False
         return self.status.keeps_queue or self.desired.awaited_by_reload
+
+    @property
+    def is_available(self) -> bool:
+        """Return whether requests may wait for the worker, and it is not down after a failure."""
+        return self.may_queue_for and not self.status.is_down
 
     @property
     def has_started(self) -> bool:
@@ -341,13 +349,14 @@ class Worker:
             listener.worker_probed(self)
 
     def _fail(self, error: Exception, detail: str) -> None:
-        # If the worker fails while requests wait for it to wake or drain, they stay in the queue.
-        # If it fails while it is taking requests, new requests can't queue for it.
+        # Requests wait for an engine that kvgate restarts. Nobody may be restarting an attached
+        # engine, so they wait for that only if it has failed during a wake or a drain.
         was_awaited = self.state is not State.FAILED and not self.accepts_requests
+        is_expected_back = self.launch is not None or was_awaited
         self._enter(
             Phase.HUNG if isinstance(error, Hung) else Phase.FAILED,
             detail,
-            keeps_queue=was_awaited and self.failed_wakes_in_a_row < MAX_FAILED_WAKES,
+            keeps_queue=is_expected_back and self.failed_wakes_in_a_row < MAX_FAILED_WAKES,
         )
 
     def _enter(

@@ -192,6 +192,9 @@ class Reconciler:
         await asyncio.sleep(_POLL_SECONDS)
         self._sleep_controller.set_awaited(worker, False)
         while self._router.has_requests_for(worker):
+            # No request should wait for a worker to restart that is then removed.
+            if worker.status.is_down:
+                self._router.requeue_waiters_of(worker)
             await asyncio.sleep(_POLL_SECONDS)
         if worker in self._worker_tasks:
             await cancel([self._worker_tasks[worker]])

@@ -20,7 +20,7 @@ class Fleet(WorkerListener):
 
     def __init__(self, workers: WorkerPool, aliases: Mapping[str, str]) -> None:
         self.workers = workers
-        # These workers are ready, or can become so for a request that waits.
+        # These workers are ready, or can become so for a request that waits. None has failed.
         self.available: list[Worker] = []
         # Becomes true once all the workers that were launched at start-up have been ready.
         self.has_launched = False
@@ -143,7 +143,7 @@ class Fleet(WorkerListener):
 
     def _rebuild(self) -> None:
         staying = [worker for worker in self.workers if worker not in self._withdrawn]
-        self.available = [worker for worker in staying if worker.may_queue_for]
+        self.available = [worker for worker in staying if worker.is_available]
         if all(worker.has_started for worker in staying if worker.endpoint.socket):
             self.has_launched = True
         serving: defaultdict[str, list[Worker]] = defaultdict(list)
