@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from engines.cache import layout_flags
-from engines.cache.connector import Connector, TierConfig, with_safe_environment
+from engines.cache.connector import Connector, TierConfig, safe_environment
 from engines.cache.disk import DiskStore, manifests_under
 from engines.cache.in_process import InProcess
 from engines.cache.manifest import CacheIdentity
@@ -26,7 +26,7 @@ from engines.models.hf_config import kv_bytes_per_token, resolve_dtype
 from engines.versions import CPU_SET, GPU_SET, OLD_GPU_SET, Mode, best_mode, look_up, release
 from engines.vllm import flags as vllm_flags
 from engines.vllm import kvcached
-from engines.vllm.command import RUNNER_VARIABLE, Launch, has_sleep_flag, model_files
+from engines.vllm.command import Launch, has_sleep_flag, model_files
 from engines.vllm.packages import Installed, inspect
 
 log = logging.getLogger(__name__)
@@ -112,17 +112,21 @@ def guard_own_connector(launch: Launch) -> Launch:
     """Give a worker whose LMCache the user has set up the variables that keep its answers right."""
     if not names_lmcache(launch.command):
         return launch
-    environment = with_safe_environment(launch.environment)
-    # Only in-process LMCache is known to answer wrongly under the V2 runner.
+    # --kv-offloading-backend names no connector, and some versions of vLLM take the in-process one.
     is_multiprocess = "lmcachempconnector" in _connector_settings(launch.command)
-    if is_multiprocess and RUNNER_VARIABLE in launch.environment:
-        environment[RUNNER_VARIABLE] = launch.environment[RUNNER_VARIABLE]
-    return replace(launch, environment=environment)
+    is_in_process = names_in_process_lmcache(launch.command) or not is_multiprocess
+    mode = Mode.IN_PROCESS if is_in_process else Mode.MULTIPROCESS
+    return replace(launch, environment=safe_environment(launch, mode))
 
 
 def names_lmcache(arguments: Sequence[str]) -> bool:
     """Return whether these vLLM flags set up one of LMCache's connectors."""
     return "lmcache" in _connector_settings(arguments)
+
+
+def names_in_process_lmcache(arguments: Sequence[str]) -> bool:
+    """Return whether these vLLM flags name LMCache's in-process connector."""
+    return "lmcacheconnectorv1" in _connector_settings(arguments)
 
 
 def uses_lmcache_only_as_cache(arguments: Sequence[str]) -> bool:

@@ -6,7 +6,6 @@ import math
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 from engines.cache.disk import DiskStore
 from engines.cache.options import CacheOptions
 from engines.errors import SetupError
+from engines.versions import Mode
 from engines.vllm.command import RUNNER_VARIABLE, Launch
 from engines.workers.launched import LaunchedWorker
 from engines.workers.worker import Worker
@@ -23,16 +23,21 @@ FAILED_WRITE_SECONDS = 60
 _FAILED_WRITE = re.compile(r"Failed to upload|S3 PUT failed|Failed to write file")
 
 
-def with_safe_environment(environment: Mapping[str, str]) -> dict[str, str]:
-    """Add the variables that any process with LMCache in it needs."""
-    return {
+def safe_environment(launch: Launch, mode: Mode, *, has_plugin: bool = False) -> dict[str, str]:
+    """Return a launch's environment, with the variables that a process with LMCache in it needs."""
+    environment = {
         "LMCACHE_TRACK_USAGE": "false",  # Otherwise LMCache reports usage to its makers.
-        **environment,
+        **launch.environment,
         "PYTHONHASHSEED": "0",  # vLLM seeds the chain of chunk hashes from this variable.
+    }
+    if mode is Mode.IN_PROCESS:
         # With the V2 runner, in-process LMCache reports a hit on a prompt of whole chunks, and
         # loads nothing.
-        RUNNER_VARIABLE: "0",
-    }
+        environment[RUNNER_VARIABLE] = "0"
+    elif not (has_plugin and launch.gpus):
+        # The V2 runner has been checked only with kvgate's plugin on a GPU.
+        environment.setdefault(RUNNER_VARIABLE, "0")
+    return environment
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,7 @@ class Connector(ABC):
     - `problem` says why LMCache is not working.
     """
 
+    mode: Mode
     ram_is_shared: bool
     # Whether kvgate's LMCache plugin is in use. The plugin chooses between loading and recomputing
     # from the cost of a prefill, which the gateway sends with each request.
@@ -120,13 +126,14 @@ class Connector(ABC):
 
         kvgate has already read that file, and LMCache would log the credentials in it.
         """
-        environment = {k: v for k, v in launch.environment.items() if k != "LMCACHE_CONFIG_FILE"}
+        environment = safe_environment(launch, self.mode, has_plugin=self.takes_prices)
+        environment.pop("LMCACHE_CONFIG_FILE", None)
         s3 = self.config.options.s3
         if s3 and s3.credentials:
             # An inherited AWS session token would not match the configured access key.
             environment.pop("AWS_SESSION_TOKEN", None)
             environment |= s3.credentials
-        return with_safe_environment(environment)
+        return environment
 
     def _connected(
         self,

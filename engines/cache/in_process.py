@@ -11,6 +11,7 @@ from typing import Any
 
 from engines.cache.connector import Connector, TierConfig
 from engines.host.resources import GIB
+from engines.versions import Mode
 from engines.vllm import flags as vllm_flags
 from engines.vllm.client import EngineClient, EngineFault
 from engines.vllm.command import Launch
@@ -28,6 +29,7 @@ _S3 = "RemoteBackend"
 
 
 class InProcess(Connector):
+    mode = Mode.IN_PROCESS
     ram_is_shared = False
 
     def __init__(self, config: TierConfig, bytes_per_token: int | None) -> None:

@@ -18,6 +18,7 @@ from engines.process.backoff import RestartBackoff
 from engines.process.log_capture import LogCapture
 from engines.process.tree import run_process
 from engines.tasks import first_of
+from engines.versions import Mode
 from engines.vllm import diagnosis
 from engines.vllm.client import EngineClient, EngineFault
 from engines.vllm.command import Launch
@@ -37,6 +38,7 @@ _LOADED = "lmcache_mp_l2_prefetch_load_completed"
 
 
 class Multiprocess(Connector):
+    mode = Mode.MULTIPROCESS
     ram_is_shared = True
 
     def __init__(self, config: TierConfig, program: list[str]) -> None:

@@ -4,11 +4,13 @@ from dataclasses import replace
 
 from engines.cache.connector import Connector
 from engines.host.resources import GIB
+from engines.versions import Mode
 from engines.vllm.command import Launch
 from engines.workers.worker import Worker
 
 
 class Native(Connector):
+    mode = Mode.NATIVE
     ram_is_shared = False
 
     def attach(self, launch: Launch, workers: int) -> Launch:

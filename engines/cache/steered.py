@@ -14,7 +14,7 @@ from engines.cache.options import CacheOptions
 from engines.tasks import now
 from engines.versions import Versions, release
 from engines.vllm.client import EngineFault
-from engines.vllm.command import RUNNER_VARIABLE, Launch
+from engines.vllm.command import Launch
 
 log = logging.getLogger(__name__)
 
@@ -58,11 +58,6 @@ class Steered(Multiprocess):
 
     def _environment(self, launch: Launch) -> dict[str, str]:
         environment = super()._environment(launch)
-        if launch.gpus:
-            # The plugin's connector works with vLLM's V2 model runner, so don't force V1.
-            del environment[RUNNER_VARIABLE]
-            if RUNNER_VARIABLE in launch.environment:
-                environment[RUNNER_VARIABLE] = launch.environment[RUNNER_VARIABLE]
         paths = [str(PLUGIN_FOLDER)]
         if inherited := environment.get("PYTHONPATH"):
             paths.append(inherited)

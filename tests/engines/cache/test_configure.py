@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from engines.cache import configure as planning
+from engines.cache.connector import TierConfig
 from engines.cache.in_process import InProcess
 from engines.cache.multiprocess import Multiprocess
 from engines.cache.native import Native
@@ -172,6 +173,15 @@ def test_in_process_loads_fit_in_ram_and_may_fail_safely(plan):
     assert "--no-async-scheduling" in command
 
 
+@pytest.mark.parametrize("chosen", ["0", "1"])
+@pytest.mark.parametrize("kind", [Steered, Multiprocess])
+def test_a_multiprocess_tier_keeps_the_runner_that_was_chosen(kind, chosen):
+    connector = kind(TierConfig(CacheOptions(), GIB, None, Path("lmcache.log")), [])
+    variables = {"VLLM_USE_V2_MODEL_RUNNER": chosen}
+    launch = Launch(("vllm",), variables, Path("0.sock"), Path("0.log"), gpus=("0",))
+    assert connector.attach(launch, 1).environment["VLLM_USE_V2_MODEL_RUNNER"] == chosen
+
+
 def test_a_connector_of_the_users_own_gets_the_safe_runner_too():
     own = ("vllm", "serve", "m", "--kv-transfer-config", '{"kv_connector": "LMCacheConnectorV1"}')
     for command, runner in ((own, "0"), (own[:3], None)):
@@ -180,7 +190,12 @@ def test_a_connector_of_the_users_own_gets_the_safe_runner_too():
 
 
 @pytest.mark.parametrize(
-    ("connector", "runner"), [("LMCacheConnectorV1", "0"), ("LMCacheMPConnector", "1")]
+    ("connector", "runner"),
+    [
+        ("LMCacheConnectorV1", "0"),
+        ("LMCacheMPConnector", "1"),
+        (["LMCacheMPConnector", "LMCacheConnectorV1"], "0"),
+    ],
 )
 def test_only_the_in_process_connector_overrules_the_users_runner(connector, runner):
     command = (
