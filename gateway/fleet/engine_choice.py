@@ -151,8 +151,9 @@ def _reason_for_old_set(
     if entry.kvcached:
         return f"kvcached can't patch vLLM {GPU_SET.vllm}"
     if cache is None or entry.no_cache:
-        names_in_process = configure.names_lmcache(arguments) and "ConnectorV1" in str(arguments)
-        return "its --kv-transfer-config names in-process LMCache" if names_in_process else None
+        if configure.names_in_process_lmcache(arguments):
+            return "its --kv-transfer-config names in-process LMCache"
+        return None
     if cache.mode is Mode.IN_PROCESS:
         return "its cache mode is in-process"
     if cache.mode:

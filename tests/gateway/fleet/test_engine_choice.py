@@ -48,6 +48,15 @@ def test_the_old_set_is_chosen_only_for_a_reason_which_is_logged(words, engine, 
     assert reason in caplog.text if reason else "because" not in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("connector", "engine"), [("LMCacheConnectorV1", OLD), ("LMCacheMPConnector", NEW)]
+)
+def test_a_connector_in_vllms_config_file_counts_and_other_flags_do_not(connector, engine):
+    Path("vllm.yaml").write_text(f"kv-transfer-config: {{kv_connector: {connector}}}")
+    words = ("--engine-arg=--config=vllm.yaml", "--engine-arg=--chat-template=ConnectorV1.jinja")
+    assert engines("m", *words) == [engine]
+
+
 @pytest.fixture
 def vllm_extra(monkeypatch, tmp_path):
     """Make kvgate's own Python environment look as `pip install kvgate[vllm]` leaves it."""
