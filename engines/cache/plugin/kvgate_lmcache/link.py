@@ -204,9 +204,9 @@ class Link:
         return self._loads[key]
 
     async def _load(self, key: Hashable, size_bytes: int) -> bool:
-        arrived = False
-        buffer = self._ram.begin_write(key)
+        arrived, buffer = False, None
         try:
+            buffer = self._ram.begin_write(key)
             if buffer is None:
                 return self._ram.holds(key)
             arrived = await self.store.get(key, buffer)

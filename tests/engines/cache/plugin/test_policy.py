@@ -4,6 +4,7 @@ import asyncio
 import functools
 import random
 from collections import Counter
+from unittest import mock
 
 import pytest
 
@@ -186,6 +187,15 @@ async def test_lost_chunks_are_recomputed_and_stored_again():
     assert (await host.ask("prompt"))[0] == 10
     await asyncio.sleep(5)
     assert host.bucket.objects >= set(keys_of("prompt"))
+
+
+@in_virtual_time
+async def test_a_failed_allocation_does_not_block_later_loads():
+    host = Host(speed=3)
+    await host.learn_speed()
+    with mock.patch.object(host.ram, "begin_write", side_effect=MemoryError):
+        assert (await host.ask_stored("while RAM fails"))[0] == 0
+    assert (await host.ask_stored("afterwards"))[0] == CHUNKS
 
 
 @pytest.mark.parametrize("stored", [1, 7, 64, 99, 100])
