@@ -71,8 +71,7 @@ class CacheIdentity:
     def chunk_prefix(self) -> str:
         """The text with which LMCache begins the name of each of this model's chunks."""
         name = self.model
-        offline = self.environment.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
-        files = self.files() if offline else None
+        files = self.files() if _is_offline(self.environment) else None
         if files and files.commit:
             name = str(files.folder)  # Offline, vLLM names a model by its path.
         return self._prefix_for(name)
@@ -157,6 +156,12 @@ class CacheIdentity:
         return vllm_flags.value_of(self.flags, name)
 
 
+def _is_offline(environment: Mapping[str, str]) -> bool:
+    """Return whether Hugging Face's offline mode is on, by huggingface_hub's own rule."""
+    value = environment.get("HF_HUB_OFFLINE") or environment.get("TRANSFORMERS_OFFLINE") or ""
+    return value.lower() in ("1", "true", "yes", "on")
+
+
 def _readable_digest(name: str, detail: str = "") -> str:
     readable = re.sub(r"[^A-Za-z0-9.]+", "-", name).strip("-.")[-60:]
     return f"{readable}-{xxhash.xxh3_64_hexdigest(ascii((name, detail)).encode())}"
@@ -167,7 +172,8 @@ async def compare(store: Store, identity: CacheIdentity, layout: Layout) -> bool
 
     kvgate 0.1.0 sometimes failed to find a model's files in the Hugging Face cache. A manifest that
     it wrote in that case has placeholders for the weights and the dtype. If Hugging Face's offline
-    mode was on, that manifest is also stored under a different key.
+    mode was on, that manifest is also stored under a different key. So is every manifest that it
+    wrote with TRANSFORMERS_OFFLINE in place of HF_HUB_OFFLINE.
     """
     stored = await _read_layout(store, identity.key)
     if stored is not None:
@@ -177,8 +183,11 @@ async def compare(store: Store, identity: CacheIdentity, layout: Layout) -> bool
     if identity.key_without_files == identity.key:
         return False
     stored = await _read_layout(store, identity.key_without_files)
-    if stored is None or stored.get("weights") != identity.weights_without_files:
+    if stored is None:
         return False
+    had_files = stored.get("weights") != identity.weights_without_files
+    if had_files and identity.environment.get("HF_HUB_OFFLINE"):
+        return False  # An engine that was online wrote it, for chunks with other names.
     return not _differences(_without_unknowns(stored, identity, layout), layout)
 
 

@@ -72,6 +72,44 @@ async def test_a_damaged_or_newer_manifest_is_refused(content):
         await manifest.compare(folder, identity(), {})
 
 
+def download_model():
+    repository = Path("hub/models--org--model")
+    (repository / "snapshots/c0ffee").mkdir(parents=True)
+    (repository / "snapshots/c0ffee/config.json").write_text('{"torch_dtype": "bfloat16"}')
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("c0ffee")
+
+
+def with_variables(**variables):
+    return replace(identity(), flags=[], environment={"HF_HUB_CACHE": "hub", **variables})
+
+
+@pytest.mark.parametrize(
+    ("variables", "is_offline"),
+    [
+        ({}, False),
+        ({"HF_HUB_OFFLINE": "1"}, True),
+        ({"TRANSFORMERS_OFFLINE": "Yes"}, True),
+        ({"HF_HUB_OFFLINE": "", "TRANSFORMERS_OFFLINE": "1"}, True),
+        ({"HF_HUB_OFFLINE": "0", "TRANSFORMERS_OFFLINE": "1"}, False),
+    ],
+)
+def test_offline_chunks_are_named_by_the_models_folder(variables, is_offline):
+    download_model()
+    assert with_variables(**variables).chunk_prefix.endswith("c0ffee@") == is_offline
+
+
+async def test_a_manifest_that_was_written_without_noticing_offline_mode_still_opens():
+    """0.1.0 overlooked TRANSFORMERS_OFFLINE, and so wrote the manifest of an online engine."""
+    download_model()
+    store, old = DiskStore(Path("kv"), "model", 1000), with_variables()
+    await manifest.claim(store, old, old.actual(16, []))
+    new = with_variables(TRANSFORMERS_OFFLINE="1")
+    assert await manifest.compare(store, new, new.actual(16, []))
+    assert not await manifest.compare(store, new, new.actual(32, []))
+    assert not await manifest.compare(store, with_variables(HF_HUB_OFFLINE="1"), new.planned())
+
+
 @pytest.mark.parametrize("offline", ["0", "1"])
 async def test_a_manifest_that_was_written_without_finding_the_model_still_opens(offline):
     """0.1.0 overlooked HUGGINGFACE_HUB_CACHE, and so wrote what is written here without it."""
@@ -80,11 +118,7 @@ async def test_a_manifest_that_was_written_without_finding_the_model_still_opens
         environment = {"HF_HOME": "empty", "HF_HUB_OFFLINE": offline, **environment}
         return replace(identity(), flags=flags.group(words), environment=environment)
 
-    repository = Path("hub/models--org--model")
-    (repository / "snapshots/c0ffee").mkdir(parents=True)
-    (repository / "snapshots/c0ffee/config.json").write_text('{"torch_dtype": "bfloat16"}')
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text("c0ffee")
+    download_model()
     store = DiskStore(Path("kv"), "model", 1000)
     old, cache = found_through({}), {"HUGGINGFACE_HUB_CACHE": "hub"}
     await manifest.claim(store, old, old.actual(16, []))
