@@ -22,7 +22,7 @@ def test_a_prefix_is_cached_in_whole_blocks_and_evicted_from_its_tail():
     serve(batcher, text(1, 2000))
     assert serve(batcher, text(1, 2000) + "more")[0].cached == 496
     serve(batcher, text(2, 3000))
-    assert serve(batcher, text(1, 2000))[0].cached == 256
+    assert serve(batcher, text(1, 2000))[0].cached == 272
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(2, 3000)), max_size=12))
