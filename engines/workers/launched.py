@@ -118,7 +118,7 @@ class LaunchedWorker(Worker):
                 self._last_start_failure = error.cause
                 retry_seconds = self._retry_seconds(error, backoff)
                 if retry_seconds is None:
-                    self._give_up(error)
+                    self._stop_retrying(error)
                     return
                 await self._prepare_retry(error, retry_seconds)
             self.restarts += 1
@@ -131,7 +131,7 @@ class LaunchedWorker(Worker):
             return backoff.next_delay()
         return backoff.after_failed_start(error.attempts)
 
-    def _give_up(self, error: StartError) -> None:
+    def _stop_retrying(self, error: StartError) -> None:
         self._enter(
             Phase.GAVE_UP,
             f"gave up. {error.cause} See {self.launch.log}",

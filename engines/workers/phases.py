@@ -58,8 +58,8 @@ RESTARTING      starting  PENDING
 FAILED          failed    READY ASLEEP BACKING_OFF
 HUNG            failed    READY ASLEEP FAILED BACKING_OFF
 BACKING_OFF     failed    PENDING
-GAVE_UP         failed    PENDING
-STOPPED         stopped   CONNECTING PENDING
+GAVE_UP         failed    CONNECTING PENDING
+STOPPED         stopped   CONNECTING PENDING GAVE_UP
 """
 _ROWS = [row.split() for row in _TABLE.strip().splitlines()]
 STATES = {Phase[phase]: State(state) for phase, state, *_ in _ROWS}

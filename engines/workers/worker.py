@@ -111,6 +111,7 @@ class Worker:
         )
         self.sleeper = Sleeper(self.client)
         self._desired_changed = asyncio.Event()
+        self._reasons_to_give_up: asyncio.Queue[SetupError] = asyncio.Queue(maxsize=1)
         self._probed_at = 0.0
         self._listeners: list[WorkerListener] = []
 
@@ -217,10 +218,17 @@ class Worker:
         self._lose_cache()
         self._announce_change()
 
+    def give_up(self, error: SetupError) -> None:
+        """Have the `run` task end in GAVE_UP, for a cause that the worker can't see by itself."""
+        if self.phase is not Phase.GAVE_UP and self._reasons_to_give_up.empty():
+            self._reasons_to_give_up.put_nowait(error)
+
     async def run(self) -> None:
         """Keep the engine serving until this task is cancelled, or the phase is GAVE_UP."""
         try:
-            await self._keep_serving()
+            if error := await first_of(self._keep_serving(), self._reasons_to_give_up.get()):
+                self._enter(Phase.STOPPED, keeps_queue=False)
+                self._enter(Phase.GAVE_UP, f"gave up. {error.cause}", error=error)
         finally:
             if self.phase is not Phase.GAVE_UP:
                 self._enter(Phase.STOPPED, keeps_queue=False)

@@ -17,6 +17,7 @@ from engines.text import printable
 from engines.workers.phases import State
 from engines.workers.pool import WorkerPool
 from gateway.config.environment import shell_variables
+from gateway.fleet.registry import Fleet
 from gateway.runtime.service import Service
 
 
@@ -45,7 +46,11 @@ def progress(workers: WorkerPool) -> Iterator[None]:
 
 def banner(service: Service, url: str, file: Path) -> str:
     fleet = service.fleet
-    models = list(fleet.cards())
+    failed = [model for model in fleet.cards() if _has_failed(fleet, model)]
+    models = [model for model in fleet.cards() if model not in failed]
+    failures = (
+        [f"  Failed:  {printable(', '.join(failed))} (the log above says why)"] if failed else []
+    )
     key, shown = _key(service)
     body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 60}
     request = json.dumps({"model": models[0], **body} if models else body)
@@ -57,6 +62,7 @@ def banner(service: Service, url: str, file: Path) -> str:
             f"  URL:     {url}/v1",
             f"  API key: {shown}",
             f"  Models:  {printable(', '.join(models)) or 'none yet'}",
+            *failures,
             f"  Status:  {url}/ui, or `kvgate status`",
             f"  The URL and the key are in {file}",
             "",
@@ -65,6 +71,10 @@ def banner(service: Service, url: str, file: Path) -> str:
             "",
         ]
     )
+
+
+def _has_failed(fleet: Fleet, model: str) -> bool:
+    return all(worker.status.error for worker in fleet.serving(fleet.aliases.get(model, model)))
 
 
 def _key(service: Service) -> tuple[str | None, str]:

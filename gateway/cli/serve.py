@@ -33,7 +33,7 @@ def serve(context: typer.Context) -> None:
     if {"-h", "--help"} & set(context.args):
         arguments.print_help("kvgate serve [MODEL] [FLAGS]", serve.__doc__ or "")
         return
-    with_gateway(context.args, _serve_until_idle)
+    with_gateway(context.args, _serve_until_idle, needs_every_model=False)
 
 
 async def _serve_until_idle(service: Service, listener: Listener, file: ConnectionFile) -> None:
@@ -46,11 +46,14 @@ async def _serve_until_idle(service: Service, listener: Listener, file: Connecti
     log.info("No request for %g s (exit_after_idle); stopping", seconds)
 
 
-def with_gateway(words: Sequence[str], use: Use[T], **defaults: Any) -> T | None:
+def with_gateway(
+    words: Sequence[str], use: Use[T], *, needs_every_model: bool = True, **defaults: Any
+) -> T | None:
     """Start a gateway from a command line, and call `use` with it once it is ready.
 
     Return the call's result, or None if a stop signal came first. `defaults` replace the usual
-    defaults of settings that the user has not set.
+    defaults of settings that the user has not set. With `needs_every_model`, a model that fails to
+    start raises SetupError even if others could serve.
     """
 
     def read_settings() -> Settings:
@@ -63,7 +66,8 @@ def with_gateway(words: Sequence[str], use: Use[T], **defaults: Any) -> T | None
     # The port is opened first, so that a taken port is reported before a long installation.
     listener = Listener(settings)
     file = ConnectionFile(listener.local_url, listener.url, settings)
-    return uvloop.run(_run(install_engine(settings), read_settings, listener, file, use))
+    settings = install_engine(settings)
+    return uvloop.run(_run(settings, read_settings, listener, file, use, needs_every_model))
 
 
 async def _run(
@@ -72,10 +76,12 @@ async def _run(
     listener: Listener,
     file: ConnectionFile,
     use: Use[T],
+    needs_every_model: bool,
 ) -> T | None:
     async def start_and_use() -> T:
+        needed = list(service.workers) if needs_every_model else []
         with progress(service.workers):
-            await service.until_started()
+            await first_of(service.fleet.until_one_is_given_up(needed), service.until_started())
         # The objects made so far are never freed, and requests make few reference cycles. So the
         # garbage collector can skip those objects, and can run less often.
         gc.freeze()

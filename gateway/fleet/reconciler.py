@@ -8,6 +8,7 @@ from functools import partial
 
 from engines.cache.checks import check_at_start, keep_checking
 from engines.cache.tier import Tier, tier_of
+from engines.errors import SetupError
 from engines.sleep.controller import SleepController
 from engines.supervisor import Supervisor
 from engines.tasks import background, cancel, first_of
@@ -78,10 +79,26 @@ class Reconciler:
             await cancel(list(tasks))
 
     async def until_verified(self, workers: Sequence[Worker]) -> None:
-        """Wait until these workers have started, and their KV tiers have passed their check."""
-        await self._until_started(workers)
+        """Wait until the first workers have started, and their KV tiers have passed their check.
+
+        Of several models, one that fails is given up. Raise SetupError if no other is left.
+        """
+        if len({next(iter(worker.models), None) for worker in workers}) < 2:
+            await self._until_all_verified(workers)
+            return
+        async with background(*map(self._give_up_if_it_fails, _tiers_of(workers))):
+            await self._fleet.until_settled(workers)
         for tier in _tiers_of(workers):
-            await check_at_start(tier, self._awake)
+            try:
+                await check_at_start(tier, self._awake)
+            except SetupError as error:
+                await self.give_up(tier.workers, error)
+        if self._fleet.is_lost:
+            raise await self._fleet.until_lost()
+        for worker in workers:
+            if worker.status.error:
+                cause = " ".join(str(worker.status.error).split())
+                log.error("Serving without %s: %s", worker.name, cause)
 
     async def plan(self, settings: Settings) -> LaunchPlan:
         """Plan the launched workers for these settings. This changes nothing, even if it raises."""
@@ -118,7 +135,7 @@ class Reconciler:
             if in_the_way:
                 self._retire(in_the_way)
                 await self._until_started([worker])
-        await self.until_verified(list(added.values()))
+        await self._until_all_verified(list(added.values()))
 
     def retire_unwanted(self) -> None:
         self._retire(self._unwanted)
@@ -127,6 +144,12 @@ class Reconciler:
         """Stop requests from queueing for the workers that a reload began but could not start."""
         for worker in self._launched().values():
             self._sleep_controller.set_awaited(worker, False)
+
+    async def give_up(self, workers: Sequence[Worker], error: SetupError) -> None:
+        """Stop these workers, and leave them in the fleet as failed, with this cause."""
+        for worker in workers:
+            worker.give_up(error)
+        await asyncio.wait([self._worker_tasks[worker] for worker in workers])
 
     def revive(self, worker: Worker) -> None:
         """Try again to start a worker that kvgate has given up on. Others are left as they are."""
@@ -203,6 +226,16 @@ class Reconciler:
         tier = tier_of(worker)
         if tier and tier in self._tier_tasks and tier not in _tiers_of(self._workers):
             await cancel([self._tier_tasks.pop(tier)])
+
+    async def _give_up_if_it_fails(self, tier: Tier) -> None:
+        while not tier.gave_up:
+            await asyncio.sleep(_POLL_SECONDS)
+        await self.give_up(tier.workers, tier.gave_up)
+
+    async def _until_all_verified(self, workers: Sequence[Worker]) -> None:
+        await self._until_started(workers)
+        for tier in _tiers_of(workers):
+            await check_at_start(tier, self._awake)
 
     async def _until_started(self, workers: Sequence[Worker]) -> None:
         async def until_a_tier_fails() -> None:

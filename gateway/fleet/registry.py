@@ -3,9 +3,11 @@
 import asyncio
 import json
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NoReturn
 
 from engines.errors import SetupError
+from engines.tasks import first_of
 from engines.vllm.client import ModelCard
 from engines.workers.phases import Phase, State
 from engines.workers.pool import WorkerPool
@@ -22,7 +24,7 @@ class Fleet(WorkerListener):
         self.workers = workers
         # These workers are ready, or can become so for a request that waits. None has failed.
         self.available: list[Worker] = []
-        # Becomes true once all the workers that were launched at start-up have been ready.
+        # Becomes true once each worker that was launched at start-up has been ready or given up.
         self.has_launched = False
         # These are the aliases in force. During a reload they can differ from the settings' own.
         self.aliases = aliases
@@ -101,31 +103,26 @@ class Fleet(WorkerListener):
         }
         return cards | aliased
 
-    async def until_started(self, workers: Sequence[Worker]) -> None:
-        """Wait until the launched workers are ready, and each attached one has been probed.
-
-        Raise SetupError as soon as kvgate gives up on one of them.
-        """
-
-        def is_settled(worker: Worker) -> bool:
-            is_attached = not worker.endpoint.socket
-            is_down = worker.state in (State.FAILED, State.STOPPED)
-            return worker.has_started or (is_attached and is_down)
-
-        def errors() -> list[SetupError]:
-            return [worker.status.error for worker in workers if worker.status.error]
-
+    async def until_settled(self, workers: Sequence[Worker]) -> None:
+        """Wait until each launched worker is ready or given up, and each attached one is probed."""
         # The gateway's health is recomputed whenever a worker changes. Do it once here too, or a
         # gateway with no workers, as when DNS lists no engine yet, would never become healthy.
         self._rebuild()
-        await self._until(lambda: bool(errors()) or all(map(is_settled, workers)))
-        if errors():
-            raise errors()[0]
+        await self._until(lambda: all(map(_is_settled, workers)))
+
+    async def until_started(self, workers: Sequence[Worker]) -> None:
+        """Wait as `until_settled` does, but raise SetupError as soon as a worker is given up."""
+        await first_of(self.until_one_is_given_up(workers), self.until_settled(workers))
+
+    async def until_one_is_given_up(self, workers: Sequence[Worker]) -> NoReturn:
+        """Raise SetupError with the cause as soon as kvgate gives up on one of these workers."""
+        await self._until(lambda: any(worker.status.error for worker in workers))
+        raise _first_error(workers)
 
     async def until_lost(self) -> SetupError:
         """Wait until kvgate has given up on every worker, and return the first one's error."""
         await self._until(lambda: self.is_lost)
-        return next(worker.status.error for worker in self.workers if worker.status.error)
+        return _first_error(self.workers)
 
     def worker_added(self, worker: Worker) -> None:
         self._rebuild()
@@ -144,7 +141,7 @@ class Fleet(WorkerListener):
     def _rebuild(self) -> None:
         staying = [worker for worker in self.workers if worker not in self._withdrawn]
         self.available = [worker for worker in staying if worker.is_available]
-        if all(worker.has_started for worker in staying if worker.endpoint.socket):
+        if all(_is_settled(worker) for worker in staying if worker.endpoint.socket):
             self.has_launched = True
         serving: defaultdict[str, list[Worker]] = defaultdict(list)
         for worker in staying:
@@ -165,3 +162,14 @@ class Fleet(WorkerListener):
 
     def _listing(self, allowed: Collection[str]) -> str:
         return f"Known models: {', '.join(self.cards(allowed))}."
+
+
+def _is_settled(worker: Worker) -> bool:
+    if worker.has_started or worker.phase is Phase.GAVE_UP:
+        return True
+    is_attached = not worker.endpoint.socket
+    return is_attached and worker.state in (State.FAILED, State.STOPPED)
+
+
+def _first_error(workers: Iterable[Worker]) -> SetupError:
+    return next(worker.status.error for worker in workers if worker.status.error)
