@@ -50,7 +50,7 @@ class WrongMethod(RequestError):
     status, code = 405, "method_not_allowed"
 
 
-class SlowBody(RequestError):
+class SlowRequest(RequestError):
     status, code = 408, "request_timeout"
 
 
@@ -64,6 +64,10 @@ class OverQuota(RequestError):
     def __init__(self, message: str, retry_seconds: int) -> None:
         super().__init__(message)
         self.headers = {"retry-after": str(retry_seconds)}
+
+
+class HeadTooLarge(RequestError):
+    status, code = 431, "headers_too_large"
 
 
 class InternalError(RequestError):

@@ -6,24 +6,21 @@ import logging
 import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from functools import partial
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from engines.errors import SetupError
-from engines.tasks import StopRequests, background, first_of
+from engines.tasks import StopRequests, background, first_of, now
 from gateway.app import create_app
 from gateway.config import Settings
+from gateway.ingress.connections import ClientConnection, Connections
 from gateway.runtime.service import Service
 
 log = logging.getLogger(__name__)
 
-# This is longer than clients and load balancers keep an idle connection, so they close it first,
-# and never send a request on a connection that the gateway is just closing.
-KEEP_ALIVE_SECONDS = 620
 BACKLOG = 4096
+_FULL_RETRY_SECONDS = 0.01
 
 
 class Listener:
@@ -82,11 +79,13 @@ class _Server(uvicorn.Server):
     streams that are already running.
     """
 
-    def __init__(self, config: uvicorn.Config, listener: socket.socket) -> None:
+    def __init__(
+        self, config: uvicorn.Config, listener: socket.socket, connections: Connections
+    ) -> None:
         super().__init__(config)
+        self._connections = connections
         self._listener = listener
         self._loop = asyncio.get_running_loop()
-        self._handshakes: set[asyncio.Task[None]] = set()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -106,28 +105,39 @@ class _Server(uvicorn.Server):
         if not self.should_exit:
             self._loop.add_reader(self._listener.fileno(), self._accept)
 
+    def _pause_listening(self, seconds: float) -> None:
+        """Leave new connections in the kernel's backlog for a while."""
+        self._loop.remove_reader(self._listener.fileno())
+        self._loop.call_later(seconds, self._listen)
+
     def _accept(self) -> None:
-        for _ in range(BACKLOG):
+        # Room is made only here, where a connection is known to be waiting for it.
+        if not self._connections.make_room():
+            self._pause_listening(_FULL_RETRY_SECONDS)
+            return
+        for _ in range(self._connections.room):
             try:
-                connection, _address = self._listener.accept()
+                accepted, _address = self._listener.accept()
             except (BlockingIOError, ConnectionAbortedError):
                 return
             except OSError as error:
                 log.warning("Can't accept connections: %s", error.strerror)
-                self._loop.remove_reader(self._listener.fileno())
-                self._loop.call_later(1, self._listen)
+                self._pause_listening(1)
                 return
-            self._handshakes.add(task := self._loop.create_task(self._handshake(connection)))
-            task.add_done_callback(self._handshakes.discard)
+            connection = ClientConnection(self.config, self.server_state, self._connections)
+            connection.handshake = self._loop.create_task(self._handshake(connection, accepted))
+            self._connections.add(connection)
 
-    async def _handshake(self, connection: socket.socket) -> None:
-        protocol = partial(HttpToolsProtocol, self.config, self.server_state, {}, self._loop)
+    async def _handshake(self, connection: ClientConnection, accepted: socket.socket) -> None:
         try:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            await self._loop.connect_accepted_socket(protocol, connection, ssl=self.config.ssl)
+            accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await self._loop.connect_accepted_socket(
+                lambda: connection, accepted, ssl=self.config.ssl
+            )
         except OSError:
             # The client has left, or does not speak TLS.
-            connection.close()
+            self._connections.remove(connection)
+            accepted.close()
 
 
 @asynccontextmanager
@@ -147,12 +157,12 @@ async def serving(service: Service, listener: Listener, stop: StopRequests) -> A
         proxy_headers=False,
         server_header=False,
         backlog=BACKLOG,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=1,
         ssl_certfile=settings.ssl_certfile,
         ssl_keyfile=settings.ssl_keyfile,
     )
-    server = _Server(config, listener.socket)
+    connections = Connections(service.live_settings, service.authenticator)
+    server = _Server(config, listener.socket, connections)
     has_stopped = asyncio.Event()
 
     async def serve() -> None:
@@ -161,10 +171,17 @@ async def serving(service: Service, listener: Listener, stop: StopRequests) -> A
         finally:
             has_stopped.set()
 
-    async with background(serve()):
+    async def drain() -> None:
+        deadline = now() + service.settings.drain_timeout
+        await service.drain()
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                await connections.until_delivered()
+
+    async with background(serve(), connections.run()):
         try:
             yield
         finally:
-            await first_of(service.drain(), stop.wait())
+            await first_of(drain(), stop.wait())
             server.should_exit = True
             await has_stopped.wait()

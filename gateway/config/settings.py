@@ -211,6 +211,15 @@ class Settings(ModelSettings):
     )
     no_cache_verify: bool = Field(False, description="Skip the check of the tiers at start-up.")
 
+    max_header_size: ByteSize = Field(
+        ByteSize(64 << 10), ge=1024, description="The largest size of a request's URL and headers."
+    )
+    header_timeout: Seconds = Field(
+        30, description="Seconds that a client has to send a request's headers."
+    )
+    max_keyless_connections: int = Field(
+        1024, ge=1, description="The most open connections that have not shown a valid key."
+    )
     max_body_size: ByteSize = Field(
         ByteSize(64 << 20), gt=0, description="The largest request body, such as 64MiB."
     )

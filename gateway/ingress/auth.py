@@ -35,6 +35,13 @@ class Authenticator:
             return key
         raise Forbidden(f"The key {key.name} is for inference, and this route needs an admin's.")
 
+    def knows(self, headers: Iterable[tuple[bytes, bytes]]) -> bool:
+        """Return whether the headers hold a valid key, or none is needed."""
+        try:
+            return self._is_off or bool(self._identify(headers))
+        except Unauthorized:
+            return False
+
     def _use_settings(self, settings: Settings) -> None:
         plain_keys = [key.get_secret_value() for key in settings.api_key] or [self._generated_key]
         self._keys = {key.hash: key for key in settings.keys}

@@ -2,7 +2,7 @@
 
 from starlette.types import Receive
 
-from gateway.errors import BadRequest, BodyTooLarge, ClientLeft, SlowBody
+from gateway.errors import BadRequest, BodyTooLarge, ClientLeft, SlowRequest
 from gateway.proxy import headers
 from gateway.proxy.deadlines import Deadlines
 from gateway.proxy.upstream import Headers
@@ -23,7 +23,7 @@ async def read_body(
             with deadlines.after(MAX_SILENCE_SECONDS):
                 message = await receive()
         except TimeoutError:
-            raise SlowBody(f"The body stopped arriving for {MAX_SILENCE_SECONDS} s.") from None
+            raise SlowRequest(f"The body stopped arriving for {MAX_SILENCE_SECONDS} s.") from None
         if message["type"] == "http.disconnect":
             raise ClientLeft
         pieces.append(message.get("body", b""))
