@@ -7,7 +7,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from gateway.routing.prompt import BYTES_PER_TOKEN, segments
+from gateway.routing.prompt import BYTES_PER_TOKEN, segments, size_of_pairs, template_options
 
 # Hashing a block costs CPU time on every request, so later blocks are larger: each is 1/8 of the
 # text before it, within these bounds. A prefix match is therefore underestimated by at most 12% or
@@ -40,11 +40,17 @@ class Fingerprint:
 
 
 def fingerprint(model: str, body: Mapping[str, Any]) -> Fingerprint:
-    scope = ascii((model, body.get("cache_salt") or None))
-    pieces, media = segments(body)
-    prompt = chain(xxh3_64_intdigest(scope.encode()), pieces)
+    scope = ascii((model, body.get("cache_salt") or None)).encode() + template_options(body)
+    found, media = segments(body)
+    prompt = chain(xxh3_64_intdigest(scope), [piece for _, _, piece in found])
     prompt.media = media
     return prompt
+
+
+def weigh_pairs(body: Mapping[str, Any]) -> Fingerprint:
+    """Return the size of a score or rerank request. It has no hashes, so it is routed by load."""
+    size_bytes, media = size_of_pairs(body)
+    return Fingerprint(tokens=size_bytes // BYTES_PER_TOKEN, media=media)
 
 
 def chain(link: int, pieces: Iterable[bytes]) -> Fingerprint:
@@ -56,21 +62,25 @@ def chain(link: int, pieces: Iterable[bytes]) -> Fingerprint:
     ends: list[int] = []
     offset = 0
     size = MIN_BLOCK_BYTES
+    blocks_left = MAX_BLOCKS
     carried = b""
     for piece in pieces:
         text, start = carried + piece, 0
         length = len(text)
         # The end of a message closes a block early if at least a quarter of the block is filled.
-        while length - start >= size >> 2 and len(hashes) < MAX_BLOCKS:
-            block = text[start : start + size]
-            link = xxh3_64_intdigest(block, link)
-            start += len(block)
-            offset += len(block)
+        while length - start >= size >> 2 and blocks_left:
+            end = start + size
+            if end > length:
+                end = length
+            link = xxh3_64_intdigest(text[start:end], link)
+            offset += end - start
+            start = end
+            blocks_left -= 1
             hashes.append(link)
             ends.append(offset // BYTES_PER_TOKEN)
-            if (grown := offset >> _GROWTH_SHIFT) > size:
+            if size < MAX_BLOCK_BYTES and (grown := offset >> _GROWTH_SHIFT) > size:
                 size = grown if grown < MAX_BLOCK_BYTES else MAX_BLOCK_BYTES
         carried = text[start:]
-        if len(hashes) == MAX_BLOCKS:
+        if not blocks_left:
             offset, carried = offset + len(carried), b""
     return Fingerprint(hashes, ends, (offset + len(carried)) // BYTES_PER_TOKEN)
