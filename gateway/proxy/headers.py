@@ -15,6 +15,14 @@ _NOT_TO_WORKER = _HOP_BY_HOP | frozenset(
 _NOT_TO_CLIENT = _HOP_BY_HOP | frozenset(
     b"date server x-accel-buffering x-kvgate-worker x-kvgate-route".split()
 )
+_FORWARDING = frozenset(
+    b"forwarded via x-forwarded-for x-forwarded-host x-forwarded-proto x-real-ip".split()
+)
+
+
+def shows_proxy(headers: Iterable[tuple[bytes, bytes]]) -> bool:
+    """Return whether a request has come through a proxy that says so."""
+    return any(name in _FORWARDING for name, _ in headers)
 
 
 def to_worker(headers: Iterable[tuple[bytes, bytes]]) -> Headers:

@@ -3,6 +3,8 @@
 import time
 from dataclasses import dataclass, field
 
+from gateway.routing.ticket import Usage
+
 # As in nginx's log, this status marks a request whose client left before it was answered.
 CLIENT_LEFT = 499
 
@@ -48,6 +50,11 @@ class RequestRecord:
         self.predicted_cached_tokens = predicted_cached_tokens
         self.sent = self.elapsed()
         self.attempts += 1
+
+    def note_usage(self, usage: Usage) -> None:
+        self.prompt_tokens = usage.prompt_tokens
+        self.cached_tokens = usage.cached_tokens
+        self.output_tokens = usage.output_tokens
 
     def line(self) -> str:
         text = f"{self.id} {self.route} {self.status} {self.total:.3f}s key={self.key}"

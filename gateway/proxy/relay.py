@@ -3,30 +3,26 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from starlette.types import Receive, Send
 
 from engines.tasks import now
+from engines.vllm.client import PROBE_SECONDS
 from engines.vllm.diagnosis import hint_for
 from engines.workers.pool import WorkerPool
 from engines.workers.worker import Worker, WorkerListener
-from gateway.errors import (
-    ClientLeft,
-    LastWorkerLost,
-    PoisonousRequest,
-    ReplyTooSlow,
-    RequestError,
-    Unavailable,
-    WorkerFailed,
-)
+from gateway.errors import ClientLeft, ReplyTooSlow, RequestError, Unavailable, WorkerFailed
+from gateway.proxy import headers, sse
+from gateway.proxy.client_reply import ClientReply
 from gateway.proxy.deadlines import Deadline, Deadlines
+from gateway.proxy.failures import Failures
 from gateway.proxy.record import RequestRecord
-from gateway.proxy.response import WorkerResponse
+from gateway.proxy.response import EngineError, WorkerResponse
 from gateway.proxy.sse import Dialect
-from gateway.proxy.upstream import Call, Headers, Upstream, UpstreamError
+from gateway.proxy.upstream import Call, Upstream, UpstreamError
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.router import Router, worker_of
 from gateway.routing.ticket import Interruption, Ticket
@@ -34,8 +30,6 @@ from gateway.routing.worker_load import Lease
 
 log = logging.getLogger(__name__)
 
-# A request that crashes engines must not be handed to all of them.
-MAX_DELIVERIES = 2
 # The error event that ends a broken stream waits this long for a client that is not reading.
 TERMINAL_EVENT_SECONDS = 5
 
@@ -79,55 +73,89 @@ class Relay(WorkerListener):
         self.router = router
         self.deadlines = deadlines
         self.upstreams: dict[Worker, Upstream] = {}
+        # Each event is set when the gateway next learns of that worker's health.
+        self._next_check: dict[Worker, asyncio.Event] = {}
         workers.subscribe(self)
 
     def worker_added(self, worker: Worker) -> None:
         self.upstreams[worker] = Upstream(worker.endpoint)
 
+    def worker_changed(self, worker: Worker) -> None:
+        if not worker.accepts_requests:
+            self._end_check(worker)
+
+    def worker_probed(self, worker: Worker) -> None:
+        self._end_check(worker)
+
     def worker_removed(self, worker: Worker) -> None:
+        self._end_check(worker)
         self.upstreams.pop(worker).close()
 
     async def serve(self, request: RelayRequest, receive: Receive, send: Send) -> None:
         await _Exchange(self, request, send).run(receive)
 
+    async def until_checked(self, workers: Iterable[Worker]) -> None:
+        """Wait until each of the workers has passed a probe, or is known to be down."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(PROBE_SECONDS):
+                for worker in workers:
+                    if worker.accepts_requests:
+                        worker.monitor.check_soon()
+                        await self._next_check.setdefault(worker, asyncio.Event()).wait()
+
     def close(self) -> None:
         for upstream in self.upstreams.values():
             upstream.close()
+
+    def _end_check(self, worker: Worker) -> None:
+        if checked := self._next_check.pop(worker, None):
+            checked.set()
 
 
 class _Exchange:
     """One request's attempts on workers, until the client has an answer or an error."""
 
     def __init__(self, relay: Relay, request: RelayRequest, send: Send) -> None:
+        self._relay = relay
         self._router = relay.router
         self._deadlines = relay.deadlines
-        self._upstreams = relay.upstreams
         self._request = request
-        self._send = send
+        self._reply = ClientReply(send, request.heartbeat_seconds)
         self._deadline: Deadline | None = None
         self._interruption: Interruption | None = None
         self._client_left = False
 
-        self._unreachable: set[Worker] = set()
-        self._delivered_to: list[Worker] = []
-        self._failures: list[str] = []
+        self._failures = Failures()
         # An engine's own error reply is kept, and the client gets it if no other worker succeeds.
-        self._engine_error: tuple[WorkerResponse, Headers] | None = None
+        self._engine_error: WorkerResponse | None = None
 
     async def run(self, receive: Receive) -> None:
         router, request = self._router, self._request
         if router.redis_index:
             await router.recall(request.prompt, request.candidates())
         listener = asyncio.create_task(self._listen_for_disconnect(receive))
+        # A heartbeat before the worker's first byte commits the reply to status 200, which is only
+        # worth it if a proxy would otherwise cut the connection.
+        if request.streamed and (
+            request.heartbeat_seconds or headers.shows_proxy(request.call.headers)
+        ):
+            self._reply.start_heartbeats()
         try:
-            while workers := self._workers_to_try():
+            workers = request.candidates()
+            while workers:
                 with router.submitted(self._ticket(workers)) as ticket:
                     lease = ticket.lease or await self._wait(ticket, workers)
                     if lease and await self._attempt(lease):
                         return
+                workers = await self._workers_for_retry()
             await self._give_up()
+        except RequestError as error:
+            if not self._reply.has_begun:
+                raise
+            await self._end_with_error(error)
         finally:
             listener.cancel()
+            self._reply.stop_heartbeats()
 
     def _ticket(self, workers: tuple[Worker, ...]) -> Ticket:
         request = self._request
@@ -156,24 +184,29 @@ class _Exchange:
             self._interruption = interruption
             self._deadline.expire()
 
-    def _workers_to_try(self) -> tuple[Worker, ...]:
+    async def _workers_for_retry(self) -> tuple[Worker, ...]:
+        """Return the workers to which the request may go next, or none if it has failed."""
+        failures = self._failures
         if self._client_left:
             raise ClientLeft
-        if not self._failures:
+        if not failures:
             return self._request.candidates()
-        if len(self._delivered_to) == MAX_DELIVERIES:
+        if failures.is_exhausted or self._reply.has_output:
             return ()
+        if untried := failures.untried(self._candidates_or_none()):
+            return untried
+        # With no other worker left, the same one gets a second try: its connection may only have
+        # been stale, or it may restart. A dying engine would waste that try, so it is probed first.
+        await self._relay.until_checked(self._candidates_or_none())
+        if self._client_left:
+            raise ClientLeft
+        return failures.worth_retrying(self._candidates_or_none())
+
+    def _candidates_or_none(self) -> tuple[Worker, ...]:
         try:
-            candidates = self._request.candidates()
+            return self._request.candidates()
         except RequestError:
             return ()
-        reachable = tuple(w for w in candidates if w.may_queue_for and w not in self._unreachable)
-        untried = tuple(worker for worker in reachable if worker not in self._delivered_to)
-        if untried or self._engine_error:
-            return untried
-        # A connection that closed without a reply may only have been stale, so with no other
-        # worker left, the same one gets a second try.
-        return reachable
 
     async def _wait(self, ticket: Ticket, workers: tuple[Worker, ...]) -> Lease | None:
         """Wait in the queue for a worker. Return None if the request must be routed afresh."""
@@ -198,51 +231,50 @@ class _Exchange:
     async def _attempt(self, lease: Lease) -> bool:
         """Send the request to the leased worker. Return whether the client has been answered."""
         worker, request = worker_of(lease), self._request
-        response = interruption = None
         self._interruption = None
         request.record.note_attempt(worker.name, self._reason(lease), lease.predicted_cached_tokens)
+        try:
+            with self._deadlines.after(request.timeout_seconds) as self._deadline:
+                await self._deliver(lease)
+            return True
+        except UpstreamError as failure:
+            self._note_failure(worker, failure)
+        except TimeoutError:
+            self._handle_interruption(worker, self._interruption or Interruption.TIMED_OUT)
+        finally:
+            self._deadline = None
+        return False
+
+    async def _deliver(self, lease: Lease) -> None:
+        """Relay the request and the worker's reply. Raise UpstreamError if the worker failed."""
+        worker, request = worker_of(lease), self._request
         call = request.call
         if request.adapt_call and worker.has_kv_connector:
             call = request.adapt_call(call, lease)
+        upstream = self._relay.upstreams[worker]
+        connection = await upstream.send(call, new_connection=bool(self._failures))
         try:
-            with self._deadlines.after(request.timeout_seconds) as self._deadline:
-                connection = await self._upstreams[worker].send(
-                    call, new_connection=bool(self._failures)
-                )
-                try:
-                    response = WorkerResponse(connection, worker.activity)
-                    await self._forward(lease, response)
-                    return True
-                finally:
-                    connection.close()
-        except UpstreamError as error:
-            failure = error
-        except TimeoutError:
-            if self._client_left:
-                worker.activity.abandoned_requests += 1
-                raise ClientLeft from None
-            interruption = self._interruption or Interruption.TIMED_OUT
-            if interruption is Interruption.REQUEUED and not (response and response.has_begun):
-                return False
-            failure = UpstreamError(_INTERRUPTION_CAUSES[interruption])
+            response = WorkerResponse(connection, worker.activity, request.dialect)
+            response.labels = [
+                (b"x-kvgate-worker", worker.name.encode()),
+                (b"x-kvgate-route", self._reason(lease).encode()),
+            ]
+            await response.read_opening()
+            self._note_opening(lease, response)
+            await response.send(self._reply)
+        except EngineError:
+            self._engine_error = response
+            raise
         finally:
-            self._deadline = None
-        return await self._handle_failure(worker, response, failure, interruption)
+            connection.close()
+        if usage := response.usage:
+            lease.ticket.usage = usage
+            request.record.note_usage(usage)
 
-    async def _forward(self, lease: Lease, response: WorkerResponse) -> None:
-        """Pass the worker's reply on to the client. Raise UpstreamError if the engine failed."""
+    def _note_opening(self, lease: Lease, response: WorkerResponse) -> None:
         worker, request = worker_of(lease), self._request
         record = request.record
-        await response.read_opening()
-        labels = [
-            (b"x-kvgate-worker", worker.name.encode()),
-            (b"x-kvgate-route", self._reason(lease).encode()),
-        ]
-        if response.is_engine_fault:
-            if response.is_whole:
-                self._engine_error = response, labels
-                raise UpstreamError(f"it reported an error of its own (HTTP {response.status})")
-        elif response.status < 300:
+        if response.status < 300:
             record.first_token = record.elapsed()
             self._router.note_first_output(lease)
             # A reply to /tokenize and the like does not show that the engine's core works.
@@ -252,83 +284,57 @@ class _Exchange:
                 request.on_first_output(worker, response.opening)
         elif response.status == 400 and (hint := hint_for(response.opening)):
             record.hint = hint
-            labels.append((b"x-kvgate-hint", hint.encode()))
-        await response.send(self._send, labels)
-        if usage := response.usage:
-            lease.ticket.usage = usage
-            record.prompt_tokens = usage.prompt_tokens
-            record.cached_tokens = usage.cached_tokens
-            record.output_tokens = usage.output_tokens
+            response.labels.append((b"x-kvgate-hint", hint.encode()))
 
     def _reason(self, lease: Lease) -> str:
         if self._failures:
             return "failover"
         return self._request.route_reason or lease.reason
 
-    async def _handle_failure(
-        self,
-        worker: Worker,
-        response: WorkerResponse | None,
-        failure: UpstreamError,
-        interruption: Interruption | None,
-    ) -> bool:
-        """Handle a worker's failure, and return False if the request should be retried.
-
-        Return True if the reply had begun and is now ended. Raise if the request can't be retried.
-        """
-        log.warning("Request %s failed on %s: %s", self._request.record.id, worker.name, failure)
-        worker.monitor.check_soon()
-        final_error = self._error_without_retry(worker, interruption)
-        if response and response.has_begun:
-            mid_reply = WorkerFailed(f"Worker {worker.name} failed mid-reply: {failure}.")
-            await self._end_broken_reply(response, final_error or mid_reply)
-            return True
-        if final_error:
-            raise final_error
-        self._failures.append(f"{worker.name}: {failure}")
-        if failure.delivered:
-            self._delivered_to.append(worker)
-        else:
-            self._unreachable.add(worker)
-        return False
-
-    def _error_without_retry(
-        self, worker: Worker, interruption: Interruption | None
-    ) -> RequestError | None:
+    def _handle_interruption(self, worker: Worker, interruption: Interruption) -> None:
+        """Raise the request's error, unless the request may be tried again."""
+        if self._client_left:
+            worker.activity.abandoned_requests += 1
+            raise ClientLeft from None
+        if interruption is Interruption.REQUEUED and not self._reply.has_output:
+            return
+        self._note_failure(worker, UpstreamError(_INTERRUPTION_CAUSES[interruption]))
         if interruption is Interruption.SHUTTING_DOWN:
-            return Unavailable(_DRAIN_TIMED_OUT)
+            raise Unavailable(_DRAIN_TIMED_OUT) from None
         if interruption is Interruption.TIMED_OUT:
             seconds = self._request.timeout_seconds
-            return ReplyTooSlow(f"Worker {worker.name} took over {seconds:g} s (request_timeout).")
-        return None
+            message = f"Worker {worker.name} took over {seconds:g} s (request_timeout)."
+            raise ReplyTooSlow(message) from None
 
-    async def _end_broken_reply(self, response: WorkerResponse, error: RequestError) -> None:
-        self._request.record.error = error.code
-        event = response.terminal_event(self._request.dialect, error)
-        # If the reply is left unfinished, the server cuts the connection, which tells the client.
-        if event is None:
-            return
-        with suppress(TimeoutError):
-            async with asyncio.timeout(TERMINAL_EVENT_SECONDS):
-                await self._send({"type": "http.response.body", "body": event})
+    def _note_failure(self, worker: Worker, failure: UpstreamError) -> None:
+        log.warning("Request %s failed on %s: %s", self._request.record.id, worker.name, failure)
+        worker.monitor.check_soon()
+        self._failures.add(worker, str(failure), delivered=failure.delivered)
+        if isinstance(failure, EngineError) or not failure.delivered:
+            self._failures.rule_out(worker)
 
     async def _give_up(self) -> None:
-        is_exhausted = len(self._delivered_to) == MAX_DELIVERIES
-        if self._engine_error:
-            response, labels = self._engine_error
+        if response := self._engine_error:
             # vLLM answers 500 when its core dies. If this request was the cause, the SDKs' own
             # retries would kill the remaining workers.
-            if is_exhausted and response.status == 500:
-                labels = [*labels, (b"x-should-retry", b"false")]
-            await response.send(self._send, labels)
+            if self._failures.is_exhausted and response.status == 500:
+                response.labels.append((b"x-should-retry", b"false"))
+            await response.send(self._reply)
+        elif self._reply.has_output:
+            raise WorkerFailed(f"A worker failed mid-reply ({self._failures}).")
+        else:
+            raise self._failures.error()
+
+    async def _end_with_error(self, error: RequestError) -> None:
+        """End a reply that has begun, and can therefore no longer be given an error status."""
+        reply = self._reply
+        self._request.record.error = error.code
+        # If the reply is left unfinished, the server cuts the connection, which tells the client.
+        if not reply.takes_events:
             return
-        failures = "; ".join(self._failures)
-        if is_exhausted and len(set(self._delivered_to)) > 1:
-            raise PoisonousRequest(
-                f"Two workers failed while running this request, which may be the cause, so it "
-                f"was not sent to a third ({failures})."
-            )
-        if is_exhausted:
-            raise WorkerFailed(f"The worker failed twice on this request ({failures}).")
-        error = LastWorkerLost if self._delivered_to else Unavailable
-        raise error(f"No worker could take the request ({failures}).")
+        event = b""
+        if not sse.is_final(reply.last_events):
+            event = sse.error_event(self._request.dialect, error, reply.last_events)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(TERMINAL_EVENT_SECONDS):
+                await reply.end(event)

@@ -1,45 +1,48 @@
-"""Reads one worker's reply, and writes it to the client.
+"""Reads one worker's reply, and passes it on to the client.
 
-Nothing is sent until the reply's first event or its whole body has arrived. Until then another
+Nothing is passed on until the reply's first event or its whole body has arrived. Until then another
 worker can take over, and the client never knows.
 """
 
-from starlette.types import Send
-
 from engines.workers.activity import Activity
-from gateway.errors import RequestError
-from gateway.proxy import headers, sse
+from gateway.errors import BadRequest, RequestError, WorkerFailed
+from gateway.proxy import engine_errors, headers, sse
+from gateway.proxy.client_reply import UNBUFFERED, ClientReply
+from gateway.proxy.sse import Dialect
 from gateway.proxy.upstream import Connection, Headers, UpstreamError
 from gateway.proxy.usage import find_usage
 from gateway.routing.ticket import Usage
 
 # A reply that is longer than this is passed on as it arrives, and can no longer fail over.
 MAX_HELD_BYTES = 16 << 20
-_ENGINE_FAULT_STATUSES = (500, 502, 503, 504)
+
+_ABORTED = "it aborted the request"
+
+
+class EngineError(UpstreamError):
+    """The engine reported its failure, in words that the client gets if no worker does better."""
 
 
 class WorkerResponse:
-    def __init__(self, connection: Connection, activity: Activity) -> None:
+    def __init__(self, connection: Connection, activity: Activity, dialect: Dialect) -> None:
         self.status = connection.status
         # The opening is the part of the reply that is read before anything goes to the client.
         self.opening = b""
-        self.has_begun = False
         self.is_whole = False
+        # The headers that the gateway adds to the engine's.
+        self.labels: Headers = []
         self._connection = connection
         self._activity = activity
+        self._dialect = dialect
         # A stream's token usage is in one of the last two reads that held data, so both are kept.
         self._latest = self._before_latest = b""
+        # The event in which the engine said that it failed. The events before it are passed on.
+        self._failure_event = b""
         content_type = headers.value(connection.headers, b"content-type")
         is_plain = headers.value(connection.headers, b"content-encoding") in (b"", b"identity")
         self._is_stream = content_type.startswith(b"text/event-stream") and self.status == 200
         self._framer = sse.Framer() if self._is_stream and is_plain else None
-
-    @property
-    def is_engine_fault(self) -> bool:
-        """Return whether the reply reports a failure of the engine, and not of the request."""
-        if self._framer:
-            return sse.opens_with_crash(self.opening)
-        return self.status in _ENGINE_FAULT_STATUSES
+        self._failure_markers = engine_errors.FAILURE_MARKERS[dialect] if self._framer else ()
 
     @property
     def usage(self) -> Usage | None:
@@ -48,60 +51,108 @@ class WorkerResponse:
         return find_usage(self._before_latest + self._latest if self._framer else self.opening)
 
     async def read_opening(self) -> None:
-        """Read a stream's first event with data, or the whole body of any other reply."""
-        if self._is_stream:
-            self.opening = await self._read()
-            while self._framer and self.opening and not sse.has_data(self.opening):
-                # A keep-alive comment must reach the proxies in front of the gateway at once.
-                if self.opening.startswith(b":"):
-                    break
-                self.opening = await self._read()
-        if not self._is_stream or self.is_engine_fault:
-            pieces = [self.opening]
+        """Read a stream's first event with data, or the whole body of any other reply.
+
+        Raise UpstreamError if that shows that the engine has failed.
+        """
+        if self._framer:
+            self.opening = await self._read_events(self._framer)
+            # A keep-alive comment must reach the proxies in front of the gateway at once.
+            while not (self.is_whole or sse.has_data(self.opening) or self.opening[:1] == b":"):
+                self.opening = await self._read_events(self._framer)
+        elif self._is_stream:
+            self.opening = await self._read_bytes()
+        else:
+            pieces = []
             size = 0
-            while size <= MAX_HELD_BYTES and (piece := await self._read()):
+            while size <= MAX_HELD_BYTES and (piece := await self._read_bytes()):
                 pieces.append(piece)
                 size += len(piece)
             self.opening = b"".join(pieces)
+            if self.is_whole:
+                self._check_whole_body()
 
-    async def send(self, send: Send, extra_headers: Headers) -> None:
+    async def send(self, reply: ClientReply) -> None:
         """Send the client what has been read of the reply, and then the rest as it arrives."""
-        head = headers.to_client(self._connection.headers) + extra_headers
-        if self._is_stream:
-            head.append((b"x-accel-buffering", b"no"))
-        elif self.is_whole and self.status not in (204, 304):
-            head.append((b"content-length", b"%d" % len(self.opening)))
-        self.has_begun = True
-        await send({"type": "http.response.start", "status": self.status, "headers": head})
+        head = headers.to_client(self._connection.headers) + self.labels
         body = self.opening
-        while not self.is_whole:
-            await send({"type": "http.response.body", "body": body, "more_body": True})
-            body = await self._read()
-        await send({"type": "http.response.body", "body": body})
+        if self._framer:
+            await reply.begin_events(head)
+            while not self.is_whole:
+                await reply.send({"type": "http.response.body", "body": body, "more_body": True})
+                reply.note_sent(body)
+                body = await self._read_events(self._framer)
+        elif reply.has_begun:
+            raise _refusal(self.status, body)
+        else:
+            if self._is_stream:
+                head.append(UNBUFFERED)
+            elif self.is_whole and self.status not in (204, 304):
+                head.append((b"content-length", b"%d" % len(body)))
+            await reply.begin(self.status, head)
+            while not self.is_whole:
+                await reply.send({"type": "http.response.body", "body": body, "more_body": True})
+                body = await self._read_bytes()
+        await reply.end(body)
 
-    def terminal_event(self, dialect: sse.Dialect, error: RequestError) -> bytes | None:
-        """Return the bytes that end a stream that broke, or None if the reply is not a stream."""
-        if not self._framer:
-            return None
-        if sse.is_final(self._latest):
-            return b""
-        return sse.error_event(dialect, error, self._latest)
+    def _check_whole_body(self) -> None:
+        if self.status == 200:
+            if engine_errors.is_aborted(self._dialect, self.opening):
+                raise UpstreamError(_ABORTED)
+        elif self.status == 500 and (corrected := engine_errors.as_client_error(self.opening)):
+            self.status, self.opening = 400, corrected
+        elif self.status in engine_errors.FAULT_STATUSES:
+            raise EngineError(f"it reported an error of its own (HTTP {self.status})")
 
-    async def _read(self) -> bytes:
-        """Return a stream's next whole events, or any other body's next bytes; b"" at the end."""
-        while not self.is_whole and (chunk := await self._connection.read()):
-            if not self._framer:
-                return chunk
-            if events := self._framer.feed(chunk):
-                if b"data:" in events:
+    async def _read_bytes(self) -> bytes:
+        chunk = await self._connection.read()
+        self.is_whole = not chunk
+        return chunk
+
+    async def _read_events(self, framer: sse.Framer) -> bytes:
+        """Return the stream's next whole events. At its end, return what is left of it."""
+        while not self._failure_event and (chunk := await self._connection.read()):
+            events = framer.feed(chunk)
+            for marker in self._failure_markers:
+                if events.find(marker) >= 0:
+                    events = self._cut_at_failure(events)
+            if events:
+                if sse.has_data(events):
                     self._before_latest, self._latest = self._latest, events
                     self._activity.outputs += 1
                 return events
-        if self.is_whole or not self._framer:
-            self.is_whole = True
-            return b""
-        rest = self._framer.rest
-        if not (sse.is_final(self._latest) or sse.is_final(rest)):
+        if self._failure_event:
+            raise self._reported_failure()
+        if not (sse.is_final(self._latest) or sse.is_final(framer.rest)):
             raise UpstreamError("its stream ended early")
         self.is_whole = True
-        return rest
+        return framer.rest
+
+    def _cut_at_failure(self, events: bytes) -> bytes:
+        """Return the events that precede a report of the engine's failure, or all of them."""
+        length = 0
+        for event in sse.split(events):
+            is_abort = engine_errors.is_abort_event(self._dialect, event)
+            if is_abort or engine_errors.is_crash_event(event):
+                self._failure_event = event
+                return events[:length]
+            length += len(event)
+        return events
+
+    def _reported_failure(self) -> UpstreamError:
+        if not engine_errors.is_crash_event(self._failure_event):
+            return UpstreamError(_ABORTED)
+        # If this response is sent after all, it consists of the engine's error event.
+        self.is_whole = True
+        self.opening = self._failure_event
+        if self._dialect is Dialect.OPENAI:
+            self.opening += sse.DONE
+        return EngineError("its stream reported an error of its own")
+
+
+def _refusal(status: int, body: bytes) -> RequestError:
+    """Turn a reply that is not a stream into an error that can end the client's stream."""
+    message = engine_errors.error_in(body).get("message")
+    if not isinstance(message, str):
+        message = f"The engine answered with HTTP {status}, and not with a stream of events."
+    return BadRequest(message) if 400 <= status < 500 else WorkerFailed(message)

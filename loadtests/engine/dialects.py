@@ -155,7 +155,7 @@ class Message(Chat):
             "role": "assistant",
             "model": self.model,
             "content": [{"type": "text", "text": self.text}],
-            "stop_reason": "max_tokens",
+            "stop_reason": self._stop_reason(),
             "usage": {"input_tokens": sequence.prompt_tokens, "output_tokens": sequence.generated},
         }
 
@@ -169,10 +169,18 @@ class Message(Chat):
         return start + self._event("content_block_delta", index=0, delta=delta)
 
     def closing(self) -> bytes:
-        return self._event("content_block_stop", index=0) + self._event("message_stop")
+        ending = {"delta": {"stop_reason": self._stop_reason()}, "usage": self.whole()["usage"]}
+        return (
+            self._event("content_block_stop", index=0)
+            + self._event("message_delta", **ending)
+            + self._event("message_stop")
+        )
 
     def crash(self) -> bytes:
         return self._event("error", error={"type": "internal_error", "message": "The core died."})
+
+    def _stop_reason(self) -> str | None:
+        return "max_tokens" if self.sequence.finished and not self.sequence.aborted else None
 
     def _event(self, name: str, **fields: Any) -> bytes:
         return event({"type": name, **fields}, name)

@@ -13,6 +13,8 @@ import aiohttp
 from engines.errors import SetupError
 from engines.tasks import cancel, now
 from engines.vllm.endpoint import IDLE_SECONDS
+from gateway.proxy.engine_errors import is_aborted
+from gateway.proxy.sse import Dialect
 from gateway.tools.batch.output_file import Results
 from gateway.tools.batch.output_format import Outcome
 from gateway.tools.batch.spool import Request, Spool
@@ -163,6 +165,9 @@ def _outcome(status: int, content: bytes, request_id: str) -> Outcome:
     except (ValueError, RecursionError):
         text = content[:2000].decode(errors="replace")
         return Outcome(status, text, request_id, f"The reply ({status}) is not JSON.")
+    # A gateway retries an aborted request itself, but `--url` may name an engine.
+    if status == 200 and is_aborted(Dialect.OPENAI, content):
+        return Outcome(502, body, request_id, "The engine aborted it.", worker_crashed=True)
     if status == 200:
         return Outcome(status, body, request_id)
     message = f"HTTP {status}"

@@ -1,4 +1,5 @@
 import asyncio
+import json
 
 import openai
 import pytest
@@ -133,3 +134,37 @@ async def test_missed_probes_do_not_convict_a_worker_that_is_producing(cluster, 
     answer = await gateway.post(chat(max_tokens=250, stream=True))
     assert answer.body.endswith(b"[DONE]\n\n")
     assert gateway.worker(engine).generation == 0
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/v1/messages"])
+async def test_an_aborted_reply_is_a_failure_of_its_worker(cluster, path):
+    gateway, [first, second] = await cluster.start()
+    request = asyncio.create_task(gateway.post(chat(max_tokens=60), path))
+    await until(lambda: first.engine.core.batcher.generated_tokens)
+    first.engine.core.abort_all()
+    answer = await request
+    assert (answer.worker, answer.body.count(b"tok ")) == (second.name, 60)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_reply_that_is_always_aborted_is_an_error(cluster, streamed):
+    gateway, [engine] = await cluster.start(1)
+    aborted = {"choices": [{"text": "", "finish_reason": "abort"}]}
+    engine.engine.fault = faults.answer(200, json.dumps(aborted))
+    if streamed:
+        engine.engine.fault = faults.stream(dialects.event(aborted), dialects.event("[DONE]"))
+    answer = await gateway.post(chat(stream=streamed))
+    assert (answer.status, "it aborted the request" in answer.message) == (502, True)
+
+
+@pytest.mark.parametrize("path", ["/v1/messages", "/v1/messages/count_tokens"])
+async def test_vllm_0_25s_500_for_a_long_prompt_is_the_clients_error(cluster, path):
+    gateway, engines = await cluster.start()
+    message = "This model's maximum context length is 4096 tokens. However, you requested more."
+    body = json.dumps({"type": "error", "error": {"type": "internal_error", "message": message}})
+    for engine in engines:
+        engine.engine.fault = faults.answer(500, body, content_type="application/json")
+    answer = await gateway.post(chat(), path)
+    assert answer.status == 400
+    assert answer.json["error"] == {"type": "invalid_request_error", "message": message}
+    assert sum(len(engine.received) for engine in engines) == 1

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.errors import WorkerFailed
-from gateway.proxy import sse
+from gateway.proxy import engine_errors, sse
 from gateway.proxy.upstream import UpstreamError
 from loadtests.engine.dialects import DEAD, error, event
 
@@ -29,16 +29,27 @@ def test_an_endless_event_is_refused(monkeypatch):
         sse.Framer().feed(b"data: 0123456789")
 
 
-@given(st.sampled_from(["\ndata: [DONE]\n\n", '{"error": {"code": 500}}', "\nevent: error\n"]))
+@given(
+    st.sampled_from(
+        [
+            "\ndata: [DONE]\n\n",
+            '{"error": {"code": 500}}',
+            "\nevent: error\n",
+            '"finish_reason":"abort"',
+            '"type":"message_delta"',
+        ]
+    )
+)
 def test_what_a_model_writes_is_never_taken_for_an_ending(said):
     chunk = event({"choices": [{"text": said}], "error": None})
     assert not sse.is_final(chunk)
-    assert not sse.opens_with_crash(chunk)
+    assert not engine_errors.is_crash_event(chunk)
+    assert not any(engine_errors.is_abort_event(dialect, chunk) for dialect in sse.Dialect)
 
 
 def test_only_the_engines_own_errors_count_as_a_crash():
-    assert sse.opens_with_crash(event(DEAD))
-    assert not sse.opens_with_crash(event(error(400, "too long")))
+    assert engine_errors.is_crash_event(event(DEAD))
+    assert not engine_errors.is_crash_event(event(error(400, "too long")))
 
 
 def test_a_responses_error_continues_the_numbering():

@@ -91,3 +91,15 @@ def test_with_a_url_it_waits_out_a_full_gateway(kvgate):
     )
     assert gateway.command("batch", "sim", *FILES, "--url", gateway.url).returncode == 0
     assert [result["response"]["status_code"] for result in results()] == [200] * 6
+
+
+@pytest.mark.parametrize("through_gateway", [True, False])
+async def test_an_aborted_reply_is_not_recorded_as_done(cluster, through_gateway):
+    gateway, [engine] = await cluster.start(1)
+    Path("in.jsonl").write_text('"a"\n')
+    job = await start((gateway if through_gateway else engine).url, "--max-tokens", "100")
+    await until(lambda: engine.engine.core.batcher.generated_tokens, 60)
+    engine.engine.core.abort_all()
+    assert await job.wait() == 0
+    [result] = results()
+    assert result["response"]["body"]["usage"]["completion_tokens"] == 100
