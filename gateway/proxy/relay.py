@@ -200,7 +200,11 @@ class _Exchange:
         await self._relay.until_checked(self._candidates_or_none())
         if self._client_left:
             raise ClientLeft
-        return failures.worth_retrying(self._candidates_or_none())
+        workers = failures.worth_retrying(self._candidates_or_none())
+        if self._request.is_background:
+            # A batch retries by itself, in a way that finds the request that crashes engines.
+            return tuple(worker for worker in workers if worker.accepts_requests)
+        return workers
 
     def _candidates_or_none(self) -> tuple[Worker, ...]:
         try:

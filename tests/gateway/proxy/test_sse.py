@@ -29,17 +29,11 @@ def test_an_endless_event_is_refused(monkeypatch):
         sse.Framer().feed(b"data: 0123456789")
 
 
-@given(
-    st.sampled_from(
-        [
-            "\ndata: [DONE]\n\n",
-            '{"error": {"code": 500}}',
-            "\nevent: error\n",
-            '"finish_reason":"abort"',
-            '"type":"message_delta"',
-        ]
-    )
-)
+ENDINGS = ["\ndata: [DONE]\n\n", '{"error": {"code": 500}}', "\nevent: error\n"]
+ENDINGS += ['"finish_reason":"abort"', '"type":"message_delta"']
+
+
+@pytest.mark.parametrize("said", ENDINGS)
 def test_what_a_model_writes_is_never_taken_for_an_ending(said):
     chunk = event({"choices": [{"text": said}], "error": None})
     assert not sse.is_final(chunk)
