@@ -86,7 +86,7 @@ def bench(
         raise SetupError("--simulate and --url are both given.", "Choose one.")
     if slowdown and not simulate:
         raise SetupError("--slowdown is for simulated engines.", "Add --simulate, or leave it out.")
-    gateway = None if simulate else GatewayClient.find(url, "OPENAI_API_KEY")
+    gateway = None if simulate else GatewayClient.find(url, may_be_openai=True)
     served = _model_cards(gateway, model) if gateway else []
     longest_tokens = max_prompt_tokens or _max_prompt_tokens(served)
     shape = Shape(seconds, rate, seed, longest_tokens, skip, tuple(model or ()))
@@ -139,7 +139,9 @@ def _model_cards(gateway: GatewayClient, names: list[str] | None) -> list[dict[s
             return [{"id": name} for name in names]
         detail = f": {error}" if isinstance(error, SetupError) else "."
         cause = f"{gateway.url}/v1/models names no model{detail}"
-        raise SetupError(cause, "A key may also go in OPENAI_API_KEY.") from None
+        raise SetupError(
+            cause, "OPENAI_API_KEY is sent only to the URL in OPENAI_BASE_URL."
+        ) from None
 
 
 def _max_prompt_tokens(cards: list[dict[str, Any]]) -> int:

@@ -43,6 +43,8 @@ async def _run(
 ) -> int:
     environment = os.environ | {
         "OPENAI_BASE_URL": f"{listener.local_url}/v1",
+        # LangChain and LlamaIndex read this older name. A value left in it would get the key.
+        "OPENAI_API_BASE": f"{listener.local_url}/v1",
         "OPENAI_API_KEY": service.key or "none",
     }
     # A cluster's HTTP proxy can't reach this node's loopback address.

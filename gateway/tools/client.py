@@ -1,14 +1,15 @@
 """Finds a running gateway and calls its HTTP API, for commands such as `kvgate status`."""
 
-import os
 import ssl
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from engines.errors import SetupError
 from engines.text import printable
 from gateway.config import load_env_file
+from gateway.config.environment import current_variables, shell_variables
 from gateway.runtime import connection_file
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 CONNECT_SECONDS = 30
 # A POST has a longer timeout than a GET, because it may wait for a worker to start.
 CALL_SECONDS = {"GET": 30, "POST": 3600}
+_OPENAI_URL = "https://api.openai.com"
 
 
 @dataclass(frozen=True)
@@ -26,29 +28,39 @@ class GatewayClient:
     url: str
     key: str | None = field(repr=False)
     certificate: str | None = None
+    # What to tell the user if the gateway refuses the key.
+    key_hint: str = "Set KVGATE_API_KEY."
 
     @classmethod
-    def find(cls, url: str | None, *preferred_key_variables: str) -> "GatewayClient":
+    def find(
+        cls, url: str | None, *, reads_env_file: bool = True, may_be_openai: bool = False
+    ) -> "GatewayClient":
         """Return the gateway at `url`, or else the only one that this user runs on this machine.
 
-        A local gateway's key comes from its connection file, and any other's from a variable.
+        docs/operating.md lists which key goes to which URL. A reload must not read `.env` for a
+        local gateway's key, because the file may hold the new key that it is about to apply.
         """
-        local = [
-            cls(record["local_url"], record["key"], record["certificate"])
-            for record in connection_file.running_gateways()
-        ]
-        if url:
-            url = url.rstrip("/").removesuffix("/v1")
-            for gateway in local:
-                if gateway.url == url:
-                    return gateway
-            return cls(url, _key_from(*preferred_key_variables, "KVGATE_API_KEY", "VLLM_API_KEY"))
-        if not local:
-            raise SetupError("You run no gateway here.", "Name one with --url.")
-        if len(local) > 1:
-            urls = ", ".join(gateway.url for gateway in local)
-            raise SetupError(f"You run several gateways here: {urls}.", "Name one with --url.")
-        return local[0]
+        url = url and _without_v1(url)
+        if local := _local_gateway(url):
+            variables = _with_env_file() if reads_env_file else shell_variables()
+            return local._with_key_from(variables, "KVGATE_API_KEY")
+        assert url
+        remote = cls(url, None)
+        variables = _with_env_file()
+        if may_be_openai and url == _url_for_openai_key(variables):
+            remote = remote._with_key_from(variables, "OPENAI_API_KEY")
+        if remote.key or url == _OPENAI_URL:
+            return remote
+        names = "KVGATE_API_KEY", "VLLM_API_KEY"
+        from_shell = remote._with_key_from(shell_variables(), *names)
+        from_anywhere = remote._with_key_from(variables, *names)
+        # `.env` is read without being asked for, so its key is kept from other kinds of server.
+        if from_anywhere.key == from_shell.key or remote._is_kvgate():
+            return from_anywhere
+        if from_shell.key:
+            return from_shell
+        hint = "The key in .env is sent only to a kvgate. Export this server's as KVGATE_API_KEY."
+        return replace(remote, key_hint=hint)
 
     @property
     def credentials(self) -> dict[str, str]:
@@ -76,7 +88,7 @@ class GatewayClient:
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
             cause = f"No gateway answers at {self.url}: {str(error).rstrip('.')}."
             raise SetupError(cause, "Give --url as http://HOST:PORT.") from None
-        hint = "Set KVGATE_API_KEY." if response.status_code == 401 else ""
+        hint = self.key_hint if response.status_code in (401, 403) else ""
         raise SetupError(_error_message(response), hint)
 
     def tls(self) -> ssl.SSLContext:
@@ -87,17 +99,50 @@ class GatewayClient:
             context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         return context
 
+    def _with_key_from(self, variables: Mapping[str, str], *names: str) -> "GatewayClient":
+        """Return a client with the key of the first of these variables that is set, if any."""
+        for name in names:
+            if key := variables.get(name, "").strip():
+                # The HTTP library's own error for a bad header would print the key.
+                if not (key.isascii() and key.isprintable()):
+                    raise SetupError(f"{name} is not valid.", "A key must be printable ASCII.")
+                return replace(self, key=key, key_hint=f"The key came from {name}.")
+        return self
 
-def _key_from(*variables: str) -> str | None:
-    """Return the API key in the first of these variables that is set, in the shell or `.env`."""
+    def _is_kvgate(self) -> bool:
+        with suppress(SetupError, LookupError, TypeError):
+            return bool(self.call("GET", "/openapi.json")["info"]["title"] == "kvgate")
+        return False
+
+
+def _local_gateway(url: str | None) -> GatewayClient | None:
+    """Return this user's gateway at `url`, if there is one. Without `url`, there must be one."""
+    local = [
+        GatewayClient(record["local_url"], record["key"], record["certificate"])
+        for record in connection_file.running_gateways()
+    ]
+    if url:
+        return next((gateway for gateway in local if gateway.url == url), None)
+    if not local:
+        raise SetupError("You run no gateway here.", "Name one with --url.")
+    if len(local) > 1:
+        urls = ", ".join(gateway.url for gateway in local)
+        raise SetupError(f"You run several gateways here: {urls}.", "Name one with --url.")
+    return local[0]
+
+
+def _with_env_file() -> dict[str, str]:
     load_env_file()
-    for variable in variables:
-        if key := os.environ.get(variable, "").strip():
-            # The HTTP library's own error for a bad header would print the key.
-            if not (key.isascii() and key.isprintable()):
-                raise SetupError(f"{variable} is not valid.", "A key must be printable ASCII.")
-            return key
-    return None
+    return current_variables()
+
+
+def _url_for_openai_key(variables: Mapping[str, str]) -> str:
+    """Return the URL to which OpenAI's SDKs would send OPENAI_API_KEY."""
+    return _without_v1(variables.get("OPENAI_BASE_URL") or _OPENAI_URL)
+
+
+def _without_v1(url: str) -> str:
+    return url.rstrip("/").removesuffix("/v1")
 
 
 def _error_message(response: "httpx2.Response") -> str:

@@ -2,13 +2,17 @@ import asyncio
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from engines.errors import SetupError
 from gateway.tools.client import GatewayClient
 from loadtests.routers import free_port
-from tests.support.cluster import KEY
+from tests.support.cluster import KEY, named_key
+from tests.support.processes import BIN, LAUNCH
 
 
 async def test_a_call_ignores_proxies_and_reports_the_gateways_own_error(cluster):
@@ -42,3 +46,80 @@ def test_serving_does_not_load_the_commands_http_library():
     assert (
         "httpx2" not in subprocess.check_output([sys.executable, "-c", script], text=True).split()
     )
+
+
+@pytest.mark.parametrize("place", ["shell", ".env"])
+def test_the_users_key_wins_over_the_gateways_own(kvgate, place):
+    Path("kvgate.yaml").write_text(f"keys: [{named_key('ann')}]")
+    Path("in.txt").write_text("hello\n")
+    gateway = kvgate(*LAUNCH, "--workers", "1", "--config", "kvgate.yaml", key=None).ready()
+    if place == "shell":
+        gateway.environment["KVGATE_API_KEY"] = "ann"
+    else:
+        Path(".env").write_text("KVGATE_API_KEY=ann\n")
+    batch = gateway.command("batch", "--url", gateway.url, "-i", "in.txt", "-o", "out.jsonl")
+    assert batch.returncode == 0
+    gateway.expect("/v1/chat/completions 200 .* key=ann")
+    assert "The key came from KVGATE_API_KEY" in gateway.command("status").stderr
+
+
+def test_a_reload_can_apply_a_new_key_from_the_env_file(kvgate):
+    Path(".env").write_text("KVGATE_API_KEY=old\n")
+    gateway = kvgate(*LAUNCH, "--workers", "1", key=None).ready()
+    Path(".env").write_text("KVGATE_API_KEY=new\n")
+    assert [gateway.command(name).returncode for name in ("reload", "status")] == [0, 0]
+
+
+async def run(*words, **variables):
+    command = await asyncio.create_subprocess_exec(
+        BIN / "kvgate", *words, env=os.environ | variables
+    )
+    return await command.wait()
+
+
+def recording(keys):
+    async def refuse(request):
+        keys.add(request.headers.get("authorization", "").removeprefix("Bearer "))
+        return web.Response(status=401)
+
+    return RawTestServer(refuse)
+
+
+@pytest.mark.parametrize(
+    ("variables", "sent"),
+    [
+        ({"OPENAI_API_KEY": "theirs"}, ""),
+        ({"OPENAI_API_KEY": "theirs", "KVGATE_API_KEY": "given"}, "given"),
+        ({"OPENAI_API_KEY": "theirs", "OPENAI_BASE_URL": "{}/v1/"}, "theirs"),
+        ({"OPENAI_API_KEY": "theirs", "OPENAI_BASE_URL": "{}/other/v1"}, ""),
+    ],
+)
+async def test_another_server_gets_only_a_key_that_is_meant_for_it(variables, sent):
+    Path(".env").write_text("KVGATE_API_KEY=my-gateways\n")
+    keys = set()
+    async with recording(keys) as server:
+        url = f"http://127.0.0.1:{server.port}"
+        variables = {name: value.format(url) for name, value in variables.items()}
+        assert await run("bench", "--url", url, **variables) == 1
+    assert keys == {sent}
+
+
+async def test_a_kvgate_elsewhere_gets_the_key_of_the_env_file(cluster):
+    gateway, _ = await cluster.start(1)
+    Path(".env").write_text(f"KVGATE_API_KEY={KEY}\n")
+    assert await run("status", "--url", gateway.url) == 0
+
+
+async def test_a_key_does_not_follow_a_redirect_to_another_server():
+    keys = set()
+
+    async def redirect(request):
+        if request.path == "/v1/models":
+            return web.json_response({"data": [{"id": "sim"}]})
+        raise web.HTTPTemporaryRedirect(other.make_url(request.path))
+
+    Path("in.txt").write_text("hello\n")
+    async with recording(keys) as other, RawTestServer(redirect) as server:
+        url = str(server.make_url(""))
+        await run("batch", "--url", url, "-i", "in.txt", "-o", "out.jsonl", KVGATE_API_KEY="mine")
+    assert keys == {""}
