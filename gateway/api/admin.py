@@ -1,6 +1,5 @@
 """The routes with which an operator drains, restarts and inspects workers, and reloads settings."""
 
-import asyncio
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
@@ -67,12 +66,11 @@ async def log_tail(
 
 @routes.post("/reload")
 async def reload_settings(reloader: ReloaderDep) -> dict[str, Any]:
-    """Read the settings again, and answer when any new workers are ready."""
+    """Read the settings again, and answer when any new workers are ready. Keys change at once."""
     try:
-        # A reload that was cancelled halfway would leave a mix of old and new workers.
-        return SUCCESS | {"needs_restart": await asyncio.shield(reloader.reload())}
+        return SUCCESS | {"needs_restart": await reloader.reload()}
     except SetupError as error:
-        raise BadRequest(f"The old settings stay in force: {error}") from None
+        raise BadRequest(str(error)) from None
 
 
 def _require_launched(worker: Worker) -> LaunchedWorker:

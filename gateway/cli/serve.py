@@ -94,6 +94,7 @@ async def _run(
         run_service(settings, read_settings, file) as service,
         serving(service, listener, stop),
         aclosing(file),
+        aclosing(service.reloader),
         handling_sighup(service.reloader, service.supervisor, stop.request),
     ):
         await file.write(service.key)

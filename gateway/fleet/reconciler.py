@@ -127,14 +127,10 @@ class Reconciler:
         for signature, entry in plan.kept.items():
             reconfigure(self._by_signature[signature], entry)
         added = await self._build_launched(plan)
-        for signature, worker in added.items():
-            self._sleep_controller.set_awaited(worker, True)
-            self._add(signature, worker)
-            gpus = set(worker.gpus)
-            in_the_way = [s for s in self._unwanted if gpus & set(self._by_signature[s].gpus)]
-            if in_the_way:
-                self._retire(in_the_way)
-                await self._until_started([worker])
+        try:
+            await self._start_in_turn(added)
+        finally:
+            await self._stop_unused(_tiers_of(added.values()))
         await self._until_all_verified(list(added.values()))
 
     def retire_unwanted(self) -> None:
@@ -182,6 +178,16 @@ class Reconciler:
             self._tier_tasks[tier] = self._supervisor.start(name, partial(self._run_tier, tier))
         return workers
 
+    async def _start_in_turn(self, added: Mapping[Signature, Worker]) -> None:
+        for signature, worker in added.items():
+            self._sleep_controller.set_awaited(worker, True)
+            self._add(signature, worker)
+            gpus = set(worker.gpus)
+            in_the_way = [s for s in self._unwanted if gpus & set(self._by_signature[s].gpus)]
+            if in_the_way:
+                self._retire(in_the_way)
+                await self._until_started([worker])
+
     async def _run_tier(self, tier: Tier) -> None:
         async with background(keep_checking(tier, self._awake)):
             await tier.run()
@@ -223,9 +229,11 @@ class Reconciler:
             await cancel([self._worker_tasks[worker]])
             del self._worker_tasks[worker]
             self._workers.remove(worker)
-        tier = tier_of(worker)
-        if tier and tier in self._tier_tasks and tier not in _tiers_of(self._workers):
-            await cancel([self._tier_tasks.pop(tier)])
+        await self._stop_unused(_tiers_of([worker]))
+
+    async def _stop_unused(self, tiers: Iterable[Tier]) -> None:
+        unused = (self._tier_tasks.keys() & tiers) - set(_tiers_of(self._workers))
+        await cancel([self._tier_tasks.pop(tier) for tier in unused])
 
     async def _give_up_if_it_fails(self, tier: Tier) -> None:
         while not tier.gave_up:

@@ -3,12 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from engines.errors import SetupError
+from engines.tasks import cancel, first_of, until_set
 from gateway.config import Settings
 from gateway.config.live import LiveSettings
 from gateway.config.loading import changed_worker_variables
+from gateway.errors import Unavailable
 from gateway.fleet import dns
 from gateway.fleet.engine_choice import install_engine
 from gateway.fleet.reconciler import Reconciler
@@ -22,10 +24,21 @@ log = logging.getLogger(__name__)
 # These settings, and those that begin with these prefixes, change only with a restart.
 _FIXED = ("host", "port", "redis_url", "routing_logic", "log_dir", "no_auth", "no_cache_verify")
 _FIXED_PREFIXES = ("ssl_", "cache_", "s3_", "connection_", "exit_")
+# These settings take effect as soon as they are read, whatever becomes of the rest of the reload.
+_KEYS = ("api_key", "keys")
+
+# A reload's result is the names of the changed settings that need a restart.
+_ReloadTask = asyncio.Task[list[str]]
+_Model = dict[str, Any]
 
 
 class Reloader:
-    """Makes every change to the running settings and workers, one change at a time."""
+    """Makes every change to the running settings and workers.
+
+    A reload has two steps. The first reads the settings and applies their keys, and never waits for
+    a worker. The second applies the rest. Only one reload at a time is in that step, and all those
+    that wait for it are merged into one, which has the latest settings.
+    """
 
     def __init__(
         self,
@@ -37,8 +50,6 @@ class Reloader:
         authenticator: Authenticator,
         connection_file: ConnectionFile | None,
     ) -> None:
-        # Says why the last reload by SIGHUP failed, since a signal's sender gets no reply.
-        self.problem: str | None = None
         self._settings = settings
         self._read_settings = read_settings
         self._reconciler = reconciler
@@ -46,61 +57,62 @@ class Reloader:
         self._authenticator = authenticator
         self._connection_file = connection_file
         self._enabled = asyncio.Event()
+        self._reading = asyncio.Lock()
         self._changing = asyncio.Lock()
+        self._is_closed = False
+        self._last_read = settings.current
+        self._was_read_again = asyncio.Event()
+        self._tasks: set[_ReloadTask] = set()
+        self._waiting_task: _ReloadTask | None = None
+        self._read_problem: str | None = None
+        self._apply_problem: str | None = None
+
+    @property
+    def problem(self) -> str | None:
+        """Say why the last reload by SIGHUP failed, since a signal's sender gets no reply."""
+        problem = self._read_problem or self._apply_problem
+        return problem and f"The last reload failed. {problem}"
 
     @property
     def is_reloading(self) -> bool:
         return self._changing.locked()
 
     def enable(self) -> None:
-        """Allow reloads, now that the first workers have started."""
+        """Let reloads change the workers, now that the first workers have started."""
         self._enabled.set()
         self._warn_of_missing_models()
 
     async def reload(self) -> list[str]:
         """Read the settings again, and return the names of changed ones that need a restart.
 
-        If this raises, the old settings stay in force.
+        A SetupError says which settings stay in force. Cancelling this does not end the reload,
+        since that would leave a mix of old and new workers.
         """
-        if not (self._enabled.is_set() and self._read_settings):
-            raise SetupError(
-                "This gateway can't reload: it is still starting, or is one of several processes.",
-                "Try again later, or restart it.",
-            )
-        async with self._changing:
-            old = self._settings.current
-            had_key_to_announce = self._authenticator.key_to_announce is not None
-            new = await asyncio.to_thread(self._read_settings)
-            changed_variables = await asyncio.to_thread(changed_worker_variables)
-            needs_restart = _changed_fixed_settings(old, new)
-            old_values = {name: getattr(old, name) for name in needs_restart}
-            # The vLLM version to install depends on the cache settings. A reload can't change
-            # those, so the choice is made with their values from start-up.
-            new = await asyncio.to_thread(install_engine, new.model_copy(update=old_values))
-            try:
-                await self._apply(new)
-            except Exception:
-                await self._apply(old)
-                raise
-            finally:
-                self._reconciler.stop_awaiting()
-        if any(worker.launch for worker in self._fleet.workers):
-            needs_restart += changed_variables
-        self._report_success(needs_restart, had_key_to_announce)
-        return needs_restart
+        task = await self._begin()
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise Unavailable("The gateway is shutting down, so the reload was not finished.")
+        return task.result()
 
     async def reload_for_signal(self) -> None:
-        """Reload on SIGHUP. A failure's message is kept until a later reload succeeds."""
+        """Begin a reload on SIGHUP. A failure's message is kept until a later reload succeeds."""
         if not self._read_settings:
             log.warning("SIGHUP is ignored, because this gateway is one of several processes")
             return
-        # A signal that comes during start-up takes effect when the first workers are ready.
-        await self._enabled.wait()
         try:
-            await self.reload()
+            task = await self._begin()
         except SetupError as error:
-            log.error("The old settings stay in force: %s", error)
-            self.problem = f"The last reload failed, so the old settings stay in force: {error}"
+            log.error("%s", error)
+            self._read_problem = str(error)
+        else:
+            # Several signals can share one task, whose failure is reported only once.
+            task.remove_done_callback(self._report_failure)
+            task.add_done_callback(self._report_failure)
+
+    async def aclose(self) -> None:
+        """End the reloads that are under way, because the gateway is stopping."""
+        self._is_closed = True
+        await cancel(self._tasks)
 
     async def follow_dns(self) -> None:
         """Keep the attached engines in step with the addresses that their DNS names have."""
@@ -122,27 +134,105 @@ class Reloader:
                 if self._fleet.is_lost:
                     raise error
 
+    async def _begin(self) -> _ReloadTask:
+        """Read the settings and apply their keys. Return the task that applies the rest."""
+        if not self._read_settings:
+            cause = "This gateway can't reload: it is one of several processes, or reads no file."
+            raise SetupError(cause, "Restart it.")
+        async with self._reading:
+            try:
+                self._last_read = await asyncio.to_thread(self._read_settings)
+            except SetupError as error:
+                raise SetupError(f"The old settings stay in force: {error}", "") from None
+            self._read_problem = None
+            self._was_read_again.set()
+            await self._apply_keys()
+        if not self._waiting_task:
+            self._waiting_task = task = asyncio.create_task(self._finish())
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        if self._is_closed:
+            self._waiting_task.cancel()
+        return self._waiting_task
+
+    async def _apply_keys(self) -> None:
+        authenticator, file = self._authenticator, self._connection_file
+        had_key_to_announce = authenticator.key_to_announce is not None
+        self._settings.replace(self._with_latest_keys(self._settings.current))
+        if file and not self._is_closed:
+            await file.write(authenticator.admin_key)
+        if authenticator.key_to_announce and not had_key_to_announce:
+            where = file.path if file else "the run folder"
+            log.warning("No admin's key is set now, so one was made; it is in %s", where)
+
+    def _with_latest_keys(self, settings: Settings) -> Settings:
+        return settings.model_copy(update={name: getattr(self._last_read, name) for name in _KEYS})
+
+    async def _finish(self) -> list[str]:
+        await self._enabled.wait()
+        async with self._changing:
+            self._waiting_task = None
+            try:
+                needs_restart = await self._change_to(self._last_read)
+            except SetupError as error:
+                cause = f"The old settings stay in force, apart from the keys: {error}"
+                raise SetupError(cause, "") from None
+        self._apply_problem = None
+        if needs_restart:
+            log.warning("These change only with a restart: %s", ", ".join(needs_restart))
+        self._warn_of_missing_models()
+        log.info("Reloaded the settings")
+        return needs_restart
+
+    async def _change_to(self, read: Settings) -> list[str]:
+        """Apply the new settings, or restore the old ones and raise."""
+        old = self._settings.current
+        changed_variables = await asyncio.to_thread(changed_worker_variables)
+        needs_restart = _changed_fixed_settings(old, read)
+        old_values = {name: getattr(old, name) for name in needs_restart}
+        # The vLLM version to install depends on the cache settings. A reload can't change those, so
+        # the choice is made with their values from start-up.
+        new = await asyncio.to_thread(install_engine, read.model_copy(update=old_values))
+        # The installation sets engine_command, which a later reload's models do not have yet.
+        models = zip(_launched(read), _launched(new), strict=True)
+        running = _launched(old)
+        added_models = [as_read for as_read, installed in models if installed not in running]
+        try:
+            await first_of(self._apply(new), self._until_taken_back(added_models))
+        except Exception:
+            await self._apply(old)
+            raise
+        finally:
+            self._reconciler.stop_awaiting()
+        if any(worker.launch for worker in self._fleet.workers):
+            needs_restart += changed_variables
+        return needs_restart
+
     async def _apply(self, settings: Settings) -> None:
         plan = await self._reconciler.plan(settings)
-        self._settings.replace(settings)
+        self._settings.replace(self._with_latest_keys(settings))
         self._fleet.stage_aliases(settings.aliases)
         logs.configure(settings.log_level, settings.log_format)
-        if self._connection_file:
-            await self._connection_file.write(self._authenticator.admin_key)
         await self._reconciler.update_attached(settings)
         await self._reconciler.update_launched(plan)
         self._fleet.set_aliases(settings.aliases)
         self._reconciler.retire_unwanted()
 
-    def _report_success(self, needs_restart: list[str], had_key_to_announce: bool) -> None:
-        self.problem = None
-        if self._authenticator.key_to_announce and not had_key_to_announce:
-            where = self._connection_file.path if self._connection_file else "the run folder"
-            log.warning("No admin's key is set now, so one was made; it is in %s", where)
-        if needs_restart:
-            log.warning("These change only with a restart: %s", ", ".join(needs_restart))
-        self._warn_of_missing_models()
-        log.info("Reloaded the settings")
+    async def _until_taken_back(self, models: list[_Model]) -> NoReturn:
+        """Raise SetupError once a later reload no longer asks for one of these models."""
+        while True:
+            wanted = _launched(self._last_read)
+            if any(model not in wanted for model in models):
+                raise SetupError(
+                    "A later reload has changed a model that this one was starting.", ""
+                )
+            await until_set(self._was_read_again)
+
+    def _report_failure(self, task: _ReloadTask) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            is_expected = isinstance(error, SetupError)
+            log.error("%s", error, exc_info=None if is_expected else error)
+            self._apply_problem = str(error)
 
     def _warn_of_missing_models(self) -> None:
         settings, served = self._settings.current, self._fleet.cards()
@@ -160,3 +250,7 @@ class Reloader:
 def _changed_fixed_settings(old: Settings, new: Settings) -> list[str]:
     fixed = [n for n in Settings.model_fields if n in _FIXED or n.startswith(_FIXED_PREFIXES)]
     return [name for name in fixed if getattr(new, name) != getattr(old, name)]
+
+
+def _launched(settings: Settings) -> list[_Model]:
+    return [entry.model_dump() for entry in settings.deployments if entry.model]

@@ -1,16 +1,18 @@
 import asyncio
 import json
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
+from engines.errors import SetupError
 from engines.workers.phases import State
 from gateway.runtime import reload as reloading
 from tests.support.cluster import KEY, chat, named_key, traffic, until, using
-from tests.support.processes import LAUNCH, SIM, wait_for
+from tests.support.processes import BIN, LAUNCH, SIM, wait_for
 
 
 async def test_keys_aliases_and_backends_change_under_traffic(cluster):
@@ -175,3 +177,65 @@ async def test_a_wake_of_a_worker_whose_reload_fails_is_refused_at_once(cluster)
         assert (await gateway.post(None, "/wake_up?model=new")).status == 503
     assert (await reloading).status == 400
     await until(lambda: len(gateway.service.workers) == 1)
+
+
+def slow_model(**fields):
+    return {"model": "slow", "workers": 1, "engine_args": "--sim-start-seconds 600", **fields}
+
+
+async def statuses(gateway, *keys):
+    return [(await gateway.post(chat(), headers=using(key))).status for key in keys]
+
+
+async def test_keys_change_while_a_reload_waits_and_stay_when_it_fails(cluster):
+    gateway, reload = await cluster.reloading(await cluster.engines(1), keys=[named_key("ann")])
+    service, models = gateway.service, [slow_model(engine_command=SIM)]
+    first = asyncio.create_task(reload(models=models, keys=[named_key("bo")]))
+    await until(lambda: service.fleet.serving("slow"))
+    assert await statuses(gateway, "ann", "bo") == [401, 200]
+
+    second = asyncio.create_task(reload(models=models, keys=[named_key("cy")]))
+    await until(lambda: service.settings.keys[0].name == "cy")
+    assert await statuses(gateway, "bo", "cy") == [401, 200]
+    assert not first.done()
+
+    [worker] = service.fleet.serving("slow")
+    worker.give_up(SetupError("It has failed.", ""))
+    assert "apart from the keys: It has failed" in (await first).message
+    assert await statuses(gateway, "ann", "bo", "cy") == [401, 401, 200]
+
+    # The second reload now starts the model again, and a third takes it back out.
+    await until(lambda: service.fleet.serving("slow"))
+    assert (await reload(keys=[named_key("di")])).status == 200
+    assert "A later reload" in (await second).message
+    assert await statuses(gateway, "cy", "di") == [401, 200]
+    await until(lambda: len(service.workers) == 1)
+
+
+async def test_keys_change_even_if_the_models_cannot_be_planned(cluster):
+    gateway, reload = await cluster.reloading(await cluster.engines(1), keys=[named_key("ann")])
+    assert (await reload(models=[slow_model(engine_command="/nowhere")], keys=[])).status == 400
+    assert await statuses(gateway, "ann") == [401]
+
+
+def test_every_sighup_applies_its_keys_while_the_gateway_starts(kvgate):
+    models = {"model": "sim", "workers": 1}, slow_model()
+    configure(*models)
+    gateway = kvgate("--config", "kvgate.yaml")
+    gateway.expect("sim-0 ready")
+    for gateway.key in ("ann", "bo"):
+        configure(*models, keys=[named_key(gateway.key)])
+        gateway.process.send_signal(signal.SIGHUP)
+        wait_for(lambda: gateway.post(chat()).status == 200)
+
+
+def test_the_command_shows_progress_and_a_stop_ends_it_cleanly(kvgate):
+    configure({"model": "sim", "workers": 1}, api_key="old")
+    gateway = kvgate("--config", "kvgate.yaml", key=None).ready()
+    configure({"model": "sim", "workers": 1}, slow_model(), api_key="new")
+    with subprocess.Popen([BIN / "kvgate", "reload"], stderr=subprocess.PIPE, text=True) as command:
+        assert any("slow-0 starting: fetching and loading" in line for line in command.stderr)
+        gateway.process.terminate()
+        assert "shutting down" in command.stderr.read()
+    assert (command.returncode, gateway.process.wait(20)) == (1, 0)
+    assert "Traceback" not in gateway.output

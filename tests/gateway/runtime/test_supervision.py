@@ -159,7 +159,8 @@ async def test_sighup_works_after_a_failed_reload(cluster, error):
 async def test_a_bug_in_a_reload_leaves_the_old_settings_in_force(cluster, monkeypatch):
     gateway, reload = await cluster.reloading(await cluster.engines(1))
     fail(monkeypatch, gateway.service.reconciler, "update_launched", KeyError("bug"))
-    assert (await reload(api_key="another-key")).status == 500
+    assert (await reload(max_queue=7)).status == 500
+    assert gateway.service.settings.max_queue != 7
     new_connection = await cluster.client(gateway.url)
     assert (await new_connection.post(chat())).status == 200
 
