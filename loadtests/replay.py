@@ -14,6 +14,7 @@ from engines.vllm.endpoint import IDLE_SECONDS, bearer
 from loadtests.workloads import Call, Conversation
 
 REQUEST_SECONDS = 1800
+_BATCH_HEADERS = {"x-kvgate-batch": "1"}
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Result:
     output_tokens: int = 0
     failure: str | None = None
     worker: str | None = None
+    is_batch: bool = False
 
     @classmethod
     def of(cls, reply: object) -> "Result":
@@ -45,6 +47,8 @@ Sender = Callable[[Call, Result, Callable[[], None]], Awaitable[None]]
 class Run:
     results: list[Result]
     seconds: float
+    # The time until the batch job's last row was answered, if the workload has a batch job.
+    batch_seconds: float | None = None
 
 
 async def replay(
@@ -58,10 +62,11 @@ async def replay(
     `speed` is the number of simulated seconds that pass in one real second.
     """
     results: list[Result] = []
-    began = now()
+    began, batch_seconds = now(), None
 
     async def play(call: Call, origin: float) -> None:
-        due, result = origin + call.delay / speed, Result()
+        nonlocal batch_seconds
+        due, result = origin + call.delay / speed, Result(is_batch=call.is_batch)
 
         def first_token() -> None:
             result.first_token = result.first_token or (now() - due) * speed
@@ -70,6 +75,8 @@ async def replay(
         await send(call, result, first_token)
         result.end = (now() - due) * speed
         results.append(result)
+        if call.is_batch:
+            batch_seconds = (now() - began) * speed
         on_result()
 
     async def converse(conversation: Conversation) -> None:
@@ -77,7 +84,7 @@ async def replay(
             await play(call, now() if turn else began)
 
     await asyncio.gather(*map(converse, conversations))
-    return Run(results, (now() - began) * speed)
+    return Run(results, (now() - began) * speed, batch_seconds)
 
 
 class Client:
@@ -102,8 +109,9 @@ class Client:
         if self._stream:
             body["stream_options"] = {"include_usage": True}
         url = f"{self._url}/v1/chat/completions"
+        data, headers = msgspec.json.encode(body), _BATCH_HEADERS if call.is_batch else None
         try:
-            async with self._session.post(url, data=msgspec.json.encode(body)) as reply:
+            async with self._session.post(url, data=data, headers=headers) as reply:
                 reply.raise_for_status()
                 result.worker = reply.headers.get("x-kvgate-worker")
                 if not self._stream:

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from engines.errors import SetupError
 from gateway.tools.terminal import progress_bar
-from loadtests.replay import Run
+from loadtests.replay import Result, Run
 from loadtests.workloads import Conversation
 
 
@@ -38,7 +38,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Summary:
-    """The figures of one run. Latencies are in seconds, and leave out failed requests."""
+    """The figures of one run. Latencies are in seconds, and leave out failures and batch rows."""
 
     requests: int
     failures: dict[str, int]
@@ -47,19 +47,28 @@ class Summary:
     requests_per_second: float
     output_tokens_per_second: float
     cached_share: float
+    seconds: float
+    batch_seconds: float | None
 
     @classmethod
     def of(cls, run: Run) -> "Summary":
         done = [result for result in run.results if not result.failure]
+        timed = _timed(run)
         return cls(
             len(run.results),
             dict(Counter(result.failure for result in run.results if result.failure)),
-            Spread.of([result.first_token for result in done]),
-            Spread.of([result.end for result in done]),
+            Spread.of([result.first_token for result in timed]),
+            Spread.of([result.end for result in timed]),
             len(done) / run.seconds,
             sum(result.output_tokens for result in done) / run.seconds,
             sum(r.cached_tokens for r in done) / (sum(r.prompt_tokens for r in done) or 1),
+            run.seconds,
+            run.batch_seconds,
         )
+
+
+def _timed(run: Run) -> list[Result]:
+    return [result for result in run.results if not (result.failure or result.is_batch)]
 
 
 def summarize(runs: Mapping[str, Run]) -> dict[str, Summary]:
@@ -79,6 +88,9 @@ def table(summaries: Mapping[str, Summary], title: str | None = None) -> Table:
         for figure in ("mean", "p50", "p90", "p99", "max"):
             values = (getattr(getattr(summary, name), figure) for summary in every)
             rows.add_row(f"{label} {figure}, s", *(f"{value:.3f}" for value in values))
+    rows.add_row("whole run, s", *(f"{s.seconds:.1f}" for s in every))
+    if all(s.batch_seconds for s in every):
+        rows.add_row("batch job, s", *(f"{s.batch_seconds:.1f}" for s in every))
     rows.add_row("requests/s", *(f"{s.requests_per_second:.2f}" for s in every))
     rows.add_row("output tokens/s", *(f"{s.output_tokens_per_second:.0f}" for s in every))
     rows.add_row("prompt tokens cached", *(f"{s.cached_share:.1%}" for s in every))
@@ -102,7 +114,7 @@ def plot(runs: Mapping[str, Mapping[str, Run]], caption: str, path: Path) -> Non
     panels = figure.subplots(1, len(runs), sharey=True, squeeze=False)[0]
     for panel, (workload, by_router) in zip(panels, runs.items(), strict=True):
         for name, run in by_router.items():
-            if waits := [result.first_token for result in run.results if not result.failure]:
+            if waits := [result.first_token for result in _timed(run)]:
                 panel.ecdf(waits, label=f"{name}: mean {fmean(waits):.2f} s".replace("$", ""))
         panel.set(title=workload, xscale="log", xlabel="time to first token, s")
         panel.xaxis.set_major_formatter(FormatStrFormatter("%g"))

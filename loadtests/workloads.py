@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -51,6 +51,8 @@ class Call:
     messages: tuple[Message, ...]
     max_tokens: int
     model: str | None = None
+    # Whether the call is a row of a batch job, for which nobody waits.
+    is_batch: bool = False
 
     def body(self) -> dict[str, object]:
         messages = [message.render() for message in self.messages]
@@ -122,6 +124,30 @@ def agents(shape: Shape) -> list[Conversation]:
     return _dialogues(shape, 1.2, system=8000, question=1200, answer=100, think=3, turns=10)
 
 
+def busy_agents(shape: Shape) -> list[Conversation]:
+    """Simulate agents that start close together and hardly pause, so they outgrow the KV cache."""
+    start = replace(shape, seconds=shape.seconds / 4)
+    return _dialogues(start, 7, system=5000, question=1200, answer=120, think=0.5, turns=12)
+
+
+def light_chat(shape: Shape) -> list[Conversation]:
+    """Simulate so few people that the engines are mostly idle."""
+    return _dialogues(shape, 0.8, system=200, question=900, answer=200, think=10, turns=4)
+
+
+def chat_and_batch(shape: Shape) -> list[Conversation]:
+    """Simulate the people of `light_chat`, beside a batch job that could fill the engines alone."""
+    random = Random(f"{shape.seed} batch")
+    # Each lane sends its next row as soon as the previous one is answered.
+    lanes: list[Conversation] = [[] for _ in range(math.ceil(384 * shape.rate))]
+    for row in range(math.ceil(25 * shape.seconds * shape.rate)):
+        tokens = _length(random, 2500, 0.6, shape.max_prompt_tokens)
+        prompt = Message.of("user", (shape.seed, "row", row), tokens)
+        call = Call(0, (prompt,), _length(random, 200, 0.5, 800), is_batch=True)
+        lanes[row % len(lanes)].append(call)
+    return light_chat(shape) + [lane for lane in lanes if lane]
+
+
 def documents(shape: Shape) -> list[Conversation]:
     """Simulate single questions about a set of documents, a few of which are popular."""
     random = Random(shape.seed)
@@ -151,6 +177,9 @@ def bursts(shape: Shape, answer: int = 512) -> list[Conversation]:
 WORKLOADS: dict[str, Callable[[Shape], list[Conversation]]] = {
     "chat": chat,
     "agents": agents,
+    "busy-agents": busy_agents,
+    "light-chat": light_chat,
+    "chat-and-batch": chat_and_batch,
     "documents": documents,
     "bursts": bursts,
 }

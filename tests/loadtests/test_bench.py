@@ -1,5 +1,6 @@
 import json
 import subprocess
+from contextlib import aclosing
 from pathlib import Path
 
 import pytest
@@ -7,9 +8,12 @@ import pytest
 from engines.errors import SetupError
 from gateway.routing.modes import RoutingLogic
 from loadtests.engine.batching import Card
+from loadtests.engine.server import Engine, Options
+from loadtests.replay import Client, replay
 from loadtests.report import Spread, Summary
+from loadtests.routers import listening
 from loadtests.simulation import Setup, Simulation
-from loadtests.workloads import WORKLOADS, Shape, named
+from loadtests.workloads import WORKLOADS, Call, Message, Shape, named
 from tests.support.processes import BIN, LAUNCH
 
 ROW = '{"timestamp": %d, "input_length": %d, "output_length": 3, "hash_ids": %s}\n'
@@ -19,6 +23,29 @@ ROW = '{"timestamp": %d, "input_length": %d, "output_length": 3, "hash_ids": %s}
 def test_a_workload_follows_its_seed(name):
     first, again, other = (named(name, Shape(5, seed=seed)) for seed in (1, 1, 2))
     assert first == again != other
+
+
+def test_busy_agents_outgrow_the_caches_of_four_engines():
+    conversations = named("busy-agents", Shape())
+    halfway = (each[len(each) // 2] for each in conversations)
+    pieces = {piece for call in halfway for message in call.messages for piece in message.pieces}
+    assert sum(tokens for _, tokens in pieces) > 4 * Card().kv_tokens
+
+
+def test_the_same_people_chat_with_and_without_the_batch_job():
+    mixed = named("chat-and-batch", Shape(20))
+    assert [each for each in mixed if not each[0].is_batch] == named("light-chat", Shape(20))
+
+
+async def test_a_batch_jobs_rows_are_marked_and_left_out_of_the_latencies():
+    engine, question = Engine(Options(speed=20)), (Message.of("user", 0, 10),)
+    person, row = Call(0, question, 1, "sim"), Call(0, question, 200, "sim", is_batch=True)
+    async with listening([engine]) as [url], aclosing(Client(url, None)) as client:
+        run = await replay([[person, row]], client.send)
+    summary = Summary.of(run)
+    assert [each.headers.get("x-kvgate-batch") for each in engine.received] == [None, "1"]
+    assert (summary.requests, summary.end_to_end.max) == (2, run.results[0].end)
+    assert run.results[1].end < summary.batch_seconds <= summary.seconds
 
 
 def test_a_trace_keeps_its_times_lengths_and_shared_blocks():
