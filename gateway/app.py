@@ -24,6 +24,7 @@ from gateway.errors import (
     WrongMethod,
 )
 from gateway.ingress import relayed_routes
+from gateway.ingress.backlog import wire_of
 from gateway.proxy.record import CLIENT_LEFT, RequestRecord
 from gateway.runtime import lifespan
 from gateway.runtime.service import Service
@@ -49,12 +50,14 @@ class Gateway(FastAPI):
         """Start passing requests to `service`, which can't be built until the event loop runs."""
         self.service = service
         self._authenticator = service.authenticator
+        self._budget = service.budget
         self._observer = service.observer
         self._tracer = service.tracer
         self._settings = service.live_settings
         self._inference = InferenceHandler(
             settings=service.live_settings,
             admission=service.admission,
+            budget=service.budget,
             rate_limiter=service.rate_limiter,
             reader=service.reader,
             fleet=service.fleet,
@@ -64,6 +67,7 @@ class Gateway(FastAPI):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
+            scope["wire"] = wire_of(send)
             origins = self._settings.current.cors_origins
             serve = _with_cors(self._serve, tuple(origins)) if origins else self._serve
             await serve(scope, receive, send)
@@ -78,7 +82,7 @@ class Gateway(FastAPI):
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The key check reads the path from the scope, since a Host header can alter a rebuilt URL.
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        responder = Responder(scope, send)
+        responder = Responder(scope, send, self._budget, self._settings.current.write_timeout)
         match = relayed_routes.find(path)
         record = RequestRecord(responder.request_id, match.route.path if match else "other")
         span = None
@@ -88,6 +92,7 @@ class Gateway(FastAPI):
             record.key = key.name
             if not match:
                 await super().__call__(scope, receive, responder)
+                await responder.flush()
                 return
             if self._tracer:
                 span, scope["headers"] = self._tracer.begin(record, scope["headers"])
@@ -95,6 +100,7 @@ class Gateway(FastAPI):
         except RequestError as error:
             record.error = error.code
             await responder.refuse(error)
+            await responder.flush()
         except ClientLeft:
             responder.status = CLIENT_LEFT
         except Exception:
@@ -102,6 +108,10 @@ class Gateway(FastAPI):
             await responder.refuse(InternalError("kvgate failed on this request; see its log."))
             raise
         finally:
+            if backlog := responder.backlog:
+                backlog.close()
+                if backlog.has_timed_out:
+                    record.error = "write_timeout"
             # Health probes and the dashboard's polling would fill the log, so they are left out.
             if match or record.error:
                 record.status = responder.status or CLIENT_LEFT

@@ -89,6 +89,10 @@ class Unavailable(RequestError):
     headers: Mapping[str, str] = {"retry-after": "2"}
 
 
+class Busy(Unavailable):
+    """The gateway itself takes no more requests for now."""
+
+
 class LastWorkerLost(Unavailable):
     """The last usable worker died while running the request, which may have been the cause."""
 

@@ -12,6 +12,7 @@ from gateway.errors import BadRequest
 from gateway.fleet.reconciler import Reconciler
 from gateway.fleet.registry import Fleet
 from gateway.ingress.admission import Admission
+from gateway.ingress.budget import ByteBudget
 from gateway.ingress.reader import RequestReader
 from gateway.routing.router import Router
 from gateway.runtime.reload import Reloader
@@ -30,6 +31,7 @@ def _part(select: Callable[[Service], object]) -> Any:
 
 
 AdmissionDep = Annotated[Admission, _part(lambda service: service.admission)]
+BudgetDep = Annotated[ByteBudget, _part(lambda service: service.budget)]
 FleetDep = Annotated[Fleet, _part(lambda service: service.fleet)]
 MetricsDep = Annotated[Metrics, _part(lambda service: service.metrics)]
 ObserverDep = Annotated[Observer, _part(lambda service: service.observer)]

@@ -5,7 +5,8 @@ from typing import Any
 from fastapi import APIRouter, Request
 
 from engines.tasks import now
-from gateway.api.dependencies import FleetDep, ReaderDep, RouterDep
+from gateway.api.dependencies import BudgetDep, FleetDep, ReaderDep, RouterDep
+from gateway.ingress.budget import Claim
 from gateway.ingress.relayed_routes import CHAT
 from gateway.routing.explain import explain
 from gateway.routing.ticket import Ticket
@@ -16,12 +17,13 @@ MAX_BYTES = 8 << 20
 
 @routes.post("/explain")
 async def explain_request(
-    request: Request, reader: ReaderDep, fleet: FleetDep, router: RouterDep
+    request: Request, budget: BudgetDep, reader: ReaderDep, fleet: FleetDep, router: RouterDep
 ) -> dict[str, Any]:
     """Take the body of a chat, completion, response or message. No engine is sent anything."""
-    body = await reader.read(request.scope, request.receive, MAX_BYTES)
-    parsed = await reader.parse(CHAT, request.scope, body)
-    parts = await reader.outline(body)
+    with Claim(budget, request["key"].name) as claim:
+        body = await reader.read(request.scope, request.receive, claim, MAX_BYTES)
+        parsed = await reader.parse(CHAT, request.scope, body)
+        parts = await reader.outline(body)
     model = fleet.resolve(parsed.model)
     await router.recall(parsed.prompt, fleet.serving(model))
     ticket = Ticket(parsed.prompt, fleet.candidates(model), session=parsed.session, arrived=now())

@@ -8,14 +8,16 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Receive, Scope
 
 from engines.workers.worker import Worker
+from gateway.api.responses import Responder
 from gateway.config.keys import NamedKey
 from gateway.config.live import LiveSettings
 from gateway.errors import BadRequest, Unavailable, UnknownResponse, WrongMethod
 from gateway.fleet.registry import Fleet
 from gateway.ingress.admission import Admission
+from gateway.ingress.budget import ByteBudget, Claim
 from gateway.ingress.parse import ParsedRequest
 from gateway.ingress.rate_limits import RateLimiter
 from gateway.ingress.reader import RequestReader
@@ -40,6 +42,7 @@ class InferenceHandler:
         *,
         settings: LiveSettings,
         admission: Admission,
+        budget: ByteBudget,
         rate_limiter: RateLimiter,
         reader: RequestReader,
         fleet: Fleet,
@@ -48,6 +51,7 @@ class InferenceHandler:
     ) -> None:
         self._settings = settings
         self._admission = admission
+        self._budget = budget
         self._rate_limiter = rate_limiter
         self._reader = reader
         self._fleet = fleet
@@ -55,7 +59,12 @@ class InferenceHandler:
         self._relay = relay
 
     async def handle(
-        self, match: RouteMatch, record: RequestRecord, scope: Scope, receive: Receive, send: Send
+        self,
+        match: RouteMatch,
+        record: RequestRecord,
+        scope: Scope,
+        receive: Receive,
+        send: Responder,
     ) -> None:
         route = match.route
         if scope["method"] != route.method:
@@ -64,20 +73,35 @@ class InferenceHandler:
         has_limits = key.max_concurrent or key.requests_per_minute
         with self._admission.admitted():
             async with self._rate_limiter.slot(key) if has_limits else _UNLIMITED:
-                body = await self._reader.read(scope, receive)
-                request = await self._prepare(match, record, scope, body)
-                try:
-                    await self._relay.serve(request, receive, send)
-                except Unavailable:
-                    if not record.model or self._fleet.serving(record.model):
-                        raise
-                    # A reload removed the model while the request waited. If the client named an
-                    # alias, that may now stand for another model.
-                    request = await self._prepare(match, record, scope, body)
-                    await self._relay.serve(request, receive, send)
+                with Claim(self._budget, key.name) as claim:
+                    await self._serve(match, record, scope, receive, send, claim)
+                # The worker and the body are free by now. The request still counts against its
+                # key, and a drain still waits for it.
+                await send.flush()
+
+    async def _serve(
+        self,
+        match: RouteMatch,
+        record: RequestRecord,
+        scope: Scope,
+        receive: Receive,
+        send: Responder,
+        claim: Claim,
+    ) -> None:
+        body = await self._reader.read(scope, receive, claim)
+        request = await self._prepare(match, record, scope, body, claim)
+        try:
+            await self._relay.serve(request, receive, send)
+        except Unavailable:
+            if not record.model or self._fleet.serving(record.model):
+                raise
+            # A reload removed the model while the request waited. If the client named an alias,
+            # that may now stand for another model.
+            request = await self._prepare(match, record, scope, body, claim)
+            await self._relay.serve(request, receive, send)
 
     async def _prepare(
-        self, match: RouteMatch, record: RequestRecord, scope: Scope, body: bytes
+        self, match: RouteMatch, record: RequestRecord, scope: Scope, body: bytes, claim: Claim
     ) -> RelayRequest:
         route, response_id = match
         key: NamedKey = scope["key"]
@@ -99,8 +123,13 @@ class InferenceHandler:
         forwarded = headers.to_worker(scope["headers"])
         forwarded.append((b"x-request-id", record.id.encode()))
         record.streamed = parsed.streamed
-        body = parsed.rewritten_body or body
         use = self._tier_use(parsed, record.model)
+        # The body is copied to change it here, and again to add the KV tiers' parameters.
+        if parsed.rewritten_body or (use and use.new_salt):
+            claim.require(len(body))
+        if use:
+            claim.require(len(body))
+        body = parsed.rewritten_body or body
         if use and use.new_salt:
             body = append_field(body, "cache_salt", use.new_salt)
         settings = self._settings.current

@@ -2,12 +2,15 @@
 
 import json
 import re
-from random import getrandbits
+from collections.abc import Awaitable
+from random import randbytes
 
 from starlette.responses import Response
 from starlette.types import Message, Scope, Send
 
 from gateway.errors import RequestError
+from gateway.ingress.backlog import MAX_WRITE_BYTES, Backlog, Wire
+from gateway.ingress.budget import ByteBudget, Claim
 from gateway.proxy import headers
 
 SUCCESS = {"status": "success"}
@@ -16,22 +19,39 @@ _SAFE_ID = re.compile(rb"[\w.:=+/@-]{1,128}")
 
 
 class Responder:
-    """Wraps ASGI's `send`, to add the header x-request-id and to remember the reply's status."""
+    """Wraps ASGI's `send`. It adds x-request-id, and keeps what a slow client is not ready for."""
 
-    def __init__(self, scope: Scope, send: Send) -> None:
+    def __init__(self, scope: Scope, send: Send, budget: ByteBudget, write_timeout: float) -> None:
         offered = headers.value(scope["headers"], b"x-request-id")
         # The client's own id is kept only if it can't be mistaken for anything else in a log.
-        self.request_id = (
-            offered.decode() if _SAFE_ID.fullmatch(offered) else f"{getrandbits(96):024x}"
-        )
+        is_safe = offered and _SAFE_ID.fullmatch(offered)
+        self.request_id = offered.decode() if is_safe else randbytes(12).hex()
         self.status: int | None = None
+        # Most replies are written at once, and never need a backlog.
+        self.backlog: Backlog | None = None
+        self._scope = scope
         self._send = send
+        self._wire: Wire | None = scope["wire"]
+        self._budget = budget
+        self._write_timeout = write_timeout
 
-    async def __call__(self, message: Message) -> None:
+    def __call__(self, message: Message) -> Awaitable[None]:
+        # This runs for every event of a stream, so it is a plain function, which costs less.
         if self.status is None:
             self.status = message["status"]
             message["headers"] = [*message["headers"], (b"x-request-id", self.request_id.encode())]
-        await self._send(message)
+        elif (wire := self._wire) and (
+            wire.flow.write_paused
+            or (self.backlog and self.backlog.is_writing)
+            or len(message.get("body", b"")) > MAX_WRITE_BYTES
+        ):
+            return self._open_backlog(wire).put(message)
+        return self._send(message)
+
+    async def flush(self) -> None:
+        """Wait until the reply has been written, or its client has left or been dropped."""
+        if (wire := self._wire) and (self.backlog or wire.flow.write_paused):
+            await self._open_backlog(wire).flush()
 
     async def refuse(self, error: RequestError) -> None:
         # A reply that has begun can't become an error. The server cuts its connection instead.
@@ -40,6 +60,13 @@ class Responder:
             head = {"status": response.status_code, "headers": response.raw_headers}
             await self({"type": "http.response.start", **head})
             await self({"type": "http.response.body", "body": response.body})
+
+    def _open_backlog(self, wire: Wire) -> Backlog:
+        if not self.backlog:
+            key = self._scope.get("key")
+            claim = Claim(self._budget, key.name if key else "")
+            self.backlog = Backlog(self._send, wire, claim, self._write_timeout)
+        return self.backlog
 
 
 def error_response(error: RequestError) -> Response:

@@ -223,12 +223,16 @@ class Settings(ModelSettings):
     max_body_size: ByteSize = Field(
         ByteSize(64 << 20), gt=0, description="The largest request body, such as 64MiB."
     )
+    body_timeout: Seconds = Field(60, description="Seconds for which a body may stop arriving.")
+    write_timeout: Seconds = Field(
+        60, description="Seconds after which a client that reads none of its reply is dropped."
+    )
     max_requests: int = Field(
         10_000, ge=1, description="The most requests in flight; more get a 503."
     )
     max_queue: int = Field(4096, ge=0, description="Requests that may wait in the gateway.")
     max_queue_size: ByteSize = Field(
-        ByteSize(1 << 30), description="The total size of the waiting requests' bodies."
+        ByteSize(1 << 30), description="The memory for all request bodies and unread replies."
     )
     queue_timeout: Seconds = Field(
         300, description="Seconds that a request may wait for a worker to wake or have room."

@@ -1,33 +1,52 @@
 """Reads a request's body, and refuses one that is too large or that stops arriving."""
 
+import io
+
 from starlette.types import Receive
 
 from gateway.errors import BadRequest, BodyTooLarge, ClientLeft, SlowRequest
+from gateway.ingress.budget import Claim
 from gateway.proxy import headers
 from gateway.proxy.deadlines import Deadlines
 from gateway.proxy.upstream import Headers
 
-MAX_SILENCE_SECONDS = 60
-
 
 async def read_body(
-    request_headers: Headers, receive: Receive, max_bytes: int, deadlines: Deadlines
+    request_headers: Headers,
+    receive: Receive,
+    claim: Claim,
+    deadlines: Deadlines,
+    *,
+    max_bytes: int,
+    silence_seconds: float,
 ) -> bytes:
+    """Return the whole body. A body whose length is declared is counted before it is read."""
     if headers.value(request_headers, b"content-encoding").lower() not in (b"", b"identity"):
         raise BadRequest("The body has a Content-Encoding, which vLLM can't read. Send it plain.")
-    pieces: list[bytes] = []
-    size = 0
-    declared = int(headers.value(request_headers, b"content-length") or 0)
-    while max(size, declared) <= max_bytes:
+    counted = int(headers.value(request_headers, b"content-length") or 0)
+    if counted > max_bytes:
+        raise _too_large(max_bytes)
+    claim.require(counted)
+    # BytesIO hands over its buffer without a copy. Joining pieces would need the memory twice.
+    body = io.BytesIO()
+    while True:
         try:
-            with deadlines.after(MAX_SILENCE_SECONDS):
+            with deadlines.after(silence_seconds):
                 message = await receive()
         except TimeoutError:
-            raise SlowRequest(f"The body stopped arriving for {MAX_SILENCE_SECONDS} s.") from None
+            cause = f"The body stopped arriving for {silence_seconds:g} s (body_timeout)."
+            raise SlowRequest(cause) from None
         if message["type"] == "http.disconnect":
             raise ClientLeft
-        pieces.append(message.get("body", b""))
-        size += len(pieces[-1])
-        if size <= max_bytes and not message.get("more_body"):
-            return b"".join(pieces)
-    raise BodyTooLarge(f"The body is over the limit of {max_bytes} bytes (max_body_size).")
+        body.write(message.get("body", b""))
+        if (size := body.tell()) > counted:
+            if size > max_bytes:
+                raise _too_large(max_bytes)
+            claim.require(size - counted)
+            counted = size
+        if not message.get("more_body"):
+            return body.getvalue()
+
+
+def _too_large(max_bytes: int) -> BodyTooLarge:
+    return BodyTooLarge(f"The body is over the limit of {max_bytes} bytes (max_body_size).")

@@ -1,5 +1,6 @@
 """Reads a request's body and parses it, under the current settings and aliases."""
 
+import sys
 from functools import partial
 
 from starlette.types import Receive, Scope
@@ -7,6 +8,7 @@ from starlette.types import Receive, Scope
 from gateway.config.live import LiveSettings
 from gateway.fleet.registry import Fleet
 from gateway.ingress.body import read_body
+from gateway.ingress.budget import Claim
 from gateway.ingress.parse import (
     ParsedRequest,
     ParseRules,
@@ -29,12 +31,19 @@ class RequestReader:
         self._deadlines = deadlines
         self._parse_process = ParseProcess()
 
-    async def read(self, scope: Scope, receive: Receive, max_bytes: int | None = None) -> bytes:
+    async def read(
+        self, scope: Scope, receive: Receive, claim: Claim, max_bytes: int = sys.maxsize
+    ) -> bytes:
         """Read the whole body. `max_bytes` can lower the limit that `max_body_size` sets."""
-        limit: int = self._settings.current.max_body_size
-        if max_bytes is not None:
-            limit = min(limit, max_bytes)
-        return await read_body(scope["headers"], receive, limit, self._deadlines)
+        settings = self._settings.current
+        return await read_body(
+            scope["headers"],
+            receive,
+            claim,
+            self._deadlines,
+            max_bytes=min(settings.max_body_size, max_bytes),
+            silence_seconds=settings.body_timeout,
+        )
 
     async def parse(self, route: Route, scope: Scope, body: bytes) -> ParsedRequest:
         settings, fleet = self._settings.current, self._fleet

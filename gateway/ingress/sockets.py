@@ -2,11 +2,13 @@
 
 import asyncio
 import fcntl
+import socket
 import struct
 import termios
 from contextlib import suppress
 
 _INT = struct.Struct("i")
+_NO_LINGER = struct.pack("ii", 1, 0)
 
 
 def undelivered_bytes(transport: asyncio.Transport) -> int:
@@ -17,3 +19,11 @@ def undelivered_bytes(transport: asyncio.Transport) -> int:
             answer = fcntl.ioctl(connection.fileno(), termios.TIOCOUTQ, bytes(_INT.size))
             return transport.get_write_buffer_size() + int(_INT.unpack(answer)[0])
     return 0
+
+
+def reset(transport: asyncio.Transport) -> None:
+    """Close the connection, and make the kernel discard what it has not delivered."""
+    with suppress(OSError, ValueError):
+        if connection := transport.get_extra_info("socket"):
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
+    transport.abort()

@@ -22,6 +22,7 @@ from gateway.fleet.run_dir import RunDir
 from gateway.fleet.sleep_sync import SleepSync
 from gateway.ingress.admission import Admission
 from gateway.ingress.auth import Authenticator
+from gateway.ingress.budget import ByteBudget
 from gateway.ingress.rate_limits import RateLimiter
 from gateway.ingress.reader import RequestReader
 from gateway.ingress.response_affinity import ResponseAffinity
@@ -76,6 +77,7 @@ class Service:
         # These parts check and parse a request before it is routed.
         self.authenticator = Authenticator(live, run_dir.generated_key)
         self.admission = Admission(live)
+        self.budget = ByteBudget(live)
         self.rate_limiter = RateLimiter(redis, supervisor)
         self.reader = RequestReader(live, fleet, deadlines)
         self.response_affinity = ResponseAffinity()

@@ -87,9 +87,8 @@ async def test_the_size_limit_is_exact_and_does_not_wait_for_the_rest(cluster):
     assert gateway.is_idle
 
 
-async def test_a_body_that_stops_arriving_is_not_waited_for(cluster, monkeypatch):
-    monkeypatch.setattr("gateway.ingress.body.MAX_SILENCE_SECONDS", 0.05)
-    gateway, _ = await cluster.start()
+async def test_a_body_that_stops_arriving_is_not_waited_for(cluster):
+    gateway, _ = await cluster.start(body_timeout=0.05)
     head = b"POST /v1/completions HTTP/1.1\r\nx-api-key: %b\r\ncontent-length: 9\r\n\r\n{"
     assert (await gateway.raw(head % KEY.encode())).startswith(b"HTTP/1.1 408")
 

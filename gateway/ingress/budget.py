@@ -1,0 +1,77 @@
+"""Limits the bytes of request bodies and replies that the gateway holds in memory."""
+
+from collections import defaultdict
+
+from gateway.config import Settings
+from gateway.config.live import LiveSettings
+from gateway.errors import Busy
+
+# A key may hold this share of the bytes that the other keys leave, so some are always left.
+KEY_SHARE = 3 / 4
+# A small request may go a little further, so a key's chats still pass when its uploads do not.
+SMALL_BYTES = 256 << 10
+KEY_SHARE_IF_SMALL = 7 / 8
+
+
+class ByteBudget:
+    def __init__(self, settings: LiveSettings) -> None:
+        self.held_bytes = 0
+        self._held_by_key: defaultdict[str, int] = defaultdict(int)
+        settings.subscribe(self._use_settings)
+
+    def _use_settings(self, settings: Settings) -> None:
+        self.limit_bytes: int = max(settings.max_queue_size, settings.max_body_size)
+
+    def has_room(self, claim: "Claim", size: int) -> bool:
+        key_bytes = self._held_by_key[claim.key_name]
+        left_by_others = self.limit_bytes - (self.held_bytes - key_bytes)
+        share = KEY_SHARE_IF_SMALL if claim.size + size <= SMALL_BYTES else KEY_SHARE
+        return key_bytes + size <= share * left_by_others
+
+    def count(self, key_name: str, change: int) -> None:
+        self.held_bytes += change
+        self._held_by_key[key_name] += change
+
+
+class Claim:
+    """The bytes that one request holds. As a `with` block, it releases them at the end."""
+
+    __slots__ = ("_budget", "key_name", "size")
+
+    def __init__(self, budget: ByteBudget, key_name: str) -> None:
+        self.key_name = key_name
+        self.size = 0
+        self._budget = budget
+
+    def __enter__(self) -> "Claim":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release(self.size)
+
+    def require(self, size: int) -> None:
+        """Count more bytes of a body, or raise Busy if there is no room for them."""
+        # A body of the largest size must be able to pass, at least while nothing else is held.
+        is_alone = self.size == self._budget.held_bytes
+        if not (is_alone or self._budget.has_room(self, size)):
+            raise Busy(
+                f"The gateway has no room for {size} more bytes from this key, beside the bodies "
+                "and unread replies that it holds (max_queue_size)."
+            )
+        self.add(size)
+
+    def try_add(self, size: int) -> bool:
+        """Count more bytes if there is room for them, and return whether there was."""
+        has_room = self._budget.has_room(self, size)
+        if has_room:
+            self.add(size)
+        return has_room
+
+    def add(self, size: int) -> None:
+        """Count bytes that are in memory already, whether or not there is room."""
+        self.size += size
+        self._budget.count(self.key_name, size)
+
+    def release(self, size: int) -> None:
+        self.size -= size
+        self._budget.count(self.key_name, -size)
