@@ -1,0 +1,33 @@
+"""Asks LMCache's server about unfinished lookups while the engine is busy with a step."""
+
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+
+# The unfinished lookups take turns, and only one is asked about in this time.
+TURN_SECONDS = 0.002
+
+
+class LookupPoller:
+    """Has a lookup's result ready for the first engine step after its load.
+
+    By itself, LMCache asks the server in one step and reads the answer in the next. A finished load
+    thus waits for an extra step, which may be another request's whole prefill.
+    """
+
+    def __init__(self, poll: Callable[[str], int | None]) -> None:
+        """`poll` takes a request's id, and returns None until its lookup ends or is dropped."""
+        self._poll = poll
+        self._unfinished: SimpleQueue[str] = SimpleQueue()
+        threading.Thread(target=self._run, name="kvgate-poller", daemon=True).start()
+
+    def watch(self, request_id: str) -> None:
+        self._unfinished.put(request_id)
+
+    def _run(self) -> None:
+        while True:
+            request_id = self._unfinished.get()
+            time.sleep(TURN_SECONDS)
+            if self._poll(request_id) is None:
+                self._unfinished.put(request_id)
