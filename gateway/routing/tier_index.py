@@ -110,7 +110,7 @@ class TierIndex:
         if tier.is_bypassed:
             return NO_LOADS
         ram_end = max(gpu_tokens, self._whole_chunks(self._ram_of(worker), prompt))
-        shared_end = 0 if tier.problem else self._whole_chunks(self._shared, prompt)
+        shared_end = self._expected_in_store(prompt)
         ram_tokens = ram_end - gpu_tokens
         shared_tokens = max(0, shared_end - ram_end)
         if tier.identity.mode is Mode.IN_PROCESS:
@@ -158,6 +158,18 @@ class TierIndex:
         # vLLM's native offload to RAM is emptied along with the GPU's cache when a worker sleeps.
         if self.tier.identity.mode is Mode.NATIVE:
             self._ram.pop(worker, None)
+
+    def _expected_in_store(self, prompt: Fingerprint) -> int:
+        """Return how many of the prompt's tokens the folder or the bucket probably holds."""
+        tier = self.tier
+        if tier.problem:
+            return 0
+        # After a restart, or on a new host, the store holds prompts that this gateway has not seen.
+        # The cache server reports how often it has lately found such a prompt there.
+        link = tier.connector.report.get(tier.shared or "", {})
+        if link.get("hit_rate", 0) >= MOSTLY:
+            return prompt.tokens - prompt.tokens % tier.identity.chunk_tokens
+        return self._whole_chunks(self._shared, prompt)
 
     def _transfer_seconds(self, tokens: int) -> float:
         link = self.tier.connector.report.get(self.tier.shared or "")

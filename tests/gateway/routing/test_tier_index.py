@@ -84,6 +84,15 @@ def test_a_request_that_will_load_does_not_queue_behind_prefills(bytes_per_secon
     assert harness.loads[0].backlog_seconds(harness.now) == backlog
 
 
+@pytest.mark.parametrize(("hit_rate", "starts_at_once"), [(0.9, True), (0.5, False)])
+def test_unseen_prompts_count_as_loads_while_the_bucket_has_most(hit_rate, starts_at_once):
+    index = index_of(Mode.MULTIPROCESS, bytes_per_second=2e10)
+    index.tier.connector.report["s3"]["hit_rate"] = hit_rate
+    harness = harness_with(index)
+    first, second = harness.submit(("a", 8000)), harness.submit(("b", 8000))
+    assert (bool(first.lease), bool(second.lease)) == (True, starts_at_once)
+
+
 def test_a_prefill_costs_more_on_a_busy_gpu_and_less_again_afterwards():
     harness = harness_with(index_of(Mode.MULTIPROCESS, bytes_per_second=1e9))
     [load] = harness.loads

@@ -114,6 +114,7 @@ class SharedTier:
             "bytes_per_second": self.link.bytes_per_second,
             "latency_seconds": self.link.latency_seconds,
             "queue_seconds": self.link.load_seconds(0) - self.link.latency_seconds,
+            "hit_rate": self.link.hit_rate,
             "stalled": self.link.is_stalled,
             "loaded_objects": self.link.loaded_objects,
             "uploaded_bytes": self.uploader.uploaded_bytes,
