@@ -8,7 +8,9 @@ silently. It is also asynchronous, and keeps boto3 out of the gateway's install.
 import asyncio
 import hashlib
 import secrets
+import ssl
 import urllib.request
+from http import HTTPStatus
 from urllib.parse import quote
 from xml.etree import ElementTree
 
@@ -28,6 +30,7 @@ MAX_REPLY_BYTES = 1 << 20
 OWN_PREFIX = "_kvgate"
 
 _KEYS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+_PROXY = "Check HTTPS_PROXY or HTTP_PROXY, or add the S3 host to NO_PROXY."
 _PATH_STYLE = (
     "reads the bucket from the path, but LMCache sends it in the host name",
     "Write s3://BUCKET.HOST, and turn on virtual-hosted buckets (for MinIO, set MINIO_DOMAIN).",
@@ -54,6 +57,7 @@ class S3Store:
         self._options = options
         self._base = f"{'https' if options.tls else 'http'}://{options.endpoint}"
         self._credentials: auth.AwsCredentialsProvider | None = None
+        self._tls: ssl.SSLContext | None = None
 
     async def probe(self) -> None:
         """Write, read and delete a small object, to check that the bucket can be used."""
@@ -155,14 +159,16 @@ class S3Store:
         self, method: str, target: str, body: bytes, headers: list[tuple[str, str]]
     ) -> tuple[int, bytes]:
         url = URL(self._base + target, encoded=True)
-        # The engines obey the proxy variables, in either case, so the probe must too.
-        direct = urllib.request.proxy_bypass(self._options.endpoint)
-        proxy = None if direct else urllib.request.getproxies().get(url.scheme)
+        if self._tls is None:
+            # aiohttp's own context is made at import, before .env can set SSL_CERT_FILE.
+            self._tls = await asyncio.to_thread(ssl.create_default_context)
         async with (
             asyncio.timeout(CALL_SECONDS),
-            aiohttp.ClientSession() as session,
+            aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(ssl=self._tls), proxy=self._proxy(url.scheme)
+            ) as session,
             session.request(
-                method, url, headers=headers, data=body or None, proxy=proxy, allow_redirects=False
+                method, url, headers=headers, data=body or None, allow_redirects=False
             ) as reply,
         ):
             content = b""
@@ -170,8 +176,19 @@ class S3Store:
                 content += chunk
             return reply.status, content
 
+    def _proxy(self, scheme: str) -> str | None:
+        """The engines obey the proxy variables, in either case, so the probe must too."""
+        url = urllib.request.getproxies().get(scheme)
+        if not url or urllib.request.proxy_bypass(self._options.endpoint):
+            return None
+        return url if "://" in url else f"http://{url}"
+
     def _unreachable(self, error: Exception) -> SetupError:
         match error:
+            case aiohttp.ClientHttpProxyError():
+                return self._problem(f"is behind a proxy that answers {error.status}", _PROXY)
+            case aiohttp.ClientProxyConnectionError():
+                return self._problem("is behind a proxy that can't be reached", _PROXY)
             case aiohttp.ClientConnectorDNSError():
                 return self._problem(
                     "can't be found: DNS does not know that name",
@@ -194,6 +211,8 @@ class S3Store:
         code = _code(body)
         if code == "NoSuchBucket" and _parse(body).findtext("{*}BucketName") == OWN_PREFIX:
             return self._problem(*_PATH_STYLE)
+        if status == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
+            return self._problem(f"is behind a proxy that answers {status}", _PROXY)
         if code in _REFUSALS:
             return self._problem(*_REFUSALS[code])
         if b"HTTPS" in body and not self._options.tls:

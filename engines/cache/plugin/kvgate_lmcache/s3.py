@@ -6,14 +6,16 @@ and writes from the RAM tier directly. The objects' names and bytes are the same
 """
 
 import asyncio
+import base64
 import http.client
 import ssl
 import threading
 import urllib.request
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 from awscrt import auth
 from awscrt import http as crt_http
@@ -25,8 +27,30 @@ T = TypeVar("T")
 
 # One connection to AWS carries about 90 MB/s, so an object is read as several ranges at once.
 RANGE_BYTES = 10 << 20
+SEND_BYTES = 4 << 20
 SOCKET_SECONDS = 10
 MAX_ERROR_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Proxy:
+    address: str
+    headers: dict[str, str] = field(repr=False)
+
+    @classmethod
+    def from_environment(cls, scheme: str, endpoint: str) -> "Proxy | None":
+        url = urllib.request.getproxies().get(scheme)
+        if not url or urllib.request.proxy_bypass(endpoint):
+            return None
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        if parts.scheme != "http":
+            raise ValueError(f"{scheme.upper()}_PROXY must be an http:// URL to be used for S3")
+        headers = {}
+        if parts.username:
+            login = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+            headers["Proxy-Authorization"] = f"Basic {base64.b64encode(login).decode()}"
+        host = parts.netloc.rpartition("@")[2]
+        return cls(host if parts.port else f"{host}:80", headers)
 
 
 class S3Store:
@@ -37,6 +61,7 @@ class S3Store:
         self._endpoint: str = config["s3_endpoint"].removeprefix("s3://")
         self._name_of = name_of
         self._tls = None if config["disable_tls"] else ssl.create_default_context()
+        self._proxy = Proxy.from_environment("https" if self._tls else "http", self._endpoint)
         self._region = config["s3_region"]
         self._credentials = auth.AwsCredentialsProvider.new_default_chain()
         self._threads = {
@@ -65,7 +90,9 @@ class S3Store:
     async def put(self, key: Hashable, buffer: Any) -> None:
         body = memoryview(buffer.byte_array).cast("B")
         headers = {"content-type": "application/octet-stream", "content-length": str(len(body))}
-        await self._call("PUT", key, headers, body, lambda reply: _expect(reply, 200, 201))
+        # SOCKET_SECONDS limits the sending of each piece, so a slow link can still finish.
+        pieces = [body[start : start + SEND_BYTES] for start in range(0, len(body), SEND_BYTES)]
+        await self._call("PUT", key, headers, pieces, lambda reply: _expect(reply, 200, 201))
 
     def close(self) -> None:
         for threads in self._threads.values():
@@ -93,12 +120,16 @@ class S3Store:
         method: str,
         key: Hashable,
         headers: Mapping[str, str],
-        body: memoryview | None,
+        body: list[memoryview] | None,
         read_reply: Callable[[http.client.HTTPResponse], T],
     ) -> T:
         def call() -> T:
             path = "/" + quote(self._name_of(key))
             signed = self._sign(method, path, headers)
+            if self._proxy and not self._tls:
+                # Proxies tunnel only TLS. They forward a plain request that names its whole URL.
+                path = f"http://{self._endpoint}{path}"
+                signed |= self._proxy.headers
             connection = self._connection()
             is_reused = connection.sock is not None
             try:
@@ -138,19 +169,12 @@ class S3Store:
         return connection
 
     def _new_connection(self) -> http.client.HTTPConnection:
-        proxy = urllib.request.getproxies().get("https" if self._tls else "http")
-        if urllib.request.proxy_bypass(self._endpoint):
-            proxy = None
-        host = urlsplit(proxy).netloc if proxy else self._endpoint
-        connection: http.client.HTTPConnection
-        if self._tls:
-            connection = http.client.HTTPSConnection(
-                host, timeout=SOCKET_SECONDS, context=self._tls
-            )
-        else:
-            connection = http.client.HTTPConnection(host, timeout=SOCKET_SECONDS)
-        if proxy:
-            connection.set_tunnel(self._endpoint)
+        address = self._proxy.address if self._proxy else self._endpoint
+        if not self._tls:
+            return http.client.HTTPConnection(address, timeout=SOCKET_SECONDS)
+        connection = http.client.HTTPSConnection(address, timeout=SOCKET_SECONDS, context=self._tls)
+        if self._proxy:
+            connection.set_tunnel(self._endpoint, headers=self._proxy.headers)
         return connection
 
 
@@ -159,7 +183,7 @@ def _exchange(
     method: str,
     path: str,
     headers: Mapping[str, str],
-    body: memoryview | None,
+    body: list[memoryview] | None,
     read_reply: Callable[[http.client.HTTPResponse], T],
 ) -> T:
     """Make one request, and close the connection unless the reply was read to its end."""

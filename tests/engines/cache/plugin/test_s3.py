@@ -47,3 +47,11 @@ async def test_a_refusal_or_a_cut_reply_is_an_error_and_never_a_hit(s3, store, f
     setattr(s3, fault, value)
     with pytest.raises(StoreError):
         await store.get(KEY, Buffer(bytearray(len(CONTENT))))
+
+
+def test_a_proxy_has_port_80_by_default_and_must_speak_plain_http(monkeypatch):
+    monkeypatch.setenv("https_proxy", "http://proxy.invalid/")
+    assert plugin_s3.Proxy.from_environment("https", "kv.invalid").address == "proxy.invalid:80"
+    monkeypatch.setenv("https_proxy", "socks5://proxy.invalid")
+    with pytest.raises(ValueError, match="HTTPS_PROXY must be an http:// URL"):
+        plugin_s3.Proxy.from_environment("https", "kv.invalid")
