@@ -16,15 +16,42 @@ PREFIX = "kvgate:v1"
 CALL_SECONDS = 1.0
 RETRY_SECONDS = 1.0
 # The Redis connection pool grows with the number of concurrent calls, up to this limit, and never
-# shrinks.
+# shrinks. A further call waits for a free connection.
 MAX_CONNECTIONS = 100
 _NOT_CONNECTED_YET = "not connected yet"
+_TIMEOUT_STEPS = 25
+
+
+@asynccontextmanager
+async def redis_timeout(seconds: float) -> AsyncIterator[None]:
+    """Raise TimeoutError after `seconds`, without blaming Redis for this gateway's own delays.
+
+    In a burst, one turn of the event loop can outlast a timeout while Redis's answer lies unread.
+    So the time is counted in steps, and a slow turn counts as only one of them.
+    """
+    loop = asyncio.get_running_loop()
+    step_seconds = seconds / _TIMEOUT_STEPS
+    timer: asyncio.TimerHandle
+
+    def count_down(steps_left: int) -> None:
+        nonlocal timer
+        if steps_left:
+            timer = loop.call_later(step_seconds, count_down, steps_left - 1)
+        else:
+            timeout.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as timeout:
+        count_down(_TIMEOUT_STEPS)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
 
 class RedisClient:
     def __init__(self, url: str) -> None:
         # The library is imported only when needed, because it imports NumPy if that is installed.
-        from redis.asyncio import Redis
+        from redis.asyncio import BlockingConnectionPool, Redis
         from redis.asyncio.retry import Retry
         from redis.backoff import NoBackoff
         from redis.exceptions import RedisError
@@ -33,13 +60,14 @@ class RedisClient:
         self.problem: str | None = _NOT_CONNECTED_YET
         self._failures = (RedisError, OSError, TimeoutError)
         try:
-            self.redis = Redis.from_url(
+            pool = BlockingConnectionPool.from_url(
                 url, retry=Retry(NoBackoff(), 0), protocol=2, max_connections=MAX_CONNECTIONS
             )
             # Making a connection object checks the URL's options, and does not connect yet.
-            self.redis.connection_pool.make_connection()  # type: ignore[no-untyped-call]
+            pool.make_connection()  # type: ignore[no-untyped-call]
         except (ValueError, TypeError, RedisError) as error:
             raise SetupError("redis_url has a wrong option.", f"{error}.") from None
+        self.redis = Redis.from_pool(pool)
 
     @asynccontextmanager
     async def attempt(self) -> AsyncIterator[None]:
@@ -48,7 +76,7 @@ class RedisClient:
         assert task
         cancellations = task.cancelling()
         try:
-            async with asyncio.timeout(CALL_SECONDS):
+            async with redis_timeout(CALL_SECONDS):
                 yield
         except self._failures as error:
             problem = str(error) or f"no answer in {CALL_SECONDS:g} s"
