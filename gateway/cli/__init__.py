@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import os
 import signal
 import sys
 from typing import Annotated
@@ -10,7 +11,7 @@ import typer
 
 from engines.errors import SetupError
 from gateway import __version__
-from gateway.telemetry import logs
+from gateway.telemetry import logs, streams
 
 # Maps each command to its module. Only the requested module is imported, for a quick start.
 _COMMANDS = {
@@ -34,6 +35,8 @@ _COMMANDS = {
 _WITH_OWN_HELP = ("serve", "run", "doctor")
 # These commands also accept kvgate's settings and vLLM's flags.
 _OPEN_ENDED = (*_WITH_OWN_HELP, "batch")
+# These commands print only messages, which are not worth stopping or waiting for.
+_LONG_RUNNING = ("serve", "run", "batch")
 
 
 def _show_version(asked: bool) -> None:
@@ -70,12 +73,16 @@ def _build(wanted: str) -> typer.Typer:
 
 
 def main() -> None:
+    streams.reopen_closed()
+    name = sys.argv[1] if len(sys.argv) > 1 else ""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # On an ASCII-only terminal, print "?" for other characters and do not crash.
         sys.stdout.reconfigure(errors="replace")
+    if name in _LONG_RUNNING:
+        streams.never_wait_or_fail()
     logs.configure()
     try:
-        cli = _build(sys.argv[1] if len(sys.argv) > 1 else "")
+        cli = _build(name)
         cli(prog_name="kvgate")
     except SetupError as error:
         logs.flush()
@@ -83,3 +90,15 @@ def main() -> None:
     except KeyboardInterrupt:
         # Ctrl-C came while the command was being imported. Typer handles any later one.
         sys.exit(128 + signal.SIGINT)
+    finally:
+        _require_output_written()
+
+
+def _require_output_written() -> None:
+    """Exit with a message, and not a traceback, if the command's result could not be written."""
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        # Python flushes the stream once more as it exits, which must not fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(f"kvgate: Can't write to standard output: {error.strerror}.")

@@ -37,7 +37,7 @@ def serve(context: typer.Context) -> None:
 
 
 async def _serve_until_idle(service: Service, listener: Listener, file: ConnectionFile) -> None:
-    await asyncio.to_thread(print, banner(service, listener.url, file.path), flush=True)
+    print(banner(service, listener.url, file.path))
     seconds = service.settings.exit_after_idle
     if not seconds:
         await asyncio.Future()

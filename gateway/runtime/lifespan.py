@@ -5,7 +5,7 @@ import logging
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager, suppress
 from types import FrameType
 
 from starlette.types import Receive, Send
@@ -74,7 +74,8 @@ def _announce_key(service: Service) -> None:
     logs.flush()
     key = service.authenticator.key_to_announce
     if key and service.run_dir.leads:
-        print(f"API key: {key}", flush=True)
+        with suppress(OSError):
+            print(f"API key: {key}", flush=True)
 
 
 async def _stop_if_fatal(supervisor: Supervisor) -> None:

@@ -15,6 +15,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from engines.text import printable
+from gateway.telemetry import streams
 
 MAX_UNWRITTEN_LINES = 20_000
 WRITE_SECONDS = 0.05
@@ -59,7 +60,8 @@ class _Writer(logging.Handler):
     def _keep_writing(self) -> None:
         while True:
             time.sleep(WRITE_SECONDS)
-            self.flush()
+            if not streams.is_stderr_behind():
+                self.flush()
 
 
 class _Text(logging.Formatter):
@@ -83,7 +85,12 @@ class _Json(logging.Formatter):
 
 
 _writer = _Writer()
-flush = _writer.flush
+
+
+def flush() -> None:
+    """Write the log so far, so that whatever is printed next comes after it."""
+    _writer.flush()
+    streams.drain()
 
 
 def wants_fields() -> bool:
