@@ -4,6 +4,7 @@ The gateway has no tokenizer. For routing it is enough that two requests whose t
 get bytes that share a prefix of about the same size, however their JSON is formatted.
 
 Hashes of these bytes are stored, so the usual spelling of a prompt must always keep its bytes.
+docs/prefixes.md lists the differences from vLLM's rendering that remain.
 """
 
 from array import array
