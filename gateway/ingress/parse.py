@@ -12,7 +12,7 @@ import msgspec
 
 from gateway.errors import BadRequest
 from gateway.ingress.tier_use import TierUse, tier_use_of
-from gateway.routing.fingerprint import Fingerprint, fingerprint
+from gateway.routing.fingerprint import Fingerprint, fingerprint, weigh_pairs
 from gateway.routing.prompt import BYTES_PER_TOKEN, MEDIA_TOKENS, Part, outline
 
 MAX_DEPTH = 128
@@ -55,7 +55,7 @@ def parse_json_request(raw: bytes, rules: ParseRules) -> ParsedRequest:
     if not isinstance(asked, str | None):
         raise BadRequest("`model` must be a string.", "model")
     model = rules.aliases.get(asked, asked) if asked else rules.sole_model
-    prompt = fingerprint(model or "", fields) if rules.caches else Fingerprint()
+    prompt = fingerprint(model or "", fields) if rules.caches else weigh_pairs(fields)
     if rules.computes and not prompt.tokens:
         # A request with no prompt to match is routed by load, with tokens estimated from its size.
         prompt = Fingerprint(tokens=len(raw) // BYTES_PER_TOKEN)
@@ -87,7 +87,7 @@ def parse_form_request(raw: bytes, content_type: bytes, rules: ParseRules) -> Pa
     asked = raw[span][:MAX_NAME_LENGTH].decode(errors="replace")
     model = rules.aliases.get(asked)
     rewritten = raw[: span.start] + model.encode() + raw[span.stop :] if model else None
-    return ParsedRequest(asked, Fingerprint(tokens=MEDIA_TOKENS), rewritten_body=rewritten)
+    return ParsedRequest(asked, Fingerprint(tokens=MEDIA_TOKENS, media=1), rewritten_body=rewritten)
 
 
 def _name(value: object) -> str | None:
