@@ -12,6 +12,7 @@ from starlette.types import Send
 from engines.tasks import now
 from gateway.errors import ClientLeft
 from gateway.proxy import sse
+from gateway.proxy.continuation.transcript import Transcript
 from gateway.proxy.upstream import Headers
 
 # This is well under the 60 s of silence after which nginx and most load balancers cut a stream.
@@ -24,7 +25,9 @@ _EVENT_STREAM = (b"content-type", b"text/event-stream; charset=utf-8")
 
 
 class ClientReply:
-    def __init__(self, send: Send, heartbeat_seconds: float | None) -> None:
+    def __init__(
+        self, send: Send, heartbeat_seconds: float | None, transcript: Transcript | None
+    ) -> None:
         self.send = send
         # Whether the status has been sent, after which a failure can only be an error event.
         self.has_begun = False
@@ -32,6 +35,7 @@ class ClientReply:
         self.takes_events = False
         # The last events with data that the client was sent.
         self.last_events = b""
+        self.transcript = transcript
         self._loop = asyncio.get_running_loop()
         self._heartbeat_seconds = heartbeat_seconds or DEFAULT_HEARTBEAT_SECONDS
         self._written_at = 0.0
@@ -71,6 +75,8 @@ class ClientReply:
         self._written_at = self._loop.time()
         if sse.has_data(events):
             self.last_events = events
+            if self.transcript:
+                self.transcript.add(events)
 
     async def end(self, body: bytes) -> None:
         self.stop_heartbeats()

@@ -3,22 +3,26 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from starlette.types import Receive, Send
 
 from engines.tasks import now
-from engines.vllm.client import PROBE_SECONDS
 from engines.vllm.diagnosis import hint_for
 from engines.workers.pool import WorkerPool
 from engines.workers.worker import Worker, WorkerListener
 from gateway.errors import ClientLeft, ReplyTooSlow, RequestError, Unavailable, WorkerFailed
 from gateway.proxy import headers, sse
 from gateway.proxy.client_reply import ClientReply
+from gateway.proxy.continuation.continuation import APIS, Continuation, RunParser
+from gateway.proxy.continuation.requests import Plan
+from gateway.proxy.continuation.splice import CannotContinue
+from gateway.proxy.continuation.tokenizer import Tokenizer
+from gateway.proxy.continuation.transcript import Transcript
 from gateway.proxy.deadlines import Deadline, Deadlines
-from gateway.proxy.failures import Failures
+from gateway.proxy.failover import Candidates, Failures, HealthChecks
 from gateway.proxy.record import RequestRecord
 from gateway.proxy.response import EngineError, WorkerResponse
 from gateway.proxy.sse import Dialect
@@ -42,14 +46,17 @@ _INTERRUPTION_CAUSES = {
 }
 
 
+async def _parse_here(parse: Callable[[bytes], Plan | str], body: bytes) -> Plan | str:
+    return parse(body)
+
+
 @dataclass(slots=True, kw_only=True)
 class RelayRequest:
     record: RequestRecord
     call: Call
     dialect: Dialect
     prompt: Fingerprint
-    # Returns the workers that may serve the request now, or raises RequestError if there are none.
-    candidates: Callable[[], tuple[Worker, ...]]
+    candidates: Candidates
     timeout_seconds: float
     streamed: bool
     # This is None unless the user has set `heartbeat`.
@@ -64,6 +71,7 @@ class RelayRequest:
     route_reason: str | None
     # A callback that gets the worker and the first bytes of its reply, unless the engine failed.
     on_first_output: Callable[[Worker, bytes], None] | None
+    run_parser: RunParser = _parse_here
 
 
 class Relay(WorkerListener):
@@ -73,43 +81,22 @@ class Relay(WorkerListener):
         self.router = router
         self.deadlines = deadlines
         self.upstreams: dict[Worker, Upstream] = {}
-        # Each event is set when the gateway next learns of that worker's health.
-        self._next_check: dict[Worker, asyncio.Event] = {}
+        self.health_checks = HealthChecks()
         workers.subscribe(self)
+        workers.subscribe(self.health_checks)
 
     def worker_added(self, worker: Worker) -> None:
         self.upstreams[worker] = Upstream(worker.endpoint)
 
-    def worker_changed(self, worker: Worker) -> None:
-        if not worker.accepts_requests:
-            self._end_check(worker)
-
-    def worker_probed(self, worker: Worker) -> None:
-        self._end_check(worker)
-
     def worker_removed(self, worker: Worker) -> None:
-        self._end_check(worker)
         self.upstreams.pop(worker).close()
 
     async def serve(self, request: RelayRequest, receive: Receive, send: Send) -> None:
         await _Exchange(self, request, send).run(receive)
 
-    async def until_checked(self, workers: Iterable[Worker]) -> None:
-        """Wait until each of the workers has passed a probe, or is known to be down."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(PROBE_SECONDS):
-                for worker in workers:
-                    if worker.accepts_requests:
-                        worker.monitor.check_soon()
-                        await self._next_check.setdefault(worker, asyncio.Event()).wait()
-
     def close(self) -> None:
         for upstream in self.upstreams.values():
             upstream.close()
-
-    def _end_check(self, worker: Worker) -> None:
-        if checked := self._next_check.pop(worker, None):
-            checked.set()
 
 
 class _Exchange:
@@ -120,12 +107,18 @@ class _Exchange:
         self._router = relay.router
         self._deadlines = relay.deadlines
         self._request = request
-        self._reply = ClientReply(send, request.heartbeat_seconds)
+        transcript = None
+        if request.streamed and request.may_continue_stream and request.record.route in APIS:
+            transcript = Transcript()
+        self._reply = ClientReply(send, request.heartbeat_seconds, transcript)
         self._deadline: Deadline | None = None
         self._interruption: Interruption | None = None
         self._client_left = False
 
-        self._failures = Failures()
+        self._failures = Failures(request.candidates, relay.health_checks)
+        # The first bytes of the answer. They hold its id, which a continuation's do not.
+        self._opening = b""
+        self._continuation: Continuation | None = None
         # An engine's own error reply is kept, and the client gets it if no other worker succeeds.
         self._engine_error: WorkerResponse | None = None
 
@@ -186,31 +179,39 @@ class _Exchange:
 
     async def _workers_for_retry(self) -> tuple[Worker, ...]:
         """Return the workers to which the request may go next, or none if it has failed."""
-        failures = self._failures
         if self._client_left:
             raise ClientLeft
-        if not failures:
+        if not self._failures:
             return self._request.candidates()
-        if failures.is_exhausted or self._reply.has_output:
+        if self._failures.is_exhausted:
             return ()
-        if untried := failures.untried(self._candidates_or_none()):
-            return untried
-        # With no other worker left, the same one gets a second try: its connection may only have
-        # been stale, or it may restart. A dying engine would waste that try, so it is probed first.
-        await self._relay.until_checked(self._candidates_or_none())
-        if self._client_left:
-            raise ClientLeft
-        workers = failures.worth_retrying(self._candidates_or_none())
+        is_mid_stream = self._reply.has_output
+        try:
+            with self._deadlines.after(math.inf) as self._deadline:
+                if is_mid_stream and not await self._prepare_continuation():
+                    return ()
+                workers = await self._failures.next_workers(is_mid_stream=is_mid_stream)
+        except TimeoutError:
+            raise ClientLeft from None
+        finally:
+            self._deadline = None
         if self._request.is_background:
             # A batch retries by itself, in a way that finds the request that crashes engines.
-            return tuple(worker for worker in workers if worker.accepts_requests)
+            return tuple(worker for worker in workers if worker.is_available)
         return workers
 
-    def _candidates_or_none(self) -> tuple[Worker, ...]:
+    async def _prepare_continuation(self) -> bool:
+        """Return whether another worker can go on from what the client has been sent."""
+        request, reply = self._request, self._reply
+        if not (reply.transcript and reply.takes_events) or sse.is_final(reply.last_events):
+            return False
         try:
-            return self._request.candidates()
-        except RequestError:
-            return ()
+            self._continuation = self._continuation or await Continuation.prepare(
+                request.record.route, request.call, reply.transcript, request.run_parser
+            )
+        except CannotContinue as reason:
+            log.warning("Request %s can't be continued: %s", request.record.id, reason)
+        return self._continuation is not None
 
     async def _wait(self, ticket: Ticket, workers: tuple[Worker, ...]) -> Lease | None:
         """Wait in the queue for a worker. Return None if the request must be routed afresh."""
@@ -252,13 +253,16 @@ class _Exchange:
     async def _deliver(self, lease: Lease) -> None:
         """Relay the request and the worker's reply. Raise UpstreamError if the worker failed."""
         worker, request = worker_of(lease), self._request
-        call = request.call
+        upstream = self._relay.upstreams[worker]
+        call, splice = request.call, None
+        if self._continuation:
+            call = await self._continuation.call_for(Tokenizer(upstream, request.record.model))
+            splice = self._continuation.splice
         if request.adapt_call and worker.has_kv_connector:
             call = request.adapt_call(call, lease)
-        upstream = self._relay.upstreams[worker]
         connection = await upstream.send(call, new_connection=bool(self._failures))
         try:
-            response = WorkerResponse(connection, worker.activity, request.dialect)
+            response = WorkerResponse(connection, worker.activity, request.dialect, splice)
             response.labels = [
                 (b"x-kvgate-worker", worker.name.encode()),
                 (b"x-kvgate-route", self._reason(lease).encode()),
@@ -267,25 +271,31 @@ class _Exchange:
             self._note_opening(lease, response)
             await response.send(self._reply)
         except EngineError:
-            self._engine_error = response
+            # A continuation's error may be in another API's format than the client's.
+            if not splice:
+                self._engine_error = response
             raise
         finally:
             connection.close()
         if usage := response.usage:
-            lease.ticket.usage = usage
             request.record.note_usage(usage)
+            # A continuation's counts describe two workers' work, so they say little about this one.
+            if not splice:
+                lease.ticket.usage = usage
 
     def _note_opening(self, lease: Lease, response: WorkerResponse) -> None:
         worker, request = worker_of(lease), self._request
         record = request.record
         if response.status < 300:
-            record.first_token = record.elapsed()
+            if not self._continuation:
+                record.first_token = record.elapsed()
+                self._opening = response.opening
             self._router.note_first_output(lease)
             # A reply to /tokenize and the like does not show that the engine's core works.
             if request.prompt.tokens:
                 worker.activity.outputs += 1
             if request.on_first_output:
-                request.on_first_output(worker, response.opening)
+                request.on_first_output(worker, self._opening)
         elif response.status == 400 and (hint := hint_for(response.opening)):
             record.hint = hint
             response.labels.append((b"x-kvgate-hint", hint.encode()))
@@ -314,7 +324,8 @@ class _Exchange:
         log.warning("Request %s failed on %s: %s", self._request.record.id, worker.name, failure)
         worker.monitor.check_soon()
         self._failures.add(worker, str(failure), delivered=failure.delivered)
-        if isinstance(failure, EngineError) or not failure.delivered:
+        would_recur = isinstance(failure, EngineError) and not self._reply.has_output
+        if would_recur or not failure.delivered:
             self._failures.rule_out(worker)
 
     async def _give_up(self) -> None:
@@ -323,6 +334,8 @@ class _Exchange:
             # retries would kill the remaining workers.
             if self._failures.is_exhausted and response.status == 500:
                 response.labels.append((b"x-should-retry", b"false"))
+            if self._reply.has_begun:
+                self._request.record.error = WorkerFailed.code
             await response.send(self._reply)
         elif self._reply.has_output:
             raise WorkerFailed(f"A worker failed mid-reply ({self._failures}).")

@@ -8,6 +8,7 @@ from engines.workers.activity import Activity
 from gateway.errors import BadRequest, RequestError, WorkerFailed
 from gateway.proxy import engine_errors, headers, sse
 from gateway.proxy.client_reply import UNBUFFERED, ClientReply
+from gateway.proxy.continuation.splice import Splice
 from gateway.proxy.sse import Dialect
 from gateway.proxy.upstream import Connection, Headers, UpstreamError
 from gateway.proxy.usage import find_usage
@@ -24,7 +25,10 @@ class EngineError(UpstreamError):
 
 
 class WorkerResponse:
-    def __init__(self, connection: Connection, activity: Activity, dialect: Dialect) -> None:
+    def __init__(
+        self, connection: Connection, activity: Activity, dialect: Dialect, splice: Splice | None
+    ) -> None:
+        """If this reply continues another worker's, `splice` rewrites its events."""
         self.status = connection.status
         # The opening is the part of the reply that is read before anything goes to the client.
         self.opening = b""
@@ -33,7 +37,8 @@ class WorkerResponse:
         self.labels: Headers = []
         self._connection = connection
         self._activity = activity
-        self._dialect = dialect
+        self._dialect = splice.worker_dialect if splice else dialect
+        self._splice = splice
         # A stream's token usage is in one of the last two reads that held data, so both are kept.
         self._latest = self._before_latest = b""
         # The event in which the engine said that it failed. The events before it are passed on.
@@ -42,7 +47,7 @@ class WorkerResponse:
         is_plain = headers.value(connection.headers, b"content-encoding") in (b"", b"identity")
         self._is_stream = content_type.startswith(b"text/event-stream") and self.status == 200
         self._framer = sse.Framer() if self._is_stream and is_plain else None
-        self._failure_markers = engine_errors.FAILURE_MARKERS[dialect] if self._framer else ()
+        self._failure_markers = engine_errors.FAILURE_MARKERS[self._dialect] if self._framer else ()
 
     @property
     def usage(self) -> Usage | None:
@@ -116,6 +121,8 @@ class WorkerResponse:
             for marker in self._failure_markers:
                 if events.find(marker) >= 0:
                     events = self._cut_at_failure(events)
+            if self._splice:
+                events = self._splice.rewrite(events)
             if events:
                 if sse.has_data(events):
                     self._before_latest, self._latest = self._latest, events
@@ -123,10 +130,11 @@ class WorkerResponse:
                 return events
         if self._failure_event:
             raise self._reported_failure()
-        if not (sse.is_final(self._latest) or sse.is_final(framer.rest)):
+        rest = framer.rest
+        if not (sse.is_final(self._latest) or sse.is_final(rest)):
             raise UpstreamError("its stream ended early")
         self.is_whole = True
-        return framer.rest
+        return self._splice.rewrite(rest) if self._splice else rest
 
     def _cut_at_failure(self, events: bytes) -> bytes:
         """Return the events that precede a report of the engine's failure, or all of them."""

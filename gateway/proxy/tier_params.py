@@ -1,6 +1,7 @@
 """Adds `kv_transfer_params` to a request, to tell the engine's KV tiers what to do with it."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 
 from engines.cache import request_params
@@ -30,14 +31,18 @@ def with_tier_params(call: Call, lease: Lease, own: Params, tags: Params) -> Cal
 
 
 def append_field(body: bytes, name: str, value: object) -> bytes:
-    """Add a last field to a JSON object that has at least one, and keep every other byte.
+    return append_fields(body, {name: value})
 
-    If the object has that field already, the engine's JSON parser keeps the last one.
+
+def append_fields(body: bytes, fields: Mapping[str, object]) -> bytes:
+    """Add last fields to a JSON object that has at least one, and keep every other byte.
+
+    If the object has such a field already, the engine's JSON parser keeps the last one.
     """
-    field = f",{json.dumps(name)}:{json.dumps(value)}"
+    added = "".join(f",{json.dumps(name)}:{json.dumps(value)}" for name, value in fields.items())
     encoding = json.detect_encoding(body)
     if encoding.startswith("utf-8"):
         end = body.rindex(b"}")
-        return b"".join([memoryview(body)[:end], field.encode(), body[end:]])
+        return b"".join([memoryview(body)[:end], added.encode(), body[end:]])
     head, brace, tail = body.decode(encoding, "surrogatepass").rpartition("}")
-    return (head + field + brace + tail).encode(encoding, "surrogatepass")
+    return (head + added + brace + tail).encode(encoding, "surrogatepass")

@@ -55,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
         parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--sim-speed", type=float, default=1, help="simulated seconds per second")
     parser.add_argument("--sim-kv-tokens", type=int, default=Card.kv_tokens)
+    parser.add_argument("--sim-counts", action="store_true", help="replies count: 000 001 002")
     parser.add_argument("--sim-start-seconds", type=float, default=0)
     parser.add_argument("--sim-start-error", help="fail to start, with this exception")
     parser.add_argument("--sim-only-while", type=Path, help="...only while this file exists")
@@ -83,6 +84,7 @@ def _options(args: argparse.Namespace) -> Options:
         speed=args.sim_speed,
         max_model_len=int(length) if length.isdecimal() else Options.max_model_len,
         keep_alive=float(os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", Options.keep_alive)),
+        counts=args.sim_counts,
         metrics=not args.disable_log_stats,
         restores_wrongly=args.sim_wrong_restores,
         dev_mode=os.environ.get("VLLM_SERVER_DEV_MODE") == "1",

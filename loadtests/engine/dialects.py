@@ -15,6 +15,11 @@ def event(data: Json | str, name: str | None = None) -> bytes:
     return ((f"event: {name}\n" if name else "") + f"data: {text}\n\n").encode()
 
 
+def numbers(first: int, count: int) -> str:
+    """Return the tokens of an engine that counts, in which a lost or doubled one shows."""
+    return "".join(f" {number % 1000:03}" for number in range(first, first + count))
+
+
 def error(status: int, message: str) -> Json:
     kind = {400: "BadRequestError", 404: "NotFoundError"}.get(status, "InternalServerError")
     return {"error": {"message": message, "type": kind, "param": None, "code": status}}
@@ -30,6 +35,9 @@ class Chat:
     body: Json
     sequence: Sequence
     sound: bool = True  # False if the reply was computed from wrong weights or wrong KV.
+    # If this is set, the reply counts up from it, and does not repeat one word.
+    first_number: int | None = None
+    streamed_tokens: int = 0
 
     prefix = "chatcmpl-"
 
@@ -58,7 +66,13 @@ class Chat:
     def text(self) -> str:
         return self.words(self.sequence.generated)
 
-    def words(self, count: int) -> str:
+    def next_words(self, count: int) -> str:
+        self.streamed_tokens += count
+        return self.words(count, after=self.streamed_tokens - count)
+
+    def words(self, count: int, after: int = 0) -> str:
+        if self.sound and self.first_number is not None:
+            return numbers(self.first_number + after, count)
         return (WORD if self.sound else GARBAGE) * count
 
     def _reply(self, kind: str, content: Json) -> Json:
@@ -112,8 +126,7 @@ class Response(Chat):
 
     def whole(self) -> Json:
         sequence = self.sequence
-        part = {"type": "output_text", "text": self.text, "annotations": []}
-        message = {"id": "msg_0", "type": "message", "role": "assistant", "content": [part]}
+        message = self._message([self._part(self.text)])
         return {
             "id": self.id,
             "object": "response",
@@ -131,13 +144,39 @@ class Response(Chat):
         return self._event("response.created", response=self.whole())
 
     def delta(self, text: str) -> bytes:
-        return self._event("response.output_text.delta", delta=text)
+        start = b""
+        if self._events == 1:
+            start = self._item_event("output_item.added", item=self._message([]))
+            start += self._part_event("content_part.added", part=self._part(""))
+        return start + self._part_event("output_text.delta", delta=text)
 
     def closing(self) -> bytes:
-        return self._event("response.completed", response=self.whole())
+        part = self._part(self.text)
+        return (
+            self._part_event("output_text.done", text=self.text)
+            + self._part_event("content_part.done", part=part)
+            + self._item_event("output_item.done", item=self._message([part]))
+            + self._event("response.completed", response=self.whole())
+        )
 
     def crash(self) -> bytes:
         return b""
+
+    @property
+    def _message_id(self) -> str:
+        return f"msg_{id(self.sequence):x}"
+
+    def _message(self, content: list[Json]) -> Json:
+        return {"id": self._message_id, "type": "message", "role": "assistant", "content": content}
+
+    def _part(self, text: str) -> Json:
+        return {"type": "output_text", "text": text, "annotations": []}
+
+    def _item_event(self, name: str, **fields: Any) -> bytes:
+        return self._event(f"response.{name}", output_index=0, **fields)
+
+    def _part_event(self, name: str, **fields: Any) -> bytes:
+        return self._item_event(name, item_id=self._message_id, content_index=0, **fields)
 
     def _event(self, name: str, **fields: Any) -> bytes:
         self._events += 1

@@ -6,6 +6,7 @@ headers are sent before the first token is computed.
 
 import json
 import os
+import re
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
@@ -34,9 +35,10 @@ _GENERATING = {
     "/v1/responses": dialects.Response,
     "/v1/messages": dialects.Message,
 }
+_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _ACKNOWLEDGED = (
     *("/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score", "/v1/messages/count_tokens"),
-    *("/v1/audio/transcriptions", "/v1/audio/translations", "/detokenize"),
+    *("/v1/audio/transcriptions", "/v1/audio/translations"),
     *("/invocations", "/v1/unload_lora_adapter"),
 )
 
@@ -54,6 +56,8 @@ class Options:
     restores_wrongly: bool = False
     # More tokens in each streamed event save CPU when the engine runs faster than real time.
     tokens_per_event: int = 1
+    # The replies count " 000 001 002", and go on from a number at the end of a continued text.
+    counts: bool = False
     remembered_requests: int = 2000
     dev_mode: bool = True
     wake_seconds: float = 0.01
@@ -113,6 +117,7 @@ class Engine:
             app.router.add_post("/reset_prefix_cache", self._reset_cache)
             self.sleep.add_routes(app.router)
         app.router.add_post("/tokenize", self._tokenize)
+        app.router.add_post("/detokenize", self._detokenize)
         for path, dialect in _GENERATING.items():
             app.router.add_post(path, partial(self._generate, dialect))
         for path in _ACKNOWLEDGED:
@@ -142,14 +147,17 @@ class Engine:
             return _refuse(404, f"The model `{model}` does not exist.")
         if (previous := body.get("previous_response_id")) and previous not in self._responses:
             return _refuse(404, f"Response with id '{previous}' not found.")
-        wanted = body.get("max_tokens") or body.get("max_output_tokens") or 4
+        wanted = next((body[name] for name in _LIMITS if body.get(name)), 4)
         scope = ascii((model if model in self.adapters else "", body.get("cache_salt")))
         prompt = _render(body)
         sequence = Sequence.of(prompt, scope, wanted, self.options.card)
         if sequence.prompt_tokens + wanted > self.options.max_model_len:
             return _refuse(400, f"The maximum context length is {self.options.max_model_len}.")
 
-        reply = dialect(dialect.prefix + os.urandom(8).hex(), model, body, sequence)
+        reply_id = body.get("request_id") or dialect.prefix + os.urandom(8).hex()
+        reply = dialect(reply_id, model, body, sequence)
+        if self.options.counts:
+            reply.first_number = _next_number(body, prompt)
         self.met_asleep += self.sleep.is_sleeping
         if self.lmcache:
             gpu_tokens = self.core.batcher.cached_prefix_tokens(sequence)
@@ -190,7 +198,7 @@ class Engine:
         try:
             async with aclosing(self._tokens(reply)) as tokens:
                 async for count in tokens:
-                    await response.write(reply.delta(reply.words(count)))
+                    await response.write(reply.delta(reply.next_words(count)))
             self._store(reply)
             await response.write_eof(reply.closing())
         except EngineDead:
@@ -210,8 +218,13 @@ class Engine:
     async def _tokenize(self, request: web.Request) -> web.Response:
         text = _render(json.loads(await request.read()))
         pieces = (text[at : at + TOKEN_BYTES] for at in range(0, len(text), TOKEN_BYTES))
-        tokens = [int.from_bytes(piece) % 9973 for piece in pieces]
+        tokens = [int.from_bytes(piece) for piece in pieces]
         return web.json_response({"count": len(tokens), "tokens": tokens})
+
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        tokens = json.loads(await request.read()).get("tokens", [])
+        text = b"".join(token.to_bytes(TOKEN_BYTES).lstrip(b"\0") for token in tokens)
+        return web.json_response({"prompt": text.decode(errors="replace")})
 
     async def _acknowledge(self, request: web.Request) -> web.Response:
         return web.json_response({"route": request.path})
@@ -273,9 +286,28 @@ def _refuse(status: int, message: str) -> web.Response:
     return web.json_response(dialects.error(status, message), status=status)
 
 
+def _next_number(body: Json, prompt: bytes) -> int:
+    is_continued = "prompt" in body or _turns(body)[1]
+    last_token = re.fullmatch(rb" (\d{3})", prompt[-4:])
+    return int(last_token[1]) + 1 if is_continued and last_token else 0
+
+
+def _turns(body: Json) -> tuple[list[Any], str]:
+    """Return a request's finished turns, and the text of a last one that is to be continued."""
+    match body.get("input"):
+        case [*items, {"status": "in_progress", "content": [{"text": text}]}]:
+            return items, text
+        case [{"role": _}, *_] as items:
+            return items, ""
+    turns = body.get("messages") or [body.get("prompt") or body.get("input") or ""]
+    if body.get("continue_final_message"):
+        return turns[:-1], turns[-1]["content"]
+    return turns, ""
+
+
 def _render(body: Json) -> bytes:
     """Turn a request into prompt text. This shares no code with the gateway, which it tests."""
-    turns = body.get("messages") or [body.get("prompt") or body.get("input") or ""]
+    turns, continued = _turns(body)
     text = ""
     for turn in [body.get("tools"), body.get("system"), body.get("instructions"), *turns]:
         if isinstance(turn, dict):
@@ -284,4 +316,4 @@ def _render(body: Json) -> bytes:
             text += "".join(f"{token % 10**TOKEN_BYTES:0{TOKEN_BYTES}}" for token in turn)
         elif turn:
             text += str(turn)
-    return text.encode(errors="replace")
+    return (text + continued).encode(errors="replace")
