@@ -36,7 +36,7 @@ async def test_the_openai_sdk_sync_and_async_streamed_and_not(cluster):
 
 @pytest.mark.parametrize("api", ["chat", "responses", "messages"])
 async def test_a_stream_that_breaks_raises_in_its_own_sdk(cluster, api):
-    gateway, [engine] = await cluster.start(1)
+    gateway, [engine] = await cluster.start(1, no_stream_continuation=True)
     request = chat(stream=True, max_tokens=10_000)
     if api == "chat":
         stream = await gateway.sdk().chat.completions.create(**request)

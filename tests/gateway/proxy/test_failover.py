@@ -94,7 +94,7 @@ async def test_a_recovered_worker_gets_requests_again(cluster):
 @pytest.mark.parametrize("metrics", [True, False], ids=["metrics", "no-metrics"])
 async def test_a_frozen_core_is_found_though_health_passes(cluster, metrics):
     frozen, sound = await cluster.engines(metrics=metrics)
-    gateway = await cluster.gateway([frozen, sound], stall_timeout=1)
+    gateway = await cluster.gateway([frozen, sound], stall_timeout=1, no_stream_continuation=True)
     async with gateway.holding([chat(text(1))]) as [begun]:
         frozen.engine.core.thawed.clear()
         waiting = await gateway.post(chat(text(1)))
