@@ -15,6 +15,7 @@ from typing import Any
 
 from engines.cache.request_params import CHECK_PARAM, bypass
 from engines.cache.tier import Tier
+from engines.versions import OLD_GPU_SET, Mode, release
 from engines.vllm.client import EngineFault
 from engines.vllm.logprobs import FIRST_TOKEN, TOLERANCE, Logprobs, deviation, of_first_token
 from engines.workers.worker import Worker
@@ -101,13 +102,15 @@ class Verifier:
         # be found and removed from the disk afterwards.
         self._mark = f"kvgate{secrets.token_hex(8)}"
         # A check must miss the GPU's cache and RAM to reach a lower tier. kvgate's LMCache plugin
-        # arranges that for a single request. Without the plugin, the check empties those caches.
-        self._empties_caches = not (tier and tier.connector.takes_prices)
+        # arranges both for a single request. Without the plugin, the check empties RAM.
+        self._has_plugin = tier is not None and tier.connector.takes_prices
+        # A busy engine refuses to empty the GPU's cache, so use a new `cache_salt` where possible.
+        self._empties_gpu_cache = not (self._has_plugin or _ignores_salt(tier))
 
     async def run(self, tokens: int, *, ram: bool = False) -> Verification:
         """Check the KV tier that the workers share.
 
-        With `ram`, also check the RAM tier. Doing so empties one worker's GPU prefix cache.
+        With `ram`, also check the RAM tier. Doing so may empty one worker's GPU prefix cache.
         """
         limit = self._writer.models[self._model].get("max_model_len") or tokens + self._chunk
         aligned = min(max(tokens, self._chunk), limit - UNALIGNED_EXTRA - 1)
@@ -139,12 +142,11 @@ class Verifier:
         written = [await self._write(length) for length in lengths]
         await asyncio.sleep(wait)
         tier = self._tier
-        if self._empties_caches:
-            alone = self._reader is self._writer
-            if alone:
-                await self._writer.clear_gpu_cache()
-            if tier and (alone or tier.connector.ram_is_shared):
-                await tier.connector.clear_ram(self._reader)
+        alone = self._reader is self._writer
+        if alone and self._empties_gpu_cache:
+            await self._writer.clear_gpu_cache()
+        if tier and not self._has_plugin and (alone or tier.connector.ram_is_shared):
+            await tier.connector.clear_ram(self._reader)
         if tier and tier.disk and tier.s3:
             await tier.disk.remove_marked(self._mark)
         name = tier.shared if tier and tier.shared else "external"
@@ -153,7 +155,7 @@ class Verifier:
     async def _through_ram(self, length: int) -> Check:
         prompt = await self._write(length)
         await asyncio.sleep(UPLOAD_WAIT_SECONDS[0] / 3)
-        if self._empties_caches:
+        if self._empties_gpu_cache:
             await self._writer.clear_gpu_cache()
         return await self._read("ram", self._writer, *prompt)
 
@@ -179,10 +181,13 @@ class Verifier:
 
     def _fields_to_read(self, tier_name: str) -> dict[str, Any]:
         """Return the request fields that skip the GPU's cache, and RAM unless RAM is under test."""
-        if self._empties_caches:
-            return {}
-        check = {"salt": self._mark, "skip_ram": tier_name != "ram"}
-        return {"cache_salt": secrets.token_hex(8), "kv_transfer_params": {CHECK_PARAM: check}}
+        fields: dict[str, Any] = {}
+        if not self._empties_gpu_cache:
+            fields["cache_salt"] = secrets.token_hex(8)
+        if self._has_plugin:
+            check = {"salt": self._mark, "skip_ram": tier_name != "ram"}
+            fields["kv_transfer_params"] = {CHECK_PARAM: check}
+        return fields
 
     async def _counters_rise(
         self, reader: Worker, before: tuple[float | None, ...], *amounts: float
@@ -214,7 +219,7 @@ class Verifier:
     ) -> Probe:
         """Ask for one token. `source` says where the prompt is expected to be cached, if at all."""
         body = {"prompt": prompt, **FIRST_TOKEN}
-        if not self._empties_caches:
+        if self._has_plugin:
             body["kv_transfer_params"] = {CHECK_PARAM: {"salt": self._mark}}
         elif self._tier and self._tier.disk:
             body["cache_salt"] = self._mark
@@ -233,3 +238,10 @@ class Verifier:
             said = reply[:300].decode(errors="replace")
             raise EngineFault(f"{worker.name} answers {path} with {status}: {said}")
         return json.loads(reply)
+
+
+def _ignores_salt(tier: Tier | None) -> bool:
+    """Return whether LMCache finds a prompt's chunks whatever the request's `cache_salt`."""
+    if tier is None or tier.identity.mode is not Mode.IN_PROCESS:
+        return False
+    return release(tier.identity.versions.lmcache) <= release(OLD_GPU_SET.lmcache)

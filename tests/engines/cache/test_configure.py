@@ -165,6 +165,11 @@ def test_a_model_that_cannot_use_a_tier_is_served_without_one(plan, config, capl
     assert "is served without KV tiers" in caplog.text
 
 
+def test_without_the_plugin_a_loaded_chunk_still_stays_in_ram(plan):
+    tier, _ = plan(vllm="0.26.0", s3=S3Options("kv.host"))
+    assert "--l2-prefetch-policy=retain" in tier.connector.command()
+
+
 def test_in_process_loads_fit_in_ram_and_may_fail_safely(plan):
     model_with()
     command = plan(s3=S3Options("kv.host"))[1][0].command

@@ -35,6 +35,14 @@ def test_verify_passes_sound_chunks_and_fails_corrupted_ones(kvgate, workers):
     assert gateway.tier_states == {"degraded"}
 
 
+def test_a_check_of_in_process_lmcache_leaves_the_gpus_cache_alone(kvgate):
+    gateway = kvgate(*DISK, "--workers", "1", "--no-cache-verify").ready()
+    body = chat(text(1, 2800))
+    _, on_gpu = (gateway.post(body).cached_tokens for _ in range(2))
+    assert gateway.command("cache", "verify").returncode == 0
+    assert gateway.post(body).cached_tokens == on_gpu > 512
+
+
 @pytest.mark.parametrize("tier", [("--cache-dir", "kv"), ("--cache-ram", "0.1")])
 def test_a_wrong_answer_stops_the_start(kvgate, tier):
     assert "can't be trusted" in kvgate(*LAUNCH, *tier, "--sim-wrong-restores").failure()
