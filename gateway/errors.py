@@ -1,9 +1,11 @@
 """The errors with which the gateway refuses or fails a request, each with its HTTP status."""
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from engines.workers.worker import Worker
+# The helper processes that parse bodies import this module, and start much sooner without workers.
+if TYPE_CHECKING:
+    from engines.workers.worker import Worker
 
 
 class RequestError(Exception):
@@ -108,7 +110,11 @@ class ClientLeft(Exception):
     """The client has closed its connection, so the request needs no answer."""
 
 
-def unavailable(what: str, workers: Sequence[Worker]) -> Unavailable:
+class TooManyValues(Exception):
+    """A body would take too long to parse on the event loop, so a helper process must do it."""
+
+
+def unavailable(what: str, workers: Sequence["Worker"]) -> Unavailable:
     """Make a 503 that tells the client what state the first few of these workers are in."""
     states = "; ".join(f"{w.name} {w.state}: {w.status.detail}".rstrip(": ") for w in workers[:8])
     return Unavailable(f"{what} ({states}).")

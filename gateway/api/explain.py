@@ -22,8 +22,8 @@ async def explain_request(
     """Take the body of a chat, completion, response or message. No engine is sent anything."""
     with Claim(budget, request["key"].name) as claim:
         body = await reader.read(request.scope, request.receive, claim, MAX_BYTES)
-        parsed = await reader.parse(CHAT, request.scope, body)
-        parts = await reader.outline(body)
+        parsed = await reader.parse(CHAT, request.scope, request.receive, body)
+        parts = await reader.outline(request.scope, request.receive, body)
     model = fleet.resolve(parsed.model)
     await router.recall(parsed.prompt, fleet.serving(model))
     ticket = Ticket(parsed.prompt, fleet.candidates(model), session=parsed.session, arrived=now())

@@ -89,7 +89,7 @@ class InferenceHandler:
         claim: Claim,
     ) -> None:
         body = await self._reader.read(scope, receive, claim)
-        request = await self._prepare(match, record, scope, body, claim)
+        request = await self._prepare(match, record, scope, receive, body, claim)
         try:
             await self._relay.serve(request, receive, send)
         except Unavailable:
@@ -97,11 +97,17 @@ class InferenceHandler:
                 raise
             # A reload removed the model while the request waited. If the client named an alias,
             # that may now stand for another model.
-            request = await self._prepare(match, record, scope, body, claim)
+            request = await self._prepare(match, record, scope, receive, body, claim)
             await self._relay.serve(request, receive, send)
 
     async def _prepare(
-        self, match: RouteMatch, record: RequestRecord, scope: Scope, body: bytes, claim: Claim
+        self,
+        match: RouteMatch,
+        record: RequestRecord,
+        scope: Scope,
+        receive: Receive,
+        body: bytes,
+        claim: Claim,
     ) -> RelayRequest:
         route, response_id = match
         key: NamedKey = scope["key"]
@@ -112,7 +118,7 @@ class InferenceHandler:
             candidates = await self._owner_of(response_id, key, "response_id")
         else:
             path = route.path
-            parsed = await self._reader.parse(route, scope, body)
+            parsed = await self._reader.parse(route, scope, receive, body)
             record.model = self._fleet.resolve(parsed.model, key.models)
             candidates = partial(self._fleet.candidates, record.model)
             if is_responses_api and parsed.previous_response_id:
@@ -125,11 +131,12 @@ class InferenceHandler:
         record.streamed = parsed.streamed
         use = self._tier_use(parsed, record.model)
         # The body is copied to change it here, and again to add the KV tiers' parameters.
-        if parsed.rewritten_body or (use and use.new_salt):
+        if parsed.model_splice or (use and use.new_salt):
             claim.require(len(body))
         if use:
             claim.require(len(body))
-        body = parsed.rewritten_body or body
+        if parsed.model_splice:
+            body = await parsed.model_splice.apply(body)
         if use and use.new_salt:
             body = append_field(body, "cache_salt", use.new_salt)
         settings = self._settings.current

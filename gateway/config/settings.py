@@ -224,6 +224,7 @@ class Settings(ModelSettings):
         ByteSize(64 << 20), gt=0, description="The largest request body, such as 64MiB."
     )
     body_timeout: Seconds = Field(60, description="Seconds for which a body may stop arriving.")
+    parse_timeout: Seconds = Field(120, description="Seconds that parsing one body may take.")
     write_timeout: Seconds = Field(
         60, description="Seconds after which a client that reads none of its reply is dropped."
     )

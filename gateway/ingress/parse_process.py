@@ -1,25 +1,26 @@
-"""Parses large bodies in a helper process.
+"""Parses bodies in a helper process.
 
 Parsing 60 MB of JSON holds Python's interpreter lock for seconds, even in a thread, and every
-stream would stand still meanwhile. The helper starts when it is first needed, and ends when its
+stream would stand still meanwhile. A helper starts when it is first needed, and ends when its
 input closes.
 """
 
 import asyncio
+import gc
 import os
 import pickle
+import resource
 import struct
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import TypeVar
 
 from engines.process.spawn import read_stdout, spawn
 from gateway.errors import BadRequest, RequestError
 
-LARGE_BYTES = 1 << 20
-MAX_SECONDS = 120
+_WRITE_BYTES = 1 << 20
 _LENGTH = struct.Struct("Q")
 
 T = TypeVar("T")
@@ -29,22 +30,26 @@ class ParseProcess:
     def __init__(self) -> None:
         self._streams: tuple[asyncio.StreamWriter, asyncio.StreamReader] | None = None
         self._helper = ExitStack()
-        self._turn = asyncio.Lock()
 
-    async def apply(self, parse: Callable[[bytes], T], body: bytes) -> T:
+    async def apply(
+        self, parse: Callable[[bytes], T], body: bytes, *, seconds: float, memory_bytes: int
+    ) -> T:
         """Return `parse(body)`. It is pickled, so it must be a module's function or a partial."""
-        if len(body) < LARGE_BYTES:
-            return parse(body)
-        async with self._turn:
-            try:
-                async with asyncio.timeout(MAX_SECONDS):
-                    outcome = await self._exchange(parse, body)
-            except BaseException as error:
-                # The parsing process may have sent only part of its result, so it can't be reused.
-                self.close()
-                if isinstance(error, OSError | EOFError):
-                    raise BadRequest("The body takes too much time or memory to parse.") from error
-                raise
+        if not self._streams or self._streams[1].at_eof():
+            self.close()
+            self._streams = await self._start()
+        try:
+            async with asyncio.timeout(seconds):
+                outcome = await _exchange(*self._streams, parse, body, memory_bytes)
+        except BaseException as error:
+            # The helper may still be parsing, or have sent a part of its result, so it is ended.
+            self.close()
+            if isinstance(error, TimeoutError):
+                cause = f"The body takes over {seconds:g} s to parse (parse_timeout)."
+                raise BadRequest(cause) from None
+            if isinstance(error, OSError | EOFError):
+                raise BadRequest("The body takes too much memory to parse.") from error
+            raise
         if isinstance(outcome, RequestError):
             raise outcome
         return outcome
@@ -66,28 +71,40 @@ class ParseProcess:
         self._helper.callback(transport.close)
         return stdin, stdout
 
-    async def _exchange(self, parse: Callable[[bytes], T], body: bytes) -> T | RequestError:
-        if not self._streams or self._streams[1].at_eof():
-            self.close()
-            self._streams = await self._start()
-        stdin, stdout = self._streams
-        stdin.write(pickle.dumps((parse, len(body))))
-        for start in range(0, len(body), LARGE_BYTES):
-            stdin.write(body[start : start + LARGE_BYTES])
-            await stdin.drain()
-        [length] = _LENGTH.unpack(await stdout.readexactly(_LENGTH.size))
-        outcome: T | RequestError = pickle.loads(await stdout.readexactly(length))
-        return outcome
+
+async def _exchange(
+    stdin: asyncio.StreamWriter,
+    stdout: asyncio.StreamReader,
+    parse: Callable[[bytes], T],
+    body: bytes,
+    memory_bytes: int,
+) -> T | RequestError:
+    stdin.write(pickle.dumps((parse, len(body), memory_bytes)))
+    for start in range(0, len(body), _WRITE_BYTES):
+        stdin.write(memoryview(body)[start : start + _WRITE_BYTES])
+        await stdin.drain()
+    [length] = _LENGTH.unpack(await stdout.readexactly(_LENGTH.size))
+    outcome: T | RequestError = pickle.loads(await stdout.readexactly(length))
+    return outcome
 
 
 def _run_helper() -> None:
     stdin, stdout = sys.stdin.buffer, sys.stdout.buffer
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
     while stdin.peek(1):  # type: ignore[union-attr]
-        parse, length = pickle.load(stdin)
+        parse, length, memory_bytes = pickle.load(stdin)
+        # This fails if the operator has set a lower limit, which then applies.
+        with suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, hard_limit))
+        # Parsed JSON has no cycles, and looking for them would take most of the time.
+        gc.disable()
         try:
             reply = pickle.dumps(parse(stdin.read(length)))
         except RequestError as error:
             reply = pickle.dumps(error)
+        except MemoryError:
+            return
+        gc.enable()
         stdout.writelines((_LENGTH.pack(len(reply)), reply))
         stdout.flush()
 

@@ -16,7 +16,7 @@ from gateway.ingress.parse import (
     parse_form_request,
     parse_json_request,
 )
-from gateway.ingress.parse_process import ParseProcess
+from gateway.ingress.parse_queue import ParseQueue
 from gateway.ingress.relayed_routes import Route
 from gateway.proxy import headers
 from gateway.proxy.deadlines import Deadlines
@@ -29,7 +29,7 @@ class RequestReader:
         self._settings = settings
         self._fleet = fleet
         self._deadlines = deadlines
-        self._parse_process = ParseProcess()
+        self._parse_queue = ParseQueue(settings)
 
     async def read(
         self, scope: Scope, receive: Receive, claim: Claim, max_bytes: int = sys.maxsize
@@ -45,7 +45,9 @@ class RequestReader:
             silence_seconds=settings.body_timeout,
         )
 
-    async def parse(self, route: Route, scope: Scope, body: bytes) -> ParsedRequest:
+    async def parse(
+        self, route: Route, scope: Scope, receive: Receive, body: bytes
+    ) -> ParsedRequest:
         settings, fleet = self._settings.current, self._fleet
         is_by_session = settings.routing_logic is RoutingLogic.SESSION
         session_key = settings.session_key if is_by_session else None
@@ -60,18 +62,19 @@ class RequestReader:
         )
         if route.multipart:
             content_type = headers.value(scope["headers"], b"content-type")
-            parsed = parse_form_request(body, content_type, rules)
+            parser = partial(parse_form_request, content_type=content_type, rules=rules)
         else:
-            parsed = await self._parse_process.apply(partial(parse_json_request, rules=rules), body)
+            parser = partial(parse_json_request, rules=rules)
+        parsed = await self._parse_queue.parse(parser, body, scope["key"].name, receive)
         if session_key and (
             session := headers.value(scope["headers"], session_key.lower().encode())
         ):
             parsed.session = session.decode("latin-1")
         return parsed
 
-    async def outline(self, body: bytes) -> list[Part]:
+    async def outline(self, scope: Scope, receive: Receive, body: bytes) -> list[Part]:
         """List the parts of the body's prompt with their sizes, for /explain."""
-        return await self._parse_process.apply(outline_json, body)
+        return await self._parse_queue.parse(outline_json, body, scope["key"].name, receive)
 
     def close(self) -> None:
-        self._parse_process.close()
+        self._parse_queue.close()

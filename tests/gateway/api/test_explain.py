@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 from gateway.ingress import parse
-from gateway.ingress.parse_process import LARGE_BYTES
+from gateway.ingress.parse_queue import LARGE_BYTES
 from tests.support.cluster import chat, text
 from tests.support.processes import LAUNCH
 

@@ -3,13 +3,12 @@ import gc
 import gzip
 import json
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.errors import BadRequest
-from gateway.ingress.parse import MAX_DEPTH, ParseRules, parse, parse_form_request, with_model
-from gateway.ingress.parse_process import LARGE_BYTES
+from gateway.ingress.parse import MAX_DEPTH, ParseRules, parse, parse_json_request
+from gateway.ingress.parse_queue import LARGE_BYTES
 from gateway.proxy.relay import RelayRequest
 from tests.support.cluster import KEY, chat, until
 
@@ -94,14 +93,20 @@ async def test_a_body_that_stops_arriving_is_not_waited_for(cluster):
 
 
 @given(
-    json_values, json_values, st.sampled_from([None, 0, 2]), st.sampled_from(["utf-8", "utf-16"])
+    json_values,
+    json_values,
+    st.sampled_from([None, 0, 2]),
+    st.sampled_from(["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]),
+    st.sampled_from(["", "\ufeff"]),
 )
-def test_an_alias_changes_the_models_name_and_nothing_else(before, after, indent, encoding):
+def test_an_alias_changes_the_models_name_and_nothing_else(before, after, indent, encoding, bom):
     def body(model):
         fields = {"before": before, "model": model, "after": after}
-        return json.dumps(fields, indent=indent, ensure_ascii=False).encode(encoding)
+        return (bom + json.dumps(fields, indent=indent, ensure_ascii=False)).encode(encoding)
 
-    assert with_model(body("alias"), "real") == body("real")
+    raw = body("alias")
+    start, end, replacement = parse_json_request(raw, RULES).model_splice
+    assert raw[:start] + replacement + raw[end:] == body("real")
 
 
 @given(st.binary(max_size=30) | json_values.map(lambda value: json.dumps(value).encode()))
@@ -113,33 +118,9 @@ def test_any_bytes_are_read_as_python_reads_them_or_refused(raw):
     assert json.dumps(fields) == json.dumps(json.loads(raw))
 
 
-def form(model, audio, model_first):
-    parts = [
-        b'Content-Disposition: form-data; name="model"\r\n\r\n' + model,
-        b'Content-Disposition: form-data; name="file"; filename="model"\r\n\r\n' + audio,
-    ]
-    ordered = parts if model_first else parts[::-1]
-    return b"".join(b"--edge\r\n%b\r\n" % part for part in ordered) + b"--edge--\r\n"
-
-
-@given(st.binary() | st.just(b'\r\nContent-Disposition: a; name="model"\r\n\r\nx'), st.booleans())
-def test_a_forms_model_is_found_whatever_the_file_holds(audio, model_first):
-    body = parse_form_request(
-        form(b"alias", audio, model_first), b'multipart/form-data; boundary="edge"', RULES
-    )
-    assert body.model == "alias"
-    assert body.rewritten_body == form(b"real", audio, model_first)
-
-
-@pytest.mark.parametrize("content_type", [b"application/json", b"multipart/form-data", b"\xff"])
-def test_audio_must_come_as_a_form(content_type):
-    with pytest.raises(BadRequest, match="multipart/form-data"):
-        parse_form_request(b"{}", content_type, RULES)
-
-
 async def test_a_large_body_is_treated_like_any_other(cluster):
     gateway, engines = await cluster.start(aliases={"alias": "sim"})
-    padding = {"padding": "x" * LARGE_BYTES}
+    padding = {"padding": "x" * 9 * LARGE_BYTES}
     home = (await gateway.post(chat("a" * 2000))).worker
     answer = await gateway.post(chat("a" * 2000, model="alias", **padding))
     assert (answer.status, answer.worker, answer.route) == (200, home, "prefix")

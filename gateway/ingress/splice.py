@@ -1,0 +1,73 @@
+"""Replaces one value in a request's body, and leaves every other byte as it is."""
+
+import asyncio
+import codecs
+import io
+import json
+import re
+import sys
+from typing import NamedTuple
+
+from gateway.errors import TooManyValues
+
+_COPY_BYTES_PER_TURN = 1 << 20
+_SEPARATORS = re.compile(r"[ \t\r\n:,]*")
+_scan = json.JSONDecoder().raw_decode
+
+
+class Splice(NamedTuple):
+    """A change to a body. It is small, so a helper process can return it in place of a copy."""
+
+    start: int
+    end: int
+    replacement: bytes
+
+    async def apply(self, body: bytes) -> bytes:
+        """Return the changed body. A large one is copied in steps, so that streams go on."""
+        if len(body) <= _COPY_BYTES_PER_TURN:
+            return body[: self.start] + self.replacement + body[self.end :]
+        view, copy = memoryview(body), io.BytesIO()
+        for part in (view[: self.start], self.replacement, view[self.end :]):
+            for start in range(0, len(part), _COPY_BYTES_PER_TURN):
+                copy.write(part[start : start + _COPY_BYTES_PER_TURN])
+                await asyncio.sleep(0)
+        return copy.getvalue()
+
+
+def replace_field(raw: bytes, name: str, value: str, max_fields: int = sys.maxsize) -> Splice:
+    """Return the splice that sets a field of a valid JSON object, which must have that field."""
+    codec = _codec(raw)
+    text = raw.decode(codec, "surrogatepass")
+    start = end = 0
+    position = _skip_separators(text, text.index("{") + 1)
+    for _ in range(max_fields):
+        if text[position] == "}":
+            break
+        key, position = _scan(text, position)
+        value_start = _skip_separators(text, position)
+        position = _scan(text, value_start)[1]
+        # If a field occurs several times, the engine's JSON parser keeps the last one.
+        if key == name:
+            start, end = value_start, position
+        position = _skip_separators(text, position)
+    else:
+        raise TooManyValues
+    start, end = (len(text[:index].encode(codec, "surrogatepass")) for index in (start, end))
+    return Splice(start, end, json.dumps(value).encode(codec))
+
+
+def _codec(raw: bytes) -> str:
+    """Return a codec that shows the JSON's structure, and neither drops nor adds a BOM."""
+    encoding = json.detect_encoding(raw)
+    if encoding.startswith("utf-8"):
+        # JSON's structure is ASCII, and Latin-1 text takes the least memory.
+        return "latin-1"
+    if encoding.endswith(("-le", "-be")):
+        return encoding
+    return encoding + ("-le" if raw.startswith(codecs.BOM_LE) else "-be")
+
+
+def _skip_separators(text: str, position: int) -> int:
+    separators = _SEPARATORS.match(text, position)
+    assert separators
+    return separators.end()
