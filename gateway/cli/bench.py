@@ -19,7 +19,7 @@ from loadtests import report
 from loadtests.engine.batching import Card
 from loadtests.replay import Client, Run, replay
 from loadtests.simulation import Setup, Simulation
-from loadtests.workloads import Conversation, Shape, named
+from loadtests.workloads import WORKLOADS, Conversation, Shape, named
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 # A prompt may fill this share of the context. The rest is for the reply, and allows for a
@@ -29,7 +29,7 @@ _PROMPT_SHARE = 0.85
 
 def bench(
     workload: Annotated[
-        str, typer.Argument(help="chat, agents, documents, bursts, or a Mooncake trace's path.")
+        str, typer.Argument(help=f"{', '.join(WORKLOADS)}, or a Mooncake trace's path.")
     ] = "chat",
     url: Annotated[
         str | None, typer.Option(help="Any OpenAI endpoint. Default: your gateway on this machine.")
