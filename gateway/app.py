@@ -1,33 +1,39 @@
 """The ASGI application. `uvicorn gateway.app:app` serves it; importing it starts nothing."""
 
+import logging
 from functools import lru_cache
 from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
-from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway import __version__
 from gateway.api import admin, cache, explain, openapi, sleep, status, ui
 from gateway.api.inference import InferenceHandler
-from gateway.api.responses import Responder, error_response
+from gateway.api.responses import Responder, error_response, route_path
+from gateway.api.wrong_routes import refuse_websocket, unknown_route
 from gateway.config import Settings
 from gateway.errors import (
     BadRequest,
     ClientLeft,
     InternalError,
+    MissingKey,
     RequestError,
-    UnknownRoute,
+    UpgradeRequired,
     WrongMethod,
 )
 from gateway.ingress import relayed_routes
+from gateway.ingress.auth import check_role
 from gateway.ingress.backlog import wire_of
 from gateway.proxy.record import CLIENT_LEFT, RequestRecord
 from gateway.runtime import lifespan
 from gateway.runtime.service import Service
+
+log = logging.getLogger(__name__)
 
 
 class Gateway(FastAPI):
@@ -42,7 +48,7 @@ class Gateway(FastAPI):
         self._first_settings = settings
         for module in (status, cache, sleep, admin, explain, ui):
             self.include_router(module.routes)
-        self.add_exception_handler(HTTPException, _no_such_route)
+        self.add_exception_handler(WrongMethod.status, _wrong_method)
         self.add_exception_handler(RequestValidationError, _bad_parameter)
         self.add_exception_handler(RequestError, _refuse)
 
@@ -74,31 +80,33 @@ class Gateway(FastAPI):
         elif scope["type"] == "lifespan":
             await lifespan.run(self._first_settings, self.attach, receive, send)
         else:
-            await send({"type": "websocket.close"})
+            # Only an ASGI server that the user runs passes a WebSocket on.
+            await error_response(UpgradeRequired(), scope)(scope, receive, send)
 
     def openapi(self) -> dict[str, Any]:
         return openapi.complete(super().openapi())
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The key check reads the path from the scope, since a Host header can alter a rebuilt URL.
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = route_path(scope)
         responder = Responder(scope, send, self._budget, self._settings.current.write_timeout)
         match = relayed_routes.find(path)
         record = RequestRecord(responder.request_id, match.route.path if match else "other")
         span = None
         try:
-            key = self._authenticator.check(path, scope["headers"], relayed=match is not None)
-            scope["key"] = key
+            if scope["method"] == "GET":
+                refuse_websocket(scope)
+            scope["key"] = key = self._authenticator.identify(path, scope["headers"])
             record.key = key.name
             if not match:
-                await super().__call__(scope, receive, responder)
-                await responder.flush()
+                await self._serve_own_route(path, record, scope, receive, responder)
                 return
             if self._tracer:
                 span, scope["headers"] = self._tracer.begin(record, scope["headers"])
             await self._inference.handle(match, record, scope, receive, responder)
         except RequestError as error:
-            record.error = error.code
+            # Some clients first probe the server with a HEAD request that has no key.
+            if not (scope["method"] == "HEAD" and isinstance(error, MissingKey)):
+                record.error = error.code
             await responder.refuse(error)
             await responder.flush()
         except ClientLeft:
@@ -113,11 +121,28 @@ class Gateway(FastAPI):
                 if backlog.has_timed_out:
                     record.error = "write_timeout"
             # Health probes and the dashboard's polling would fill the log, so they are left out.
-            if match or record.error:
+            if record.error or (match and record.key):
                 record.status = responder.status or CLIENT_LEFT
                 self._observer.finish(record)
             if self._tracer and span:
                 self._tracer.end(span, record)
+
+    async def _serve_own_route(
+        self, path: str, record: RequestRecord, scope: Scope, receive: Receive, send: Responder
+    ) -> None:
+        if not self._has_route(path):
+            error = unknown_route(scope["method"], path, self._has_route)
+            # The record can't name the path, because its route is a label of the metrics.
+            log.info("Request %s: %s", record.id, error)
+            raise error
+        check_role(scope["key"], path)
+        await super().__call__(scope, receive, send)
+        await send.flush()
+
+    def _has_route(self, path: str) -> bool:
+        probe = {"type": "http", "method": "GET", "path": path}
+        is_own = any(route.matches(probe)[0] is not Match.NONE for route in self.routes)
+        return is_own or relayed_routes.find(path) is not None
 
 
 @lru_cache(maxsize=4)
@@ -128,10 +153,8 @@ def _with_cors(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
     return CORSMiddleware(app, allowed, ["GET", "POST"], ["*"], expose_headers=exposed)
 
 
-async def _no_such_route(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException) and error.status_code == WrongMethod.status:
-        return await _refuse(request, WrongMethod(f"This route does not take {request.method}."))
-    return await _refuse(request, UnknownRoute("kvgate has no such route; /docs lists its routes."))
+async def _wrong_method(request: Request, _error: Exception) -> Response:
+    return await _refuse(request, WrongMethod(f"This route does not take {request.method}."))
 
 
 async def _bad_parameter(request: Request, error: Exception) -> Response:
@@ -140,9 +163,9 @@ async def _bad_parameter(request: Request, error: Exception) -> Response:
     return await _refuse(request, BadRequest(f"{name}: {problem}.", name))
 
 
-async def _refuse(_request: Request, error: Exception) -> Response:
+async def _refuse(request: Request, error: Exception) -> Response:
     assert isinstance(error, RequestError)
-    return error_response(error)
+    return error_response(error, request.scope)
 
 
 def create_app(settings: Settings | None = None) -> Gateway:

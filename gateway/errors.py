@@ -12,6 +12,8 @@ class RequestError(Exception):
     status: ClassVar[int]
     code: ClassVar[str]
     headers: Mapping[str, str] = {}
+    # Set if the message can name a worker, a path or a line of a log, which only admins may see.
+    public_message: str | None = None
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -22,6 +24,12 @@ class RequestError(Exception):
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"message": str(self), "type": kind, "param": self.param, "code": self.code}
 
+    def without_details(self) -> "RequestError":
+        """Return the error as a key that is no admin's may see it."""
+        if self.public_message is None:
+            return self
+        return type(self)(self.public_message, self.param)
+
 
 class BadRequest(RequestError):
     status, code = 400, "invalid_request"
@@ -30,6 +38,10 @@ class BadRequest(RequestError):
 class Unauthorized(RequestError):
     status, code = 401, "invalid_api_key"
     headers: Mapping[str, str] = {"www-authenticate": "Bearer"}
+
+
+class MissingKey(Unauthorized):
+    """The request has no key at all, as opposed to a wrong one."""
 
 
 class Forbidden(RequestError):
@@ -60,6 +72,14 @@ class BodyTooLarge(RequestError):
     status, code = 413, "request_too_large"
 
 
+class UpgradeRequired(RequestError):
+    status, code = 426, "websocket_not_supported"
+    headers: Mapping[str, str] = {"upgrade": "HTTP/1.1", "connection": "upgrade, close"}
+
+    def __init__(self) -> None:
+        super().__init__("kvgate serves no WebSockets. Send the request over plain HTTP.")
+
+
 class OverQuota(RequestError):
     status, code = 429, "rate_limit_exceeded"
 
@@ -78,21 +98,26 @@ class InternalError(RequestError):
 
 class WorkerFailed(RequestError):
     status, code = 502, "worker_failed"
+    public_message = "A worker failed on this request."
 
 
 class PoisonousRequest(WorkerFailed):
     """Two workers died while running the request, so the SDKs are told not to retry it."""
 
+    public_message = "Two workers failed while running this request, which may be the cause."
     headers: Mapping[str, str] = {"x-should-retry": "false"}
 
 
 class Unavailable(RequestError):
     status, code = 503, "unavailable"
+    public_message: str | None = "No worker can take the request now."
     headers: Mapping[str, str] = {"retry-after": "2"}
 
 
 class Busy(Unavailable):
     """The gateway itself takes no more requests for now."""
+
+    public_message = None
 
 
 class LastWorkerLost(Unavailable):
@@ -103,6 +128,7 @@ class LastWorkerLost(Unavailable):
 
 class ReplyTooSlow(RequestError):
     status, code = 504, "worker_timeout"
+    public_message = "The worker took longer than request_timeout."
     headers: Mapping[str, str] = {"x-should-retry": "false"}
 
 
@@ -115,6 +141,8 @@ class TooManyValues(Exception):
 
 
 def unavailable(what: str, workers: Sequence["Worker"]) -> Unavailable:
-    """Make a 503 that tells the client what state the first few of these workers are in."""
+    """Make a 503 that tells an admin what state the first few of these workers are in."""
     states = "; ".join(f"{w.name} {w.state}: {w.status.detail}".rstrip(": ") for w in workers[:8])
-    return Unavailable(f"{what} ({states}).")
+    error = Unavailable(f"{what} ({states}).")
+    error.public_message = f"{what}."
+    return error

@@ -16,6 +16,15 @@ from gateway.proxy import headers
 SUCCESS = {"status": "success"}
 
 _SAFE_ID = re.compile(rb"[\w.:=+/@-]{1,128}")
+_ANTHROPIC_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 
 
 class Responder:
@@ -56,7 +65,7 @@ class Responder:
     async def refuse(self, error: RequestError) -> None:
         # A reply that has begun can't become an error. The server cuts its connection instead.
         if self.status is None:
-            response = error_response(error)
+            response = error_response(error, self._scope)
             head = {"status": response.status_code, "headers": response.raw_headers}
             await self({"type": "http.response.start", **head})
             await self({"type": "http.response.body", "body": response.body})
@@ -69,6 +78,19 @@ class Responder:
         return self.backlog
 
 
-def error_response(error: RequestError) -> Response:
-    body = json.dumps({"error": error.describe()})
-    return Response(body, error.status, error.headers, "application/json")
+def error_response(error: RequestError, scope: Scope) -> Response:
+    """Make the reply for an error, with what the request's key may see, in its API's format."""
+    if not ("key" in scope and scope["key"].role == "admin"):
+        error = error.without_details()
+    body: dict[str, object] = {"error": error.describe()}
+    if route_path(scope).startswith("/v1/messages"):
+        fallback = "invalid_request_error" if error.status < 500 else "api_error"
+        kind = _ANTHROPIC_ERROR_TYPES.get(error.status, fallback)
+        body = {"type": "error", "error": error.describe() | {"type": kind}}
+    return Response(json.dumps(body), error.status, error.headers, "application/json")
+
+
+def route_path(scope: Scope) -> str:
+    """Return the request's path. It is read from the scope, since a Host header can alter a URL."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))

@@ -3,7 +3,7 @@
 import asyncio
 from importlib.resources import files
 
-from fastapi import APIRouter, HTTPException
+from fastapi import APIRouter
 from fastapi.responses import RedirectResponse, Response
 
 routes = APIRouter(include_in_schema=False)
@@ -19,7 +19,13 @@ _HEADERS = {
 }
 
 
-@routes.get("/ui")
+@routes.api_route("/", methods=["GET", "HEAD"])
+async def home() -> Response:
+    # The address is relative, so that it also works behind a proxy that adds a prefix.
+    return RedirectResponse("ui")
+
+
+@routes.api_route("/ui", methods=["GET", "HEAD"])
 async def page() -> Response:
     return await _file("index.html")
 
@@ -29,11 +35,14 @@ async def page_with_a_slash() -> Response:
     return RedirectResponse("../ui")
 
 
-@routes.get("/ui/{name}")
-async def asset(name: str) -> Response:
-    if name not in _TYPES:
-        raise HTTPException(404)
-    return await _file(name)
+@routes.get("/ui/app.js")
+async def script() -> Response:
+    return await _file("app.js")
+
+
+@routes.get("/ui/style.css")
+async def style() -> Response:
+    return await _file("style.css")
 
 
 async def _file(name: str) -> Response:

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 from engines.tasks import now
 from gateway.config.live import LiveSettings
-from gateway.errors import Unavailable
+from gateway.errors import Busy
 
 _POLL_SECONDS = 0.02
 
@@ -29,13 +29,13 @@ class Admission:
 
     @contextmanager
     def admitted(self) -> Iterator[None]:
-        """Count a request for the length of the block, or raise Unavailable."""
+        """Count a request for the length of the block, or raise Busy."""
         if self.is_draining:
-            raise Unavailable("The gateway is shutting down.")
+            raise Busy("The gateway is shutting down.")
         if not self.has_opened:
-            raise Unavailable("The gateway is starting, and has yet to check its KV tiers.")
+            raise Busy("The gateway is starting, and has yet to check its KV tiers.")
         if self.in_flight >= self._settings.current.max_requests:
-            raise Unavailable(f"{self.in_flight} requests are in flight already (max_requests).")
+            raise Busy(f"{self.in_flight} requests are in flight already (max_requests).")
         self.in_flight += 1
         try:
             yield

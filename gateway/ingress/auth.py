@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from gateway.config import Settings
 from gateway.config.keys import NamedKey, fingerprint_of
 from gateway.config.live import LiveSettings
-from gateway.errors import Forbidden, Unauthorized
+from gateway.errors import Forbidden, MissingKey, Unauthorized
 
-UI_PATHS = frozenset({"/ui", "/ui/", "/ui/app.js", "/ui/style.css"})
+UI_PATHS = frozenset({"/", "/ui", "/ui/", "/ui/app.js", "/ui/style.css"})
 OPEN_PATHS = frozenset({"/health", "/ready", "/docs", "/openapi.json"}) | UI_PATHS
 # A request that uses a plain `api_key`, or that needs no key, is attributed to this named key.
 DEFAULT_KEY = NamedKey(name="default", hash=fingerprint_of(b""), role="admin")
@@ -24,21 +24,16 @@ class Authenticator:
         self._generated_key = generated_key
         settings.subscribe(self._use_settings)
 
-    def check(
-        self, path: str, headers: Iterable[tuple[bytes, bytes]], *, relayed: bool
-    ) -> NamedKey:
-        """Return the request's key. Raise Unauthorized or Forbidden if it may not use the path."""
+    def identify(self, path: str, headers: Iterable[tuple[bytes, bytes]]) -> NamedKey:
+        """Return the request's key. Raise Unauthorized if the path needs one and it has none."""
         if self._is_off or path in self._open_paths:
             return DEFAULT_KEY
-        key = self._identify(headers)
-        if relayed or key.role == "admin" or path == "/version" or path.startswith("/v1/"):
-            return key
-        raise Forbidden(f"The key {key.name} is for inference, and this route needs an admin's.")
+        return self._find_key(headers)
 
     def knows(self, headers: Iterable[tuple[bytes, bytes]]) -> bool:
         """Return whether the headers hold a valid key, or none is needed."""
         try:
-            return self._is_off or bool(self._identify(headers))
+            return self._is_off or bool(self._find_key(headers))
         except Unauthorized:
             return False
 
@@ -52,7 +47,7 @@ class Authenticator:
         has_own_admin = settings.api_key or any(key.role == "admin" for key in settings.keys)
         self.key_to_announce = None if has_own_admin else self.admin_key
 
-    def _identify(self, headers: Iterable[tuple[bytes, bytes]]) -> NamedKey:
+    def _find_key(self, headers: Iterable[tuple[bytes, bytes]]) -> NamedKey:
         has_offered_key = False
         for name, value in headers:
             if name == b"authorization" and value[:7].lower() == b"bearer ":
@@ -67,6 +62,12 @@ class Authenticator:
             raise Unauthorized(
                 "The API key is not this gateway's. Check both the key and the address."
             )
-        raise Unauthorized(
+        raise MissingKey(
             "No API key was given. Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
         )
+
+
+def check_role(key: NamedKey, path: str) -> None:
+    """Raise Forbidden if the key may not use this one of the gateway's own routes."""
+    if not (key.role == "admin" or path == "/version" or path.startswith("/v1/")):
+        raise Forbidden(f"The key {key.name} is for inference, and this route needs an admin's.")

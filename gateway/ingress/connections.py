@@ -179,9 +179,10 @@ class ClientConnection(HttpToolsProtocol):
 
     def _offers_ignored_upgrade(self) -> bool:
         """Return whether the request offers h2c or the like. The application refuses the others."""
-        if not self.parser.should_upgrade() or self.parser.get_method() == b"CONNECT":
+        if not self.parser.should_upgrade():
             return False
-        return headers.value(self.headers, b"upgrade").lower() != b"websocket"
+        method, offer = self.parser.get_method(), headers.value(self.headers, b"upgrade").lower()
+        return method != b"CONNECT" and (method, offer) != (b"GET", b"websocket")
 
     def _head_without_upgrade(self) -> bytes:
         version = self.parser.get_http_version().encode()

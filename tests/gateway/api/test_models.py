@@ -88,7 +88,8 @@ async def test_every_listed_route_is_relayed_and_documented(cluster):
     documented = (await gateway.get("/openapi.json")).json["paths"]
     for route in ROUTES:
         kind = "multipart/form-data; boundary=x" if route.multipart else "application/json"
-        answer = await gateway.post(chat(), f"{route.path}?a=%20b", {"content-type": kind})
+        body = b"--x--" if route.multipart else chat()
+        answer = await gateway.post(body, f"{route.path}?a=%20b", {"content-type": kind})
         assert (answer.status, engine.received[-1].path) == (200, f"{route.path}?a=%20b")
         assert "post" in documented[route.path]
     wrong = [await gateway.get("/v1/completions"), await gateway.post({}, "/v1/models")]

@@ -9,7 +9,7 @@ NO_KEY = {"authorization": None}
 async def test_everything_but_the_open_routes_needs_the_key(cluster):
     gateway, engines = await cluster.start()
     guarded = [route.path for route in ROUTES]
-    guarded += ["/v1/models", "/engines", "/version", "/invocations", "/", "/health/", "/metrics"]
+    guarded += ["/v1/models", "/engines", "/version", "/invocations", "/health/", "/metrics"]
     for path in guarded:
         for method in ("GET", "POST", "OPTIONS"):
             answer = await gateway.call(method, path, chat(), NO_KEY)
