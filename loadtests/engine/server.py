@@ -14,7 +14,9 @@ from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -82,6 +84,7 @@ class Engine:
         # engine handles the request as usual.
         self.fault: Callable[[web.Request], Awaitable[web.StreamResponse | None]] | None = None
         self.lmcache: LMCache | CacheClient | None = None
+        self.prompts: WeakKeyDictionary[Sequence, bytes] = WeakKeyDictionary()
         self._restored: dict[Sequence, bool] = {}
         self._responses: dict[str, Json] = {}
         self._started = time.time()
@@ -118,6 +121,7 @@ class Engine:
             self.sleep.add_routes(app.router)
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_post("/detokenize", self._detokenize)
+        app.router.add_post("/v1/chat/completions/render", self._render_chat)
         for path, dialect in _GENERATING.items():
             app.router.add_post(path, partial(self._generate, dialect))
         for path in _ACKNOWLEDGED:
@@ -151,6 +155,7 @@ class Engine:
         scope = ascii((model if model in self.adapters else "", body.get("cache_salt")))
         prompt = _render(body)
         sequence = Sequence.of(prompt, scope, wanted, self.options.card)
+        self.prompts[sequence] = prompt
         if sequence.prompt_tokens + wanted > self.options.max_model_len:
             return _refuse(400, f"The maximum context length is {self.options.max_model_len}.")
 
@@ -226,6 +231,11 @@ class Engine:
         text = b"".join(token.to_bytes(TOKEN_BYTES).lstrip(b"\0") for token in tokens)
         return web.json_response({"prompt": text.decode(errors="replace")})
 
+    async def _render_chat(self, request: web.Request) -> web.Response:
+        ids = token_ids(_render(msgspec.json.decode(await request.read())))
+        body = msgspec.json.encode({"token_ids": ids})
+        return web.Response(body=body, content_type="application/json")
+
     async def _acknowledge(self, request: web.Request) -> web.Response:
         return web.json_response({"route": request.path})
 
@@ -280,6 +290,12 @@ class Engine:
             kind = "counter" if name.endswith("_total") else "gauge"
             lines += [f"# TYPE vllm:{name} {kind}", f"vllm:{sample} {value}"]
         return web.Response(text="\n".join(lines) + "\n")
+
+
+def token_ids(prompt: bytes) -> list[int]:
+    """Return an id for each whole token of four bytes, which is the value of its last two."""
+    whole_tokens = memoryview(prompt)[: len(prompt) - len(prompt) % TOKEN_BYTES]
+    return whole_tokens.cast("H")[1::2].tolist()
 
 
 def _refuse(status: int, message: str) -> web.Response:
