@@ -14,6 +14,9 @@ class Peers:
     def __init__(self, *, controls_idle_sleep: bool = True) -> None:
         self._controls_idle_sleep = controls_idle_sleep
 
+    def take_control_of_idle_sleep(self) -> None:
+        self._controls_idle_sleep = True
+
     def announce_sleeps(self, workers: Set[Worker]) -> None:
         """Tell the other gateways which workers this one is about to put to sleep or restart."""
 

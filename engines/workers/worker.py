@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from engines.errors import SetupError
 from engines.tasks import first_of, now, until_set
+from engines.text import one_line
 from engines.vllm.client import EngineClient, EngineFault, ModelCard, ProbeResult
 from engines.vllm.command import Launch
 from engines.vllm.endpoint import Endpoint
@@ -228,7 +229,7 @@ class Worker:
         try:
             if error := await first_of(self._keep_serving(), self._reasons_to_give_up.get()):
                 self._enter(Phase.STOPPED, keeps_queue=False)
-                self._enter(Phase.GAVE_UP, f"gave up. {error.cause}", error=error)
+                self._enter(Phase.GAVE_UP, f"gave up. {one_line(error.cause)}", error=error)
         finally:
             if self.phase is not Phase.GAVE_UP:
                 self._enter(Phase.STOPPED, keeps_queue=False)
@@ -238,13 +239,15 @@ class Worker:
         return Status(Phase.CONNECTING, "connecting", now())
 
     async def _keep_serving(self) -> None:
-        def on_failed_probe(fault: EngineFault) -> None:
-            # With several gateway processes, only one launches the engine, and the others attach to
-            # its socket. For them, an engine that has never answered is starting, not failed.
-            if self.has_started or not self.endpoint.socket:
-                self._enter(Phase.FAILED, str(fault), keeps_queue=False)
+        # With several gateway processes, only one launches the engine, and the others attach to its
+        # socket. For them, an engine that does not answer is starting or restarting.
+        is_launched = self.endpoint.socket is not None
 
-        self._enter(Phase.CONNECTING, "connecting")
+        def on_failed_probe(fault: EngineFault) -> None:
+            if self.has_started or not is_launched:
+                self._enter(Phase.FAILED, str(fault), keeps_queue=is_launched)
+
+        self._enter(Phase.CONNECTING, "connecting", keeps_queue=is_launched)
         while True:
             after_hang = self.phase is Phase.HUNG
             probe = await self.monitor.until_healthy(on_failed_probe, after_hang=after_hang)
@@ -360,7 +363,7 @@ class Worker:
         # Requests wait for an engine that kvgate restarts. Nobody may be restarting an attached
         # engine, so they wait for that only if it has failed during a wake or a drain.
         was_awaited = self.state is not State.FAILED and not self.accepts_requests
-        is_expected_back = self.launch is not None or was_awaited
+        is_expected_back = self.endpoint.socket is not None or was_awaited
         self._enter(
             Phase.HUNG if isinstance(error, Hung) else Phase.FAILED,
             detail,

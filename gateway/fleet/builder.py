@@ -70,6 +70,10 @@ class LaunchPlanner:
         self._run_dir = run_dir
         self._socket_numbers = itertools.count()
 
+    def afresh(self) -> "LaunchPlanner":
+        """Return a planner for a follower that has become the leader. It uses the same sockets."""
+        return LaunchPlanner(self._first_settings, self._run_dir)
+
     @cached_property
     def _cache_options(self) -> CacheOptions | None:
         return cache_options(self._first_settings) if self._run_dir.leads else None

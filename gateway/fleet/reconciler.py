@@ -12,6 +12,7 @@ from engines.errors import SetupError
 from engines.sleep.controller import SleepController
 from engines.supervisor import Supervisor
 from engines.tasks import background, cancel, first_of
+from engines.text import one_line
 from engines.vllm.client import EngineFault
 from engines.vllm.endpoint import Endpoint
 from engines.workers.pool import WorkerPool
@@ -86,19 +87,23 @@ class Reconciler:
         if len({next(iter(worker.models), None) for worker in workers}) < 2:
             await self._until_all_verified(workers)
             return
-        async with background(*map(self._give_up_if_it_fails, _tiers_of(workers))):
-            await self._fleet.until_settled(workers)
-        for tier in _tiers_of(workers):
-            try:
-                await check_at_start(tier, self._awake)
-            except SetupError as error:
-                await self.give_up(tier.workers, error)
+        await self._until_verified_or_given_up(workers)
         if self._fleet.is_lost:
             raise await self._fleet.until_lost()
-        for worker in workers:
-            if worker.status.error:
-                cause = " ".join(str(worker.status.error).split())
-                log.error("Serving without %s: %s", worker.name, cause)
+
+    async def take_over(self, settings: Settings) -> None:
+        """Launch the engines that another process of this gateway ran until it left."""
+        self._planner = self._planner.afresh()
+        plan = await asyncio.to_thread(self._planner.plan, settings, {})
+        added = await self._build_launched(plan)
+        followed = self._launched()
+        self._retire(followed)
+        for signature, worker in added.items():
+            self._sleep_controller.set_awaited(worker, True)
+            self._add(signature, worker)
+        for worker in followed.values():
+            self._router.requeue_waiters_of(worker)
+        await self._until_verified_or_given_up(list(added.values()))
 
     async def plan(self, settings: Settings) -> LaunchPlan:
         """Plan the launched workers for these settings. This changes nothing, even if it raises."""
@@ -140,12 +145,6 @@ class Reconciler:
         """Stop requests from queueing for the workers that a reload began but could not start."""
         for worker in self._launched().values():
             self._sleep_controller.set_awaited(worker, False)
-
-    async def give_up(self, workers: Sequence[Worker], error: SetupError) -> None:
-        """Stop these workers, and leave them in the fleet as failed, with this cause."""
-        for worker in workers:
-            worker.give_up(error)
-        await asyncio.wait([self._worker_tasks[worker] for worker in workers])
 
     def revive(self, worker: Worker) -> None:
         """Try again to start a worker that kvgate has given up on. Others are left as they are."""
@@ -235,10 +234,29 @@ class Reconciler:
         unused = (self._tier_tasks.keys() & tiers) - set(_tiers_of(self._workers))
         await cancel([self._tier_tasks.pop(tier) for tier in unused])
 
+    async def _give_up(self, workers: Sequence[Worker], error: SetupError) -> None:
+        """Stop these workers, and leave them in the fleet as failed, with this cause."""
+        for worker in workers:
+            worker.give_up(error)
+        await asyncio.wait([self._worker_tasks[worker] for worker in workers])
+
     async def _give_up_if_it_fails(self, tier: Tier) -> None:
         while not tier.gave_up:
             await asyncio.sleep(_POLL_SECONDS)
-        await self.give_up(tier.workers, tier.gave_up)
+        await self._give_up(tier.workers, tier.gave_up)
+
+    async def _until_verified_or_given_up(self, workers: Sequence[Worker]) -> None:
+        async with background(*map(self._give_up_if_it_fails, _tiers_of(workers))):
+            await self._fleet.until_settled(workers)
+        self.stop_awaiting()
+        for tier in _tiers_of(workers):
+            try:
+                await check_at_start(tier, self._awake)
+            except SetupError as error:
+                await self._give_up(tier.workers, error)
+        for worker in workers:
+            if worker.status.error:
+                log.error("%s is given up: %s", worker.name, one_line(str(worker.status.error)))
 
     async def _until_all_verified(self, workers: Sequence[Worker]) -> None:
         await self._until_started(workers)

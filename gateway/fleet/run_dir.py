@@ -9,6 +9,7 @@ import shutil
 import stat
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,7 +30,8 @@ class RunDir:
     """A private folder for the workers' sockets.
 
     Under `uvicorn --workers N`, the N processes share one folder. The first to lock it is the
-    leader, and launches the engines. The others are followers, and use the same sockets.
+    leader, and launches the engines. The others are followers, and use the same sockets. If the
+    leader exits, `Succession` has a follower take its place.
     """
 
     def __init__(self) -> None:
@@ -44,7 +46,34 @@ class RunDir:
         self.leads = _try_lock(self._lead)
         if not self.leads:
             fcntl.flock(self._following, fcntl.LOCK_SH)
+        # A process that is willing to lead keeps this file locked. The names sort by age.
+        self._candidate_path = self.path / f"candidate-{time.monotonic_ns():020}"
+        self._candidacy = os.open(self._candidate_path, os.O_CREAT | os.O_RDWR, 0o600)
+        fcntl.flock(self._candidacy, fcntl.LOCK_EX)
         self.generated_key = self._shared_key()
+
+    def try_to_lead(self) -> None:
+        """Become the leader, if there is none and no newer process is willing to lead.
+
+        A rolling restart ends every old process, so with an old one the engines would start twice.
+        """
+        newer = (path for path in self._candidate_paths() if path > self._candidate_path)
+        if not any(map(_is_locked, newer)) and _try_lock(self._lead):
+            self.set_following(False)
+            self.leads = True
+
+    def refuse_to_lead(self) -> None:
+        self._candidate_path.unlink(missing_ok=True)
+
+    def has_leader_or_candidate(self) -> bool:
+        return any(map(_is_locked, [*self._candidate_paths(), self.path / "lead"]))
+
+    def set_following(self, is_following: bool) -> None:
+        """Say whether this process is using the engines, so that the leader must not stop them."""
+        fcntl.flock(self._following, fcntl.LOCK_SH if is_following else fcntl.LOCK_UN)
+
+    def _candidate_paths(self) -> Iterator[Path]:
+        return self.path.glob("candidate-*")
 
     def _shared_key(self) -> str:
         """Generate an API key, or read the one that another process of this run has generated."""
@@ -54,16 +83,18 @@ class RunDir:
         return (self.path / "key").read_text()
 
     async def wait_for_followers(self, seconds: float) -> None:
-        """If this process launched the engines, wait for the others that use them to exit."""
+        """If this process launched the engines, wait until no other is using them."""
         deadline = time.monotonic() + seconds
         while self.leads and not _try_lock(self._following) and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
+        self.set_following(False)
 
     def close(self) -> None:
         """Leave the folder, and remove it if no other process of the run is left."""
+        self.refuse_to_lead()
         if _try_lock(self._presence):
             shutil.rmtree(self.path, ignore_errors=True)
-        for descriptor in (self._following, self._lead, self._presence):
+        for descriptor in (self._candidacy, self._following, self._lead, self._presence):
             os.close(descriptor)
 
 
@@ -73,6 +104,12 @@ def _try_lock(descriptor: int) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def _is_locked(path: Path) -> bool:
+    with suppress(FileNotFoundError), path.open() as file:
+        return not _try_lock(file.fileno())
+    return False
 
 
 def _base() -> str:

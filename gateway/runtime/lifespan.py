@@ -15,6 +15,7 @@ from engines.supervisor import Supervisor
 from engines.tasks import background, first_of
 from gateway.config import Settings, load_env_file, load_settings
 from gateway.fleet.engine_choice import install_engine
+from gateway.fleet.succession import Succession
 from gateway.runtime.service import Service, run_service
 from gateway.runtime.sighup import handling_sighup
 from gateway.telemetry import logs
@@ -37,8 +38,9 @@ async def run(
             read_settings = None if settings else _from_environment
             service = await stack.enter_async_context(run_service(first, read_settings))
             attach(service)
-            with _stop_signals() as stopped:
-                await first_of(service.until_started(), stopped.wait())
+            stopping = stack.enter_context(_stop_signals())
+            await first_of(_start(service, stack, stopping), stopping.wait())
+            await stack.enter_async_context(background(_end_reloads(service, stopping)))
             if read_settings:
                 sighup = handling_sighup(service.reloader, service.supervisor, _stop_server)
                 await stack.enter_async_context(sighup)
@@ -56,6 +58,31 @@ async def run(
         raise
     else:
         await send({"type": "lifespan.shutdown.complete"})
+
+
+async def _start(service: Service, stack: AsyncExitStack, stopping: asyncio.Event) -> None:
+    if not service.run_dir.is_shared:
+        await service.until_started()
+        return
+    succession = Succession(
+        service.settings,
+        service.run_dir,
+        service.workers,
+        reconciler=service.reconciler,
+        sleep_controller=service.sleep_controller,
+        stopping=stopping,
+    )
+    await stack.enter_async_context(succession.taking_part(service.supervisor))
+    await first_of(service.until_started(), succession.until_others_have_started())
+    await succession.note_started()
+
+
+async def _end_reloads(service: Service, stopping: asyncio.Event) -> None:
+    """End the reloads at a stop signal, or uvicorn would wait for POST /reload to be answered."""
+    try:
+        await stopping.wait()
+    finally:
+        await service.reloader.aclose()
 
 
 def _first_settings() -> Settings:
@@ -96,6 +123,7 @@ def _stop_signals() -> Iterator[asyncio.Event]:
     """Yield an event that Ctrl-C or SIGTERM sets.
 
     uvicorn acts on those signals only after start-up, which takes many minutes for a large model.
+    And it tells the application of them only once all requests have ended.
     """
     stopped = asyncio.Event()
     loop = asyncio.get_running_loop()
