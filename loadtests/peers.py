@@ -1,22 +1,28 @@
-"""Compares the TTFT of kvgate and other routers, over real sockets, on simulated engines."""
+"""Compares kvgate with other routers, over real sockets, on simulated engines."""
 
 import argparse
-from contextlib import aclosing
+import time
+from contextlib import AsyncExitStack, aclosing
 from pathlib import Path
 
 import uvloop
 from rich.console import Console
 
-from loadtests import report, routers
+from engines.errors import SetupError
+from loadtests import comparison, report, routers
 from loadtests.engine.batching import Card
+from loadtests.engine.kv_events import publishing
 from loadtests.engine.server import Engine, Options
 from loadtests.replay import Client, Run, replay
 from loadtests.workloads import Conversation, Shape, named
 
 CARD = Card(block_tokens=64)
+WORKLOADS = ["chat", "agents", "busy-agents", "documents", "light-chat", "chat-and-batch"]
+# The clients and the engines share one thread. Near a whole core, it delays every figure.
+MAX_CPU_SHARE = 0.85
 
 
-async def _measure(router: str, conversations: list[Conversation], args: argparse.Namespace) -> Run:
+async def measure(router: str, conversations: list[Conversation], args: argparse.Namespace) -> Run:
     options = Options(
         card=CARD,
         speed=args.speed,
@@ -24,19 +30,30 @@ async def _measure(router: str, conversations: list[Conversation], args: argpars
         tokens_per_event=16,
         remembered_requests=0,
     )
-    async with (
-        routers.in_front_of([Engine(options) for _ in range(args.engines)], router) as running,
-        aclosing(Client(running.url, routers.KEY, stream=not args.no_stream)) as client,
-    ):
+    engines = [Engine(options) for _ in range(args.engines)]
+    async with AsyncExitStack() as stack:
+        endpoints = []
+        if routers.follows_kv_events(router):
+            endpoints = [stack.enter_context(publishing(engine)) for engine in engines]
+        urls = await stack.enter_async_context(routers.listening(engines))
+        command = routers.command(router, urls, routers.KvEvents(endpoints, CARD.block_tokens))
+        running = await stack.enter_async_context(routers.started(command))
+        client = Client(running.url, routers.KEY, stream=not args.no_stream)
+        await stack.enter_async_context(aclosing(client))
         client.model = routers.MODEL
-        with report.progress(router, conversations) as advance:
-            return await replay(conversations, client.send, args.speed, advance)
+        advance = stack.enter_context(report.progress(router, conversations))
+        cpu_seconds = time.thread_time()
+        run = await replay(conversations, client.send, args.speed, advance)
+        cpu_share = (time.thread_time() - cpu_seconds) / (run.seconds / args.speed)
+    if cpu_share > MAX_CPU_SHARE:
+        print(f"With {router}, the simulation took {cpu_share:.0%} of a core. Lower --speed.")
+    return run
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["chat", "agents", "documents"])
-    parser.add_argument("--routers", default="kvgate,vllm-router,smg", help="also: round robin")
+    parser.add_argument("workloads", nargs="*", default=WORKLOADS)
+    routers.add_option(parser)
     parser.add_argument("--engines", type=int, default=4)
     parser.add_argument("--speed", type=float, default=8, help="simulated seconds in a second")
     parser.add_argument("--seconds", type=float, default=100)
@@ -45,17 +62,22 @@ def main() -> None:
     parser.add_argument("--no-stream", action="store_true")
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
-    runs: dict[str, dict[str, Run]] = {}
-    for workload in args.workloads:
-        conversations = named(workload, Shape(args.seconds, args.rate, skip=args.skip))
-        runs[workload] = {
-            router: uvloop.run(_measure(router, conversations, args))
-            for router in args.routers.split(",")
-        }
-        Console().print(report.table(report.summarize(runs[workload]), f"{workload}, simulated"))
     if args.plot:
-        report.plot(runs, f"{args.engines} simulated engines: an 8B model on an H100", args.plot)
+        report.require_plotting()
+    shape = Shape(args.seconds, args.rate, skip=args.skip)
+    workloads = {Path(name).stem: named(name, shape) for name in args.workloads}
+
+    results = {}
+    for workload, conversations in workloads.items():
+        runs = {name: uvloop.run(measure(name, conversations, args)) for name in args.routers}
+        results[workload] = report.summarize(runs)
+        Console().print(report.table(results[workload], f"{workload}, simulated"))
+    caption = f"{args.engines} simulated engines: an 8B model on an H100"
+    comparison.show(results, caption, args.plot)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except SetupError as error:
+        raise SystemExit(str(error)) from None

@@ -1,8 +1,10 @@
-"""Starts a router under test on loopback, in front of simulated engines."""
+"""Starts a router under test on loopback, in front of simulated or real engines."""
 
+import argparse
 import asyncio
 import os
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -28,17 +30,27 @@ START_SECONDS = 120
 KVGATE = (sys.executable, "-m", "gateway")
 _SERVE = f"{shlex.join(KVGATE)} serve --port {{port}} --static-backends {{urls}}"
 _PEER = (
-    "--policy cache_aware --worker-urls {urls} --host 127.0.0.1 --port {port} --log-level error "
+    "--worker-urls {urls} --host 127.0.0.1 --port {port} --log-level error "
     "--prometheus-host 127.0.0.1 --prometheus-port {other_port} --worker-startup-check-interval 1"
 )
 COMMANDS = {
     "kvgate": _SERVE,
     "round robin": f"{_SERVE} --routing-logic roundrobin",
-    "vllm-router": f"vllm-router {_PEER}",
+    "vllm-router": f"vllm-router --policy cache_aware {_PEER}",
+    # This one has an engine tokenize each prompt, and looks that up in the engines' KV events.
+    "vllm-router-kv": f"vllm-router --policy kv_aware {_PEER} --kv-event-model {MODEL} {{events}}",
     # smg's timers are shortened, because simulated engines run faster than real time.
-    "smg": f"smg launch {_PEER} --backend vllm --disable-tokenizer-autoload "
-    "--load-monitor-interval 1 --worker-warmup-secs 0",
+    "smg": f"smg launch --policy cache_aware {_PEER} --backend vllm "
+    "--disable-tokenizer-autoload --load-monitor-interval 1 --worker-warmup-secs 0",
 }
+
+
+@dataclass(frozen=True)
+class KvEvents:
+    """The ZeroMQ address at which each engine publishes its KV events, and their block size."""
+
+    endpoints: Sequence[str]
+    block_tokens: int
 
 
 @dataclass(frozen=True)
@@ -59,6 +71,48 @@ class RunningRouter:
         return [self.process, *self.process.children(recursive=True)]
 
 
+def add_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--routers",
+        type=_installed,
+        default="kvgate,vllm-router-kv,vllm-router,smg",
+        help=f"some of {','.join(COMMANDS)}",
+    )
+
+
+def _installed(listed: str) -> list[str]:
+    """Check a list of routers at once, since a benchmark takes minutes to reach its last one."""
+    names = listed.split(",")
+    for name in names:
+        if name not in COMMANDS:
+            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(COMMANDS)}.")
+        if not shutil.which(program := shlex.split(COMMANDS[name])[0]):
+            raise argparse.ArgumentTypeError(_not_installed(program))
+    return names
+
+
+def _not_installed(program: str) -> SetupError:
+    hint = f"Run `make .tools/bin/{program}`, and add the full path of .tools/bin to PATH."
+    return SetupError(f"There is no {program} on PATH.", hint)
+
+
+def follows_kv_events(name: str) -> bool:
+    return "{events}" in COMMANDS[name]
+
+
+def command(name: str, urls: Sequence[str], events: KvEvents | None = None) -> str:
+    """Return the command line for `started` that puts this router in front of these engines."""
+    line = COMMANDS[name].replace("{urls}", " ".join(urls))
+    if not follows_kv_events(name):
+        return line
+    if events is None:
+        raise SetupError(f"{name} needs KV events, which these engines lack.", "Leave it out.")
+    flags = ["--kv-event-block-size", str(events.block_tokens)]
+    for url, endpoint in zip(urls, events.endpoints, strict=True):
+        flags += ["--kv-event-source", f"{url}={endpoint}"]
+    return line.replace("{events}", shlex.join(flags))
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
@@ -77,15 +131,15 @@ async def listening(engines: Sequence[Engine]) -> AsyncIterator[list[str]]:
 async def in_front_of(engines: Sequence[Engine], name: str) -> AsyncIterator[RunningRouter]:
     async with (
         listening(engines) as urls,
-        started(COMMANDS[name].replace("{urls}", " ".join(urls))) as router,
+        started(command(name, urls)) as router,
     ):
         yield router
 
 
 @asynccontextmanager
-async def started(command: str) -> AsyncIterator[RunningRouter]:
+async def started(line: str) -> AsyncIterator[RunningRouter]:
     port = free_port()
-    words = shlex.split(command.format(port=port, other_port=free_port()))
+    words = shlex.split(line.format(port=port, other_port=free_port()))
     environment = {name: value for name, value in os.environ.items() if "KVGATE_" not in name}
     environment |= {"VLLM_API_KEY": KEY, "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
@@ -94,7 +148,7 @@ async def started(command: str) -> AsyncIterator[RunningRouter]:
                 words, cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True
             )
         except FileNotFoundError:
-            raise SetupError(f"There is no {words[0]} on PATH.", "Use `make bench`.") from None
+            raise _not_installed(words[0]) from None
         try:
             router = RunningRouter(f"http://127.0.0.1:{port}", psutil.Process(child.pid))
             if not await _comes_up(router.url, child):
