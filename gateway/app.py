@@ -67,7 +67,7 @@ class Gateway(FastAPI):
             rate_limiter=service.rate_limiter,
             reader=service.reader,
             fleet=service.fleet,
-            response_affinity=service.response_affinity,
+            responses=service.stored_responses,
             relay=service.relay,
         )
 
@@ -89,7 +89,7 @@ class Gateway(FastAPI):
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = route_path(scope)
         responder = Responder(scope, send, self._budget, self._settings.current.write_timeout)
-        match = relayed_routes.find(path)
+        match = relayed_routes.find(path, scope["method"])
         record = RequestRecord(responder.request_id, match.route.path if match else "other")
         span = None
         try:
@@ -142,7 +142,7 @@ class Gateway(FastAPI):
     def _has_route(self, path: str) -> bool:
         probe = {"type": "http", "method": "GET", "path": path}
         is_own = any(route.matches(probe)[0] is not Match.NONE for route in self.routes)
-        return is_own or relayed_routes.find(path) is not None
+        return is_own or relayed_routes.find(path, "GET") is not None
 
 
 @lru_cache(maxsize=4)
@@ -150,7 +150,7 @@ def _with_cors(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
     exposed = ["retry-after", "x-should-retry", "x-request-id"]
     exposed += ["x-kvgate-worker", "x-kvgate-route", "x-kvgate-hint", "x-kvgate-delivered"]
     allowed = [origin.rstrip("/") for origin in origins]
-    return CORSMiddleware(app, allowed, ["GET", "POST"], ["*"], expose_headers=exposed)
+    return CORSMiddleware(app, allowed, ["GET", "POST", "DELETE"], ["*"], expose_headers=exposed)
 
 
 async def _wrong_method(request: Request, _error: Exception) -> Response:

@@ -3,26 +3,24 @@
 This is a plain ASGI handler, so that these requests do not pay for FastAPI's routing.
 """
 
-import re
-from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
+from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope
 
-from engines.workers.worker import Worker
 from gateway.api.responses import Responder
 from gateway.config.keys import NamedKey
 from gateway.config.live import LiveSettings
-from gateway.errors import BadRequest, Unavailable, UnknownResponse, WrongMethod
+from gateway.errors import BadRequest, Unavailable, WrongMethod
 from gateway.fleet.registry import Fleet
 from gateway.ingress.admission import Admission
 from gateway.ingress.budget import ByteBudget, Claim
 from gateway.ingress.parse import ParsedRequest
 from gateway.ingress.rate_limits import RateLimiter
 from gateway.ingress.reader import RequestReader
-from gateway.ingress.relayed_routes import RouteMatch
-from gateway.ingress.response_affinity import ResponseAffinity
+from gateway.ingress.relayed_routes import DELETE_RESPONSE, RouteMatch
+from gateway.ingress.stored_responses import StoredResponses
 from gateway.ingress.tier_use import TierUse
 from gateway.proxy import headers
 from gateway.proxy.record import RequestRecord
@@ -33,7 +31,6 @@ from gateway.proxy.upstream import Call
 from gateway.routing.fingerprint import Fingerprint
 
 _UNLIMITED = nullcontext()
-_FIRST_ID = re.compile(rb'"id": ?"([^"\\]{1,200})"')
 
 
 class InferenceHandler:
@@ -46,7 +43,7 @@ class InferenceHandler:
         rate_limiter: RateLimiter,
         reader: RequestReader,
         fleet: Fleet,
-        response_affinity: ResponseAffinity,
+        responses: StoredResponses,
         relay: Relay,
     ) -> None:
         self._settings = settings
@@ -55,7 +52,7 @@ class InferenceHandler:
         self._rate_limiter = rate_limiter
         self._reader = reader
         self._fleet = fleet
-        self._response_affinity = response_affinity
+        self._responses = responses
         self._relay = relay
 
     async def handle(
@@ -66,9 +63,8 @@ class InferenceHandler:
         receive: Receive,
         send: Responder,
     ) -> None:
-        route = match.route
-        if scope["method"] != route.method:
-            raise WrongMethod(f"{route.path} takes {route.method}.")
+        if scope["method"] != match.route.method:
+            raise WrongMethod(f"{match.route.path} takes {match.route.method}.")
         key: NamedKey = scope["key"]
         has_limits = key.max_concurrent or key.requests_per_minute
         with self._admission.admitted():
@@ -88,6 +84,11 @@ class InferenceHandler:
         send: Responder,
         claim: Claim,
     ) -> None:
+        if match.route is DELETE_RESPONSE and match.response_id:
+            await self._responses.delete(match.response_id, scope["key"])
+            deleted = {"id": match.response_id, "object": "response", "deleted": True}
+            await JSONResponse(deleted)(scope, receive, send)
+            return
         body = await self._reader.read(scope, receive, claim)
         request = await self._prepare(match, record, scope, receive, body, claim)
         try:
@@ -111,34 +112,41 @@ class InferenceHandler:
     ) -> RelayRequest:
         route, response_id = match
         key: NamedKey = scope["key"]
-        is_responses_api = route.dialect is Dialect.RESPONSES
+        new_id = on_first_output = None
         if response_id:
             path = route.path.format(id=response_id)
             parsed = ParsedRequest(None, Fingerprint())
-            candidates = await self._owner_of(response_id, key, "response_id")
+            candidates = await self._responses.locate(response_id, key, "response_id")
         else:
             path = route.path
             parsed = await self._reader.parse(route, scope, receive, body)
             record.model = self._fleet.resolve(parsed.model, key.models)
             candidates = partial(self._fleet.candidates, record.model)
-            if is_responses_api and parsed.previous_response_id:
-                response_id = parsed.previous_response_id
-                candidates = await self._owner_of(response_id, key, "previous_response_id")
+            if route.dialect is Dialect.RESPONSES:
+                if response_id := parsed.previous_response_id:
+                    param = "previous_response_id"
+                    candidates = await self._responses.locate(response_id, key, param)
+                if parsed.may_be_stored:
+                    new_id = await self._responses.choose_id(key, parsed.request_id)
+                    on_first_output = partial(self._responses.note_reply, key.name)
         if query := scope["query_string"]:
             path += "?" + query.decode("latin-1")
         forwarded = headers.to_worker(scope["headers"])
         forwarded.append((b"x-request-id", record.id.encode()))
         record.streamed = parsed.streamed
         use = self._tier_use(parsed, record.model)
+        new_salt = use.new_salt if use else None
         # The body is copied to change it here, and again to add the KV tiers' parameters.
-        if parsed.model_splice or (use and use.new_salt):
+        if parsed.model_splice or new_salt or new_id:
             claim.require(len(body))
         if use:
             claim.require(len(body))
         if parsed.model_splice:
             body = await parsed.model_splice.apply(body)
-        if use and use.new_salt:
-            body = append_field(body, "cache_salt", use.new_salt)
+        if new_salt:
+            body = append_field(body, "cache_salt", new_salt)
+        if new_id:
+            body = append_field(body, "request_id", new_id)
         settings = self._settings.current
         return RelayRequest(
             record=record,
@@ -157,7 +165,8 @@ class InferenceHandler:
             session=parsed.session,
             is_background=headers.value(forwarded, b"x-kvgate-batch") == b"1",
             route_reason="response-id" if response_id else None,
-            on_first_output=self._note_owner if is_responses_api else None,
+            on_first_output=on_first_output,
+            run_parser=partial(self._reader.run_parser, key_name=key.name),
         )
 
     def _tier_use(self, parsed: ParsedRequest, model: str | None) -> TierUse | None:
@@ -170,38 +179,3 @@ class InferenceHandler:
         if use.fault:
             raise BadRequest(*use.fault)
         return use
-
-    async def _owner_of(
-        self, response_id: str, key: NamedKey, param: str
-    ) -> Callable[[], tuple[Worker, ...]]:
-        """Return a function that lists the request's only candidate: the response's worker.
-
-        A Responses API request that refers to a stored response must go to the worker that has it.
-        """
-        fleet = self._fleet
-        owner = await self._response_affinity.find(response_id, fleet.available)
-        if owner and not any(fleet.permits(key.models, model) for model in owner.models):
-            owner = None
-        incarnation = owner.incarnation if owner else None
-
-        def candidates() -> tuple[Worker, ...]:
-            if owner and owner.incarnation == incarnation and owner in fleet.available:
-                return (owner,)
-            # An attached engine that seems to be down may only be unreachable for a while, and may
-            # still have the stored response.
-            may_come_back = owner is not None and not owner.launch and owner in fleet.workers
-            if may_come_back or not fleet.available:
-                raise Unavailable("The worker that may have that response is not ready.")
-            raise UnknownResponse(
-                "No worker has that response. Each keeps its own until it restarts, and only with "
-                "`store` on and VLLM_ENABLE_RESPONSES_API_STORE=1. Send the whole conversation.",
-                param,
-            )
-
-        return candidates
-
-    def _note_owner(self, worker: Worker, opening: bytes) -> None:
-        # It is harmless if the response's id is not found in the reply's first bytes. A later
-        # request that refers to the response then makes the gateway ask every worker for it.
-        if match := _FIRST_ID.search(opening, 0, 1024):
-            self._response_affinity.record(match[1].decode(errors="replace"), worker)

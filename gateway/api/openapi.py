@@ -3,12 +3,18 @@
 from typing import Any
 
 from gateway.ingress.auth import OPEN_PATHS
-from gateway.ingress.relayed_routes import CANCEL_RESPONSE, GET_RESPONSE, ROUTES, Route
+from gateway.ingress.relayed_routes import (
+    CANCEL_RESPONSE,
+    DELETE_RESPONSE,
+    GET_RESPONSE,
+    ROUTES,
+    Route,
+)
 
 
 def complete(document: dict[str, Any]) -> dict[str, Any]:
-    for route in (*ROUTES, GET_RESPONSE, CANCEL_RESPONSE):
-        document["paths"][route.path] = {route.method.lower(): _operation(route)}
+    for route in (*ROUTES, GET_RESPONSE, DELETE_RESPONSE, CANCEL_RESPONSE):
+        document["paths"].setdefault(route.path, {})[route.method.lower()] = _operation(route)
     for path in OPEN_PATHS & document["paths"].keys():
         document["paths"][path]["get"]["security"] = []
     document["security"] = [{"key": []}]

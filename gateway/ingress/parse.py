@@ -38,6 +38,7 @@ class ParseRules:
     computes: bool
     caches: bool
     may_use_tiers: bool = False
+    stores: bool = False
 
 
 @dataclass(slots=True)
@@ -48,6 +49,9 @@ class ParsedRequest:
     streamed: bool = False
     previous_response_id: str | None = None
     session: str | None = None
+    # These say whether the Responses API may store the reply, and under which id of the client's.
+    may_be_stored: bool = False
+    request_id: str | None = None
     # If the client named an alias, this puts the model's real name in its place.
     model_splice: Splice | None = None
     tier_use: TierUse | None = None
@@ -69,8 +73,11 @@ def parse_json_request(
         _name(asked),
         prompt,
         streamed=bool(fields.get("stream")),
-        previous_response_id=_name(fields.get("previous_response_id")),
     )
+    if rules.stores and fields:
+        parsed.previous_response_id = _name(fields.get("previous_response_id"))
+        parsed.may_be_stored = fields.get("store") is not False
+        parsed.request_id = _name(fields.get("request_id"))
     if rules.may_use_tiers and fields:
         parsed.tier_use = tier_use_of(fields)
     if rules.session_key:

@@ -50,13 +50,13 @@ class ParseQueue:
                 if self._on_loop.has_time:
                     return self._on_loop.run(job)
                 return await first_of(self._on_loop.run_later(job, key_name), _leaving(receive))
-        return await first_of(self._in_helper(parser, body, key_name), _leaving(receive))
+        return await first_of(self.in_helper(parser, body, key_name), _leaving(receive))
 
     def close(self) -> None:
         for helper in self._helpers:
             helper.close()
 
-    async def _in_helper(self, parser: Callable[[bytes], T], body: bytes, key_name: str) -> T:
+    async def in_helper(self, parser: Callable[[bytes], T], body: bytes, key_name: str) -> T:
         settings = self._settings.current
         memory_bytes = HELPER_BASE_BYTES + HELPER_BODY_COPIES * settings.max_body_size
         async with self._turns[key_name], self._free_helpers:

@@ -1,7 +1,9 @@
 """Reads a request's body and parses it, under the current settings and aliases."""
 
 import sys
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from starlette.types import Receive, Scope
 
@@ -16,12 +18,15 @@ from gateway.ingress.parse import (
     parse_form_request,
     parse_json_request,
 )
-from gateway.ingress.parse_queue import ParseQueue
+from gateway.ingress.parse_queue import MAX_VALUES_ON_LOOP, ParseQueue
 from gateway.ingress.relayed_routes import Route
 from gateway.proxy import headers
 from gateway.proxy.deadlines import Deadlines
+from gateway.proxy.sse import Dialect
 from gateway.routing.modes import RoutingLogic
 from gateway.routing.prompt import Part
+
+T = TypeVar("T")
 
 
 class RequestReader:
@@ -59,6 +64,7 @@ class RequestReader:
             route.computes,
             route.caches,
             may_use_tiers,
+            route.dialect is Dialect.RESPONSES,
         )
         if route.multipart:
             content_type = headers.value(scope["headers"], b"content-type")
@@ -75,6 +81,12 @@ class RequestReader:
     async def outline(self, scope: Scope, receive: Receive, body: bytes) -> list[Part]:
         """List the parts of the body's prompt with their sizes, for /explain."""
         return await self._parse_queue.parse(outline_json, body, scope["key"].name, receive)
+
+    async def run_parser(self, parser: Callable[[bytes], T], body: bytes, key_name: str) -> T:
+        """Return `parser(body)`, for a parser that sets no limit on the values that it reads."""
+        if len(body) <= MAX_VALUES_ON_LOOP:
+            return parser(body)
+        return await self._parse_queue.in_helper(parser, body, key_name)
 
     def close(self) -> None:
         self._parse_queue.close()

@@ -52,16 +52,19 @@ ROUTES = (
     Route("/detokenize", "Token ids to text", computes=False),
 )
 GET_RESPONSE = Route("/v1/responses/{id}", "A stored response", "GET", Dialect.RESPONSES)
+DELETE_RESPONSE = Route("/v1/responses/{id}", "Delete a stored response", "DELETE")
 CANCEL_RESPONSE = Route("/v1/responses/{id}/cancel", "Cancel a background response")
 
 _BY_PATH = {route.path: RouteMatch(route) for route in ROUTES}
 _FOLLOW_UP = re.compile(f"/v1/responses/({RESPONSE_ID})(/cancel)?")
 
 
-def find(path: str) -> RouteMatch | None:
+def find(path: str, method: str) -> RouteMatch | None:
     """Return the path's relayed route, with the id of a stored response if the path has one."""
     if known := _BY_PATH.get(path):
         return known
     if match := _FOLLOW_UP.fullmatch(path):
-        return RouteMatch(CANCEL_RESPONSE if match[2] else GET_RESPONSE, match[1])
+        if match[2]:
+            return RouteMatch(CANCEL_RESPONSE, match[1])
+        return RouteMatch(DELETE_RESPONSE if method == "DELETE" else GET_RESPONSE, match[1])
     return None

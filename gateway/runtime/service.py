@@ -26,6 +26,8 @@ from gateway.ingress.budget import ByteBudget
 from gateway.ingress.rate_limits import RateLimiter
 from gateway.ingress.reader import RequestReader
 from gateway.ingress.response_affinity import ResponseAffinity
+from gateway.ingress.response_owners import ResponseOwners
+from gateway.ingress.stored_responses import StoredResponses
 from gateway.proxy.deadlines import Deadlines
 from gateway.proxy.relay import TERMINAL_EVENT_SECONDS, Relay
 from gateway.redis_client import RedisClient
@@ -81,6 +83,8 @@ class Service:
         self.rate_limiter = RateLimiter(redis, supervisor)
         self.reader = RequestReader(live, fleet, deadlines)
         self.response_affinity = ResponseAffinity()
+        self._response_owners = owners = ResponseOwners(redis, supervisor)
+        self.stored_responses = StoredResponses(fleet, self.response_affinity, owners)
 
         # These parts decide which workers exist, and which of them are awake.
         self._sleep_sync = SleepSync(redis, workers) if redis else None
@@ -174,6 +178,7 @@ class Service:
         tasks: list[asyncio.Task[None]] = []
         if self.redis:
             stack.push_async_callback(self.redis.aclose)
+        stack.push_async_callback(self._response_owners.close)
         stack.push_async_callback(cancel, tasks)
         if self.redis and self.redis_index and self._sleep_sync:
             await self.redis.check()
