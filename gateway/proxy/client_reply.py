@@ -10,7 +10,7 @@ from contextlib import suppress
 from starlette.types import Send
 
 from engines.tasks import now
-from gateway.errors import ClientLeft
+from gateway.errors import ClientLeft, RequestError
 from gateway.proxy import sse
 from gateway.proxy.continuation.transcript import Transcript
 from gateway.proxy.upstream import Headers
@@ -18,6 +18,8 @@ from gateway.proxy.upstream import Headers
 # This is well under the 60 s of silence after which nginx and most load balancers cut a stream.
 DEFAULT_HEARTBEAT_SECONDS = 15
 HEARTBEAT = b": keep-alive\n\n"
+# The error event that ends a broken stream waits this long for a client that is not reading.
+TERMINAL_EVENT_SECONDS = 5
 # nginx would otherwise hold a stream's events back until its buffer is full.
 UNBUFFERED = (b"x-accel-buffering", b"no")
 
@@ -71,7 +73,7 @@ class ClientReply:
             head = [*head, UNBUFFERED]
             await self.send({"type": "http.response.start", "status": 200, "headers": head})
 
-    def note_sent(self, events: bytes) -> None:
+    def note_events(self, events: bytes) -> None:
         self._written_at = self._loop.time()
         if sse.has_data(events):
             self.last_events = events
@@ -81,6 +83,18 @@ class ClientReply:
     async def end(self, body: bytes) -> None:
         self.stop_heartbeats()
         await self.send({"type": "http.response.body", "body": body})
+
+    async def end_with_error(self, dialect: sse.Dialect, error: RequestError) -> None:
+        """End a reply that has begun, and can therefore no longer be given an error status."""
+        # If the reply is left unfinished, the server cuts the connection, which tells the client.
+        if not self.takes_events:
+            return
+        event = b""
+        if not sse.is_final(self.last_events):
+            event = sse.error_event(dialect, error, self.last_events)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(TERMINAL_EVENT_SECONDS):
+                await self.end(event)
 
     def _on_timer(self) -> None:
         # The timer is not reset for each event, because that would cost CPU time on every token.

@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from starlette.types import Receive, Send
@@ -15,6 +14,7 @@ from engines.workers.pool import WorkerPool
 from engines.workers.worker import Worker, WorkerListener
 from gateway.errors import ClientLeft, ReplyTooSlow, RequestError, Unavailable, WorkerFailed
 from gateway.proxy import headers, sse
+from gateway.proxy.client_reply import TERMINAL_EVENT_SECONDS as TERMINAL_EVENT_SECONDS
 from gateway.proxy.client_reply import ClientReply
 from gateway.proxy.continuation.continuation import APIS, Continuation, RunParser
 from gateway.proxy.continuation.requests import Plan
@@ -34,9 +34,6 @@ from gateway.routing.worker_load import Lease
 
 log = logging.getLogger(__name__)
 
-# The error event that ends a broken stream waits this long for a client that is not reading.
-TERMINAL_EVENT_SECONDS = 5
-
 _DRAIN_TIMED_OUT = "The gateway is shutting down, and drain_timeout has passed."
 _INTERRUPTION_CAUSES = {
     Interruption.REQUEUED: "it fell asleep",
@@ -48,6 +45,10 @@ _INTERRUPTION_CAUSES = {
 
 async def _parse_here(parse: Callable[[bytes], Plan | str], body: bytes) -> Plan | str:
     return parse(body)
+
+
+async def _no_new_model() -> None:
+    return None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -72,6 +73,10 @@ class RelayRequest:
     # A callback that gets the worker and the first bytes of its reply, unless the engine failed.
     on_first_output: Callable[[Worker, bytes], None] | None
     run_parser: RunParser = _parse_here
+    is_from_admin: bool = True
+    # If a reload has removed the model while the request waited, this prepares the request afresh,
+    # since an alias may now stand for another model. Otherwise it returns None.
+    for_new_model: Callable[[], Awaitable["RelayRequest | None"]] = _no_new_model
 
 
 class Relay(WorkerListener):
@@ -92,7 +97,32 @@ class Relay(WorkerListener):
         self.upstreams.pop(worker).close()
 
     async def serve(self, request: RelayRequest, receive: Receive, send: Send) -> None:
-        await _Exchange(self, request, send).run(receive)
+        """Answer the request. An error is raised, or is sent as an event if the reply has begun."""
+        transcript = None
+        if request.streamed and request.may_continue_stream and request.record.route in APIS:
+            transcript = Transcript()
+        reply = ClientReply(send, request.heartbeat_seconds, transcript)
+        # A heartbeat before the worker's first byte commits the reply to status 200, which is only
+        # worth it if a proxy would otherwise cut the connection.
+        if request.streamed and (
+            request.heartbeat_seconds or headers.shows_proxy(request.call.headers)
+        ):
+            reply.start_heartbeats()
+        try:
+            try:
+                await _Exchange(self, request, reply).run(receive)
+            except Unavailable:
+                if reply.has_output or not (replacement := await request.for_new_model()):
+                    raise
+                await _Exchange(self, replacement, reply).run(receive)
+        except RequestError as error:
+            if not reply.has_begun:
+                raise
+            request.record.error = error.code
+            shown = error if request.is_from_admin else error.without_details()
+            await reply.end_with_error(request.dialect, shown)
+        finally:
+            reply.stop_heartbeats()
 
     def close(self) -> None:
         for upstream in self.upstreams.values():
@@ -102,15 +132,12 @@ class Relay(WorkerListener):
 class _Exchange:
     """One request's attempts on workers, until the client has an answer or an error."""
 
-    def __init__(self, relay: Relay, request: RelayRequest, send: Send) -> None:
+    def __init__(self, relay: Relay, request: RelayRequest, reply: ClientReply) -> None:
         self._relay = relay
         self._router = relay.router
         self._deadlines = relay.deadlines
         self._request = request
-        transcript = None
-        if request.streamed and request.may_continue_stream and request.record.route in APIS:
-            transcript = Transcript()
-        self._reply = ClientReply(send, request.heartbeat_seconds, transcript)
+        self._reply = reply
         self._deadline: Deadline | None = None
         self._interruption: Interruption | None = None
         self._client_left = False
@@ -127,12 +154,6 @@ class _Exchange:
         if router.redis_index:
             await router.recall(request.prompt, request.candidates())
         listener = asyncio.create_task(self._listen_for_disconnect(receive))
-        # A heartbeat before the worker's first byte commits the reply to status 200, which is only
-        # worth it if a proxy would otherwise cut the connection.
-        if request.streamed and (
-            request.heartbeat_seconds or headers.shows_proxy(request.call.headers)
-        ):
-            self._reply.start_heartbeats()
         try:
             workers = request.candidates()
             while workers:
@@ -142,13 +163,8 @@ class _Exchange:
                         return
                 workers = await self._workers_for_retry()
             await self._give_up()
-        except RequestError as error:
-            if not self._reply.has_begun:
-                raise
-            await self._end_with_error(error)
         finally:
             listener.cancel()
-            self._reply.stop_heartbeats()
 
     def _ticket(self, workers: tuple[Worker, ...]) -> Ticket:
         request = self._request
@@ -341,17 +357,3 @@ class _Exchange:
             raise WorkerFailed(f"A worker failed mid-reply ({self._failures}).")
         else:
             raise self._failures.error()
-
-    async def _end_with_error(self, error: RequestError) -> None:
-        """End a reply that has begun, and can therefore no longer be given an error status."""
-        reply = self._reply
-        self._request.record.error = error.code
-        # If the reply is left unfinished, the server cuts the connection, which tells the client.
-        if not reply.takes_events:
-            return
-        event = b""
-        if not sse.is_final(reply.last_events):
-            event = sse.error_event(self._request.dialect, error, reply.last_events)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(TERMINAL_EVENT_SECONDS):
-                await reply.end(event)

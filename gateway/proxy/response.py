@@ -4,6 +4,8 @@ Nothing is passed on until the reply's first event or its whole body has arrived
 worker can take over, and the client never knows.
 """
 
+import asyncio
+
 from engines.workers.activity import Activity
 from gateway.errors import BadRequest, RequestError, WorkerFailed
 from gateway.proxy import engine_errors, headers, sse
@@ -56,15 +58,12 @@ class WorkerResponse:
         return find_usage(self._before_latest + self._latest if self._framer else self.opening)
 
     async def read_opening(self) -> None:
-        """Read a stream's first event with data, or the whole body of any other reply.
+        """Read a stream's first event, or the whole body of any other reply.
 
         Raise UpstreamError if that shows that the engine has failed.
         """
         if self._framer:
             self.opening = await self._read_events(self._framer)
-            # A keep-alive comment must reach the proxies in front of the gateway at once.
-            while not (self.is_whole or sse.has_data(self.opening) or self.opening[:1] == b":"):
-                self.opening = await self._read_events(self._framer)
         elif self._is_stream:
             self.opening = await self._read_bytes()
         else:
@@ -83,10 +82,7 @@ class WorkerResponse:
         body = self.opening
         if self._framer:
             await reply.begin_events(head)
-            while not self.is_whole:
-                await reply.send({"type": "http.response.body", "body": body, "more_body": True})
-                reply.note_sent(body)
-                body = await self._read_events(self._framer)
+            body = await self._send_events(reply, self._framer)
         elif reply.has_begun:
             raise _refusal(self.status, body)
         else:
@@ -99,6 +95,20 @@ class WorkerResponse:
                 await reply.send({"type": "http.response.body", "body": body, "more_body": True})
                 body = await self._read_bytes()
         await reply.end(body)
+
+    async def _send_events(self, reply: ClientReply, framer: sse.Framer) -> bytes:
+        """Pass events on until the stream ends, and return its last bytes."""
+        events = self.opening
+        while not self.is_whole:
+            reply.note_events(events)
+            try:
+                await reply.send({"type": "http.response.body", "body": events, "more_body": True})
+            except asyncio.CancelledError:
+                # The client may or may not get these events, so nothing can go on from them.
+                reply.transcript = None
+                raise
+            events = await self._read_events(framer)
+        return events
 
     def _check_whole_body(self) -> None:
         if self.status == 200:

@@ -111,9 +111,10 @@ class Connection(asyncio.Protocol):
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._lost = True
-        if self._lost or (not self.status and self._unread_bytes > MAX_HEAD_BYTES):
+        # Without any of the body, the unread bytes are headers, or trailers at the reply's end.
+        if self._lost or (self._unread_bytes > MAX_HEAD_BYTES and not self._pieces):
             self.abort()
-        elif self._unread_bytes > MAX_UNREAD_BYTES and self._pieces and not self._paused:
+        elif self._unread_bytes > MAX_UNREAD_BYTES and not self._paused:
             self._paused = True
             self._transport.pause_reading()
         self._wake()
@@ -141,7 +142,10 @@ class Connection(asyncio.Protocol):
             self.headers.append((name.lower(), value))
 
     def on_headers_complete(self) -> None:
-        if (status := self._parser.get_status_code()) >= 200:
+        status = self._parser.get_status_code()
+        if status >= 600:
+            raise UpstreamError("its status is not one of HTTP's")
+        if status >= 200:
             self.status = status
             self._reusable = self._parser.should_keep_alive()
 

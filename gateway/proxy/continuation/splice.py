@@ -22,7 +22,7 @@ def expecting_shape(what: str) -> Iterator[None]:
     """Raise CannotContinue if the block finds that some JSON is not shaped as vLLM shapes it."""
     try:
         yield
-    except (LookupError, TypeError, AttributeError, ValueError, RecursionError):
+    except (LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError):
         raise CannotContinue(f"{what} has an unknown form") from None
 
 

@@ -81,6 +81,17 @@ async def test_anything_less_than_a_whole_reply_is_an_error(said):
             await fetch(client)
 
 
+@pytest.mark.parametrize(
+    "said",
+    [[CHUNKED[:-4], *[b"x" * 50_000] * 20], [SIZED.replace(b"200", b"844")]],
+    ids=["trailer", "844"],
+)
+async def test_endless_trailers_and_an_unknown_status_are_refused(said):
+    async with saying(*said) as (client, _):
+        with pytest.raises(UpstreamError):
+            await fetch(client)
+
+
 async def test_a_second_reply_is_never_given_to_the_next_request():
     async with saying(SIZED, SIZED.replace(b"hello", b"stale")) as (client, _):
         for _ in range(2):
