@@ -10,14 +10,17 @@ tools=$(cd "$(dirname "$0")/.." && pwd)/.tools
 home=$tools/$program
 wrapper=$tools/bin/$program
 
-works() { "$1" --version >/dev/null 2>&1 || "$1" version --client >/dev/null 2>&1; }
+works() { { "$1" --version || "$1" version --client || "$1" -v; } >/dev/null 2>&1; }
 
 from_conda_forge() {
   local client
   client=$(command -v micromamba || command -v mamba || command -v conda) || return 1
   "$client" create --quiet --yes --prefix "$home/conda" --override-channels \
     --channel conda-forge "$conda_package" || return 1
-  ln -sf "$home/conda/bin/$program" "$wrapper"
+  # nginx is in sbin. Its script in bin does not work through a link.
+  local folder=bin
+  if [ -x "$home/conda/sbin/$program" ]; then folder=sbin; fi
+  ln -sf "$home/conda/$folder/$program" "$wrapper"
 }
 
 from_debian() {
