@@ -1,0 +1,221 @@
+"""What must hold for any bytes that reach the relay's parsers, and some real bytes to start from.
+
+test_targets.py checks each on seeded mutations, and `make fuzz` under a coverage-guided fuzzer.
+"""
+
+import asyncio
+import json
+import re
+from contextlib import suppress
+from functools import cache
+from itertools import pairwise
+from random import Random
+from types import SimpleNamespace
+
+from engines.workers.activity import Activity
+from gateway.errors import BadRequest
+from gateway.ingress import relayed_routes
+from gateway.ingress.parse import parse
+from gateway.ingress.splice import replace_field
+from gateway.proxy import sse
+from gateway.proxy.client_reply import ClientReply
+from gateway.proxy.continuation import requests
+from gateway.proxy.continuation.continuation import APIS
+from gateway.proxy.continuation.splice import CannotContinue, Output, Seam
+from gateway.proxy.continuation.transcript import Transcript
+from gateway.proxy.response import WorkerResponse
+from gateway.proxy.tier_params import append_fields
+from gateway.proxy.upstream import Connection, UpstreamError
+from loadtests.engine import dialects
+from loadtests.engine.batching import Sequence
+
+
+@cache
+def loop():
+    return asyncio.new_event_loop()
+
+
+def pieces_of(data):
+    """Cut the bytes at places that depend on them, so that one input is always one case."""
+    random = Random(data)
+    cuts = sorted(random.randrange(len(data) + 1) for _ in range(random.choice([1, 3, 20])))
+    return [data[start:end] for start, end in pairwise([0, *cuts, len(data)]) if start < end]
+
+
+class Socket:
+    """Stands in for both the transport and the pool of a connection."""
+
+    is_aborted = False
+
+    def abort(self):
+        self.is_aborted = True
+
+    def is_closing(self):
+        return self.is_aborted
+
+    def writelines(self, _):
+        pass
+
+    discard = writelines
+
+
+async def read_reply(pieces):
+    """Return the reply that a worker gives by sending these pieces and closing, or None."""
+    socket = Socket()
+    connection = Connection(socket)
+    connection.connection_made(socket)
+
+    async def read():
+        with suppress(UpstreamError):
+            await connection.exchange(b"", b"")
+            body = b""
+            while chunk := await connection.read():
+                body += chunk
+            return connection.status, connection.headers, body
+
+    reader = asyncio.create_task(read())
+    for piece in pieces:
+        await asyncio.sleep(0)
+        if not socket.is_aborted:
+            connection.data_received(piece)
+    await asyncio.sleep(0)
+    if not socket.is_aborted:
+        connection.eof_received()
+    connection.connection_lost(None)
+    await asyncio.sleep(0)
+    assert reader.done(), "the reader waits on a closed connection"
+    return reader.result()
+
+
+def http_reply(data):
+    """A reply is the same however it is cut, and can be passed on to a client, or is refused."""
+    reply = loop().run_until_complete(read_reply([data]))
+    assert reply == loop().run_until_complete(read_reply(pieces_of(data)))
+    if reply:
+        status, headers, body = reply
+        assert 200 <= status < 600
+        assert len(body) < len(data)
+        for name, value in headers:
+            assert re.fullmatch(rb"[-!#$%&'*+.^_`|~0-9a-z]+", name)
+            assert not re.search(rb"[\0\r\n]", value)
+
+
+def is_between_events(stream):
+    """Follow the SSE standard: any line ending counts, and an empty line ends an event."""
+    return re.split(rb"\r\n|\r|\n", stream)[-2:] in ([b""], [b"", b""])
+
+
+async def relay_stream(pieces, dialect, splice=None):
+    """Return what a client is sent, what the transcript has, and whether the stream ended well."""
+    sent, pieces = [], iter(pieces)
+
+    async def read():
+        return next(pieces, b"")
+
+    async def send(message):
+        sent.append(message.get("body", b""))
+
+    connection = SimpleNamespace(status=200, headers=EVENT_STREAM, read=read)
+    response = WorkerResponse(connection, Activity(), dialect, splice)
+    reply = ClientReply(send, None, Transcript())
+    with suppress(UpstreamError):
+        await response.read_opening()
+        await response.send(reply)
+        assert response.usage is None or response.usage.prompt_tokens > 0
+        return b"".join(sent), reply.transcript, True
+    reply.stop_heartbeats()
+    return b"".join(sent), reply.transcript, False
+
+
+def event_stream(data):
+    """The client gets the worker's bytes up to the end of an event, and a splice does no harm."""
+    assert b"".join(sse.split(data)) == data
+    route = list(APIS)[len(data) % len(APIS)]
+    first, _, second = data.partition(SEAM)
+    dialect = relayed_routes.find(route).route.dialect
+    sent, transcript, has_ended = loop().run_until_complete(relay_stream(pieces_of(first), dialect))
+    if has_ended:
+        assert sent == first
+        return
+    assert first.startswith(sent)
+    assert is_between_events(sent)
+    splice = APIS[route].splice()
+    with suppress(CannotContinue):
+        for events in transcript.batches():
+            splice.observe(events)
+        assert isinstance(splice.output.text, str)
+        splice.seam = Seam(tokens=2, trimmed="\n", is_at_end=len(second) % 5 == 0)
+        sent, _, _ = loop().run_until_complete(relay_stream(pieces_of(second), dialect, splice))
+        assert is_between_events(sent)
+        for event in sse.split(sent):
+            assert event == sse.DONE or isinstance(json.loads(sse.data_of(event)), dict)
+
+
+def json_splice(data):
+    """A change to a body that the gateway accepts changes the fields that it names, and no more."""
+    try:
+        parse(data)
+    except BadRequest:
+        return
+    fields, added = json.loads(data), {"model": 'é"}\ud800', "new": {"a": [1]}}
+
+    def same(body, expected):
+        # Comparing texts treats NaN as equal to itself.
+        return json.dumps(json.loads(body)) == json.dumps(expected)
+
+    if fields:
+        assert same(append_fields(data, added), fields | added)
+    for name in {"model", "stream"} & fields.keys():
+        changed = loop().run_until_complete(replace_field(data, name, added["model"]).apply(data))
+        assert same(changed, fields | {name: added["model"]})
+    for api in APIS.values():
+        plan = requests.plan(data, api.build, Output("Text", "Hm" * (len(data) % 2)))
+        if not isinstance(plan, str):
+            assert b"Text" in plan.body or plan.prompt_ids
+            assert json.loads(append_fields(plan.body, added))["new"] == added["new"]
+
+
+def _streams():
+    def stream(dialect):
+        body = {"stream_options": {"include_usage": True}}
+        reply = dialect("id", "sim", body, Sequence(10, 2, generated=2))
+        return reply.opening() + reply.delta("a\n"), reply.closing(), reply.crash()
+
+    for first in (dialects.Chat, dialects.Completion, dialects.Message, dialects.Response):
+        second = dialects.Chat if first is dialects.Message else first
+        start, closing, crash = stream(first)
+        rest = b"".join(stream(second)[:2])
+        # The length of an input chooses its API, so each comes in every length.
+        for padding in range(len(APIS)):
+            comment = b":" + b" " * padding + b"\r\n\r\n"
+            yield comment + start + closing
+            yield comment + start + crash + SEAM + rest
+
+
+def _bodies():
+    tool = {"type": "tool_result", "tool_use_id": "t", "content": [{"type": "text", "text": "}"}]}
+    bodies = [
+        {"model": "é", "messages": [{"role": "user", "content": [tool]}], "max_tokens": 5},
+        {"prompt": ["a"], "stop": ["x y"], "stream": True, "n": 1, "model": {"model": None}},
+        {"input": [{"role": "user"}], "reasoning": {"effort": "low"}, "min_tokens": 1e400},
+    ]
+    for body in bodies:
+        for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32-le"):
+            yield json.dumps(body, ensure_ascii=False).encode(encoding)
+    yield b' { "model" : 1 , "mod\\u0065l":"\\ud800", "a": [NaN] }\n'
+
+
+SEAM = b"<SEAM>"
+EVENT_STREAM = [(b"content-type", b"text/event-stream")]
+_OK = b"HTTP/1.1 200 OK\r\n"
+SEEDS = {
+    http_reply: [
+        _OK + b"Content-Length: 5\r\nConnection: close\r\n\r\nhello",
+        _OK + b"Transfer-Encoding: chunked\r\n\r\n2;a=b\r\nhe\r\n3\r\nllo\r\n0\r\nX: 1\r\n\r\n",
+        b"HTTP/1.1 100 Continue\r\nA: b\r\n\r\nHTTP/1.0 500 No\r\nX-A: b c\r\n\r\nhello",
+        b"HTTP/1.1 204 No Content\r\n\r\n" + _OK + b"\r\n",
+        b"HTTP/1.1 101 Switching\r\nUpgrade: h2c\r\nConnection: upgrade\r\n\r\n",
+    ],
+    event_stream: list(_streams()),
+    json_splice: list(_bodies()),
+}
