@@ -1,13 +1,16 @@
 """Sends many requests through `kvgate serve` while clients, workers and Redis fail or sleep.
 
-The exit status is 1 unless every request is accounted for and nothing has leaked.
+The engines count, so a lost or doubled token shows. The exit status is 1 unless every answer is
+whole and right, and nothing has leaked.
 """
 
 import argparse
 import asyncio
+import json
 import shlex
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -21,14 +24,19 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from engines.tasks import background
 from engines.vllm.endpoint import IDLE_SECONDS
+from gateway.config.keys import fingerprint_of
 from gateway.redis_client import MAX_CONNECTIONS
 from loadtests import routers
-from loadtests.workloads import text
+from loadtests.soak_requests import Question, draw_question
 
 LANES = 48
 CHAOS_SECONDS = 4
 MAX_GROWTH_BYTES = 10_000_000
 MAX_MORE_DESCRIPTORS = 5
+SLOW_READER_SECONDS = 2
+KEYS = ("ann", "bo", "cy")
+
+SERVED, CONTINUED, LEFT = "served", "served by two workers", "left by its client"
 _SIM = Path(sys.executable).with_name("kvgate-sim")
 
 
@@ -37,6 +45,7 @@ class Soak:
         self, gateway: routers.RunningRouter, session: aiohttp.ClientSession, redis: "Redis"
     ) -> None:
         self.outcomes: Counter[str] = Counter()
+        self.kinds: Counter[str] = Counter()
         self.faults: Counter[str] = Counter()
         self._gateway, self._session, self._redis = gateway, session, redis
         self._random = Random(0)
@@ -47,7 +56,13 @@ class Soak:
 
         async def lane() -> None:
             for _ in numbers:
-                self.outcomes[await self._request()] += 1
+                question = draw_question(self._random)
+                self.kinds[question.kind] += 1
+                try:
+                    outcome = await self._ask(question)
+                except (aiohttp.ClientError, TimeoutError) as error:
+                    outcome = f"LOST: {type(error).__name__}"
+                self.outcomes[outcome] += 1
 
         async with background(self._chaos()):
             await asyncio.gather(*(lane() for _ in range(LANES)))
@@ -61,22 +76,21 @@ class Soak:
         async with self._session.get(path) as reply:
             return await (reply.text() if path == "/metrics" else reply.json())
 
-    async def _request(self) -> str:
-        random = self._random
-        streamed, leaves = random.random() < 0.5, random.random() < 0.03
-        content = text(random.randrange(300), 600) + text(random.random(), 40)
-        body: dict[str, object] = {"messages": [{"role": "user", "content": content}]}
-        body |= {"max_tokens": 5000 if leaves else 4, "stream": streamed or leaves}
-        async with self._session.post("/v1/chat/completions", json=body) as reply:
+    async def _ask(self, question: Question) -> str:
+        headers = {"authorization": f"Bearer {self._random.choice(KEYS)}"}
+        async with self._session.post(question.path, json=question.body, headers=headers) as reply:
             if reply.status != 200:
-                return f"refused with {reply.status}"
-            if leaves:
+                return f"LOST: refused with {reply.status}"
+            if question.kind == "leaves":
                 reply.close()
-                return "left by its client"
-            content = await reply.text()
-        if content.count("tok ") == 4 and '"error"' not in content:
-            return "served"
-        return "ended by an error event" if '"error"' in content else "CUT SHORT IN SILENCE"
+                return LEFT
+            if question.kind == "slow reader":
+                await asyncio.sleep(SLOW_READER_SECONDS)
+            answer = await reply.read()
+        if fault := question.fault_in(answer):
+            return f"LOST: {fault}"
+        # The gateway writes a continuation's JSON without spaces, which the simulator never does.
+        return CONTINUED if b'":"' in answer else SERVED
 
     async def _chaos(self) -> None:
         while True:
@@ -91,7 +105,10 @@ class Soak:
                 continue
             elif fault == "kill":
                 with suppress(psutil.NoSuchProcess):
-                    psutil.Process(self._random.choice(ready)["pid"]).kill()
+                    # Every other kill hits the engine's core, whose server then streams errors.
+                    server = psutil.Process(max(ready, key=lambda worker: worker["load"])["pid"])
+                    for victim in server.children() if self.faults["kill"] % 2 else [server]:
+                        victim.kill()
             else:
                 await self._session.post(f"/sleep?id={self._random.choice(ready)['engine_id']}")
             self.faults[fault] += 1
@@ -113,8 +130,16 @@ class Redis:
         self._process = None
 
 
-async def _run(requests: int, redis: Redis) -> bool:
+def _write_config(path: Path) -> None:
+    # The keys' limit is never reached, but it makes the gateway count their requests in Redis.
+    limit = {"max_concurrent": 4 * LANES}
+    keys = [{"name": name, "hash": fingerprint_of(name.encode()), **limit} for name in KEYS]
+    path.write_text(json.dumps({"keys": keys}))
+
+
+async def _run(requests: int, redis: Redis, config: Path) -> bool:
     command = shlex.join([*routers.KVGATE, "serve", "sim", "--engine-command", str(_SIM)])
+    command += f" --config {shlex.quote(str(config))} --sim-counts"
     command += f" --port {{port}} --workers 3 --redis-url redis://127.0.0.1:{redis.port}"
     headers = {"authorization": f"Bearer {routers.KEY}"}
     # The client's idle connections must close before the gateway's descriptors are counted.
@@ -130,14 +155,16 @@ async def _run(requests: int, redis: Redis) -> bool:
             _requests_total(await soak.get("/metrics")) - before,
             await soak.get("/status"),
         )
-    print(f"Faults: {dict(soak.faults)}\nRequests: {dict(soak.outcomes)}")
+    print(f"Faults: {dict(soak.faults)}\nSent: {dict(soak.kinds)}")
+    print(f"Outcomes: {dict(soak.outcomes)}")
     for rss, pooled, others in marks:
         print(f"After a quarter: {rss / 1e6:.0f} MB, {pooled} fds for Redis and {others} others")
     loads = [status["requests"], status["queued"], *(w["load"] for w in status["workers"])]
     (first_memory, _, first_descriptors), (memory, _, descriptors) = marks[0], marks[-1]
     checks = {
         "the gateway has counted every request": counted == soak.outcomes.total(),
-        "none was cut short in silence": "CUT SHORT IN SILENCE" not in soak.outcomes,
+        "no answer was lost": soak.outcomes.keys() <= {SERVED, CONTINUED, LEFT},
+        "workers died in the middle of streams": soak.outcomes[CONTINUED] > 0,
         "every load count is zero": not any(loads),
         "memory is flat": memory - first_memory < MAX_GROWTH_BYTES,
         "the Redis pool is within its limit": max(mark[1] for mark in marks) <= MAX_CONNECTIONS,
@@ -159,7 +186,9 @@ def main() -> None:
     requests, redis = parser.parse_args().requests, Redis()
     redis.start()
     try:
-        sys.exit(not uvloop.run(_run(requests, redis)))
+        with tempfile.TemporaryDirectory() as folder:
+            _write_config(config := Path(folder, "kvgate.yaml"))
+            sys.exit(not uvloop.run(_run(requests, redis, config)))
     finally:
         redis.stop()
 
