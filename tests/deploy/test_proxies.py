@@ -38,7 +38,8 @@ def from_manual(language, replacements):
 
 def nginx(backend, port):
     here = Path.cwd()
-    ours = {"127.0.0.1:8000": backend, "443": f"127.0.0.1:{port}", "/etc/ssl/llm": here}
+    ours = {"127.0.0.1:8000": backend, "/etc/ssl/llm": here}
+    ours["listen 443"] = f"listen 127.0.0.1:{port}"
     site = from_manual("nginx", ours | {"3900s": f"{READ_TIMEOUT_SECONDS}s"})
     kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     folders = "".join(f"{kind}_temp_path {here / kind};" for kind in kinds)
