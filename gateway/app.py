@@ -2,6 +2,7 @@
 
 import logging
 from functools import lru_cache
+from traceback import clear_frames
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -104,12 +105,15 @@ class Gateway(FastAPI):
                 span, scope["headers"] = self._tracer.begin(record, scope["headers"])
             await self._inference.handle(match, record, scope, receive, responder)
         except RequestError as error:
+            # A traceback's frames hold the body, and can keep it until a garbage collection.
+            clear_frames(error.__traceback__)
             # Some clients first probe the server with a HEAD request that has no key.
             if not (scope["method"] == "HEAD" and isinstance(error, MissingKey)):
                 record.error = error.code
             await responder.refuse(error)
             await responder.flush()
-        except ClientLeft:
+        except ClientLeft as error:
+            clear_frames(error.__traceback__)
             responder.status = CLIENT_LEFT
         except Exception:
             record.error = InternalError.code

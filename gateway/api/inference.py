@@ -100,6 +100,9 @@ class InferenceHandler:
             # that may now stand for another model.
             request = await self._prepare(match, record, scope, receive, body, claim)
             await self._relay.serve(request, receive, send)
+        finally:
+            # The traceback of a failed connection can refer to the request long after it has ended.
+            request.call.body = b""
 
     async def _prepare(
         self,

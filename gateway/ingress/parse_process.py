@@ -20,7 +20,7 @@ from typing import TypeVar
 from engines.process.spawn import read_stdout, spawn
 from gateway.errors import BadRequest, RequestError
 
-_WRITE_BYTES = 1 << 20
+_WRITE_BYTES = 256 << 10
 _LENGTH = struct.Struct("Q")
 
 T = TypeVar("T")
@@ -81,7 +81,7 @@ async def _exchange(
 ) -> T | RequestError:
     stdin.write(pickle.dumps((parse, len(body), memory_bytes)))
     for start in range(0, len(body), _WRITE_BYTES):
-        stdin.write(memoryview(body)[start : start + _WRITE_BYTES])
+        stdin.write(body[start : start + _WRITE_BYTES])
         await stdin.drain()
     [length] = _LENGTH.unpack(await stdout.readexactly(_LENGTH.size))
     outcome: T | RequestError = pickle.loads(await stdout.readexactly(length))

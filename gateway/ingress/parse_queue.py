@@ -3,7 +3,6 @@
 import asyncio
 from collections import defaultdict, deque
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from time import perf_counter
 from typing import Any, NoReturn, TypeVar
@@ -45,11 +44,13 @@ class ParseQueue:
     ) -> T:
         """Return `parser(body)`, or raise ClientLeft if the client leaves while the body waits."""
         if len(body) < LARGE_BYTES:
-            job = partial(parser, body, max_values=MAX_VALUES_ON_LOOP)
-            with suppress(TooManyValues):
-                if self._on_loop.has_time:
-                    return self._on_loop.run(job)
-                return await first_of(self._on_loop.run_later(job, key_name), _leaving(receive))
+            job = partial(_parse_if_cheap, parser, body)
+            if self._on_loop.has_time:
+                parsed = self._on_loop.run(job)
+            else:
+                parsed = await first_of(self._on_loop.run_later(job, key_name), _leaving(receive))
+            if parsed is not None:
+                return parsed
         return await first_of(self.in_helper(parser, body, key_name), _leaving(receive))
 
     def close(self) -> None:
@@ -111,6 +112,13 @@ class _LoopTime:
             result.set_result(self.run(job))
         except Exception as error:  # noqa: BLE001 - the request that waits for it raises it
             result.set_exception(error)
+
+
+def _parse_if_cheap(parser: Callable[..., T], body: bytes) -> T | None:
+    try:
+        return parser(body, max_values=MAX_VALUES_ON_LOOP)
+    except TooManyValues:
+        return None
 
 
 async def _leaving(receive: Receive) -> NoReturn:

@@ -1,5 +1,7 @@
 import asyncio
+import gc
 import json
+import tracemalloc
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,7 +10,8 @@ from gateway.config import Settings
 from gateway.config.live import LiveSettings
 from gateway.ingress.budget import ByteBudget, Claim
 from tests.support.cluster import chat, named_key, until, using
-from tests.support.sockets import connect, head, read_reply
+from tests.support.processes import ROOT
+from tests.support.sockets import connect, head, read_reply, request
 
 MIB = 1 << 20
 LIMITS = {"max_queue_size": 8 * MIB, "max_body_size": 8 * MIB}
@@ -64,3 +67,30 @@ async def test_the_largest_body_passes_however_small_the_budget_is(cluster):
     settings = {"max_queue_size": 0, "max_body_size": MIB, "aliases": {"alias": "sim"}}
     gateway, _ = await cluster.start(1, **settings)
     assert (await gateway.post(padded(MIB, model="alias"))).status == 200
+
+
+def allocated_by_ingress():
+    by_file = tracemalloc.take_snapshot().statistics("filename")
+    folder = str(ROOT / "gateway" / "ingress")
+    return sum(each.size for each in by_file if each.traceback[0].filename.startswith(folder))
+
+
+async def test_no_refusal_or_disconnect_leaves_a_body_to_the_garbage_collector(cluster):
+    gateway, [engine] = await cluster.start(1)
+    wide = json.dumps(chat(model="none", tools=[[]] * 50_000)).encode()
+    refused = [b"{" * 2 * MIB, padded(2 * MIB, model="none"), wide, wide[:-1]]
+    gc.disable()
+    tracemalloc.start()
+    try:
+        answers = await asyncio.gather(*map(gateway.post, refused * 3))
+        assert {answer.status for answer in answers} == {400, 404}
+        for _ in range(3):
+            async with connect(gateway) as (_, writer):
+                writer.write(request(refused[1]))
+                await writer.drain()
+        await engine.crash()
+        assert (await gateway.post(padded(2 * MIB))).status == 503
+        await until(lambda: gateway.is_idle and allocated_by_ingress() < MIB)
+    finally:
+        tracemalloc.stop()
+        gc.enable()

@@ -64,6 +64,7 @@ async def test_on_the_loop_keys_take_turns_and_other_work_goes_on(queue):
     def slow(body, max_values):
         time.sleep(SLICE_SECONDS)
         order.append(body)
+        return body
 
     async def stream():
         while True:
