@@ -10,6 +10,11 @@ from gateway.proxy import headers
 from gateway.proxy.deadlines import Deadlines
 from gateway.proxy.upstream import Headers
 
+_LOST_TO_UPGRADE = (
+    "uvicorn dropped the body, because the request offers an upgrade. Make the client use "
+    "HTTP/1.1, or start uvicorn with --http h11, or use `kvgate serve`."
+)
+
 
 async def read_body(
     request_headers: Headers,
@@ -45,6 +50,8 @@ async def read_body(
             claim.require(size - counted)
             counted = size
         if not message.get("more_body"):
+            if not size and headers.value(request_headers, b"upgrade"):
+                raise BadRequest(_LOST_TO_UPGRADE)
             return body.getvalue()
 
 

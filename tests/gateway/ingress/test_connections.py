@@ -6,9 +6,12 @@ import ssl
 
 import pytest
 import trustme
+import uvicorn
 
+from gateway.app import create_app
+from gateway.config import Settings
 from gateway.ingress.connections import MAX_HEADERS, MAX_PIPELINED_REQUESTS
-from tests.support.cluster import FOREVER, chat, until
+from tests.support.cluster import FOREVER, KEY, chat, until
 from tests.support.sockets import connect, head, read_reply, request
 
 HEALTH = b"GET /health HTTP/1.1\r\n"
@@ -158,3 +161,22 @@ async def test_bytes_that_are_not_http_get_a_400(cluster):
     async with connect(gateway) as (reader, writer):
         writer.write(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
         assert "not valid HTTP/1.1" in (await read_reply(reader)).message
+
+
+@pytest.mark.parametrize(("parser", "status"), [("httptools", 400), ("h11", 200)])
+async def test_under_uvicorn_an_offer_of_h2c_works_or_is_explained(cluster, parser, status):
+    [engine] = await cluster.engines(1)
+    app = create_app(Settings(static_backends=[engine.url], api_key=KEY))
+    server = uvicorn.Server(uvicorn.Config(app, port=0, http=parser, log_config=None))
+    serving = asyncio.create_task(server.serve())
+    try:
+        await until(lambda: server.started)
+        port = server.servers[0].sockets[0].getsockname()[1]
+        client = await cluster.client(f"http://127.0.0.1:{port}")
+        async with connect(client) as (reader, writer):
+            writer.write(request(chat(), H2C))
+            reply = await read_reply(reader)
+        assert (reply.status, b"--http h11" in reply.body) == (status, status == 400)
+    finally:
+        server.should_exit = True
+        await serving
