@@ -17,6 +17,7 @@ from gateway.fleet.registry import Fleet
 from gateway.ingress.admission import Admission
 from gateway.ingress.budget import ByteBudget, Claim
 from gateway.ingress.parse import ParsedRequest
+from gateway.ingress.priority import priority_of, without_raised_priority
 from gateway.ingress.rate_limits import RateLimiter
 from gateway.ingress.reader import RequestReader
 from gateway.ingress.relayed_routes import DELETE_RESPONSE, RouteMatch
@@ -29,6 +30,7 @@ from gateway.proxy.sse import Dialect
 from gateway.proxy.tier_params import append_field, with_tier_params
 from gateway.proxy.upstream import Call
 from gateway.routing.fingerprint import Fingerprint
+from gateway.routing.priority import Priority
 
 _UNLIMITED = nullcontext()
 
@@ -135,12 +137,16 @@ class InferenceHandler:
         if query := scope["query_string"]:
             path += "?" + query.decode("latin-1")
         forwarded = headers.to_worker(scope["headers"])
+        record.priority = priority_of(key, forwarded)
+        if record.priority is not Priority.HIGH:
+            forwarded = without_raised_priority(forwarded)
+        must_lower_priority = parsed.raises_priority and record.priority is not Priority.HIGH
         forwarded.append((b"x-request-id", record.id.encode()))
         record.streamed = parsed.streamed
         use = self._tier_use(parsed, record.model)
         new_salt = use.new_salt if use else None
         # The body is copied to change it here, and again to add the KV tiers' parameters.
-        if parsed.model_splice or new_salt or new_id:
+        if parsed.model_splice or new_salt or new_id or must_lower_priority:
             claim.require(len(body))
         if use:
             claim.require(len(body))
@@ -150,6 +156,8 @@ class InferenceHandler:
             body = append_field(body, "cache_salt", new_salt)
         if new_id:
             body = append_field(body, "request_id", new_id)
+        if must_lower_priority:
+            body = append_field(body, "priority", 0)
         settings = self._settings.current
         return RelayRequest(
             record=record,
@@ -166,7 +174,6 @@ class InferenceHandler:
             if use
             else None,
             session=parsed.session,
-            is_background=headers.value(forwarded, b"x-kvgate-batch") == b"1",
             route_reason="response-id" if response_id else None,
             on_first_output=on_first_output,
             run_parser=partial(self._reader.run_parser, key_name=key.name),

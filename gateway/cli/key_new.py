@@ -13,6 +13,7 @@ from engines.paths import expand
 from gateway.config import load_env_file
 from gateway.config.add_key import add_to_file, as_yaml
 from gateway.config.keys import NamedKey, fingerprint_of, new_secret
+from gateway.routing.priority import Priority
 from gateway.runtime import connection_file
 
 commands = typer.Typer(no_args_is_help=True, help="Make named API keys.")
@@ -31,6 +32,9 @@ def new(
     requests_per_minute: Annotated[
         int | None, typer.Option(help="The most requests that the key may send in a minute.")
     ] = None,
+    priority: Annotated[
+        Priority, typer.Option(help="The highest priority that the key's requests may have.")
+    ] = Priority.NORMAL,
     config: Annotated[
         Path | None,
         typer.Option(
@@ -53,6 +57,7 @@ def new(
             models=model or [],
             max_concurrent=max_concurrent,
             requests_per_minute=requests_per_minute,
+            priority=priority,
         )
     except ValidationError as error:
         first = error.errors()[0]

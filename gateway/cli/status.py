@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -65,6 +66,7 @@ def _render(report: dict[str, Any]) -> Group:
         text(f"Prompt tokens, last 5 minutes: {shares or 'none'}"),
         text(f"Median TTFT: {duration(latest) or 'none':>9} {_sparkline(ttfts)}"),
         text(f"Queue: {report['queued']:>15} {_sparkline(queue)}"),
+        *_priority_lines(report.get("priorities", {})),
         Text(),
         table(
             ("worker", "state", "GPU", "requests", "KV", "tiers"),
@@ -76,6 +78,13 @@ def _render(report: dict[str, Any]) -> Group:
             map(_request_row, report["recent"][:RECENT_SHOWN]),
         ),
     )
+
+
+def _priority_lines(priorities: dict[str, Any]) -> Iterator[Text]:
+    for priority, queue in priorities.items():
+        if queue["queued"] or queue["mean_wait_seconds"]:
+            mean_wait = duration(queue["mean_wait_seconds"]) or "none"
+            yield text(f"  {priority}: {queue['queued']} waiting, recent mean wait {mean_wait}")
 
 
 def _worker_row(worker: dict[str, Any]) -> tuple[object, ...]:

@@ -16,7 +16,7 @@ from gateway.config.yaml_file import read_config
 
 def as_yaml(key: NamedKey) -> str:
     """Return the key as one entry of the config file's `keys` list."""
-    return yaml.safe_dump([key.model_dump(exclude_defaults=True)], sort_keys=False)
+    return yaml.safe_dump([key.model_dump(mode="json", exclude_defaults=True)], sort_keys=False)
 
 
 def add_to_file(key: NamedKey, path: Path) -> None:

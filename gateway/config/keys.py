@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from gateway.config.field_types import Listed
+from gateway.routing.priority import Priority
 
 
 class NamedKey(BaseModel):
@@ -21,6 +22,7 @@ class NamedKey(BaseModel):
     models: Listed[str] = []
     max_concurrent: int | None = Field(None, ge=1, le=100_000)
     requests_per_minute: int | None = Field(None, ge=1, le=100_000)
+    priority: Priority = Priority.NORMAL
 
 
 def new_secret() -> str:

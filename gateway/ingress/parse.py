@@ -14,6 +14,7 @@ import msgspec
 
 from gateway.errors import BadRequest, TooManyValues
 from gateway.ingress import form
+from gateway.ingress.priority import raises_engine_priority
 from gateway.ingress.splice import Splice, replace_field
 from gateway.ingress.tier_use import TierUse, tier_use_of
 from gateway.routing.fingerprint import Fingerprint, fingerprint, weigh_pairs
@@ -55,6 +56,8 @@ class ParsedRequest:
     # If the client named an alias, this puts the model's real name in its place.
     model_splice: Splice | None = None
     tier_use: TierUse | None = None
+    # The body's `priority` would put the request ahead of others inside the engine.
+    raises_priority: bool = False
 
 
 def parse_json_request(
@@ -78,6 +81,8 @@ def parse_json_request(
         parsed.previous_response_id = _name(fields.get("previous_response_id"))
         parsed.may_be_stored = fields.get("store") is not False
         parsed.request_id = _name(fields.get("request_id"))
+    if "priority" in fields:
+        parsed.raises_priority = raises_engine_priority(fields["priority"])
     if rules.may_use_tiers and fields:
         parsed.tier_use = tier_use_of(fields)
     if rules.session_key:

@@ -61,23 +61,23 @@ class Failures:
     def __init__(self, candidates: Candidates, health_checks: HealthChecks) -> None:
         self._candidates = candidates
         self._health_checks = health_checks
-        self._descriptions: list[str] = []
+        self.causes: list[tuple[Worker, str]] = []
         self._delivered_to: list[Worker] = []
         # A ruled-out worker is tried again only after a restart, which changes its `ready_at`.
         self._ruled_out: dict[Worker, float | None] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._descriptions)
+        return bool(self.causes)
 
     def __str__(self) -> str:
-        return "; ".join(self._descriptions)
+        return "; ".join(f"{worker.name}: {cause}" for worker, cause in self.causes)
 
     @property
     def is_exhausted(self) -> bool:
         return len(self._delivered_to) == MAX_DELIVERIES
 
     def add(self, worker: Worker, cause: str, *, delivered: bool) -> None:
-        self._descriptions.append(f"{worker.name}: {cause}")
+        self.causes.append((worker, cause))
         if delivered:
             self._delivered_to.append(worker)
 
@@ -85,10 +85,14 @@ class Failures:
         """Note that the worker would fail again in the same way, unless it restarts."""
         self._ruled_out[worker] = worker.status.ready_at
 
+    def untried(self) -> tuple[Worker, ...]:
+        """Return the workers for which the request may wait, and on which it has not failed."""
+        tried = {*self._delivered_to, *self._ruled_out}
+        return tuple(worker for worker in self._usable() if worker not in tried)
+
     async def next_workers(self, *, is_mid_stream: bool) -> tuple[Worker, ...]:
         """Return the workers to which the request may go next, or none if it has failed."""
-        tried = {*self._delivered_to, *self._ruled_out}
-        if untried := tuple(w for w in self._usable() if w.is_available and w not in tried):
+        if untried := tuple(worker for worker in self.untried() if worker.is_available):
             return untried
         # With no other worker left, the same one gets a second try: its connection may only have
         # been stale, or it may restart. A dying engine would waste that try, so it is probed first.

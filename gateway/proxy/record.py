@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
+from gateway.routing.priority import Priority
 from gateway.routing.ticket import Usage
 
 # As in nginx's log, this status marks a request whose client left before it was answered.
@@ -18,6 +19,7 @@ class RequestRecord:
     time: float = field(default_factory=time.time)
     # This is the name of the API key, and never the key itself.
     key: str | None = None
+    priority: Priority = Priority.NORMAL
     model: str | None = None
     status: int = CLIENT_LEFT
     error: str | None = None
@@ -60,6 +62,8 @@ class RequestRecord:
         text = f"{self.id} {self.route} {self.status} {self.total:.3f}s key={self.key}"
         if self.worker:
             text += f" model={self.model} worker={self.worker} why={self.reason}"
+        if self.priority is not Priority.NORMAL:
+            text += f" priority={self.priority}"
         if self.queue:
             text += f" queue={self.queue:.3f}s"
             if self.wake:

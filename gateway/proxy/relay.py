@@ -28,6 +28,7 @@ from gateway.proxy.response import EngineError, WorkerResponse
 from gateway.proxy.sse import Dialect
 from gateway.proxy.upstream import Call, Upstream, UpstreamError
 from gateway.routing.fingerprint import Fingerprint
+from gateway.routing.priority import Priority
 from gateway.routing.router import Router, worker_of
 from gateway.routing.ticket import Interruption, Ticket
 from gateway.routing.worker_load import Lease
@@ -64,7 +65,6 @@ class RelayRequest:
     heartbeat_seconds: float | None
     may_continue_stream: bool
     session: str | None
-    is_background: bool
     bypasses_tiers: bool
     # Adds `kv_transfer_params` to the HTTP request, if the chosen worker has a KV connector.
     adapt_call: Callable[[Call, Lease], Call] | None
@@ -177,9 +177,10 @@ class _Exchange:
             shows_first_token=request.streamed and request.dialect is not Dialect.RESPONSES,
             session=request.session,
             key_name=request.record.key or "",
-            is_background=request.is_background,
+            priority=request.record.priority,
             bypasses_tiers=request.bypasses_tiers,
             interrupt=self._interrupt,
+            candidates=self._failures.untried,
         )
 
     async def _listen_for_disconnect(self, receive: Receive) -> None:
@@ -211,7 +212,8 @@ class _Exchange:
             raise ClientLeft from None
         finally:
             self._deadline = None
-        if self._request.is_background:
+        workers = self._router.without_failing(workers)
+        if self._request.record.priority is Priority.BACKGROUND and not self._request.streamed:
             # A batch retries by itself, in a way that finds the request that crashes engines.
             return tuple(worker for worker in workers if worker.is_available)
         return workers
@@ -259,6 +261,7 @@ class _Exchange:
                 await self._deliver(lease)
             return True
         except UpstreamError as failure:
+            lease.load.outcomes.note_error()
             self._note_failure(worker, failure)
         except TimeoutError:
             self._handle_interruption(worker, self._interruption or Interruption.TIMED_OUT)
@@ -284,6 +287,8 @@ class _Exchange:
                 (b"x-kvgate-route", self._reason(lease).encode()),
             ]
             await response.read_opening()
+            if request.prompt.tokens:
+                self._compare_with_peers(lease, response)
             self._note_opening(lease, response)
             await response.send(self._reply)
         except EngineError:
@@ -293,11 +298,29 @@ class _Exchange:
             raise
         finally:
             connection.close()
+        if request.prompt.tokens and not response.refusal:
+            lease.load.outcomes.note_success()
         if usage := response.usage:
             request.record.note_usage(usage)
             # A continuation's counts describe two workers' work, so they say little about this one.
             if not splice:
                 lease.ticket.usage = usage
+
+    def _compare_with_peers(self, lease: Lease, response: WorkerResponse) -> None:
+        """Find out whether a refusal is the worker's fault, by what a peer does with the request.
+
+        Raise EngineError if the request should go to a peer for that purpose.
+        """
+        if self._failures:
+            for worker, cause in self._failures.causes:
+                if response.refusal:
+                    self._router.excuse(worker)
+                elif worker is not lease.worker:
+                    self._router.blame(worker, cause)
+        elif response.refusal:
+            if self._router.doubts(lease, response.status):
+                raise EngineError(response.refusal)
+            lease.load.outcomes.note_error()
 
     def _note_opening(self, lease: Lease, response: WorkerResponse) -> None:
         worker, request = worker_of(lease), self._request

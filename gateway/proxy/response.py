@@ -35,6 +35,8 @@ class WorkerResponse:
         # The opening is the part of the reply that is read before anything goes to the client.
         self.opening = b""
         self.is_whole = False
+        # Describes a reply that holds no answer, for which the request may be to blame.
+        self.refusal: str | None = None
         # The headers that the gateway adds to the engine's.
         self.labels: Headers = []
         self._connection = connection
@@ -46,6 +48,7 @@ class WorkerResponse:
         # The event in which the engine said that it failed. The events before it are passed on.
         self._failure_event = b""
         content_type = headers.value(connection.headers, b"content-type")
+        self._is_html = content_type.startswith(b"text/html")
         is_plain = headers.value(connection.headers, b"content-encoding") in (b"", b"identity")
         self._is_stream = content_type.startswith(b"text/event-stream") and self.status == 200
         self._framer = sse.Framer() if self._is_stream and is_plain else None
@@ -114,10 +117,15 @@ class WorkerResponse:
         if self.status == 200:
             if engine_errors.is_aborted(self._dialect, self.opening):
                 raise UpstreamError(_ABORTED)
+            if self._is_html or not self.opening:
+                self.refusal = "it sent an empty reply or a web page"
         elif self.status == 500 and (corrected := engine_errors.as_client_error(self.opening)):
             self.status, self.opening = 400, corrected
+            self.refusal = "it found the prompt too long"
         elif self.status in engine_errors.FAULT_STATUSES:
             raise EngineError(f"it reported an error of its own (HTTP {self.status})")
+        elif self.status >= 300:
+            self.refusal = f"it answered HTTP {self.status}"
 
     async def _read_bytes(self) -> bytes:
         chunk = await self._connection.read()

@@ -1,4 +1,4 @@
-"""The routing policies, by the names that production-stack's router gives them."""
+"""The routing policies. Those that production-stack's router has too keep its names."""
 
 from enum import StrEnum
 
@@ -7,4 +7,5 @@ class RoutingLogic(StrEnum):
     KVAWARE = "kvaware"
     PREFIXAWARE = "prefixaware"  # kvgate treats prefixaware as another name for kvaware.
     ROUNDROBIN = "roundrobin"
+    LEASTREQUESTS = "leastrequests"
     SESSION = "session"

@@ -1,6 +1,7 @@
 """Runs the scheduler on the event loop: tells it of the workers, and lets requests await it."""
 
 import asyncio
+import logging
 import math
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
@@ -14,11 +15,15 @@ from engines.workers.pool import WorkerPool
 from engines.workers.worker import Worker, WorkerListener
 from gateway.errors import unavailable
 from gateway.routing.fingerprint import Fingerprint
+from gateway.routing.outcomes import Outcomes
+from gateway.routing.priority import Priority
 from gateway.routing.redis_index import RedisIndex
 from gateway.routing.scheduler import Scheduler
 from gateway.routing.ticket import Interruption, Refusal, Ticket
 from gateway.routing.tier_index import TierIndex
 from gateway.routing.worker_load import Lease, WorkerLoad
+
+log = logging.getLogger(__name__)
 
 _REFUSAL_MESSAGES = {
     Refusal.QUEUE_FULL: "The gateway's queue is full (max_queue, max_queue_size)",
@@ -52,6 +57,14 @@ class Router(WorkerListener):
     @property
     def queued_requests(self) -> int:
         return len(self.scheduler.queued)
+
+    def waits_by_priority(self) -> dict[Priority, list[float]]:
+        """Return how many seconds each queued request has waited so far, the longest first."""
+        waits: dict[Priority, list[float]] = {priority: [] for priority in Priority}
+        time = now()
+        for ticket in self.scheduler.queued:
+            waits[ticket.priority].append(time - ticket.arrived)
+        return waits
 
     def load_of(self, worker: Worker) -> WorkerLoad:
         return self.scheduler.loads[worker]
@@ -101,6 +114,42 @@ class Router(WorkerListener):
         if self.redis_index:
             self.redis_index.publish(load, prompt)
 
+    def doubts(self, lease: Lease, status: int) -> bool:
+        """Return whether a request that its worker refused should be tried on a peer."""
+        loads = self.scheduler.loads
+        peers = [
+            loads[peer].outcomes
+            for peer in lease.ticket.workers
+            if peer is not lease.worker and peer.accepts_requests and peer in loads
+        ]
+        return bool(peers) and lease.load.outcomes.is_doubted(status, peers)
+
+    def blame(self, worker: Worker, cause: str) -> None:
+        """Count a failure against the worker, since a peer has served the same request."""
+        if not (load := self.scheduler.loads.get(worker)):
+            return
+        peers = [
+            self.load_of(peer).outcomes
+            for peer in self._workers.same_model_as(worker)
+            if peer is not worker and peer.is_available
+        ]
+        was_in_use = load.outcomes.outlier_cause is None
+        load.outcomes.blame(cause, peers, now())
+        if was_in_use and load.outcomes.outlier_cause:
+            log.warning(
+                "%s is taken out: it fails requests that others serve (%s)", worker.name, cause
+            )
+
+    def excuse(self, worker: Worker) -> None:
+        """Take back a worker's error, since a peer has refused the same request."""
+        if load := self.scheduler.loads.get(worker):
+            load.outcomes.excuse()
+
+    def without_failing(self, workers: tuple[Worker, ...]) -> tuple[Worker, ...]:
+        """Leave out the workers whose last request failed, unless none that is awake remains."""
+        sound = tuple(w for w in workers if not self.load_of(w).outcomes.last_has_failed)
+        return sound if any(worker.accepts_requests for worker in sound) else workers
+
     async def recall(self, prompt: Fingerprint, workers: Sequence[Worker]) -> None:
         """Learn from Redis which of these workers got this prompt's prefix from other gateways."""
         if self.redis_index and len(workers) > 1:
@@ -144,7 +193,10 @@ class Router(WorkerListener):
             self.redis_index.forget(load)
 
     def worker_changed(self, worker: Worker) -> None:
-        self.scheduler.fail_unservable()
+        self.scheduler.fail_unservable(self._loop.time())
+        if self.scheduler.queued:
+            # The fleet, which lists each request's candidates, gets this event after the router.
+            self._loop.call_soon(self._offer_new_workers)
         self._dispatch()
 
     def worker_probed(self, worker: Worker) -> None:
@@ -155,6 +207,8 @@ class Router(WorkerListener):
     def worker_lost_cache(self, worker: Worker) -> None:
         load = self.load_of(worker)
         load.forget_cache()
+        # The engine may have been restarted, and then deserves a fresh start.
+        load.outcomes = Outcomes()
         if self.redis_index:
             self.redis_index.forget(load)
         for lease in list(load.leases):
@@ -175,6 +229,10 @@ class Router(WorkerListener):
             if load.tiers and load.tiers.tier is tier:
                 return load.tiers
         return TierIndex(tier)
+
+    def _offer_new_workers(self) -> None:
+        self.scheduler.offer_new_workers(self._loop.time())
+        self._dispatch()
 
     def _dispatch(self) -> None:
         if not self.scheduler.queued:

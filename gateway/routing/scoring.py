@@ -5,35 +5,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gateway.routing.holds import Hold, burst_hold, find_hold
 from gateway.routing.moving_average import MovingAverage
+from gateway.routing.priority import Priority
 from gateway.routing.ticket import Ticket
-from gateway.routing.wait_queue import AGING_RATE
-from gateway.routing.worker_load import Lease, WorkerLoad
+from gateway.routing.worker_load import SHORT_TOKENS, Lease, WorkerLoad
 
 # The scoring thresholds are in tokens and not in seconds, so that they scale with the GPU's speed.
 
 # A shorter match is ignored, because vLLM caches no prefix that is shorter than one block.
 MIN_MATCH_TOKENS = 16
-# A prefill this small delays nobody, so it is never held back behind another prefill.
-SHORT_TOKENS = 512
-# An engine is sent the next request once its backlog is this small, so that it is never idle.
-SLACK_TOKENS = 768
 # A running request loads an engine as much as a prefill of REQUEST_TOKENS tokens, plus
 # CONTEXT_SHARE of the tokens in its context.
 REQUEST_TOKENS = 256
-CONTEXT_SHARE = 0.15
+CONTEXT_SHARE = 0.1
 
 # A prefill delays other requests, so this multiple of its duration is added to its routing cost.
-DELAY_WEIGHT = 0.5
+DELAY_WEIGHT = 1.0
+# A prefill also pauses the replies that the worker is generating. Each adds this multiple.
+PAUSE_WEIGHT = 0.2
 # A prefill may evict a cached prefix that is still needed. Its routing cost grows by this weight
 # times its duration times the chance of such an eviction.
-EVICTION_WEIGHT = 20.0
+EVICTION_WEIGHT = 5.0
 # A background request's routing cost grows by this multiple of its prefill time, so that it prefers
 # to wait for the worker that has its prefix.
 BACKGROUND_WEIGHT = 8.0
-# An engine is sent up to this many times its estimated --max-num-seqs at once, so that the gateway
-# can find out if the estimate is too low.
-OVERBOOKING = 1.25
 
 
 @dataclass(slots=True)
@@ -47,8 +43,12 @@ class Offer:
     cached_tokens: float
     prefill_seconds: float
     wait_seconds: float
-    can_start_now: bool
+    hold: Hold | None
     cost_seconds: float = 0.0
+
+    @property
+    def can_start_now(self) -> bool:
+        return self.hold is None
 
 
 class Choice(NamedTuple):
@@ -82,8 +82,9 @@ class Scorer:
         offers = [_offer(ticket, load, now, reserved_seconds.get(load, 0.0)) for load in loads]
         best_match = max(offers, key=lambda offer: offer.cached_tokens)
         fastest_per_token = min(load.scoring_ttft.seconds_per_token for load in loads)
+        is_background = ticket.priority is Priority.BACKGROUND
         sharers = 0
-        if best_match.matched_blocks and not ticket.is_background:
+        if best_match.matched_blocks and not is_background:
             sharers = best_match.load.kv_usage.users(ticket.prompt, best_match.matched_blocks)
         for offer in offers:
             ttft = offer.load.scoring_ttft
@@ -94,10 +95,11 @@ class Scorer:
                 copy_seconds = ttft.prefill_seconds(best_match.cached_tokens, offer.cached_tokens)
                 seconds -= copy_seconds * sharers / (1 + sharers)
             weight = DELAY_WEIGHT + EVICTION_WEIGHT * self._eviction_risk(offer.load, now)
-            if ticket.is_background:
+            weight += PAUSE_WEIGHT * offer.load.foreground_requests
+            if is_background:
                 weight += BACKGROUND_WEIGHT
             seconds *= 1 + weight * fastest_per_token / ttft.seconds_per_token
-            load_seconds = ttft.seconds_per_token * load_tokens(offer.load)
+            load_seconds = fastest_per_token * load_tokens(offer.load)
             offer.cost_seconds = offer.wait_seconds + seconds + load_seconds
         return offers
 
@@ -109,15 +111,10 @@ class Scorer:
         return math.exp((load.prefix_index.oldest_use() - now) / gap_seconds)
 
 
-def slack_seconds(load: WorkerLoad) -> float:
-    """Return the seconds of pending prefill below which the worker is sent another request."""
-    return load.own_ttft.seconds_per_token * SLACK_TOKENS
-
-
 def load_tokens(load: WorkerLoad) -> float:
     """Estimate how busy an engine's running requests keep it, in equivalent tokens of prefill."""
-    requests = len(load.leases) + load.foreign_running
-    return requests * REQUEST_TOKENS + (load.kv_usage.tokens + load.foreign_tokens) * CONTEXT_SHARE
+    requests = len(load.leases) + load.capacity.foreign_running
+    return requests * REQUEST_TOKENS + load.used_kv_tokens * CONTEXT_SHARE
 
 
 def choose(ticket: Ticket, offers: Sequence[Offer]) -> tuple[Offer, Choice]:
@@ -152,31 +149,13 @@ def _offer(ticket: Ticket, load: WorkerLoad, now: float, reserved_seconds: float
     # `cached_tokens` is negative if loading from a KV tier is slower than recomputing.
     if cached_tokens < 0:
         prefill_seconds -= ttft.seconds_per_token * cached_tokens
-    wait_seconds = load.backlog_seconds(now) + reserved_seconds
-    is_short = prompt.tokens - cached_tokens <= SHORT_TOKENS
-    can_start_now = is_short or is_mostly_loaded or wait_seconds <= slack_seconds(load)
     # KV loads from a tier while the GPU runs earlier prefills, so only the longer wait counts.
-    wait_seconds = max(wait_seconds, plan.load_seconds)
-
-    typical_seconds = load.lease_seconds.value
-    if missing_tokens := _missing_kv_tokens(ticket, load):
-        wait_seconds += typical_seconds * min(1, missing_tokens / load.kv_usage.tokens)
-        # Smaller requests could keep taking the KV memory that frees up. So after a while a large
-        # request is sent anyway, and waits in the engine's own queue.
-        if now - ticket.arrived <= max(2 * typical_seconds, prefill_seconds / AGING_RATE):
-            can_start_now = False
-    excess_requests = len(load.leases) - OVERBOOKING * load.max_running
-    if excess_requests > 0:
-        wait_seconds += typical_seconds * excess_requests / load.max_running
-        can_start_now = False
-    wait_seconds += load.foreign_waiting * ttft.reference_seconds
-    return Offer(load, matched_blocks, cached_tokens, prefill_seconds, wait_seconds, can_start_now)
-
-
-def _missing_kv_tokens(ticket: Ticket, load: WorkerLoad) -> float:
-    """Return how much KV memory must become free before the prompt fits on the worker."""
-    free_tokens = load.kv_capacity_tokens - load.kv_usage.tokens
-    # A prompt that could never fit is not held back, so that the engine refuses it at once.
-    if not free_tokens < ticket.prompt.tokens <= load.kv_capacity_tokens:
-        return 0
-    return max(0, load.kv_usage.added_tokens(ticket.prompt) - free_tokens)
+    wait_seconds = max(load.backlog.seconds(now) + reserved_seconds, plan.load_seconds)
+    wait_seconds += load.capacity.foreign_waiting * ttft.reference_seconds
+    new_tokens = 0 if is_mostly_loaded else prompt.tokens - cached_tokens
+    hold = find_hold(ticket, load, new_tokens, reserved_seconds, now)
+    if not hold and new_tokens > SHORT_TOKENS:
+        hold = burst_hold(ticket, prefill_seconds, now)
+    if hold:
+        wait_seconds += hold.seconds
+    return Offer(load, matched_blocks, cached_tokens, prefill_seconds, wait_seconds, hold)

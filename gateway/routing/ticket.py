@@ -1,11 +1,13 @@
 """A request as the scheduler sees it, and the reasons for which one is refused or interrupted."""
 
+import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
 from gateway.routing.fingerprint import Fingerprint
+from gateway.routing.priority import Priority
 from gateway.routing.schedulable import Schedulable
 
 if TYPE_CHECKING:
@@ -56,11 +58,12 @@ class Ticket:
     shows_first_token: bool = False
     session: str | None = None
     key_name: str = ""
-    # A background request would rather wait for the worker that has its prefix than run elsewhere.
-    is_background: bool = False
+    priority: Priority = Priority.NORMAL
     # A request that a KV tier would answer wrongly neither loads from one nor stores in one.
     bypasses_tiers: bool = False
     interrupt: Callable[[Interruption], None] = _do_nothing
+    # Lists the workers that could serve the request now. It is asked when a worker is added.
+    candidates: Callable[[], tuple[Schedulable, ...]] = tuple
 
     # The scheduler records the arrival time on submission. Later it stores either a lease on a
     # worker or the reason for refusal, and then calls `on_settled`.
@@ -68,5 +71,7 @@ class Ticket:
     lease: "Lease | None" = None
     refusal: Refusal | None = None
     on_settled: Callable[[], None] = _do_nothing
+    # The time since the previous long prompt for these workers, which shows a burst.
+    arrival_gap_seconds: float = math.inf
     # The reply's token counts, which are set once the whole reply has been read.
     usage: Usage | None = None

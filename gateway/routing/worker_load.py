@@ -1,14 +1,18 @@
 """What the scheduler tracks for one worker: its cache, its requests and its prefill backlog."""
 
-import math
 from bisect import bisect_right
-from collections import deque
 from dataclasses import dataclass
 
 from engines.vllm.metrics import EngineMetrics
+from gateway.routing.background import BackgroundLimit
+from gateway.routing.backlog import Backlog, PendingPrefill
+from gateway.routing.capacity import FULL_KV_USAGE, Capacity, Sent
+from gateway.routing.conversations import Conversations
 from gateway.routing.kv_usage import KvUsage
 from gateway.routing.moving_average import MovingAverage, RecentRate
+from gateway.routing.outcomes import Outcomes
 from gateway.routing.prefix_index import DEFAULT_CAPACITY_TOKENS, PrefixIndex
+from gateway.routing.priority import Priority
 from gateway.routing.schedulable import Schedulable
 from gateway.routing.ticket import Ticket, Usage
 from gateway.routing.tier_index import NO_LOADS, RecomputePrice, TierIndex, TierPlan
@@ -23,7 +27,18 @@ MATCH_ERROR = 0.15
 # An engine counts a cached block's age from the end of its request. So a request that ran for
 # longer than this has its prompt marked as used again when it ends.
 LONG_REQUEST_SECONDS = 0.1
-MAX_UNTIMED_PREFILLS = 1024
+# A prefill this small delays nobody, so it does not wait for longer ones.
+SHORT_TOKENS = 512
+# A prefill no longer counts as backlog when it is overdue by this many times its predicted TTFT.
+LATE_FACTOR = 2.0
+# Until a worker's speed is known, a prefill may be overdue by this long.
+UNKNOWN_LATE_SECONDS = 1.0
+# A conversation counts as in progress for this many typical request durations after a reply.
+PAUSE_REQUESTS = 1.0
+# Background work expects other requests on a worker for this many times the duration of the last.
+EXPECTED_REQUESTS = 10
+# An engine keeps up if nothing waits in it, and it runs this share of the requests sent to it.
+KEEPING_UP_SHARE = 0.75
 # The share of its time that a GPU spends on prefills is averaged over about this long.
 PREFILL_SHARE_SECONDS = 3.0
 MAX_PREFILL_SHARE = 0.8
@@ -46,9 +61,12 @@ class Lease:
     match_last_used_at: float
     prefill: Prefill
     began: float
-    # How long this request's prefill is expected to delay the next one, and when it should end.
+    # The request's entry in the worker's backlog, unless it delays no other prefill.
+    pending: PendingPrefill | None
+    # The GPU time that its prefill is expected to take.
     prefill_seconds: float
-    prefill_due: float
+    # The engine was nearly full, so the request's TTFT may include a wait for memory or a place.
+    may_wait_for_room: bool
     tier_plan: TierPlan
     recompute_price: RecomputePrice | None
     first_output_at: float | None = None
@@ -79,7 +97,11 @@ class WorkerLoad:
         self.leases: set[Lease] = worker.activity.leases
         self.prefix_index = PrefixIndex()
         self.kv_usage = KvUsage()
-        self.kv_capacity_tokens = math.inf
+        self.backlog = Backlog()
+        self.capacity = Capacity(worker.max_running)
+        self.conversations = Conversations()
+        self.background = BackgroundLimit()
+        self.outcomes = Outcomes()
         self.own_ttft = TtftModel()
         # Workers of similar speed are scored with one TTFT model, so that noise favours none of
         # them.
@@ -89,25 +111,41 @@ class WorkerLoad:
         # tokenizer.
         self.token_ratio = MovingAverage(1.0, 200)
         self.lease_seconds = MovingAverage(0.0, 50)
-        # Foreign requests are those that reach the engine from other gateways or clients.
-        self.foreign_running = self.foreign_waiting = 0
-        self.foreign_tokens = 0.0
-        self.engine_queued_since: float | None = None
-        # The engine's batch size is its --max-num-seqs, or is learnt when requests queue there.
-        self.max_running = worker.max_running or math.inf
 
         # Among workers of equal cost, the one that least recently won such a tie is chosen.
         # Requests that compute nothing, such as /tokenize, rotate separately, so that they do not
         # disturb the rotation of the others.
         self._last_compute_turn = self._last_other_turn = 0
-        self._prefills: deque[Lease] = deque()
-        # These prefills have ended, but were not streamed, so only the engine has timed them.
-        self._untimed: deque[Prefill] = deque(maxlen=MAX_UNTIMED_PREFILLS)
-        # Some models, such as those with sliding windows, keep KV for only a share of the tokens.
-        self._kv_share = MovingAverage(1.0, 10)
-        self._peak_leases = 0
+        self._fewest_leases = self._most_leases = 0
         self._prefill_share = RecentRate(PREFILL_SHARE_SECONDS)
-        self._stats = EngineMetrics()
+        self._media_requests = 0
+        # The engine's mean TTFT says little about its prefill speed if it includes the time to
+        # fetch and encode media, or a wait for room.
+        self._is_histogram_skewed = False
+
+    @property
+    def ttft(self) -> TtftModel:
+        """The worker's own TTFT model once that has enough samples, and until then its peers'."""
+        return self.own_ttft if self.own_ttft.samples >= TRUSTED_SAMPLES else self.scoring_ttft
+
+    @property
+    def foreground_requests(self) -> int:
+        return len(self.leases) - self.background.requests
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether the engine has replies to generate, which keep it busy between two prefills."""
+        return len(self.leases) > len(self.backlog) + self._media_requests
+
+    @property
+    def used_kv_tokens(self) -> float:
+        """The KV that running requests hold: their prompts, their replies and foreign requests."""
+        capacity = self.capacity
+        replies_tokens = capacity.reply_tokens * len(self.leases)
+        return self.kv_usage.tokens + replies_tokens + capacity.foreign_tokens
+
+    def expects_foreground(self, now: float) -> bool:
+        return self.foreground_requests > 0 or now < self.background.shared_until
 
     def forget_cache(self) -> None:
         if self.tiers:
@@ -123,21 +161,6 @@ class WorkerLoad:
             self._last_compute_turn = turn
         else:
             self._last_other_turn = turn
-
-    def backlog_seconds(self, now: float) -> float:
-        """Estimate how long the engine needs for the prefills that it has already been sent."""
-        prefills = self._prefills
-        while prefills and prefills[0].prefill_due <= now:
-            if prefills[0].ticket.shows_first_token:
-                break
-            self._untimed.append(prefills.popleft().prefill)
-        if not prefills:
-            return 0.0
-        due = prefills[0].prefill_due
-        # If a first token is late, assume that half of its delay so far is still to come.
-        overdue_seconds = (now - due - self.own_ttft.fixed_seconds) / 2
-        first_seconds = max(due - now, overdue_seconds * self.own_ttft.blocking, 0.0)
-        return prefills[-1].prefill_due - due + first_seconds
 
     def recompute_price(self, prompt_tokens: int, now: float) -> RecomputePrice:
         """Say what a prefill would cost now, including the delay that it would cause others.
@@ -156,7 +179,7 @@ class WorkerLoad:
         return RecomputePrice(
             seconds_per_token=seconds_per_token,
             weight=1 / (1 - share) + PAUSED_REPLY_WEIGHT * len(self.leases),
-            wait_seconds=self.backlog_seconds(now),
+            wait_seconds=self.backlog.seconds(now),
         )
 
     def plan_loads(self, ticket: Ticket, gpu_tokens: int, now: float) -> TierPlan:
@@ -168,16 +191,22 @@ class WorkerLoad:
 
     def begin(self, ticket: Ticket, reason: str, now: float) -> Lease:
         """Count the request as running on this worker."""
-        prompt, index, ttft = ticket.prompt, self.prefix_index, self.own_ttft
+        prompt, index = ticket.prompt, self.prefix_index
         matched_blocks = index.match(prompt)
         cached_tokens = prompt.tokens_in(matched_blocks)
-        backlog_seconds = self.backlog_seconds(now)
+        price = self.recompute_price(prompt.tokens, now) if self.tiers else None
         plan = self.plan_loads(ticket, cached_tokens, now)
         is_mostly_loaded = plan.is_most_of(prompt.tokens - cached_tokens)
         if plan.load_seconds:
             cached_tokens += plan.ram_tokens + plan.shared_tokens
-        prefill_seconds = ttft.prefill_seconds(prompt.tokens, cached_tokens) * ttft.blocking
-        prefill_start = max(now, self._prefills[-1].prefill_due) if self._prefills else now
+        prefill = Prefill.of(prompt.tokens, cached_tokens, self.backlog.seconds(now))
+        prefill_seconds = self.ttft.prefill_seconds(prompt.tokens, cached_tokens)
+        # A request that gets most of its prompt from a KV tier stays out of the prefill backlog,
+        # because it delays no prefill and may finish out of order.
+        pending = None
+        if prompt.tokens and not is_mostly_loaded:
+            pending = self._pending_prefill(ticket, prefill, prefill_seconds)
+            self.backlog.add(pending, now)
         lease = Lease(
             ticket=ticket,
             load=self,
@@ -185,52 +214,63 @@ class WorkerLoad:
             prefix_index=index,
             matched_blocks=matched_blocks,
             match_last_used_at=index.last_use(prompt, matched_blocks) if matched_blocks else now,
-            prefill=Prefill.of(prompt.tokens, cached_tokens, backlog_seconds),
+            prefill=prefill,
             began=now,
+            pending=pending,
             prefill_seconds=prefill_seconds,
-            prefill_due=prefill_start + prefill_seconds,
+            may_wait_for_room=self._is_nearly_full,
             tier_plan=plan,
-            recompute_price=self.recompute_price(prompt.tokens, now) if self.tiers else None,
+            recompute_price=price,
         )
         if self.tiers:
             self.tiers.begin(plan, now)
-            self._prefill_share.add(prefill_seconds, now)
+            self._prefill_share.add(prefill_seconds * self._blocking, now)
         # Index the prompt before its prefill, so that requests with the same prefix can be routed
         # to this worker at once.
         index.add(prompt, now=now)
         self.kv_usage.add(prompt)
+        self.conversations.begin(prompt)
+        if ticket.priority is Priority.BACKGROUND:
+            self.background.begin(prompt.tokens, prefill_seconds * self._blocking, now)
+        if prompt.media:
+            self._media_requests += 1
+        if prompt.tokens:
+            self.outcomes.note_start(now)
+        if prompt.media or lease.may_wait_for_room:
+            self._is_histogram_skewed = True
         self.leases.add(lease)
-        # A request that gets most of its prompt from a KV tier stays out of the prefill backlog,
-        # because it delays no prefill and may finish out of order.
-        if prompt.tokens and not is_mostly_loaded:
-            self._prefills.append(lease)
-        self._peak_leases = max(self._peak_leases, len(self.leases))
+        self._most_leases = max(self._most_leases, len(self.leases))
         return lease
 
     def first_token(self, lease: Lease, now: float) -> None:
         """Learn from a streamed request's first token, and take its prefill off the backlog."""
         # Learn only from a real prefill. If the cache server may have loaded the prompt from disk
         # or S3, learning waits for the end of the reply, which shows whether it did.
-        if lease.ticket.prompt.tokens and not (
-            lease.tier_plan.load_seconds or self._may_load_unplanned
-        ):
-            self.own_ttft.learn(lease.prefill, now - lease.began, now)
-        if lease in self._prefills:
-            # The engine prefills in order of arrival, so all earlier prefills are done too.
-            while self._prefills.popleft() is not lease:
-                pass
-            self._reschedule(now)
+        if not (lease.tier_plan.load_seconds or self._may_load_unplanned):
+            self._learn_ttft(lease, now - lease.began, now)
+        if lease.pending:
+            self.backlog.finish(lease.pending, now)
 
     def end(self, lease: Lease, now: float, usage: Usage | None) -> None:
         """Stop counting the request as running, and update the worker's estimates from it."""
+        prompt = lease.ticket.prompt
         self.leases.remove(lease)
-        self.kv_usage.remove(lease.ticket.prompt)
+        self._fewest_leases = min(self._fewest_leases, len(self.leases))
+        tokens_before = self.kv_usage.tokens
+        self.kv_usage.remove(prompt)
+        self.conversations.pause(prompt, tokens_before - self.kv_usage.tokens, now)
+        self._expire_conversations(now)
+        if lease.ticket.priority is Priority.BACKGROUND:
+            self.background.end(prompt.tokens, engine_keeps_up=not self.capacity.stats.waiting)
+        elif prompt.tokens:
+            until = now + EXPECTED_REQUESTS * (now - lease.began)
+            self.background.shared_until = max(self.background.shared_until, until)
+        if prompt.media:
+            self._media_requests -= 1
         self.worker.activity.last_served_at = now
         self.worker.activity.note_use(now)
-        if lease in self._prefills:
-            first = self._prefills[0]
-            self._prefills.remove(lease)
-            self._reschedule(now if lease is first else first.prefill_due - first.prefill_seconds)
+        if lease.pending:
+            self.backlog.cancel(lease.pending, now)
         if lease.first_output_at is None:
             self._unindex_uncomputed(lease)
         else:
@@ -238,38 +278,61 @@ class WorkerLoad:
 
     def observe(self, stats: EngineMetrics, now: float) -> None:
         """Correct the estimates by a fresh reading of the engine's metrics."""
-        self._count_foreign_requests(stats)
-        if not stats.waiting:
-            self.engine_queued_since = None
-        elif not self.engine_queued_since:
-            self.engine_queued_since = now
-        expected_usage = (
-            self.kv_usage.tokens * self.token_ratio.value / (stats.kv_tokens or math.inf)
-        )
-        if expected_usage > 0.5 and not stats.waiting:
-            self._kv_share.add(max(0.01, min(1.0, stats.kv_usage / expected_usage)))
-        # If two successive readings show requests waiting and the same number running, that number
-        # is the engine's batch size.
-        before = self._stats
-        # vLLM also counts a request as waiting while it loads from a tier.
-        is_loading = self.tiers is not None and self.tiers.may_have_loaded_since(now)
-        is_queueing = stats.waiting and before.waiting and not is_loading
-        if is_queueing and 0 < stats.running == before.running:
-            self.max_running = stats.running
-        elif stats.running > self.max_running:
-            self.max_running = math.inf
-        self.own_ttft.blocking = min(self.own_ttft.blocking, 1 / max(1, stats.engines))
+        requests = len(self.leases)
         self._learn_from_histogram(stats, now)
-        self._stats = stats
-        self._peak_leases = len(self.leases)
+        sent = Sent(
+            requests=requests,
+            fewest_requests=self._fewest_leases,
+            most_requests=self._most_leases,
+            tokens=self.kv_usage.tokens,
+            token_ratio=self.token_ratio.value,
+            may_be_loading=self.tiers is not None and self.tiers.may_have_loaded_since(now),
+        )
+        self.capacity.observe(stats, sent, now)
+        if stats.engines:
+            self.backlog.observe(stats.waiting, now)
+        running = stats.running * self.capacity.hidden_engines
+        if not stats.waiting and running >= KEEPING_UP_SHARE * requests:
+            self.background.widen()
+        self._fewest_leases = self._most_leases = requests
+        self._is_histogram_skewed = self._media_requests > 0 or self._is_nearly_full
+        self._expire_conversations(now)
         self._size_caches()
 
-    def _count_foreign_requests(self, stats: EngineMetrics) -> None:
-        foreign = max(0, stats.running + stats.waiting - self._peak_leases)
-        self.foreign_waiting = min(foreign, stats.waiting)
-        self.foreign_running = foreign - self.foreign_waiting
-        unexplained_tokens = stats.kv_usage * (stats.kv_tokens or 0) - self.kv_usage.tokens
-        self.foreign_tokens = max(0.0, unexplained_tokens) if foreign else 0.0
+    @property
+    def _blocking(self) -> float:
+        """The fraction of its own duration by which a prefill delays the next one."""
+        engines = self.capacity.hidden_engines * max(1, self.capacity.stats.engines)
+        return min(self.own_ttft.blocking, 1 / engines)
+
+    @property
+    def _is_nearly_full(self) -> bool:
+        capacity = self.capacity
+        is_kv_full = self.used_kv_tokens > FULL_KV_USAGE * capacity.kv_tokens
+        return is_kv_full or len(self.leases) >= capacity.batch_size
+
+    def _pending_prefill(self, ticket: Ticket, prefill: Prefill, seconds: float) -> PendingPrefill:
+        ttft = self.ttft
+        max_late_seconds = LATE_FACTOR * (ttft.fixed_seconds + seconds)
+        if ttft.samples < TRUSTED_SAMPLES:
+            max_late_seconds = max(max_late_seconds, UNKNOWN_LATE_SECONDS)
+        return PendingPrefill(
+            prefill,
+            seconds=seconds * self._blocking,
+            is_short=prefill.new_tokens <= SHORT_TOKENS,
+            # A request with media may reach the GPU after later ones, so they do not wait for it.
+            shows_first_token=ticket.shows_first_token and not ticket.prompt.media,
+            latency_seconds=ttft.fixed_seconds,
+            max_late_seconds=max_late_seconds,
+        )
+
+    def _expire_conversations(self, now: float) -> None:
+        self.conversations.expire(now - PAUSE_REQUESTS * self.lease_seconds.value)
+
+    def _learn_ttft(self, lease: Lease, seconds: float, now: float) -> None:
+        prompt = lease.ticket.prompt
+        if prompt.tokens and not (prompt.media or lease.may_wait_for_room):
+            self.own_ttft.learn(lease.prefill, seconds, now)
 
     def _unindex_uncomputed(self, lease: Lease) -> None:
         """Remove from the index the blocks of a request that ended before its first output.
@@ -290,14 +353,14 @@ class WorkerLoad:
         is_prefill = prompt.tokens > 0 and not self._may_have_loaded(lease, usage)
         if is_prefill and lease.ticket.shows_first_token:
             if self._may_load_unplanned and lease.first_output_at is not None:
-                self.own_ttft.learn(lease.prefill, lease.first_output_at - lease.began, now)
+                self._learn_ttft(lease, lease.first_output_at - lease.began, now)
         elif is_prefill:
             # An unstreamed reply's duration is used as a TTFT sample only if the reply has one
             # token, or took less than the predicted TTFT.
             has_one_token = usage is not None and usage.output_tokens <= 1
             if has_one_token or seconds < self.own_ttft.first_token_seconds(lease.prefill):
-                self.own_ttft.learn(lease.prefill, seconds, now)
-        if usage and prompt.hashes:
+                self._learn_ttft(lease, seconds, now)
+        if usage and prompt.hashes and not prompt.media:
             self._compare_with_usage(lease, usage)
 
     @property
@@ -321,21 +384,21 @@ class WorkerLoad:
 
     def _learn_from_histogram(self, stats: EngineMetrics, now: float) -> None:
         """Learn the TTFT of unstreamed requests from the engine's own histogram."""
-        self.backlog_seconds(now)
-        prefills = self._untimed
-        count = stats.first_tokens - self._stats.first_tokens
+        self.backlog.seconds(now)
+        prefills, before = self.backlog.untimed, self.capacity.stats
+        count = stats.first_tokens - before.first_tokens
         if count <= 0:
             return
         # Skip the engine's mean TTFT if most requests in it were streamed or came from other
         # clients, or if any of them may have loaded KV from disk or S3.
         has_loads = self.tiers is not None and self.tiers.may_have_loaded_since(now - 1)
-        if len(prefills) >= count / 2 and not has_loads:
+        if len(prefills) >= count / 2 and not (has_loads or self._is_histogram_skewed):
             mean = Prefill(
                 sum(prefill.new_tokens for prefill in prefills) / len(prefills),
                 sum(prefill.token_pairs for prefill in prefills) / len(prefills),
                 sum(prefill.backlog_seconds for prefill in prefills) / len(prefills),
             )
-            seconds = (stats.first_token_seconds - self._stats.first_token_seconds) / count
+            seconds = (stats.first_token_seconds - before.first_token_seconds) / count
             self.own_ttft.learn(mean, seconds, now, min(count, len(prefills)))
         prefills.clear()
 
@@ -356,13 +419,8 @@ class WorkerLoad:
         if usage.cached_tokens < (predicted - ESTIMATE_ERROR_TOKENS) / 2:
             lease.prefix_index.expire(lease.match_last_used_at)
 
-    def _reschedule(self, start: float) -> None:
-        """Work out when each outstanding prefill should end, if the first begins at `start`."""
-        for lease in self._prefills:
-            start = lease.prefill_due = start + lease.prefill_seconds
-
     def _size_caches(self) -> None:
-        kv_tokens, ratio = self._stats.kv_tokens, self.token_ratio.value
-        self.kv_capacity_tokens = (kv_tokens or math.inf) / ratio / self._kv_share.value
+        capacity = self.capacity
+        kv_tokens = (capacity.stats.kv_tokens or 0) * capacity.hidden_engines
         cache_tokens = self.worker.max_cached_tokens or kv_tokens or DEFAULT_CAPACITY_TOKENS
-        self.prefix_index.capacity_tokens = int(cache_tokens / ratio)
+        self.prefix_index.capacity_tokens = int(cache_tokens / self.token_ratio.value)

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
+from statistics import fmean
 from typing import Any
 
 import msgspec
@@ -72,6 +73,7 @@ class StatusReport:
             "time": time.time(),
             "requests": self._admission.in_flight,
             "queued": self._router.queued_requests,
+            "priorities": self._priorities(),
             "problems": list(dict.fromkeys(self._problems())),
             "workers": self.workers(),
             "tokens": dict(tokens),
@@ -80,10 +82,23 @@ class StatusReport:
             "recent": msgspec.to_builtins(list(reversed(observer.recent))),
         }
 
+    def _priorities(self) -> dict[str, Any]:
+        report: dict[str, Any] = {}
+        for priority, waiting in self._router.waits_by_priority().items():
+            waited = self._observer.waits[priority]
+            report[priority] = {
+                "queued": len(waiting),
+                "longest_wait_seconds": waiting[0] if waiting else None,
+                "mean_wait_seconds": fmean(waited) if waited else None,
+            }
+        return report
+
     def _problems(self) -> Iterator[str]:
         for worker in self._fleet.workers:
             if worker.state is State.FAILED:
                 yield f"{worker.name} has failed: {worker.status.detail}"
+            elif cause := self._router.load_of(worker).outcomes.outlier_cause:
+                yield f"{worker.name} is taken out: it fails requests that others serve ({cause})"
         for tier in map(tier_of, self._fleet.workers):
             if tier and tier.problem:
                 yield f"The KV tier of {tier.identity.model} is degraded: {tier.problem}"
@@ -101,6 +116,9 @@ class StatusReport:
         state = worker.state
         if self._admission.is_draining and state is State.READY:
             state = State.DRAINING
+        detail = worker.status.detail
+        if load.outcomes.outlier_cause and not detail:
+            detail = "taken out for failing requests"
         ttft = load.own_ttft
         prefill_speed = REFERENCE_TOKENS / ttft.reference_seconds if ttft.samples else None
         return {
@@ -109,7 +127,8 @@ class StatusReport:
             "created": worker.created,
             "engine_version": worker.client.engine_version,
             "state": state,
-            "detail": worker.status.detail,
+            "detail": detail,
+            "outlier": load.outcomes.outlier_cause,
             "drained": worker.desired.drained_by_operator,
             "load": worker.activity.in_flight,
             "engine_load": {

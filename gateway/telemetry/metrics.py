@@ -22,6 +22,7 @@ from engines.workers.phases import State
 from engines.workers.pool import WorkerPool
 from engines.workers.worker import Worker
 from gateway.proxy.record import RequestRecord
+from gateway.routing.priority import Priority
 from gateway.routing.router import Router
 from gateway.telemetry import engine_metrics
 
@@ -31,6 +32,7 @@ _PER_WORKER = {
     "worker_requests": (GaugeMetricFamily, "Requests in flight from this gateway."),
     "worker_kv_usage": (GaugeMetricFamily, "The share of the KV memory that is in use."),
     "worker_tier_degraded": (GaugeMetricFamily, "1 while the worker's KV tier has a problem."),
+    "worker_outlier": (GaugeMetricFamily, "1 while the worker is taken out for failing requests."),
     "worker_wakes": (CounterMetricFamily, "Wakes from sleep."),
     "worker_restarts": (CounterMetricFamily, "Restarts of the worker's process."),
     "predicted_cached_tokens": (CounterMetricFamily, "Predicted, for replies that report theirs."),
@@ -50,9 +52,9 @@ class Metrics:
         def counter(name: str, about: str, *labels: str) -> Counter:
             return Counter(f"kvgate_{name}", about, labels, registry=registry)
 
-        def histogram(name: str, about: str) -> Histogram:
+        def histogram(name: str, about: str, label: str = "model") -> Histogram:
             return Histogram(
-                f"kvgate_{name}", about, ["model"], registry=registry, buckets=_BUCKET_SECONDS
+                f"kvgate_{name}", about, [label], registry=registry, buckets=_BUCKET_SECONDS
             )
 
         self._requests = counter(
@@ -66,6 +68,10 @@ class Metrics:
         self._queue_wait = histogram(
             "queue_wait_seconds", "Time in the gateway's queue, including any wake."
         )
+        priority_wait = histogram(
+            "priority_wait_seconds", "Time in the gateway's queue, by priority.", "priority"
+        )
+        self._priority_waits = {priority: priority_wait.labels(priority) for priority in Priority}
         self._duration = histogram(
             "request_duration_seconds", "From a request's arrival to the end of its reply."
         )
@@ -85,6 +91,7 @@ class Metrics:
             for record in group:
                 if record.worker:
                     queue_wait.observe(record.queue)
+                    self._priority_waits[record.priority].observe(record.queue)
                     duration.observe(record.total)
                 if record.streamed and record.first_token is not None:
                     ttft.observe(record.first_token)
@@ -110,6 +117,12 @@ class Metrics:
         yield GaugeMetricFamily(
             "kvgate_queued_requests", "Requests waiting in the gateway.", queued
         )
+        by_priority = GaugeMetricFamily(
+            "kvgate_priority_queued_requests", "Waiting requests, by priority.", labels=["priority"]
+        )
+        for priority, waits in self._router.waits_by_priority().items():
+            by_priority.add_metric([priority], len(waits))
+        yield by_priority
         states = GaugeMetricFamily(
             "kvgate_worker_state", "1 for each worker's state.", labels=["worker", "state"]
         )
@@ -128,12 +141,14 @@ class Metrics:
         yield from families.values()
 
     def _values_of(self, worker: Worker) -> dict[str, float]:
-        accuracy = self._router.load_of(worker).accuracy
+        load = self._router.load_of(worker)
+        accuracy = load.accuracy
         tier = tier_of(worker)
         return {
             "worker_requests": worker.activity.in_flight,
             "worker_kv_usage": worker.stats.kv_usage,
             "worker_tier_degraded": tier is not None and tier.problem is not None,
+            "worker_outlier": load.outcomes.outlier_cause is not None,
             "worker_wakes": worker.sleeper.wakes,
             "worker_restarts": worker.restarts,
             "predicted_cached_tokens": accuracy.predicted,

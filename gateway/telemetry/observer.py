@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 
 from engines.workers.pool import WorkerPool
 from gateway.proxy.record import RequestRecord
+from gateway.routing.priority import Priority
 from gateway.routing.router import Router
 from gateway.telemetry import logs
 from gateway.telemetry.metrics import Metrics
@@ -39,6 +40,8 @@ class Observer:
     def __init__(self, workers: WorkerPool, router: Router, metrics: Metrics) -> None:
         self.recent: deque[RequestRecord] = deque(maxlen=RECENT_REQUESTS)
         self.history: deque[Sample] = deque(maxlen=SAMPLES)
+        # The seconds that the latest requests of each priority waited in the queue.
+        self.waits = {priority: deque[float](maxlen=RECENT_REQUESTS) for priority in Priority}
         self._router = router
         self._metrics = metrics
         self._token_sources = TokenSources(workers, router)
@@ -57,6 +60,9 @@ class Observer:
         records, self._unflushed = self._unflushed, []
         self.recent += records
         self._metrics.count(records)
+        for record in records:
+            if record.worker:
+                self.waits[record.priority].append(record.queue)
         self._ttfts += (r.first_token for r in records if r.streamed and r.first_token is not None)
         for hint in {record.hint for record in records if record.hint} - self._logged_hints:
             self._logged_hints.add(hint)

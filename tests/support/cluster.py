@@ -159,7 +159,7 @@ class GatewayServer(Client):
     def is_idle(self):
         loads = self.service.router.scheduler.loads.values()
         counts = [
-            (load.leases, load.backlog_seconds(now()), load.kv_usage.tokens) for load in loads
+            (load.leases, load.backlog.seconds(now()), load.kv_usage.tokens) for load in loads
         ]
         return not self.service.admission.in_flight and not any(map(any, counts))
 

@@ -1,4 +1,4 @@
-"""The scheduler by itself, with the clock in the test's hands."""
+"""How the scheduler chooses workers, and when it holds a request."""
 
 from collections import Counter
 
@@ -7,72 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engines.vllm.metrics import EngineMetrics
-from engines.workers.activity import Activity
-from engines.workers.phases import State
-from gateway.routing.fingerprint import chain
+from gateway.routing.holds import SHORT_BACKLOG_TOKENS
 from gateway.routing.kv_usage import KvUsage
 from gateway.routing.modes import RoutingLogic
-from gateway.routing.scheduler import QueueLimits, Scheduler
-from gateway.routing.ticket import Ticket, Usage
+from gateway.routing.ticket import Usage
 from gateway.routing.ttft_model import Prefill, TtftModel
 from gateway.routing.wait_queue import AGING_RATE
-from gateway.routing.worker_load import WorkerLoad
-from loadtests.workloads import text
-
-
-class Worker:
-    def __init__(self, name):
-        self.name = self.identity = name
-        self.state = State.READY
-        self.max_running = self.max_cached_tokens = None
-        self.accepts_requests = self.may_queue_for = True
-        self.is_suspect = False
-        self.activity = Activity()
-
-
-def prompt_of(*pieces):
-    return chain(0, [text(name, tokens).encode() for name, tokens in pieces])
-
-
-class Harness:
-    def __init__(self, count=2, logic=RoutingLogic.KVAWARE, **limits):
-        self.now = 1.0
-        self.scheduler = Scheduler(logic, QueueLimits(**limits))
-        self.workers = tuple(Worker(f"w{number}") for number in range(count))
-        self.loads = [WorkerLoad(worker) for worker in self.workers]
-        for load in self.loads:
-            self.scheduler.add(load)
-        self.scheduler.compare_speeds(self.workers, self.now)
-
-    def submit(self, *pieces, streamed=True, session=None):
-        ticket = Ticket(
-            prompt_of(*pieces), self.workers, shows_first_token=streamed, session=session
-        )
-        self.scheduler.submit(ticket, self.now)
-        self.wait(0)
-        return ticket
-
-    def wait(self, seconds):
-        self.now += seconds
-        return self.scheduler.dispatch(self.now)
-
-    def first_token(self, ticket, after=None):
-        lease = ticket.lease
-        self.now += (
-            lease.load.own_ttft.first_token_seconds(lease.prefill) if after is None else after
-        )
-        lease.first_output_at = self.now
-        lease.load.first_token(lease, self.now)
-        self.wait(0)
-
-    def finish(self, ticket, usage=None, after=None):
-        """Return where it ran."""
-        load, ticket.usage = ticket.lease.load, usage
-        self.first_token(ticket, after)
-        self.scheduler.withdraw(ticket, self.now)
-        self.scheduler.compare_speeds(self.workers, self.now)
-        self.wait(0)
-        return self.loads.index(load)
+from tests.gateway.routing.harness import Harness, prompt_of
 
 
 def test_a_held_request_takes_whichever_worker_comes_free_and_the_cheapest_goes_first():
@@ -94,9 +35,10 @@ def test_a_waiter_moves_up_when_its_prefix_is_placed():
 
 
 def test_a_dear_request_is_not_starved_by_a_stream_of_cheap_ones():
-    harness = Harness(1)
+    harness = Harness(1, wait_seconds=3600)
+    harness.first_token(harness.submit(("decoding", 10)))
     running, dear = harness.submit(("first", 4000)), harness.submit(("dear", 60_000))
-    for number in range(1000):
+    for number in range(2000):
         following = harness.submit((number, 4000))
         harness.finish(running)
         if dear.lease:
@@ -105,11 +47,21 @@ def test_a_dear_request_is_not_starved_by_a_stream_of_cheap_ones():
     assert harness.now == pytest.approx(dear.lease.prefill_seconds / AGING_RATE, rel=0.1)
 
 
-def test_short_requests_are_never_held():
+def test_short_requests_pass_long_ones_up_to_a_limit():
     harness = Harness(1)
     harness.submit(("long", 50_000))
     harness.submit(("held", 50_000))
-    assert all(harness.submit((number, 100)).lease for number in range(2000))
+    started = [harness.submit((number, 100)).lease for number in range(300)]
+    assert sum(map(bool, started)) == pytest.approx(SHORT_BACKLOG_TOKENS / 100, rel=0.05)
+
+
+def test_the_shortest_requests_of_a_burst_go_first():
+    harness = Harness(1)
+    harness.finish(harness.submit(("first", 600)), after=0.001)
+    long, short = (harness.submit((size, size), in_burst=True) for size in (90_000, 20_000))
+    while not (long.lease or short.lease):
+        harness.wait(harness.wait(0) - harness.now)
+    assert (long.lease, bool(short.lease)) == (None, True)
 
 
 def test_an_unstreamed_prefill_is_retired_by_estimate():
@@ -140,7 +92,7 @@ def test_the_wait_for_kv_memory_ends_and_what_can_never_fit_is_not_held():
     harness.finish(harness.submit(("too long", 40_000)))
     large = harness.submit(("large", 20_000))
     assert not large.lease
-    harness.wait(30)
+    harness.wait(20)
     assert large.lease
 
 
@@ -149,7 +101,7 @@ def test_an_engine_that_queues_at_its_batch_size_is_fed_no_faster():
     for _ in range(2):
         harness.loads[0].observe(EngineMetrics(running=8, waiting=3), harness.now)
     tickets = [harness.submit((number, 20)) for number in range(30)]
-    assert len(harness.scheduler.queued) == 19
+    assert len(harness.scheduler.queued) == 20
     harness.loads[0].observe(EngineMetrics(running=11), harness.now)
     harness.wait(0)
     assert all(ticket.lease for ticket in tickets)
@@ -192,6 +144,13 @@ def test_round_robin_ignores_caches_and_has_no_queue():
     harness = Harness(logic=RoutingLogic.ROUNDROBIN)
     tickets = [harness.submit(("same", 50_000)) for _ in range(4)]
     assert [ticket.lease.load for ticket in tickets] == harness.loads * 2
+
+
+def test_least_requests_ignores_caches_and_has_no_queue():
+    harness = Harness(logic=RoutingLogic.LEASTREQUESTS)
+    first, second = (harness.submit(("same", 50_000)) for _ in range(2))
+    harness.finish(second)
+    assert harness.submit(("same", 50_000)).lease.load is not first.lease.load
 
 
 def test_a_session_stays_put_and_a_lost_worker_moves_only_its_own():
@@ -266,14 +225,14 @@ def test_any_history_ends_with_everyone_settled_and_no_load_left(history):
             and len(idle) == 3
             and any(r.worker.accepts_requests for r in idle)
         )
-    harness.wait(5)
+    harness.wait(5.001)
     assert all(ticket.lease or ticket.refusal for ticket in live)
     for ticket in live:
         harness.scheduler.withdraw(ticket, harness.now)
     for load in harness.loads:
         counts = (
             load.kv_usage.tokens,
-            load.backlog_seconds(harness.now),
+            load.backlog.seconds(harness.now),
             load.worker.activity.in_flight,
         )
         assert counts == (0, 0, 0)

@@ -12,7 +12,7 @@ from engines.versions import Mode
 from gateway.routing.ticket import Usage
 from gateway.routing.tier_index import NO_LOADS, RecomputePrice, TierIndex
 from gateway.routing.tier_sizing import RamSizeEstimator
-from tests.gateway.routing.test_scheduler import Harness, prompt_of
+from tests.gateway.routing.harness import Harness, prompt_of
 
 TOKEN_BYTES = 144 << 10
 DOCUMENT = ("document", 8192)
@@ -78,10 +78,10 @@ def test_a_load_is_planned_only_while_the_link_and_its_queue_beat_recomputing():
 def test_a_request_that_will_load_does_not_queue_behind_prefills(bytes_per_second, starts_at_once):
     harness = harness_with(index_of(Mode.MULTIPROCESS, bytes_per_second=bytes_per_second))
     running, queued = harness.submit(("a", 8000)), harness.submit(("b", 8000))
-    backlog = harness.loads[0].backlog_seconds(harness.now)
+    backlog = harness.loads[0].backlog.seconds(harness.now)
     assert (bool(running.lease), bool(queued.lease)) == (True, False)
     assert bool(harness.submit(DOCUMENT, ("question", 50)).lease) == starts_at_once
-    assert harness.loads[0].backlog_seconds(harness.now) == backlog
+    assert harness.loads[0].backlog.seconds(harness.now) == backlog
 
 
 @pytest.mark.parametrize(("hit_rate", "starts_at_once"), [(0.9, True), (0.5, False)])

@@ -1,0 +1,38 @@
+"""Decides a request's priority, and keeps a client from raising it inside the engine."""
+
+from gateway.config.keys import NamedKey
+from gateway.errors import BadRequest
+from gateway.proxy.upstream import Headers
+from gateway.routing.priority import LEVELS, Priority
+
+
+def priority_of(key: NamedKey, headers: Headers) -> Priority:
+    """Return the key's priority, or a lower one that the request asks for."""
+    priority = key.priority
+    for name, value in headers:
+        if name == b"x-kvgate-priority":
+            priority = max(priority, _named(value), key=LEVELS.__getitem__)
+        elif name == b"x-kvgate-batch" and value == b"1":
+            priority = Priority.BACKGROUND
+    return priority
+
+
+def raises_engine_priority(value: object) -> bool:
+    """Return whether vLLM would put a request with this `priority` ahead of ordinary ones."""
+    if isinstance(value, str):
+        # vLLM also reads a number that is given as text.
+        return "-" in value
+    return isinstance(value, int | float) and value < 0
+
+
+def without_raised_priority(headers: Headers) -> Headers:
+    return [
+        (name, value) for name, value in headers if name != b"x-vllm-priority" or b"-" not in value
+    ]
+
+
+def _named(value: bytes) -> Priority:
+    try:
+        return Priority(value.decode("latin-1").strip().lower())
+    except ValueError:
+        raise BadRequest("x-kvgate-priority must be high, normal or background.") from None

@@ -1,0 +1,112 @@
+"""Learns from an engine's metrics how much it can hold, and how much of that others use."""
+
+import math
+from typing import NamedTuple
+
+from engines.vllm.metrics import EngineMetrics
+from gateway.routing.moving_average import MovingAverage
+
+# Above this KV usage, requests may wait for memory, and so say nothing about the batch size.
+FULL_KV_USAGE = 0.8
+# A learnt batch size is forgotten when requests have not queued at it for this long.
+BATCH_SIZE_SECONDS = 300
+MAX_ENGINES = 64
+# With fewer requests than this, their count says too little about the number of engines.
+MIN_COUNTED_REQUESTS = 4
+
+
+class Sent(NamedTuple):
+    """What the gateway knows to be running on the engine when it reads the metrics."""
+
+    requests: int
+    # The fewest and the most requests that were running since the previous reading.
+    fewest_requests: int
+    most_requests: int
+    # The estimated tokens of their prompts, and the ratio of real tokens to estimated ones.
+    tokens: int
+    token_ratio: float
+    # vLLM also counts a request as waiting while it loads from a KV tier.
+    may_be_loading: bool
+
+
+class Capacity:
+    """All sizes are in the gateway's estimated tokens."""
+
+    def __init__(self, configured_batch_size: int | None) -> None:
+        self.stats = EngineMetrics()
+        self.batch_size = configured_batch_size or math.inf
+        self.is_batch_size_exact = configured_batch_size is not None
+        self.kv_tokens = math.inf
+        # A running request holds this much more KV than its prompt, mostly for its reply.
+        self.reply_tokens = 0.0
+        # The number of engines behind the worker's address. A load balancer shows the metrics of
+        # only one of them.
+        self.hidden_engines = 1.0
+        # Foreign requests are those that reach the engine from other gateways or clients.
+        self.foreign_running = self.foreign_waiting = 0
+        self.foreign_tokens = 0.0
+        self.queued_since: float | None = None
+
+        self._configured_batch_size = configured_batch_size
+        self._learnt_batch_size = math.inf
+        self._batch_size_seen_at = -math.inf
+        # Some models, such as those with sliding windows, keep KV for only a share of the tokens.
+        self._kv_share = MovingAverage(1.0, 10)
+        self._reported_share = MovingAverage(1.0, 5)
+
+    def observe(self, stats: EngineMetrics, sent: Sent, now: float) -> None:
+        if not stats.waiting:
+            self.queued_since = None
+        elif self.queued_since is None:
+            self.queued_since = now
+        if self._configured_batch_size:
+            self.batch_size = self._configured_batch_size * max(1, stats.engines)
+        else:
+            self._count_hidden_engines(stats, sent)
+            self._learn_batch_size(stats, sent, now)
+        self._measure_kv(stats, sent)
+        self.stats = stats
+
+    def _count_hidden_engines(self, stats: EngineMetrics, sent: Sent) -> None:
+        # vLLM updates its gauges only after a step, so during a long step they miss new requests.
+        is_fresh = stats.running > 0 and stats.tokens_done != self.stats.tokens_done
+        if not is_fresh or sent.fewest_requests < MIN_COUNTED_REQUESTS:
+            return
+        self._reported_share.add(min(1.0, (stats.running + stats.waiting) / sent.requests))
+        engines = min(MAX_ENGINES, 1 / self._reported_share.value)
+        self.hidden_engines = engines if engines >= 1.5 else 1.0
+
+    def _learn_batch_size(self, stats: EngineMetrics, sent: Sent, now: float) -> None:
+        """Take the number of running requests as the batch size if others queue behind them."""
+        before = self.stats
+        is_queueing = stats.waiting and before.waiting and not sent.may_be_loading
+        has_free_kv = stats.kv_usage < FULL_KV_USAGE
+        if is_queueing and has_free_kv and 0 < stats.running == before.running:
+            self._learnt_batch_size = stats.running
+            self._batch_size_seen_at = now
+        elif (
+            stats.running > self._learnt_batch_size
+            or now - self._batch_size_seen_at > BATCH_SIZE_SECONDS
+        ):
+            self._learnt_batch_size = math.inf
+        self.batch_size = self._learnt_batch_size * self.hidden_engines
+
+    def _measure_kv(self, stats: EngineMetrics, sent: Sent) -> None:
+        """Divide the KV in use among the gateway's prompts, their replies and foreign requests."""
+        foreign = max(0, stats.running + stats.waiting - sent.most_requests)
+        self.foreign_waiting = min(foreign, stats.waiting)
+        self.foreign_running = foreign - self.foreign_waiting
+        self.foreign_tokens = 0.0
+        if not stats.kv_tokens:
+            self.kv_tokens = math.inf
+            return
+        size_tokens = stats.kv_tokens * self.hidden_engines / sent.token_ratio
+        if sent.tokens > size_tokens / 2 and not stats.waiting:
+            self._kv_share.add(max(0.01, min(1.0, stats.kv_usage * size_tokens / sent.tokens)))
+        self.kv_tokens = size_tokens / self._kv_share.value
+        used_tokens = stats.kv_usage * self.kv_tokens
+        if foreign:
+            self.foreign_tokens = max(0.0, used_tokens - sent.tokens)
+        elif stats.running and sent.requests:
+            running = stats.running * self.hidden_engines
+            self.reply_tokens = max(0.0, used_tokens / running - sent.tokens / sent.requests)

@@ -1,0 +1,200 @@
+"""The reasons for which a request is held in the gateway, and not sent to a worker yet."""
+
+import math
+from enum import Enum, auto
+from typing import NamedTuple
+
+from gateway.routing.priority import Priority
+from gateway.routing.ticket import Ticket
+from gateway.routing.worker_load import SHORT_TOKENS, WorkerLoad
+
+# These thresholds are in tokens, shares and typical request durations, and not in seconds, so that
+# they suit any GPU.
+
+# An engine is sent the next request once its backlog is this small. One that has no replies to
+# generate gets it sooner, since it would be idle if the backlog's estimate were too high.
+SLACK_TOKENS = 256
+IDLE_SLACK_TOKENS = 8192
+# The same for background work on a worker where no other requests are expected.
+BACKGROUND_SLACK_TOKENS = 2048
+# Short prefills go ahead of the backlog until this many tokens of them are pending.
+SHORT_BACKLOG_TOKENS = 16_384
+# An engine is sent up to this many times its learnt batch size at once, so that the gateway can
+# find out if that is too low.
+OVERBOOKING = 1.25
+# Background work leaves this share of the batch and of the KV cache free.
+RESERVED_SHARE = 0.125
+# Where other requests are expected, background work takes at most this share of either.
+SHARED_WORKER_SHARE = 0.3
+# Smaller requests could keep taking the KV memory that frees up. So after this many typical
+# request durations, or this many times its own prefill, a request is sent anyway.
+KV_WAIT_REQUESTS = 2
+KV_WAIT_PREFILLS = 10
+# A new conversation leaves up to this share of the cache for those in progress to grow into.
+GROWTH_SHARE = 0.25
+# A request waits for room in the cache for at most this many typical request durations.
+CACHE_WAIT_REQUESTS = 20
+# Conversations are protected only if this share of the prompts' tokens is soon used again.
+MIN_RETURN_SHARE = 0.3
+# A request that arrives in a burst waits for this share of its own prefill time.
+BURST_SHARE = 0.05
+
+
+class Reason(Enum):
+    # The engine has prefills to finish first.
+    BACKLOG = auto()
+    # The engine's batch is full.
+    BATCH = auto()
+    # The running requests hold the KV memory that the prompt needs.
+    KV_MEMORY = auto()
+    # The prompt would evict conversations that are in progress.
+    CONVERSATIONS = auto()
+    # Background work has used its share of the worker.
+    BACKGROUND = auto()
+    # More requests of the same burst may be about to arrive.
+    BURST = auto()
+
+
+class Hold(NamedTuple):
+    reason: Reason
+    # The expected wait, on top of that for the backlog.
+    seconds: float
+
+
+def slack_seconds(load: WorkerLoad) -> float:
+    """Return the seconds of pending prefill below which the worker is sent another request."""
+    tokens = SLACK_TOKENS if load.is_decoding else IDLE_SLACK_TOKENS
+    return load.ttft.seconds_per_token * tokens
+
+
+def seconds_until_free(load: WorkerLoad, now: float) -> float:
+    """Return when the backlog will let a long prefill start. It is 0 or less if one may now."""
+    # Short prefills go ahead of long ones. They do not count, or they could keep long ones out.
+    short_seconds = load.backlog.short_seconds
+    return load.backlog.seconds(now) - short_seconds - max(slack_seconds(load), short_seconds)
+
+
+def takes_short_prefill(load: WorkerLoad) -> bool:
+    return load.backlog.short_seconds <= load.ttft.seconds_per_token * SHORT_BACKLOG_TOKENS
+
+
+def next_opening(load: WorkerLoad, now: float) -> float:
+    """Return when the passing of time alone may next end a hold on this worker."""
+    waits = [
+        seconds_until_free(load, now),
+        _seconds_until_free_for_background(load, now),
+        load.background.next_start(load.foreground_requests) - now,
+    ]
+    if not takes_short_prefill(load):
+        waits.append(load.ttft.seconds_per_token * SHORT_TOKENS)
+    return now + min((seconds for seconds in waits if seconds > 0), default=math.inf)
+
+
+def batch_hold(load: WorkerLoad) -> Hold | None:
+    capacity = load.capacity
+    limit = capacity.batch_size
+    if not capacity.is_batch_size_exact:
+        limit *= OVERBOOKING
+    excess_requests = len(load.leases) + 1 - limit
+    if excess_requests < 1:
+        return None
+    return Hold(Reason.BATCH, load.lease_seconds.value * excess_requests / capacity.batch_size)
+
+
+def find_hold(
+    ticket: Ticket, load: WorkerLoad, new_tokens: float, reserved_seconds: float, now: float
+) -> Hold | None:
+    """Say why the request, which needs a prefill of `new_tokens`, can't start on the worker now."""
+    if hold := batch_hold(load):
+        return hold
+    if not load.leases and not reserved_seconds and ticket.priority is not Priority.BACKGROUND:
+        return None
+    is_short = new_tokens <= SHORT_TOKENS
+    if ticket.priority is Priority.BACKGROUND:
+        hold = _background_hold(ticket, load, now)
+    if not (hold or is_short or ticket.priority is Priority.HIGH):
+        hold = _conversations_hold(ticket, load, now)
+    if hold := hold or _kv_hold(ticket, load, now):
+        return hold
+    if ticket.priority is Priority.BACKGROUND:
+        is_free = _seconds_until_free_for_background(load, now) + reserved_seconds <= 0
+    elif is_short:
+        is_free = takes_short_prefill(load) or ticket.priority is Priority.HIGH
+    else:
+        is_free = seconds_until_free(load, now) + reserved_seconds <= 0
+    return None if is_free else Hold(Reason.BACKLOG, 0.0)
+
+
+def burst_hold(ticket: Ticket, prefill_seconds: float, now: float) -> Hold | None:
+    """Hold a request of a burst for a moment, so that shorter ones of that burst can go first."""
+    hold_seconds = BURST_SHARE * prefill_seconds
+    left_seconds = ticket.arrived + hold_seconds - now
+    if ticket.arrival_gap_seconds < hold_seconds and left_seconds > 0:
+        return Hold(Reason.BURST, left_seconds)
+    return None
+
+
+def _seconds_until_free_for_background(load: WorkerLoad, now: float) -> float:
+    tokens = SLACK_TOKENS if load.expects_foreground(now) else BACKGROUND_SLACK_TOKENS
+    return load.backlog.seconds(now) - load.ttft.seconds_per_token * tokens
+
+
+def _kv_hold(ticket: Ticket, load: WorkerLoad, now: float) -> Hold | None:
+    prompt, capacity_tokens = ticket.prompt, load.capacity.kv_tokens
+    used_tokens = load.used_kv_tokens
+    free_tokens = capacity_tokens - used_tokens
+    # A prompt that could never fit is not held back, so that the engine refuses it at once.
+    if not (load.leases and prompt.tokens and free_tokens < prompt.tokens <= capacity_tokens):
+        return None
+    missing_tokens = load.kv_usage.added_tokens(prompt) - free_tokens
+    typical_seconds = load.lease_seconds.value
+    max_wait_seconds = max(
+        KV_WAIT_REQUESTS * typical_seconds,
+        KV_WAIT_PREFILLS * load.ttft.prefill_seconds(prompt.tokens, 0),
+    )
+    if missing_tokens <= 0 or now - ticket.arrived > max_wait_seconds:
+        return None
+    return Hold(Reason.KV_MEMORY, typical_seconds * min(1, missing_tokens / used_tokens))
+
+
+def _conversations_hold(ticket: Ticket, load: WorkerLoad, now: float) -> Hold | None:
+    """Hold a request if the conversations in progress on the worker need the cache."""
+    conversations, prompt = load.conversations, ticket.prompt
+    return_share = conversations.return_share.value
+    typical_seconds = load.lease_seconds.value
+    has_waited_enough = now - ticket.arrived > CACHE_WAIT_REQUESTS * typical_seconds
+    if return_share < MIN_RETURN_SHARE or has_waited_enough:
+        return None
+    used_tokens, capacity_tokens = load.used_kv_tokens, load.capacity.kv_tokens
+    if used_tokens < capacity_tokens / 2:
+        return None
+    paused_tokens = conversations.kv_usage.tokens - load.kv_usage.tokens
+    needed_tokens = (
+        used_tokens + return_share * paused_tokens + conversations.kv_usage.added_tokens(prompt)
+    )
+    # The more of its conversation a request has cached here, the more is lost by holding it.
+    cached_tokens = prompt.tokens_in(load.prefix_index.match(prompt))
+    own_tokens = cached_tokens - (prompt.tokens - load.kv_usage.added_tokens(prompt))
+    progress = max(0.0, own_tokens * len(load.leases) / used_tokens)
+    budget_tokens = capacity_tokens * (1 - GROWTH_SHARE * return_share * (1 - progress))
+    if needed_tokens <= budget_tokens:
+        return None
+    return Hold(Reason.CONVERSATIONS, typical_seconds)
+
+
+def _background_hold(ticket: Ticket, load: WorkerLoad, now: float) -> Hold | None:
+    background, capacity = load.background, load.capacity
+    if (wait_seconds := background.next_start(load.foreground_requests) - now) > 0:
+        return Hold(Reason.BACKGROUND, wait_seconds)
+    if not load.leases:
+        return None
+    tokens = ticket.prompt.tokens + capacity.reply_tokens
+    is_full = (
+        background.requests >= background.window
+        or len(load.leases) + 1 > (1 - RESERVED_SHARE) * capacity.batch_size
+        or load.used_kv_tokens + tokens > (1 - RESERVED_SHARE) * capacity.kv_tokens
+    )
+    if background.requests and load.expects_foreground(now):
+        tokens += background.tokens + background.requests * capacity.reply_tokens
+        is_full |= tokens > SHARED_WORKER_SHARE * capacity.kv_tokens
+    return Hold(Reason.BACKGROUND, load.lease_seconds.value) if is_full else None

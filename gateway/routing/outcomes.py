@@ -1,0 +1,80 @@
+"""Finds a worker that passes its health checks, but fails requests that its peers can serve.
+
+Such a worker answers at once and so looks idle, which would draw most of the traffic to it. An
+error counts against a worker only if another worker then serves the same request. So a client's own
+bad requests blame nobody.
+"""
+
+import math
+from collections.abc import Iterable
+
+# Each request moves a worker's shares of refusals and failures by this much.
+STEP = 0.15
+# A worker's refusals are tried again on a peer once their share is this much above the peer's, as
+# after two in a row.
+DOUBTED_SHARE = 0.25
+# These statuses nearly always mean a bad request. It takes five in a row, while a peer succeeds.
+BAD_REQUEST_STATUSES = (400, 413, 422)
+DOUBTED_BAD_REQUEST_SHARE = 0.5
+# A worker is taken out when its share of failures is this much above a peer's, as after three in a
+# row.
+OUTLIER_SHARE = 0.35
+# An outlier gets one trial request after this long. The pause doubles whenever a trial fails.
+FIRST_PAUSE_SECONDS = 5.0
+MAX_PAUSE_SECONDS = 300.0
+
+
+class Outcomes:
+    def __init__(self) -> None:
+        # This is None until a request has ended.
+        self.last_has_failed: bool | None = None
+        # The failure for which the worker was taken out, or None while it is in use.
+        self.outlier_cause: str | None = None
+        self.next_trial_at = -math.inf
+        self._refusal_share = 0.0
+        self._failure_share = 0.0
+        self._pause_seconds = FIRST_PAUSE_SECONDS
+
+    def is_doubted(self, status: int, peers: Iterable["Outcomes"]) -> bool:
+        """Return whether a request that the worker has refused should be tried on a peer."""
+        if self._failure_share > DOUBTED_SHARE:
+            return True
+        margin = DOUBTED_SHARE
+        if status in BAD_REQUEST_STATUSES:
+            margin = DOUBTED_BAD_REQUEST_SHARE
+            peers = [peer for peer in peers if peer.last_has_failed is False]
+        return any(self._refusal_share > peer._refusal_share + margin for peer in peers)
+
+    def note_start(self, now: float) -> None:
+        """Count a request to an outlier as its trial. Unless it succeeds, the next comes later."""
+        if self.outlier_cause and now >= self.next_trial_at:
+            self._pause_seconds = min(2 * self._pause_seconds, MAX_PAUSE_SECONDS)
+            self.next_trial_at = now + self._pause_seconds
+
+    def note_success(self) -> None:
+        self.last_has_failed = False
+        self._refusal_share *= 1 - STEP
+        self._failure_share *= 1 - STEP
+        self.outlier_cause = None
+        self.next_trial_at = -math.inf
+        if self._failure_share < STEP / 2:
+            self._pause_seconds = FIRST_PAUSE_SECONDS
+
+    def note_error(self) -> None:
+        """Record an error, for which either the worker or the request may be to blame."""
+        self.last_has_failed = True
+        self._refusal_share += STEP * (1 - self._refusal_share)
+
+    def excuse(self) -> None:
+        """Record that a peer refused the same request, so that the request was to blame."""
+        self._refusal_share = 0.0
+
+    def blame(self, cause: str, peers: Iterable["Outcomes"], now: float) -> None:
+        """Record that a peer served a request on which this worker had failed."""
+        self._failure_share += STEP * (1 - self._failure_share)
+        if self.outlier_cause:
+            return
+        in_use = (peer._failure_share for peer in peers if not peer.outlier_cause)
+        if self._failure_share > OUTLIER_SHARE + min(in_use, default=math.inf):
+            self.outlier_cause = cause
+            self.next_trial_at = now + self._pause_seconds

@@ -1,0 +1,77 @@
+"""Runs the scheduler by itself, with the clock in the test's hands."""
+
+import math
+
+from engines.vllm.metrics import EngineMetrics
+from engines.workers.activity import Activity
+from engines.workers.phases import State
+from gateway.routing.fingerprint import chain
+from gateway.routing.modes import RoutingLogic
+from gateway.routing.scheduler import QueueLimits, Scheduler
+from gateway.routing.ticket import Ticket
+from gateway.routing.worker_load import WorkerLoad
+from loadtests.workloads import text
+
+
+class Worker:
+    def __init__(self, name, max_running=None):
+        self.name = self.identity = name
+        self.state = State.READY
+        self.max_running, self.max_cached_tokens = max_running, None
+        self.accepts_requests = self.may_queue_for = True
+        self.is_suspect = False
+        self.activity = Activity()
+
+
+def prompt_of(*pieces):
+    return chain(0, [text(name, tokens).encode() for name, tokens in pieces])
+
+
+class Harness:
+    def __init__(self, count=2, logic=RoutingLogic.KVAWARE, max_running=None, **limits):
+        self.now = 1.0
+        self.scheduler = Scheduler(logic, QueueLimits(**limits))
+        self.workers = tuple(Worker(f"w{number}", max_running) for number in range(count))
+        self.loads = [WorkerLoad(worker) for worker in self.workers]
+        for load in self.loads:
+            self.scheduler.add(load)
+        self.scheduler.compare_speeds(self.workers, self.now)
+
+    def submit(self, *pieces, streamed=True, workers=None, in_burst=False, media=0, **fields):
+        prompt = prompt_of(*pieces)
+        prompt.media = media
+        ticket = Ticket(prompt, workers or self.workers, shows_first_token=streamed, **fields)
+        self.scheduler.submit(ticket, self.now)
+        if not in_burst:
+            ticket.arrival_gap_seconds = math.inf
+        self.wait(0)
+        return ticket
+
+    def poll(self, worker=0, **gauges):
+        """Let a second pass, and give the scheduler a reading of an engine that is computing."""
+        self.now += 1
+        stats = EngineMetrics(engines=1, tokens_done=self.now, **gauges)
+        self.loads[worker].observe(stats, self.now)
+        self.wait(0)
+
+    def wait(self, seconds):
+        self.now += seconds
+        return self.scheduler.dispatch(self.now)
+
+    def first_token(self, ticket, after=None):
+        lease = ticket.lease
+        self.now += (
+            lease.load.own_ttft.first_token_seconds(lease.prefill) if after is None else after
+        )
+        lease.first_output_at = self.now
+        lease.load.first_token(lease, self.now)
+        self.wait(0)
+
+    def finish(self, ticket, usage=None, after=None):
+        """Return where it ran."""
+        load, ticket.usage = ticket.lease.load, usage
+        self.first_token(ticket, after)
+        self.scheduler.withdraw(ticket, self.now)
+        self.scheduler.compare_speeds(self.workers, self.now)
+        self.wait(0)
+        return self.loads.index(load)

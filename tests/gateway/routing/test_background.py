@@ -1,0 +1,60 @@
+"""Background work fills an idle worker, and keeps room on it for others."""
+
+import pytest
+
+from gateway.routing.background import BUSY_PREFILL_SHARE, FIRST_WINDOW
+from gateway.routing.priority import Priority
+from tests.gateway.routing.harness import Harness
+
+
+def fill(harness, tokens, **gauges):
+    """Submit a batch, and let an engine that keeps up with it run for a while."""
+    options = {"priority": Priority.BACKGROUND, "streamed": False}
+    rows = [harness.submit((number, tokens), **options) for number in range(100)]
+    for _ in range(20):
+        harness.poll(running=len(harness.loads[0].leases), **gauges)
+        for _ in range(20):
+            harness.wait(0.01)
+    return [row for row in rows if row.lease]
+
+
+def test_an_engine_of_unknown_size_is_not_flooded():
+    harness = Harness(1)
+    for number in range(100):
+        harness.submit((number, 20), priority=Priority.BACKGROUND, streamed=False)
+    for _ in range(3):
+        harness.poll(running=0)
+    assert len(harness.loads[0].leases) == FIRST_WINDOW
+
+
+def test_background_work_leaves_room_in_the_batch():
+    harness = Harness(1, max_running=32)
+    assert len(fill(harness, 20)) == 28
+    assert all(harness.submit((("chat", number), 20)).lease for number in range(4))
+
+
+def test_background_work_leaves_room_in_the_kv_cache():
+    harness = Harness(1)
+    harness.poll(kv_tokens=80_000)
+    harness.loads[0].background.window = 100
+    rows = [harness.submit((n, 1000), priority=Priority.BACKGROUND) for n in range(100)]
+    for row in rows:
+        if row.lease:
+            harness.first_token(row, after=0.02)
+    assert len(harness.loads[0].leases) == 70
+    assert harness.submit(("chat", 9000)).lease
+
+
+def test_beside_a_running_chat_background_prefills_get_a_share_of_the_time():
+    harness = Harness(1)
+    harness.first_token(chat := harness.submit(("chat", 100)))
+    rows = [harness.submit((n, 4000), priority=Priority.BACKGROUND) for n in range(3)]
+    harness.first_token(rows[0])
+    harness.wait(harness.wait(0) - harness.now + 1e-9)
+    first, second = rows[0].lease, rows[1].lease
+    assert first.prefill_seconds / (second.began - first.began) == pytest.approx(BUSY_PREFILL_SHARE)
+    harness.first_token(rows[1])
+    assert not rows[2].lease
+    harness.scheduler.withdraw(chat, harness.now)
+    harness.wait(0)
+    assert rows[2].lease

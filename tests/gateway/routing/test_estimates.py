@@ -1,0 +1,102 @@
+"""What the engine reports, and what the user configures, overrule what the scheduler has learnt."""
+
+from collections import Counter
+
+import pytest
+
+from gateway.routing.capacity import BATCH_SIZE_SECONDS
+from tests.gateway.routing.harness import Harness
+
+
+def trained(count=1, **options):
+    harness = Harness(count, **options)
+    for number in range(10 * count):
+        harness.finish(harness.submit((("training", number), 2000)))
+    for load in harness.loads:
+        harness.first_token(harness.submit(("decoding", 10), workers=(load.worker,)))
+    return harness
+
+
+def test_a_late_first_token_holds_others_only_for_a_few_times_its_own_ttft():
+    harness = trained()
+    harness.submit(("late", 2000))
+    held = harness.submit(("held", 2000))
+    harness.wait(0.1)
+    assert not held.lease
+    harness.wait(0.2)
+    assert held.lease
+
+
+@pytest.mark.parametrize("waiting", [0, 3])
+def test_an_engine_with_nothing_waiting_has_no_backlog(waiting):
+    harness = Harness(1)
+    harness.first_token(harness.submit(("decoding", 10)))
+    harness.submit(("late", 9000))
+    held = harness.submit(("held", 9000))
+    harness.poll(running=2, waiting=waiting)
+    assert bool(held.lease) == (not waiting)
+
+
+def test_a_configured_batch_size_is_never_overwritten():
+    harness = Harness(1, max_running=8)
+    for running, waiting in ((2, 5), (2, 5), (30, 0)):
+        harness.poll(running=running, waiting=waiting)
+    assert sum(bool(harness.submit((number, 20)).lease) for number in range(30)) == 8
+
+
+def test_a_batch_size_is_not_learnt_from_a_full_kv_cache_and_is_forgotten_in_time():
+    harness = Harness(1)
+    capacity, sizes = harness.loads[0].capacity, []
+    for kv_usage in (0.97, 0.97, 0.3):
+        harness.poll(running=8, waiting=3, kv_usage=kv_usage)
+        sizes.append(capacity.batch_size)
+    harness.wait(BATCH_SIZE_SECONDS)
+    harness.poll(running=3)
+    assert [*sizes, capacity.batch_size] == [float("inf"), float("inf"), 8, float("inf")]
+
+
+def test_media_do_not_teach_the_prefill_speed():
+    harness = trained()
+    [load] = harness.loads
+    before = load.own_ttft.reference_seconds
+    harness.finish(harness.submit(("image", 600), media=1), after=3)
+    unstreamed = harness.submit(("image 2", 600), media=1, streamed=False)
+    harness.poll(running=2, first_tokens=1, first_token_seconds=3)
+    assert (bool(unstreamed.lease), load.own_ttft.reference_seconds) == (True, before)
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+def test_one_system_prompt_spreads_over_workers_that_have_no_samples(streamed):
+    harness = Harness(4)
+    for number in range(10):
+        warm_up = harness.submit(("system", 3000), (("warm", number), 50))
+        harness.finish(warm_up, after=0.002)
+    tickets = []
+    for number in range(48):
+        tickets.append(harness.submit(("system", 3000), (number, 50), streamed=streamed))
+        harness.wait(0.01)
+    shares = Counter(ticket.lease.load for ticket in tickets)
+    assert len(shares) == 4
+    assert max(shares.values()) <= 2 * min(shares.values())
+
+
+def test_a_load_balancer_is_found_by_the_requests_that_its_metrics_lack():
+    harness = Harness(1)
+    for number in range(40):
+        harness.first_token(harness.submit((number, 100)))
+    for _ in range(3):
+        harness.poll(running=10, kv_tokens=100_000, kv_usage=0.01)
+    capacity = harness.loads[0].capacity
+    assert (capacity.hidden_engines, capacity.kv_tokens) == (4, 400_000)
+    for _ in range(10):
+        harness.poll(running=40, kv_tokens=100_000, kv_usage=0.04)
+    assert (capacity.hidden_engines, capacity.kv_tokens) == (1, 100_000)
+
+
+def test_replies_count_towards_the_kv_in_use():
+    harness = Harness(1)
+    for number in range(10):
+        harness.first_token(harness.submit((number, 100)))
+    harness.poll(running=10, kv_tokens=50_000, kv_usage=0.95)
+    assert harness.loads[0].used_kv_tokens == pytest.approx(47_500)
+    assert not harness.submit(("next", 5000)).lease

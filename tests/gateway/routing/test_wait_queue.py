@@ -1,0 +1,145 @@
+"""The order of the queue, and the bound on waiting."""
+
+import heapq
+from collections import Counter
+from itertools import count
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gateway.routing.priority import Priority
+from gateway.routing.ticket import Refusal
+from gateway.routing.wait_queue import PRIORITY_RATIO
+from gateway.routing.worker_load import WorkerLoad
+from tests.gateway.routing.harness import Harness, Worker
+
+
+def serve_all(harness, running, tickets):
+    """Finish one request at a time on a worker with a batch of one. Return the order of starts."""
+    order = []
+    while len(order) < len(tickets):
+        harness.finish(running)
+        [running] = [ticket for ticket in tickets if ticket.lease]
+        order.append(running)
+    return order
+
+
+def test_a_stream_of_short_prompts_does_not_keep_a_longer_one_out():
+    harness = Harness(1)
+    harness.first_token(harness.submit(("decoding", 10)))
+    for number in range(100):
+        harness.submit((number, 400), key_name="bulk")
+    assert harness.scheduler.queued
+    assert harness.submit(("longer", 1000), key_name="ann").lease
+
+
+def test_requests_for_different_sets_of_workers_share_one_order():
+    harness = Harness(2, max_running=1)
+    running = [harness.submit((number, 100)) for number in range(2)]
+    older = harness.submit(("older", 100))
+    harness.wait(0.1)
+    pinned = harness.submit(("pinned", 100), workers=(running[0].lease.worker,))
+    harness.wait(0.1)
+    newer = [harness.submit((number, 100)) for number in range(2, 30)]
+    assert serve_all(harness, running[0], [older, pinned, *newer])[:2] == [older, pinned]
+
+
+def test_a_busy_model_does_not_hold_up_another():
+    harness = Harness(2, max_running=1)
+    first, second = ((worker,) for worker in harness.workers)
+    running = harness.submit(("running", 100), workers=second)
+    for number in range(50):
+        harness.submit((number, 100), workers=first)
+    waiting = harness.submit(("waiting", 9000), workers=second)
+    harness.finish(running)
+    assert waiting.lease
+
+
+def test_a_waiting_request_gets_a_worker_that_is_added_later():
+    harness = Harness(1, max_running=1)
+    harness.submit(("running", 100))
+    waiting = harness.submit(("waiting", 100), candidates=lambda: tuple(harness.scheduler.loads))
+    harness.scheduler.add(added := WorkerLoad(Worker("added")))
+    harness.scheduler.offer_new_workers(harness.now)
+    harness.wait(1)
+    assert (waiting.lease.load, waiting.arrived) == (added, 1)
+
+
+def test_higher_priorities_go_first_and_lower_ones_keep_a_share():
+    harness = Harness(1, max_running=1)
+    running = harness.submit(("running", 100))
+    tickets = [
+        harness.submit(((priority, number), 100), priority=priority)
+        for priority in (Priority.NORMAL, Priority.HIGH)
+        for number in range(100)
+    ]
+    order = [ticket.priority for ticket in serve_all(harness, running, tickets)]
+    assert order[:10] == [Priority.HIGH] * 10
+    assert 1 <= Counter(order[:100])[Priority.NORMAL] <= 100 / PRIORITY_RATIO
+
+
+def test_a_full_queue_sheds_background_work_first():
+    harness = Harness(1, max_running=1, requests=2)
+    harness.submit(("running", 100))
+    background = harness.submit(("row", 100), priority=Priority.BACKGROUND)
+    people = [harness.submit((number, 100)) for number in range(2)]
+    assert (background.refusal, list(harness.scheduler.queued)) == (Refusal.QUEUE_FULL, people)
+
+
+def test_background_work_times_out_only_when_none_of_it_starts():
+    harness = Harness(1, max_running=1, wait_seconds=10)
+    rows = [harness.submit((number, 100), priority=Priority.BACKGROUND) for number in range(6)]
+    for row in rows[:4]:
+        harness.finish(row, after=8)
+    assert (bool(rows[4].lease), rows[5].refusal) == (True, None)
+    harness.wait(10)
+    assert rows[5].refusal is Refusal.QUEUE_TIMEOUT
+
+
+clients = st.tuples(
+    st.sampled_from(Priority),
+    st.sampled_from("abc"),
+    st.sets(st.integers(0, 2), min_size=1).map(sorted).map(tuple),
+    st.sampled_from([20, 400, 1000, 9000, 20_000]),
+    st.integers(1, 8),
+)
+
+
+@settings(max_examples=25)
+@given(st.lists(clients, min_size=2, max_size=6), st.sampled_from([0.3, 4.0]))
+def test_a_request_waits_at_most_one_limit_for_itself_and_for_each_older_one_of_its_lane(
+    clients, run_seconds
+):
+    """Each client keeps some requests in flight, and the engines are slower than predicted."""
+    harness, names, ends, deadlines = Harness(3, wait_seconds=30), count(), [], {}
+    limit_seconds = harness.scheduler.limits.overdue_seconds
+    for load in harness.loads:
+        harness.poll(harness.loads.index(load), kv_tokens=30_000)
+
+    def lane_of(ticket):
+        return ticket.priority, ticket.key_name, ticket.workers
+
+    def submit(client):
+        priority, key_name, numbers, tokens, _ = client
+        workers = tuple(harness.workers[number] for number in numbers)
+        older = sum(lane_of(t) == (priority, key_name, workers) for t in harness.scheduler.queued)
+        prompt = next(names) % 50, tokens
+        ticket = harness.submit(prompt, workers=workers, priority=priority, key_name=key_name)
+        deadlines[ticket] = harness.now + (older + 1) * (limit_seconds + 0.002), client
+
+    for client in clients:
+        for _ in range(client[-1]):
+            submit(client)
+    for _ in range(300):
+        next_call = harness.wait(0)
+        for ticket, (deadline, client) in list(deadlines.items()):
+            assert (ticket.refusal, harness.now <= deadline) == (None, True)
+            if ticket.lease:
+                del deadlines[ticket]
+                heapq.heappush(ends, (harness.now + run_seconds, next(names), ticket, client))
+        if not ends or next_call < ends[0][0]:
+            harness.now = next_call
+            continue
+        harness.now, _, ticket, client = heapq.heappop(ends)
+        harness.finish(ticket, after=0)
+        submit(client)
