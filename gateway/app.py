@@ -1,5 +1,6 @@
 """The ASGI application. `uvicorn gateway.app:app` serves it; importing it starts nothing."""
 
+import asyncio
 import logging
 from functools import lru_cache
 from traceback import clear_frames
@@ -24,6 +25,7 @@ from gateway.errors import (
     InternalError,
     MissingKey,
     RequestError,
+    Unavailable,
     UpgradeRequired,
     WrongMethod,
 )
@@ -115,6 +117,12 @@ class Gateway(FastAPI):
         except ClientLeft as error:
             clear_frames(error.__traceback__)
             responder.status = CLIENT_LEFT
+        except asyncio.CancelledError:
+            # At a stop, uvicorn cancels the handlers that have outlasted the drain.
+            if not self.service.admission.is_draining:
+                raise
+            record.error = Unavailable.code
+            await responder.refuse(Unavailable("The gateway is shutting down."))
         except Exception:
             record.error = InternalError.code
             await responder.refuse(InternalError("kvgate failed on this request; see its log."))
