@@ -1,9 +1,9 @@
 """Compares kvgate with other routers, over real sockets, on simulated engines."""
 
 import argparse
-import time
 from contextlib import AsyncExitStack, aclosing
 from pathlib import Path
+from statistics import fmean
 
 import uvloop
 from rich.console import Console
@@ -18,14 +18,20 @@ from loadtests.workloads import Conversation, Shape, named
 
 CARD = Card(block_tokens=64)
 WORKLOADS = ["chat", "agents", "busy-agents", "documents", "light-chat", "chat-and-batch"]
-# The clients and the engines share one thread. Near a whole core, it delays every figure.
-MAX_CPU_SHARE = 0.85
+# If the engines lose more than this share of a run's time, its figures depend on this machine.
+MAX_LATE_SHARE = 0.03
 
 
-async def measure(router: str, conversations: list[Conversation], args: argparse.Namespace) -> Run:
+class EnginesRanLate(Exception):
+    pass
+
+
+async def measure(
+    router: str, conversations: list[Conversation], speed: float, args: argparse.Namespace
+) -> Run:
     options = Options(
         card=CARD,
-        speed=args.speed,
+        speed=speed,
         max_model_len=1 << 20,
         tokens_per_event=16,
         remembered_requests=0,
@@ -42,12 +48,26 @@ async def measure(router: str, conversations: list[Conversation], args: argparse
         await stack.enter_async_context(aclosing(client))
         client.model = routers.MODEL
         advance = stack.enter_context(report.progress(router, conversations))
-        cpu_seconds = time.thread_time()
-        run = await replay(conversations, client.send, args.speed, advance)
-        cpu_share = (time.thread_time() - cpu_seconds) / (run.seconds / args.speed)
-    if cpu_share > MAX_CPU_SHARE:
-        print(f"With {router}, the simulation took {cpu_share:.0%} of a core. Lower --speed.")
+        run = await replay(conversations, client.send, speed, advance)
+    late_share = fmean(engine.core.late_seconds for engine in engines) * speed / run.seconds
+    if late_share > MAX_LATE_SHARE:
+        raise EnginesRanLate(f"With {router}, the engines ran {late_share:.0%} late.")
     return run
+
+
+def measure_all(conversations: list[Conversation], args: argparse.Namespace) -> dict[str, Run]:
+    """Measure every router at one speed, which is halved until this machine keeps up."""
+    speed = args.speed
+    while True:
+        try:
+            return {
+                name: uvloop.run(measure(name, conversations, speed, args)) for name in args.routers
+            }
+        except EnginesRanLate as late:
+            if speed <= 1:
+                raise SetupError(str(late), "Stop other programs, or lower --engines.") from None
+            speed = max(1, speed / 2)
+            print(f"{late} Starting the workload again at --speed {speed:g}.")
 
 
 def main() -> None:
@@ -69,8 +89,7 @@ def main() -> None:
 
     results = {}
     for workload, conversations in workloads.items():
-        runs = {name: uvloop.run(measure(name, conversations, args)) for name in args.routers}
-        results[workload] = report.summarize(runs)
+        results[workload] = report.summarize(measure_all(conversations, args))
         Console().print(report.table(results[workload], f"{workload}, simulated"))
     caption = f"{args.engines} simulated engines: an 8B model on an H100"
     comparison.show(results, caption, args.plot)

@@ -31,6 +31,8 @@ class Core:
         self.thawed = asyncio.Event()
         self.thawed.set()
         self.first_tokens, self.first_token_seconds = 0, 0.0
+        # The real time that steps have lost for good, because this machine was too busy.
+        self.late_seconds = 0.0
         self._speed = speed
         self._tokens_per_event = tokens_per_event
         self._child: asyncio.subprocess.Process | None = None
@@ -97,7 +99,9 @@ class Core:
             while batcher.running or (batcher.waiting and not batcher.paused):
                 await self._heartbeat()
                 # Count from the previous step's planned end, so that timer delays do not add up.
-                due = max(due, loop.time() - 0.05) + batcher.step() / self._speed
+                late_seconds = max(0, loop.time() - 0.05 - due)
+                self.late_seconds += late_seconds
+                due += late_seconds + batcher.step() / self._speed
                 await asyncio.sleep(max(0, due - loop.time()))
                 for sequence in batcher.emit():
                     if sequence.finished or (sequence.generated - 1) % self._tokens_per_event == 0:

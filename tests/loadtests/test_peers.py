@@ -1,8 +1,7 @@
 import argparse
 import asyncio
 import math
-import subprocess
-import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,13 +10,14 @@ import msgspec
 import pytest
 import zmq.asyncio
 
-from loadtests import comparison, routers
-from loadtests.engine.batching import Card
+from engines.errors import SetupError
+from loadtests import comparison, peers, routers
+from loadtests.engine.batching import Batcher, Card
 from loadtests.engine.kv_events import publishing
 from loadtests.engine.server import Engine, Options
 from loadtests.replay import Result, Run
 from loadtests.report import Summary
-from loadtests.workloads import text
+from loadtests.workloads import Call, Message, text
 
 BLOCK_TOKENS = 16
 
@@ -118,9 +118,24 @@ def test_a_router_that_cannot_run_is_refused_before_anything_starts(listed, mess
         parser.parse_args(["--routers", listed])
 
 
-def test_the_benchmark_ends_with_a_comparison_and_its_plot():
-    command = [sys.executable, "-m", "loadtests.peers", "documents", "--seconds", "1"]
-    command += ["--routers", "kvgate,round robin", "--plot", "ratios.png"]
-    output = subprocess.check_output(command, text=True)
-    assert "round robin" in output.partition("best peer")[2]
+def test_the_benchmark_ends_with_a_comparison_and_its_plot(monkeypatch, capsys):
+    flags = ["--seconds", "1", "--routers", "kvgate,round robin", "--plot", "ratios.png"]
+    monkeypatch.setattr("sys.argv", ["peers", "documents", *flags])
+    # The other tests may keep the machine busy.
+    monkeypatch.setattr(peers, "MAX_LATE_SHARE", math.inf)
+    peers.main()
+    assert "round robin" in capsys.readouterr().out.partition("best peer")[2]
     assert Path("ratios.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_engines_that_fall_behind_are_slowed_down_and_never_reported(monkeypatch, capsys):
+    def slow_step(batcher, step=Batcher.step):
+        time.sleep(0.1)
+        return step(batcher)
+
+    monkeypatch.setattr(Batcher, "step", slow_step)
+    call = Call(0, (Message.of("user", 0, 10),), 5)
+    args = argparse.Namespace(routers=["kvgate"], speed=2, engines=1, no_stream=False)
+    with pytest.raises(SetupError, match=r"ran .* late"):
+        peers.measure_all([[call]], args)
+    assert "again at --speed 1." in capsys.readouterr().out
