@@ -96,7 +96,8 @@ class Failures:
             return untried
         # With no other worker left, the same one gets a second try: its connection may only have
         # been stale, or it may restart. A dying engine would waste that try, so it is probed first.
-        await self._health_checks.until_checked(self._usable())
+        # A ruled-out worker is probed too, since it may have crashed and be about to restart.
+        await self._health_checks.until_checked(self._expected())
         given_up_at = now() + RETURN_SECONDS
         while is_mid_stream and not self._usable() and now() < given_up_at:
             await asyncio.sleep(_RETURN_POLL_SECONDS)
@@ -115,11 +116,14 @@ class Failures:
         return error(f"No worker could take the request ({self}).")
 
     def _usable(self) -> tuple[Worker, ...]:
+        return tuple(worker for worker in self._expected() if not self._is_ruled_out(worker))
+
+    def _expected(self) -> tuple[Worker, ...]:
         try:
             candidates = self._candidates()
         except RequestError:
             return ()
-        return tuple(w for w in candidates if w.may_queue_for and not self._is_ruled_out(w))
+        return tuple(w for w in candidates if w.may_queue_for)
 
     def _is_ruled_out(self, worker: Worker) -> bool:
         if worker not in self._ruled_out:

@@ -5,11 +5,13 @@ import os
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
+from engines.process.tree import is_alive
 from engines.workers.phases import Phase
 from tests.support.cluster import chat, until
-from tests.support.processes import SIM
+from tests.support.processes import SIM, wait_for
 
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory"
 CAUSE = "do not fit in memory"
@@ -69,3 +71,13 @@ async def test_a_worker_that_keeps_failing_to_start_gives_requests_its_cause(lau
     during_next_start = await gateway.post(chat())
     for answer in (has_waited, during_next_start):
         assert (answer.status, CAUSE in answer.message) == (503, True)
+
+
+async def test_a_request_waits_if_it_finds_the_crash_before_the_gateway_has(launch):
+    gateway, worker = await launch()
+    engine = psutil.Process(worker.pid)
+    await gateway.get("/health")
+    engine.kill()
+    # This holds up the event loop, so the gateway can't notice the crash meanwhile.
+    wait_for(lambda: not is_alive(engine))
+    assert (await gateway.post(chat())).status == 200
