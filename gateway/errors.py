@@ -140,6 +140,16 @@ class TooManyValues(Exception):
     """A body would take too long to parse on the event loop, so a helper process must do it."""
 
 
+def route_not_served(model: str | None, route: str) -> UnknownRoute:
+    """Make the 404 for a route that kvgate relays, and that the model's engine does not have."""
+    subject = f"The model {model}" if model else "The model"
+    return UnknownRoute(
+        f"{subject} does not serve {route}. An embedding model can't chat or complete text, and "
+        "a chat model can't embed, score or transcribe. Check the model's name.",
+        "model",
+    )
+
+
 def unavailable(what: str, workers: Sequence["Worker"]) -> Unavailable:
     """Make a 503 that tells an admin what state the first few of these workers are in."""
     states = "; ".join(f"{w.name} {w.state}: {w.status.detail}".rstrip(": ") for w in workers[:8])

@@ -173,6 +173,7 @@ class InferenceHandler:
             adapt_call=partial(with_tier_params, own=use.own_params, tags=use.tags)
             if use
             else None,
+            try_hold=claim.try_add,
             session=parsed.session,
             route_reason="response-id" if response_id else None,
             on_first_output=on_first_output,

@@ -23,6 +23,7 @@ FAILURE_MARKERS = {
 _ABORT = re.compile(rb'"finish_reason": ?"abort"')
 _MESSAGE_END = re.compile(rb'"type": ?"message(_delta)?"')
 _STOP_REASON = re.compile(rb'"stop_reason": ?"')
+_NO_ROUTE = re.compile(rb'"(detail|message)": ?"Not Found"')
 _PROMPT_TOO_LONG = re.compile(r"maximum context length|longer than the maximum model length")
 
 
@@ -58,6 +59,11 @@ def as_client_error(reply: bytes) -> bytes | None:
         return None
     corrected = {"type": "invalid_request_error", "message": message}
     return json.dumps({"type": "error", "error": corrected}).encode()
+
+
+def is_missing_route(reply: bytes) -> bool:
+    """Return whether a 404 is about the route, which vLLM has only if the model serves it."""
+    return _NO_ROUTE.search(reply) is not None
 
 
 def error_in(reply: bytes) -> dict[str, object]:

@@ -12,8 +12,15 @@ from engines.tasks import now
 from engines.vllm.diagnosis import hint_for
 from engines.workers.pool import WorkerPool
 from engines.workers.worker import Worker, WorkerListener
-from gateway.errors import ClientLeft, ReplyTooSlow, RequestError, Unavailable, WorkerFailed
-from gateway.proxy import headers, sse
+from gateway.errors import (
+    ClientLeft,
+    ReplyTooSlow,
+    RequestError,
+    Unavailable,
+    WorkerFailed,
+    route_not_served,
+)
+from gateway.proxy import engine_errors, headers, sse
 from gateway.proxy.client_reply import TERMINAL_EVENT_SECONDS as TERMINAL_EVENT_SECONDS
 from gateway.proxy.client_reply import ClientReply
 from gateway.proxy.continuation.continuation import APIS, Continuation, RunParser
@@ -66,6 +73,8 @@ class RelayRequest:
     may_continue_stream: bool
     session: str | None
     bypasses_tiers: bool
+    # Counts this many bytes of the reply against the memory budget, or returns False if it is full.
+    try_hold: Callable[[int], bool]
     # Adds `kv_transfer_params` to the HTTP request, if the chosen worker has a KV connector.
     adapt_call: Callable[[Call, Lease], Call] | None
     # If only one worker can serve the request, this is the reason that x-kvgate-route reports.
@@ -286,7 +295,7 @@ class _Exchange:
                 (b"x-kvgate-worker", worker.name.encode()),
                 (b"x-kvgate-route", self._reason(lease).encode()),
             ]
-            await response.read_opening()
+            await response.read_opening(request.try_hold)
             if request.prompt.tokens:
                 self._compare_with_peers(lease, response)
             self._note_opening(lease, response)
@@ -338,6 +347,8 @@ class _Exchange:
         elif response.status == 400 and (hint := hint_for(response.opening)):
             record.hint = hint
             response.labels.append((b"x-kvgate-hint", hint.encode()))
+        elif response.status == 404 and engine_errors.is_missing_route(response.opening):
+            raise route_not_served(record.model, record.route)
 
     def _reason(self, lease: Lease) -> str:
         if self._failures:

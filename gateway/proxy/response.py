@@ -5,6 +5,7 @@ worker can take over, and the client never knows.
 """
 
 import asyncio
+from collections.abc import Callable
 
 from engines.workers.activity import Activity
 from gateway.errors import BadRequest, RequestError, WorkerFailed
@@ -18,6 +19,8 @@ from gateway.routing.ticket import Usage
 
 # A reply that is longer than this is passed on as it arrives, and can no longer fail over.
 MAX_HELD_BYTES = 16 << 20
+# The same goes for a reply that is longer than this while the memory budget has no room for it.
+_ALWAYS_HELD_BYTES = 64 << 10
 
 _ABORTED = "it aborted the request"
 
@@ -60,7 +63,7 @@ class WorkerResponse:
             return None
         return find_usage(self._before_latest + self._latest if self._framer else self.opening)
 
-    async def read_opening(self) -> None:
+    async def read_opening(self, try_hold: Callable[[int], bool]) -> None:
         """Read a stream's first event, or the whole body of any other reply.
 
         Raise UpstreamError if that shows that the engine has failed.
@@ -75,6 +78,8 @@ class WorkerResponse:
             while size <= MAX_HELD_BYTES and (piece := await self._read_bytes()):
                 pieces.append(piece)
                 size += len(piece)
+                if size > _ALWAYS_HELD_BYTES and not try_hold(len(piece)):
+                    break
             self.opening = b"".join(pieces)
             if self.is_whole:
                 self._check_whole_body()
