@@ -45,22 +45,7 @@ class GatewayClient:
             variables = _with_env_file() if reads_env_file else shell_variables()
             return local._with_key_from(variables, "KVGATE_API_KEY")
         assert url
-        remote = cls(url, None)
-        variables = _with_env_file()
-        if may_be_openai and url == _url_for_openai_key(variables):
-            remote = remote._with_key_from(variables, "OPENAI_API_KEY")
-        if remote.key or url == _OPENAI_URL:
-            return remote
-        names = "KVGATE_API_KEY", "VLLM_API_KEY"
-        from_shell = remote._with_key_from(shell_variables(), *names)
-        from_anywhere = remote._with_key_from(variables, *names)
-        # `.env` is read without being asked for, so its key is kept from other kinds of server.
-        if from_anywhere.key == from_shell.key or remote._is_kvgate():
-            return from_anywhere
-        if from_shell.key:
-            return from_shell
-        hint = "The key in .env is sent only to a kvgate. Export this server's as KVGATE_API_KEY."
-        return replace(remote, key_hint=hint)
+        return cls(url, None)._with_remote_key(may_be_openai)
 
     @property
     def credentials(self) -> dict[str, str]:
@@ -98,6 +83,24 @@ class GatewayClient:
             context.check_hostname = False
             context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         return context
+
+    def _with_remote_key(self, may_be_openai: bool) -> "GatewayClient":
+        """Return a client with the key that is meant for a server which is no local gateway."""
+        variables = _with_env_file()
+        if may_be_openai and self.url == _url_for_openai_key(variables):
+            openai = self._with_key_from(variables, "OPENAI_API_KEY")
+            if openai.key:
+                return openai
+        if self.url == _OPENAI_URL:
+            return replace(self, key_hint="Set OPENAI_API_KEY.")
+        names = "KVGATE_API_KEY", "VLLM_API_KEY"
+        from_shell = self._with_key_from(shell_variables(), *names)
+        from_anywhere = self._with_key_from(variables, *names)
+        # `.env` is read without being asked for, so its key is kept from other kinds of server.
+        if from_anywhere.key == from_shell.key or self._is_kvgate():
+            return from_anywhere
+        hint = "The key in .env is sent only to a kvgate. Export this server's as KVGATE_API_KEY."
+        return replace(from_shell, key_hint=hint)
 
     def _with_key_from(self, variables: Mapping[str, str], *names: str) -> "GatewayClient":
         """Return a client with the key of the first of these variables that is set, if any."""

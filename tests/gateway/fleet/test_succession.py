@@ -95,6 +95,24 @@ def test_a_follower_takes_over_from_a_killed_leader_that_nobody_replaces(uvicorn
     wait_for(lambda: [engine["state"] for engine in gateway.engines] == ["asleep"])
 
 
+def test_a_stopping_follower_does_not_wait_for_engines_that_nobody_will_start(uvicorn):
+    gateway = started(uvicorn({"model": "sim"}))
+    leader = leader_of(gateway)
+    leader.suspend()
+    engines_of(gateway)[0].kill()
+    gateway.expect("sim-0 failed")
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(gateway.post, chat())
+        wait_for(lambda: gateway.call("/status").json["queued"])
+        gateway.process.send_signal(signal.SIGSTOP)
+        [follower] = [p for p in leader.parent().children() if p != leader and p.net_connections()]
+        follower.terminate()
+        gateway.expect("Waiting for connections to close")
+        leader.kill()
+        assert "shutting down" in waiting.result().message
+    assert gateway.output.count(LAUNCHED) == 1
+
+
 def test_every_process_waits_for_a_crashed_engine(uvicorn):
     gateway = started(uvicorn({"model": "sim"}))
     engines_of(gateway)[0].kill()
