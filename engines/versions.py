@@ -107,7 +107,7 @@ CUDA_MAJOR = 13
 GPU_SET = EngineSet("gpu", vllm="0.33.0", lmcache="0.5.7.post1", extras=("boto3",))
 # These older versions run LMCache inside the worker, where it works with sleep mode. This vLLM is
 # also one that kvcached can patch.
-OLD_GPU_SET = EngineSet("gpu", vllm="0.25.1", lmcache="0.5.2")
+OLD_GPU_SET = EngineSet("gpu", vllm="0.25.1", lmcache="0.5.2", extras=("boto3",))
 CPU_SET = EngineSet(
     "cpu",
     vllm="0.32.0",
