@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import random
+import shlex
 import subprocess
 import tempfile
 import time
@@ -11,8 +12,9 @@ import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, aclosing, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
+from engines.vllm.logprobs import Logprobs, of_first_token
 from loadtests.replay import Client, Run, replay
 from loadtests.report import Summary
 from loadtests.routers import KVGATE, free_port
@@ -60,11 +62,14 @@ class Completed:
     worker: str
     cached_tokens: int
     first_token_seconds: float
+    # The likeliest first tokens, if the request asked for logprobs.
+    logprobs: Logprobs
 
 
 @dataclass(frozen=True)
 class Gateway:
     url: str
+    timeout_seconds: float = 600
 
     def call(self, path: str, body: object = None, method: str | None = None) -> Any:
         with self._open(path, body, method) as reply:
@@ -82,6 +87,7 @@ class Gateway:
         body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
         body |= {"stream": True, "stream_options": {"include_usage": True}, **fields}
         began, first, text, cached = time.perf_counter(), 0.0, "", 0
+        logprobs: Logprobs = {}
         with self._open("/v1/completions", body) as reply:
             for line in reply:
                 if not line.startswith(b"data: {"):
@@ -91,10 +97,12 @@ class Gateway:
                 event = json.loads(line[6:])
                 if "error" in event or any(c["finish_reason"] == "abort" for c in event["choices"]):
                     raise CheckFailed(f"FAILED: a request was cut short: {event}")
+                if not logprobs and any(choice.get("logprobs") for choice in event["choices"]):
+                    logprobs = of_first_token(event)
                 text += "".join(choice["text"] for choice in event["choices"])
                 details = (event.get("usage") or {}).get("prompt_tokens_details") or {}
                 cached = details.get("cached_tokens", cached)
-            return Completed(text, reply.headers["x-kvgate-worker"], cached, first)
+            return Completed(text, reply.headers["x-kvgate-worker"], cached, first, logprobs)
 
     def replay(self, conversations: Sequence[Conversation]) -> Summary:
         async def play() -> Run:
@@ -102,6 +110,9 @@ class Gateway:
                 return await replay(conversations, client.send)
 
         return Summary.of(asyncio.run(play()))
+
+    def tier_is(self, state: str) -> bool:
+        return all(engine["cache"]["state"] == state for engine in self.engines)
 
     def command(self, *arguments: str) -> int:
         return subprocess.run([*KVGATE, *arguments, "--url", self.url], check=False).returncode
@@ -111,7 +122,35 @@ class Gateway:
         headers = {"content-type": "application/json"}
         request = urllib.request.Request(self.url + path, data, headers, method=method)
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        return opener.open(request, timeout=600)
+        return opener.open(request, timeout=self.timeout_seconds)
+
+
+class S3Server:
+    """Runs an S3 server's command, and can stop it and start it again."""
+
+    START_SECONDS = 2
+
+    def __init__(self, command: str) -> None:
+        self._command = shlex.split(command)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def start(self) -> None:
+        self.process = subprocess.Popen(self._command, stderr=subprocess.DEVNULL)
+        time.sleep(self.START_SECONDS)
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def restart(self) -> None:
+        self.stop()
+        self.start()
 
 
 @contextmanager

@@ -10,11 +10,10 @@ import argparse
 import json
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from random import Random
 
-from loadtests.gpu.cache import s3_server
-from loadtests.gpu.harness import Gateway, require, serving
+from loadtests.gpu.harness import Gateway, S3Server, require, serving
 from loadtests.report import Summary
 from loadtests.routers import free_port
 from loadtests.workloads import Call, Conversation, Message, arrivals
@@ -110,7 +109,7 @@ def main() -> None:
         for setup in args.setups.split(",")
     }
     phases = args.phases.split(",")
-    with s3_server(args.s3_command and args.s3_command.format(port=port)):
+    with S3Server(args.s3_command.format(port=port)) if args.s3_command else nullcontext():
         compare(args, flags, [phase for phase in phases if phase != "restarted"])
         if "restarted" in phases:
             compare(args, flags, ["restarted"])
