@@ -8,8 +8,10 @@ from gateway.routing.moving_average import MovingAverage
 
 # Above this KV usage, requests may wait for memory, and so say nothing about the batch size.
 FULL_KV_USAGE = 0.8
-# A learnt batch size is forgotten when requests have not queued at it for this long.
-BATCH_SIZE_SECONDS = 300
+# Requests also queue behind prefills, and then a few are running. A batch size this small may
+# therefore be a coincidence, and is forgotten unless it is seen again within SMALL_BATCH_SECONDS.
+SMALL_BATCH_SIZE = 16
+SMALL_BATCH_SECONDS = 60
 MAX_ENGINES = 64
 # With fewer requests than this, their count says too little about the number of engines.
 MIN_COUNTED_REQUESTS = 4
@@ -50,6 +52,7 @@ class Capacity:
         self._configured_batch_size = configured_batch_size
         self._learnt_batch_size = math.inf
         self._batch_size_seen_at = -math.inf
+        self._most_running = 0
         # Some models, such as those with sliding windows, keep KV for only a share of the tokens.
         self._kv_share = MovingAverage(1.0, 10)
         self._reported_share = MovingAverage(1.0, 5)
@@ -67,10 +70,13 @@ class Capacity:
         self._measure_kv(stats, sent)
         self.stats = stats
 
+    def _is_fresh(self, stats: EngineMetrics) -> bool:
+        """vLLM updates its gauges only after a step, so a long step leaves them out of date."""
+        has_computed = stats.tokens_done is None or stats.tokens_done != self.stats.tokens_done
+        return stats.running > 0 and has_computed
+
     def _count_hidden_engines(self, stats: EngineMetrics, sent: Sent) -> None:
-        # vLLM updates its gauges only after a step, so during a long step they miss new requests.
-        is_fresh = stats.running > 0 and stats.tokens_done != self.stats.tokens_done
-        if not is_fresh or sent.fewest_requests < MIN_COUNTED_REQUESTS:
+        if not self._is_fresh(stats) or sent.fewest_requests < MIN_COUNTED_REQUESTS:
             return
         self._reported_share.add(min(1.0, (stats.running + stats.waiting) / sent.requests))
         engines = min(MAX_ENGINES, 1 / self._reported_share.value)
@@ -81,13 +87,15 @@ class Capacity:
         before = self.stats
         is_queueing = stats.waiting and before.waiting and not sent.may_be_loading
         has_free_kv = stats.kv_usage < FULL_KV_USAGE
-        if is_queueing and has_free_kv and 0 < stats.running == before.running:
+        self._most_running = max(self._most_running, stats.running)
+        is_at_most = stats.running == before.running == self._most_running
+        is_small = self._learnt_batch_size < SMALL_BATCH_SIZE
+        has_expired = is_small and now - self._batch_size_seen_at > SMALL_BATCH_SECONDS
+        has_taken_more = sent.fewest_requests > self.batch_size and not stats.waiting
+        if is_queueing and has_free_kv and is_at_most and self._is_fresh(stats):
             self._learnt_batch_size = stats.running
             self._batch_size_seen_at = now
-        elif (
-            stats.running > self._learnt_batch_size
-            or now - self._batch_size_seen_at > BATCH_SIZE_SECONDS
-        ):
+        elif has_expired or has_taken_more or stats.running > self._learnt_batch_size:
             self._learnt_batch_size = math.inf
         self.batch_size = self._learnt_batch_size * self.hidden_engines
 

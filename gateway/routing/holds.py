@@ -22,6 +22,7 @@ SHORT_BACKLOG_TOKENS = 16_384
 # An engine is sent up to this many times its learnt batch size at once, so that the gateway can
 # find out if that is too low.
 OVERBOOKING = 1.25
+MIN_OVERBOOKED_REQUESTS = 2
 # Background work leaves this share of the batch and of the KV cache free.
 RESERVED_SHARE = 0.125
 # Where other requests are expected, background work takes at most this share of either.
@@ -64,7 +65,8 @@ class Hold(NamedTuple):
 def slack_seconds(load: WorkerLoad) -> float:
     """Return the seconds of pending prefill below which the worker is sent another request."""
     tokens = SLACK_TOKENS if load.is_decoding else IDLE_SLACK_TOKENS
-    return load.ttft.seconds_per_token * tokens
+    # Behind a load balancer, one engine can be idle while the others have a backlog.
+    return load.ttft.seconds_per_token * tokens * load.capacity.hidden_engines**2
 
 
 def seconds_until_free(load: WorkerLoad, now: float) -> float:
@@ -94,7 +96,7 @@ def batch_hold(load: WorkerLoad) -> Hold | None:
     capacity = load.capacity
     limit = capacity.batch_size
     if not capacity.is_batch_size_exact:
-        limit *= OVERBOOKING
+        limit = max(OVERBOOKING * limit, limit + MIN_OVERBOOKED_REQUESTS)
     excess_requests = len(load.leases) + 1 - limit
     if excess_requests < 1:
         return None

@@ -27,8 +27,8 @@ from gateway.routing.modes import RoutingLogic
 from gateway.routing.priority import Priority
 from gateway.routing.schedulable import Schedulable
 from gateway.routing.scoring import Choice, Offer, Scorer, choose, load_tokens
+from gateway.routing.speed import Speed
 from gateway.routing.ticket import Refusal, Ticket
-from gateway.routing.ttft_model import TRUSTED_SAMPLES
 from gateway.routing.wait_queue import Lane, Pass, Waiter, WaitQueue
 from gateway.routing.worker_load import SHORT_TOKENS, WorkerLoad
 
@@ -36,10 +36,8 @@ from gateway.routing.worker_load import SHORT_TOKENS, WorkerLoad
 # that can't start for each set of workers, and scores each on MAX_FREE_CHOICES free workers.
 MAX_HELD_PER_PASS = 16
 MAX_FREE_CHOICES = 4
-# Workers whose prefill speeds are within this factor of each other count as equally fast.
-SPEED_TOLERANCE = 1.5
-# A worker that seemed slow counts as fast again when it has not been measured for this long.
-STALE_SECONDS = 60
+# A worker is soon free for a request if its backlog is below this share of the request's prefill.
+SOON_FREE_SHARE = 0.5
 # The scheduler remembers this many of the sets of workers that requests have asked for.
 MAX_WORKER_SETS = 1024
 # A request is overdue when it has been the oldest of its lane for this share of the queue timeout.
@@ -163,20 +161,7 @@ class Scheduler:
                         self._refuse(ticket, Refusal.WORKERS_FAILED, now)
 
     def compare_speeds(self, workers: Iterable[Schedulable], now: float) -> None:
-        """Give a model's equally fast workers one TTFT predictor, so that noise favours none."""
-        loads = [self.loads[worker] for worker in workers]
-        models = [load.own_ttft for load in loads]
-        trusted = [
-            ttft
-            for ttft in models
-            if ttft.samples >= TRUSTED_SAMPLES and now - ttft.sampled_at < STALE_SECONDS
-        ]
-        most_sampled = max(models, key=lambda ttft: ttft.samples)
-        fastest = min(trusted, key=lambda ttft: ttft.reference_seconds, default=most_sampled)
-        limit_seconds = SPEED_TOLERANCE * fastest.reference_seconds
-        for load in loads:
-            is_slower = load.own_ttft in trusted and load.own_ttft.reference_seconds > limit_seconds
-            load.scoring_ttft = load.own_ttft if is_slower else fastest
+        Speed.compare([self.loads[worker].speed for worker in workers], now)
 
     def pressures(self, now: float) -> Iterator[Pressure]:
         """Yield the demand on each set of workers that may need one more started or woken."""
@@ -264,9 +249,12 @@ class Scheduler:
                 return []
         if waiter.is_deferred:
             return usable
-        # A busy worker is worth waiting for only if it has part of the prompt.
+        # A busy worker is worth waiting for only if it has part of the prompt, or is soon free.
+        soon_seconds = SOON_FREE_SHARE * waiter.prefill_seconds
+        soon_free = [load for load in with_room if load.backlog.seconds(now) < soon_seconds]
+        candidates = sorted(dict.fromkeys(free + soon_free), key=load_tokens)[:MAX_FREE_CHOICES]
         holders = [load for load in waiter.holders if load in usable]
-        return list(dict.fromkeys(sorted(free, key=load_tokens)[:MAX_FREE_CHOICES] + holders))
+        return list(dict.fromkeys(candidates + holders))
 
     def _next_change(self, queue: WaitQueue, now: float) -> float:
         """Return the next time at which a request could start or time out with no other event."""

@@ -1,6 +1,7 @@
 """Scores each worker for a request, and says whether the request may be sent there yet."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from gateway.routing.holds import Hold, burst_hold, find_hold
 from gateway.routing.moving_average import MovingAverage
 from gateway.routing.priority import Priority
+from gateway.routing.speed import SPEED_TOLERANCE
 from gateway.routing.ticket import Ticket
 from gateway.routing.worker_load import SHORT_TOKENS, Lease, WorkerLoad
 
@@ -19,6 +21,8 @@ MIN_MATCH_TOKENS = 16
 # CONTEXT_SHARE of the tokens in its context.
 REQUEST_TOKENS = 256
 CONTEXT_SHARE = 0.1
+# A slow worker also generates the reply slowly. A reply counts as a prefill of this many tokens.
+REPLY_TOKENS = 8192
 
 # A prefill delays other requests, so this multiple of its duration is added to its routing cost.
 DELAY_WEIGHT = 1.0
@@ -26,10 +30,11 @@ DELAY_WEIGHT = 1.0
 PAUSE_WEIGHT = 0.2
 # A prefill may evict a cached prefix that is still needed. Its routing cost grows by this weight
 # times its duration times the chance of such an eviction.
-EVICTION_WEIGHT = 5.0
+EVICTION_WEIGHT = 3.0
 # A background request's routing cost grows by this multiple of its prefill time, so that it prefers
 # to wait for the worker that has its prefix.
 BACKGROUND_WEIGHT = 8.0
+MAX_COUNTED_PREFIXES = 4096
 
 
 @dataclass(slots=True)
@@ -63,10 +68,18 @@ class Scorer:
     def __init__(self) -> None:
         # How long a cached prefix typically lies unused before a request matches it again.
         self.reuse_gap_seconds = MovingAverage(0.0, 200)
+        # Maps the last block of a prefix to the number of requests whose match has ended there.
+        # That number is high for a system prompt, and is 1 for the turns of a conversation.
+        self._branches: OrderedDict[int, int] = OrderedDict()
 
     def note_reuse(self, lease: Lease) -> None:
         gap_seconds = lease.began - lease.match_last_used_at
         self.reuse_gap_seconds.add(gap_seconds, weight=lease.predicted_cached_tokens)
+        if lease.matched_blocks:
+            block = lease.ticket.prompt.hashes[lease.matched_blocks - 1]
+            self._branches[block] = self._branches.pop(block, 0) + 1
+            if len(self._branches) > MAX_COUNTED_PREFIXES:
+                self._branches.popitem(last=False)
 
     def offers(
         self,
@@ -81,16 +94,19 @@ class Scorer:
         """
         offers = [_offer(ticket, load, now, reserved_seconds.get(load, 0.0)) for load in loads]
         best_match = max(offers, key=lambda offer: offer.cached_tokens)
-        fastest_per_token = min(load.scoring_ttft.seconds_per_token for load in loads)
+        fastest_per_token = min(load.ttft.seconds_per_token for load in loads)
         is_background = ticket.priority is Priority.BACKGROUND
-        sharers = 0
+        running = branches = 0
         if best_match.matched_blocks and not is_background:
-            sharers = best_match.load.kv_usage.users(ticket.prompt, best_match.matched_blocks)
+            running = best_match.load.kv_usage.users(ticket.prompt, best_match.matched_blocks)
+            branches = self._branches.get(ticket.prompt.hashes[best_match.matched_blocks - 1], 0)
         for offer in offers:
-            ttft = offer.load.scoring_ttft
+            ttft = offer.load.ttft
             seconds = offer.prefill_seconds
+            # Past uses justify another copy only while it evicts nothing.
+            sharers = running if offer.load.prefix_index.has_evicted else max(running, branches)
             if sharers and offer.cached_tokens < best_match.cached_tokens:
-                # Running requests on another worker share this prefix. A second copy here would
+                # Many requests share this prefix on another worker. A second copy here would
                 # serve such requests too, so charge this request only a share of its cost.
                 copy_seconds = ttft.prefill_seconds(best_match.cached_tokens, offer.cached_tokens)
                 seconds -= copy_seconds * sharers / (1 + sharers)
@@ -99,7 +115,9 @@ class Scorer:
             if is_background:
                 weight += BACKGROUND_WEIGHT
             seconds *= 1 + weight * fastest_per_token / ttft.seconds_per_token
-            load_seconds = fastest_per_token * load_tokens(offer.load)
+            load_seconds = ttft.seconds_per_token * load_tokens(offer.load)
+            extra_slowdown = max(0.0, offer.load.speed.slowdown - SPEED_TOLERANCE)
+            load_seconds += fastest_per_token * REPLY_TOKENS * extra_slowdown
             offer.cost_seconds = offer.wait_seconds + seconds + load_seconds
         return offers
 
@@ -137,7 +155,7 @@ def choose(ticket: Ticket, offers: Sequence[Offer]) -> tuple[Offer, Choice]:
 
 
 def _offer(ticket: Ticket, load: WorkerLoad, now: float, reserved_seconds: float) -> Offer:
-    prompt, ttft = ticket.prompt, load.scoring_ttft
+    prompt, ttft = ticket.prompt, load.ttft
     matched_blocks = load.prefix_index.match(prompt)
     cached_tokens: float = prompt.tokens_in(matched_blocks)
     if cached_tokens < MIN_MATCH_TOKENS:

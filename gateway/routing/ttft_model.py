@@ -1,9 +1,10 @@
 """Predicts a worker's time to first token (TTFT), and learns from the times that it measures."""
 
+import copy
 import math
 from dataclasses import dataclass
 
-# Workers' speeds are compared by the time that they take to prefill this many tokens.
+# A worker's speed is stated for a prefill of this many tokens.
 REFERENCE_TOKENS = 4096
 TRUSTED_SAMPLES = 8
 
@@ -44,11 +45,7 @@ class TtftModel:
         self.fixed_seconds = 0.02
         self.seconds_per_token = 20e-6
         self.seconds_per_pair = 0.8e-9
-        # A prefill delays the next one by this fraction of its own duration. The fraction is below
-        # 1 when several engines answer at one address.
-        self.blocking = 1.0
         self.samples = 0
-        self.sampled_at = -math.inf
         # The variance of the fixed cost, its covariance with the prefill cost, and the variance
         # of the prefill cost.
         self._covariance = _PRIOR_VARIANCE, _PRIOR_COVARIANCE, _PRIOR_VARIANCE
@@ -56,6 +53,17 @@ class TtftModel:
     @property
     def reference_seconds(self) -> float:
         return self.prefill_seconds(REFERENCE_TOKENS, 0)
+
+    @property
+    def tokens_per_second(self) -> float:
+        return REFERENCE_TOKENS / self.reference_seconds
+
+    def scaled(self, factor: float) -> "TtftModel":
+        model = copy.copy(self)
+        model.fixed_seconds *= factor
+        model.seconds_per_token *= factor
+        model.seconds_per_pair *= factor
+        return model
 
     def prefill_seconds(self, tokens: float, cached_tokens: float) -> float:
         per_token = self.seconds_per_token + self.seconds_per_pair * (tokens + cached_tokens) / 2
@@ -69,7 +77,7 @@ class TtftModel:
             + prefill.backlog_seconds
         )
 
-    def learn(self, prefill: Prefill, seconds: float, now: float, weight: int = 1) -> None:
+    def learn(self, prefill: Prefill, seconds: float, weight: int = 1) -> None:
         """Correct the model by a measured TTFT, which is the mean over `weight` requests.
 
         This is a Kalman filter on the logarithms of the fixed cost and of the prefill cost. Each
@@ -79,7 +87,6 @@ class TtftModel:
         fixed_share = self.fixed_seconds / expected
         attention_share = self.seconds_per_pair * prefill.token_pairs / expected
         prefill_share = self.seconds_per_token * prefill.new_tokens / expected + attention_share
-        backlog_share = prefill.backlog_seconds / expected
 
         fixed_variance, covariance, prefill_variance = self._covariance
         # `fixed_gain` and `prefill_gain` become the Kalman gains once divided by `variance`.
@@ -101,11 +108,8 @@ class TtftModel:
         )
         self.fixed_seconds *= math.exp(innovation * fixed_gain / variance)
         scale = math.exp(innovation * prefill_gain / variance)
-        # Two values are outside the Kalman filter's state: attention's cost per token pair, and how
-        # much a prefill delays the next one. Each sample adjusts them by a small step.
+        # Attention's cost is outside the filter's state. Each sample adjusts it by a small step.
         step = _SHAPE_LEARNING_RATE * max(-1.0, min(1.0, innovation))
         self.seconds_per_token *= scale
         self.seconds_per_pair *= scale * math.exp(step * attention_share)
-        self.blocking = max(1 / 256, min(1.0, self.blocking * math.exp(2 * step * backlog_share)))
         self.samples += weight
-        self.sampled_at = now

@@ -190,7 +190,7 @@ class WaitQueue:
         prompt = waiter.ticket.prompt
         matches = {load: load.prefix_index.match(prompt) for load in loads}
         best = sorted(matches, key=matches.__getitem__, reverse=True)[:MAX_HOLDERS]
-        ttft = best[0].scoring_ttft
+        ttft = best[0].ttft
         waiter.holders = [load for load in best if matches[load]]
         waiter.matched_blocks = matches[best[0]]
         cached_tokens = prompt.tokens_in(waiter.matched_blocks)

@@ -14,6 +14,7 @@ from gateway.routing.outcomes import Outcomes
 from gateway.routing.prefix_index import DEFAULT_CAPACITY_TOKENS, PrefixIndex
 from gateway.routing.priority import Priority
 from gateway.routing.schedulable import Schedulable
+from gateway.routing.speed import Speed
 from gateway.routing.ticket import Ticket, Usage
 from gateway.routing.tier_index import NO_LOADS, RecomputePrice, TierIndex, TierPlan
 from gateway.routing.ttft_model import TRUSTED_SAMPLES, Prefill, TtftModel
@@ -30,7 +31,7 @@ LONG_REQUEST_SECONDS = 0.1
 # A prefill this small delays nobody, so it does not wait for longer ones.
 SHORT_TOKENS = 512
 # A prefill no longer counts as backlog when it is overdue by this many times its predicted TTFT.
-LATE_FACTOR = 2.0
+LATE_FACTOR = 3.0
 # Until a worker's speed is known, a prefill may be overdue by this long.
 UNKNOWN_LATE_SECONDS = 1.0
 # A conversation counts as in progress for this many typical request durations after a reply.
@@ -102,10 +103,7 @@ class WorkerLoad:
         self.conversations = Conversations()
         self.background = BackgroundLimit()
         self.outcomes = Outcomes()
-        self.own_ttft = TtftModel()
-        # Workers of similar speed are scored with one TTFT model, so that noise favours none of
-        # them.
-        self.scoring_ttft = self.own_ttft
+        self.speed = Speed()
         self.accuracy = Accuracy()
         # The learnt ratio of a prompt's real tokens to the gateway's estimate, which uses no
         # tokenizer.
@@ -125,8 +123,7 @@ class WorkerLoad:
 
     @property
     def ttft(self) -> TtftModel:
-        """The worker's own TTFT model once that has enough samples, and until then its peers'."""
-        return self.own_ttft if self.own_ttft.samples >= TRUSTED_SAMPLES else self.scoring_ttft
+        return self.speed.ttft
 
     @property
     def foreground_requests(self) -> int:
@@ -169,11 +166,11 @@ class WorkerLoad:
         p / (1 - p) times its own length in all.
         """
         tokens = max(1, prompt_tokens)
-        seconds_per_token = self.own_ttft.prefill_seconds(tokens, 0) / tokens
+        seconds_per_token = self.ttft.prefill_seconds(tokens, 0) / tokens
         # After a restart nearly every prompt may come from a KV tier, which gives the TTFT model no
         # samples. Until it has enough, use the prefill speed that the tier's check measured.
         checked = self.tiers.tier.prefill_seconds_per_token if self.tiers else None
-        if checked and self.own_ttft.samples < TRUSTED_SAMPLES:
+        if checked and self.ttft.samples < TRUSTED_SAMPLES:
             seconds_per_token = checked * self.token_ratio.value
         share = min(MAX_PREFILL_SHARE, self._prefill_share.at(now))
         return RecomputePrice(
@@ -288,6 +285,9 @@ class WorkerLoad:
             token_ratio=self.token_ratio.value,
             may_be_loading=self.tiers is not None and self.tiers.may_have_loaded_since(now),
         )
+        if stats.started != self.capacity.stats.started:
+            # The engine has restarted, perhaps with other flags.
+            self.capacity = Capacity(self.worker.max_running)
         self.capacity.observe(stats, sent, now)
         if stats.engines:
             self.backlog.observe(stats.waiting, now)
@@ -303,7 +303,7 @@ class WorkerLoad:
     def _blocking(self) -> float:
         """The fraction of its own duration by which a prefill delays the next one."""
         engines = self.capacity.hidden_engines * max(1, self.capacity.stats.engines)
-        return min(self.own_ttft.blocking, 1 / engines)
+        return min(self.speed.blocking, 1 / engines)
 
     @property
     def _is_nearly_full(self) -> bool:
@@ -332,7 +332,7 @@ class WorkerLoad:
     def _learn_ttft(self, lease: Lease, seconds: float, now: float) -> None:
         prompt = lease.ticket.prompt
         if prompt.tokens and not (prompt.media or lease.may_wait_for_room):
-            self.own_ttft.learn(lease.prefill, seconds, now)
+            self.speed.learn(lease.prefill, seconds, now)
 
     def _unindex_uncomputed(self, lease: Lease) -> None:
         """Remove from the index the blocks of a request that ended before its first output.
@@ -358,7 +358,7 @@ class WorkerLoad:
             # An unstreamed reply's duration is used as a TTFT sample only if the reply has one
             # token, or took less than the predicted TTFT.
             has_one_token = usage is not None and usage.output_tokens <= 1
-            if has_one_token or seconds < self.own_ttft.first_token_seconds(lease.prefill):
+            if has_one_token or seconds < self.ttft.first_token_seconds(lease.prefill):
                 self._learn_ttft(lease, seconds, now)
         if usage and prompt.hashes and not prompt.media:
             self._compare_with_usage(lease, usage)
@@ -399,7 +399,7 @@ class WorkerLoad:
                 sum(prefill.backlog_seconds for prefill in prefills) / len(prefills),
             )
             seconds = (stats.first_token_seconds - before.first_token_seconds) / count
-            self.own_ttft.learn(mean, seconds, now, min(count, len(prefills)))
+            self.speed.learn(mean, seconds, now, min(count, len(prefills)))
         prefills.clear()
 
     def _compare_with_usage(self, lease: Lease, usage: Usage) -> None:

@@ -19,7 +19,6 @@ from gateway.fleet.registry import Fleet
 from gateway.ingress.admission import Admission
 from gateway.redis_client import RedisClient
 from gateway.routing.router import Router
-from gateway.routing.ttft_model import REFERENCE_TOKENS
 from gateway.runtime.reload import Reloader
 from gateway.runtime.tier_report import tier_reports
 from gateway.telemetry.observer import Observer
@@ -119,8 +118,6 @@ class StatusReport:
         detail = worker.status.detail
         if load.outcomes.outlier_cause and not detail:
             detail = "taken out for failing requests"
-        ttft = load.own_ttft
-        prefill_speed = REFERENCE_TOKENS / ttft.reference_seconds if ttft.samples else None
         return {
             "engine_id": worker.name,
             "serving_models": list(worker.models),
@@ -137,7 +134,7 @@ class StatusReport:
                 "kv_usage": stats.kv_usage,
             },
             "cache": _describe_tier(tier) if tier else None,
-            "prefill_tokens_per_second": prefill_speed,
+            "prefill_tokens_per_second": load.speed.tokens_per_second,
             "cached_tokens": asdict(load.accuracy),
             "generation": worker.generation,
             "restarts": worker.restarts,

@@ -60,9 +60,7 @@ class Harness:
 
     def first_token(self, ticket, after=None):
         lease = ticket.lease
-        self.now += (
-            lease.load.own_ttft.first_token_seconds(lease.prefill) if after is None else after
-        )
+        self.now += lease.load.ttft.first_token_seconds(lease.prefill) if after is None else after
         lease.first_output_at = self.now
         lease.load.first_token(lease, self.now)
         self.wait(0)

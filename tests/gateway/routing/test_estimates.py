@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from gateway.routing.capacity import BATCH_SIZE_SECONDS
+from gateway.routing.capacity import SMALL_BATCH_SECONDS
 from tests.gateway.routing.harness import Harness
 
 
@@ -23,7 +23,7 @@ def test_a_late_first_token_holds_others_only_for_a_few_times_its_own_ttft():
     held = harness.submit(("held", 2000))
     harness.wait(0.1)
     assert not held.lease
-    harness.wait(0.2)
+    harness.wait(0.3)
     assert held.lease
 
 
@@ -50,7 +50,7 @@ def test_a_batch_size_is_not_learnt_from_a_full_kv_cache_and_is_forgotten_in_tim
     for kv_usage in (0.97, 0.97, 0.3):
         harness.poll(running=8, waiting=3, kv_usage=kv_usage)
         sizes.append(capacity.batch_size)
-    harness.wait(BATCH_SIZE_SECONDS)
+    harness.wait(SMALL_BATCH_SECONDS)
     harness.poll(running=3)
     assert [*sizes, capacity.batch_size] == [float("inf"), float("inf"), 8, float("inf")]
 
@@ -58,11 +58,11 @@ def test_a_batch_size_is_not_learnt_from_a_full_kv_cache_and_is_forgotten_in_tim
 def test_media_do_not_teach_the_prefill_speed():
     harness = trained()
     [load] = harness.loads
-    before = load.own_ttft.reference_seconds
+    before = load.ttft.reference_seconds
     harness.finish(harness.submit(("image", 600), media=1), after=3)
     unstreamed = harness.submit(("image 2", 600), media=1, streamed=False)
     harness.poll(running=2, first_tokens=1, first_token_seconds=3)
-    assert (bool(unstreamed.lease), load.own_ttft.reference_seconds) == (True, before)
+    assert (bool(unstreamed.lease), load.ttft.reference_seconds) == (True, before)
 
 
 @pytest.mark.parametrize("streamed", [True, False])

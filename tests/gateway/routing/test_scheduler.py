@@ -107,6 +107,14 @@ def test_an_engine_that_queues_at_its_batch_size_is_fed_no_faster():
     assert all(ticket.lease for ticket in tickets)
 
 
+def test_a_much_used_system_prompt_spreads_as_soon_as_two_requests_overlap():
+    harness = Harness(2)
+    for number in range(30):
+        harness.finish(harness.submit(("system", 8000), (number, 200)))
+    harness.first_token(first := harness.submit(("system", 8000), ("first", 200)))
+    assert harness.submit(("system", 8000), ("second", 200)).lease.load is not first.lease.load
+
+
 def test_noise_rotates_and_a_really_slow_worker_is_passed_over():
     for slowdown, expected in ((1.2, {0: 5, 1: 5}), (4, {0: 10})):
         harness, homes = Harness(), []
@@ -172,11 +180,11 @@ def test_any_cards_costs_are_learnt_quickly(slowdown):
     def truth(tokens):
         return slowdown * (0.03 + 25e-6 * tokens + 5e-10 * tokens**2)
 
-    own_ttft = TtftModel()
+    ttft = TtftModel()
     for tokens in [200, 3000, 800, 20_000, 6000] * 4:
-        own_ttft.learn(Prefill.of(tokens, 0), truth(tokens), 0)
-    own_ttft.learn(Prefill.of(3000, 0), 1000 * truth(3000), 0)  # one stall
-    assert own_ttft.first_token_seconds(Prefill.of(8000, 0)) == pytest.approx(truth(8000), rel=0.25)
+        ttft.learn(Prefill.of(tokens, 0), truth(tokens))
+    ttft.learn(Prefill.of(3000, 0), 1000 * truth(3000))  # one stall
+    assert ttft.first_token_seconds(Prefill.of(8000, 0)) == pytest.approx(truth(8000), rel=0.25)
 
 
 paths = st.lists(st.tuples(st.integers(0, 1), st.just(32)), max_size=5)

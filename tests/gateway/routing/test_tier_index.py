@@ -107,7 +107,7 @@ def test_a_prefill_costs_more_on_a_busy_gpu_and_less_again_afterwards():
 def test_a_load_that_nobody_planned_is_not_mistaken_for_a_fast_prefill(cached_tokens, samples):
     harness = harness_with(index_of(Mode.MULTIPROCESS, bytes_per_second=1e9))
     harness.finish(harness.submit(("another host's", 8000)), Usage(8000, 5, cached_tokens))
-    assert harness.loads[0].own_ttft.samples == samples
+    assert harness.loads[0].ttft.samples == samples
 
 
 def test_the_hit_rate_is_estimated_for_other_sizes_of_ram():
