@@ -16,6 +16,7 @@ from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 VLLM_FLAGS_IN_EXAMPLES = {"--max-model-len", "--enable-auto-tool-choice", "--tool-call-parser"}
+VLLM_FLAGS_IN_EXAMPLES |= {"--sim-counts"}
 
 
 def page(name):

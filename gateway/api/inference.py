@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope
 from gateway.api.responses import Responder
 from gateway.config.keys import NamedKey
 from gateway.config.live import LiveSettings
-from gateway.errors import BadRequest, Unavailable, WrongMethod
+from gateway.errors import BadRequest, WrongMethod
 from gateway.fleet.registry import Fleet
 from gateway.ingress.admission import Admission
 from gateway.ingress.budget import ByteBudget, Claim
@@ -93,18 +93,15 @@ class InferenceHandler:
             return
         body = await self._reader.read(scope, receive, claim)
         request = await self._prepare(match, record, scope, receive, body, claim)
-        try:
-            await self._relay.serve(request, receive, send)
-        except Unavailable:
+
+        async def for_new_model() -> RelayRequest | None:
             if not record.model or self._fleet.serving(record.model):
-                raise
+                return None
             # A reload removed the model while the request waited. If the client named an alias,
             # that may now stand for another model.
-            request = await self._prepare(match, record, scope, receive, body, claim)
-            await self._relay.serve(request, receive, send)
-        finally:
-            # The traceback of a failed connection can refer to the request long after it has ended.
-            request.call.body = b""
+            return await self._prepare(match, record, scope, receive, body, claim)
+
+        await self._relay.serve(request, receive, send, for_new_model)
 
     async def _prepare(
         self,

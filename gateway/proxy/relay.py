@@ -21,10 +21,8 @@ from gateway.errors import (
     route_not_served,
 )
 from gateway.proxy import engine_errors, headers, sse
-from gateway.proxy.client_reply import TERMINAL_EVENT_SECONDS as TERMINAL_EVENT_SECONDS
 from gateway.proxy.client_reply import ClientReply
 from gateway.proxy.continuation.continuation import APIS, Continuation, RunParser
-from gateway.proxy.continuation.requests import Plan
 from gateway.proxy.continuation.splice import CannotContinue
 from gateway.proxy.continuation.tokenizer import Tokenizer
 from gateway.proxy.continuation.transcript import Transcript
@@ -51,14 +49,6 @@ _INTERRUPTION_CAUSES = {
 }
 
 
-async def _parse_here(parse: Callable[[bytes], Plan | str], body: bytes) -> Plan | str:
-    return parse(body)
-
-
-async def _no_new_model() -> None:
-    return None
-
-
 @dataclass(slots=True, kw_only=True)
 class RelayRequest:
     record: RequestRecord
@@ -81,11 +71,9 @@ class RelayRequest:
     route_reason: str | None
     # A callback that gets the worker and the first bytes of its reply, unless the engine failed.
     on_first_output: Callable[[Worker, bytes], None] | None
-    run_parser: RunParser = _parse_here
-    is_from_admin: bool = True
-    # If a reload has removed the model while the request waited, this prepares the request afresh,
-    # since an alias may now stand for another model. Otherwise it returns None.
-    for_new_model: Callable[[], Awaitable["RelayRequest | None"]] = _no_new_model
+    run_parser: RunParser
+    # Only an admin's errors may name workers and the causes of their failures.
+    is_from_admin: bool
 
 
 class Relay(WorkerListener):
@@ -105,8 +93,17 @@ class Relay(WorkerListener):
     def worker_removed(self, worker: Worker) -> None:
         self.upstreams.pop(worker).close()
 
-    async def serve(self, request: RelayRequest, receive: Receive, send: Send) -> None:
-        """Answer the request. An error is raised, or is sent as an event if the reply has begun."""
+    async def serve(
+        self,
+        request: RelayRequest,
+        receive: Receive,
+        send: Send,
+        for_new_model: Callable[[], Awaitable[RelayRequest | None]],
+    ) -> None:
+        """Answer the request. An error is raised, or is sent as an event if the reply has begun.
+
+        If no worker is available, `for_new_model` may return a request to serve in its place.
+        """
         transcript = None
         if request.streamed and request.may_continue_stream and request.record.route in APIS:
             transcript = Transcript()
@@ -121,7 +118,7 @@ class Relay(WorkerListener):
             try:
                 await _Exchange(self, request, reply).run(receive)
             except Unavailable:
-                if reply.has_output or not (replacement := await request.for_new_model()):
+                if reply.has_output or not (replacement := await for_new_model()):
                     raise
                 await _Exchange(self, replacement, reply).run(receive)
         except RequestError as error:
@@ -174,6 +171,9 @@ class _Exchange:
             await self._give_up()
         finally:
             listener.cancel()
+            # The traceback of a failed connection can refer to the request long after it has ended.
+            request.call.body = b""
+            self._continuation = None
 
     def _ticket(self, workers: tuple[Worker, ...]) -> Ticket:
         request = self._request

@@ -28,8 +28,9 @@ from gateway.ingress.reader import RequestReader
 from gateway.ingress.response_affinity import ResponseAffinity
 from gateway.ingress.response_owners import ResponseOwners
 from gateway.ingress.stored_responses import StoredResponses
+from gateway.proxy.client_reply import TERMINAL_EVENT_SECONDS
 from gateway.proxy.deadlines import Deadlines
-from gateway.proxy.relay import TERMINAL_EVENT_SECONDS, Relay
+from gateway.proxy.relay import Relay
 from gateway.redis_client import RedisClient
 from gateway.routing.redis_index import RedisIndex
 from gateway.routing.router import Router

@@ -1,1 +1,1 @@
-"""Continues a stream on another worker after its own has failed."""
+"""Continues a stream on another worker after its own has failed. docs/failover.md has the rules."""

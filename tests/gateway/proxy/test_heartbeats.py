@@ -8,7 +8,7 @@ import pytest
 from gateway.proxy.client_reply import HEARTBEAT
 from gateway.proxy.sse import DONE
 from tests.support import faults
-from tests.support.cluster import CHAT, KEY, chat, until
+from tests.support.cluster import CHAT, KEY, chat, named_key, until, using
 
 EVENT = b'data: {"n": 1}\n\n'
 SECONDS = 0.05
@@ -101,3 +101,24 @@ async def test_a_client_that_leaves_between_heartbeats_frees_the_engine(cluster)
         assert await reply.content.readexactly(len(HEARTBEAT)) == HEARTBEAT
         await until(lambda: engine.busy)
     await until(lambda: gateway.is_idle and not engine.busy)
+
+
+async def test_an_error_event_names_workers_only_to_an_admin(cluster):
+    gateway, [engine] = await cluster.start(1, keys=[named_key("ann")])
+    engine.engine.fault = faults.stream(EVENT, then="abort")
+    for key, names_worker in ((KEY, True), ("ann", False)):
+        answer = await gateway.post(chat(stream=True), headers=using(key))
+        assert b"worker_failed" in answer.body
+        assert (engine.name.encode() in answer.body) == names_worker
+
+
+async def test_an_alias_can_move_to_another_model_after_a_heartbeat(cluster):
+    [old] = await cluster.engines(1)
+    [new] = await cluster.engines(1, names=["next"])
+    gateway, reload = await cluster.reloading([old], aliases={"gpt": "sim"}, heartbeat=SECONDS)
+    old.engine.core.thawed.clear()
+    async with gateway.open("POST", CHAT, chat(model="gpt", stream=True)) as reply:
+        await reload(static_backends=[new.url], aliases={"gpt": "next"})
+        await old.crash()
+        assert (await reply.read()).endswith(DONE)
+    assert new.received
