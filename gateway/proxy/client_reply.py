@@ -73,11 +73,11 @@ class ClientReply:
             head = [*head, UNBUFFERED]
             await self.send({"type": "http.response.start", "status": 200, "headers": head})
 
-    def note_events(self, events: bytes) -> None:
+    def note_events(self, events: bytes, has_data: bool) -> None:
         self._written_at = self._loop.time()
-        if sse.has_data(events):
+        if has_data:
             self.last_events = events
-            if self.transcript:
+            if self.transcript is not None:
                 self.transcript.add(events)
 
     async def end(self, body: bytes) -> None:

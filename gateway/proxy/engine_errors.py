@@ -12,14 +12,7 @@ from gateway.proxy.sse import Dialect
 FAULT_STATUSES = (500, 502, 503, 504)
 MAX_ERROR_BYTES = 64 << 10
 
-# An event can report a failure only if it contains one of its API's markers. Looking for these is
-# much cheaper than parsing every event.
-FAILURE_MARKERS = {
-    Dialect.OPENAI: (b'"error"', b'"abort"'),
-    Dialect.ANTHROPIC: (b'"error"', b'"message_delta"'),
-    Dialect.RESPONSES: (b'"error"', b'"abort"'),
-}
-
+_FAILURE_WORD = re.compile(rb'"(?:error|abort|message_delta)"')
 _ABORT = re.compile(rb'"finish_reason": ?"abort"')
 _MESSAGE_END = re.compile(rb'"type": ?"message(_delta)?"')
 _STOP_REASON = re.compile(rb'"stop_reason": ?"')
@@ -33,6 +26,11 @@ def is_aborted(dialect: Dialect, reply: bytes) -> bool:
         # Anthropic's API has no such stop reason, so vLLM gives none.
         return bool(_MESSAGE_END.search(reply)) and not _STOP_REASON.search(reply)
     return _ABORT.search(reply) is not None
+
+
+def may_report_failure(events: bytes) -> bool:
+    """Rule most events out, much faster than parsing them would."""
+    return _FAILURE_WORD.search(events) is not None
 
 
 def is_abort_event(dialect: Dialect, event: bytes) -> bool:

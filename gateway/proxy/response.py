@@ -5,7 +5,7 @@ worker can take over, and the client never knows.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from engines.workers.activity import Activity
 from gateway.errors import BadRequest, RequestError, WorkerFailed
@@ -55,7 +55,8 @@ class WorkerResponse:
         is_plain = headers.value(connection.headers, b"content-encoding") in (b"", b"identity")
         self._is_stream = content_type.startswith(b"text/event-stream") and self.status == 200
         self._framer = sse.Framer() if self._is_stream and is_plain else None
-        self._failure_markers = engine_errors.FAILURE_MARKERS[self._dialect] if self._framer else ()
+        # This holds the bytes with which this engine's deltas end, once one has been seen.
+        self._delta_endings: tuple[bytes, ...] = ()
 
     @property
     def usage(self) -> Usage | None:
@@ -69,7 +70,10 @@ class WorkerResponse:
         Raise UpstreamError if that shows that the engine has failed.
         """
         if self._framer:
-            self.opening = await self._read_events(self._framer)
+            while not (self.opening or self.is_whole):
+                if not (self._connection.has_news or self._failure_event):
+                    await self._connection.data_arrived()
+                self.opening = self._take_events(self._framer)
         elif self._is_stream:
             self.opening = await self._read_bytes()
         else:
@@ -84,39 +88,45 @@ class WorkerResponse:
             if self.is_whole:
                 self._check_whole_body()
 
-    async def send(self, reply: ClientReply) -> None:
+    def send(self, reply: ClientReply) -> Awaitable[None]:
         """Send the client what has been read of the reply, and then the rest as it arrives."""
         head = headers.to_client(self._connection.headers) + self.labels
-        body = self.opening
         if self._framer:
-            await reply.begin_events(head)
-            body = await self._send_events(reply, self._framer)
-        elif reply.has_begun:
+            return self._send_events(reply, head, self._framer)
+        return self._send_bytes(reply, head)
+
+    async def _send_bytes(self, reply: ClientReply, head: Headers) -> None:
+        body = self.opening
+        if reply.has_begun:
             raise _refusal(self.status, body)
-        else:
-            if self._is_stream:
-                head.append(UNBUFFERED)
-            elif self.is_whole and self.status not in (204, 304):
-                head.append((b"content-length", b"%d" % len(body)))
-            await reply.begin(self.status, head)
-            while not self.is_whole:
-                await reply.send({"type": "http.response.body", "body": body, "more_body": True})
-                body = await self._read_bytes()
+        if self._is_stream:
+            head.append(UNBUFFERED)
+        elif self.is_whole and self.status not in (204, 304):
+            head.append((b"content-length", b"%d" % len(body)))
+        await reply.begin(self.status, head)
+        while not self.is_whole:
+            await reply.send({"type": "http.response.body", "body": body, "more_body": True})
+            body = await self._read_bytes()
         await reply.end(body)
 
-    async def _send_events(self, reply: ClientReply, framer: sse.Framer) -> bytes:
-        """Pass events on until the stream ends, and return its last bytes."""
-        events = self.opening
+    async def _send_events(self, reply: ClientReply, head: Headers, framer: sse.Framer) -> None:
+        # This loop runs for every token, so it calls as few coroutines as it can.
+        await reply.begin_events(head)
+        connection, events = self._connection, self.opening
         while not self.is_whole:
-            reply.note_events(events)
-            try:
-                await reply.send({"type": "http.response.body", "body": events, "more_body": True})
-            except asyncio.CancelledError:
-                # The client may or may not get these events, so nothing can go on from them.
-                reply.transcript = None
-                raise
-            events = await self._read_events(framer)
-        return events
+            if events:
+                reply.note_events(events, events is self._latest)
+                message = {"type": "http.response.body", "body": events, "more_body": True}
+                try:
+                    await reply.send(message)
+                except asyncio.CancelledError:
+                    # The client may or may not get these events, so nothing can go on from them.
+                    reply.transcript = None
+                    raise
+            if not (connection.has_news or self._failure_event):
+                await connection.data_arrived()
+            events = self._take_events(framer)
+        await reply.end(events)
 
     def _check_whole_body(self) -> None:
         if self.status == 200:
@@ -137,23 +147,34 @@ class WorkerResponse:
         self.is_whole = not chunk
         return chunk
 
-    async def _read_events(self, framer: sse.Framer) -> bytes:
-        """Return the stream's next whole events. At its end, return what is left of it."""
-        while not self._failure_event and (chunk := await self._connection.read()):
-            events = framer.feed(chunk)
-            for marker in self._failure_markers:
-                if events.find(marker) >= 0:
-                    events = self._cut_at_failure(events)
-            if self._splice:
-                events = self._splice.rewrite(events)
-            if events:
-                if sse.has_data(events):
-                    self._before_latest, self._latest = self._latest, events
-                    self._activity.outputs += 1
-                return events
+    def _take_events(self, framer: sse.Framer) -> bytes:
+        """Return the whole events that have arrived. At the stream's end, return what is left."""
         if self._failure_event:
             raise self._reported_failure()
-        rest = framer.rest
+        events = self._connection.take()
+        if not events:
+            return self._end_stream(framer) if self._connection.is_complete else b""
+        # Nearly every read is whole events that end in a delta. No delta follows a failure, so such
+        # a read need not be searched.
+        if framer.held or not events.endswith(self._delta_endings):
+            events = self._inspect(framer.feed(events))
+            if b"data:" not in events:
+                return events
+        self._before_latest, self._latest = self._latest, events
+        self._activity.outputs += 1
+        return events
+
+    def _inspect(self, events: bytes) -> bytes:
+        if engine_errors.may_report_failure(events):
+            events = self._cut_at_failure(events)
+        if self._splice:
+            return self._splice.rewrite(events)
+        if ending := sse.delta_ending(events):
+            self._delta_endings = (ending,)
+        return events
+
+    def _end_stream(self, framer: sse.Framer) -> bytes:
+        rest = bytes(framer.held)
         if not (sse.is_final(self._latest) or sse.is_final(rest)):
             raise UpstreamError("its stream ended early")
         self.is_whole = True

@@ -22,6 +22,11 @@ _FINAL = re.compile(
     rb"|event: ?(error|message_stop|response\.(completed|incomplete|failed|cancelled))\b)",
     re.MULTILINE,
 )
+# In each API, only an event that adds to the answer ends with one of these.
+_DELTA_ENDING = re.compile(
+    rb'"(?:finish_reason": ?null|type": ?"response\.\w+\.delta"|\}, ?"index")[^\n]*\n\n\Z'
+)
+_MAX_DELTA_ENDING_BYTES = 64
 _SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,18})')
 
 
@@ -37,23 +42,20 @@ class Framer:
     """Passes on only whole events, so that an error event can follow if the stream breaks."""
 
     def __init__(self) -> None:
-        self._held = bytearray()
-
-    @property
-    def rest(self) -> bytes:
-        return bytes(self._held)
+        # The start of an event whose end has not arrived.
+        self.held = bytearray()
 
     def feed(self, chunk: bytes) -> bytes:
         """Take the stream's next bytes, and return the events that they complete, if any."""
-        if not self._held and chunk.endswith(b"\n\n"):
+        if not self.held and chunk.endswith(b"\n\n"):
             return chunk
-        start = max(0, len(self._held) - 2)
-        self._held += chunk
-        found = ((self._held.rfind(blank, start), len(blank)) for blank in _BLANK_LINES)
+        start = max(0, len(self.held) - 2)
+        self.held += chunk
+        found = ((self.held.rfind(blank, start), len(blank)) for blank in _BLANK_LINES)
         end = max((at + length for at, length in found if at >= 0), default=0)
-        events = bytes(self._held[:end])
-        del self._held[:end]
-        if len(self._held) > MAX_EVENT_BYTES:
+        events = bytes(self.held[:end])
+        del self.held[:end]
+        if len(self.held) > MAX_EVENT_BYTES:
             raise UpstreamError(f"it sent an event of over {MAX_EVENT_BYTES} bytes")
         return events
 
@@ -69,10 +71,10 @@ def data_of(event: bytes) -> bytes:
     return b"\n".join(line.removeprefix(b" ") for line in lines)
 
 
-def has_data(events: bytes) -> bool:
-    """Return whether these events have any data, which keep-alive comments do not."""
-    # This runs for every event, and for bytes `find` is several times as fast as `in`.
-    return events.find(b"data:") >= 0
+def delta_ending(events: bytes) -> bytes | None:
+    """If the last event is a delta, return its last bytes, which the next delta will end in too."""
+    match = _DELTA_ENDING.search(events, max(0, len(events) - _MAX_DELTA_ENDING_BYTES))
+    return match[0] if match else None
 
 
 def is_final(events: bytes) -> bool:

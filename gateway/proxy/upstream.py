@@ -46,12 +46,16 @@ class Connection(asyncio.Protocol):
     def __init__(self, pool: "_Pool") -> None:
         self.status = 0
         self.headers: Headers = []
+        # Whether `take` has anything new to show: bytes, or the end of the reply.
+        self.has_news = False
         self._pool = pool
         self._loop = asyncio.get_running_loop()
-        self._parser = httptools.HttpResponseParser(self)
         self._pieces: list[bytes] = []
+        # The parser calls this for each event of a stream, and a list's own method costs least.
+        self.on_body = self._pieces.append
+        self._parser = httptools.HttpResponseParser(self)
         self._unread_bytes = 0
-        self._complete = True
+        self.is_complete = True
         self._reusable = self._lost = self._paused = False
         self._waiter: asyncio.Future[None] | None = None
 
@@ -59,19 +63,32 @@ class Connection(asyncio.Protocol):
         """Send a request, and wait for the head of its reply."""
         self.status = 0
         self.headers = []
-        self._complete = False
+        self.is_complete = False
         self._unread_bytes = 0
         if not (self._lost or self._transport.is_closing()):
             self._transport.writelines((head, body) if body else (head,))
         while not self.status:
-            await self._wait_for_data("it closed the connection")
+            await self.data_arrived()
 
     async def read(self) -> bytes:
         """Return the bytes of the body that have arrived, waiting for some; b"" at the end."""
-        while not (self._pieces or self._complete):
-            await self._wait_for_data("its reply broke off")
+        while not (self._pieces or self.is_complete):
+            await self.data_arrived()
+        return self.take()
+
+    def data_arrived(self) -> "asyncio.Future[None]":
+        """Return a future for the next bytes. With `take`, a stream needs no coroutine for them."""
+        if self._lost:
+            cause = "its reply broke off" if self.status else "it closed the connection"
+            raise UpstreamError(cause)
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    def take(self) -> bytes:
+        """Return the bytes of the body that have arrived, which may be none."""
+        self.has_news = self.is_complete
         data = b"".join(self._pieces)
-        self._pieces = []
+        self._pieces.clear()
         self._unread_bytes = 0
         if self._paused and not self._lost:
             self._paused = False
@@ -80,7 +97,7 @@ class Connection(asyncio.Protocol):
 
     def close(self) -> None:
         """Return the connection to the pool if its reply was read in full, or else abort it."""
-        idle = self._complete and not (self._pieces or self._paused or self._lost)
+        idle = self.is_complete and not (self._pieces or self._paused or self._lost)
         if idle and self._reusable and not self._transport.get_write_buffer_size():
             self._pool.put(self)
         else:
@@ -90,13 +107,8 @@ class Connection(asyncio.Protocol):
         self._pool.discard(self)
         self._transport.abort()
 
-    def _wait_for_data(self, error_if_lost: str) -> "asyncio.Future[None]":
-        if self._lost:
-            raise UpstreamError(error_if_lost)
-        self._waiter = self._loop.create_future()
-        return self._waiter
-
     def _wake(self) -> None:
+        self.has_news = True
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
@@ -123,7 +135,7 @@ class Connection(asyncio.Protocol):
         framed = any(name in (b"content-length", b"transfer-encoding") for name, _ in self.headers)
         # A reply that gives neither a length nor chunks ends when the connection does.
         if self.status and not framed:
-            self._complete = True
+            self.is_complete = True
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._lost = True
@@ -131,7 +143,7 @@ class Connection(asyncio.Protocol):
         self._wake()
 
     def on_message_begin(self) -> None:
-        if self._complete:
+        if self.is_complete:
             raise UpstreamError("it sent a reply that nobody asked for")
         self.headers = []
 
@@ -149,11 +161,8 @@ class Connection(asyncio.Protocol):
             self.status = status
             self._reusable = self._parser.should_keep_alive()
 
-    def on_body(self, body: bytes) -> None:
-        self._pieces.append(body)
-
     def on_message_complete(self) -> None:
-        self._complete = bool(self.status)
+        self.is_complete = bool(self.status)
 
 
 class _Pool:

@@ -10,7 +10,6 @@ from contextlib import suppress
 from functools import cache
 from itertools import pairwise
 from random import Random
-from types import SimpleNamespace
 
 from engines.workers.activity import Activity
 from gateway.errors import BadRequest
@@ -105,21 +104,35 @@ def is_between_events(stream):
     return re.split(rb"\r\n|\r|\n", stream)[-2:] in ([b""], [b"", b""])
 
 
+class EventSource:
+    """Stands in for a connection on which a stream arrives in these pieces."""
+
+    status, headers = 200, ((b"content-type", b"text/event-stream"),)
+
+    def __init__(self, pieces):
+        self._pieces, self._arrived = iter(pieces), b""
+        self.is_complete = self.has_news = False
+
+    async def data_arrived(self):
+        self._arrived = next(self._pieces, b"")
+        self.is_complete = not self._arrived
+
+    def take(self):
+        arrived, self._arrived = self._arrived, b""
+        return arrived
+
+
 async def relay_stream(pieces, dialect, splice=None):
     """Return what a client is sent, what the transcript has, and whether the stream ended well."""
-    sent, pieces = [], iter(pieces)
-
-    async def read():
-        return next(pieces, b"")
+    sent = []
 
     async def send(message):
         sent.append(message.get("body", b""))
 
-    connection = SimpleNamespace(status=200, headers=EVENT_STREAM, read=read)
-    response = WorkerResponse(connection, Activity(), dialect, splice)
+    response = WorkerResponse(EventSource(pieces), Activity(), dialect, splice)
     reply = ClientReply(send, None, Transcript())
     with suppress(UpstreamError):
-        await response.read_opening()
+        await response.read_opening(lambda size: True)
         await response.send(reply)
         assert response.usage is None or response.usage.prompt_tokens > 0
         return b"".join(sent), reply.transcript, True
@@ -132,7 +145,7 @@ def event_stream(data):
     assert b"".join(sse.split(data)) == data
     route = list(APIS)[len(data) % len(APIS)]
     first, _, second = data.partition(SEAM)
-    dialect = relayed_routes.find(route).route.dialect
+    dialect = relayed_routes.find(route, "POST").route.dialect
     sent, transcript, has_ended = loop().run_until_complete(relay_stream(pieces_of(first), dialect))
     if has_ended:
         assert sent == first
@@ -206,7 +219,6 @@ def _bodies():
 
 
 SEAM = b"<SEAM>"
-EVENT_STREAM = [(b"content-type", b"text/event-stream")]
 _OK = b"HTTP/1.1 200 OK\r\n"
 SEEDS = {
     http_reply: [

@@ -11,6 +11,8 @@ BATCH_BYTES = 32 << 10
 # This holds about 100,000 tokens.
 MAX_COMPRESSED_BYTES = 2 << 20
 
+_NO_CHECKSUM = -zlib.MAX_WBITS
+
 
 class Transcript:
     def __init__(self) -> None:
@@ -29,12 +31,15 @@ class Transcript:
 
     def batches(self) -> Iterator[bytes]:
         """Yield all the events in order. Each batch holds whole events."""
-        yield from map(zlib.decompress, self._batches)
+        for batch in self._batches:
+            yield zlib.decompress(batch, _NO_CHECKSUM)
         yield bytes(self._recent)
 
     def _compress(self) -> None:
         if self.is_complete:
-            self._batches.append(zlib.compress(self._recent, 1))
+            # These settings take a third of the time of zlib.compress at its lowest level.
+            compressor = zlib.compressobj(level=1, wbits=_NO_CHECKSUM, memLevel=3)
+            self._batches.append(compressor.compress(self._recent) + compressor.flush())
             self._compressed_bytes += len(self._batches[-1])
         if not self.is_complete:
             self._batches.clear()
