@@ -232,13 +232,18 @@ class _Exchange:
         request, reply = self._request, self._reply
         if not (reply.transcript and reply.takes_events) or sse.is_final(reply.last_events):
             return False
+        if self._continuation:
+            return True
         try:
-            self._continuation = self._continuation or await Continuation.prepare(
+            self._continuation = await Continuation.prepare(
                 request.record.route, request.call, reply.transcript, request.run_parser
             )
         except CannotContinue as reason:
             log.warning("Request %s can't be continued: %s", request.record.id, reason)
-        return self._continuation is not None
+            return False
+        # The second body is counted if the budget has room. An answer is not given up for it.
+        request.try_hold(len(self._continuation.plan.body))
+        return True
 
     async def _wait(self, ticket: Ticket, workers: tuple[Worker, ...]) -> Lease | None:
         """Wait in the queue for a worker. Return None if the request must be routed afresh."""

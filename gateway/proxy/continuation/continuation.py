@@ -74,7 +74,10 @@ class Continuation:
             fields["prompt"] = self.plan.prompt_ids + ids
         fields |= self._limits_after(seam)
         self.splice.seam = seam
-        return replace(self.call, body=append_fields(self.plan.body, fields))
+        # Only one copy of the body is kept. If this worker can't be reached, the next one's fields
+        # are appended after these, and take their place.
+        self.plan.body = append_fields(self.plan.body, fields)
+        return replace(self.call, body=self.plan.body)
 
     async def _measure(self, tokenizer: Tokenizer) -> Seam:
         output = self.splice.output
