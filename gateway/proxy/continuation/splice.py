@@ -148,8 +148,10 @@ class Splice(ABC):
         usage["total_tokens"] = usage[prompt] + usage[output]
         if (details := usage.get(f"{prompt}_details")) and details.get("cached_tokens"):
             details["cached_tokens"] = min(details["cached_tokens"], usage[prompt])
-        if (details := usage.get(f"{output}_details")) and "reasoning_tokens" in details:
-            details["reasoning_tokens"] += seam.reasoning_tokens
+        # vLLM counts all that it generates as reasoning until it generates the end of reasoning,
+        # even if the prompt has that end already.
+        if self._text_length and (details := usage.get(f"{output}_details")):
+            details["reasoning_tokens"] = seam.reasoning_tokens
 
 
 def reasoning_in(delta: Json) -> str:

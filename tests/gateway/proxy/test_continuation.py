@@ -335,6 +335,21 @@ async def test_only_a_template_that_keeps_the_output_may_continue_it(
     assert bool(sent) == answer.body.endswith(sse.DONE) == is_continued
 
 
+async def test_only_the_reasoning_before_the_break_is_counted_as_reasoning(cluster):
+    usage = {"prompt_tokens": 50, "completion_tokens": 1}
+    usage["completion_tokens_details"] = {"reasoning_tokens": 1}
+    rest = [chunk("stop", content="!"), event({"choices": [], "usage": usage}), sse.DONE]
+    fault = with_template("<{reasoning}>{content}".format_map, completions=faults.stream(*rest))
+    events = [chunk(reasoning="Hm."), chunk(content="Hi")]
+    answer, _ = await break_after(cluster, events, chat(max_tokens=50), second_fault=fault)
+    assert events_of(answer)[-1]["usage"] == {
+        "prompt_tokens": 43,
+        "completion_tokens": 8,
+        "total_tokens": 51,
+        "completion_tokens_details": {"reasoning_tokens": 3},
+    }
+
+
 @pytest.mark.parametrize("trims", [True, False])
 async def test_white_space_that_the_template_trims_is_not_doubled(cluster, trims):
     rest = [chunk(content="\n"), chunk(content="\nb")] if trims else [chunk(content="b")]
