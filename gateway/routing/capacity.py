@@ -12,6 +12,8 @@ FULL_KV_USAGE = 0.8
 # therefore be a coincidence, and is forgotten unless it is seen again within SMALL_BATCH_SECONDS.
 SMALL_BATCH_SIZE = 16
 SMALL_BATCH_SECONDS = 60
+# Below this KV usage, a cache's size can't be worked out from it with any precision.
+MIN_MEASURED_KV_USAGE = 0.2
 MAX_ENGINES = 64
 # With fewer requests than this, their count says too little about the number of engines.
 MIN_COUNTED_REQUESTS = 4
@@ -55,6 +57,7 @@ class Capacity:
         self._most_running = 0
         # Some models, such as those with sliding windows, keep KV for only a share of the tokens.
         self._kv_share = MovingAverage(1.0, 10)
+        self._unreported_kv_tokens = MovingAverage(0.0, 5)
         self._reported_share = MovingAverage(1.0, 5)
 
     def observe(self, stats: EngineMetrics, sent: Sent, now: float) -> None:
@@ -106,7 +109,14 @@ class Capacity:
         self.foreign_running = foreign - self.foreign_waiting
         self.foreign_tokens = 0.0
         if not stats.kv_tokens:
-            self.kv_tokens = math.inf
+            # The engine does not say how large its cache is, but may say how full it is.
+            if (
+                stats.kv_usage > MIN_MEASURED_KV_USAGE
+                and sent.tokens
+                and not (foreign or stats.waiting)
+            ):
+                self._unreported_kv_tokens.add(sent.tokens / stats.kv_usage)
+                self.kv_tokens = self._unreported_kv_tokens.value
             return
         size_tokens = stats.kv_tokens * self.hidden_engines / sent.token_ratio
         if sent.tokens > size_tokens / 2 and not stats.waiting:

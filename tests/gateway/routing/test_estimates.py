@@ -100,3 +100,11 @@ def test_replies_count_towards_the_kv_in_use():
     harness.poll(running=10, kv_tokens=50_000, kv_usage=0.95)
     assert harness.loads[0].used_kv_tokens == pytest.approx(47_500)
     assert not harness.submit(("next", 5000)).lease
+
+
+def test_a_cache_size_that_the_engine_does_not_report_is_learnt_from_its_usage():
+    harness = Harness(1)
+    harness.first_token(harness.submit(("running", 20_000)))
+    harness.poll(running=1, kv_usage=0.5)
+    assert harness.loads[0].capacity.kv_tokens == 40_000
+    assert not harness.submit(("large", 30_000)).lease
