@@ -33,10 +33,10 @@ from gateway.proxy.response import EngineError, WorkerResponse
 from gateway.proxy.sse import Dialect
 from gateway.proxy.upstream import Call, Upstream, UpstreamError
 from gateway.routing.fingerprint import Fingerprint
+from gateway.routing.lease import Lease
 from gateway.routing.priority import Priority
 from gateway.routing.router import Router, worker_of
 from gateway.routing.ticket import Interruption, Ticket
-from gateway.routing.worker_load import Lease
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from engines.cache import request_params
 from engines.cache.request_params import PRICE_PARAM, Params
 from gateway.proxy.upstream import Call
-from gateway.routing.worker_load import Lease
+from gateway.routing.lease import Lease
 
 
 def with_tier_params(call: Call, lease: Lease, own: Params, tags: Params) -> Call:

@@ -110,11 +110,8 @@ class Capacity:
         self.foreign_tokens = 0.0
         if not stats.kv_tokens:
             # The engine does not say how large its cache is, but may say how full it is.
-            if (
-                stats.kv_usage > MIN_MEASURED_KV_USAGE
-                and sent.tokens
-                and not (foreign or stats.waiting)
-            ):
+            is_all_ours = sent.tokens > 0 and not (foreign or stats.waiting)
+            if is_all_ours and stats.kv_usage > MIN_MEASURED_KV_USAGE:
                 self._unreported_kv_tokens.add(sent.tokens / stats.kv_usage)
                 self.kv_tokens = self._unreported_kv_tokens.value
             return

@@ -27,7 +27,7 @@ def explain(
 ) -> dict[str, Any]:
     prompt = ticket.prompt
     loads = [scheduler.loads[worker] for worker in ticket.workers]
-    offers = scheduler.scorer.offers(ticket, loads, now, {})
+    offers = scheduler.policy.scorer.offers(ticket, loads, now, {})
     choice = scheduler.preview(ticket, now)
     return {
         "prompt_tokens": prompt.tokens,

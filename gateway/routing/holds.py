@@ -25,7 +25,7 @@ OVERBOOKING = 1.25
 MIN_OVERBOOKED_REQUESTS = 2
 # Background work leaves this share of the batch and of the KV cache free.
 RESERVED_SHARE = 0.125
-# Where other requests are expected, background work takes at most this share of either.
+# Where other requests are expected, background work takes at most this share of the KV cache.
 SHARED_WORKER_SHARE = 0.3
 # Smaller requests could keep taking the KV memory that frees up. So after this many typical
 # request durations, or this many times its own prefill, a request is sent anyway.
@@ -103,25 +103,35 @@ def batch_hold(load: WorkerLoad) -> Hold | None:
     return Hold(Reason.BATCH, load.lease_seconds.value * excess_requests / capacity.batch_size)
 
 
+def takes_overdue(ticket: Ticket, load: WorkerLoad, now: float) -> bool:
+    """Return whether the worker has a place for a request that may no longer wait for estimates."""
+    if ticket.priority is Priority.BACKGROUND and _has_background_used_its_share(ticket, load, now):
+        return False
+    return batch_hold(load) is None
+
+
 def find_hold(
     ticket: Ticket, load: WorkerLoad, new_tokens: float, reserved_seconds: float, now: float
 ) -> Hold | None:
     """Say why the request, which needs a prefill of `new_tokens`, can't start on the worker now."""
-    if hold := batch_hold(load):
-        return hold
-    if not load.leases and not reserved_seconds and ticket.priority is not Priority.BACKGROUND:
-        return None
     is_short = new_tokens <= SHORT_TOKENS
-    if ticket.priority is Priority.BACKGROUND:
-        hold = _background_hold(ticket, load, now)
-    if not (hold or is_short or ticket.priority is Priority.HIGH):
-        hold = _conversations_hold(ticket, load, now)
-    if hold := hold or _kv_hold(ticket, load, now):
+    priority = ticket.priority
+    capacity = load.capacity
+    if len(load.leases) >= capacity.batch_size and (hold := batch_hold(load)):
         return hold
-    if ticket.priority is Priority.BACKGROUND:
+    if priority is Priority.BACKGROUND and (hold := _background_hold(ticket, load, now)):
+        return hold
+    # Only a worker whose KV cache is getting full can lack the memory for a prompt.
+    if load.used_kv_tokens + ticket.prompt.tokens > capacity.kv_tokens / 2:
+        may_be_deferred = not is_short and priority is not Priority.HIGH
+        if may_be_deferred and (hold := _conversations_hold(ticket, load, now)):
+            return hold
+        if hold := _kv_hold(ticket, load, now):
+            return hold
+    if priority is Priority.BACKGROUND:
         is_free = _seconds_until_free_for_background(load, now) + reserved_seconds <= 0
     elif is_short:
-        is_free = takes_short_prefill(load) or ticket.priority is Priority.HIGH
+        is_free = takes_short_prefill(load) or priority is Priority.HIGH
     else:
         is_free = seconds_until_free(load, now) + reserved_seconds <= 0
     return None if is_free else Hold(Reason.BACKLOG, 0.0)
@@ -170,7 +180,7 @@ def _conversations_hold(ticket: Ticket, load: WorkerLoad, now: float) -> Hold | 
     used_tokens, capacity_tokens = load.used_kv_tokens, load.capacity.kv_tokens
     if used_tokens < capacity_tokens / 2:
         return None
-    paused_tokens = conversations.kv_usage.tokens - load.kv_usage.tokens
+    paused_tokens = max(0, conversations.kv_usage.tokens - load.kv_usage.tokens)
     needed_tokens = (
         used_tokens + return_share * paused_tokens + conversations.kv_usage.added_tokens(prompt)
     )
@@ -190,13 +200,25 @@ def _background_hold(ticket: Ticket, load: WorkerLoad, now: float) -> Hold | Non
         return Hold(Reason.BACKGROUND, wait_seconds)
     if not load.leases:
         return None
-    tokens = ticket.prompt.tokens + capacity.reply_tokens
-    is_full = (
-        background.requests >= background.window
+    used_tokens = load.used_kv_tokens + ticket.prompt.tokens + capacity.reply_tokens
+    if (
+        _has_background_used_its_share(ticket, load, now)
         or len(load.leases) + 1 > (1 - RESERVED_SHARE) * capacity.batch_size
-        or load.used_kv_tokens + tokens > (1 - RESERVED_SHARE) * capacity.kv_tokens
+        or used_tokens > (1 - RESERVED_SHARE) * capacity.kv_tokens
+    ):
+        return Hold(Reason.BACKGROUND, load.lease_seconds.value)
+    return None
+
+
+def _has_background_used_its_share(ticket: Ticket, load: WorkerLoad, now: float) -> bool:
+    background, capacity = load.background, load.capacity
+    if not background.requests:
+        return False
+    requests = background.requests + 1
+    tokens = background.tokens + ticket.prompt.tokens + requests * capacity.reply_tokens
+    kv_share = SHARED_WORKER_SHARE if load.expects_foreground(now) else 1 - RESERVED_SHARE
+    return (
+        requests > min(background.window, (1 - RESERVED_SHARE) * capacity.batch_size)
+        # Prompts that share a prefix hold less KV than their sum.
+        or min(tokens, load.used_kv_tokens) > kv_share * capacity.kv_tokens
     )
-    if background.requests and load.expects_foreground(now):
-        tokens += background.tokens + background.requests * capacity.reply_tokens
-        is_full |= tokens > SHARED_WORKER_SHARE * capacity.kv_tokens
-    return Hold(Reason.BACKGROUND, load.lease_seconds.value) if is_full else None

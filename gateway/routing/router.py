@@ -15,13 +15,14 @@ from engines.workers.pool import WorkerPool
 from engines.workers.worker import Worker, WorkerListener
 from gateway.errors import unavailable
 from gateway.routing.fingerprint import Fingerprint
+from gateway.routing.lease import Lease
 from gateway.routing.outcomes import Outcomes
 from gateway.routing.priority import Priority
 from gateway.routing.redis_index import RedisIndex
 from gateway.routing.scheduler import Scheduler
 from gateway.routing.ticket import Interruption, Refusal, Ticket
 from gateway.routing.tier_index import TierIndex
-from gateway.routing.worker_load import Lease, WorkerLoad
+from gateway.routing.worker_load import WorkerLoad
 
 log = logging.getLogger(__name__)
 

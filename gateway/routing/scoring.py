@@ -4,14 +4,14 @@ import math
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from gateway.routing.holds import Hold, burst_hold, find_hold
+from gateway.routing.lease import Lease
 from gateway.routing.moving_average import MovingAverage
 from gateway.routing.priority import Priority
 from gateway.routing.speed import SPEED_TOLERANCE
 from gateway.routing.ticket import Ticket
-from gateway.routing.worker_load import SHORT_TOKENS, Lease, WorkerLoad
+from gateway.routing.worker_load import SHORT_TOKENS, WorkerLoad
 
 # The scoring thresholds are in tokens and not in seconds, so that they scale with the GPU's speed.
 
@@ -56,12 +56,16 @@ class Offer:
         return self.hold is None
 
 
-class Choice(NamedTuple):
+@dataclass(slots=True)
+class Choice:
     """The worker that a request goes to, and the reason that x-kvgate-route gives."""
 
     load: WorkerLoad
     reason: str
     won_by_turn: bool
+    # Why the request must wait for that worker, and how long its prefill there will take.
+    hold: Hold | None = None
+    prefill_seconds: float = 0.0
 
 
 class Scorer:
@@ -75,11 +79,10 @@ class Scorer:
     def note_reuse(self, lease: Lease) -> None:
         gap_seconds = lease.began - lease.match_last_used_at
         self.reuse_gap_seconds.add(gap_seconds, weight=lease.predicted_cached_tokens)
-        if lease.matched_blocks:
-            block = lease.ticket.prompt.hashes[lease.matched_blocks - 1]
-            self._branches[block] = self._branches.pop(block, 0) + 1
-            if len(self._branches) > MAX_COUNTED_PREFIXES:
-                self._branches.popitem(last=False)
+        block = lease.ticket.prompt.hashes[lease.matched_blocks - 1]
+        self._branches[block] = self._branches.pop(block, 0) + 1
+        if len(self._branches) > MAX_COUNTED_PREFIXES:
+            self._branches.popitem(last=False)
 
     def offers(
         self,
@@ -135,7 +138,7 @@ def load_tokens(load: WorkerLoad) -> float:
     return requests * REQUEST_TOKENS + load.used_kv_tokens * CONTEXT_SHARE
 
 
-def choose(ticket: Ticket, offers: Sequence[Offer]) -> tuple[Offer, Choice]:
+def choose(ticket: Ticket, offers: Sequence[Offer]) -> Choice:
     """Pick the worker with the lowest estimated cost. Workers whose costs are equal take turns."""
     lowest_cost = min(offer.cost_seconds for offer in offers)
     cheapest = [offer for offer in offers if offer.cost_seconds == lowest_cost]
@@ -151,7 +154,7 @@ def choose(ticket: Ticket, offers: Sequence[Offer]) -> tuple[Offer, Choice]:
         reason = "round-robin"
     else:
         reason = "least-loaded"
-    return best, Choice(best.load, reason, won_by_turn=len(cheapest) > 1)
+    return Choice(best.load, reason, len(cheapest) > 1, best.hold, best.prefill_seconds)
 
 
 def _offer(ticket: Ticket, load: WorkerLoad, now: float, reserved_seconds: float) -> Offer:

@@ -23,6 +23,9 @@ _MIN_BLOCKING = 1 / 256
 
 class Speed:
     def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
         # The model that predicts this worker's TTFT: the shared one, times `slowdown`.
         self.ttft = self._shared = TtftModel()
         self.slowdown = 1.0

@@ -11,7 +11,7 @@ from gateway.routing.priority import Priority
 from gateway.routing.schedulable import Schedulable
 
 if TYPE_CHECKING:
-    from gateway.routing.worker_load import Lease
+    from gateway.routing.lease import Lease
 
 
 class Interruption(Enum):

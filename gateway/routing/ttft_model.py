@@ -20,7 +20,7 @@ _MAX_INNOVATION = 2.5
 _SHAPE_LEARNING_RATE = 0.05
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Prefill:
     """The size of one prefill, and how long it had to wait for earlier ones."""
 

@@ -15,10 +15,11 @@ from itertools import count
 from operator import attrgetter
 from typing import NamedTuple
 
+from gateway.routing.lease import Lease
 from gateway.routing.priority import LEVELS, Priority
 from gateway.routing.schedulable import Schedulable
 from gateway.routing.ticket import Ticket
-from gateway.routing.worker_load import Lease, WorkerLoad
+from gateway.routing.worker_load import WorkerLoad
 
 # Each second of waiting takes this many seconds off a request's cost.
 AGING_RATE = 0.03
@@ -214,11 +215,12 @@ class WaitQueue:
         waiter.lane.prefill_seconds -= waiter.prefill_seconds
 
 
-class Pass:
+class Walk:
     """One walk through a queue in serving order. Requests may start or be deferred meanwhile."""
 
     def __init__(self, queue: WaitQueue) -> None:
         self._serial = count()
+        self._skips_lane = False
         self._heap: list[tuple[int, int, float, float, int, list[Waiter]]] = []
         for lane in queue.lanes.values():
             self._push(lane.ranked, 0)

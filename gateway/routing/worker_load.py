@@ -9,6 +9,7 @@ from gateway.routing.backlog import Backlog, PendingPrefill
 from gateway.routing.capacity import FULL_KV_USAGE, Capacity, Sent
 from gateway.routing.conversations import Conversations
 from gateway.routing.kv_usage import KvUsage
+from gateway.routing.lease import Lease
 from gateway.routing.moving_average import MovingAverage, RecentRate
 from gateway.routing.outcomes import Outcomes
 from gateway.routing.prefix_index import DEFAULT_CAPACITY_TOKENS, PrefixIndex
@@ -18,13 +19,11 @@ from gateway.routing.speed import Speed
 from gateway.routing.ticket import Ticket, Usage
 from gateway.routing.tier_index import NO_LOADS, RecomputePrice, TierIndex, TierPlan
 from gateway.routing.ttft_model import TRUSTED_SAMPLES, Prefill, TtftModel
+from gateway.routing.ttft_sampler import TtftSampler
 
 # An estimate of a prompt's cached tokens can be wrong by about this many, because of the chat
 # template and rounding to whole KV blocks.
 ESTIMATE_ERROR_TOKENS = 256
-# Prompts are matched in whole blocks, so an estimate of the cached tokens can be wrong by up to
-# about this share of the prompt.
-MATCH_ERROR = 0.15
 # An engine counts a cached block's age from the end of its request. So a request that ran for
 # longer than this has its prompt marked as used again when it ends.
 LONG_REQUEST_SECONDS = 0.1
@@ -36,6 +35,8 @@ LATE_FACTOR = 3.0
 UNKNOWN_LATE_SECONDS = 1.0
 # A conversation counts as in progress for this many typical request durations after a reply.
 PAUSE_REQUESTS = 1.0
+# Following conversations costs CPU time, and is of no use while less of the KV cache is in use.
+CONVERSATIONS_KV_SHARE = 0.1
 # Background work expects other requests on a worker for this many times the duration of the last.
 EXPECTED_REQUESTS = 10
 # An engine keeps up if nothing waits in it, and it runs this share of the requests sent to it.
@@ -46,39 +47,6 @@ MAX_PREFILL_SHARE = 0.8
 # A prefill pauses every reply that the worker is generating. Each paused reply adds this share of
 # the prefill's duration to its cost, because a pause matters less than a late first token.
 PAUSED_REPLY_WEIGHT = 0.05
-
-
-@dataclass(eq=False, slots=True, kw_only=True)
-class Lease:
-    """One request that is running on one worker. The gateway counts its requests only by leases."""
-
-    ticket: Ticket
-    load: "WorkerLoad"
-    reason: str
-    # The worker's prefix index when the request began. A worker that loses its cache gets a new
-    # index, which this request must not update.
-    prefix_index: PrefixIndex
-    matched_blocks: int
-    match_last_used_at: float
-    prefill: Prefill
-    began: float
-    # The request's entry in the worker's backlog, unless it delays no other prefill.
-    pending: PendingPrefill | None
-    # The GPU time that its prefill is expected to take.
-    prefill_seconds: float
-    # The engine was nearly full, so the request's TTFT may include a wait for memory or a place.
-    may_wait_for_room: bool
-    tier_plan: TierPlan
-    recompute_price: RecomputePrice | None
-    first_output_at: float | None = None
-
-    @property
-    def worker(self) -> Schedulable:
-        return self.load.worker
-
-    @property
-    def predicted_cached_tokens(self) -> int:
-        return self.ticket.prompt.tokens_in(self.matched_blocks)
 
 
 @dataclass(slots=True)
@@ -117,9 +85,7 @@ class WorkerLoad:
         self._fewest_leases = self._most_leases = 0
         self._prefill_share = RecentRate(PREFILL_SHARE_SECONDS)
         self._media_requests = 0
-        # The engine's mean TTFT says little about its prefill speed if it includes the time to
-        # fetch and encode media, or a wait for room.
-        self._is_histogram_skewed = False
+        self._sampler = TtftSampler(self.speed, tiers)
 
     @property
     def ttft(self) -> TtftModel:
@@ -204,6 +170,7 @@ class WorkerLoad:
         if prompt.tokens and not is_mostly_loaded:
             pending = self._pending_prefill(ticket, prefill, prefill_seconds)
             self.backlog.add(pending, now)
+        used_share = self.used_kv_tokens / self.capacity.kv_tokens
         lease = Lease(
             ticket=ticket,
             load=self,
@@ -215,7 +182,8 @@ class WorkerLoad:
             began=now,
             pending=pending,
             prefill_seconds=prefill_seconds,
-            may_wait_for_room=self._is_nearly_full,
+            may_wait_for_room=self._is_nearly_full(used_share),
+            is_in_conversations=used_share > CONVERSATIONS_KV_SHARE,
             tier_plan=plan,
             recompute_price=price,
         )
@@ -226,7 +194,8 @@ class WorkerLoad:
         # to this worker at once.
         index.add(prompt, now=now)
         self.kv_usage.add(prompt)
-        self.conversations.begin(prompt)
+        if lease.is_in_conversations:
+            self.conversations.begin(prompt)
         if ticket.priority is Priority.BACKGROUND:
             self.background.begin(prompt.tokens, prefill_seconds * self._blocking, now)
         if prompt.media:
@@ -234,17 +203,14 @@ class WorkerLoad:
         if prompt.tokens:
             self.outcomes.note_start(now)
         if prompt.media or lease.may_wait_for_room:
-            self._is_histogram_skewed = True
+            self._sampler.is_histogram_skewed = True
         self.leases.add(lease)
         self._most_leases = max(self._most_leases, len(self.leases))
         return lease
 
     def first_token(self, lease: Lease, now: float) -> None:
         """Learn from a streamed request's first token, and take its prefill off the backlog."""
-        # Learn only from a real prefill. If the cache server may have loaded the prompt from disk
-        # or S3, learning waits for the end of the reply, which shows whether it did.
-        if not (lease.tier_plan.load_seconds or self._may_load_unplanned):
-            self._learn_ttft(lease, now - lease.began, now)
+        self._sampler.note_first_token(lease, now)
         if lease.pending:
             self.backlog.finish(lease.pending, now)
 
@@ -255,8 +221,9 @@ class WorkerLoad:
         self._fewest_leases = min(self._fewest_leases, len(self.leases))
         tokens_before = self.kv_usage.tokens
         self.kv_usage.remove(prompt)
-        self.conversations.pause(prompt, tokens_before - self.kv_usage.tokens, now)
-        self._expire_conversations(now)
+        if lease.is_in_conversations:
+            self.conversations.pause(prompt, tokens_before - self.kv_usage.tokens, now)
+            self._expire_conversations(now)
         if lease.ticket.priority is Priority.BACKGROUND:
             self.background.end(prompt.tokens, engine_keeps_up=not self.capacity.stats.waiting)
         elif prompt.tokens:
@@ -276,7 +243,9 @@ class WorkerLoad:
     def observe(self, stats: EngineMetrics, now: float) -> None:
         """Correct the estimates by a fresh reading of the engine's metrics."""
         requests = len(self.leases)
-        self._learn_from_histogram(stats, now)
+        # Reading the backlog moves the prefills that should have ended to `untimed`.
+        self.backlog.seconds(now)
+        self._sampler.note_histogram(self.capacity.stats, stats, self.backlog.untimed, now)
         sent = Sent(
             requests=requests,
             fewest_requests=self._fewest_leases,
@@ -285,9 +254,10 @@ class WorkerLoad:
             token_ratio=self.token_ratio.value,
             may_be_loading=self.tiers is not None and self.tiers.may_have_loaded_since(now),
         )
-        if stats.started != self.capacity.stats.started:
-            # The engine has restarted, perhaps with other flags.
+        if self.capacity.stats.started not in (None, stats.started):
+            # The engine has restarted, perhaps with other flags or another model.
             self.capacity = Capacity(self.worker.max_running)
+            self.speed.forget()
         self.capacity.observe(stats, sent, now)
         if stats.engines:
             self.backlog.observe(stats.waiting, now)
@@ -295,7 +265,9 @@ class WorkerLoad:
         if not stats.waiting and running >= KEEPING_UP_SHARE * requests:
             self.background.widen()
         self._fewest_leases = self._most_leases = requests
-        self._is_histogram_skewed = self._media_requests > 0 or self._is_nearly_full
+        self._sampler.is_histogram_skewed = self._media_requests > 0 or self._is_nearly_full(
+            stats.kv_usage
+        )
         self._expire_conversations(now)
         self._size_caches()
 
@@ -305,11 +277,8 @@ class WorkerLoad:
         engines = self.capacity.hidden_engines * max(1, self.capacity.stats.engines)
         return min(self.speed.blocking, 1 / engines)
 
-    @property
-    def _is_nearly_full(self) -> bool:
-        capacity = self.capacity
-        is_kv_full = self.used_kv_tokens > FULL_KV_USAGE * capacity.kv_tokens
-        return is_kv_full or len(self.leases) >= capacity.batch_size
+    def _is_nearly_full(self, used_kv_share: float) -> bool:
+        return used_kv_share > FULL_KV_USAGE or len(self.leases) >= self.capacity.batch_size
 
     def _pending_prefill(self, ticket: Ticket, prefill: Prefill, seconds: float) -> PendingPrefill:
         ttft = self.ttft
@@ -329,11 +298,6 @@ class WorkerLoad:
     def _expire_conversations(self, now: float) -> None:
         self.conversations.expire(now - PAUSE_REQUESTS * self.lease_seconds.value)
 
-    def _learn_ttft(self, lease: Lease, seconds: float, now: float) -> None:
-        prompt = lease.ticket.prompt
-        if prompt.tokens and not (prompt.media or lease.may_wait_for_room):
-            self.speed.learn(lease.prefill, seconds, now)
-
     def _unindex_uncomputed(self, lease: Lease) -> None:
         """Remove from the index the blocks of a request that ended before its first output.
 
@@ -350,57 +314,9 @@ class WorkerLoad:
         self.lease_seconds.add(seconds)
         if index.has_evicted and seconds > LONG_REQUEST_SECONDS and index.match(prompt):
             index.add(prompt, now=now)
-        is_prefill = prompt.tokens > 0 and not self._may_have_loaded(lease, usage)
-        if is_prefill and lease.ticket.shows_first_token:
-            if self._may_load_unplanned and lease.first_output_at is not None:
-                self._learn_ttft(lease, lease.first_output_at - lease.began, now)
-        elif is_prefill:
-            # An unstreamed reply's duration is used as a TTFT sample only if the reply has one
-            # token, or took less than the predicted TTFT.
-            has_one_token = usage is not None and usage.output_tokens <= 1
-            if has_one_token or seconds < self.ttft.first_token_seconds(lease.prefill):
-                self._learn_ttft(lease, seconds, now)
+        self._sampler.note_reply(lease, usage, now)
         if usage and prompt.hashes and not prompt.media:
             self._compare_with_usage(lease, usage)
-
-    @property
-    def _may_load_unplanned(self) -> bool:
-        """Whether the cache server may load KV from disk or S3 that routing did not predict."""
-        return self.tiers is not None and self.tiers.tier.connector.takes_prices
-
-    def _may_have_loaded(self, lease: Lease, usage: Usage | None) -> bool:
-        """Return whether the request may have loaded KV from a tier.
-
-        If so, its TTFT does not measure the GPU's prefill speed.
-        """
-        if lease.tier_plan.load_seconds:
-            return True
-        if not (self.tiers and self._may_load_unplanned):
-            return False
-        if usage is None or usage.cached_tokens is None:
-            return self.tiers.may_have_loaded_since(lease.began)
-        expected_share = lease.predicted_cached_tokens / lease.ticket.prompt.tokens
-        return usage.cached_tokens > (expected_share + MATCH_ERROR) * usage.prompt_tokens
-
-    def _learn_from_histogram(self, stats: EngineMetrics, now: float) -> None:
-        """Learn the TTFT of unstreamed requests from the engine's own histogram."""
-        self.backlog.seconds(now)
-        prefills, before = self.backlog.untimed, self.capacity.stats
-        count = stats.first_tokens - before.first_tokens
-        if count <= 0:
-            return
-        # Skip the engine's mean TTFT if most requests in it were streamed or came from other
-        # clients, or if any of them may have loaded KV from disk or S3.
-        has_loads = self.tiers is not None and self.tiers.may_have_loaded_since(now - 1)
-        if len(prefills) >= count / 2 and not (has_loads or self._is_histogram_skewed):
-            mean = Prefill(
-                sum(prefill.new_tokens for prefill in prefills) / len(prefills),
-                sum(prefill.token_pairs for prefill in prefills) / len(prefills),
-                sum(prefill.backlog_seconds for prefill in prefills) / len(prefills),
-            )
-            seconds = (stats.first_token_seconds - before.first_token_seconds) / count
-            self.speed.learn(mean, seconds, now, min(count, len(prefills)))
-        prefills.clear()
 
     def _compare_with_usage(self, lease: Lease, usage: Usage) -> None:
         prompt = lease.ticket.prompt

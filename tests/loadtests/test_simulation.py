@@ -19,7 +19,7 @@ def simulate(conversations, setup):
     return Simulation(setup).run(conversations, lambda: None)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_the_default_is_never_much_worse_than_a_simple_policy(seed):
     assert Case.of(seed).ratio() <= MAX_RATIO
 

@@ -28,11 +28,11 @@ def prompt_of(*pieces):
 
 
 class Harness:
-    def __init__(self, count=2, logic=RoutingLogic.KVAWARE, max_running=None, **limits):
+    def __init__(self, count=2, logic=RoutingLogic.KVAWARE, max_running=None, tiers=None, **limits):
         self.now = 1.0
         self.scheduler = Scheduler(logic, QueueLimits(**limits))
         self.workers = tuple(Worker(f"w{number}", max_running) for number in range(count))
-        self.loads = [WorkerLoad(worker) for worker in self.workers]
+        self.loads = [WorkerLoad(worker, tiers) for worker in self.workers]
         for load in self.loads:
             self.scheduler.add(load)
         self.scheduler.compare_speeds(self.workers, self.now)

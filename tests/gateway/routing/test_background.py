@@ -58,3 +58,11 @@ def test_beside_a_running_chat_background_prefills_get_a_share_of_the_time():
     harness.scheduler.withdraw(chat, harness.now)
     harness.wait(0)
     assert rows[2].lease
+
+
+def test_overdue_background_work_does_not_take_the_room_that_it_must_leave():
+    harness = Harness(1, max_running=8)
+    fill(harness, 20)
+    for _ in range(3):
+        harness.wait(harness.scheduler.limits.overdue_seconds)
+    assert len(harness.loads[0].leases) == 7

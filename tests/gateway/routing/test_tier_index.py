@@ -35,8 +35,7 @@ def index_of(mode, ram_tokens=0, bytes_per_second=None):
 
 
 def harness_with(index):
-    harness = Harness(1)
-    harness.loads[0].tiers = index
+    harness = Harness(1, tiers=index)
     index.add(harness.workers[0], PROMPT, 0, NO_LOADS)
     return harness
 

@@ -1,0 +1,116 @@
+"""Decides which of the requests in one queue start now, and on which workers."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
+
+from gateway.routing import holds
+from gateway.routing.holds import Reason
+from gateway.routing.policy import Policy, usable
+from gateway.routing.priority import Priority
+from gateway.routing.schedulable import Schedulable
+from gateway.routing.scoring import Choice, load_tokens
+from gateway.routing.ticket import Ticket
+from gateway.routing.wait_queue import Waiter, WaitQueue, Walk
+from gateway.routing.worker_load import SHORT_TOKENS, WorkerLoad
+
+# Two limits bound the CPU time of one pass over a queue. It looks at MAX_HELD_PER_PASS requests
+# that can't start for each set of workers, and scores each on MAX_FREE_CHOICES free workers.
+MAX_HELD_PER_PASS = 16
+MAX_FREE_CHOICES = 4
+# A worker is soon free for a request if its backlog is below this share of the request's prefill.
+SOON_FREE_SHARE = 0.5
+
+
+class Dispatcher:
+    """Makes one pass over a queue. The caller starts each request before it asks for the next."""
+
+    def __init__(self, queue: WaitQueue, policy: Policy, now: float) -> None:
+        # The earliest time at which a request that waits for the rest of a burst may start.
+        self.burst_end = math.inf
+        self._queue = queue
+        self._policy = policy
+        self._now = now
+        # A request that waits for a worker reserves its prefill time there, so that the requests
+        # behind it expect a longer wait.
+        self._reserved_seconds: dict[WorkerLoad, float] = {}
+
+    def overdue(self, limit_seconds: float) -> Iterator[tuple[Ticket, Choice]]:
+        """Yield each overdue request, with the best of the workers that have a place for it."""
+        queue, now = self._queue, self._now
+        for lane in sorted(queue.lanes.values(), key=attrgetter("oldest_since")):
+            if not queue.is_overdue(lane, limit_seconds, now):
+                continue
+            ticket = lane.oldest.ticket
+            loads = [
+                each for each in usable(lane.loads, now) if holds.takes_overdue(ticket, each, now)
+            ]
+            if loads:
+                yield ticket, self._policy.choose(ticket, loads, now, {})
+
+    def in_order(self) -> Iterator[tuple[Ticket, Choice]]:
+        """Yield each request that nothing holds back, in the queue's order."""
+        held: Counter[tuple[tuple[Schedulable, ...], bool]] = Counter()
+        walk = Walk(self._queue)
+        for waiter in walk:
+            ticket = waiter.ticket
+            group = ticket.workers, waiter.is_deferred
+            if held[group] >= MAX_HELD_PER_PASS or not (loads := self._loads_to_score(waiter)):
+                walk.skip_lane()
+                continue
+            choice = self._policy.choose(ticket, loads, self._now, self._reserved_seconds)
+            if choice.hold is None:
+                yield ticket, choice
+                continue
+            held[group] += 1
+            reason = choice.hold.reason
+            if reason is Reason.CONVERSATIONS and not waiter.is_deferred:
+                self._queue.defer(waiter)
+            elif reason in (Reason.CONVERSATIONS, Reason.BACKGROUND):
+                walk.skip_lane()
+            else:
+                reserved_seconds = self._reserved_seconds.get(choice.load, 0.0)
+                self._reserved_seconds[choice.load] = reserved_seconds + choice.prefill_seconds
+            if reason is Reason.BURST:
+                self.burst_end = min(self.burst_end, self._now + choice.hold.seconds)
+
+    def _loads_to_score(self, waiter: Waiter) -> list[WorkerLoad]:
+        """List the workers worth scoring for a request. It is empty if none could take it now."""
+        now, ticket = self._now, waiter.ticket
+        loads = usable(waiter.lane.loads, now)
+        if self._policy.ignores_costs(ticket):
+            return loads
+        with_room = [load for load in loads if not holds.batch_hold(load)]
+        if with_room and ticket.priority is Priority.BACKGROUND:
+            return loads
+        free = [
+            load
+            for load in with_room
+            if holds.seconds_until_free(load, now) + self._reserved_seconds.get(load, 0) <= 0
+        ]
+        if not free:
+            free = list(filter(holds.takes_short_prefill, with_room))
+            if not (free and needs_little_prefill(ticket, waiter.holders or free[:1], now)):
+                return []
+        if waiter.is_deferred:
+            return loads
+        # A busy worker is worth waiting for only if it has part of the prompt, or is soon free.
+        soon_seconds = SOON_FREE_SHARE * waiter.prefill_seconds
+        soon_free = [load for load in with_room if load.backlog.seconds(now) < soon_seconds]
+        least_loaded = sorted(dict.fromkeys(free + soon_free), key=load_tokens)[:MAX_FREE_CHOICES]
+        holders = [load for load in waiter.holders if load in loads]
+        return list(dict.fromkeys(least_loaded + holders))
+
+
+def needs_little_prefill(ticket: Ticket, loads: Iterable[WorkerLoad], now: float) -> bool:
+    """Return whether one of these workers has most of the prompt, on its GPU or in a KV tier."""
+    prompt = ticket.prompt
+    for load in loads:
+        gpu_tokens = prompt.tokens_in(load.prefix_index.match(prompt))
+        uncached_tokens = prompt.tokens - gpu_tokens
+        if uncached_tokens <= SHORT_TOKENS:
+            return True
+        if load.plan_loads(ticket, gpu_tokens, now).is_most_of(uncached_tokens):
+            return True
+    return False

@@ -1,0 +1,47 @@
+"""One request that is running on one worker. The gateway counts its requests only by leases."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from gateway.routing.backlog import PendingPrefill
+from gateway.routing.prefix_index import PrefixIndex
+from gateway.routing.schedulable import Schedulable
+from gateway.routing.ticket import Ticket
+from gateway.routing.tier_index import RecomputePrice, TierPlan
+from gateway.routing.ttft_model import Prefill
+
+if TYPE_CHECKING:
+    from gateway.routing.worker_load import WorkerLoad
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Lease:
+    ticket: Ticket
+    load: "WorkerLoad"
+    reason: str
+    # The worker's prefix index when the request began. A worker that loses its cache gets a new
+    # index, which this request must not update.
+    prefix_index: PrefixIndex
+    matched_blocks: int
+    match_last_used_at: float
+    prefill: Prefill
+    began: float
+    # The request's entry in the worker's backlog, unless it delays no other prefill.
+    pending: PendingPrefill | None
+    # The GPU time that its prefill is expected to take.
+    prefill_seconds: float
+    # The engine was nearly full, so the request's TTFT may include a wait for memory or a place.
+    may_wait_for_room: bool
+    # Whether the worker's `Conversations` counts this prompt.
+    is_in_conversations: bool
+    tier_plan: TierPlan
+    recompute_price: RecomputePrice | None
+    first_output_at: float | None = None
+
+    @property
+    def worker(self) -> Schedulable:
+        return self.load.worker
+
+    @property
+    def predicted_cached_tokens(self) -> int:
+        return self.ticket.prompt.tokens_in(self.matched_blocks)
