@@ -50,7 +50,7 @@ async def verify_cache(
     if checking.locked():
         raise Unavailable("That tier is being verified already.")
     try:
-        with admission.admitted():
+        with admission:
             async with checking, router.keeping_awake(workers):
                 return _describe(model, await verify(workers, tier, tokens))
     except EngineFault as fault:

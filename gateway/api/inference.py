@@ -69,7 +69,7 @@ class InferenceHandler:
             raise WrongMethod(f"{match.route.path} takes {match.route.method}.")
         key: NamedKey = scope["key"]
         has_limits = key.max_concurrent or key.requests_per_minute
-        with self._admission.admitted():
+        with self._admission:
             async with self._rate_limiter.slot(key) if has_limits else _UNLIMITED:
                 with Claim(self._budget, key.name) as claim:
                     await self._serve(match, record, scope, receive, send, claim)

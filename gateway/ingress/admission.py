@@ -1,8 +1,7 @@
 """Counts the requests in flight, and refuses new ones while the gateway can't take them."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from engines.tasks import now
 from gateway.config.live import LiveSettings
@@ -27,9 +26,8 @@ class Admission:
     def begin_drain(self) -> None:
         self.is_draining = True
 
-    @contextmanager
-    def admitted(self) -> Iterator[None]:
-        """Count a request for the length of the block, or raise Busy."""
+    def __enter__(self) -> None:
+        """Count a request for the length of a `with` block, or raise Busy."""
         if self.is_draining:
             raise Busy("The gateway is shutting down.")
         if not self.has_opened:
@@ -37,10 +35,10 @@ class Admission:
         if self.in_flight >= self._settings.current.max_requests:
             raise Busy(f"{self.in_flight} requests are in flight already (max_requests).")
         self.in_flight += 1
-        try:
-            yield
-        finally:
-            self.in_flight -= 1
+
+    def __exit__(self, *_: object) -> None:
+        self.in_flight -= 1
+        if not self.in_flight:
             self._last_request_at = now()
 
     async def until_idle_for(self, seconds: float) -> None:

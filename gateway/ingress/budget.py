@@ -14,23 +14,21 @@ KEY_SHARE_IF_SMALL = 7 / 8
 
 
 class ByteBudget:
+    """The bytes that all requests hold. Only a Claim changes the counts."""
+
     def __init__(self, settings: LiveSettings) -> None:
         self.held_bytes = 0
-        self._held_by_key: defaultdict[str, int] = defaultdict(int)
+        self.held_by_key: defaultdict[str, int] = defaultdict(int)
         settings.subscribe(self._use_settings)
 
     def _use_settings(self, settings: Settings) -> None:
         self.limit_bytes: int = max(settings.max_queue_size, settings.max_body_size)
 
     def has_room(self, claim: "Claim", size: int) -> bool:
-        key_bytes = self._held_by_key[claim.key_name]
+        key_bytes = self.held_by_key[claim.key_name]
         left_by_others = self.limit_bytes - (self.held_bytes - key_bytes)
         share = KEY_SHARE_IF_SMALL if claim.size + size <= SMALL_BYTES else KEY_SHARE
         return key_bytes + size <= share * left_by_others
-
-    def count(self, key_name: str, change: int) -> None:
-        self.held_bytes += change
-        self._held_by_key[key_name] += change
 
 
 class Claim:
@@ -47,7 +45,7 @@ class Claim:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.release(self.size)
+        self.add(-self.size)
 
     def require(self, size: int) -> None:
         """Count more bytes of a body, or raise Busy if there is no room for them."""
@@ -70,8 +68,8 @@ class Claim:
     def add(self, size: int) -> None:
         """Count bytes that are in memory already, whether or not there is room."""
         self.size += size
-        self._budget.count(self.key_name, size)
+        self._budget.held_bytes += size
+        self._budget.held_by_key[self.key_name] += size
 
     def release(self, size: int) -> None:
-        self.size -= size
-        self._budget.count(self.key_name, -size)
+        self.add(-size)

@@ -178,9 +178,7 @@ class ClientConnection(HttpToolsProtocol):
             raise self._head_too_large()
 
     def _offers_ignored_upgrade(self) -> bool:
-        """Return whether the request offers h2c or the like. The application refuses the others."""
-        if not self.parser.should_upgrade():
-            return False
+        """Return whether the offer is of h2c or the like. The application refuses the others."""
         method, offer = self.parser.get_method(), headers.value(self.headers, b"upgrade").lower()
         return method != b"CONNECT" and (method, offer) != (b"GET", b"websocket")
 
@@ -245,7 +243,11 @@ class ClientConnection(HttpToolsProtocol):
     def on_header(self, name: bytes, value: bytes) -> None:
         if len(self.headers) >= MAX_HEADERS:
             raise HeadTooLarge(f"The request has over {MAX_HEADERS} headers.")
-        super().on_header(name, value)
+        # This repeats uvicorn's method, because calling it would double the cost of each header.
+        name, value = name.lower(), value.rstrip(b" \t")
+        if name == b"expect" and value.lower() == b"100-continue":
+            self.expect_100_continue = True
+        self.headers.append((name, value))
 
     def on_headers_complete(self) -> None:
         # This counts the head exactly, since the bytes received can include a part of the body.
@@ -254,7 +256,7 @@ class ClientConnection(HttpToolsProtocol):
             size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
             if size > limit:
                 raise self._head_too_large()
-        if self._offers_ignored_upgrade():
+        if self.parser.should_upgrade() and self._offers_ignored_upgrade():
             return
         self._pending_bytes = 0
         self._is_in_head, self._is_in_body = False, True

@@ -76,10 +76,14 @@ class _LoopTime:
     def __init__(self) -> None:
         self.has_time = True
         self._spent_seconds = 0.0
+        self._counted_since = 0.0
         self._waiting: dict[str, deque[_Job]] = {}
 
     def run(self, job: Callable[[], T]) -> T:
         began = perf_counter()
+        # While parsing takes under half of the time, no slice runs out and no body has to wait.
+        if began > self._counted_since + 2 * SLICE_SECONDS:
+            self._counted_since, self._spent_seconds = began, 0.0
         try:
             return job()
         finally:
@@ -97,6 +101,7 @@ class _LoopTime:
 
     def _next_slice(self) -> None:
         self.has_time, self._spent_seconds = True, 0.0
+        self._counted_since = perf_counter()
         while self._waiting and self.has_time:
             key_name = next(iter(self._waiting))
             jobs = self._waiting.pop(key_name)

@@ -180,3 +180,13 @@ async def test_under_uvicorn_an_offer_of_h2c_works_or_is_explained(cluster, pars
     finally:
         server.should_exit = True
         await serving
+
+
+async def test_a_client_that_expects_a_100_gets_it(cluster):
+    gateway, _ = await cluster.start(1)
+    body = json.dumps(chat()).encode()
+    async with connect(gateway) as (reader, writer):
+        writer.write(head({"Expect": "100-Continue ", "content-length": len(body)}))
+        assert await reader.readuntil(b"\r\n\r\n") == b"HTTP/1.1 100 Continue\r\n\r\n"
+        writer.write(body)
+        assert (await read_reply(reader)).status == 200
