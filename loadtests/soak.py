@@ -67,6 +67,8 @@ class Soak:
         async with background(self._chaos()):
             await asyncio.gather(*(lane() for _ in range(LANES)))
         self._redis.start()
+        # A wake that the chaos asked for holds a place in the queue until every worker is back.
+        await self._session.post("/wake_up?model=sim")
         await asyncio.sleep(8)
         process = self._gateway.process
         pooled = sum(each.raddr[1:] == (self._redis.port,) for each in process.net_connections())
@@ -160,6 +162,7 @@ async def _run(requests: int, redis: Redis, config: Path) -> bool:
     for rss, pooled, others in marks:
         print(f"After a quarter: {rss / 1e6:.0f} MB, {pooled} fds for Redis and {others} others")
     loads = [status["requests"], status["queued"], *(w["load"] for w in status["workers"])]
+    print(f"In flight, queued, and on each worker at the end: {loads}")
     (first_memory, _, first_descriptors), (memory, _, descriptors) = marks[0], marks[-1]
     checks = {
         "the gateway has counted every request": counted == soak.outcomes.total(),

@@ -17,12 +17,20 @@ _LONG_ID = "x" * 50_000
 _SHARES = {
     "unstreamed": 0.45,
     "short stream": 0.36,
-    "long stream": 0.15,
+    "long stream": 0.145,
+    # Several of these are in flight at any moment, so that most kills break a stream.
+    "very long stream": 0.005,
     "leaves": 0.03,
     "large body": 0.007,
     "slow reader": 0.003,
 }
-_TOKENS = {"long stream": 40, "large body": 40, "slow reader": 120, "leaves": 5000}
+_TOKENS = {
+    "long stream": 40,
+    "very long stream": 1000,
+    "large body": 40,
+    "slow reader": 120,
+    "leaves": 5000,
+}
 
 
 @dataclass(frozen=True)
