@@ -16,7 +16,7 @@ SMALL_BATCH_SECONDS = 60
 MIN_MEASURED_KV_USAGE = 0.2
 MAX_ENGINES = 64
 # With fewer requests than this, their count says too little about the number of engines.
-MIN_COUNTED_REQUESTS = 4
+MIN_COUNTED_REQUESTS = 3
 
 
 class Sent(NamedTuple):

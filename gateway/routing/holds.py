@@ -66,7 +66,7 @@ def slack_seconds(load: WorkerLoad) -> float:
     """Return the seconds of pending prefill below which the worker is sent another request."""
     tokens = SLACK_TOKENS if load.is_decoding else IDLE_SLACK_TOKENS
     # Behind a load balancer, one engine can be idle while the others have a backlog.
-    return load.ttft.seconds_per_token * tokens * load.capacity.hidden_engines**2
+    return load.ttft.seconds_per_token * tokens / load.blocking**2
 
 
 def seconds_until_free(load: WorkerLoad, now: float) -> float:
@@ -105,7 +105,8 @@ def batch_hold(load: WorkerLoad) -> Hold | None:
 
 def takes_overdue(ticket: Ticket, load: WorkerLoad, now: float) -> bool:
     """Return whether the worker has a place for a request that may no longer wait for estimates."""
-    if ticket.priority is Priority.BACKGROUND and _has_background_used_its_share(ticket, load, now):
+    # The prompt's own size is left out, or smaller ones could keep it waiting for ever.
+    if ticket.priority is Priority.BACKGROUND and _is_background_share_used(load, 0, now):
         return False
     return batch_hold(load) is None
 
@@ -141,7 +142,7 @@ def burst_hold(ticket: Ticket, prefill_seconds: float, now: float) -> Hold | Non
     """Hold a request of a burst for a moment, so that shorter ones of that burst can go first."""
     hold_seconds = BURST_SHARE * prefill_seconds
     left_seconds = ticket.arrived + hold_seconds - now
-    if ticket.arrival_gap_seconds < hold_seconds and left_seconds > 0:
+    if ticket.burst_gap_seconds < hold_seconds and left_seconds > 0:
         return Hold(Reason.BURST, left_seconds)
     return None
 
@@ -202,7 +203,7 @@ def _background_hold(ticket: Ticket, load: WorkerLoad, now: float) -> Hold | Non
         return None
     used_tokens = load.used_kv_tokens + ticket.prompt.tokens + capacity.reply_tokens
     if (
-        _has_background_used_its_share(ticket, load, now)
+        _is_background_share_used(load, ticket.prompt.tokens, now)
         or len(load.leases) + 1 > (1 - RESERVED_SHARE) * capacity.batch_size
         or used_tokens > (1 - RESERVED_SHARE) * capacity.kv_tokens
     ):
@@ -210,15 +211,15 @@ def _background_hold(ticket: Ticket, load: WorkerLoad, now: float) -> Hold | Non
     return None
 
 
-def _has_background_used_its_share(ticket: Ticket, load: WorkerLoad, now: float) -> bool:
+def _is_background_share_used(load: WorkerLoad, prompt_tokens: int, now: float) -> bool:
     background, capacity = load.background, load.capacity
     if not background.requests:
         return False
     requests = background.requests + 1
-    tokens = background.tokens + ticket.prompt.tokens + requests * capacity.reply_tokens
+    tokens = background.tokens + prompt_tokens + requests * capacity.reply_tokens
     kv_share = SHARED_WORKER_SHARE if load.expects_foreground(now) else 1 - RESERVED_SHARE
     return (
         requests > min(background.window, (1 - RESERVED_SHARE) * capacity.batch_size)
         # Prompts that share a prefix hold less KV than their sum.
-        or min(tokens, load.used_kv_tokens) > kv_share * capacity.kv_tokens
+        or min(tokens, load.used_kv_tokens + prompt_tokens) > kv_share * capacity.kv_tokens
     )

@@ -84,8 +84,7 @@ class Scheduler:
         loads = usable(self._loads_for(ticket.workers), now)
         queue = self._queues[ticket.workers[0]]
         if ticket.prompt.tokens > SHORT_TOKENS:
-            ticket.arrival_gap_seconds = now - queue.last_long_arrival
-            queue.last_long_arrival = now
+            ticket.burst_gap_seconds = queue.note_long_arrival(now)
         if loads and (not queue.waiters or self._may_skip_queue(ticket, loads, now)):
             choice = self.policy.choose(ticket, loads, now, {})
             if choice.hold is None:

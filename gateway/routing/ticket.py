@@ -71,7 +71,7 @@ class Ticket:
     lease: "Lease | None" = None
     refusal: Refusal | None = None
     on_settled: Callable[[], None] = _do_nothing
-    # The time since the previous long prompt for these workers, which shows a burst.
-    arrival_gap_seconds: float = math.inf
+    # If the request is part of a burst, this is the time since the previous long prompt.
+    burst_gap_seconds: float = math.inf
     # The reply's token counts, which are set once the whole reply has been read.
     usage: Usage | None = None

@@ -34,7 +34,7 @@ LATE_FACTOR = 3.0
 # Until a worker's speed is known, a prefill may be overdue by this long.
 UNKNOWN_LATE_SECONDS = 1.0
 # A conversation counts as in progress for this many typical request durations after a reply.
-PAUSE_REQUESTS = 1.0
+PAUSE_REQUESTS = 0.75
 # Following conversations costs CPU time, and is of no use while less of the KV cache is in use.
 CONVERSATIONS_KV_SHARE = 0.1
 # Background work expects other requests on a worker for this many times the duration of the last.
@@ -189,7 +189,7 @@ class WorkerLoad:
         )
         if self.tiers:
             self.tiers.begin(plan, now)
-            self._prefill_share.add(prefill_seconds * self._blocking, now)
+            self._prefill_share.add(prefill_seconds * self.blocking, now)
         # Index the prompt before its prefill, so that requests with the same prefix can be routed
         # to this worker at once.
         index.add(prompt, now=now)
@@ -197,7 +197,7 @@ class WorkerLoad:
         if lease.is_in_conversations:
             self.conversations.begin(prompt)
         if ticket.priority is Priority.BACKGROUND:
-            self.background.begin(prompt.tokens, prefill_seconds * self._blocking, now)
+            self.background.begin(prompt.tokens, prefill_seconds * self.blocking, now)
         if prompt.media:
             self._media_requests += 1
         if prompt.tokens:
@@ -272,7 +272,7 @@ class WorkerLoad:
         self._size_caches()
 
     @property
-    def _blocking(self) -> float:
+    def blocking(self) -> float:
         """The fraction of its own duration by which a prefill delays the next one."""
         engines = self.capacity.hidden_engines * max(1, self.capacity.stats.engines)
         return min(self.speed.blocking, 1 / engines)
@@ -287,7 +287,7 @@ class WorkerLoad:
             max_late_seconds = max(max_late_seconds, UNKNOWN_LATE_SECONDS)
         return PendingPrefill(
             prefill,
-            seconds=seconds * self._blocking,
+            seconds=seconds * self.blocking,
             is_short=prefill.new_tokens <= SHORT_TOKENS,
             # A request with media may reach the GPU after later ones, so they do not wait for it.
             shows_first_token=ticket.shows_first_token and not ticket.prompt.media,

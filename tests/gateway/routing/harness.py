@@ -43,7 +43,7 @@ class Harness:
         ticket = Ticket(prompt, workers or self.workers, shows_first_token=streamed, **fields)
         self.scheduler.submit(ticket, self.now)
         if not in_burst:
-            ticket.arrival_gap_seconds = math.inf
+            ticket.burst_gap_seconds = math.inf
         self.wait(0)
         return ticket
 

@@ -57,7 +57,9 @@ def test_short_requests_pass_long_ones_up_to_a_limit():
 
 def test_the_shortest_requests_of_a_burst_go_first():
     harness = Harness(1)
-    harness.finish(harness.submit(("first", 600)), after=0.001)
+    for number in range(2):
+        harness.wait(1)
+        harness.finish(harness.submit((number, 600)), after=0.02)
     long, short = (harness.submit((size, size), in_burst=True) for size in (90_000, 20_000))
     while not (long.lease or short.lease):
         harness.wait(harness.wait(0) - harness.now)

@@ -125,8 +125,8 @@ def test_a_request_waits_at_most_one_limit_for_itself_and_for_each_older_one_of_
         older = sum(lane_of(t) == (priority, key_name, workers) for t in harness.scheduler.queued)
         prompt = next(names) % 50, tokens
         ticket = harness.submit(prompt, workers=workers, priority=priority, key_name=key_name)
-        # Background work that has used its share of a worker must also wait for a place there.
-        place_seconds = run_seconds if priority is Priority.BACKGROUND else 0
+        # Background lanes take turns at the places that background work may use.
+        place_seconds = len(clients) * run_seconds if priority is Priority.BACKGROUND else 0
         wait_seconds = (older + 1) * (limit_seconds + place_seconds + 0.002)
         deadlines[ticket] = harness.now + wait_seconds, client
 
