@@ -21,6 +21,7 @@ from gateway.fleet.registry import Fleet
 from gateway.fleet.run_dir import RunDir
 from gateway.fleet.sleep_sync import SleepSync
 from gateway.ingress.admission import Admission
+from gateway.ingress.allocator import return_large_blocks
 from gateway.ingress.auth import Authenticator
 from gateway.ingress.budget import ByteBudget
 from gateway.ingress.rate_limits import RateLimiter
@@ -205,6 +206,7 @@ async def run_service(
     A reload calls `read_settings` in a thread. Without that function, the gateway can't reload.
     """
     allow_all_descriptors()
+    return_large_blocks()
     async with AsyncExitStack() as stack:
         run_dir = await asyncio.to_thread(RunDir)
         stack.push_async_callback(asyncio.to_thread, run_dir.close)
