@@ -24,6 +24,7 @@ from gateway.config.live import LiveSettings
 from gateway.errors import BadRequest, HeadTooLarge, RequestError, SlowRequest
 from gateway.ingress import sockets
 from gateway.ingress.auth import Authenticator
+from gateway.ingress.loop_time import LoopTime
 from gateway.proxy import headers
 
 # This is longer than clients and load balancers keep an idle connection, so they close it first,
@@ -36,7 +37,8 @@ GRACE_SECONDS = 0.5
 # Closing a socket with unread input resets it, so a refused client first gets this long to read.
 LINGER_SECONDS = 1
 _SWEEP_SECONDS = 0.5
-_LARGE_READ_BYTES = 64 << 10
+# A read of this size can take milliseconds to parse, if it holds tiny chunks or headers.
+_LARGE_READ_BYTES = 16 << 10
 
 
 class Connections:
@@ -48,6 +50,7 @@ class Connections:
         self.open: set[ClientConnection] = set()
         # The connections that have not shown a valid key, with their opening times, oldest first.
         self.keyless: OrderedDict[ClientConnection, float] = OrderedDict()
+        self.reading_time = LoopTime()
         self._descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
 
     def add(self, connection: "ClientConnection") -> None:
@@ -113,6 +116,8 @@ class ClientConnection(HttpToolsProtocol):
         self._is_in_head = self._is_in_body = self._is_refused = False
         # The bytes received since the parser last finished a head, a request or a chunk.
         self._pending_bytes = 0
+        # What has been read from the socket, and waits for its turn to be parsed.
+        self._unparsed = b""
         self._serving: RequestResponseCycle | None = None
 
     @property
@@ -159,6 +164,25 @@ class ClientConnection(HttpToolsProtocol):
             self._serving.disconnected = True
             self._serving.message_event.set()
             self._serving = None
+
+    def _parse_in_turn(self) -> None:
+        data, self._unparsed = self._unparsed, b""
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
+            self._parse(data)
+
+    def _parse(self, data: bytes) -> None:
+        self._pending_bytes += len(data)
+        try:
+            self._feed(data)
+        except RequestError as error:
+            self._refuse(error)
+        except httptools.HttpParserError as error:
+            # The parser wraps an exception that one of its callbacks raises.
+            if isinstance(error.__context__, RequestError):
+                self._refuse(error.__context__)
+            else:
+                self._refuse(BadRequest(f"The request is not valid HTTP/1.1: {error}."))
 
     def _feed(self, data: bytes) -> None:
         while data:
@@ -211,26 +235,16 @@ class ClientConnection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._pending_bytes += len(data)
-        try:
-            self._feed(data)
-        except RequestError as error:
-            self._refuse(error)
-        except httptools.HttpParserError as error:
-            # The parser wraps an exception that one of its callbacks raises.
-            if isinstance(error.__context__, RequestError):
-                self._refuse(error.__context__)
-            else:
-                self._refuse(BadRequest(f"The request is not valid HTTP/1.1: {error}."))
+        if self._unparsed:
+            self._unparsed += data
+            self.flow.pause_reading()
+        elif len(data) < _LARGE_READ_BYTES:
+            self._parse(data)
         else:
-            if len(data) >= _LARGE_READ_BYTES and not self.flow.read_paused:
-                # uvloop would read 32 more times before it turns to the other connections.
+            self._unparsed = data
+            self._connections.reading_time.submit(self._parse_in_turn, self)
+            if self._unparsed:
                 self.flow.pause_reading()
-                self.loop.call_soon(self._resume_reading)
-
-    def _resume_reading(self) -> None:
-        if not self.transport.is_closing():
-            self.flow.resume_reading()
 
     def on_message_begin(self) -> None:
         if len(self.pipeline) >= MAX_PIPELINED_REQUESTS:

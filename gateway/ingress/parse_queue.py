@@ -1,37 +1,34 @@
 """Decides where and when a body is parsed, so that none holds up a stream or another key."""
 
 import asyncio
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from time import perf_counter
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 from starlette.types import Receive
 
 from engines.tasks import first_of
 from gateway.config.live import LiveSettings
 from gateway.errors import ClientLeft, TooManyValues
+from gateway.ingress.loop_time import LoopTime
 from gateway.ingress.parse_process import ParseProcess
 
 # A body within both of these limits takes about 10 ms at worst, and is parsed on the event loop.
 LARGE_BYTES = 256 << 10
 MAX_VALUES_ON_LOOP = 4000
-# After this much parsing, the event loop serves its streams before it parses more.
-SLICE_SECONDS = 0.005
 HELPERS = 2
 # A helper may use this much memory, and this many times `max_body_size` more.
 HELPER_BASE_BYTES = 256 << 20
 HELPER_BODY_COPIES = 12
 
 T = TypeVar("T")
-_Job = tuple[Callable[[], Any], "asyncio.Future[Any]"]
 
 
 class ParseQueue:
     def __init__(self, settings: LiveSettings) -> None:
         self._settings = settings
-        self._on_loop = _LoopTime()
+        self._on_loop = LoopTime()
         self._helpers = [ParseProcess() for _ in range(HELPERS)]
         # The helper that was used last goes first, so another starts only when it is needed.
         self._idle_helpers = list(self._helpers)
@@ -48,7 +45,7 @@ class ParseQueue:
             if self._on_loop.has_time:
                 parsed = self._on_loop.run(job)
             else:
-                parsed = await first_of(self._on_loop.run_later(job, key_name), _leaving(receive))
+                parsed = await first_of(self._on_loop.result_of(job, key_name), _leaving(receive))
             if parsed is not None:
                 return parsed
         return await first_of(self.in_helper(parser, body, key_name), _leaving(receive))
@@ -68,55 +65,6 @@ class ParseQueue:
                 )
             finally:
                 self._idle_helpers.append(helper)
-
-
-class _LoopTime:
-    """Shares out the event loop's time for parsing in slices, to one key after another."""
-
-    def __init__(self) -> None:
-        self.has_time = True
-        self._spent_seconds = 0.0
-        self._counted_since = 0.0
-        self._waiting: dict[str, deque[_Job]] = {}
-
-    def run(self, job: Callable[[], T]) -> T:
-        began = perf_counter()
-        # While parsing takes under half of the time, no slice runs out and no body has to wait.
-        if began > self._counted_since + 2 * SLICE_SECONDS:
-            self._counted_since, self._spent_seconds = began, 0.0
-        try:
-            return job()
-        finally:
-            self._spent_seconds += perf_counter() - began
-            if self._spent_seconds >= SLICE_SECONDS:
-                self.has_time = False
-                asyncio.get_running_loop().call_soon(self._next_slice)
-
-    async def run_later(self, job: Callable[[], T], key_name: str) -> T:
-        if self.has_time:
-            return self.run(job)
-        result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._waiting.setdefault(key_name, deque()).append((job, result))
-        return await result
-
-    def _next_slice(self) -> None:
-        self.has_time, self._spent_seconds = True, 0.0
-        self._counted_since = perf_counter()
-        while self._waiting and self.has_time:
-            key_name = next(iter(self._waiting))
-            jobs = self._waiting.pop(key_name)
-            while jobs and self.has_time:
-                self._finish(*jobs.popleft())
-            if jobs:
-                self._waiting[key_name] = jobs
-
-    def _finish(self, job: Callable[[], T], result: "asyncio.Future[T]") -> None:
-        if result.cancelled():
-            return
-        try:
-            result.set_result(self.run(job))
-        except Exception as error:  # noqa: BLE001 - the request that waits for it raises it
-            result.set_exception(error)
 
 
 def _parse_if_cheap(parser: Callable[..., T], body: bytes) -> T | None:

@@ -11,7 +11,7 @@ import uvicorn
 from gateway.app import create_app
 from gateway.config import Settings
 from gateway.ingress.connections import MAX_HEADERS, MAX_PIPELINED_REQUESTS
-from tests.support.cluster import FOREVER, KEY, chat, until
+from tests.support.cluster import FOREVER, KEY, chat, text, until
 from tests.support.sockets import connect, head, read_reply, request
 
 HEALTH = b"GET /health HTTP/1.1\r\n"
@@ -190,3 +190,12 @@ async def test_a_client_that_expects_a_100_gets_it(cluster):
         assert await reader.readuntil(b"\r\n\r\n") == b"HTTP/1.1 100 Continue\r\n\r\n"
         writer.write(body)
         assert (await read_reply(reader)).status == 200
+
+
+async def test_reads_that_wait_for_their_turn_keep_their_order(cluster, monkeypatch):
+    monkeypatch.setattr("gateway.ingress.loop_time.SLICE_SECONDS", 0)
+    gateway, [engine] = await cluster.start(1)
+    bodies = [json.dumps(chat(padding=text(n, 1 << 20))).encode() for n in range(6)]
+    answers = await asyncio.gather(*map(gateway.post, bodies))
+    assert {answer.status for answer in answers} == {200}
+    assert sorted(received.body for received in engine.received) == sorted(bodies)

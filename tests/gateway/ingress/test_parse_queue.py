@@ -11,8 +11,9 @@ import pytest
 from gateway.config import Settings
 from gateway.config.live import LiveSettings
 from gateway.errors import BadRequest, ClientLeft, TooManyValues
+from gateway.ingress.loop_time import SLICE_SECONDS
 from gateway.ingress.parse import ParseRules, parse_json_request
-from gateway.ingress.parse_queue import LARGE_BYTES, MAX_VALUES_ON_LOOP, SLICE_SECONDS, ParseQueue
+from gateway.ingress.parse_queue import LARGE_BYTES, MAX_VALUES_ON_LOOP, ParseQueue
 from tests.support.cluster import chat, until
 
 LARGE = b" " * LARGE_BYTES
