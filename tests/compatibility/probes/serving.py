@@ -51,11 +51,12 @@ def openapi(gateway):
 
 
 def routes(gateway):
+    keys = {"no key": None, "an inference key": INFERENCE_KEY, "an admin's key": KEY}
+
     def statuses(method, path, body=None, **options):
-        keys = {"no key": None, "an inference key": INFERENCE_KEY, "an admin's key": KEY}
         for holder, key in keys.items():
             status = send(gateway, method, path, body, key, **options).status
-            yield f"{method} {re.sub('resp_[^/]+', 'ID', path)} with {holder}: {status}"
+            yield f"{method} {path} with {holder}: {status}"
 
     for path in (*PAGES, *JSON_TO_GET, "/engines", "/status", "/metrics"):
         yield from statuses("GET", path)
@@ -65,9 +66,12 @@ def routes(gateway):
         yield from statuses("POST", path, BODY)
     for path in AUDIO:
         yield from statuses("POST", path, FORM, content_type="multipart/form-data; boundary=b")
-    stored = send(gateway, "POST", "/v1/responses", {"input": "hi"}).json["id"]
-    yield from statuses("GET", f"/v1/responses/{stored}")
-    yield from statuses("POST", f"/v1/responses/{stored}/cancel")
+    # A stored response belongs to the key that made it, so each key asks for one of its own.
+    for holder, key in keys.items():
+        stored = send(gateway, "POST", "/v1/responses", {"input": "hi"}, key or KEY).json["id"]
+        for method, path in (("GET", "/v1/responses/ID"), ("POST", "/v1/responses/ID/cancel")):
+            status = send(gateway, method, path.replace("ID", stored), key=key).status
+            yield f"{method} {path} with {holder}: {status}"
 
 
 def reply_headers(gateway):
