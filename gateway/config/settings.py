@@ -176,7 +176,8 @@ class Settings(ModelSettings):
     ssl_keyfile: FilePath | None = Field(None, description="The certificate's private key.")
 
     routing_logic: RoutingLogic = Field(
-        RoutingLogic.KVAWARE, description="kvaware (or prefixaware), session or roundrobin."
+        RoutingLogic.KVAWARE,
+        description="kvaware (or prefixaware), session, roundrobin or leastrequests.",
     )
     session_key: str | None = Field(
         None, description="For session routing: the header or body field that names the session."

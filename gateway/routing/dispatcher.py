@@ -1,6 +1,5 @@
 """Decides which of the requests in one queue start now, and on which workers."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
@@ -27,8 +26,6 @@ class Dispatcher:
     """Makes one pass over a queue. The caller starts each request before it asks for the next."""
 
     def __init__(self, queue: WaitQueue, policy: Policy, now: float) -> None:
-        # The earliest time at which a request that waits for the rest of a burst may start.
-        self.burst_end = math.inf
         self._queue = queue
         self._policy = policy
         self._now = now
@@ -72,8 +69,6 @@ class Dispatcher:
             else:
                 reserved_seconds = self._reserved_seconds.get(choice.load, 0.0)
                 self._reserved_seconds[choice.load] = reserved_seconds + choice.prefill_seconds
-            if reason is Reason.BURST:
-                self.burst_end = min(self.burst_end, self._now + choice.hold.seconds)
 
     def _loads_to_score(self, waiter: Waiter) -> list[WorkerLoad]:
         """List the workers worth scoring for a request. It is empty if none could take it now."""

@@ -37,8 +37,6 @@ GROWTH_SHARE = 0.25
 CACHE_WAIT_REQUESTS = 20
 # Conversations are protected only if this share of the prompts' tokens is soon used again.
 MIN_RETURN_SHARE = 0.3
-# A request that arrives in a burst waits for this share of its own prefill time.
-BURST_SHARE = 0.05
 
 
 class Reason(Enum):
@@ -52,8 +50,6 @@ class Reason(Enum):
     CONVERSATIONS = auto()
     # Background work has used its share of the worker.
     BACKGROUND = auto()
-    # More requests of the same burst may be about to arrive.
-    BURST = auto()
 
 
 class Hold(NamedTuple):
@@ -136,15 +132,6 @@ def find_hold(
     else:
         is_free = seconds_until_free(load, now) + reserved_seconds <= 0
     return None if is_free else Hold(Reason.BACKLOG, 0.0)
-
-
-def burst_hold(ticket: Ticket, prefill_seconds: float, now: float) -> Hold | None:
-    """Hold a request of a burst for a moment, so that shorter ones of that burst can go first."""
-    hold_seconds = BURST_SHARE * prefill_seconds
-    left_seconds = ticket.arrived + hold_seconds - now
-    if ticket.burst_gap_seconds < hold_seconds and left_seconds > 0:
-        return Hold(Reason.BURST, left_seconds)
-    return None
 
 
 def _seconds_until_free_for_background(load: WorkerLoad, now: float) -> float:

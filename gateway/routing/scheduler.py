@@ -24,7 +24,7 @@ from gateway.routing.scoring import Choice
 from gateway.routing.speed import Speed
 from gateway.routing.ticket import Refusal, Ticket
 from gateway.routing.wait_queue import Lane, WaitQueue
-from gateway.routing.worker_load import SHORT_TOKENS, WorkerLoad
+from gateway.routing.worker_load import WorkerLoad
 
 # The scheduler remembers this many of the sets of workers that requests have asked for.
 MAX_WORKER_SETS = 1024
@@ -83,8 +83,6 @@ class Scheduler:
         ticket.arrived = now
         loads = usable(self._loads_for(ticket.workers), now)
         queue = self._queues[ticket.workers[0]]
-        if ticket.prompt.tokens > SHORT_TOKENS:
-            ticket.burst_gap_seconds = queue.note_long_arrival(now)
         if loads and (not queue.waiters or self._may_skip_queue(ticket, loads, now)):
             choice = self.policy.choose(ticket, loads, now, {})
             if choice.hold is None:
@@ -122,7 +120,7 @@ class Scheduler:
                 self._start(ticket, choice, now)
             for ticket, choice in dispatcher.in_order():
                 self._start(ticket, choice, now)
-            next_call = min(next_call, dispatcher.burst_end, self._next_change(queue, now))
+            next_call = min(next_call, self._next_change(queue, now))
         return max(next_call, now + MIN_TIMER_SECONDS)
 
     def offer_new_workers(self, now: float) -> None:

@@ -5,13 +5,13 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from gateway.routing.holds import Hold, burst_hold, find_hold
+from gateway.routing.holds import Hold, find_hold
 from gateway.routing.lease import Lease
 from gateway.routing.moving_average import MovingAverage
 from gateway.routing.priority import Priority
 from gateway.routing.speed import SPEED_TOLERANCE
 from gateway.routing.ticket import Ticket
-from gateway.routing.worker_load import SHORT_TOKENS, WorkerLoad
+from gateway.routing.worker_load import WorkerLoad
 
 # The scoring thresholds are in tokens and not in seconds, so that they scale with the GPU's speed.
 
@@ -174,9 +174,6 @@ def _offer(ticket: Ticket, load: WorkerLoad, now: float, reserved_seconds: float
     wait_seconds = max(load.backlog.seconds(now) + reserved_seconds, plan.load_seconds)
     wait_seconds += load.capacity.foreign_waiting * ttft.reference_seconds
     new_tokens = 0 if is_mostly_loaded else prompt.tokens - cached_tokens
-    hold = find_hold(ticket, load, new_tokens, reserved_seconds, now)
-    if not hold and new_tokens > SHORT_TOKENS:
-        hold = burst_hold(ticket, prefill_seconds, now)
-    if hold:
+    if hold := find_hold(ticket, load, new_tokens, reserved_seconds, now):
         wait_seconds += hold.seconds
     return Offer(load, matched_blocks, cached_tokens, prefill_seconds, wait_seconds, hold)

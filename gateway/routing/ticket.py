@@ -1,6 +1,5 @@
 """A request as the scheduler sees it, and the reasons for which one is refused or interrupted."""
 
-import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto
@@ -71,7 +70,5 @@ class Ticket:
     lease: "Lease | None" = None
     refusal: Refusal | None = None
     on_settled: Callable[[], None] = _do_nothing
-    # If the request is part of a burst, this is the time since the previous long prompt.
-    burst_gap_seconds: float = math.inf
     # The reply's token counts, which are set once the whole reply has been read.
     usage: Usage | None = None

@@ -16,7 +16,6 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from gateway.routing.lease import Lease
-from gateway.routing.moving_average import MovingAverage
 from gateway.routing.priority import LEVELS, Priority
 from gateway.routing.schedulable import Schedulable
 from gateway.routing.ticket import Ticket
@@ -34,8 +33,6 @@ REQUEST_SECONDS = 0.01
 # A waiting request of a lower priority is overdue once higher priorities have been given this
 # many times its own prefill time.
 PRIORITY_RATIO = 20
-# Two prompts are of one burst if the time between them is below this share of the usual time.
-BURST_GAP_SHARE = 0.1
 
 _RANK = attrgetter("rank")
 
@@ -103,18 +100,7 @@ class WaitQueue:
         # For each priority, the prefill time that higher ones were given since it last had a start.
         self._passed_seconds = dict.fromkeys(Priority, 0.0)
         self._background_started_at = -math.inf
-        self._last_long_arrival: float | None = None
-        self._arrival_gap_seconds = MovingAverage(0.0, 50)
         self._by_missing_block: defaultdict[int | None, dict[Waiter, None]] = defaultdict(dict)
-
-    def note_long_arrival(self, now: float) -> float:
-        """Return the time since the previous long prompt if both are of one burst, or infinity."""
-        previous, self._last_long_arrival = self._last_long_arrival, now
-        if previous is None:
-            return math.inf
-        self._arrival_gap_seconds.add(now - previous)
-        is_burst = now - previous < BURST_GAP_SHARE * self._arrival_gap_seconds.value
-        return now - previous if is_burst else math.inf
 
     def add(self, ticket: Ticket) -> None:
         key = _LaneKey(ticket.priority, ticket.key_name, ticket.workers)

@@ -1,7 +1,5 @@
 """Runs the scheduler by itself, with the clock in the test's hands."""
 
-import math
-
 from engines.vllm.metrics import EngineMetrics
 from engines.workers.activity import Activity
 from engines.workers.phases import State
@@ -37,13 +35,11 @@ class Harness:
             self.scheduler.add(load)
         self.scheduler.compare_speeds(self.workers, self.now)
 
-    def submit(self, *pieces, streamed=True, workers=None, in_burst=False, media=0, **fields):
+    def submit(self, *pieces, streamed=True, workers=None, media=0, **fields):
         prompt = prompt_of(*pieces)
         prompt.media = media
         ticket = Ticket(prompt, workers or self.workers, shows_first_token=streamed, **fields)
         self.scheduler.submit(ticket, self.now)
-        if not in_burst:
-            ticket.burst_gap_seconds = math.inf
         self.wait(0)
         return ticket
 

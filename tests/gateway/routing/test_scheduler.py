@@ -55,17 +55,6 @@ def test_short_requests_pass_long_ones_up_to_a_limit():
     assert sum(map(bool, started)) == pytest.approx(SHORT_BACKLOG_TOKENS / 100, rel=0.05)
 
 
-def test_the_shortest_requests_of_a_burst_go_first():
-    harness = Harness(1)
-    for number in range(2):
-        harness.wait(1)
-        harness.finish(harness.submit((number, 600)), after=0.02)
-    long, short = (harness.submit((size, size), in_burst=True) for size in (90_000, 20_000))
-    while not (long.lease or short.lease):
-        harness.wait(harness.wait(0) - harness.now)
-    assert (long.lease, bool(short.lease)) == (None, True)
-
-
 def test_an_unstreamed_prefill_is_retired_by_estimate():
     harness = Harness(1)
     harness.submit(("a", 20_000), streamed=False)
