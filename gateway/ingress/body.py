@@ -1,15 +1,18 @@
 """Reads a request's body, and refuses one that is too large or that stops arriving."""
 
 import io
+from functools import partial
 
 from starlette.types import Receive
 
 from gateway.errors import BadRequest, BodyTooLarge, ClientLeft, SlowRequest
 from gateway.ingress.budget import Claim
+from gateway.ingress.loop_time import LoopTime
 from gateway.proxy import headers
 from gateway.proxy.deadlines import Deadlines
 from gateway.proxy.upstream import Headers
 
+_LARGE_PIECE_BYTES = 64 << 10
 _LOST_TO_UPGRADE = (
     "uvicorn dropped the body, because the request offers an upgrade. Make the client use "
     "HTTP/1.1, or start uvicorn with --http h11, or use `kvgate serve`."
@@ -21,6 +24,7 @@ async def read_body(
     receive: Receive,
     claim: Claim,
     deadlines: Deadlines,
+    copying_time: LoopTime,
     *,
     max_bytes: int,
     silence_seconds: float,
@@ -43,7 +47,12 @@ async def read_body(
             raise SlowRequest(cause) from None
         if message["type"] == "http.disconnect":
             raise ClientLeft
-        body.write(message.get("body", b""))
+        piece = message.get("body", b"")
+        if len(piece) < _LARGE_PIECE_BYTES:
+            body.write(piece)
+        else:
+            # Writing to fresh memory is slow, and many uploads can each have a piece in one turn.
+            await copying_time.result_of(partial(body.write, piece), claim.key_name)
         if (size := body.tell()) > counted:
             if size > max_bytes:
                 raise _too_large(max_bytes)

@@ -11,6 +11,7 @@ from gateway.config.live import LiveSettings
 from gateway.fleet.registry import Fleet
 from gateway.ingress.body import read_body
 from gateway.ingress.budget import Claim
+from gateway.ingress.loop_time import LoopTime
 from gateway.ingress.parse import (
     ParsedRequest,
     ParseRules,
@@ -34,6 +35,7 @@ class RequestReader:
         self._settings = settings
         self._fleet = fleet
         self._deadlines = deadlines
+        self._copying_time = LoopTime()
         self._parse_queue = ParseQueue(settings)
 
     async def read(
@@ -46,6 +48,7 @@ class RequestReader:
             receive,
             claim,
             self._deadlines,
+            self._copying_time,
             max_bytes=min(settings.max_body_size, max_bytes),
             silence_seconds=settings.body_timeout,
         )
