@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
+from typing import NamedTuple
 
 from gateway.routing import holds
 from gateway.routing.holds import Reason
@@ -11,7 +12,7 @@ from gateway.routing.priority import Priority
 from gateway.routing.schedulable import Schedulable
 from gateway.routing.scoring import Choice, load_tokens
 from gateway.routing.ticket import Ticket
-from gateway.routing.wait_queue import Waiter, WaitQueue, Walk
+from gateway.routing.wait_queue import Lane, Waiter, WaitQueue, Walk
 from gateway.routing.worker_load import SHORT_TOKENS, WorkerLoad
 
 # Two limits bound the CPU time of one pass over a queue. It looks at MAX_HELD_PER_PASS requests
@@ -20,6 +21,17 @@ MAX_HELD_PER_PASS = 16
 MAX_FREE_CHOICES = 4
 # A worker is soon free for a request if its backlog is below this share of the request's prefill.
 SOON_FREE_SHARE = 0.5
+
+
+class _Availability(NamedTuple):
+    """Which of a set of workers could take a request now."""
+
+    in_use: list[WorkerLoad]
+    # Those with a place in their batch, and of these, those that would take a prefill of any size,
+    # and those that would take a short one.
+    with_room: list[WorkerLoad]
+    free: list[WorkerLoad]
+    free_for_short: list[WorkerLoad]
 
 
 class Dispatcher:
@@ -32,12 +44,17 @@ class Dispatcher:
         # A request that waits for a worker reserves its prefill time there, so that the requests
         # behind it expect a longer wait.
         self._reserved_seconds: dict[WorkerLoad, float] = {}
+        # Many lanes have the same workers. This is cleared whenever a request has been scored.
+        self._availability: dict[tuple[Schedulable, ...], _Availability] = {}
 
     def overdue(self, limit_seconds: float) -> Iterator[tuple[Ticket, Choice]]:
         """Yield each overdue request, with the best of the workers that have a place for it."""
         queue, now = self._queue, self._now
+        # A pass frees no place, so workers that have none for a priority are asked only once.
+        full: set[tuple[tuple[Schedulable, ...], Priority]] = set()
         for lane in sorted(queue.lanes.values(), key=attrgetter("oldest_since")):
-            if not queue.is_overdue(lane, limit_seconds, now):
+            group = lane.workers, lane.priority
+            if not queue.is_overdue(lane, limit_seconds, now) or group in full:
                 continue
             ticket = lane.oldest.ticket
             loads = [
@@ -45,6 +62,8 @@ class Dispatcher:
             ]
             if loads:
                 yield ticket, self._policy.choose(ticket, loads, now, {})
+            else:
+                full.add(group)
 
     def in_order(self) -> Iterator[tuple[Ticket, Choice]]:
         """Yield each request that nothing holds back, in the queue's order."""
@@ -57,6 +76,7 @@ class Dispatcher:
                 walk.skip_lane()
                 continue
             choice = self._policy.choose(ticket, loads, self._now, self._reserved_seconds)
+            self._availability.clear()
             if choice.hold is None:
                 yield ticket, choice
                 continue
@@ -73,19 +93,13 @@ class Dispatcher:
     def _loads_to_score(self, waiter: Waiter) -> list[WorkerLoad]:
         """List the workers worth scoring for a request. It is empty if none could take it now."""
         now, ticket = self._now, waiter.ticket
-        loads = usable(waiter.lane.loads, now)
+        loads, with_room, free, free_for_short = self._availability_for(waiter.lane)
         if self._policy.ignores_costs(ticket):
             return loads
-        with_room = [load for load in loads if not holds.batch_hold(load)]
         if with_room and ticket.priority is Priority.BACKGROUND:
             return loads
-        free = [
-            load
-            for load in with_room
-            if holds.seconds_until_free(load, now) + self._reserved_seconds.get(load, 0) <= 0
-        ]
         if not free:
-            free = list(filter(holds.takes_short_prefill, with_room))
+            free = free_for_short
             if not (free and needs_little_prefill(ticket, waiter.holders or free[:1], now)):
                 return []
         if waiter.is_deferred:
@@ -96,6 +110,20 @@ class Dispatcher:
         least_loaded = sorted(dict.fromkeys(free + soon_free), key=load_tokens)[:MAX_FREE_CHOICES]
         holders = [load for load in waiter.holders if load in loads]
         return list(dict.fromkeys(least_loaded + holders))
+
+    def _availability_for(self, lane: Lane) -> _Availability:
+        if known := self._availability.get(lane.workers):
+            return known
+        in_use = usable(lane.loads, self._now)
+        with_room = [load for load in in_use if not holds.batch_hold(load)]
+        free = [
+            load
+            for load in with_room
+            if holds.seconds_until_free(load, self._now) + self._reserved_seconds.get(load, 0) <= 0
+        ]
+        free_for_short = list(filter(holds.takes_short_prefill, with_room))
+        self._availability[lane.workers] = _Availability(in_use, with_room, free, free_for_short)
+        return self._availability[lane.workers]
 
 
 def needs_little_prefill(ticket: Ticket, loads: Iterable[WorkerLoad], now: float) -> bool:

@@ -13,12 +13,10 @@ from typing import NamedTuple
 
 from engines.workers.phases import State
 from gateway.routing.dispatcher import Dispatcher, needs_little_prefill
-from gateway.routing.holds import (
-    next_opening,
-)
+from gateway.routing.holds import next_opening
 from gateway.routing.modes import RoutingLogic
 from gateway.routing.policy import Policy, usable
-from gateway.routing.priority import Priority
+from gateway.routing.priority import LEVELS, Priority
 from gateway.routing.schedulable import Schedulable
 from gateway.routing.scoring import Choice
 from gateway.routing.speed import Speed
@@ -59,8 +57,10 @@ class Scheduler:
         self.policy = Policy(logic)
         # Maps each waiting request to its queue, in order of arrival.
         self.queued: dict[Ticket, WaitQueue] = {}
-        self._requests_by_key: Counter[str] = Counter()
-        self._bytes_by_key: Counter[str] = Counter()
+        # For each priority, the requests that each API key has in the queue, and their bytes.
+        self._requests_by_key = {priority: Counter[str]() for priority in Priority}
+        self._bytes_by_key = {priority: Counter[str]() for priority in Priority}
+        self._body_bytes = 0
         # Workers that can serve the same request share one queue.
         self._queues: dict[Schedulable, WaitQueue] = {}
         self._worker_sets: dict[tuple[Schedulable, ...], list[WorkerLoad]] = {}
@@ -94,8 +94,9 @@ class Scheduler:
             if shed is ticket:
                 return
         self.queued[ticket] = queue
-        self._requests_by_key[ticket.key_name] += 1
-        self._bytes_by_key[ticket.key_name] += ticket.body_bytes
+        self._requests_by_key[ticket.priority][ticket.key_name] += 1
+        self._bytes_by_key[ticket.priority][ticket.key_name] += ticket.body_bytes
+        self._body_bytes += ticket.body_bytes
         queue.add(ticket)
 
     def withdraw(self, ticket: Ticket, now: float) -> None:
@@ -205,6 +206,10 @@ class Scheduler:
             awaited = {ticket.workers for ticket in self.queued}
             self._worker_sets = {each: self._worker_sets[each] for each in awaited}
         queue, *others = dict.fromkeys(self._queues[worker] for worker in workers)
+        for old_queue in others:
+            queue.background_started_at = max(
+                queue.background_started_at, old_queue.background_started_at
+            )
         for worker, old_queue in self._queues.items():
             if old_queue in others:
                 self._queues[worker] = queue
@@ -218,33 +223,41 @@ class Scheduler:
     def _is_full_for(self, ticket: Ticket) -> bool:
         return (
             len(self.queued) >= self.limits.requests
-            or self._bytes_by_key.total() + ticket.body_bytes > self.limits.body_bytes
+            or self._body_bytes + ticket.body_bytes > self.limits.body_bytes
         )
 
     def _request_to_shed(self, newcomer: Ticket) -> Ticket:
         """Choose the request to refuse when the queue is full.
 
-        That is the newest background request if the newcomer has a higher priority, and otherwise
-        the newest request of the API key with the largest share of the queue.
+        It has the lowest priority, and is the newest request of the API key with the largest share
+        of the queue at that priority. The newcomer counts as one of the queue.
         """
-        if newcomer.priority is not Priority.BACKGROUND:
-            for ticket in reversed(self.queued):
-                if ticket.priority is Priority.BACKGROUND:
-                    return ticket
+        if newcomer.body_bytes > self.limits.body_bytes:
+            return newcomer
         if len(self.queued) >= self.limits.requests:
             shares, newcomer_share = self._requests_by_key, 1
         else:
             shares, newcomer_share = self._bytes_by_key, newcomer.body_bytes
-        for key_name, share in shares.most_common(1):
-            if share > shares[newcomer.key_name] + newcomer_share:
-                return next(each for each in reversed(self.queued) if each.key_name == key_name)
+        waiting = [priority for priority in Priority if any(shares[priority].values())]
+        lowest = max([newcomer.priority, *waiting], key=LEVELS.__getitem__)
+        share_to_exceed = 0
+        if lowest is newcomer.priority:
+            share_to_exceed = shares[lowest][newcomer.key_name] + newcomer_share
+        for key_name, share in shares[lowest].most_common(1):
+            if share > share_to_exceed:
+                return next(
+                    ticket
+                    for ticket in reversed(self.queued)
+                    if ticket.priority is lowest and ticket.key_name == key_name
+                )
         return newcomer
 
     def _dequeue(self, ticket: Ticket, now: float) -> None:
         if queue := self.queued.pop(ticket, None):
             queue.remove(ticket, now)
-            self._requests_by_key[ticket.key_name] -= 1
-            self._bytes_by_key[ticket.key_name] -= ticket.body_bytes
+            self._requests_by_key[ticket.priority][ticket.key_name] -= 1
+            self._bytes_by_key[ticket.priority][ticket.key_name] -= ticket.body_bytes
+            self._body_bytes -= ticket.body_bytes
 
     def _refuse(self, ticket: Ticket, refusal: Refusal, now: float) -> None:
         self._dequeue(ticket, now)

@@ -95,11 +95,11 @@ class WaitQueue:
     def __init__(self, loads: Mapping[Schedulable, WorkerLoad]) -> None:
         self.waiters: dict[Ticket, Waiter] = {}
         self.lanes: dict[_LaneKey, Lane] = {}
+        self.background_started_at = -math.inf
         self._loads = loads
         self._accounts: dict[tuple[Priority, str], Account] = {}
         # For each priority, the prefill time that higher ones were given since it last had a start.
         self._passed_seconds = dict.fromkeys(Priority, 0.0)
-        self._background_started_at = -math.inf
         self._by_missing_block: defaultdict[int | None, dict[Waiter, None]] = defaultdict(dict)
 
     def add(self, ticket: Ticket) -> None:
@@ -138,7 +138,7 @@ class WaitQueue:
         ticket, load = lease.ticket, lease.load
         seconds = lease.prefill_seconds + REQUEST_SECONDS
         if ticket.priority is Priority.BACKGROUND:
-            self._background_started_at = lease.began
+            self.background_started_at = lease.began
         if account := self._accounts.get((ticket.priority, ticket.key_name)):
             account.served_seconds += seconds
         self._passed_seconds[ticket.priority] = 0.0
@@ -167,7 +167,7 @@ class WaitQueue:
         """Return the time from which the request's queue timeout is counted."""
         # Background work is meant to wait. It times out only if none of it starts any more.
         if ticket.priority is Priority.BACKGROUND:
-            return max(ticket.arrived, self._background_started_at)
+            return max(ticket.arrived, self.background_started_at)
         return ticket.arrived
 
     def _account_for(self, ticket: Ticket) -> Account:

@@ -2,16 +2,18 @@
 
 import heapq
 from collections import Counter
-from itertools import count
+from itertools import combinations, count
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gateway.routing import holds
 from gateway.routing.priority import Priority
-from gateway.routing.ticket import Refusal
+from gateway.routing.ticket import Refusal, Ticket
 from gateway.routing.wait_queue import PRIORITY_RATIO
 from gateway.routing.worker_load import WorkerLoad
-from tests.gateway.routing.harness import Harness, Worker
+from tests.gateway.routing.harness import Harness, Worker, prompt_of
 
 
 def serve_all(harness, running, tickets):
@@ -84,6 +86,53 @@ def test_a_full_queue_sheds_background_work_first():
     background = harness.submit(("row", 100), priority=Priority.BACKGROUND)
     people = [harness.submit((number, 100)) for number in range(2)]
     assert (background.refusal, list(harness.scheduler.queued)) == (Refusal.QUEUE_FULL, people)
+
+
+@pytest.mark.parametrize("key_name", ["flood", "other"])
+@pytest.mark.parametrize(("higher", "lower"), list(combinations(Priority, 2)))
+def test_a_full_queue_never_sheds_a_higher_priority_for_a_lower_one(higher, lower, key_name):
+    for waiting, arriving in ((higher, lower), (lower, higher)):
+        harness = Harness(1, max_running=1, requests=3)
+        harness.submit(("running", 100))
+        tickets = [harness.submit((n, 100), priority=waiting, key_name="flood") for n in range(3)]
+        tickets.append(harness.submit(("new", 100), priority=arriving, key_name=key_name))
+        assert [ticket.priority for ticket in tickets if ticket.refusal] == [lower]
+
+
+def test_a_body_that_the_queue_could_never_hold_sheds_nothing_else():
+    harness = Harness(1, max_running=1, body_bytes=1000)
+    harness.submit(("running", 100))
+    row = harness.submit(("row", 100), priority=Priority.BACKGROUND, body_bytes=10)
+    huge = harness.submit(("huge", 100), body_bytes=1001)
+    assert (row.refusal, huge.refusal) == (None, Refusal.QUEUE_FULL)
+
+
+def test_a_new_worker_does_not_time_out_background_work_that_is_moving():
+    harness = Harness(1, max_running=1, wait_seconds=10)
+    added = Worker("added", max_running=1)
+    options = {"priority": Priority.BACKGROUND, "candidates": lambda: (added, *harness.workers)}
+    rows = [harness.submit((number, 100), **options) for number in range(6)]
+    for row in rows[:2]:
+        harness.finish(row, after=8)
+    harness.scheduler.add(WorkerLoad(added))
+    harness.scheduler.offer_new_workers(harness.now)
+    harness.wait(0)
+    assert [row.refusal for row in rows] == [None] * 6
+
+
+def test_a_pass_asks_full_workers_no_more_often_for_many_keys_than_for_one(monkeypatch):
+    def questions(keys):
+        harness, asked = Harness(4, max_running=1), []
+        for number in range(4 + keys):
+            ticket = Ticket(prompt_of((number, 600)), harness.workers, key_name=str(number))
+            harness.scheduler.submit(ticket, harness.now)
+        with monkeypatch.context() as patch:
+            patch.setattr(holds, "batch_hold", lambda load: asked.append(load) or batch_hold(load))
+            harness.wait(harness.scheduler.limits.overdue_seconds)
+        return len(asked)
+
+    batch_hold = holds.batch_hold
+    assert questions(keys=100) == questions(keys=1) > 0
 
 
 def test_background_work_times_out_only_when_none_of_it_starts():
