@@ -5,6 +5,7 @@ may therefore expire up to one tick late.
 """
 
 import asyncio
+from collections.abc import Callable
 from types import TracebackType
 
 TICK_SECONDS = 0.1
@@ -48,6 +49,8 @@ class Deadlines:
         self._loop = asyncio.get_running_loop()
         self._active: dict[Deadline, float] = {}
         self._ticking = False
+        # Each of these is called once at the next tick, unless it has been removed by then.
+        self.at_next_tick: set[Callable[[], None]] = set()
 
     def after(self, seconds: float) -> Deadline:
         if not self._ticking:
@@ -59,6 +62,8 @@ class Deadlines:
         self._ticking = bool(self._active)
         if self._ticking:
             self._loop.call_later(TICK_SECONDS, self._tick)
+        while self.at_next_tick:
+            self.at_next_tick.pop()()
         now = self._loop.time()
         for deadline in [deadline for deadline, due in self._active.items() if due <= now]:
             deadline.expire()

@@ -147,6 +147,7 @@ class _Exchange:
         self._deadline: Deadline | None = None
         self._interruption: Interruption | None = None
         self._client_left = False
+        self._listener: asyncio.Task[None] | None = None
 
         self._failures = Failures(request.candidates, relay.health_checks)
         # The first bytes of the answer. They hold its id, which a continuation's do not.
@@ -159,7 +160,9 @@ class _Exchange:
         router, request = self._router, self._request
         if router.redis_index:
             await router.recall(request.prompt, request.candidates())
-        listener = asyncio.create_task(self._listen_for_disconnect(receive))
+        self._receive = receive
+        # A task for each request costs much CPU, so a quick request ends without one.
+        self._deadlines.at_next_tick.add(self._start_listening)
         try:
             workers = request.candidates()
             while workers:
@@ -170,7 +173,9 @@ class _Exchange:
                 workers = await self._workers_for_retry()
             await self._give_up()
         finally:
-            listener.cancel()
+            self._deadlines.at_next_tick.discard(self._start_listening)
+            if self._listener:
+                self._listener.cancel()
             # The traceback of a failed connection can refer to the request long after it has ended.
             request.call.body = b""
             self._continuation = None
@@ -192,11 +197,17 @@ class _Exchange:
             candidates=self._failures.untried,
         )
 
-    async def _listen_for_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
+    def _start_listening(self) -> None:
+        self._listener = asyncio.create_task(self._listen_for_disconnect())
+
+    async def _listen_for_disconnect(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
             pass
         self._client_left = True
-        self._interrupt(Interruption.CLIENT_LEFT)
+        # The openai SDK hangs up at a stream's last event, which may be before the engine has ended
+        # its reply. That client has its whole answer.
+        if not sse.is_final(self._reply.last_events):
+            self._interrupt(Interruption.CLIENT_LEFT)
 
     def _interrupt(self, interruption: Interruption) -> None:
         if self._deadline and not self._deadline.expired:

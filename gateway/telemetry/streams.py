@@ -85,7 +85,11 @@ def reopen_closed() -> None:
 
 def never_wait_or_fail() -> None:
     """Drop output that can't be written. This suits commands whose output is not their result."""
-    sys.stdout, sys.stderr = _lossy(sys.stdout), _lossy(sys.stderr)
+    # A program that calls the command's function may have put in streams of its own.
+    if sys.__stdout__ and sys.stdout is sys.__stdout__:
+        sys.stdout = _lossy(sys.stdout)
+    if sys.__stderr__ and sys.stderr is sys.__stderr__:
+        sys.stderr = _lossy(sys.stderr)
     atexit.register(drain)
 
 

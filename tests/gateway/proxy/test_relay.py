@@ -189,3 +189,15 @@ async def test_a_drain_ends_what_outlasts_it_with_an_error(cluster):
         assert (await gateway.get("/ready")).status == (await gateway.post(chat())).status == 503
         assert b"shutting down" in (await reply.read()).splitlines()[-2]
         await draining
+
+
+async def test_a_client_that_hangs_up_at_the_last_event_has_been_served(cluster):
+    gateway, [engine] = await cluster.start(1)
+    may_end = asyncio.Event()
+    engine.engine.fault = faults.stream(b'data: {"choices": []}\n\n', b"data: [DONE]\n\n", may_end)
+    async with gateway.open("POST", CHAT, chat(stream=True)) as reply:
+        await reply.content.readuntil(b"[DONE]")
+    await asyncio.sleep(0.3)
+    may_end.set()
+    await until(lambda: gateway.is_idle)
+    assert (await gateway.get("/status")).json["recent"][0]["status"] == 200
