@@ -99,6 +99,11 @@ def test_each_piece_of_state_has_one_writer(write, owner):
     assert [name for name in writers if not name.startswith(tuple(owner.split()))] == []
 
 
+def test_no_pipe_is_given_to_uvloop_which_would_close_it_twice():
+    texts = {path.name: path.read_text() for path in sources("gateway", "engines")}
+    assert [name for name in texts if re.search(r"connect_(read|write)_pipe", texts[name])] == []
+
+
 def test_serving_loads_none_of_the_extras():
     script = "import sys, gateway.cli.serve, gateway.cli.batch; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()

@@ -4,19 +4,23 @@ asyncio's own subprocess functions fork, and wait for the program to be loaded, 
 """
 
 import asyncio
+import os
 import socket
 import subprocess
 from collections.abc import Mapping, Sequence
 
 
 async def spawn(
-    command: Sequence[str], environment: Mapping[str, str], *, capture_stderr: bool
+    command: Sequence[str], environment: Mapping[str, str], *, capture_output: bool
 ) -> tuple["subprocess.Popen[bytes]", socket.socket]:
     """Start a command, and return its process and a socket that is its standard input.
 
     The child must exit when that socket closes. It then ends however the gateway ends, and also
     if this call is cancelled. It runs in a session of its own, so that Ctrl-C reaches only the
     gateway, which drains first.
+
+    With `capture_output`, its standard output and error go to one pipe, which the caller closes.
+    Otherwise its standard output is the same socket, and its standard error is the gateway's.
     """
 
     def start() -> "subprocess.Popen[bytes]":
@@ -25,8 +29,8 @@ async def spawn(
                 command,
                 env=environment,
                 stdin=childs_end.fileno(),
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT if capture_stderr else None,
+                stdout=subprocess.PIPE if capture_output else childs_end.fileno(),
+                stderr=subprocess.STDOUT if capture_output else None,
                 start_new_session=True,
             )
 
@@ -39,12 +43,18 @@ async def spawn(
         raise
 
 
-async def read_stdout(
-    process: "subprocess.Popen[bytes]",
-) -> tuple[asyncio.StreamReader, asyncio.BaseTransport]:
-    """Connect a stream to the process's standard output. Closing the transport closes the pipe."""
-    reader = asyncio.StreamReader()
-    transport, _ = await asyncio.get_running_loop().connect_read_pipe(
-        lambda: asyncio.StreamReaderProtocol(reader), process.stdout
-    )
-    return reader, transport
+async def read_output(process: "subprocess.Popen[bytes]", max_bytes: int) -> bytes:
+    """Return the next bytes of the process's captured output, or b"" at its end.
+
+    uvloop's pipe transport closes its descriptor twice. The second close can hit a file that a
+    thread has opened in between, so that transport is not used.
+    """
+    assert process.stdout
+    loop, descriptor = asyncio.get_running_loop(), process.stdout.fileno()
+    readable = asyncio.Event()
+    loop.add_reader(descriptor, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(descriptor)
+    return os.read(descriptor, max_bytes)

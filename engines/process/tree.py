@@ -8,13 +8,13 @@ import socket
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, suppress
 
 import psutil
 
 from engines.process import reaper
 from engines.process.log_capture import LogCapture
-from engines.process.spawn import read_stdout, spawn
+from engines.process.spawn import read_output, spawn
 
 log = logging.getLogger(__name__)
 
@@ -96,17 +96,14 @@ class ProcessTree:
                 await asyncio.sleep(_POLL_SECONDS)
 
     async def _read_output(self, on_line: Callable[[str], None]) -> None:
-        with self._socket:
-            stdout, transport = await read_stdout(self._reaper)
-            with closing(transport):
-                pid = await asyncio.get_running_loop().sock_recv(self._socket, 32)
-                self.pid = int(pid) if pid else None
-                while chunk := await stdout.read(1 << 16):
-                    for line in self._capture.feed(chunk):
-                        on_line(line)
-                    # A process that floods its log must not keep the loop from other work.
-                    await asyncio.sleep(0)
-                self._capture.feed(b"")
+        assert self._reaper.stdout
+        with self._socket, self._reaper.stdout:
+            pid = await asyncio.get_running_loop().sock_recv(self._socket, 32)
+            self.pid = int(pid) if pid else None
+            while chunk := await read_output(self._reaper, 1 << 16):
+                for line in self._capture.feed(chunk):
+                    on_line(line)
+            self._capture.feed(b"")
 
 
 def _group_is_alive(group: int) -> bool:
@@ -126,7 +123,7 @@ async def run_process(
 ) -> AsyncIterator[ProcessTree]:
     """Run a command for the length of the block. Afterwards `capture` has its last output."""
     under_reaper = [sys.executable, "-I", "-S", reaper.__file__, *command]
-    process, reaper_socket = await spawn(under_reaper, environment, capture_stderr=True)
+    process, reaper_socket = await spawn(under_reaper, environment, capture_output=True)
     capture.tail.clear()
     tree = ProcessTree(process, reaper_socket, capture, on_line)
     try:

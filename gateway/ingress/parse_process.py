@@ -17,7 +17,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TypeVar
 
-from engines.process.spawn import read_stdout, spawn
+from engines.process.spawn import spawn
 from gateway.errors import BadRequest, RequestError
 
 _WRITE_BYTES = 256 << 10
@@ -35,7 +35,7 @@ class ParseProcess:
         self, parse: Callable[[bytes], T], body: bytes, *, seconds: float, memory_bytes: int
     ) -> T:
         """Return `parse(body)`. It is pickled, so it must be a module's function or a partial."""
-        if not self._streams or self._streams[1].at_eof():
+        if not self._streams or self._streams[1].at_eof() or self._streams[0].is_closing():
             self.close()
             self._streams = await self._start()
         try:
@@ -61,14 +61,12 @@ class ParseProcess:
     async def _start(self) -> tuple[asyncio.StreamWriter, asyncio.StreamReader]:
         command = [sys.executable, "-P", "-m", __name__]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        process, stdin_socket = await spawn(command, environment, capture_stderr=False)
+        process, connection = await spawn(command, environment, capture_output=False)
         # A process that has ended stays a zombie until somebody waits for it.
         threading.Thread(target=process.wait, daemon=True).start()
         self._helper.callback(process.kill)
-        _, stdin = await asyncio.open_unix_connection(sock=stdin_socket)
+        stdout, stdin = await asyncio.open_unix_connection(sock=connection)
         self._helper.callback(stdin.transport.abort)
-        stdout, transport = await read_stdout(process)
-        self._helper.callback(transport.close)
         return stdin, stdout
 
 
