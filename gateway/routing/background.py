@@ -35,6 +35,10 @@ class BackgroundLimit:
         """Allow more requests, since the engine runs all that it was sent."""
         self.window = max(self.window, self.requests * 3 // 2)
 
+    def narrow_to(self, batch_size: float) -> None:
+        """Stay within the batch size, so that the engine is not flooded if that is forgotten."""
+        self.window = math.ceil(min(self.window, batch_size))
+
     def next_start(self, other_requests: int) -> float:
         """Return the earliest time at which another background prefill may begin."""
         if other_requests:

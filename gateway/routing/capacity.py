@@ -10,8 +10,11 @@ from gateway.routing.moving_average import MovingAverage
 FULL_KV_USAGE = 0.8
 # Requests also queue behind prefills, and then a few are running. A batch size this small may
 # therefore be a coincidence, and is forgotten unless it is seen again within SMALL_BATCH_SECONDS.
+# Learning it again delays some requests, so that time grows each time the same size is found.
 SMALL_BATCH_SIZE = 16
 SMALL_BATCH_SECONDS = 60
+SMALL_BATCH_GROWTH = 4
+MAX_SMALL_BATCH_SECONDS = 3600
 # Below this KV usage, a cache's size can't be worked out from it with any precision.
 MIN_MEASURED_KV_USAGE = 0.2
 MAX_ENGINES = 64
@@ -54,6 +57,8 @@ class Capacity:
         self._configured_batch_size = configured_batch_size
         self._learnt_batch_size = math.inf
         self._batch_size_seen_at = -math.inf
+        self._batch_size_lifetime_seconds = SMALL_BATCH_SECONDS
+        self._expired_batch_size = math.inf
         self._most_running = 0
         # Some models, such as those with sliding windows, keep KV for only a share of the tokens.
         self._kv_share = MovingAverage(1.0, 10)
@@ -93,14 +98,24 @@ class Capacity:
         self._most_running = max(self._most_running, stats.running)
         is_at_most = stats.running == before.running == self._most_running
         is_small = self._learnt_batch_size < SMALL_BATCH_SIZE
-        has_expired = is_small and now - self._batch_size_seen_at > SMALL_BATCH_SECONDS
+        age_seconds = now - self._batch_size_seen_at
+        has_expired = is_small and age_seconds > self._batch_size_lifetime_seconds
         has_taken_more = sent.fewest_requests > self.batch_size and not stats.waiting
         if is_queueing and has_free_kv and is_at_most and self._is_fresh(stats):
-            self._learnt_batch_size = stats.running
-            self._batch_size_seen_at = now
-        elif has_expired or has_taken_more or stats.running > self._learnt_batch_size:
-            self._learnt_batch_size = math.inf
+            self._set_batch_size(stats.running, now)
+        elif has_expired:
+            self._expired_batch_size, self._learnt_batch_size = self._learnt_batch_size, math.inf
+        elif has_taken_more or stats.running > self._learnt_batch_size:
+            self._expired_batch_size = self._learnt_batch_size = math.inf
         self.batch_size = self._learnt_batch_size * self.hidden_engines
+
+    def _set_batch_size(self, size: int, now: float) -> None:
+        if size != self._learnt_batch_size:
+            seconds = SMALL_BATCH_SECONDS
+            if size == self._expired_batch_size:
+                seconds = SMALL_BATCH_GROWTH * self._batch_size_lifetime_seconds
+            self._batch_size_lifetime_seconds = min(seconds, MAX_SMALL_BATCH_SECONDS)
+        self._learnt_batch_size, self._batch_size_seen_at = size, now
 
     def _measure_kv(self, stats: EngineMetrics, sent: Sent) -> None:
         """Divide the KV in use among the gateway's prompts, their replies and foreign requests."""

@@ -100,7 +100,7 @@ class Scorer:
         fastest_per_token = min(load.ttft.seconds_per_token for load in loads)
         is_background = ticket.priority is Priority.BACKGROUND
         running = branches = 0
-        if best_match.matched_blocks and not is_background:
+        if best_match.matched_blocks:
             running = best_match.load.kv_usage.users(ticket.prompt, best_match.matched_blocks)
             branches = self._branches.get(ticket.prompt.hashes[best_match.matched_blocks - 1], 0)
         for offer in offers:
@@ -108,14 +108,16 @@ class Scorer:
             seconds = offer.prefill_seconds
             # Past uses justify another copy only while it evicts nothing.
             sharers = running if offer.load.prefix_index.has_evicted else max(running, branches)
-            if sharers and offer.cached_tokens < best_match.cached_tokens:
+            # Background work can wait, so it copies a prefix only to a worker that would be idle.
+            prefers_waiting = is_background and bool(offer.load.leases)
+            if sharers and not prefers_waiting and offer.cached_tokens < best_match.cached_tokens:
                 # Many requests share this prefix on another worker. A second copy here would
                 # serve such requests too, so charge this request only a share of its cost.
                 copy_seconds = ttft.prefill_seconds(best_match.cached_tokens, offer.cached_tokens)
                 seconds -= copy_seconds * sharers / (1 + sharers)
             weight = DELAY_WEIGHT + EVICTION_WEIGHT * self._eviction_risk(offer.load, now)
             weight += PAUSE_WEIGHT * offer.load.foreground_requests
-            if is_background:
+            if prefers_waiting or (is_background and not sharers):
                 weight += BACKGROUND_WEIGHT
             seconds *= 1 + weight * fastest_per_token / ttft.seconds_per_token
             load_seconds = ttft.seconds_per_token * load_tokens(offer.load)

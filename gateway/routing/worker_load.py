@@ -85,6 +85,8 @@ class WorkerLoad:
         self._fewest_leases = self._most_leases = 0
         self._prefill_share = RecentRate(PREFILL_SHARE_SECONDS)
         self._media_requests = 0
+        # The engine's start time, from the last reading that had one.
+        self._engine_started: float | None = None
         self._sampler = TtftSampler(self.speed, tiers)
 
     @property
@@ -254,16 +256,18 @@ class WorkerLoad:
             token_ratio=self.token_ratio.value,
             may_be_loading=self.tiers is not None and self.tiers.may_have_loaded_since(now),
         )
-        if self.capacity.stats.started not in (None, stats.started):
+        if stats.started and self._engine_started not in (None, stats.started):
             # The engine has restarted, perhaps with other flags or another model.
             self.capacity = Capacity(self.worker.max_running)
             self.speed.forget()
+        self._engine_started = stats.started or self._engine_started
         self.capacity.observe(stats, sent, now)
         if stats.engines:
             self.backlog.observe(stats.waiting, now)
         running = stats.running * self.capacity.hidden_engines
         if not stats.waiting and running >= KEEPING_UP_SHARE * requests:
             self.background.widen()
+        self.background.narrow_to(self.capacity.batch_size)
         self._fewest_leases = self._most_leases = requests
         self._sampler.is_histogram_skewed = self._media_requests > 0 or self._is_nearly_full(
             stats.kv_usage

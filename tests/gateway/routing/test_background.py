@@ -66,3 +66,19 @@ def test_overdue_background_work_does_not_take_the_room_that_it_must_leave():
     for _ in range(3):
         harness.wait(harness.scheduler.limits.overdue_seconds)
     assert len(harness.loads[0].leases) == 7
+
+
+def test_a_batch_with_one_long_prefix_does_not_leave_a_worker_idle():
+    harness = Harness(2)
+    for number in range(100):
+        pieces = ("system", 20_000), (number, 20)
+        harness.submit(*pieces, priority=Priority.BACKGROUND, streamed=False)
+    assert all(load.leases for load in harness.loads)
+
+
+def test_the_window_shrinks_to_a_batch_size_that_is_learnt():
+    harness = Harness(1)
+    harness.loads[0].background.window = 100
+    for _ in range(2):
+        harness.poll(running=4, waiting=3)
+    assert harness.loads[0].background.window == 4

@@ -55,6 +55,28 @@ def test_a_batch_size_is_not_learnt_from_a_full_kv_cache_and_is_forgotten_in_tim
     assert [*sizes, capacity.batch_size] == [float("inf"), float("inf"), 8, float("inf")]
 
 
+def test_a_small_batch_size_that_is_found_again_is_remembered_for_longer():
+    harness = Harness(1)
+    sizes = []
+    for _ in range(2):
+        harness.poll(running=8, waiting=3)
+        harness.poll(running=8, waiting=3)
+        harness.wait(SMALL_BATCH_SECONDS)
+        harness.poll(running=3)
+        sizes.append(harness.loads[0].capacity.batch_size)
+    assert sizes == [float("inf"), 8]
+
+
+def test_a_restart_is_noticed_across_a_reading_that_failed():
+    harness = Harness(1)
+    for _ in range(2):
+        harness.poll(running=32, waiting=3, started=100.0)
+    assert harness.loads[0].capacity.batch_size == 32
+    harness.poll()
+    harness.poll(started=200.0)
+    assert harness.loads[0].capacity.batch_size == float("inf")
+
+
 def test_media_do_not_teach_the_prefill_speed():
     harness = trained()
     [load] = harness.loads
