@@ -1,4 +1,4 @@
-"""Expands paths that users write, and names kvgate's cache and state folders."""
+"""Expands paths that users write, and names kvgate's cache, state and data folders."""
 
 import os
 from pathlib import Path
@@ -15,3 +15,7 @@ def cache_home() -> Path:
 
 def state_home() -> Path:
     return expand(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "kvgate"
+
+
+def data_home() -> Path:
+    return expand(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "kvgate"

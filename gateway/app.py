@@ -14,17 +14,19 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway import __version__
-from gateway.api import admin, cache, explain, openapi, sleep, status, ui
+from gateway.api import admin, cache, explain, openapi, sleep, status, ui, usage
 from gateway.api.inference import InferenceHandler
 from gateway.api.responses import Responder, error_response, route_path
 from gateway.api.wrong_routes import refuse_websocket, unknown_route
 from gateway.config import Settings
+from gateway.database import StorageError
 from gateway.errors import (
     BadRequest,
     ClientLeft,
     InternalError,
     MissingKey,
     RequestError,
+    StorageFailed,
     Unavailable,
     UpgradeRequired,
     WrongMethod,
@@ -49,11 +51,12 @@ class Gateway(FastAPI):
             title="kvgate", version=__version__, redoc_url=None, redirect_slashes=False
         )
         self._first_settings = settings
-        for module in (status, cache, sleep, admin, explain, ui):
+        for module in (status, cache, sleep, admin, explain, usage, ui):
             self.include_router(module.routes)
         self.add_exception_handler(WrongMethod.status, _wrong_method)
         self.add_exception_handler(RequestValidationError, _bad_parameter)
         self.add_exception_handler(RequestError, _refuse)
+        self.add_exception_handler(StorageError, _storage_failed)
 
     def attach(self, service: Service) -> None:
         """Start passing requests to `service`, which can't be built until the event loop runs."""
@@ -68,6 +71,8 @@ class Gateway(FastAPI):
             admission=service.admission,
             budget=service.budget,
             rate_limiter=service.rate_limiter,
+            ledger=service.ledger,
+            cache_privacy=service.cache_privacy,
             reader=service.reader,
             fleet=service.fleet,
             responses=service.stored_responses,
@@ -173,6 +178,11 @@ async def _bad_parameter(request: Request, error: Exception) -> Response:
     assert isinstance(error, RequestValidationError)
     name, problem = str(error.errors()[0]["loc"][-1]), error.errors()[0]["msg"]
     return await _refuse(request, BadRequest(f"{name}: {problem}.", name))
+
+
+async def _storage_failed(request: Request, error: Exception) -> Response:
+    log.error("%s", error)
+    return await _refuse(request, StorageFailed(str(error)))
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

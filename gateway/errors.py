@@ -35,6 +35,14 @@ class BadRequest(RequestError):
     status, code = 400, "invalid_request"
 
 
+class CacheNotPrivate(RequestError):
+    status, code = 400, "cache_not_private"
+
+
+class OverStorageLimit(RequestError):
+    status, code = 400, "storage_limit_exceeded"
+
+
 class Unauthorized(RequestError):
     status, code = 401, "invalid_api_key"
     headers: Mapping[str, str] = {"www-authenticate": "Bearer"}
@@ -60,12 +68,25 @@ class UnknownResponse(RequestError):
     status, code = 404, "response_not_found"
 
 
+class UnknownFile(RequestError):
+    status, code = 404, "file_not_found"
+
+
+class UnknownBatch(RequestError):
+    status, code = 404, "batch_not_found"
+
+
 class WrongMethod(RequestError):
     status, code = 405, "method_not_allowed"
 
 
 class SlowRequest(RequestError):
     status, code = 408, "request_timeout"
+
+
+class WrongBatchStatus(RequestError):
+    status, code = 409, "wrong_batch_status"
+    headers: Mapping[str, str] = {"x-should-retry": "false"}
 
 
 class BodyTooLarge(RequestError):
@@ -118,6 +139,10 @@ class Busy(Unavailable):
     """The gateway itself takes no more requests for now."""
 
     public_message = None
+
+
+class StorageFailed(Unavailable):
+    public_message = "The gateway can't use its data folder. Its log has the cause."
 
 
 class LastWorkerLost(Unavailable):

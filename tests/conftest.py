@@ -43,6 +43,7 @@ def own_folder_and_environment(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     before = dict(os.environ)
     os.environ["XDG_STATE_HOME"] = str(tmp_path / "state")
+    os.environ["XDG_DATA_HOME"] = str(tmp_path / "data")
     yield
     os.environ.clear()
     os.environ.update(before)

@@ -138,6 +138,17 @@ def uses_lmcache_only_as_cache(arguments: Sequence[str]) -> bool:
     return names_lmcache(arguments) and not is_disaggregated
 
 
+def may_ignore_salt(arguments: Sequence[str]) -> bool:
+    """Return whether these vLLM flags set up a KV connector that may ignore `cache_salt`.
+
+    vLLM's own offload finds KV by hashes that include `cache_salt`. LMCache is sent a tag for it.
+    """
+    settings = _connector_settings(arguments)
+    is_native = settings == "native" or '"offloadingconnector"' in settings
+    is_known = is_native or uses_lmcache_only_as_cache(arguments)
+    return bool(settings) and (not is_known or "multiconnector" in settings)
+
+
 def _connector_settings(arguments: Sequence[str]) -> str:
     """Return the values of the vLLM flags that set up a KV connector, in lower case."""
     return " ".join(

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 _SAMPLE = re.compile(
     r"^(?:vllm:)?(process_start_time_seconds|num_requests_running|num_requests_waiting"
     r"|kv_cache_usage_perc|prompt_tokens_total|generation_tokens_total|cache_config_info"
-    r"|external_prefix_cache_hits_total|engine_sleep_state|prompt_tokens_by_source_total"
-    r"|prefix_cache_(?:hits|queries)_total|time_to_first_token_seconds_(?:sum|count))"
+    r"|engine_sleep_state|prompt_tokens_by_source_total"
+    r"|(?:external_)?prefix_cache_(?:hits|queries)_total|time_to_first_token_seconds_(?:sum|count))"
     r"(\{.*\})? +(\S+)",
     re.MULTILINE,
 )
@@ -39,6 +39,9 @@ class EngineMetrics:
     gpu_hits: float = 0
     # Counts the tokens that were loaded through a KV connector, such as LMCache.
     external_hits: float | None = None
+    # Counts the tokens for which such a connector was asked.
+    external_queries: float | None = None
+    has_prefix_cache: bool = True
     kv_tokens: int | None = None
     block_tokens: int | None = None
     # These two are the count and the sum of vLLM's histogram of time to first token.
@@ -64,6 +67,8 @@ class EngineMetrics:
                     by_source[dict(_LABEL.findall(labels)).get("source", "")] += value
         tokens = values["prompt_tokens_total"] + values["generation_tokens_total"]
         external = values["external_prefix_cache_hits_total"]
+        external_queries = values["external_prefix_cache_queries_total"]
+        is_cache_off = {cache.get("enable_prefix_caching") for cache in caches} == {"False"}
         prompt_tokens = values["prefix_cache_queries_total"] or values["prompt_tokens_total"]
         gpu_hits = values["prefix_cache_hits_total"]
         # vLLM counts prefix cache queries at each attempt to schedule a request, so under load they
@@ -82,6 +87,8 @@ class EngineMetrics:
             kv_usage=max(values["kv_cache_usage_perc"], default=0.0),
             tokens_done=sum(tokens) if tokens else None,
             external_hits=sum(external) if external else None,
+            external_queries=sum(external_queries) if external_queries else None,
+            has_prefix_cache=not is_cache_off,
             kv_tokens=sum(map(_capacity_tokens, caches)) or None,
             block_tokens=max((_label(cache, "block_size") for cache in caches), default=0) or None,
             first_tokens=int(sum(values["time_to_first_token_seconds_count"])),

@@ -20,6 +20,8 @@ from gateway.runtime.service import Service
 from gateway.runtime.status_report import StatusReport
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.observer import Observer
+from gateway.usage.ledger import Ledger
+from gateway.usage.sharing import UsageSharing
 
 
 def _part(select: Callable[[Service], object]) -> Any:
@@ -33,6 +35,7 @@ def _part(select: Callable[[Service], object]) -> Any:
 AdmissionDep = Annotated[Admission, _part(lambda service: service.admission)]
 BudgetDep = Annotated[ByteBudget, _part(lambda service: service.budget)]
 FleetDep = Annotated[Fleet, _part(lambda service: service.fleet)]
+LedgerDep = Annotated[Ledger, _part(lambda service: service.ledger)]
 MetricsDep = Annotated[Metrics, _part(lambda service: service.metrics)]
 ObserverDep = Annotated[Observer, _part(lambda service: service.observer)]
 ReaderDep = Annotated[RequestReader, _part(lambda service: service.reader)]
@@ -42,6 +45,7 @@ RouterDep = Annotated[Router, _part(lambda service: service.router)]
 SettingsDep = Annotated[Settings, _part(lambda service: service.settings)]
 SleepControllerDep = Annotated[SleepController, _part(lambda service: service.sleep_controller)]
 StatusReportDep = Annotated[StatusReport, _part(lambda service: service.status_report)]
+UsageSharingDep = Annotated[UsageSharing | None, _part(lambda service: service.usage_sharing)]
 
 
 async def _chosen_workers(

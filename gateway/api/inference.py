@@ -16,6 +16,7 @@ from gateway.errors import BadRequest, WrongMethod
 from gateway.fleet.registry import Fleet
 from gateway.ingress.admission import Admission
 from gateway.ingress.budget import ByteBudget, Claim
+from gateway.ingress.cache_privacy import CachePrivacy
 from gateway.ingress.parse import ParsedRequest
 from gateway.ingress.priority import priority_of, without_raised_priority
 from gateway.ingress.rate_limits import RateLimiter
@@ -23,16 +24,17 @@ from gateway.ingress.reader import RequestReader
 from gateway.ingress.relayed_routes import DELETE_RESPONSE, RouteMatch
 from gateway.ingress.stored_responses import StoredResponses
 from gateway.ingress.tier_use import TierUse
-from gateway.proxy import headers
+from gateway.proxy import headers, json_splice
 from gateway.proxy.record import RequestRecord
 from gateway.proxy.relay import Relay, RelayRequest
 from gateway.proxy.sse import Dialect
-from gateway.proxy.tier_params import append_field, with_tier_params
+from gateway.proxy.tier_params import with_tier_params
 from gateway.proxy.upstream import Call
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.priority import Priority
+from gateway.usage.ledger import Ledger
 
-_UNLIMITED = nullcontext()
+_UNLIMITED = nullcontext(0.0)
 
 
 class InferenceHandler:
@@ -43,6 +45,8 @@ class InferenceHandler:
         admission: Admission,
         budget: ByteBudget,
         rate_limiter: RateLimiter,
+        ledger: Ledger,
+        cache_privacy: CachePrivacy,
         reader: RequestReader,
         fleet: Fleet,
         responses: StoredResponses,
@@ -52,6 +56,8 @@ class InferenceHandler:
         self._admission = admission
         self._budget = budget
         self._rate_limiter = rate_limiter
+        self._ledger = ledger
+        self._cache_privacy = cache_privacy
         self._reader = reader
         self._fleet = fleet
         self._responses = responses
@@ -68,11 +74,15 @@ class InferenceHandler:
         if scope["method"] != match.route.method:
             raise WrongMethod(f"{match.route.path} takes {match.route.method}.")
         key: NamedKey = scope["key"]
-        has_limits = key.max_concurrent or key.requests_per_minute
+        has_limits = key.max_concurrent or key.requests_per_minute or key.tokens_per_day
         with self._admission:
-            async with self._rate_limiter.slot(key) if has_limits else _UNLIMITED:
-                with Claim(self._budget, key.name) as claim:
-                    await self._serve(match, record, scope, receive, send, claim)
+            async with self._rate_limiter.slot(key) if has_limits else _UNLIMITED as seconds:
+                record.queue = seconds
+                try:
+                    with Claim(self._budget, key.name) as claim:
+                        await self._serve(match, record, scope, receive, send, claim)
+                finally:
+                    self._ledger.add(record)
                 # The worker and the body are free by now. The request still counts against its
                 # key, and a drain still waits for it.
                 await send.flush()
@@ -141,20 +151,28 @@ class InferenceHandler:
         forwarded.append((b"x-request-id", record.id.encode()))
         record.streamed = parsed.streamed
         use = self._tier_use(parsed, record.model)
-        new_salt = use.new_salt if use else None
+        added: dict[str, object] = {}
+        if use and use.new_salt:
+            added["cache_salt"] = use.new_salt
+        if new_id:
+            added["request_id"] = new_id
+        if must_lower_priority:
+            added["priority"] = 0
+        splices = (
+            (*parsed.splices, json_splice.add_fields(body, added)) if added else parsed.splices
+        )
         # The body is copied to change it here, and again to add the KV tiers' parameters.
-        if parsed.model_splice or new_salt or new_id or must_lower_priority:
-            claim.require(len(body))
+        if splices:
+            claim.require(len(body) + sum(len(each.replacement) for each in splices))
+            body = await json_splice.apply(splices, body)
         if use:
             claim.require(len(body))
-        if parsed.model_splice:
-            body = await parsed.model_splice.apply(body)
-        if new_salt:
-            body = append_field(body, "cache_salt", new_salt)
-        if new_id:
-            body = append_field(body, "request_id", new_id)
-        if must_lower_priority:
-            body = append_field(body, "priority", 0)
+        check_worker = None
+        if parsed.is_private:
+            takes_tags = use is not None and use.takes_tags
+            check_worker = partial(
+                self._cache_privacy.require, route=route.path, takes_tags=takes_tags
+            )
         settings = self._settings.current
         return RelayRequest(
             record=record,
@@ -164,6 +182,8 @@ class InferenceHandler:
             candidates=candidates,
             timeout_seconds=settings.request_timeout,
             streamed=parsed.streamed,
+            hidden_usage=parsed.hidden_usage,
+            check_worker=check_worker,
             heartbeat_seconds=settings.heartbeat,
             may_continue_stream=not settings.no_stream_continuation,
             bypasses_tiers=use is not None and use.must_bypass,

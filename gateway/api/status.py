@@ -39,15 +39,14 @@ async def version() -> dict[str, str]:
 
 @routes.get("/v1/models")
 async def models(fleet: FleetDep, request: Request) -> dict[str, Any]:
-    """List the models that the key may use, with their LoRA adapters and aliases."""
+    """List the models that the key may use, with their LoRA adapters, aliases and presets."""
     return {"object": "list", "data": list(fleet.cards(request["key"].models).values())}
 
 
 @routes.get("/v1/models/{model:path}")
 async def model(fleet: FleetDep, request: Request, model: str) -> ModelCard:
     resolved = fleet.resolve(model, request["key"].models)
-    cards = fleet.cards()
-    return cards.get(model) or cards[resolved]
+    return fleet.card(model or resolved)
 
 
 @routes.get("/engines")

@@ -74,7 +74,7 @@ def banner(service: Service, url: str, file: Path) -> str:
 
 
 def _has_failed(fleet: Fleet, model: str) -> bool:
-    return all(worker.status.error for worker in fleet.serving(fleet.aliases.get(model, model)))
+    return all(worker.status.error for worker in fleet.serving(fleet.target(model).model))
 
 
 def _key(service: Service) -> tuple[str | None, str]:

@@ -2,12 +2,16 @@
 
 import hashlib
 import secrets
-from typing import Literal
+import time
+from datetime import UTC, datetime
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from gateway.config.field_types import Listed
 from gateway.routing.priority import Priority
+
+_Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}$")]
 
 
 class NamedKey(BaseModel):
@@ -15,14 +19,34 @@ class NamedKey(BaseModel):
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
-    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}$")
+    name: _Name
     hash: str = Field(pattern=r"^sha256:[0-9a-f]{64}$")
     role: Literal["inference", "admin"] = "inference"
     # An empty list allows every model.
     models: Listed[str] = []
     max_concurrent: int | None = Field(None, ge=1, le=100_000)
     requests_per_minute: int | None = Field(None, ge=1, le=100_000)
+    tokens_per_day: int | None = Field(None, ge=1, le=10**15)
+    # Whether a request past `max_concurrent` waits for its turn, and is not refused.
+    queue: bool = False
     priority: Priority = Priority.NORMAL
+    # Keys share cached KV only within their group. Those that have no group share with each other.
+    cache_group: _Name | None = None
+    expires: datetime | None = None
+
+    @field_validator("expires")
+    @classmethod
+    def _in_utc(cls, moment: datetime | None) -> datetime | None:
+        # pydantic would read `expires: 30` as the thirtieth second of 1970.
+        if moment and moment.year < 2000:
+            raise ValueError("write a date such as 2027-01-31, or a time such as 2027-01-31T18:00Z")
+        if moment and not moment.tzinfo:
+            return moment.replace(tzinfo=UTC)
+        return moment
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires is not None and self.expires.timestamp() <= time.time()
 
 
 def new_secret() -> str:

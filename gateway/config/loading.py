@@ -17,9 +17,12 @@ from gateway.config.environment import (
 )
 from gateway.config.keys import NamedKey
 from gateway.config.layers import Layer, merge, read_layers
+from gateway.config.presets import Preset
 from gateway.config.settings import FILE_ONLY, ModelSettings, Settings
 
 log = logging.getLogger(__name__)
+
+_ENTRY_FIELDS = {"keys": NamedKey.model_fields, "presets": Preset.model_fields}
 
 
 def load_settings(flags: Mapping[str, Any] | None = None) -> Settings:
@@ -73,8 +76,8 @@ def _explain(error: ErrorDetails, layers: Sequence[Layer]) -> SetupError:
     if error["type"] != "extra_forbidden":
         # The message omits the value, which may be a secret that was put in the wrong place.
         return SetupError(f"{origin} is not valid.", f"{message[0].upper()}{message[1:]}.")
-    if location[0] == "keys":
-        return SetupError(f"{origin} is not a setting.", f"Use {', '.join(NamedKey.model_fields)}.")
+    if fields := _ENTRY_FIELDS.get(str(location[0])):
+        return SetupError(f"{origin} is not a setting.", f"Use {', '.join(fields)}.")
     name = str(location[-1])
     is_top_level = len(location) == 1
     if not is_top_level and name in Settings.model_fields:

@@ -21,6 +21,7 @@ from pydantic import (
     model_validator,
 )
 
+from engines.paths import data_home, expand
 from engines.versions import Mode
 from gateway.config.field_types import (
     Aliases,
@@ -37,10 +38,11 @@ from gateway.config.field_types import (
 )
 from gateway.config.keys import NamedKey
 from gateway.config.layers import Layer, merge, read_layers
+from gateway.config.presets import Preset
 from gateway.routing.modes import RoutingLogic
 
 # These settings have no flag and no variable.
-FILE_ONLY = {"models", "keys"}
+FILE_ONLY = {"models", "keys", "presets"}
 # These settings are merged from all sources. Any other comes from the source of highest priority.
 _CUMULATIVE = {"engine_args", "engine_env"}
 # These settings say which model is meant, so entries of `models` do not inherit them.
@@ -154,7 +156,10 @@ class Settings(ModelSettings):
 
     config: Path | None = Field(None, description="A YAML file of these settings.")
     models: list[ModelSettings] = Field([], max_length=256, description="Several models.")
-    aliases: Aliases = Field({}, description="Other names for served models: ALIAS=MODEL.")
+    aliases: Aliases = Field(
+        {}, description="Other names for served models: ALIAS=MODEL. An alias may hold a *."
+    )
+    presets: list[Preset] = Field([], max_length=256, description="Models with set parameters.")
     install_engine: bool = Field(
         False, description="Install a tested vLLM and LMCache into a private cache, and use it."
     )
@@ -250,6 +255,20 @@ class Settings(ModelSettings):
         30, description="Seconds that requests get to finish at shutdown."
     )
 
+    data_dir: Path | None = Field(
+        None, description="Where usage and batches are kept. Default: ~/.local/share/kvgate."
+    )
+    max_file_size: ByteSize = Field(
+        ByteSize(512 << 20), gt=0, description="The largest upload to /v1/files."
+    )
+    max_key_files: int = Field(1000, ge=0, description="The most files that one key may keep.")
+    max_key_storage: ByteSize = Field(
+        ByteSize(10 << 30), description="The size of the files that one key may keep."
+    )
+    file_days: float = Field(
+        30, gt=0, le=3650, description="Days after which files and ended batches are deleted."
+    )
+
     log_dir: Path | None = Field(
         None, description="Where workers' logs go. Default: ~/.local/state/kvgate/logs."
     )
@@ -313,11 +332,28 @@ class Settings(ModelSettings):
             )
         if len({key.name for key in self.keys} - {"default"}) < len(self.keys):
             raise ValueError("keys: each needs a name of its own, other than default")
+        self._check_presets()
         if self.routing_logic is RoutingLogic.SESSION and not self.session_key:
             raise ValueError("routing_logic is session, but session_key is not set; name a header")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("ssl_keyfile is set without ssl_certfile; give both")
         return self
+
+    def _check_presets(self) -> None:
+        names = [preset.name for preset in self.presets]
+        for preset in self.presets:
+            if names.count(preset.name) > 1 or preset.name in self.aliases:
+                raise ValueError(f"presets: another preset or an alias is named {preset.name} too")
+            model = self.aliases.get(preset.model, preset.model)
+            if model in names and model not in self._models_with_own_preset():
+                raise ValueError(f"presets: {preset.name} must name a model, and not a preset")
+
+    def _models_with_own_preset(self) -> list[str]:
+        return [preset.name for preset in self.presets if preset.name == preset.model]
+
+    @property
+    def data_folder(self) -> Path:
+        return expand(self.data_dir).absolute() if self.data_dir else data_home()
 
     @property
     def deployments(self) -> list[ModelSettings]:

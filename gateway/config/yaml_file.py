@@ -16,6 +16,9 @@ from gateway.config.files import read_text
 
 CONFIG_VERSION = 1
 
+# These mappings hold fields of a request, whose types no schema of kvgate's knows.
+_TYPED_MAPPINGS = ("defaults", "overrides")
+
 # A reload reads the settings again, but a pipe can be read only once.
 _read_pipe = cache(read_text)
 
@@ -43,11 +46,27 @@ class _TextLoader(Composer, SafeConstructor, Resolver):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen: set[str] = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
             seen.add(str(key.value))
+            if key.value in _TYPED_MAPPINGS and isinstance(value, yaml.MappingNode):
+                _give_types(value)
         return super().construct_mapping(node, deep)
+
+
+def _give_types(node: yaml.Node) -> None:
+    """Have the unquoted values under this node read as booleans and numbers, as YAML would."""
+    if isinstance(node, yaml.MappingNode):
+        for _, value in node.value:
+            _give_types(value)
+    elif isinstance(node, yaml.SequenceNode):
+        for value in node.value:
+            _give_types(value)
+    elif isinstance(node, yaml.ScalarNode) and not node.style:
+        tag = Resolver().resolve(yaml.ScalarNode, node.value, (True, False))  # type: ignore[no-untyped-call]
+        if tag.endswith((":bool", ":int", ":float")):
+            node.tag = tag
 
 
 def _parse(text: str) -> Any:

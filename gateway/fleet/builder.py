@@ -24,6 +24,7 @@ from engines.workers.launched import WorkerHook
 from gateway.config import ModelSettings, Settings
 from gateway.config.environment import current_variables
 from gateway.config.lmcache import MANAGED_VARIABLES, asks_for_tiers, cache_options
+from gateway.fleet.names import ModelNames
 from gateway.fleet.run_dir import RunDir, new_log_folder
 from gateway.fleet.worker_spec import LaunchedSpec, Signature, safe_name
 
@@ -96,6 +97,7 @@ class LaunchPlanner:
             return LaunchPlan()
         host = Host.detect(os.environ)
         recipes = [self._recipe(entry) for entry in entries]
+        _require_private_caches(settings, entries)
         placements = place([demand_of(entry) for entry in entries], host.gpus)
         all_placements = list(itertools.chain.from_iterable(placements))
         if self._run_dir.is_shared and any(placement.swaps for placement in all_placements):
@@ -209,6 +211,21 @@ def arguments_of(entry: ModelSettings) -> list[str]:
     if entry.gpu_memory_utilization:
         arguments += ["--gpu-memory-utilization", str(entry.gpu_memory_utilization)]
     return arguments + entry.engine_args
+
+
+def _require_private_caches(settings: Settings, entries: Sequence[ModelSettings]) -> None:
+    names = ModelNames.of(settings)
+    for entry in entries:
+        if not configure.may_ignore_salt(entry.engine_args):
+            continue
+        for key in settings.keys:
+            models = {names.target(name).model for name in key.models or entry.names}
+            if key.cache_group and not models.isdisjoint(entry.names):
+                raise SetupError(
+                    f"The key {key.name} has a cache_group, but {entry.model} has a KV connector "
+                    "that may let other keys hit its cache.",
+                    "Use kvgate's own KV tiers, or leave that model out of the key's `models`.",
+                )
 
 
 def _gpu_count(placements: Sequence[Placement]) -> int:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NoReturn
 
 from engines.errors import SetupError
@@ -13,6 +13,7 @@ from engines.workers.phases import Phase, State
 from engines.workers.pool import WorkerPool
 from engines.workers.worker import Worker, WorkerListener
 from gateway.errors import BadRequest, UnknownModel, unavailable
+from gateway.fleet.names import ModelNames, Target
 
 _SHOWN_NAME_LENGTH = 200
 
@@ -20,17 +21,17 @@ _SHOWN_NAME_LENGTH = 200
 class Fleet(WorkerListener):
     """An index of the worker pool by model. It is rebuilt whenever a worker changes."""
 
-    def __init__(self, workers: WorkerPool, aliases: Mapping[str, str]) -> None:
+    def __init__(self, workers: WorkerPool, names: ModelNames) -> None:
         self.workers = workers
         # These workers are ready, or can become so for a request that waits. None has failed.
         self.available: list[Worker] = []
         # Becomes true once each worker that was launched at start-up has been ready or given up.
         self.has_launched = False
-        # These are the aliases in force. During a reload they can differ from the settings' own.
-        self.aliases = aliases
+        # These are the names in force. During a reload they can differ from the settings' own.
+        self.names = names
         # If all the workers serve one model, a request may leave its name out.
         self.sole_model: str | None = None
-        self._staged_aliases: Mapping[str, str] = {}
+        self._staged_names = ModelNames()
         self._withdrawn: set[Worker] = set()
         self._serving: dict[str, tuple[Worker, ...]] = {}
         self._changed = asyncio.Event()
@@ -41,16 +42,16 @@ class Fleet(WorkerListener):
         """Return whether kvgate has given up on every worker."""
         return bool(self.workers) and all(w.phase is Phase.GAVE_UP for w in self.workers)
 
-    def stage_aliases(self, aliases: Mapping[str, str]) -> None:
-        """Point each alias at its new model as soon as its old model has no worker left.
+    def stage_names(self, names: ModelNames) -> None:
+        """Point each alias and preset at its new model as soon as its old one has no worker left.
 
         A reload might not have started the new model yet, so the old model serves until then.
         """
-        self._staged_aliases = aliases
+        self._staged_names = names
 
-    def set_aliases(self, aliases: Mapping[str, str]) -> None:
-        self.aliases = aliases
-        self._staged_aliases = {}
+    def set_names(self, names: ModelNames) -> None:
+        self.names = ModelNames(names.targets, self.names.served)
+        self._staged_names = ModelNames()
 
     def withdraw(self, worker: Worker) -> None:
         """Stop offering the worker to new requests, because it is about to be removed."""
@@ -68,15 +69,19 @@ class Fleet(WorkerListener):
         if not name:
             listing = self._listing(allowed)
             raise BadRequest(f"`model` is missing, and there are several. {listing}", "model")
-        model = self.aliases.get(name, name) if asked else name
-        if model not in self._serving or not self.permits(allowed, model):
+        target = self.names.target_of_request(asked, name)
+        if target.model not in self._serving or not self._permits(allowed, target):
             shown = json.dumps(name[:_SHOWN_NAME_LENGTH], ensure_ascii=False)
             cause = f"There is no model {shown}{' for this key' if allowed else ''}."
             raise UnknownModel(f"{cause} {self._listing(allowed)}", "model")
-        return model
+        return target.model
 
-    def permits(self, allowed: Collection[str], model: str) -> bool:
-        return not allowed or any(self.aliases.get(name, name) == model for name in allowed)
+    def target(self, name: str) -> Target:
+        return self.names.target(name)
+
+    def reaches(self, allowed: Collection[str], model: str) -> bool:
+        """Return whether a key with this list of models can use the model, under any name."""
+        return not allowed or any(self.target(name).model == model for name in allowed)
 
     def candidates(self, model: str) -> tuple[Worker, ...]:
         """Return the model's workers. Raise Unavailable if none serves now or is expected to."""
@@ -90,18 +95,24 @@ class Fleet(WorkerListener):
         return self._serving.get(model, ())
 
     def cards(self, allowed: Collection[str] = ()) -> dict[str, ModelCard]:
-        """Return the entries of /v1/models by name, for the models and for their aliases."""
-        cards = {}
-        for model, workers in self._serving.items():
-            if self.permits(allowed, model):
-                source = next((w for w in workers if w.phase is Phase.READY), workers[0])
-                cards[model] = source.models[model]
-        aliased = {
-            alias: cards[model] | {"id": alias}
-            for alias, model in self.aliases.items()
-            if model in cards
+        """Return the entries of /v1/models by name, for the models, aliases and presets."""
+        names = dict.fromkeys([*self._serving, *(n for n in self.names.targets if "*" not in n)])
+        targets = {name: self.target(name) for name in names}
+        return {
+            name: self.card(name)
+            for name, target in targets.items()
+            if target.model in self._serving and self._permits(allowed, target)
         }
-        return cards | aliased
+
+    def card(self, name: str) -> ModelCard:
+        """Describe the model that a name stands for, which must be served."""
+        model, preset = self.target(name)
+        workers = self._serving[model]
+        source = next((w for w in workers if w.phase is Phase.READY), workers[0])
+        card = source.models[model] | {"id": name}
+        if preset and preset.max_tokens:
+            card["max_tokens"] = preset.max_tokens
+        return card
 
     async def until_settled(self, workers: Sequence[Worker]) -> None:
         """Wait until each launched worker is ready or given up, and each attached one is probed."""
@@ -148,17 +159,22 @@ class Fleet(WorkerListener):
             for model in worker.models:
                 serving[model].append(worker)
         self._serving = {model: tuple(workers) for model, workers in serving.items()}
-        due_aliases = {
-            alias: model
-            for alias, model in self._staged_aliases.items()
-            if self.aliases.get(alias) not in self._serving
-        }
-        self.aliases = {**self.aliases, **due_aliases}
+        targets = dict(self.names.targets)
+        for name, target in self._staged_names.targets.items():
+            if name not in targets or targets[name].model not in self._serving:
+                targets[name] = target
+        self.names = ModelNames(targets, frozenset(self._serving))
         # An engine lists its main name first, and then its other names and its LoRA adapters.
         main_names = {next(iter(worker.models)) for worker in staying if worker.models}
         self.sole_model = main_names.pop() if len(main_names) == 1 else None
         self._changed.set()
         self._changed = asyncio.Event()
+
+    def _permits(self, allowed: Collection[str], target: Target) -> bool:
+        """A key that is allowed a model may use its presets, but not the other way round."""
+        return not allowed or any(
+            self.target(name) in (target, Target(target.model)) for name in allowed
+        )
 
     def _listing(self, allowed: Collection[str]) -> str:
         return f"Known models: {', '.join(self.cards(allowed))}."

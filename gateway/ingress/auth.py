@@ -7,7 +7,7 @@ from gateway.config.keys import NamedKey, fingerprint_of
 from gateway.config.live import LiveSettings
 from gateway.errors import Forbidden, MissingKey, Unauthorized
 
-UI_PATHS = frozenset({"/", "/ui", "/ui/", "/ui/app.js", "/ui/style.css"})
+UI_PATHS = frozenset({"/", "/ui", "/ui/", "/ui/app.js", "/ui/style.css", "/ui/auth.json"})
 OPEN_PATHS = frozenset({"/health", "/ready", "/docs", "/openapi.json"}) | UI_PATHS
 # A request that uses a plain `api_key`, or that needs no key, is attributed to this named key.
 DEFAULT_KEY = NamedKey(name="default", hash=fingerprint_of(b""), role="admin")
@@ -30,6 +30,12 @@ class Authenticator:
             return DEFAULT_KEY
         return self._find_key(headers)
 
+    def named(self, name: str) -> NamedKey:
+        """Return the key of a batch job. Raise Unauthorized if it is revoked or has expired."""
+        if name not in self._keys_by_name:
+            raise Unauthorized(f"The key {name} has been revoked.")
+        return _unexpired(self._keys_by_name[name])
+
     def knows(self, headers: Iterable[tuple[bytes, bytes]]) -> bool:
         """Return whether the headers hold a valid key, or none is needed."""
         try:
@@ -41,6 +47,7 @@ class Authenticator:
         plain_keys = [key.get_secret_value() for key in settings.api_key] or [self._generated_key]
         self._keys = {key.hash: key for key in settings.keys}
         self._keys |= {fingerprint_of(key.encode()): DEFAULT_KEY for key in plain_keys}
+        self._keys_by_name = {key.name: key for key in self._keys.values()}
         self._is_off = settings.no_auth
         self._open_paths = OPEN_PATHS | {"/metrics"} if settings.open_metrics else OPEN_PATHS
         self.admin_key = None if settings.no_auth else plain_keys[0]
@@ -56,7 +63,7 @@ class Authenticator:
                 continue
             # Only digests are compared, so the time that this takes reveals nothing about a key.
             if key := self._keys.get(fingerprint_of(value.strip())):
-                return key
+                return _unexpired(key)
             has_offered_key = True
         if has_offered_key:
             raise Unauthorized(
@@ -67,7 +74,13 @@ class Authenticator:
         )
 
 
+def _unexpired(key: NamedKey) -> NamedKey:
+    if key.expires and key.has_expired:
+        raise Unauthorized(f"The key {key.name} expired on {key.expires:%Y-%m-%d at %H:%M %Z}.")
+    return key
+
+
 def check_role(key: NamedKey, path: str) -> None:
     """Raise Forbidden if the key may not use this one of the gateway's own routes."""
-    if not (key.role == "admin" or path == "/version" or path.startswith("/v1/")):
+    if not (key.role == "admin" or path in ("/version", "/usage") or path.startswith("/v1/")):
         raise Forbidden(f"The key {key.name} is for inference, and this route needs an admin's.")

@@ -6,17 +6,21 @@ raises TooManyValues, before most of its work, if there are more than `max_value
 
 import json
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from gateway.errors import BadRequest, TooManyValues
-from gateway.ingress import form
+from gateway.fleet.names import ModelNames
+from gateway.ingress import form, presets
+from gateway.ingress.cache_groups import salt_for
 from gateway.ingress.priority import raises_engine_priority
-from gateway.ingress.splice import Splice, replace_field
+from gateway.ingress.relayed_routes import Route
 from gateway.ingress.tier_use import TierUse, tier_use_of
+from gateway.proxy.json_splice import Splice, add_fields, replace_field
+from gateway.proxy.sse import Dialect
+from gateway.proxy.usage import Hidden
 from gateway.routing.fingerprint import Fingerprint, fingerprint, weigh_pairs
 from gateway.routing.prompt import BYTES_PER_TOKEN, MEDIA_TOKENS, Part, outline
 
@@ -31,53 +35,65 @@ _TOO_DEEP = f"The body is nested more than {MAX_DEPTH} levels deep."
 
 @dataclass(slots=True)
 class ParseRules:
-    """The settings and route details that parsing needs. They can be sent to another process."""
+    """The route and the settings that parsing needs. They can be sent to another process."""
 
-    aliases: Mapping[str, str]
-    sole_model: str | None
-    session_key: str | None
-    computes: bool
-    caches: bool
+    route: Route
+    names: ModelNames
+    sole_model: str | None = None
+    session_key: str | None = None
     may_use_tiers: bool = False
-    stores: bool = False
+    cache_group: str | None = None
 
 
 @dataclass(slots=True)
 class ParsedRequest:
-    # The model's name as the client gave it, which may be an alias.
+    # The model's name as the client gave it, which may be an alias or a preset.
     model: str | None
     prompt: Fingerprint
     streamed: bool = False
+    hidden_usage: Hidden = Hidden.NOTHING
     previous_response_id: str | None = None
     session: str | None = None
     # These say whether the Responses API may store the reply, and under which id of the client's.
     may_be_stored: bool = False
     request_id: str | None = None
-    # If the client named an alias, this puts the model's real name in its place.
-    model_splice: Splice | None = None
+    # The changes that the engine must get. docs/api.md lists them.
+    splices: tuple[Splice, ...] = ()
     tier_use: TierUse | None = None
     # The body's `priority` would put the request ahead of others inside the engine.
     raises_priority: bool = False
+    # Only its own cache group may hit the request's KV.
+    is_private: bool = False
 
 
 def parse_json_request(
     raw: bytes, rules: ParseRules, max_values: int = sys.maxsize
 ) -> ParsedRequest:
+    route = rules.route
     fields = parse(raw, max_values)
     asked = fields.get("model")
     if not isinstance(asked, str | None):
         raise BadRequest("`model` must be a string.", "model")
-    model = rules.aliases.get(asked, asked) if asked else rules.sole_model
-    prompt = fingerprint(model or "", fields) if rules.caches else weigh_pairs(fields)
-    if rules.computes and not prompt.tokens:
+    asked = _name(asked)
+    model, preset = rules.names.target_of_request(asked, rules.sole_model or "")
+    is_empty = not fields
+
+    # The fields that kvgate sets are applied first, so that routing sees what the engine will see.
+    added = presets.changes_by(preset, fields, route.limit_field) if preset else {}
+    salt = salt_for(rules.cache_group, added.get("cache_salt", fields.get("cache_salt")))
+    if salt and route.computes:
+        added["cache_salt"] = salt
+    fields.update(added)
+
+    prompt = fingerprint(model, fields) if route.caches else weigh_pairs(fields)
+    if route.computes and not prompt.tokens:
         # A request with no prompt to match is routed by load, with tokens estimated from its size.
         prompt = Fingerprint(tokens=len(raw) // BYTES_PER_TOKEN)
-    parsed = ParsedRequest(
-        _name(asked),
-        prompt,
-        streamed=bool(fields.get("stream")),
-    )
-    if rules.stores and fields:
+    parsed = ParsedRequest(asked, prompt, streamed=bool(fields.get("stream")))
+    parsed.is_private = bool(salt) and route.computes
+    if route.has_optional_usage and fields.get("stream") is True:
+        parsed.hidden_usage = _ask_for_usage(fields.get("stream_options"), added)
+    if route.dialect is Dialect.RESPONSES and fields:
         parsed.previous_response_id = _name(fields.get("previous_response_id"))
         parsed.may_be_stored = fields.get("store") is not False
         parsed.request_id = _name(fields.get("request_id"))
@@ -87,9 +103,22 @@ def parse_json_request(
         parsed.tier_use = tier_use_of(fields)
     if rules.session_key:
         parsed.session = _name(fields.get(rules.session_key))
-    if asked and model and asked != model:
-        parsed.model_splice = replace_field(raw, "model", model, max_values)
+    if asked and asked != model:
+        parsed.splices += (replace_field(raw, "model", model, max_values),)
+    if added:
+        parsed.splices += (add_fields(raw, added, is_empty=is_empty),)
     return parsed
+
+
+def _ask_for_usage(options: object, added: dict[str, Any]) -> Hidden:
+    """Have every chunk carry the token counts, so that they are known if the client leaves."""
+    if not isinstance(options, dict | None):
+        return Hidden.NOTHING
+    options = options or {}
+    if options.get("include_usage") and options.get("continuous_usage_stats"):
+        return Hidden.NOTHING
+    added["stream_options"] = options | {"include_usage": True, "continuous_usage_stats": True}
+    return Hidden.RUNNING_COUNTS if options.get("include_usage") else Hidden.ALL_COUNTS
 
 
 def outline_json(raw: bytes, max_values: int = sys.maxsize) -> list[Part]:
@@ -105,8 +134,9 @@ def parse_form_request(
     span = form.find_field(raw, content_type, "model", max_values) or slice(0, 0)
     asked = raw[span][:MAX_NAME_LENGTH].decode(errors="replace")
     parsed = ParsedRequest(asked, Fingerprint(tokens=MEDIA_TOKENS, media=1))
-    if model := rules.aliases.get(asked):
-        parsed.model_splice = Splice(span.start, span.stop, model.encode())
+    parsed.is_private = rules.cache_group is not None
+    if asked and (model := rules.names.target(asked).model) != asked:
+        parsed.splices = (Splice(span.start, span.stop, model.encode()),)
     return parsed
 
 

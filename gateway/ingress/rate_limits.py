@@ -1,4 +1,4 @@
-"""Enforces each API key's limits on concurrent requests and on requests per minute.
+"""Enforces each API key's limits on concurrent requests, requests per minute and tokens per day.
 
 Every gateway counts its own requests. With Redis, the gateways also count together.
 """
@@ -6,65 +6,136 @@ Every gateway counts its own requests. With Redis, the gateways also count toget
 import asyncio
 import math
 import secrets
-from collections import Counter, defaultdict, deque
-from collections.abc import AsyncIterator
+import time
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 
 from engines.supervisor import Supervisor
-from engines.tasks import now
+from engines.tasks import now, until_set
 from gateway.config.keys import NamedKey
+from gateway.config.live import LiveSettings
 from gateway.errors import OverQuota
 from gateway.ingress.shared_counts import WINDOW_SECONDS, Limits, SharedCounts, Verdict
 from gateway.redis_client import RedisClient, redis_timeout
+from gateway.usage.tally import DAY_SECONDS
 
 # If Redis has not answered in this time, the request is admitted on this gateway's own count.
 ASK_SECONDS = 0.25
+# A key's waiting requests may take this share of `max_requests`.
+WAITING_SHARE = 1 / 4
 _ASK_AGAIN_SECONDS = 0.01
+# Another gateway does not announce that it has freed a slot, so a waiting request asks this often.
+_POLL_SECONDS = 0.1
+
+
+class _TooManyAtOnce(OverQuota):
+    def __init__(self, key: NamedKey, more: str = "") -> None:
+        super().__init__(f"The key {key.name} may run {key.max_concurrent} at once{more}.", 1)
+
+
+@dataclass
+class _KeyCounts:
+    running: int = 0
+    waiting: int = 0
+    start_times: deque[float] = field(default_factory=deque)
+    # Waiting requests hold this in turn, so that they start in the order in which they came.
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    slot_freed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class RateLimiter:
-    def __init__(self, redis: RedisClient | None, supervisor: Supervisor) -> None:
+    def __init__(
+        self,
+        settings: LiveSettings,
+        tokens_today: Callable[[str], int],
+        redis: RedisClient | None,
+        supervisor: Supervisor,
+    ) -> None:
+        self._settings = settings
+        self._tokens_today = tokens_today
         self._shared = SharedCounts(redis, supervisor) if redis else None
-        self._running: Counter[str] = Counter()
-        self._start_times: defaultdict[str, deque[float]] = defaultdict(deque)
+        self._counts: defaultdict[str, _KeyCounts] = defaultdict(_KeyCounts)
 
     @asynccontextmanager
-    async def slot(self, key: NamedKey) -> AsyncIterator[None]:
-        """Count a request against its key for the length of the block, or raise OverQuota."""
-        self._check_locally(key)
-        slot_id = secrets.token_hex(8)
-        began = now()
-        self._running[key.name] += 1
-        if key.requests_per_minute:
-            self._start_times[key.name].append(began)
+    async def slot(self, key: NamedKey) -> AsyncIterator[float]:
+        """Count a request against its key for the length of the block, or raise OverQuota.
+
+        Yield the seconds that the request has waited for one of the key's others to end.
+        """
+        counts, slot_id = self._counts[key.name], secrets.token_hex(8)
+        waited_seconds = 0.0
+        if key.queue:
+            began = now()
+            await self._wait_for_slot(key, counts, slot_id)
+            waited_seconds = now() - began
+        else:
+            await self._take_slot(key, counts, slot_id)
         try:
-            if refusal := await self._ask_redis(key, slot_id):
-                with suppress(ValueError):
-                    self._start_times[key.name].remove(began)
-                raise refusal
-            yield
+            yield waited_seconds
         finally:
-            self._running[key.name] -= 1
-            if self._shared:
-                self._shared.release(slot_id)
+            self._free_slot(counts, slot_id)
+            counts.slot_freed.set()
 
     async def run(self) -> None:
         assert self._shared
         await self._shared.run()
 
-    def _check_locally(self, key: NamedKey) -> None:
-        start_times = self._start_times[key.name]
+    async def _wait_for_slot(self, key: NamedKey, counts: _KeyCounts, slot_id: str) -> None:
+        settings = self._settings.current
+        if counts.waiting >= WAITING_SHARE * settings.max_requests:
+            raise _TooManyAtOnce(key, f", and {counts.waiting} more are waiting")
+        counts.waiting += 1
+        try:
+            async with asyncio.timeout(settings.queue_timeout), counts.turn:
+                while True:
+                    with suppress(_TooManyAtOnce):
+                        return await self._take_slot(key, counts, slot_id)
+                    await until_set(counts.slot_freed, _POLL_SECONDS)
+        except TimeoutError:
+            more = f", and its turn did not come in {settings.queue_timeout:g} s (queue_timeout)"
+            raise _TooManyAtOnce(key, more) from None
+        finally:
+            counts.waiting -= 1
+
+    async def _take_slot(self, key: NamedKey, counts: _KeyCounts, slot_id: str) -> None:
+        self._check_locally(key, counts)
+        began = now()
+        counts.running += 1
+        if key.requests_per_minute:
+            counts.start_times.append(began)
+        try:
+            await self._check_in_redis(key, slot_id)
+        except BaseException:
+            with suppress(ValueError):
+                counts.start_times.remove(began)
+            self._free_slot(counts, slot_id)
+            raise
+
+    def _free_slot(self, counts: _KeyCounts, slot_id: str) -> None:
+        counts.running -= 1
+        if self._shared:
+            self._shared.release(slot_id)
+
+    def _check_locally(self, key: NamedKey, counts: _KeyCounts) -> None:
+        if key.tokens_per_day and self._tokens_today(key.name) >= key.tokens_per_day:
+            message = f"The key {key.name} has used its {key.tokens_per_day} tokens of this day."
+            seconds = math.ceil(DAY_SECONDS - time.time() % DAY_SECONDS)
+            raise OverQuota(f"{message} The next day begins at 00:00 UTC.", seconds)
+        start_times = counts.start_times
         while start_times and start_times[0] <= now() - WINDOW_SECONDS:
             start_times.popleft()
-        if key.max_concurrent and self._running[key.name] >= key.max_concurrent:
-            raise _too_many_at_once(key)
+        if key.max_concurrent and counts.running >= key.max_concurrent:
+            raise _TooManyAtOnce(key)
         if key.requests_per_minute and len(start_times) >= key.requests_per_minute:
             raise _too_many_a_minute(key, start_times[0] + WINDOW_SECONDS - now())
 
-    async def _ask_redis(self, key: NamedKey, slot_id: str) -> OverQuota | None:
-        """Count the request in Redis, or return an error if its key is over a limit there."""
-        if not (self._shared and self._shared.is_usable):
-            return None
+    async def _check_in_redis(self, key: NamedKey, slot_id: str) -> None:
+        """Count the request in Redis, or raise OverQuota if its key is over a limit there."""
+        is_counted = key.max_concurrent or key.requests_per_minute
+        if not (is_counted and self._shared and self._shared.is_usable):
+            return
         limits = Limits(key.name, key.max_concurrent or 0, key.requests_per_minute or 0)
         verdict = Verdict()
         with suppress(TimeoutError):
@@ -76,14 +147,9 @@ class RateLimiter:
                     await asyncio.sleep(_ASK_AGAIN_SECONDS)
                     verdict = await self._shared.admit(limits, slot_id)
         if verdict.too_many_running:
-            return _too_many_at_once(key)
+            raise _TooManyAtOnce(key)
         if verdict.wait_seconds:
-            return _too_many_a_minute(key, verdict.wait_seconds)
-        return None
-
-
-def _too_many_at_once(key: NamedKey) -> OverQuota:
-    return OverQuota(f"The key {key.name} may run {key.max_concurrent} at once.", 1)
+            raise _too_many_a_minute(key, verdict.wait_seconds)
 
 
 def _too_many_a_minute(key: NamedKey, wait_seconds: float) -> OverQuota:

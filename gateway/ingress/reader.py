@@ -23,7 +23,6 @@ from gateway.ingress.parse_queue import MAX_VALUES_ON_LOOP, ParseQueue
 from gateway.ingress.relayed_routes import Route
 from gateway.proxy import headers
 from gateway.proxy.deadlines import Deadlines
-from gateway.proxy.sse import Dialect
 from gateway.routing.modes import RoutingLogic
 from gateway.routing.prompt import Part
 
@@ -61,13 +60,12 @@ class RequestReader:
         session_key = settings.session_key if is_by_session else None
         may_use_tiers = route.takes_kv_params and any(w.has_kv_connector for w in fleet.workers)
         rules = ParseRules(
-            fleet.aliases,
-            fleet.sole_model,
-            session_key,
-            route.computes,
-            route.caches,
-            may_use_tiers,
-            route.dialect is Dialect.RESPONSES,
+            route,
+            fleet.names,
+            sole_model=fleet.sole_model,
+            session_key=session_key,
+            may_use_tiers=may_use_tiers,
+            cache_group=scope["key"].cache_group,
         )
         if route.multipart:
             content_type = headers.value(scope["headers"], b"content-type")

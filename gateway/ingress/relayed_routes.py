@@ -2,10 +2,13 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
-from gateway.ingress.response_affinity import RESPONSE_ID
 from gateway.proxy.sse import Dialect
+
+# A response id goes into the path of a call to an engine, so it must never be "." or "..".
+RESPONSE_ID = r"[A-Za-z0-9_-][A-Za-z0-9_.:-]{0,199}"
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,10 @@ class Route:
     computes: bool = True
     # Whether the engine reads `kv_transfer_params` from the request's body.
     takes_kv_params: bool = False
+    # The field that limits the output tokens, on a route that generates any.
+    limit_field: str | None = None
+    # Whether a stream has token counts only if its `stream_options` ask for them.
+    has_optional_usage: bool = False
 
 
 class RouteMatch(NamedTuple):
@@ -28,21 +35,16 @@ class RouteMatch(NamedTuple):
     response_id: str | None = None
 
 
-CHAT = Route("/v1/chat/completions", "Chat completions", caches=True, takes_kv_params=True)
+_generating = partial(Route, caches=True, takes_kv_params=True, limit_field="max_tokens")
+CHAT = _generating("/v1/chat/completions", "Chat completions", has_optional_usage=True)
 ROUTES = (
     CHAT,
-    Route("/v1/completions", "Completions", caches=True, takes_kv_params=True),
+    _generating("/v1/completions", "Completions", has_optional_usage=True),
     Route("/v1/embeddings", "Embeddings", caches=True),
-    Route(
-        "/v1/responses", "Responses", dialect=Dialect.RESPONSES, caches=True, takes_kv_params=True
+    _generating(
+        "/v1/responses", "Responses", dialect=Dialect.RESPONSES, limit_field="max_output_tokens"
     ),
-    Route(
-        "/v1/messages",
-        "Anthropic's messages",
-        dialect=Dialect.ANTHROPIC,
-        caches=True,
-        takes_kv_params=True,
-    ),
+    _generating("/v1/messages", "Anthropic's messages", dialect=Dialect.ANTHROPIC),
     Route("/v1/messages/count_tokens", "Count the tokens of messages", computes=False),
     *(Route(path, "Rerank") for path in ("/v1/rerank", "/v2/rerank", "/rerank")),
     *(Route(path, "Score") for path in ("/v1/score", "/score")),

@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 from engines.workers.worker import Worker
 from gateway.errors import Unavailable
+from gateway.ingress.relayed_routes import RESPONSE_ID
 
 MAX_ENTRIES = 100_000
 EXPIRY_SECONDS = 24 * 3600
-# A response id goes into the path of a call to an engine, so it must never be "." or "..".
-RESPONSE_ID = r"[A-Za-z0-9_-][A-Za-z0-9_.:-]{0,199}"
 
 
 class _Owner(NamedTuple):

@@ -10,7 +10,8 @@ from gateway.config.keys import NamedKey
 from gateway.errors import BadRequest, Unavailable, UnknownResponse
 from gateway.fleet.registry import Fleet
 from gateway.ingress.auth import DEFAULT_KEY
-from gateway.ingress.response_affinity import RESPONSE_ID, ResponseAffinity
+from gateway.ingress.relayed_routes import RESPONSE_ID
+from gateway.ingress.response_affinity import ResponseAffinity
 from gateway.ingress.response_owners import ResponseOwners, new_response_id
 
 _FIRST_ID = re.compile(rb'"id": ?"([^"\\]{1,200})"')
@@ -50,7 +51,7 @@ class StoredResponses:
             is_owner = key.role == "admin"
         # Another key gets the same answer as for a response that does not exist.
         worker = await self._affinity.find(response_id, fleet.available) if is_owner else None
-        if worker and not any(fleet.permits(key.models, model) for model in worker.models):
+        if worker and not any(fleet.reaches(key.models, model) for model in worker.models):
             worker = None
         incarnation = worker.incarnation if worker else None
 

@@ -25,6 +25,8 @@ class TierUse:
     tags: Params = field(default_factory=dict)
     # The `cache_salt` to send in place of one that the engine could not use.
     new_salt: str | None = None
+    # vLLM passes no `kv_transfer_params` on from a beam search.
+    takes_tags: bool = True
 
 
 def tier_use_of(fields: Mapping[str, Any]) -> TierUse:
@@ -33,6 +35,7 @@ def tier_use_of(fields: Mapping[str, Any]) -> TierUse:
     own_params = fields.get(_FIELD) or {}
     digests = {name: _digest(own_params[name]) for name in request_params.unsafe_tags(own_params)}
     use = TierUse(own_params=own_params | digests, tags=digests)
+    use.takes_tags = not fields.get("use_beam_search")
     parts = list(_typed_parts([fields.get("messages"), fields.get("input")]))
     # Prompt logprobs need the logits of every token, which a KV tier does not hold. LMCache 0.5.2
     # loads the cached KV anyway, which kills the worker.

@@ -41,6 +41,8 @@ class RequestRecord:
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None
+    # The reply had no final token counts, as when its client left, so these may be a little off.
+    tokens_estimated: bool = False
 
     def elapsed(self) -> float:
         return max(0.0, time.time() - self.time)

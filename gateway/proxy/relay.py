@@ -32,6 +32,7 @@ from gateway.proxy.record import RequestRecord
 from gateway.proxy.response import EngineError, WorkerResponse
 from gateway.proxy.sse import Dialect
 from gateway.proxy.upstream import Call, Upstream, UpstreamError
+from gateway.proxy.usage import Hidden, Meter
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.lease import Lease
 from gateway.routing.priority import Priority
@@ -58,6 +59,7 @@ class RelayRequest:
     candidates: Candidates
     timeout_seconds: float
     streamed: bool
+    hidden_usage: Hidden
     # This is None unless the user has set `heartbeat`.
     heartbeat_seconds: float | None
     may_continue_stream: bool
@@ -67,6 +69,8 @@ class RelayRequest:
     try_hold: Callable[[int], bool]
     # Adds `kv_transfer_params` to the HTTP request, if the chosen worker has a KV connector.
     adapt_call: Callable[[Call, Lease], Call] | None
+    # Raises the request's error if the chosen worker must not be sent it.
+    check_worker: Callable[[Worker], Awaitable[None]] | None
     # If only one worker can serve the request, this is the reason that x-kvgate-route reports.
     route_reason: str | None
     # A callback that gets the worker and the first bytes of its reply, unless the engine failed.
@@ -153,6 +157,9 @@ class _Exchange:
         # The first bytes of the answer. They hold its id, which a continuation's do not.
         self._opening = b""
         self._continuation: Continuation | None = None
+        self._meter = Meter(request.hidden_usage)
+        # A guess at the prompt's real tokens, from when a worker has begun to compute them.
+        self._prompt_tokens: int | None = None
         # An engine's own error reply is kept, and the client gets it if no other worker succeeds.
         self._engine_error: WorkerResponse | None = None
 
@@ -176,6 +183,9 @@ class _Exchange:
             self._deadlines.at_next_tick.discard(self._start_listening)
             if self._listener:
                 self._listener.cancel()
+            if self._prompt_tokens and request.record.prompt_tokens is None:
+                request.record.note_usage(self._meter.estimate(self._prompt_tokens))
+                request.record.tokens_estimated = True
             # The traceback of a failed connection can refer to the request long after it has ended.
             request.call.body = b""
             self._continuation = None
@@ -289,6 +299,8 @@ class _Exchange:
             lease.load.outcomes.note_error()
             self._note_failure(worker, failure)
         except TimeoutError:
+            if self._client_left:
+                self._note_prompt(lease)
             self._handle_interruption(worker, self._interruption or Interruption.TIMED_OUT)
         finally:
             self._deadline = None
@@ -297,6 +309,8 @@ class _Exchange:
     async def _deliver(self, lease: Lease) -> None:
         """Relay the request and the worker's reply. Raise UpstreamError if the worker failed."""
         worker, request = worker_of(lease), self._request
+        if request.check_worker:
+            await request.check_worker(worker)
         upstream = self._relay.upstreams[worker]
         call, splice = request.call, None
         if self._continuation:
@@ -306,7 +320,9 @@ class _Exchange:
             call = request.adapt_call(call, lease)
         connection = await upstream.send(call, new_connection=bool(self._failures))
         try:
-            response = WorkerResponse(connection, worker.activity, request.dialect, splice)
+            response = WorkerResponse(
+                connection, worker.activity, request.dialect, self._meter, splice
+            )
             response.labels = [
                 (b"x-kvgate-worker", worker.name.encode()),
                 (b"x-kvgate-route", self._reason(lease).encode()),
@@ -325,7 +341,7 @@ class _Exchange:
             connection.close()
         if request.prompt.tokens and not response.refusal:
             lease.load.outcomes.note_success()
-        if usage := response.usage:
+        if response.status == 200 and (usage := self._meter.reported):
             request.record.note_usage(usage)
             # A continuation's counts describe two workers' work, so they say little about this one.
             if not splice:
@@ -354,6 +370,7 @@ class _Exchange:
             if not self._continuation:
                 record.first_token = record.elapsed()
                 self._opening = response.opening
+                self._note_prompt(lease)
             self._router.note_first_output(lease)
             # A reply to /tokenize and the like does not show that the engine's core works.
             if request.prompt.tokens:
@@ -365,6 +382,13 @@ class _Exchange:
             response.labels.append((b"x-kvgate-hint", hint.encode()))
         elif response.status == 404 and engine_errors.is_missing_route(response.opening):
             raise route_not_served(record.model, record.route)
+
+    def _note_prompt(self, lease: Lease) -> None:
+        prompt = self._request.prompt
+        # Nothing in a request says how many tokens its recording has.
+        is_recording = prompt.media and not prompt.hashes
+        if not is_recording:
+            self._prompt_tokens = round(prompt.tokens * lease.load.token_ratio.value)
 
     def _reason(self, lease: Lease) -> str:
         if self._failures:

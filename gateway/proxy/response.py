@@ -14,13 +14,15 @@ from gateway.proxy.client_reply import UNBUFFERED, ClientReply
 from gateway.proxy.continuation.splice import Splice
 from gateway.proxy.sse import Dialect
 from gateway.proxy.upstream import Connection, Headers, UpstreamError
-from gateway.proxy.usage import find_usage
-from gateway.routing.ticket import Usage
+from gateway.proxy.usage import Meter
 
 # A reply that is longer than this is passed on as it arrives, and can no longer fail over.
 MAX_HELD_BYTES = 16 << 20
 # The same goes for a reply that is longer than this while the memory budget has no room for it.
 _ALWAYS_HELD_BYTES = 64 << 10
+
+# A reply's token counts are within this many bytes of its end.
+_ENDING_BYTES = 16 << 10
 
 _ABORTED = "it aborted the request"
 
@@ -31,7 +33,12 @@ class EngineError(UpstreamError):
 
 class WorkerResponse:
     def __init__(
-        self, connection: Connection, activity: Activity, dialect: Dialect, splice: Splice | None
+        self,
+        connection: Connection,
+        activity: Activity,
+        dialect: Dialect,
+        meter: Meter,
+        splice: Splice | None,
     ) -> None:
         """If this reply continues another worker's, `splice` rewrites its events."""
         self.status = connection.status
@@ -46,8 +53,9 @@ class WorkerResponse:
         self._activity = activity
         self._dialect = splice.worker_dialect if splice else dialect
         self._splice = splice
-        # A stream's token usage is in one of the last two reads that held data, so both are kept.
-        self._latest = self._before_latest = b""
+        self._meter = meter
+        # The last events that held data.
+        self._latest = b""
         # The event in which the engine said that it failed. The events before it are passed on.
         self._failure_event = b""
         content_type = headers.value(connection.headers, b"content-type")
@@ -57,12 +65,6 @@ class WorkerResponse:
         self._framer = sse.Framer() if self._is_stream and is_plain else None
         # This holds the bytes with which this engine's deltas end, once one has been seen.
         self._delta_endings: tuple[bytes, ...] = ()
-
-    @property
-    def usage(self) -> Usage | None:
-        if not self.is_whole or self.status != 200:
-            return None
-        return find_usage(self._before_latest + self._latest if self._framer else self.opening)
 
     async def read_opening(self, try_hold: Callable[[int], bool]) -> None:
         """Read a stream's first event, or the whole body of any other reply.
@@ -104,9 +106,12 @@ class WorkerResponse:
         elif self.is_whole and self.status not in (204, 304):
             head.append((b"content-length", b"%d" % len(body)))
         await reply.begin(self.status, head)
+        ending = body
         while not self.is_whole:
             await reply.send({"type": "http.response.body", "body": body, "more_body": True})
             body = await self._read_bytes()
+            ending = ending[-_ENDING_BYTES:] + body
+        self._meter.read_body(ending)
         await reply.end(body)
 
     async def _send_events(self, reply: ClientReply, head: Headers, framer: sse.Framer) -> None:
@@ -154,21 +159,23 @@ class WorkerResponse:
         events = self._connection.take()
         if not events:
             return self._end_stream(framer) if self._connection.is_complete else b""
-        # Nearly every read is whole events that end in a delta. No delta follows a failure, so such
-        # a read need not be searched.
-        if framer.held or not events.endswith(self._delta_endings):
-            events = self._inspect(framer.feed(events))
+        events = framer.feed(events)
+        if self._splice:
+            events = self._splice.rewrite(self._cut_at_failure(events))
+        events = self._meter.read_events(events)
+        # Nearly every read ends in a delta. No delta follows a failure, so such a read need not be
+        # searched.
+        if not events.endswith(self._delta_endings):
+            if not self._splice:
+                events = self._inspect(events)
             if b"data:" not in events:
                 return events
-        self._before_latest, self._latest = self._latest, events
+        self._latest = events
         self._activity.outputs += 1
         return events
 
     def _inspect(self, events: bytes) -> bytes:
-        if engine_errors.may_report_failure(events):
-            events = self._cut_at_failure(events)
-        if self._splice:
-            return self._splice.rewrite(events)
+        events = self._cut_at_failure(events)
         if ending := sse.delta_ending(events):
             self._delta_endings = (ending,)
         return events
@@ -178,10 +185,12 @@ class WorkerResponse:
         if not (sse.is_final(self._latest) or sse.is_final(rest)):
             raise UpstreamError("its stream ended early")
         self.is_whole = True
-        return self._splice.rewrite(rest) if self._splice else rest
+        return self._meter.read_events(self._splice.rewrite(rest) if self._splice else rest)
 
     def _cut_at_failure(self, events: bytes) -> bytes:
         """Return the events that precede a report of the engine's failure, or all of them."""
+        if not engine_errors.may_report_failure(events):
+            return events
         length = 0
         for event in sse.split(events):
             is_abort = engine_errors.is_abort_event(self._dialect, event)

@@ -1,11 +1,10 @@
 """Adds `kv_transfer_params` to a request, to tell the engine's KV tiers what to do with it."""
 
-import json
-from collections.abc import Mapping
 from dataclasses import replace
 
 from engines.cache import request_params
 from engines.cache.request_params import PRICE_PARAM, Params
+from gateway.proxy.json_splice import append_fields
 from gateway.proxy.upstream import Call
 from gateway.routing.lease import Lease
 
@@ -27,22 +26,4 @@ def with_tier_params(call: Call, lease: Lease, own: Params, tags: Params) -> Cal
         added = {PRICE_PARAM: {"seconds_per_token": seconds_per_token, **fields}}
     if not added:
         return call
-    return replace(call, body=append_field(call.body, "kv_transfer_params", own | added))
-
-
-def append_field(body: bytes, name: str, value: object) -> bytes:
-    return append_fields(body, {name: value})
-
-
-def append_fields(body: bytes, fields: Mapping[str, object]) -> bytes:
-    """Add last fields to a JSON object that has at least one, and keep every other byte.
-
-    If the object has such a field already, the engine's JSON parser keeps the last one.
-    """
-    added = "".join(f",{json.dumps(name)}:{json.dumps(value)}" for name, value in fields.items())
-    encoding = json.detect_encoding(body)
-    if encoding.startswith("utf-8"):
-        end = body.rindex(b"}")
-        return b"".join([memoryview(body)[:end], added.encode(), body[end:]])
-    head, brace, tail = body.decode(encoding, "surrogatepass").rpartition("}")
-    return (head + added + brace + tail).encode(encoding, "surrogatepass")
+    return replace(call, body=append_fields(call.body, {"kv_transfer_params": own | added}))

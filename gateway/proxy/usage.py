@@ -1,23 +1,87 @@
-"""Finds a reply's token counts, in any of the APIs, without parsing the rest of it."""
+"""Finds a reply's token counts, in any of the APIs, without parsing the rest of it.
+
+Quotes inside a JSON string are escaped, so generated text can't imitate the `usage` key.
+"""
 
 import re
+from enum import Enum, auto
 
+from gateway.proxy import sse
 from gateway.routing.ticket import Usage
 
 _MAX_USAGE_BYTES = 1024
 _COUNT = re.compile(
-    rb'"(prompt|input|completion|output|cached|cache_read_input|cache_creation_input)_tokens"'
+    rb'"(prompt|input|completion|output|total|cached|cache_read_input|cache_creation_input)_tokens"'
     rb": ?(\d{1,12})"
 )
+_HAS_USAGE = re.compile(rb'"usage": ?\{')
+_USAGE_FIELD = re.compile(rb', ?"usage": ?\{[^{}]*(?:\{[^{}]*\}[^{}]*)*\}')
+_NO_CHOICES = re.compile(rb'"choices": ?\[\]')
+
+
+class Hidden(Enum):
+    """Which of a stream's token counts only the gateway has asked for."""
+
+    NOTHING = auto()
+    # vLLM puts the counts so far in each chunk, and then the final ones in a chunk of their own.
+    RUNNING_COUNTS = auto()
+    ALL_COUNTS = auto()
+
+
+class Meter:
+    """Follows one answer's token counts, through all the workers that have a part in it."""
+
+    def __init__(self, hidden: Hidden) -> None:
+        self._hidden = hidden
+        self._latest_with_usage = b""
+        self._deltas = 0
+
+    def read_body(self, ending: bytes) -> None:
+        self._latest_with_usage = ending
+
+    def read_events(self, events: bytes) -> bytes:
+        """Take whole events, and return them without the counts that the client did not ask for."""
+        # A completion's chunk has text and no delta.
+        self._deltas += events.count(b'"delta":') or events.count(b'"text":')
+        if not _HAS_USAGE.search(events):
+            return events
+        self._latest_with_usage = events
+        if self._hidden is Hidden.NOTHING:
+            return events
+        if _NO_CHOICES.search(events):
+            return b"".join(map(self._as_shown, sse.split(events)))
+        return _USAGE_FIELD.sub(b"", events)
+
+    @property
+    def reported(self) -> Usage | None:
+        return find_usage(self._latest_with_usage)
+
+    def estimate(self, prompt_tokens: int) -> Usage:
+        """Return the counts of an answer that lacks final ones. `prompt_tokens` is a guess."""
+        reported = self.reported or Usage(prompt_tokens, 0, None)
+        output_tokens = reported.output_tokens
+        # A delta holds at least one token, but for a chat's first. There are more deltas than that
+        # if the API has no running counts, or if those cover only one of several choices.
+        if not output_tokens or self._deltas > output_tokens + 1:
+            output_tokens = self._deltas
+        return Usage(reported.prompt_tokens, output_tokens, reported.cached_tokens)
+
+    def _as_shown(self, event: bytes) -> bytes:
+        if not (_NO_CHOICES.search(event) and _HAS_USAGE.search(event)):
+            return _USAGE_FIELD.sub(b"", event)
+        return b"" if self._hidden is Hidden.ALL_COUNTS else event
 
 
 def find_usage(reply: bytes) -> Usage | None:
-    # Quotes inside a JSON string are escaped, so generated text can't imitate the `usage` key.
     at = reply.rfind(b'"usage":')
+    # Some servers put `"usage": null` in the chunks that have no counts.
+    while at >= 0 and not _HAS_USAGE.match(reply, at):
+        at = reply.rfind(b'"usage":', 0, at)
     if at < 0:
         return None
     counts = dict(reversed(_COUNT.findall(reply, at, at + _MAX_USAGE_BYTES)))
-    prompt = int(counts.get(b"prompt") or counts.get(b"input") or 0)
+    # A reranking may have only a total.
+    prompt = int(counts.get(b"prompt") or counts.get(b"input") or counts.get(b"total") or 0)
     cached = counts.get(b"cached")
     # In Anthropic's API, input_tokens leaves out the tokens that were read from or put in a cache.
     if cache_read := counts.get(b"cache_read_input"):

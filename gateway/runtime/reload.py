@@ -13,6 +13,7 @@ from gateway.config.loading import changed_worker_variables
 from gateway.errors import Unavailable
 from gateway.fleet import dns
 from gateway.fleet.engine_choice import install_engine
+from gateway.fleet.names import ModelNames
 from gateway.fleet.reconciler import Reconciler
 from gateway.fleet.registry import Fleet
 from gateway.ingress.auth import Authenticator
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 # These settings, and those that begin with these prefixes, change only with a restart.
 _FIXED = ("host", "port", "redis_url", "routing_logic", "log_dir", "no_auth", "no_cache_verify")
-_FIXED_PREFIXES = ("ssl_", "cache_", "s3_", "connection_", "exit_")
+_FIXED_PREFIXES = ("ssl_", "cache_", "s3_", "connection_", "exit_", "data_")
 # These settings take effect as soon as they are read, whatever becomes of the rest of the reload.
 _KEYS = ("api_key", "keys")
 
@@ -211,11 +212,11 @@ class Reloader:
     async def _apply(self, settings: Settings) -> None:
         plan = await self._reconciler.plan(settings)
         self._settings.replace(self._with_latest_keys(settings))
-        self._fleet.stage_aliases(settings.aliases)
+        self._fleet.stage_names(ModelNames.of(settings))
         logs.configure(settings.log_level, settings.log_format)
         await self._reconciler.update_attached(settings)
         await self._reconciler.update_launched(plan)
-        self._fleet.set_aliases(settings.aliases)
+        self._fleet.set_names(ModelNames.of(settings))
         self._reconciler.retire_unwanted()
 
     async def _until_taken_back(self, models: list[_Model]) -> NoReturn:
@@ -239,12 +240,14 @@ class Reloader:
         if not served:
             return
         named_by = {model: f"The alias {alias}" for alias, model in settings.aliases.items()}
+        named_by |= {preset.model: f"The preset {preset.name}" for preset in settings.presets}
         for key in settings.keys:
             named_by |= dict.fromkeys(key.models, f"The key {key.name}")
         for entry in settings.deployments:
             named_by |= dict.fromkeys(entry.static_models, "static_models")
         for model in named_by.keys() - served.keys():
-            log.warning("%s names %s, which no engine serves", named_by[model], model)
+            if not self._fleet.serving(self._fleet.target(model).model):
+                log.warning("%s names %s, which no engine serves", named_by[model], model)
 
 
 def _changed_fixed_settings(old: Settings, new: Settings) -> list[str]:

@@ -16,6 +16,7 @@ from engines.workers.pool import WorkerPool
 from gateway.config import Settings
 from gateway.config.live import LiveSettings
 from gateway.fleet.builder import LaunchPlanner
+from gateway.fleet.names import ModelNames
 from gateway.fleet.reconciler import Reconciler
 from gateway.fleet.registry import Fleet
 from gateway.fleet.run_dir import RunDir
@@ -24,6 +25,7 @@ from gateway.ingress.admission import Admission
 from gateway.ingress.allocator import return_large_blocks
 from gateway.ingress.auth import Authenticator
 from gateway.ingress.budget import ByteBudget
+from gateway.ingress.cache_privacy import CachePrivacy
 from gateway.ingress.rate_limits import RateLimiter
 from gateway.ingress.reader import RequestReader
 from gateway.ingress.response_affinity import ResponseAffinity
@@ -43,6 +45,8 @@ from gateway.runtime.status_report import StatusReport
 from gateway.telemetry import tracing
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.observer import Observer
+from gateway.usage.ledger import Ledger
+from gateway.usage.sharing import UsageSharing
 
 log = logging.getLogger(__name__)
 
@@ -76,13 +80,18 @@ class Service:
         )
         deadlines = Deadlines()
         self.relay = Relay(workers, router, deadlines)
-        self.fleet = fleet = Fleet(workers, settings.aliases)
+        self.fleet = fleet = Fleet(workers, ModelNames.of(settings))
+
+        # These parts count what each key has used.
+        self.ledger = ledger = Ledger(settings.data_folder)
+        self.usage_sharing = UsageSharing(redis, ledger) if redis else None
 
         # These parts check and parse a request before it is routed.
         self.authenticator = Authenticator(live, run_dir.generated_key)
         self.admission = Admission(live)
         self.budget = ByteBudget(live)
-        self.rate_limiter = RateLimiter(redis, supervisor)
+        self.rate_limiter = RateLimiter(live, ledger.tokens_today, redis, supervisor)
+        self.cache_privacy = CachePrivacy()
         self.reader = RequestReader(live, fleet, deadlines)
         self.response_affinity = ResponseAffinity()
         self._response_owners = owners = ResponseOwners(redis, supervisor)
@@ -127,6 +136,7 @@ class Service:
             reloader=self.reloader,
             supervisor=supervisor,
             redis=redis,
+            ledger=ledger,
         )
 
     @property
@@ -172,6 +182,9 @@ class Service:
         stack.callback(self.relay.close)
         stack.callback(self.reader.close)
         stack.push_async_callback(self.reconciler.close)
+        # A key's tokens of this day must be known before its first request.
+        await self.ledger.save_briefly()
+        stack.push_async_callback(self.ledger.aclose)
         await self.reconciler.open(self.settings)
         if not self.reconciler.has_tiers:
             self.admission.open()
@@ -181,16 +194,21 @@ class Service:
         if self.redis:
             stack.push_async_callback(self.redis.aclose)
         stack.push_async_callback(self._response_owners.close)
+        if self.usage_sharing:
+            stack.push_async_callback(self.usage_sharing.catch_up_briefly)
         stack.push_async_callback(cancel, tasks)
-        if self.redis and self.redis_index and self._sleep_sync:
+        if self.redis and self.redis_index and self._sleep_sync and self.usage_sharing:
             await self.redis.check()
             await self.redis_index.sync()
+            await self.usage_sharing.catch_up_briefly()
             tasks.append(start("Redis reconnection", self.redis.run))
             tasks.append(start("Redis prefix index", self.redis_index.run))
             tasks.append(start("Redis sleep sync", self._sleep_sync.run))
             tasks.append(start("Redis rate limits", self.rate_limiter.run))
+            tasks.append(start("Redis usage", self.usage_sharing.run))
         # No worker starts or wakes without the sleep controller.
         tasks.append(start("sleep controller", self.sleep_controller.run, essential=True))
+        tasks.append(start("usage ledger", self.ledger.run))
         tasks.append(start("dashboard sampler", self.observer.run))
         tasks.append(start("DNS discovery", self.reloader.follow_dns))
 

@@ -22,6 +22,7 @@ from gateway.routing.router import Router
 from gateway.runtime.reload import Reloader
 from gateway.runtime.tier_report import tier_reports
 from gateway.telemetry.observer import Observer
+from gateway.usage.ledger import Ledger
 
 
 class StatusReport:
@@ -35,6 +36,7 @@ class StatusReport:
         reloader: Reloader,
         supervisor: Supervisor,
         redis: RedisClient | None,
+        ledger: Ledger,
     ) -> None:
         self._fleet = fleet
         self._router = router
@@ -43,6 +45,7 @@ class StatusReport:
         self._reloader = reloader
         self._supervisor = supervisor
         self._redis = redis
+        self._ledger = ledger
 
     def why_unhealthy(self) -> str | None:
         if self._fleet.is_lost and not self._reloader.is_reloading:
@@ -105,6 +108,8 @@ class StatusReport:
             yield f"Redis is unusable: {self._redis.problem}"
         if self._reloader.problem:
             yield self._reloader.problem
+        if self._ledger.problem:
+            yield self._ledger.problem
         yield from self._supervisor.problems
         yield from (record.hint for record in self._observer.recent if record.hint)
 

@@ -51,10 +51,10 @@ class Chat:
 
     def delta(self, text: str) -> bytes:
         delta = {"role": "assistant", "content": text}
-        return event(self._reply("chat.completion.chunk", {"delta": delta}))
+        return self._chunk("chat.completion.chunk", {"delta": delta})
 
     def closing(self) -> bytes:
-        if not (self.body.get("stream_options") or {}).get("include_usage"):
+        if not self._has_option("include_usage"):
             return event("[DONE]")
         last = self._reply("chat.completion.chunk", {}) | {"choices": [], "usage": self._usage()}
         return event(last) + event("[DONE]")
@@ -74,6 +74,21 @@ class Chat:
         if self.sound and self.first_number is not None:
             return numbers(self.first_number + after, count)
         return (WORD if self.sound else GARBAGE) * count
+
+    def _has_option(self, name: str) -> bool:
+        return bool((self.body.get("stream_options") or {}).get(name))
+
+    def _chunk(self, kind: str, content: Json) -> bytes:
+        chunk = self._reply(kind, content)
+        if self._has_option("include_usage") and self._has_option("continuous_usage_stats"):
+            # As in vLLM, only the final counts say how much was cached.
+            prompt_tokens = self.sequence.prompt_tokens
+            chunk["usage"] = {
+                "prompt_tokens": prompt_tokens,
+                "total_tokens": prompt_tokens + self.streamed_tokens,
+                "completion_tokens": self.streamed_tokens,
+            }
+        return event(chunk)
 
     def _reply(self, kind: str, content: Json) -> Json:
         finish = "length" if self.sequence.finished else None
@@ -109,7 +124,7 @@ class Completion(Chat):
         return self._reply("text_completion", content) | {"usage": self._usage()}
 
     def delta(self, text: str) -> bytes:
-        return event(self._reply("text_completion", {"text": text}))
+        return self._chunk("text_completion", {"text": text})
 
 
 class Embedding(Chat):

@@ -1,6 +1,7 @@
 """Fake engines that answer at once, so that a benchmark measures only the router."""
 
 import asyncio
+from dataclasses import replace
 
 import msgspec
 from aiohttp import web
@@ -11,13 +12,14 @@ from loadtests.engine.server import Engine, Options
 
 EVENT_SECONDS = 0.02
 _REPLY = dialects.Chat("chatcmpl-0", "sim", {}, Sequence(10, 2, generated=1))
-_WHOLE, _EVENT = msgspec.json.encode(_REPLY.whole()), _REPLY.delta(dialects.WORD)
+_WHOLE = msgspec.json.encode(_REPLY.whole())
 REPLY_BYTES = len(_WHOLE)
 
 
 class _Options(msgspec.Struct):
     stream: bool = False
     max_tokens: int = 1
+    stream_options: dict[str, bool] = {}
 
 
 async def _answer(request: web.Request) -> web.StreamResponse:
@@ -27,10 +29,13 @@ async def _answer(request: web.Request) -> web.StreamResponse:
         return web.Response(body=_WHOLE, content_type="application/json")
     response = web.StreamResponse(headers={"content-type": "text/event-stream"})
     await response.prepare(request)
+    # A router that asks for token counts gets them, and so pays for reading them.
+    reply = replace(_REPLY, body={"stream_options": options.stream_options})
+    event = reply.delta(dialects.WORD)
     for _ in range(options.max_tokens):
-        await response.write(_EVENT)
+        await response.write(event)
         await asyncio.sleep(EVENT_SECONDS)
-    await response.write_eof(_REPLY.closing())
+    await response.write_eof(reply.closing())
     return response
 
 

@@ -15,16 +15,16 @@ from engines.workers.activity import Activity
 from gateway.errors import BadRequest
 from gateway.ingress import relayed_routes
 from gateway.ingress.parse import parse
-from gateway.ingress.splice import replace_field
 from gateway.proxy import sse
 from gateway.proxy.client_reply import ClientReply
 from gateway.proxy.continuation import requests
 from gateway.proxy.continuation.continuation import APIS
 from gateway.proxy.continuation.splice import CannotContinue, Output, Seam
 from gateway.proxy.continuation.transcript import Transcript
+from gateway.proxy.json_splice import add_fields, append_fields, apply, replace_field
 from gateway.proxy.response import WorkerResponse
-from gateway.proxy.tier_params import append_fields
 from gateway.proxy.upstream import Connection, UpstreamError
+from gateway.proxy.usage import Hidden, Meter
 from loadtests.engine import dialects
 from loadtests.engine.batching import Sequence
 
@@ -129,12 +129,13 @@ async def relay_stream(pieces, dialect, splice=None):
     async def send(message):
         sent.append(message.get("body", b""))
 
-    response = WorkerResponse(EventSource(pieces), Activity(), dialect, splice)
+    meter = Meter(Hidden.NOTHING)
+    response = WorkerResponse(EventSource(pieces), Activity(), dialect, meter, splice)
     reply = ClientReply(send, None, Transcript())
     with suppress(UpstreamError):
         await response.read_opening(lambda size: True)
         await response.send(reply)
-        assert response.usage is None or response.usage.prompt_tokens > 0
+        assert meter.reported is None or meter.reported.prompt_tokens > 0
         return b"".join(sent), reply.transcript, True
     reply.stop_heartbeats()
     return b"".join(sent), reply.transcript, False
@@ -179,8 +180,9 @@ def json_splice(data):
     if fields:
         assert same(append_fields(data, added), fields | added)
     for name in {"model", "stream"} & fields.keys():
-        changed = loop().run_until_complete(replace_field(data, name, added["model"]).apply(data))
-        assert same(changed, fields | {name: added["model"]})
+        splices = [replace_field(data, name, added["model"]), add_fields(data, {"new": 1})]
+        changed = loop().run_until_complete(apply(splices, data))
+        assert same(changed, fields | {name: added["model"], "new": 1})
     for api in APIS.values():
         plan = requests.plan(data, api.build, Output("Text", "Hm" * (len(data) % 2)))
         if not isinstance(plan, str):

@@ -29,7 +29,7 @@ def real_gateway(vllm, tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
     flags = ("--install-engine", "--served-model-name", "smol", "--log-dir", folder)
     flags += ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
-    state = {"XDG_STATE_HOME": str(folder)}
+    state = {"XDG_STATE_HOME": str(folder), "XDG_DATA_HOME": str(folder)}
     with ExitStack() as stack:
         yield Kvgate.start(stack, folder, MODEL, *flags, env=state).ready(START_SECONDS)
 

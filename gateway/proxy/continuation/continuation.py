@@ -14,7 +14,7 @@ from gateway.proxy.continuation.responses import ResponseSplice
 from gateway.proxy.continuation.splice import CannotContinue, Json, Seam, Splice
 from gateway.proxy.continuation.tokenizer import NoTokenizer, Tokenizer
 from gateway.proxy.continuation.transcript import Transcript
-from gateway.proxy.tier_params import append_fields
+from gateway.proxy.json_splice import append_fields
 from gateway.proxy.upstream import Call
 
 # Applies a function to a request's body, away from the event loop if the body is large.

@@ -21,6 +21,7 @@ from engines.workers.phases import WITHOUT_PROCESS, State
 from engines.workers.pool import WorkerPool
 from engines.workers.worker import Timeouts, WorkerListener
 from gateway.errors import Unavailable
+from gateway.fleet.names import ModelNames
 from gateway.fleet.registry import Fleet
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.modes import RoutingLogic
@@ -135,7 +136,7 @@ class World(WorkerListener):
         pool, review = WorkerPool(), asyncio.Event()
         scheduler = Scheduler(RoutingLogic.KVAWARE, QueueLimits(wait_seconds=200))
         self.router = Router(pool, scheduler, on_need=review.set)
-        self.fleet = Fleet(pool, {})
+        self.fleet = Fleet(pool, ModelNames())
         self.sleep_controller = SleepController(
             pool, self.router.needs, GpuMemory(pool, self.read_free), Peers(), review
         )

@@ -7,12 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.errors import BadRequest
+from gateway.fleet.names import ModelNames, Target
+from gateway.ingress import relayed_routes
 from gateway.ingress.parse import MAX_DEPTH, ParseRules, parse, parse_json_request
 from gateway.ingress.parse_queue import LARGE_BYTES
 from gateway.proxy.relay import RelayRequest
 from tests.support.cluster import KEY, chat, until
 
-RULES = ParseRules({"alias": "real"}, None, None, computes=True, caches=False)
+RULES = ParseRules(relayed_routes.CHAT, ModelNames({"alias": Target("real")}))
 
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
@@ -105,7 +107,7 @@ def test_an_alias_changes_the_models_name_and_nothing_else(before, after, indent
         return (bom + json.dumps(fields, indent=indent, ensure_ascii=False)).encode(encoding)
 
     raw = body("alias")
-    start, end, replacement = parse_json_request(raw, RULES).model_splice
+    [(start, end, replacement)] = parse_json_request(raw, RULES).splices
     assert raw[:start] + replacement + raw[end:] == body("real")
 
 

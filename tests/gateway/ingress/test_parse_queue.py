@@ -11,13 +11,15 @@ import pytest
 from gateway.config import Settings
 from gateway.config.live import LiveSettings
 from gateway.errors import BadRequest, ClientLeft, TooManyValues
+from gateway.fleet.names import ModelNames, Target
+from gateway.ingress import relayed_routes
 from gateway.ingress.loop_time import SLICE_SECONDS
 from gateway.ingress.parse import ParseRules, parse_json_request
 from gateway.ingress.parse_queue import LARGE_BYTES, MAX_VALUES_ON_LOOP, ParseQueue
 from tests.support.cluster import chat, until
 
 LARGE = b" " * LARGE_BYTES
-RULES = ParseRules({"alias": "real"}, None, None, computes=True, caches=True)
+RULES = ParseRules(relayed_routes.CHAT, ModelNames({"alias": Target("real")}))
 
 
 @pytest.fixture

@@ -10,7 +10,9 @@ import pytest
 
 from engines.supervisor import Supervisor
 from gateway import redis_client
+from gateway.config import Settings
 from gateway.config.keys import NamedKey
+from gateway.config.live import LiveSettings
 from gateway.errors import OverQuota
 from gateway.ingress import rate_limits
 from gateway.ingress.rate_limits import RateLimiter
@@ -30,7 +32,8 @@ async def clients(redis_server):
 
 @pytest.fixture
 def limiters(clients):
-    return [RateLimiter(client, Supervisor()) for client in clients]
+    settings = LiveSettings(Settings(model="m"))
+    return [RateLimiter(settings, lambda _: 0, client, Supervisor()) for client in clients]
 
 
 async def is_admitted(stack, limiter, key):

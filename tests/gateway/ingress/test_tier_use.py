@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from engines.cache import request_params
 from engines.cache.plugin.kvgate_lmcache import lookup
 from gateway.ingress.tier_use import tier_use_of
-from gateway.proxy.tier_params import append_field
+from gateway.proxy.json_splice import append_fields
 from tests.support.cluster import chat
 
 JSON = st.recursive(
@@ -97,7 +97,7 @@ def test_no_body_breaks_the_inspection(fields):
 )
 def test_a_spliced_field_wins_and_changes_nothing_else(fields, encoding, indent):
     body = (json.dumps(fields, indent=indent, ensure_ascii=False) + " \n").encode(encoding)
-    spliced = append_field(body, "kv_transfer_params", {"a": 1})
+    spliced = append_fields(body, {"kv_transfer_params": {"a": 1}})
     assert json.loads(spliced) == fields | {"kv_transfer_params": {"a": 1}}
     assert spliced.replace(',"kv_transfer_params":{"a": 1}'.encode(_plain(encoding)), b"") == body
 

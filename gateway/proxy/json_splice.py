@@ -1,4 +1,4 @@
-"""Replaces one value in a request's body, and leaves every other byte as it is."""
+"""Replaces or adds values in a request's body, and leaves every other byte as it is."""
 
 import asyncio
 import codecs
@@ -6,6 +6,7 @@ import io
 import json
 import re
 import sys
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gateway.errors import TooManyValues
@@ -22,16 +23,41 @@ class Splice(NamedTuple):
     end: int
     replacement: bytes
 
-    async def apply(self, body: bytes) -> bytes:
-        """Return the changed body. A large one is copied in steps, so that streams go on."""
-        if len(body) <= _COPY_BYTES_PER_TURN:
-            return body[: self.start] + self.replacement + body[self.end :]
-        view, copy = memoryview(body), io.BytesIO()
-        for part in (view[: self.start], self.replacement, view[self.end :]):
-            for start in range(0, len(part), _COPY_BYTES_PER_TURN):
-                copy.write(part[start : start + _COPY_BYTES_PER_TURN])
-                await asyncio.sleep(0)
-        return copy.getvalue()
+
+async def apply(splices: Sequence[Splice], body: bytes) -> bytes:
+    """Make changes, given in the body's order. A large body is copied in steps."""
+    view = memoryview(body)
+    parts: list[memoryview] = []
+    position = 0
+    for splice in splices:
+        parts += view[position : splice.start], memoryview(splice.replacement)
+        position = splice.end
+    parts.append(view[position:])
+    if len(body) <= _COPY_BYTES_PER_TURN:
+        return b"".join(parts)
+    copy = io.BytesIO()
+    for part in parts:
+        for start in range(0, len(part), _COPY_BYTES_PER_TURN):
+            copy.write(part[start : start + _COPY_BYTES_PER_TURN])
+            await asyncio.sleep(0)
+    return copy.getvalue()
+
+
+def add_fields(raw: bytes, fields: Mapping[str, object], *, is_empty: bool = False) -> Splice:
+    """Return the splice that adds last fields to a valid JSON object.
+
+    If the object has such a field already, the engine's JSON parser keeps the last one.
+    """
+    codec = _codec(raw)
+    end = raw.rindex("}".encode(codec))
+    members = json.dumps(fields, separators=(",", ":"))[1:-1]
+    return Splice(end, end, (members if is_empty else f",{members}").encode(codec))
+
+
+def append_fields(body: bytes, fields: Mapping[str, object]) -> bytes:
+    """Return a JSON object that has at least one field with these fields added."""
+    end, _, members = add_fields(body, fields)
+    return b"".join([memoryview(body)[:end], members, body[end:]])
 
 
 def replace_field(raw: bytes, name: str, value: str, max_fields: int = sys.maxsize) -> Splice:

@@ -1,0 +1,51 @@
+"""The route that says who has used what."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Request
+from fastapi.responses import Response
+
+from gateway.api.dependencies import LedgerDep, UsageSharingDep
+from gateway.config.keys import NamedKey
+from gateway.errors import Unavailable
+from gateway.usage.ledger import Ledger
+from gateway.usage.query import Query
+
+routes = APIRouter()
+
+REPORT_SECONDS = 30
+_LIMITS = {"max_concurrent", "requests_per_minute", "tokens_per_day", "queue", "expires", "models"}
+
+
+@routes.get("/usage")
+async def usage(
+    request: Request,
+    ledger: LedgerDep,
+    sharing: UsageSharingDep,
+    by: str = "key",
+    since: str | None = None,
+) -> Response:
+    """Sum requests and tokens. An inference key gets only its own, and its limits."""
+    key: NamedKey = request["key"]
+    is_admin = key.role == "admin"
+    query = Query.parse(by, since, None if is_admin else key.name)
+    if sharing:
+        await sharing.catch_up_briefly()
+    try:
+        async with asyncio.timeout(REPORT_SECONDS):
+            rows = await ledger.report(query)
+    except TimeoutError:
+        raise Unavailable(f"The data folder gave no answer in {REPORT_SECONDS} s.") from None
+    report: dict[str, Any] = {"by": query.by, "since": query.since, "rows": rows}
+    report["limits"] = None if is_admin else _limits(key, ledger)
+    report["problem"] = ledger.problem
+    if ledger.problem and not is_admin:
+        report["problem"] = "The latest usage is missing, because the gateway can't save it."
+    return Response(msgspec.json.encode(report), media_type="application/json")
+
+
+def _limits(key: NamedKey, ledger: Ledger) -> dict[str, Any]:
+    limits = key.model_dump(mode="json", include=_LIMITS)
+    return limits | {"tokens_today": ledger.tokens_today(key.name)}

@@ -1,0 +1,71 @@
+"""Opens the SQLite databases in the data folder, which several processes may share.
+
+Every call here blocks, so the gateway makes it in a thread.
+"""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+VERSION = 1
+# A transaction waits this long for another process's transaction to end.
+LOCK_SECONDS = 10
+
+
+class StorageError(Exception):
+    """The data folder can't be read or written. The message names the path and the cause."""
+
+
+@contextmanager
+def storage_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.DatabaseError) as error:
+        cause = error.strerror if isinstance(error, OSError) else None
+        raise StorageError(f"Can't use {path}: {cause or error}.") from error
+
+
+class Database:
+    """Each transaction opens the file afresh, so one works as soon as a full disk has room again.
+
+    SQLite's default journal is used, since a write-ahead log is unsafe in a network home folder.
+    """
+
+    def __init__(self, path: Path, schema: Sequence[str]) -> None:
+        self.path = path
+        self._schema = schema
+
+    @contextmanager
+    def writing(self) -> Iterator[sqlite3.Connection]:
+        with storage_errors(self.path):
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with closing(sqlite3.connect(self.path, LOCK_SECONDS)) as connection, connection:
+                connection.execute("BEGIN IMMEDIATE")
+                if not self._has_tables(connection):
+                    self._make_tables(connection)
+                yield connection
+
+    @contextmanager
+    def reading(self) -> Iterator[sqlite3.Connection]:
+        """A database that nobody has written yet reads as empty, and is not created."""
+        with storage_errors(self.path):
+            if self.path.exists():
+                with closing(sqlite3.connect(self.path, LOCK_SECONDS)) as connection:
+                    connection.execute("BEGIN")
+                    if self._has_tables(connection):
+                        yield connection
+                        return
+            with closing(sqlite3.connect(":memory:")) as connection:
+                self._make_tables(connection)
+                yield connection
+
+    def _has_tables(self, connection: sqlite3.Connection) -> bool:
+        [version] = connection.execute("PRAGMA user_version").fetchone()
+        if version > VERSION:
+            raise StorageError(f"{self.path} has format {version}, which needs a newer kvgate.")
+        return bool(version)
+
+    def _make_tables(self, connection: sqlite3.Connection) -> None:
+        for statement in (*self._schema, f"PRAGMA user_version = {VERSION}"):
+            connection.execute(statement)

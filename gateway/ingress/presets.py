@@ -1,0 +1,71 @@
+"""Works out which fields of a request a preset changes."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from gateway.proxy.continuation.requests import DEFAULT_COMPLETION_TOKENS
+
+if TYPE_CHECKING:
+    from gateway.config.presets import Preset
+
+Json = dict[str, Any]
+
+_LIMIT_SPELLINGS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+# Anthropic's API takes no smaller budget for thinking.
+_MIN_THINKING_TOKENS = 1024
+
+
+def changes_by(preset: "Preset", fields: Json, limit_field: str | None) -> Json:
+    """Return the fields that take a new value.
+
+    `limit_field` is the route's name for the limit on output tokens, if it generates any.
+    """
+    given = {name: value for name, value in fields.items() if value is not None}
+    changed = _merged(_merged(preset.defaults, given), preset.overrides)
+    names = [name for name in preset.defaults | preset.overrides if name not in _LIMIT_SPELLINGS]
+    changes = {name: changed[name] for name in names}
+    if limit_field and (limit := _output_limit(preset, fields)):
+        # vLLM prefers one spelling to another, so each one that the request has is replaced.
+        spellings = [limit_field, *(name for name in _LIMIT_SPELLINGS if name in fields)]
+        changes |= dict.fromkeys(spellings, limit)
+        changes |= _thinking_within(limit, changed.get("thinking"))
+    return {name: value for name, value in changes.items() if value != fields.get(name)}
+
+
+def _output_limit(preset: "Preset", fields: Json) -> Any:
+    """Return the limit to send. If the preset has no say in it, return None."""
+    own = _limit_in(fields)
+    limit = _limit_in(preset.overrides) or own or _limit_in(preset.defaults)
+    if preset.max_tokens is None:
+        return None if limit == own else limit
+    if limit is None and "prompt" in fields and "max_tokens" not in fields:
+        limit = DEFAULT_COMPLETION_TOKENS
+    # vLLM also reads a number that is given as text, so only a number can stay.
+    if isinstance(limit, int | float) and limit <= preset.max_tokens:
+        return limit
+    return preset.max_tokens
+
+
+def _limit_in(fields: Mapping[str, Any]) -> Any:
+    return next((fields[name] for name in reversed(_LIMIT_SPELLINGS) if fields.get(name)), None)
+
+
+def _thinking_within(limit: Any, thinking: Any) -> Json:
+    """vLLM refuses a request for /v1/messages whose thinking may use all of its output tokens."""
+    match thinking, limit:
+        case {"budget_tokens": int(budget)}, int() if budget >= limit:
+            if limit <= _MIN_THINKING_TOKENS:
+                return {"thinking": {"type": "disabled"}}
+            return {"thinking": thinking | {"budget_tokens": limit - 1}}
+    return {}
+
+
+def _merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Json:
+    """Combine two objects, and the objects inside them. Any other value of `upper` wins."""
+    merged = dict(lower)
+    for name, value in upper.items():
+        if isinstance(value, dict) and isinstance(merged.get(name), dict):
+            merged[name] = _merged(merged[name], value)
+        else:
+            merged[name] = value
+    return merged
