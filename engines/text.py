@@ -1,4 +1,8 @@
-"""Makes text from an engine, a client or a file safe to show in a log or a terminal."""
+"""Makes text from an engine, a client or a file safe to show in a log, terminal or sheet."""
+
+import re
+
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+@\-\uff1d\uff0b\uff20\uff0d]")
 
 
 def printable(text: str) -> str:
@@ -6,6 +10,12 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def spreadsheet_text(value: object) -> str:
+    """Return a CSV cell. One that a spreadsheet would run as a formula gets an apostrophe."""
+    text = "" if value is None else str(value).replace("\0", "")
+    return f"'{text}" if _FORMULA.match(text) else text
 
 
 def one_line(text: str) -> str:

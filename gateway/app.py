@@ -14,7 +14,7 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway import __version__
-from gateway.api import admin, cache, explain, openapi, sleep, status, ui, usage
+from gateway.api import admin, batches, cache, explain, files, openapi, sleep, status, ui, usage
 from gateway.api.inference import InferenceHandler
 from gateway.api.responses import Responder, error_response, route_path
 from gateway.api.wrong_routes import refuse_websocket, unknown_route
@@ -51,7 +51,7 @@ class Gateway(FastAPI):
             title="kvgate", version=__version__, redoc_url=None, redirect_slashes=False
         )
         self._first_settings = settings
-        for module in (status, cache, sleep, admin, explain, usage, ui):
+        for module in (status, cache, sleep, admin, explain, usage, files, batches, ui):
             self.include_router(module.routes)
         self.add_exception_handler(WrongMethod.status, _wrong_method)
         self.add_exception_handler(RequestValidationError, _bad_parameter)
@@ -78,6 +78,7 @@ class Gateway(FastAPI):
             responses=service.stored_responses,
             relay=service.relay,
         )
+        service.jobs.send_requests_to(self)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
@@ -103,7 +104,11 @@ class Gateway(FastAPI):
         try:
             if scope["method"] == "GET":
                 refuse_websocket(scope)
-            scope["key"] = key = self._authenticator.identify(path, scope["headers"])
+            if "batch_key" in scope:
+                key = self._authenticator.named(scope["batch_key"])
+            else:
+                key = self._authenticator.identify(path, scope["headers"])
+            scope["key"] = key
             record.key = key.name
             if not match:
                 await self._serve_own_route(path, record, scope, receive, responder)
@@ -153,6 +158,7 @@ class Gateway(FastAPI):
             log.info("Request %s: %s", record.id, error)
             raise error
         check_role(scope["key"], path)
+        scope["until_written"] = send.flush
         await super().__call__(scope, receive, send)
         await send.flush()
 

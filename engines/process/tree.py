@@ -124,7 +124,7 @@ async def run_process(
     """Run a command for the length of the block. Afterwards `capture` has its last output."""
     under_reaper = [sys.executable, "-I", "-S", reaper.__file__, *command]
     process, reaper_socket = await spawn(under_reaper, environment, capture_output=True)
-    capture.tail.clear()
+    capture.begin_process()
     tree = ProcessTree(process, reaper_socket, capture, on_line)
     try:
         yield tree

@@ -71,8 +71,8 @@ class SleepController(WorkerListener):
         self._manual_restarts: dict[Worker, int] = {}
         self._idle_sleepers: set[Worker] = set()
         self._held: set[Worker] = set()
-        # These workers are being drained for a sleep or a restart, or are falling asleep.
-        self._leaving: set[Worker] = set()
+        # These workers are being drained, or are falling asleep. Each has the state it is to reach.
+        self._leaving: dict[Worker, DesiredState] = {}
         workers.subscribe(self)
 
     async def run(self) -> None:
@@ -95,10 +95,15 @@ class SleepController(WorkerListener):
         return worker.incarnation == incarnation
 
     def restart(self, worker: Worker) -> None:
-        """Restart a running launched worker, once it is awake and its requests have ended."""
+        """Restart a launched worker, once it is awake and its requests have ended."""
+        if worker.phase is Phase.BACKING_OFF:
+            _desire(worker, DesiredState.RESTARTED)
         if worker.phase in RUNNING:
             self._manual_restarts[worker] = worker.incarnation
             self._review_wanted.set()
+
+    def is_putting_to_sleep(self, worker: Worker) -> bool:
+        return self._leaving.get(worker) is DesiredState.PARKED
 
     def set_drained(self, worker: Worker, drained: bool) -> None:
         """Take the worker out of rotation for an operator, or put it back."""
@@ -122,7 +127,7 @@ class SleepController(WorkerListener):
     def worker_changed(self, worker: Worker) -> None:
         if worker.phase is Phase.ASLEEP or worker.phase not in RUNNING:
             self._manual_sleeps.pop(worker, None)
-            self._leaving.discard(worker)
+            self._leaving.pop(worker, None)
         self._review_wanted.set()
 
     def worker_removed(self, worker: Worker) -> None:
@@ -239,7 +244,7 @@ class SleepController(WorkerListener):
             self._idle_sleepers.add(worker)
             self._drain_for(worker, DesiredState.PARKED, "idle")
         else:
-            self._leaving.discard(worker)
+            self._leaving.pop(worker, None)
             if worker.desired.drained_by_operator:
                 _desire(worker, DesiredState.DRAINED, _BY_OPERATOR)
             elif worker in self._held or self._peers.are_moving(worker):
@@ -249,9 +254,10 @@ class SleepController(WorkerListener):
 
     def _drain_for(self, worker: Worker, goal: DesiredState, reason: str) -> None:
         """Drain the worker, and tell it to sleep or restart as soon as that is safe."""
-        if worker not in self._leaving:
+        is_new = worker not in self._leaving
+        self._leaving[worker] = goal
+        if is_new:
             # Run the controller again at once, so that it reads free GPU memory before it goes on.
-            self._leaving.add(worker)
             self._review_wanted.set()
             _desire(worker, DesiredState.DRAINED, reason)
             return

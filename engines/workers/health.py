@@ -24,6 +24,8 @@ class HealthMonitor:
     ) -> None:
         """The stall timeout is a function, because reloading the settings can change it."""
         self.is_suspect = False
+        # For how long the engine has had work to do, and has computed nothing.
+        self.stalled_seconds = 0.0
         self._client = client
         self._activity = activity
         self._stall_seconds = stall_seconds
@@ -102,12 +104,13 @@ class HealthMonitor:
                 )
                 abandoned_before = activity.abandoned_requests
                 self.is_suspect = verdict is Verdict.SUSPECT or missed_probes > 1
+                self.stalled_seconds = watchdog.silent_seconds(now())
                 if verdict is Verdict.HUNG:
                     raise Hung(f"it hung: nothing computed for {self._stall_seconds():g} s")
                 if verdict is not Verdict.FINE and not test:
                     test = asyncio.create_task(self._passes_test(probe))
         finally:
-            self.is_suspect = False
+            self.is_suspect, self.stalled_seconds = False, 0.0
             if test:
                 test.cancel()
 

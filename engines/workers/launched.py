@@ -4,7 +4,7 @@ import asyncio
 import errno
 import logging
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import NoReturn
 
 from engines.errors import OutOfResources, StartError, UnreadableGpuUuid
@@ -12,12 +12,12 @@ from engines.process.backoff import RestartBackoff
 from engines.process.log_capture import LogCapture
 from engines.process.tree import ProcessTree, run_process
 from engines.supervisor import describe_crash
-from engines.tasks import first_of, now
+from engines.tasks import first_of, now, until_set
 from engines.vllm import diagnosis
 from engines.vllm.client import EngineFault, ProbeResult
 from engines.vllm.command import Launch
 from engines.vllm.sleep import SleepPolicy
-from engines.workers.phases import Phase, Status
+from engines.workers.phases import DesiredState, Phase, Status
 from engines.workers.worker import RestartRequested, Timeouts, Worker
 
 log = logging.getLogger(__name__)
@@ -112,7 +112,7 @@ class LaunchedWorker(Worker):
                 delay_seconds = backoff.after_serving(await self._run_once())
                 if self.phase is not Phase.RESTARTING:
                     self._enter(Phase.BACKING_OFF, self.status.detail)
-                    await asyncio.sleep(delay_seconds)
+                    await self._back_off(delay_seconds)
             except StartError as error:
                 self._failed_starts += 1
                 self._last_start_failure = error.cause
@@ -147,7 +147,14 @@ class LaunchedWorker(Worker):
         )
         if isinstance(error, UnreadableGpuUuid):
             self.launch = await asyncio.to_thread(self.launch.with_gpu_indices)
-        await asyncio.sleep(seconds)
+        await self._back_off(seconds)
+
+    async def _back_off(self, seconds: float) -> None:
+        """Wait before the next start, unless an operator asks for a restart."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.desired_state is not DesiredState.RESTARTED:
+                    await until_set(self._desired_changed)
 
     async def _run_once(self) -> float:
         """Start the process, serve until it fails or must restart, and end it.

@@ -8,8 +8,10 @@ Two values describe a worker, and each has one writer:
 docs/workers.md has the same table of phases, and a test keeps the two alike.
 """
 
+import time
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
+from typing import NamedTuple
 
 from engines.errors import SetupError
 
@@ -79,6 +81,11 @@ class InvalidTransition(Exception):
     """A worker tried a move that the table of phases does not allow, which is a bug in kvgate."""
 
 
+class Failure(NamedTuple):
+    unix_time: float
+    cause: str
+
+
 @dataclass(frozen=True, slots=True)
 class Status:
     """What a worker is doing."""
@@ -98,6 +105,8 @@ class Status:
     ready_at: float | None = None
     # Why the worker can't start. It is set only in the phase GAVE_UP.
     error: SetupError | None = None
+    # This stays after the worker has recovered, so that an operator can see what happened.
+    last_failure: Failure | None = None
 
     def moved_to(
         self,
@@ -120,6 +129,9 @@ class Status:
         ready_at = self.ready_at
         if (phase in AWAKE and not stays_awake) or (phase in RUNNING and ready_at is None):
             ready_at = now
+        last_failure = self.last_failure
+        if STATES[phase] is State.FAILED and STATES[self.phase] is not State.FAILED:
+            last_failure = Failure(time.time(), detail)
         return Status(
             phase,
             detail,
@@ -129,6 +141,7 @@ class Status:
             is_down=STATES[phase] is State.FAILED or (self.is_down and phase not in RUNNING),
             ready_at=ready_at,
             error=error,
+            last_failure=last_failure,
         )
 
 

@@ -27,6 +27,10 @@ class Watchdog:
         self._progress: Hashable = None
         self._silent_since: float | None = None
 
+    def silent_seconds(self, now: float) -> float:
+        """Return for how long the engine has had work to do, and has computed nothing."""
+        return 0.0 if self._silent_since is None else now - self._silent_since
+
     def observe(
         self, now: float, progress: Hashable, stall_seconds: float, *, busy: bool, client_left: bool
     ) -> Verdict:

@@ -18,6 +18,7 @@ from engines.vllm.sleep import Sleeper, SleepPolicy
 from engines.workers.activity import Activity
 from engines.workers.health import HealthMonitor, Hung
 from engines.workers.phases import (
+    AWAKE,
     PARKED,
     RUNNING,
     STATES,
@@ -33,6 +34,10 @@ log = logging.getLogger(__name__)
 RETRY_WAKE_SECONDS = 2
 # After this many wakes in a row have failed, the requests that wait for the worker get a 503.
 MAX_FAILED_WAKES = 2
+# An engine is shown as not answering when its probes have had no reply for the first of these
+# times, or when it has had requests and has computed nothing for the second.
+SILENT_SECONDS = 4
+STALLED_SECONDS = 10
 
 
 class RestartRequested(Exception):
@@ -166,6 +171,14 @@ class Worker:
     @property
     def is_suspect(self) -> bool:
         return self.monitor.is_suspect
+
+    @property
+    def is_silent(self) -> bool:
+        """Return whether the engine seems frozen. This is shown long before it counts as hung."""
+        if self.phase not in AWAKE and self.phase is not Phase.ASLEEP:
+            return False
+        unanswered_seconds = now() - max(self._probed_at, self.status.since)
+        return unanswered_seconds > SILENT_SECONDS or self.monitor.stalled_seconds > STALLED_SECONDS
 
     @property
     def can_sleep(self) -> bool:

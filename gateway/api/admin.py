@@ -5,19 +5,22 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query
 
 from engines.errors import SetupError
-from engines.process.log_capture import TAIL_LINES
+from engines.process.recent_lines import MAX_LINES
 from engines.workers.launched import LaunchedWorker
 from engines.workers.phases import Phase
 from engines.workers.worker import Worker
 from gateway.api.dependencies import (
     ChosenWorkers,
+    FleetDep,
     ReconcilerDep,
     ReloaderDep,
     RouterDep,
     SleepControllerDep,
+    chosen_workers,
 )
 from gateway.api.responses import SUCCESS
 from gateway.errors import BadRequest
+from gateway.telemetry import logs
 
 routes = APIRouter()
 
@@ -45,7 +48,7 @@ async def restart(
     router: RouterDep,
     reconciler: ReconcilerDep,
 ) -> dict[str, str]:
-    """Restart launched workers once their requests have ended, or retry ones that were given up."""
+    """Restart launched workers once their requests have ended, or at once if they are down."""
     launched = [_require_launched(worker) for worker in workers]
     for worker in launched:
         controller.set_drained(worker, False)
@@ -58,10 +61,22 @@ async def restart(
 
 @routes.get("/log")
 async def log_tail(
-    workers: ChosenWorkers, lines: Annotated[int, Query(ge=1, le=TAIL_LINES)] = 200
-) -> dict[str, list[str]]:
-    """Return the last lines of a launched worker's output."""
-    return {"lines": list(_require_launched(workers[0]).output.tail)[-lines:]}
+    fleet: FleetDep,
+    id: str | None = None,
+    model: str | None = None,
+    lines: Annotated[int, Query(ge=1, le=MAX_LINES)] = 200,
+    after: Annotated[int, Query(ge=0)] = 0,
+) -> dict[str, Any]:
+    """Return the last lines of a launched worker's output, or else of the gateway's own log.
+
+    To follow a log, give the reply's `cursor` as `after` in the next call.
+    """
+    history = logs.history
+    if id or model:
+        [worker, *_] = await chosen_workers(fleet, id, model)
+        history = _require_launched(worker).output.history
+    found, cursor = history.read(lines, after)
+    return {"lines": found, "cursor": cursor}
 
 
 @routes.post("/reload")

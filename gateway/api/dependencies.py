@@ -7,7 +7,11 @@ from fastapi import Depends, Request
 
 from engines.sleep.controller import SleepController
 from engines.workers.worker import Worker
+from gateway.batches.disk import Disk
+from gateway.batches.jobs import Jobs
+from gateway.batches.transfers import Transfers
 from gateway.config import Settings
+from gateway.config.keys import NamedKey
 from gateway.errors import BadRequest
 from gateway.fleet.reconciler import Reconciler
 from gateway.fleet.registry import Fleet
@@ -34,7 +38,9 @@ def _part(select: Callable[[Service], object]) -> Any:
 
 AdmissionDep = Annotated[Admission, _part(lambda service: service.admission)]
 BudgetDep = Annotated[ByteBudget, _part(lambda service: service.budget)]
+DiskDep = Annotated[Disk, _part(lambda service: service.disk)]
 FleetDep = Annotated[Fleet, _part(lambda service: service.fleet)]
+JobsDep = Annotated[Jobs, _part(lambda service: service.jobs)]
 LedgerDep = Annotated[Ledger, _part(lambda service: service.ledger)]
 MetricsDep = Annotated[Metrics, _part(lambda service: service.metrics)]
 ObserverDep = Annotated[Observer, _part(lambda service: service.observer)]
@@ -45,10 +51,18 @@ RouterDep = Annotated[Router, _part(lambda service: service.router)]
 SettingsDep = Annotated[Settings, _part(lambda service: service.settings)]
 SleepControllerDep = Annotated[SleepController, _part(lambda service: service.sleep_controller)]
 StatusReportDep = Annotated[StatusReport, _part(lambda service: service.status_report)]
+TransfersDep = Annotated[Transfers, _part(lambda service: service.transfers)]
 UsageSharingDep = Annotated[UsageSharing | None, _part(lambda service: service.usage_sharing)]
 
 
-async def _chosen_workers(
+async def _key(request: Request) -> object:
+    return request["key"]
+
+
+KeyDep = Annotated[NamedKey, Depends(_key)]
+
+
+async def chosen_workers(
     fleet: FleetDep, id: str | None = None, model: str | None = None
 ) -> list[Worker]:
     """Return the workers that the query names, with either ?id= or ?model=."""
@@ -61,4 +75,4 @@ async def _chosen_workers(
     raise BadRequest(f"Give either ?model= or ?id= with one of these engine ids: {names}.", "id")
 
 
-ChosenWorkers = Annotated[list[Worker], Depends(_chosen_workers)]
+ChosenWorkers = Annotated[list[Worker], Depends(chosen_workers)]

@@ -41,6 +41,9 @@ async def sleep(
 @routes.post("/wake_up")
 async def wake_up(workers: ChosenWorkers, router: RouterDep) -> dict[str, str]:
     """Wake the workers, making room on their GPUs if need be, and answer when they are awake."""
+    for worker in workers:
+        if worker.desired.drained_by_operator:
+            raise Unavailable(f"{worker.name} is drained, so it does not wake. Resume it first.")
     if down := [worker for worker in workers if not worker.may_queue_for]:
         raise unavailable("Only a running worker can wake", down)
     async with router.keeping_awake(workers):

@@ -50,9 +50,11 @@ async def model(fleet: FleetDep, request: Request, model: str) -> ModelCard:
 
 
 @routes.get("/engines")
-async def engines(report: StatusReportDep) -> list[dict[str, Any]]:
-    """List every worker, with its state and load."""
-    return report.workers()
+async def engines(
+    report: StatusReportDep, fleet: FleetDep, model: str | None = None
+) -> list[dict[str, Any]]:
+    """List every worker, or those of one model, with its state and load."""
+    return report.workers(fleet.serving(fleet.resolve(model)) if model else fleet.workers)
 
 
 @routes.get("/status")

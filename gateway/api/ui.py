@@ -4,11 +4,14 @@ import asyncio
 from importlib.resources import files
 
 from fastapi import APIRouter
-from fastapi.responses import RedirectResponse, Response
+from fastapi.responses import JSONResponse, RedirectResponse, Response
+
+from gateway.api.dependencies import SettingsDep
+from gateway.ingress.auth import UI_FILES
 
 routes = APIRouter(include_in_schema=False)
 
-_TYPES = {"index.html": "text/html", "app.js": "text/javascript", "style.css": "text/css"}
+_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
 _HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
@@ -35,16 +38,23 @@ async def page_with_a_slash() -> Response:
     return RedirectResponse("../ui")
 
 
-@routes.get("/ui/app.js")
-async def script() -> Response:
-    return await _file("app.js")
+@routes.get("/ui/auth.json")
+async def sign_in_rule(settings: SettingsDep) -> Response:
+    """Say whether to ask for a key. Finding that out by trying would count as a failed request."""
+    return JSONResponse({"needs_key": not settings.no_auth}, headers=_HEADERS)
 
 
-@routes.get("/ui/style.css")
-async def style() -> Response:
-    return await _file("style.css")
+def _serve(name: str) -> None:
+    async def handler() -> Response:
+        return await _file(name)
+
+    routes.get(f"/ui/{name}")(handler)
 
 
 async def _file(name: str) -> Response:
     content = await asyncio.to_thread(lambda: (files("gateway") / "ui" / name).read_bytes())
-    return Response(content, 200, _HEADERS, _TYPES[name])
+    return Response(content, 200, _HEADERS, _TYPES[name.rpartition(".")[2]])
+
+
+for _name in UI_FILES:
+    _serve(_name)

@@ -4,10 +4,10 @@ import asyncio
 from typing import Any
 
 import msgspec
-from fastapi import APIRouter, Request
+from fastapi import APIRouter
 from fastapi.responses import Response
 
-from gateway.api.dependencies import LedgerDep, UsageSharingDep
+from gateway.api.dependencies import KeyDep, LedgerDep, UsageSharingDep
 from gateway.config.keys import NamedKey
 from gateway.errors import Unavailable
 from gateway.usage.ledger import Ledger
@@ -21,14 +21,13 @@ _LIMITS = {"max_concurrent", "requests_per_minute", "tokens_per_day", "queue", "
 
 @routes.get("/usage")
 async def usage(
-    request: Request,
+    key: KeyDep,
     ledger: LedgerDep,
     sharing: UsageSharingDep,
     by: str = "key",
     since: str | None = None,
 ) -> Response:
     """Sum requests and tokens. An inference key gets only its own, and its limits."""
-    key: NamedKey = request["key"]
     is_admin = key.role == "admin"
     query = Query.parse(by, since, None if is_admin else key.name)
     if sharing:
@@ -38,7 +37,7 @@ async def usage(
             rows = await ledger.report(query)
     except TimeoutError:
         raise Unavailable(f"The data folder gave no answer in {REPORT_SECONDS} s.") from None
-    report: dict[str, Any] = {"by": query.by, "since": query.since, "rows": rows}
+    report = query.report(rows)
     report["limits"] = None if is_admin else _limits(key, ledger)
     report["problem"] = ledger.problem
     if ledger.problem and not is_admin:

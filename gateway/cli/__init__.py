@@ -1,4 +1,4 @@
-"""The `kvgate` command. Each subcommand is defined in the file that is named after it."""
+"""The `kvgate` command. `_COMMANDS` says which file defines each subcommand."""
 
 import importlib
 import io
@@ -11,7 +11,8 @@ import typer
 
 from engines.errors import SetupError
 from gateway import __version__
-from gateway.telemetry import logs, streams
+from gateway.telemetry import logs as log_output
+from gateway.telemetry import streams
 
 # Maps each command to its module. Only the requested module is imported, for a quick start.
 _COMMANDS = {
@@ -22,13 +23,16 @@ _COMMANDS = {
     "doctor": "doctor",
     "status": "status",
     "explain": "explain",
+    "logs": "logs",
+    "usage": "usage",
+    "connect": "connect",
     "reload": "reload",
-    "sleep": "sleep_wake",
-    "wake": "sleep_wake",
+    **dict.fromkeys(("restart", "drain", "resume", "sleep", "wake"), "workers"),
+    "stop": "stop",
     "bench": "bench",
     "cache": "cache",
     "config": "config_import",
-    "key": "key_new",
+    "key": "key",
     "kv": "kv",
 }
 # These commands print their own help, because their flags are the fields of Settings.
@@ -80,12 +84,12 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")
     if name in _LONG_RUNNING:
         streams.never_wait_or_fail()
-    logs.configure()
+    log_output.configure()
     try:
         cli = _build(name)
         cli(prog_name="kvgate")
     except SetupError as error:
-        logs.flush()
+        log_output.flush()
         sys.exit(f"kvgate: {error}")
     except KeyboardInterrupt:
         # Ctrl-C came while the command was being imported. Typer handles any later one.

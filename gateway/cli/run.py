@@ -18,12 +18,13 @@ from gateway.cli.serve import with_gateway
 from gateway.runtime.connection_file import ConnectionFile
 from gateway.runtime.service import Service
 from gateway.server import Listener
+from gateway.tools.client_settings import Connection, claude_code_model_variables
 
 USAGE = "kvgate run MODEL [FLAGS] -- COMMAND [ARGUMENTS]"
 
 
 def run(context: typer.Context) -> None:
-    """Start a gateway, run a command with OPENAI_BASE_URL and OPENAI_API_KEY set, and stop."""
+    """Start a gateway, run a command with OpenAI's and Anthropic's variables set, and stop."""
     words = context.args
     split = words.index("--") if "--" in words else len(words)
     flags, command = words[:split], words[split + 1 :]
@@ -41,11 +42,17 @@ def run(context: typer.Context) -> None:
 async def _run(
     command: list[str], service: Service, listener: Listener, _file: ConnectionFile
 ) -> int:
-    environment = os.environ | {
+    key = service.key or "none"
+    environment = _model_variables(service, listener) | os.environ
+    environment |= {
         "OPENAI_BASE_URL": f"{listener.local_url}/v1",
         # LangChain and LlamaIndex read this older name. A value left in it would get the key.
         "OPENAI_API_BASE": f"{listener.local_url}/v1",
-        "OPENAI_API_KEY": service.key or "none",
+        "OPENAI_API_KEY": key,
+        "ANTHROPIC_BASE_URL": listener.local_url,
+        # Anthropic's SDK sends both of these, so a value left in either would reach the gateway.
+        "ANTHROPIC_API_KEY": key,
+        "ANTHROPIC_AUTH_TOKEN": key,
     }
     # A cluster's HTTP proxy can't reach this node's loopback address.
     for name in ("no_proxy", "NO_PROXY"):
@@ -64,6 +71,15 @@ async def _run(
     finally:
         if child.returncode is None:
             await _end(child.pid, service.settings.drain_timeout)
+
+
+def _model_variables(service: Service, listener: Listener) -> dict[str, str]:
+    """Return the variables that tell Claude Code of the model that the user chose, or the first."""
+    cards = service.fleet.cards()
+    card = cards.get(os.environ.get("ANTHROPIC_MODEL", "")) or next(iter(cards.values()), {})
+    if not card.get("max_model_len"):
+        return {}
+    return claude_code_model_variables(Connection.to(listener.local_url, service.key, card))
 
 
 async def _end(pid: int, seconds: float) -> None:

@@ -59,12 +59,12 @@ def _render(report: dict[str, Any]) -> Group:
     total_tokens = sum(report["tokens"].values())
     shares = ", ".join(f"{source} {n / total_tokens:.0%}" for source, n in report["tokens"].items())
     ttfts = [sample["ttft_p50"] for sample in history]
-    latest = next((ttft for ttft in reversed(ttfts) if ttft is not None), None)
+    median = duration(report["ttft"]["p50"]) if report.get("ttft") else "none"
     queue = [sample["queued"] for sample in history]
     return Group(
         *(text(problem, "red") for problem in report["problems"]),
         text(f"Prompt tokens, last 5 minutes: {shares or 'none'}"),
-        text(f"Median TTFT: {duration(latest) or 'none':>9} {_sparkline(ttfts)}"),
+        text(f"Median TTFT: {median:>9} {_sparkline(ttfts)}"),
         text(f"Queue: {report['queued']:>15} {_sparkline(queue)}"),
         *_priority_lines(report.get("priorities", {})),
         Text(),
@@ -72,9 +72,21 @@ def _render(report: dict[str, Any]) -> Group:
             ("worker", "state", "GPU", "requests", "KV", "tiers"),
             map(_worker_row, report["workers"]),
         ),
+        *_failure_lines(report["workers"]),
         Text(),
         table(
-            ("time", "status", "worker", "why", "cached", "queue", "TTFT", "total"),
+            (
+                "time",
+                "status",
+                "worker",
+                "why",
+                "prompt",
+                "cached",
+                "output",
+                "queue",
+                "TTFT",
+                "total",
+            ),
             map(_request_row, report["recent"][:RECENT_SHOWN]),
         ),
     )
@@ -87,6 +99,16 @@ def _priority_lines(priorities: dict[str, Any]) -> Iterator[Text]:
             yield text(f"  {priority}: {queue['queued']} waiting, recent mean wait {mean_wait}")
 
 
+def _failure_lines(workers: list[dict[str, Any]]) -> Iterator[Text]:
+    for worker in workers:
+        if failure := worker.get("last_failure"):
+            moment = time.strftime("%b %d at %H:%M:%S", time.localtime(failure["time"]))
+            count = f"{worker['restarts']} restart(s) so far"
+            yield text(
+                f"{worker['engine_id']} last failed on {moment} ({count}): {failure['cause']}"
+            )
+
+
 def _worker_row(worker: dict[str, Any]) -> tuple[object, ...]:
     cache = worker["cache"]
     if worker["gpus"] is None:
@@ -97,7 +119,7 @@ def _worker_row(worker: dict[str, Any]) -> tuple[object, ...]:
         device = "CPU"
     return (
         worker["engine_id"],
-        f"{worker['state']} {worker['detail']}".strip(),
+        f"{worker.get('label', worker['state'])} {worker['detail']}".strip(),
         device,
         worker["load"],
         f"{worker['engine_load']['kv_usage']:.0%}",
@@ -106,13 +128,12 @@ def _worker_row(worker: dict[str, Any]) -> tuple[object, ...]:
 
 
 def _request_row(request: dict[str, Any]) -> tuple[object, ...]:
-    reported = request["cached_tokens"] is not None
     return (
         time.strftime("%H:%M:%S", time.localtime(request["time"])),
         request["status"],
         request["worker"],
         request["error"] or request["reason"],
-        f"{request['cached_tokens']}/{request['prompt_tokens']}" if reported else None,
+        *(request[f"{kind}_tokens"] for kind in ("prompt", "cached", "output")),
         duration(request["queue"]),
         duration(request["first_token"]) if request["streamed"] else "",
         duration(request["total"]),

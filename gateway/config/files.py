@@ -17,6 +17,14 @@ MAX_FILE_BYTES = 1 << 20
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
+class LineError(SetupError):
+    """A fault in one line of a user's file."""
+
+    def __init__(self, path: Path, line: int, problem: str, hint: str) -> None:
+        super().__init__(f"{path}, line {line}: {problem}.", hint)
+        self.line = line
+
+
 def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
     """Return a whole file's text, with every line ending turned into a line feed."""
     with _open(path) as file:
@@ -66,11 +74,13 @@ def _decode(path: Path, file: io.BufferedReader, max_line_bytes: int) -> Iterato
     try:
         for number, line in enumerate(iter(lambda: text.readline(max_line_bytes + 1), ""), 1):
             if len(line) > max_line_bytes:
-                cause = f"{path}, line {number}: it is over {max_line_bytes} bytes."
-                raise SetupError(cause, "Is it the right file?")
+                problem = f"it is over {max_line_bytes} bytes"
+                raise LineError(path, number, problem, "Is it the right file?")
             if _NOT_TEXT.search(line):
-                raise SetupError(
-                    f"{path}, line {number}: this is not UTF-8 text.",
+                raise LineError(
+                    path,
+                    number,
+                    "this is not UTF-8 text",
                     "Save it as UTF-8. If it is compressed, a workbook or Parquet, unpack it or "
                     "export it as text.",
                 )

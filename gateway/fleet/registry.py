@@ -63,8 +63,7 @@ class Fleet(WorkerListener):
 
         If the client's key has a list of `allowed` models, any other model is reported as unknown.
         """
-        if not self._serving:
-            raise unavailable("No engine has answered yet", list(self.workers))
+        self._require_a_model()
         name = asked or self.sole_model
         if not name:
             listing = self._listing(allowed)
@@ -75,6 +74,10 @@ class Fleet(WorkerListener):
             cause = f"There is no model {shown}{' for this key' if allowed else ''}."
             raise UnknownModel(f"{cause} {self._listing(allowed)}", "model")
         return target.model
+
+    def served_models(self) -> list[str]:
+        self._require_a_model()
+        return list(self._serving)
 
     def target(self, name: str) -> Target:
         return self.names.target(name)
@@ -144,6 +147,10 @@ class Fleet(WorkerListener):
     def worker_removed(self, worker: Worker) -> None:
         self._withdrawn.discard(worker)
         self._rebuild()
+
+    def _require_a_model(self) -> None:
+        if not self._serving:
+            raise unavailable("No engine has answered yet", list(self.workers))
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():

@@ -7,7 +7,9 @@ from gateway.config.keys import NamedKey, fingerprint_of
 from gateway.config.live import LiveSettings
 from gateway.errors import Forbidden, MissingKey, Unauthorized
 
-UI_PATHS = frozenset({"/", "/ui", "/ui/", "/ui/app.js", "/ui/style.css", "/ui/auth.json"})
+UI_SCRIPTS = ("app", "api", "dom", "overview", "workers", "requests", "usage", "batches", "chat")
+UI_FILES = ("style.css", *(f"{name}.js" for name in UI_SCRIPTS))
+UI_PATHS = frozenset({"/", "/ui", "/ui/", "/ui/auth.json", *(f"/ui/{name}" for name in UI_FILES)})
 OPEN_PATHS = frozenset({"/health", "/ready", "/docs", "/openapi.json"}) | UI_PATHS
 # A request that uses a plain `api_key`, or that needs no key, is attributed to this named key.
 DEFAULT_KEY = NamedKey(name="default", hash=fingerprint_of(b""), role="admin")

@@ -53,6 +53,7 @@ ROUTES = (
     Route("/tokenize", "Text to token ids", computes=False),
     Route("/detokenize", "Token ids to text", computes=False),
 )
+JSON_PATHS = tuple(route.path for route in ROUTES if not route.multipart)
 GET_RESPONSE = Route("/v1/responses/{id}", "A stored response", "GET", Dialect.RESPONSES)
 DELETE_RESPONSE = Route("/v1/responses/{id}", "Delete a stored response", "DELETE")
 CANCEL_RESPONSE = Route("/v1/responses/{id}/cancel", "Cancel a background response")

@@ -83,7 +83,7 @@ def running_gateways() -> Iterator[dict[str, Any]]:
         with suppress(OSError, ValueError, LookupError):
             record = json.loads(path.read_text())
             if _is_running(int(path.stem), record["started"]):
-                yield record
+                yield record | {"pid": int(path.stem)}
             else:
                 path.unlink()
 

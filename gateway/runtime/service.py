@@ -13,6 +13,9 @@ from engines.sleep.peers import Peers
 from engines.supervisor import Supervisor
 from engines.tasks import cancel, first_of
 from engines.workers.pool import WorkerPool
+from gateway.batches.disk import Disk
+from gateway.batches.jobs import Jobs
+from gateway.batches.transfers import Transfers
 from gateway.config import Settings
 from gateway.config.live import LiveSettings
 from gateway.fleet.builder import LaunchPlanner
@@ -97,6 +100,19 @@ class Service:
         self._response_owners = owners = ResponseOwners(redis, supervisor)
         self.stored_responses = StoredResponses(fleet, self.response_affinity, owners)
 
+        # These parts serve the Files and Batches API.
+        self.disk = Disk(settings.data_folder)
+        self.transfers = Transfers(live, self.disk)
+        self.jobs = Jobs(
+            live,
+            self.disk,
+            fleet=fleet,
+            authenticator=self.authenticator,
+            admission=self.admission,
+            supervisor=supervisor,
+            socket_folder=run_dir.path,
+        )
+
         # These parts decide which workers exist, and which of them are awake.
         self._sleep_sync = SleepSync(redis, workers) if redis else None
         peers = self._sleep_sync or Peers(controls_idle_sleep=run_dir.leads)
@@ -137,6 +153,8 @@ class Service:
             supervisor=supervisor,
             redis=redis,
             ledger=ledger,
+            jobs=self.jobs,
+            sleep_controller=self.sleep_controller,
         )
 
     @property
@@ -196,6 +214,7 @@ class Service:
         stack.push_async_callback(self._response_owners.close)
         if self.usage_sharing:
             stack.push_async_callback(self.usage_sharing.catch_up_briefly)
+        stack.push_async_callback(self.jobs.aclose)
         stack.push_async_callback(cancel, tasks)
         if self.redis and self.redis_index and self._sleep_sync and self.usage_sharing:
             await self.redis.check()
@@ -209,6 +228,7 @@ class Service:
         # No worker starts or wakes without the sleep controller.
         tasks.append(start("sleep controller", self.sleep_controller.run, essential=True))
         tasks.append(start("usage ledger", self.ledger.run))
+        tasks.append(start("batch jobs", self.jobs.run))
         tasks.append(start("dashboard sampler", self.observer.run))
         tasks.append(start("DNS discovery", self.reloader.follow_dns))
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from statistics import fmean
 from typing import Any
@@ -10,11 +10,13 @@ from typing import Any
 import msgspec
 
 from engines.cache.tier import Tier, tier_of
+from engines.sleep.controller import SleepController
 from engines.supervisor import Supervisor
 from engines.versions import Mode
 from engines.workers.phases import State
 from engines.workers.worker import Worker
 from gateway import __version__
+from gateway.batches.jobs import Jobs
 from gateway.fleet.registry import Fleet
 from gateway.ingress.admission import Admission
 from gateway.redis_client import RedisClient
@@ -37,6 +39,8 @@ class StatusReport:
         supervisor: Supervisor,
         redis: RedisClient | None,
         ledger: Ledger,
+        jobs: Jobs,
+        sleep_controller: SleepController,
     ) -> None:
         self._fleet = fleet
         self._router = router
@@ -46,6 +50,8 @@ class StatusReport:
         self._supervisor = supervisor
         self._redis = redis
         self._ledger = ledger
+        self._jobs = jobs
+        self._sleep_controller = sleep_controller
 
     def why_unhealthy(self) -> str | None:
         if self._fleet.is_lost and not self._reloader.is_reloading:
@@ -61,8 +67,8 @@ class StatusReport:
             return "no worker ready"
         return None
 
-    def workers(self) -> list[dict[str, Any]]:
-        return [self._describe(worker) for worker in self._fleet.workers]
+    def workers(self, workers: Iterable[Worker]) -> list[dict[str, Any]]:
+        return list(map(self._describe, workers))
 
     def everything(self) -> dict[str, Any]:
         observer = self._observer
@@ -77,8 +83,9 @@ class StatusReport:
             "queued": self._router.queued_requests,
             "priorities": self._priorities(),
             "problems": list(dict.fromkeys(self._problems())),
-            "workers": self.workers(),
+            "workers": self.workers(self._fleet.workers),
             "tokens": dict(tokens),
+            "ttft": observer.ttft,
             "tiers": tier_reports(self._router.scheduler.loads.values()),
             "history": msgspec.to_builtins(list(observer.history)),
             "recent": msgspec.to_builtins(list(reversed(observer.recent))),
@@ -110,8 +117,20 @@ class StatusReport:
             yield self._reloader.problem
         if self._ledger.problem:
             yield self._ledger.problem
+        yield from self._jobs.problems
         yield from self._supervisor.problems
         yield from (record.hint for record in self._observer.recent if record.hint)
+
+    def _label(self, worker: Worker, state: State) -> str:
+        """Describe a worker for people, who need finer differences than `state` makes."""
+        is_drained = worker.desired.drained_by_operator
+        if worker.is_silent:
+            return "not answering"
+        if self._sleep_controller.is_putting_to_sleep(worker):
+            return "going to sleep"
+        if is_drained and state in (State.READY, State.DRAINING):
+            return "draining" if worker.activity.in_flight else "drained"
+        return f"{state}, drained" if is_drained else state
 
     def _describe(self, worker: Worker) -> dict[str, Any]:
         launch, stats = worker.launch, worker.stats
@@ -120,7 +139,7 @@ class StatusReport:
         state = worker.state
         if self._admission.is_draining and state is State.READY:
             state = State.DRAINING
-        detail = worker.status.detail
+        detail, failure = worker.status.detail, worker.status.last_failure
         if load.outcomes.outlier_cause and not detail:
             detail = "taken out for failing requests"
         return {
@@ -129,7 +148,9 @@ class StatusReport:
             "created": worker.created,
             "engine_version": worker.client.engine_version,
             "state": state,
+            "label": self._label(worker, state),
             "detail": detail,
+            "last_failure": failure and {"time": failure.unix_time, "cause": failure.cause},
             "outlier": load.outcomes.outlier_cause,
             "drained": worker.desired.drained_by_operator,
             "load": worker.activity.in_flight,

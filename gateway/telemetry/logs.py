@@ -14,6 +14,7 @@ from collections import deque
 from contextlib import suppress
 from datetime import UTC, datetime
 
+from engines.process.recent_lines import RecentLines
 from engines.text import printable
 from gateway.telemetry import streams
 
@@ -21,6 +22,8 @@ MAX_UNWRITTEN_LINES = 20_000
 WRITE_SECONDS = 0.05
 
 _PACKAGES = ("gateway", "engines", "uvicorn.error", "asyncio", "opentelemetry")
+
+history = RecentLines()
 
 
 class _Writer(logging.Handler):
@@ -51,6 +54,7 @@ class _Writer(logging.Handler):
         if self._writing.acquire(timeout=1):
             try:
                 if lines := [self._lines.popleft() for _ in range(len(self._lines))]:
+                    history.extend(lines)
                     # The progress display replaces sys.stderr, so it is looked up each time.
                     with suppress(OSError, ValueError):
                         print("\n".join(lines), file=sys.stderr, flush=True)

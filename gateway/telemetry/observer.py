@@ -13,6 +13,7 @@ from gateway.routing.router import Router
 from gateway.telemetry import logs
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.token_sources import TokenSources
+from gateway.telemetry.ttft_window import TtftWindow
 
 log = logging.getLogger("gateway.requests")
 
@@ -42,6 +43,9 @@ class Observer:
         self.history: deque[Sample] = deque(maxlen=SAMPLES)
         # The seconds that the latest requests of each priority waited in the queue.
         self.waits = {priority: deque[float](maxlen=RECENT_REQUESTS) for priority in Priority}
+        # The median and p95 time to first token over the same time as `history`.
+        self.ttft: dict[str, float] | None = None
+        self._ttft_window = TtftWindow(SAMPLES)
         self._router = router
         self._metrics = metrics
         self._token_sources = TokenSources(workers, router)
@@ -80,6 +84,8 @@ class Observer:
                 peak_queued = max(peak_queued, self._router.queued_requests)
             ttfts = sorted(self._ttfts)
             self._ttfts.clear()
+            self._ttft_window.add_sample(ttfts)
+            self.ttft = self._ttft_window.summary()
             tokens = self._token_sources.count_new_tokens()
             self._metrics.count_tokens(tokens)
             sample = Sample(

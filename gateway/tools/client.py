@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from engines.errors import SetupError
 from engines.text import printable
@@ -21,6 +22,14 @@ CALL_SECONDS = {"GET": 30, "POST": 3600}
 _OPENAI_URL = "https://api.openai.com"
 
 
+class Refusal(SetupError):
+    """The gateway has answered a call with an error."""
+
+    def __init__(self, status: int, cause: str, hint: str) -> None:
+        super().__init__(cause, hint)
+        self.status = status
+
+
 @dataclass(frozen=True)
 class GatewayClient:
     """A gateway's address and API key. Calls to the gateway never go through a proxy."""
@@ -30,6 +39,13 @@ class GatewayClient:
     certificate: str | None = None
     # What to tell the user if the gateway refuses the key.
     key_hint: str = "Set KVGATE_API_KEY."
+    # If this is set, calls go to this Unix socket, whichever host the URL names.
+    socket: str | None = None
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any]) -> "GatewayClient":
+        """Return the gateway that a connection file describes."""
+        return cls(record["local_url"], record["key"], record["certificate"])
 
     @classmethod
     def find(
@@ -40,12 +56,11 @@ class GatewayClient:
         docs/operating.md lists which key goes to which URL. A reload must not read `.env` for a
         local gateway's key, because the file may hold the new key that it is about to apply.
         """
-        url = url and _without_v1(url)
-        if local := _local_gateway(url):
+        if record := local_record(url):
             variables = _with_env_file() if reads_env_file else shell_variables()
-            return local._with_key_from(variables, "KVGATE_API_KEY")
+            return cls.of(record)._with_key_from(variables, "KVGATE_API_KEY")
         assert url
-        return cls(url, None)._with_remote_key(may_be_openai)
+        return cls(_without_v1(url), None)._with_remote_key(may_be_openai)
 
     @property
     def credentials(self) -> dict[str, str]:
@@ -57,24 +72,42 @@ class GatewayClient:
         import httpx2
 
         try:
-            response = httpx2.request(
-                method,
-                self.url + path,
-                params={name: str(value) for name, value in query.items() if value is not None},
-                content=body,
-                headers=self.credentials,
-                timeout=httpx2.Timeout(CALL_SECONDS[method], connect=CONNECT_SECONDS),
-                verify=self.tls(),
-                follow_redirects=True,
-                trust_env=False,
-            )
+            transport = httpx2.HTTPTransport(verify=self.tls(), uds=self.socket)
+            with httpx2.Client(transport=transport, follow_redirects=True, trust_env=False) as http:
+                response = http.request(
+                    method,
+                    self.url + path,
+                    params={name: str(value) for name, value in query.items() if value is not None},
+                    content=body,
+                    headers=self.credentials | {"content-type": "application/json"},
+                    timeout=httpx2.Timeout(CALL_SECONDS[method], connect=CONNECT_SECONDS),
+                )
             if response.is_success:
                 return response.json()
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
             cause = f"No gateway answers at {self.url}: {str(error).rstrip('.')}."
             raise SetupError(cause, "Give --url as http://HOST:PORT.") from None
         hint = self.key_hint if response.status_code in (401, 403) else ""
-        raise SetupError(_error_message(response), hint)
+        raise Refusal(response.status_code, _error_message(response), hint)
+
+    def model(self, name: str) -> dict[str, Any]:
+        """Describe the model that a name stands for. An empty name means the only one served."""
+        # A dot is escaped too, so that the name ".." stays in the path.
+        escaped = quote(name, safe="", errors="replace").replace(".", "%2E")
+        return dict(self.call("GET", f"/v1/models/{escaped}"))
+
+    def workers(self, target: str | None) -> list[dict[str, Any]]:
+        """Describe the worker that has this id, or the workers of this model, or all."""
+        workers: list[dict[str, Any]] = self.call("GET", "/engines")
+        if not target:
+            return workers
+        if named := [worker for worker in workers if worker["engine_id"] == target]:
+            return named
+        try:
+            return list(self.call("GET", "/engines", model=target))
+        except Refusal as refusal:
+            ids = printable(", ".join(worker["engine_id"] for worker in workers))
+            raise SetupError(refusal.cause, f"Engine ids: {ids}.") from None
 
     def tls(self) -> ssl.SSLContext:
         context = ssl.create_default_context(cafile=self.certificate)
@@ -118,20 +151,17 @@ class GatewayClient:
         return False
 
 
-def _local_gateway(url: str | None) -> GatewayClient | None:
-    """Return this user's gateway at `url`, if there is one. Without `url`, there must be one."""
-    local = [
-        GatewayClient(record["local_url"], record["key"], record["certificate"])
-        for record in connection_file.running_gateways()
-    ]
+def local_record(url: str | None) -> dict[str, Any] | None:
+    """Return the connection file of this user's gateway at `url`. Without `url`, one must run."""
+    records = list(connection_file.running_gateways())
     if url:
-        return next((gateway for gateway in local if gateway.url == url), None)
-    if not local:
+        return next((record for record in records if record["local_url"] == _without_v1(url)), None)
+    if not records:
         raise SetupError("You run no gateway here.", "Name one with --url.")
-    if len(local) > 1:
-        urls = ", ".join(gateway.url for gateway in local)
+    if len(records) > 1:
+        urls = ", ".join(record["local_url"] for record in records)
         raise SetupError(f"You run several gateways here: {urls}.", "Name one with --url.")
-    return local[0]
+    return records[0]
 
 
 def _with_env_file() -> dict[str, str]:

@@ -17,8 +17,14 @@ def text(value: object, style: str = "") -> Text:
     return Text("" if value is None else printable(str(value)), style)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    columns = (Column(heading, overflow="fold") for heading in headings)
+def table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], numbers: Sequence[str] = ()
+) -> Table:
+    """Make a table. The columns whose headings are in `numbers` are aligned to the right."""
+    columns = (
+        Column(heading, overflow="fold", justify="right" if heading in numbers else "left")
+        for heading in headings
+    )
     result = Table(*columns, box=None, pad_edge=False, show_header=any(headings))
     for row in rows:
         result.add_row(*map(text, row))

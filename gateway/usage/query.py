@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
+from typing import Any
 
 from gateway.errors import BadRequest
 from gateway.usage.tally import today
@@ -26,9 +27,9 @@ class Query:
             raise BadRequest("`by` must be key, model or day, or several with commas.", "by")
         return cls(dimensions, _first_day(since) if since else 0, key)
 
-    @property
-    def since(self) -> str | None:
-        return str(_FIRST_DAY + timedelta(self.first_day)) if self.first_day else None
+    def report(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+        since = str(_FIRST_DAY + timedelta(self.first_day)) if self.first_day else None
+        return {"by": self.by, "since": since, "rows": rows, "limits": None, "problem": None}
 
 
 def _first_day(since: str) -> int:

@@ -7,6 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from engines.errors import SetupError
+from gateway.config.files import LineError
 from gateway.tools.batch import input_line
 from gateway.tools.batch.input_line import ID_NAMES, PROMPT_NAMES, SYSTEM_NAMES, BadLine, Entry
 
@@ -116,7 +117,7 @@ def read(path: Path, lines: Iterable[str], header: Header) -> Iterator[Entry]:
         raise error.at(path, number) from None
     except csv.Error as error:
         hint = 'Put a cell that begins with " in quotes as a whole, and double the quotes in it.'
-        raise SetupError(f"{path}, line {number}: {error}.", hint) from None
+        raise LineError(path, number, str(error), hint) from None
 
 
 def _repeats_header(header: Header, row: list[str]) -> bool:

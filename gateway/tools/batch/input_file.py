@@ -3,12 +3,14 @@
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from engines.errors import SetupError
-from gateway.config.files import all_lines, numbered
+from gateway.config.files import LineError, all_lines, numbered
 from gateway.tools.batch import input_csv, input_line
 from gateway.tools.batch.input_line import BadLine, Entry
 
@@ -35,6 +37,12 @@ def read(path: Path) -> Iterator[Entry]:
         log.warning("These fields of %s are not sent to the model: %s", path, ", ".join(names))
 
 
+def read_api_input(path: Path, endpoint: str) -> Iterator[Entry]:
+    """Yield the requests in a file that was uploaded to the Files API."""
+    as_entry = partial(input_line.from_api_line, endpoint=endpoint)
+    return _jsonl(path, all_lines(path, MAX_LINE_BYTES), as_entry)
+
+
 def _open(path: Path) -> tuple[str, Iterator[Entry]]:
     """Return the name of the file's format, and the file's entries.
 
@@ -58,13 +66,15 @@ def _open(path: Path) -> tuple[str, Iterator[Entry]]:
     return "text, one prompt per line", (Entry(n, f"line-{n}", text) for n, text in numbered(lines))
 
 
-def _jsonl(path: Path, lines: Iterable[str]) -> Iterator[Entry]:
+def _jsonl(
+    path: Path, lines: Iterable[str], as_entry: Callable[[int, Any], Entry] = input_line.from_json
+) -> Iterator[Entry]:
     for number, line in numbered(lines):
         try:
-            yield input_line.from_json(number, json.loads(line))
+            yield as_entry(number, json.loads(line))
         except (ValueError, RecursionError) as error:
             cause = f"this is not JSON ({getattr(error, 'msg', 'too large')})"
             hint = "Write one whole object on each line."
-            raise SetupError(f"{path}, line {number}: {cause}.", hint) from None
+            raise LineError(path, number, cause, hint) from None
         except BadLine as error:
             raise error.at(path, number) from None

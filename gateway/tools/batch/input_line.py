@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from engines.errors import SetupError
-from gateway.ingress.relayed_routes import ROUTES
+from gateway.config.files import LineError
+from gateway.ingress.relayed_routes import JSON_PATHS
 
 MAX_ID_LENGTH = 512
 CHAT = "/v1/chat/completions"
@@ -24,7 +24,6 @@ _OPTIONS = (
     *("max_completion_tokens", "top_k", "min_p", "presence_penalty", "frequency_penalty"),
     *("repetition_penalty", "tool_choice", "reasoning_effort", "chat_template_kwargs"),
 )
-_URLS = [route.path for route in ROUTES if not route.multipart]
 
 
 @dataclass(slots=True)
@@ -44,8 +43,8 @@ class Entry:
 class BadLine(Exception):
     """A fault in one line of a batch's input. The file and line number are added later."""
 
-    def at(self, path: Path, line: int) -> SetupError:
-        return SetupError(f"{path}, line {line}: {self}.", "Fix or remove it.")
+    def at(self, path: Path, line: int) -> LineError:
+        return LineError(path, line, str(self), "Fix or remove it.")
 
 
 def normalize_name(name: str) -> str:
@@ -69,6 +68,17 @@ def from_json(line: int, value: Any) -> Entry:
     entry = from_fields(line, fields)
     entry.body |= options
     return entry
+
+
+def from_api_line(line: int, value: Any, endpoint: str) -> Entry:
+    """Build an entry from a line of a file for the Batches API, which takes no other spellings."""
+    if not isinstance(value, dict):
+        raise BadLine("this is not an object")
+    if value.get("custom_id") in (None, ""):
+        raise BadLine("it has no custom_id")
+    if value.get("url") != endpoint:
+        raise BadLine(f"its url must be the batch's endpoint, {endpoint}")
+    return _from_request(line, value)
 
 
 def from_fields(line: int, fields: dict[str, Any]) -> Entry:
@@ -95,8 +105,8 @@ def _from_request(line: int, fields: dict[str, Any]) -> Entry:
     method = fields.pop("method", "POST")
     url = fields.pop("url", "")
     body = fields.pop("body", "")
-    if url not in _URLS or str(method).upper() != "POST":
-        raise BadLine(f"it must POST to a url such as {', '.join(_URLS[:4])}")
+    if url not in JSON_PATHS or str(method).upper() != "POST":
+        raise BadLine(f"it must POST to a url such as {', '.join(JSON_PATHS[:4])}")
     if not (isinstance(body, dict) and body):
         raise BadLine("its body must be an object with the request in it")
     return Entry(line, _pop_id(line, fields), url=url, body=body, unused=fields)

@@ -2,14 +2,17 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from engines.errors import SetupError
 from engines.vllm import flags
 from gateway.config import Settings
+from gateway.config.files import LineError
+from gateway.fleet.names import ModelNames
 from gateway.tools.batch.spool import Spool
-from gateway.tools.client import GatewayClient
+from gateway.tools.client import GatewayClient, Refusal
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Models:
     # Maps each served model name to the model that it stands for. This is None if the full list of
     # names is not known, because LoRA adapters could add others.
     targets: Mapping[str, str] | None
+    # Does the same for a name that is not listed, which an alias with a wildcard may match.
+    look_up: Callable[[str], str | None]
 
     @classmethod
     def to_be_launched(cls, settings: Settings) -> "Models":
@@ -35,10 +40,20 @@ class Models:
         )
         first_names = {entry.names[0] for entry in entries}
         targets = {name: str(entry.model) for entry in entries for name in entry.names}
-        targets |= {alias: targets.get(name, name) for alias, name in settings.aliases.items()}
+        names = ModelNames(ModelNames.of(settings).targets, frozenset(targets))
+        targets |= {
+            name: targets.get(model, model)
+            for name, (model, _) in names.targets.items()
+            if "*" not in name
+        }
         has_adapters = any(flags.is_set(own, "--lora-modules") for own in engine_flags)
         default = first_names.pop() if len(first_names) == 1 else None
-        return cls(",".join(identities), default, None if has_adapters else targets)
+        return cls(
+            ",".join(identities),
+            default,
+            None if has_adapters else targets,
+            look_up=lambda name: targets.get(names.target(name).model),
+        )
 
     @classmethod
     def served_by(cls, client: GatewayClient, chosen: str | None) -> "Models":
@@ -46,6 +61,14 @@ class Models:
         cards = client.call("GET", "/v1/models")["data"]
         # In /v1/models, all of a model's names have the same root, and an adapter has a parent.
         roots = {card["id"]: card.get("root") or card["id"] for card in cards}
+
+        def look_up(name: str) -> str | None:
+            with suppress(Refusal):
+                return str(client.model(name).get("root") or name)
+            return None
+
+        if chosen and chosen not in roots and (root := look_up(chosen)):
+            roots[chosen] = root
         if not roots or (chosen and chosen not in roots):
             cause = f"{client.url} does not serve {chosen or 'any model'}."
             raise SetupError(cause, f"It has: {list(roots)!a}." if roots else "See its log.")
@@ -54,7 +77,7 @@ class Models:
         if not default and len(bases) == 1:
             default = cards[0]["id"]
         identity = roots[default] if default else ",".join(sorted(bases))
-        return cls(os.path.normpath(identity), default, roots)
+        return cls(os.path.normpath(identity), default, roots, look_up)
 
     def identity_for(self, spool: Spool) -> str:
         """Return text that identifies the weights which answer the job's requests.
@@ -66,12 +89,14 @@ class Models:
             return self.identity
         used = []
         for line, name in spool.models():
-            if isinstance(name, str) and name in self.targets:
-                used.append(f"{name}={os.path.normpath(self.targets[name])}")
+            if isinstance(name, str) and (target := self.targets.get(name) or self.look_up(name)):
+                used.append(f"{name}={os.path.normpath(target)}")
             elif name or not self.default:
                 cause = f"its model, {json.dumps(name)[:200]}, is not served"
-                raise SetupError(
-                    f"{spool.path}, line {line}: {cause if name else 'it names no model'}.",
+                raise LineError(
+                    spool.path,
+                    line,
+                    cause if name else "it names no model",
                     f"Name one of {', '.join(map(json.dumps, self.targets))}, or add an alias.",
                 )
         if len(set(self.targets.values())) > 1:

@@ -54,6 +54,18 @@ class Results:
     def left(self) -> int:
         return self.done.count(0)
 
+    @property
+    def succeeded(self) -> int:
+        return self.done.count(1) - self.failed
+
+    @property
+    def size_bytes(self) -> int:
+        return self._file.tell()
+
+    def records(self, *, succeeded: bool) -> Iterator[bytes]:
+        """Yield the records of either the successes or the failures."""
+        return (record for record, _, is_ok in self._earlier_results() if is_ok == succeeded)
+
     def close(self) -> None:
         # Closing fails only after a failed write, which has already been reported.
         with suppress(OSError):

@@ -6,17 +6,16 @@ A record starts with its id and then its success or failure, so resuming need no
 import csv
 import io
 import json
-import re
 from dataclasses import dataclass
 from typing import Any
 
+from engines.text import spreadsheet_text
 from gateway.tools.batch.spool import Request
 
 _COLUMNS = (
     *("id", "status", "custom_id", "text", "finish_reason"),
     *("prompt_tokens", "output_tokens", "error"),
 )
-_FORMULA = re.compile(r"[\t\r\n]|\s*[=+@\-\uff1d\uff0b\uff20\uff0d]")
 
 
 @dataclass(frozen=True)
@@ -31,11 +30,13 @@ class Outcome:
     problem: str | None = None
     # This is true if a worker may have crashed while it held the request.
     worker_crashed: bool = False
+    # This is the error's code if no reply came.
+    code: str = "no_reply"
 
 
 def as_json(name: str, request: Request, outcome: Outcome) -> bytes:
     error = {
-        "code": f"http_{outcome.status}" if outcome.status else "no_reply",
+        "code": f"http_{outcome.status}" if outcome.status else outcome.code,
         "message": outcome.problem,
     }
     response = {
@@ -77,10 +78,6 @@ def as_csv(name: str, request: Request, outcome: Outcome) -> bytes:
 
 
 def _row(cells: tuple[object, ...]) -> bytes:
-    """Encode a CSV row. A cell that a spreadsheet would run as a formula gets an apostrophe."""
-    texts = ("" if cell is None else str(cell).replace("\0", "") for cell in cells)
     line = io.StringIO()
-    csv.writer(line, quoting=csv.QUOTE_ALL).writerow(
-        f"'{text}" if _FORMULA.match(text) else text for text in texts
-    )
+    csv.writer(line, quoting=csv.QUOTE_ALL).writerow(map(spreadsheet_text, cells))
     return line.getvalue().encode(errors="backslashreplace")

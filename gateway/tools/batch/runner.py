@@ -31,18 +31,29 @@ WARNING_INTERVAL_SECONDS = 60
 # pass. Any further ones are recorded as failed.
 MAX_DEFERRED = 4096
 # After a crash, wait this long for the gateway to notice the dead engine and stop sending to it.
+# If the gateway itself was killed, its job is gone by then, and so records no failure.
 CRASH_PAUSE_SECONDS = 1
 
 _BUSY_STATUSES = (429, 503)
 _CRASH_STATUSES = (500, 502)
 
 
+class KeyRefused(SetupError):
+    """The gateway does not take the job's key."""
+
+
 class Runner:
     """Sends each request that has no result yet, and records its outcome."""
 
     def __init__(
-        self, client: GatewayClient, model: str | None, spool: Spool, results: Results
+        self,
+        client: GatewayClient,
+        model: str | None,
+        spool: Spool,
+        results: Results,
+        max_stall_seconds: int | None = None,
     ) -> None:
+        self._max_stall_seconds = max_stall_seconds or MAX_STALL_SECONDS
         self._client = client
         # A JSON request body that names no model gets the default one: its opening brace is
         # replaced with these bytes.
@@ -60,9 +71,8 @@ class Runner:
         crashes a worker by itself is recorded as failed.
         """
         headers = {"content-type": "application/json", "x-kvgate-batch": "1"}
-        tls = self._client.tls()
         session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=tls, keepalive_timeout=IDLE_SECONDS),
+            connector=self._connector(),
             headers=headers | self._client.credentials,
             timeout=aiohttp.ClientTimeout(total=REQUEST_SECONDS, sock_connect=10),
         )
@@ -73,6 +83,11 @@ class Runner:
                     return
                 log.warning("Retrying %d request(s) whose worker failed", deferred)
             await self._round(session, 1, 0, advance)
+
+    def _connector(self) -> aiohttp.BaseConnector:
+        if socket := self._client.socket:
+            return aiohttp.UnixConnector(socket, limit=0, keepalive_timeout=IDLE_SECONDS)
+        return aiohttp.TCPConnector(limit=0, ssl=self._client.tls(), keepalive_timeout=IDLE_SECONDS)
 
     async def _round(
         self,
@@ -94,13 +109,13 @@ class Runner:
                 if self._results.done[request.number]:
                     continue
                 outcome = await self._send_until_accepted(session, request)
+                if outcome.worker_crashed:
+                    await asyncio.sleep(CRASH_PAUSE_SECONDS)
                 if outcome.worker_crashed and deferred < max_deferred:
                     deferred += 1
                 else:
                     self._results.add(request, outcome)
                     advance()
-                if outcome.worker_crashed:
-                    await asyncio.sleep(CRASH_PAUSE_SECONDS)
 
         self._answered_at = now()
         tasks = [asyncio.create_task(sender()) for _ in range(min(concurrency, self._results.left))]
@@ -118,7 +133,7 @@ class Runner:
         while True:
             outcome, retry_after = await self._send(session, request)
             if outcome.status in (401, 403):
-                raise SetupError(str(outcome.problem), "Set KVGATE_API_KEY.")
+                raise KeyRefused(str(outcome.problem), "Set KVGATE_API_KEY.")
             if outcome.worker_crashed or outcome.status not in _BUSY_STATUSES:
                 self._answered_at = now()
                 return outcome
@@ -147,16 +162,15 @@ class Runner:
 
     def _check_stall(self, refusal: Outcome, stalled_seconds: float) -> None:
         """Warn while no request is being answered, and stop the job if that lasts too long."""
-        if stalled_seconds > MAX_STALL_SECONDS:
+        limit = self._max_stall_seconds
+        if stalled_seconds > limit:
             raise SetupError(
-                f"Nothing has been served for {MAX_STALL_SECONDS} s: {refusal.problem}",
+                f"Nothing has been served for {limit} s: {refusal.problem}",
                 "Fix that, then run the same command to resume.",
             )
         if stalled_seconds > 1 and now() - self._warned_at > WARNING_INTERVAL_SECONDS:
             self._warned_at = now()
-            log.warning(
-                "Waiting, for up to %d s: %s", MAX_STALL_SECONDS - stalled_seconds, refusal.problem
-            )
+            log.warning("Waiting, for up to %d s: %s", limit - stalled_seconds, refusal.problem)
 
 
 def _outcome(status: int, content: bytes, request_id: str) -> Outcome:

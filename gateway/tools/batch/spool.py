@@ -11,6 +11,7 @@ from typing import Any
 import xxhash
 
 from engines.errors import SetupError
+from gateway.config.files import LineError
 from gateway.routing.fingerprint import fingerprint
 from gateway.tools.batch.input_line import CHAT, Entry
 
@@ -115,9 +116,9 @@ class Spool:
             [first] = self._database.execute(
                 "SELECT line FROM requests WHERE id = ?", [custom_id]
             ).fetchone()
-            raise SetupError(
-                f"{self.path}, line {entry.line}: the id {custom_id} is also on line {first}.",
-                "Give each request its own id.",
+            problem = f"the id {custom_id} is also on line {first}"
+            raise LineError(
+                self.path, entry.line, problem, "Give each request its own id."
             ) from None
         self.count += 1
 

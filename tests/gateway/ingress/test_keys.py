@@ -6,7 +6,7 @@ import pytest
 
 from engines.errors import SetupError
 from gateway.config import load_settings
-from gateway.config.add_key import add_to_file
+from gateway.config.key_file import add_to_file
 from gateway.config.keys import NamedKey, fingerprint_of
 from tests.support.cluster import chat, named_key, text, until, using
 from tests.support.processes import BIN, LAUNCH

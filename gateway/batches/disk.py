@@ -1,0 +1,36 @@
+"""Makes the blocking calls of the Files and Batches API, in threads that nothing else needs."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from gateway.batches.store import BatchStore
+from gateway.database import StorageError, storage_errors
+
+THREADS = 4
+CALL_SECONDS = 60
+
+T = TypeVar("T")
+
+
+class Disk:
+    def __init__(self, data_folder: Path) -> None:
+        self.store = BatchStore(data_folder)
+        self._threads = ThreadPoolExecutor(THREADS, "batches")
+
+    async def call(self, function: Callable[..., T], *arguments: object) -> T:
+        """Return `function(*arguments)`. Raise StorageError if the disk fails or stalls."""
+        folder = self.store.data_folder
+        result = asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+        try:
+            async with asyncio.timeout(CALL_SECONDS):
+                with storage_errors(folder):
+                    return await result
+        except TimeoutError:
+            raise StorageError(f"{folder} gave no answer in {CALL_SECONDS} s.") from None
+
+    def close_later(self, close: Callable[[], None]) -> None:
+        """Close a file without waiting, since that can block on a network's file system."""
+        self._threads.submit(close)

@@ -1,0 +1,77 @@
+"""Runs one batch in a process of its own, which sends its requests to this gateway.
+
+Reading a batch's input takes seconds of CPU, which the gateway's streams can't spare. The process
+gets a private socket on which every request counts as its key's, since no key's secret is stored.
+"""
+
+import asyncio
+import os
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
+
+from engines.process.spawn import spawn
+from gateway.batches.job_plan import JobPlan
+from gateway.ingress.connections import KEEP_ALIVE_SECONDS
+
+_MAX_CAUSE_BYTES = 1000
+
+
+class Exit(NamedTuple):
+    status: int
+    # What the process has said about its failure.
+    cause: str
+
+
+async def run_job(plan: JobPlan, app: ASGIApp, key_name: str) -> Exit:
+    command = [sys.executable, "-P", "-m", "gateway.tools.batch.api_job"]
+    command.append(msgspec.json.encode(plan).decode())
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    async with _serving_as(key_name, app, Path(plan.socket)):
+        process, connection = await spawn(command, environment, capture_output=False)
+        try:
+            said = b""
+            with suppress(ConnectionError):
+                while more := await asyncio.get_running_loop().sock_recv(connection, 4096):
+                    said = (said + more)[-_MAX_CAUSE_BYTES:]
+            return Exit(
+                await asyncio.to_thread(process.wait), said.decode(errors="replace").strip()
+            )
+        finally:
+            # The process loses nothing by a kill, since each result is written as it arrives.
+            process.kill()
+            connection.close()
+            await asyncio.to_thread(process.wait)
+
+
+@asynccontextmanager
+async def _serving_as(key_name: str, app: ASGIApp, socket: Path) -> AsyncIterator[None]:
+    async def as_key(scope: Scope, receive: Receive, send: Send) -> None:
+        await app(scope | {"batch_key": key_name}, receive, send)  # type: ignore[operator]
+
+    config = uvicorn.Config(
+        as_key,
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+    )
+    await asyncio.to_thread(config.load)
+    state = ServerState()
+    server = await asyncio.get_running_loop().create_unix_server(
+        lambda: HttpToolsProtocol(config, state, {}), socket, backlog=4096
+    )
+    try:
+        yield
+    finally:
+        server.close()
+        await asyncio.to_thread(socket.unlink, missing_ok=True)

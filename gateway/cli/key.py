@@ -1,0 +1,188 @@
+"""The commands `kvgate key new`, `list` and `revoke`."""
+
+import json
+import os
+import re
+import sys
+import time
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from pydantic import ValidationError
+from rich.console import Console
+
+from engines.errors import SetupError
+from engines.paths import expand
+from gateway.cli.common_options import JsonOption
+from gateway.config import load_env_file
+from gateway.config.key_file import add_to_file, as_yaml, keys_in, remove_from_file
+from gateway.config.keys import NamedKey, fingerprint_of, new_secret
+from gateway.routing.priority import Priority
+from gateway.runtime import connection_file
+from gateway.tools import usage_report
+from gateway.tools.client import GatewayClient
+from gateway.tools.terminal import table
+
+commands = typer.Typer(no_args_is_help=True, help="Make, list and revoke named API keys.")
+
+ConfigOption = Annotated[
+    Path | None,
+    typer.Option(help="The config file. Default: KVGATE_CONFIG, your gateway's, or kvgate.yaml."),
+]
+
+
+@commands.command()
+def new(
+    name: Annotated[str, typer.Argument(help="The key's name, as shown in logs and metrics.")],
+    admin: Annotated[bool, typer.Option("--admin", help="Allow the control routes too.")] = False,
+    model: Annotated[
+        list[str] | None, typer.Option(help="Allow only this model. May be repeated.")
+    ] = None,
+    max_concurrent: Annotated[
+        int | None, typer.Option(help="The most requests that the key may have in flight.")
+    ] = None,
+    requests_per_minute: Annotated[
+        int | None, typer.Option(help="The most requests that the key may send in a minute.")
+    ] = None,
+    priority: Annotated[
+        Priority, typer.Option(help="The highest priority that the key's requests may have.")
+    ] = Priority.NORMAL,
+    tokens_per_day: Annotated[
+        int | None, typer.Option(help="The most input and output tokens in a day, by UTC.")
+    ] = None,
+    queue: Annotated[
+        bool, typer.Option("--queue", help="Let a request past --max-concurrent wait.")
+    ] = False,
+    cache_group: Annotated[
+        str | None, typer.Option(help="Share cached KV only with the keys of this group.")
+    ] = None,
+    expires: Annotated[
+        str | None, typer.Option(help="A date, a time, or days from now, as in 30d.")
+    ] = None,
+    config: ConfigOption = None,
+    only_print: Annotated[
+        bool, typer.Option("--print", help="Print the entry, and change no file.")
+    ] = False,
+) -> None:
+    """Make a key, store its hash in the config file, and print the key once."""
+    if name == "default":
+        raise SetupError("default is the name of the plain api_key.", "Choose another.")
+    secret = new_secret()
+    try:
+        key = NamedKey(
+            name=name,
+            hash=fingerprint_of(secret.encode()),
+            role="admin" if admin else "inference",
+            models=model or [],
+            max_concurrent=max_concurrent,
+            requests_per_minute=requests_per_minute,
+            priority=priority,
+            tokens_per_day=tokens_per_day,
+            queue=queue,
+            cache_group=cache_group,
+            expires=_expiry(expires),
+        )
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise SetupError(f"{first['loc'][0]} is not valid.", f"{first['msg']}.") from None
+    if key.has_expired:
+        raise SetupError("--expires is in the past.", "A date means 00:00 UTC of that day.")
+    if only_print:
+        print(f"Put this under `keys:` in the config file:\n\n{as_yaml(key)}", file=sys.stderr)
+    else:
+        _store(key, config)
+    print(secret)
+
+
+@commands.command("list")
+def list_keys(config: ConfigOption = None, as_json: JsonOption = False) -> None:
+    """List the named keys, with their limits and when each was last used."""
+    path = _config_path(config)
+    keys, last_used = keys_in(path), _last_uses(path)
+    if as_json:
+        described = [
+            key.model_dump(mode="json", exclude={"hash"}) | {"last_used": last_used.get(key.name)}
+            for key in keys
+        ]
+        print(json.dumps(described, indent=2))
+        return
+    rows = (_row(key, last_used.get(key.name)) for key in keys)
+    Console().print(table(("name", "role", "last used", "expires", "settings"), rows))
+
+
+@commands.command()
+def revoke(
+    name: Annotated[str, typer.Argument(help="The key's name.")], config: ConfigOption = None
+) -> None:
+    """Remove a key from the config file, and have your gateways that read it refuse the key."""
+    path = _config_path(config)
+    remove_from_file(name, path)
+    print(f"Removed {name} from {path}.", flush=True)
+    gateways = _gateways_that_read(path)
+    refusals = []
+    for gateway in gateways:
+        try:
+            gateway.call("POST", "/reload")
+            print(f"{gateway.url} refuses it now.")
+        except SetupError as error:
+            refusals.append(f"{gateway.url} may still take the key: {error}")
+    if refusals:
+        raise SetupError(" ".join(refusals), "Then run `kvgate reload`.")
+    if not gateways:
+        print("A gateway that is running with this file takes the key until it is reloaded.")
+
+
+def _store(key: NamedKey, config: Path | None) -> None:
+    path = _config_path(config)
+    add_to_file(key, path)
+    if _gateways_that_read(path):
+        next_step = "run `kvgate reload` to apply it"
+    else:
+        next_step = f"it works in a gateway that is started with --config {path}"
+    print(f"Added {key.name} to {path}; {next_step}. The key:", file=sys.stderr)
+
+
+def _config_path(given: Path | None) -> Path:
+    load_env_file()
+    in_use = {record.get("config") for record in connection_file.running_gateways()}
+    running_config = next(iter(in_use)) if len(in_use) == 1 else None
+    return expand(given or os.environ.get("KVGATE_CONFIG") or running_config or "kvgate.yaml")
+
+
+def _gateways_that_read(config: Path) -> list[GatewayClient]:
+    records = connection_file.running_gateways()
+    return [
+        GatewayClient.of(each) for each in records if each.get("config") == str(config.resolve())
+    ]
+
+
+def _last_uses(config: Path) -> dict[str, float]:
+    if gateways := _gateways_that_read(config):
+        report = gateways[0].call("GET", "/usage", by="key")
+    else:
+        report = usage_report.read_folder(usage_report.data_folder(config), "key")
+    return {row["key"]: row["last_used"] for row in report["rows"]}
+
+
+def _row(key: NamedKey, last_used: float | None) -> tuple[str, ...]:
+    used = datetime.fromtimestamp(last_used, UTC) if last_used else None
+    expires = _local_time(key.expires) + (" (expired)" if key.has_expired else "")
+    settings = key.model_dump(
+        mode="json", exclude={"name", "hash", "role", "expires"}, exclude_defaults=True
+    )
+    shown = ", ".join(f"{name}: {json.dumps(value)}" for name, value in settings.items())
+    return key.name, key.role, _local_time(used), expires, shown
+
+
+def _local_time(moment: datetime | None) -> str:
+    return (
+        time.strftime("%Y-%m-%d %H:%M", time.localtime(moment.timestamp())) if moment else "never"
+    )
+
+
+def _expiry(given: str | None) -> datetime | str | None:
+    if given and (days := re.fullmatch(r"([1-9][0-9]{0,4})d", given)):
+        return datetime.now(UTC).replace(microsecond=0) + timedelta(int(days[1]))
+    return given

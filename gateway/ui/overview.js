@@ -1,0 +1,80 @@
+// The panels at the top, and the table of KV tiers.
+
+import { $, formatCount, formatDuration, make, percent, setText, setTexts, syncRows } from "./dom.js";
+
+const WINDOW_SECONDS = 300;
+const SOURCES = {
+  gpu: "GPU",
+  ram: "RAM",
+  disk: "Disk",
+  s3: "S3",
+  external: "Engine's own tier",
+  recomputed: "Recomputed",
+};
+
+export function showOverview(status) {
+  const { ttft } = status;
+  setText($("ttft"), ttft ? `${formatDuration(ttft.p50)} / ${formatDuration(ttft.p95)}` : "No streams");
+  setText($("queue"), `${status.queued} waiting`);
+  showTokens(status.tokens);
+  showChart("ttft", status, ["ttft_p50", "ttft_p95"], formatDuration);
+  showChart("queue", status, ["queued"], String);
+  showTiers(status.tiers);
+}
+
+function showTokens(tokens) {
+  const total = Object.values(tokens).reduce((sum, count) => sum + count, 0);
+  const sources = Object.keys(SOURCES).filter((source) => tokens[source]);
+  $("cached").textContent = total ? `${percent(1 - (tokens.recomputed ?? 0) / total)} from cache` : "No prompts yet";
+  $("legend").replaceChildren(...sources.map((s) => make("li", `${SOURCES[s]} ${percent(tokens[s] / total)}`, s)));
+  $("shares").replaceChildren(
+    ...sources.map((source) => {
+      const piece = make("span", "", source);
+      piece.style.flexGrow = tokens[source];
+      return piece;
+    }),
+  );
+}
+
+function showChart(name, { history, time }, fields, format) {
+  const peak = Math.max(0, ...history.flatMap((sample) => fields.map((field) => sample[field] ?? 0)));
+  const span = Math.min(WINDOW_SECONDS, Math.max(30, time - (history[0]?.time ?? time)));
+  const paths = fields.map((field) => {
+    const steps = history.map((sample, index) => {
+      if (sample[field] === null) return "";
+      const joined = index > 0 && history[index - 1][field] !== null;
+      const x = 300 * (1 - (time - sample.time) / span);
+      return `${joined ? "L" : "M"}${x} ${67 - (64 * sample[field]) / (peak || 1)}h0`;
+    });
+    const path = document.createElementNS("http://www.w3.org/2000/svg", "path");
+    path.setAttribute("d", steps.join(""));
+    return path;
+  });
+  const top = `peak ${format(peak) || 0}`;
+  $(`${name}-chart`).replaceChildren(...paths);
+  $(`${name}-chart`).setAttribute("aria-label", `The last ${Math.round(span)} seconds, ${top}`);
+  $(`${name}-scale`).replaceChildren(make("span", `${Math.round(span)} s ago`), make("span", top), make("span", "now"));
+}
+
+function showTiers(reports) {
+  const gib = (bytes) => (bytes / 2 ** 30).toFixed(1);
+  const tiers = reports.flatMap((report) => Object.entries(report.tiers).map(([name, tier]) => ({ report, name, tier })));
+  $("tiers-section").hidden = !tiers.length;
+  syncRows($("tiers"), tiers, {
+    idOf: ({ report, name }) => `${name} ${report.model}`,
+    columns: ["", "", "", "number", "number", "number", ""],
+    fill(cells, { report, name, tier }) {
+      const sizes = report.hit_rate_by_ram.map((size) => `${size.factor}×: ${percent(size.hit_rate)}`);
+      setTexts(cells, [
+        report.model,
+        SOURCES[name],
+        tier.used_bytes === null ? "" : `${gib(tier.used_bytes)} of ${gib(tier.capacity_bytes)} GiB`,
+        formatCount(tier.hits),
+        formatCount(tier.passed_over),
+        `${report.estimated ? "about " : ""}${tier.saved_seconds.toFixed(1)} s`,
+        name === "ram" ? sizes.join(", ") : "",
+      ]);
+      cells[5].classList.toggle("bad", tier.saved_seconds <= -1);
+    },
+  });
+}
