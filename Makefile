@@ -4,11 +4,12 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 TOOLS ?= --enable-auto-tool-choice --tool-call-parser hermes
 ARGS ?=
 FUZZ_SECONDS ?= 600
+AGENTS ?= @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 opencode-ai@1.19.5
 
 BIN := .venv/bin
 WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/bin"
 
-.PHONY: serve test test-real test-browser test-deploy lint bench soak fuzz redis minio
+.PHONY: serve test test-real test-browser test-deploy test-agents lint bench soak fuzz redis minio
 
 serve: .venv/installed
 	$(BIN)/kvgate serve $(MODEL) --install-engine $(TOOLS) $(ARGS)
@@ -32,6 +33,10 @@ test-deploy: .venv/installed-dev
 	@scripts/fetch-program.sh nginx nginx
 	@scripts/fetch-program.sh caddy caddy
 	$(WITH_TOOLS) pytest -m deploy $(ARGS)
+
+test-agents: .venv/installed-dev .tools/bin/aider
+	npm install --silent --prefix .tools/agents $(AGENTS)
+	PATH="$$PATH:$(CURDIR)/.tools/agents/node_modules/.bin"; $(WITH_TOOLS) pytest -m agents $(ARGS)
 
 soak: .venv/installed-dev redis
 	$(WITH_TOOLS) python -m loadtests.soak $(ARGS)
@@ -58,6 +63,11 @@ bench: .venv/installed-dev .tools/bin/vllm-router .tools/bin/smg
 	$(PYTHON) -m venv .tools/$*
 	.tools/$*/bin/pip install --quiet $*==$(VERSION)
 	mkdir -p .tools/bin && ln -sf ../$*/bin/$* $@
+
+.tools/bin/aider:
+	$(PYTHON) -m venv .tools/aider
+	.tools/aider/bin/pip install --quiet aider-chat==0.86.2
+	mkdir -p .tools/bin && ln -sf ../aider/bin/aider $@
 
 redis:
 	@scripts/fetch-program.sh redis-server redis-server redis-server

@@ -40,6 +40,8 @@ from gateway.runtime.service import Service
 
 log = logging.getLogger(__name__)
 
+_CRASHED = "kvgate failed on this request; see its log."
+
 
 class Gateway(FastAPI):
     """Checks the API key, and serves the relayed routes itself. FastAPI serves all others."""
@@ -57,6 +59,7 @@ class Gateway(FastAPI):
         self.add_exception_handler(RequestValidationError, _bad_parameter)
         self.add_exception_handler(RequestError, _refuse)
         self.add_exception_handler(StorageError, _storage_failed)
+        self.add_exception_handler(Exception, _crashed)
 
     def attach(self, service: Service) -> None:
         """Start passing requests to `service`, which can't be built until the event loop runs."""
@@ -135,7 +138,7 @@ class Gateway(FastAPI):
             await responder.refuse(Unavailable("The gateway is shutting down."))
         except Exception:
             record.error = InternalError.code
-            await responder.refuse(InternalError("kvgate failed on this request; see its log."))
+            await responder.refuse(InternalError(_CRASHED))
             raise
         finally:
             if backlog := responder.backlog:
@@ -189,6 +192,10 @@ async def _bad_parameter(request: Request, error: Exception) -> Response:
 async def _storage_failed(request: Request, error: Exception) -> Response:
     log.error("%s", error)
     return await _refuse(request, StorageFailed(str(error)))
+
+
+async def _crashed(request: Request, _error: Exception) -> Response:
+    return await _refuse(request, InternalError(_CRASHED))
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

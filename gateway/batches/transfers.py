@@ -43,7 +43,7 @@ class Transfers:
         """Store the file in a request's form. If that fails, nothing of it is left."""
         settings, disk, store = self._settings.current, self._disk, self._disk.store
         declared = int(headers.value(request_headers, b"content-length") or 0)
-        wanted = min(declared or settings.max_file_size, settings.max_file_size)
+        wanted = int(min(declared or settings.max_file_size, settings.max_file_size))
         # If the gateway is killed during the upload, the file expires soon after its time limit.
         expires_at = unix_time() + MAX_UPLOAD_SECONDS + 600
         file = StoredFile(owner=owner, bytes=wanted, expires_at=expires_at, is_complete=False)

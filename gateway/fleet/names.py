@@ -10,9 +10,6 @@ if TYPE_CHECKING:
     from gateway.config import Settings
     from gateway.config.presets import Preset
 
-# A longer name is compared with no pattern, so that it can't hold up the event loop.
-MAX_MATCHED_LENGTH = 1000
-
 
 class Target(NamedTuple):
     """A model under the name that its engines use, and the preset through which it was named."""
@@ -43,7 +40,7 @@ class ModelNames:
         """Look a name up. An exact name wins, and after that the longest pattern."""
         if name in self.targets:
             return self.targets[name]
-        if name not in self.served and len(name) <= MAX_MATCHED_LENGTH:
+        if name not in self.served:
             patterns = [alias for alias in self.targets if "*" in alias and _matches(name, alias)]
             if patterns:
                 return self.targets[max(patterns, key=len)]

@@ -3,7 +3,8 @@
     kvgate:v1:usage           a hash of the tallies as JSON, with the fields `epoch` and `change`
     kvgate:v1:usage:changes   a sorted set of that hash's fields, scored by when each last changed
 
-Redis only carries the tallies. If it loses them, the gateways send theirs again.
+Redis only carries the tallies. If it loses them, or they expire because no gateway is running, the
+gateways send theirs again.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ import msgspec
 
 from gateway.database import StorageError
 from gateway.redis_client import PREFIX, RedisClient
+from gateway.routing.redis_index import EXPIRY_SECONDS
 from gateway.usage.ledger import DISK_SECONDS, Ledger
 from gateway.usage.store import RedisPosition
 from gateway.usage.tally import Tally
@@ -32,15 +34,17 @@ _EXCHANGE = """
 local tallies, changes = KEYS[1], KEYS[2]
 local epoch, new_epoch = ARGV[1], ARGV[2]
 local pulled, page, kept = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
+local lifetime = tonumber(ARGV[6])
 local state = redis.call('HMGET', tallies, 'epoch', 'change')
 local was_restored = state[1] == epoch and tonumber(state[2]) < pulled
 if not state[1] or was_restored then
   redis.call('UNLINK', tallies, changes)
   redis.call('HSET', tallies, 'epoch', new_epoch, 'change', 0)
+  redis.call('EXPIRE', tallies, lifetime)
   return {new_epoch, {}, 0}
 end
 if state[1] ~= epoch then return {state[1], {}, 0} end
-for index = 6, #ARGV do
+for index = 7, #ARGV do
   local tally = cjson.decode(ARGV[index])
   local field = table.concat(tally, ' ', 1, 4)
   local known = redis.call('HGET', tallies, field)
@@ -51,6 +55,10 @@ for index = 6, #ARGV do
 end
 while redis.call('ZCARD', changes) > kept do
   redis.call('HDEL', tallies, redis.call('ZPOPMIN', changes)[1])
+end
+if #ARGV > 6 or redis.call('TTL', tallies) < lifetime - 60 then
+  redis.call('EXPIRE', tallies, lifetime)
+  redis.call('EXPIRE', changes, lifetime)
 end
 local found = {}
 local changed = redis.call(
@@ -93,11 +101,13 @@ class UsageSharing:
         unsaved = ledger.own_unsaved()
         saved, pushed = await self._saved_changes()
         page = PAGE_TALLIES if len(ledger.unsaved) < MAX_UNSAVED_TALLIES else 0
-        arguments = (before.epoch, secrets.token_hex(8), before.pulled, page, MAX_SHARED_TALLIES)
+        arguments = (before.epoch, secrets.token_hex(8), before.pulled, page)
+        limits = (MAX_SHARED_TALLIES, EXPIRY_SECONDS)
         sent = map(msgspec.json.encode, [*saved, *unsaved[-PAGE_TALLIES:]])
         answer = None
         async with self._redis.attempt():
-            answer = await self._redis.redis.eval(_EXCHANGE, len(_KEYS), *_KEYS, *arguments, *sent)
+            redis = self._redis.redis
+            answer = await redis.eval(_EXCHANGE, len(_KEYS), *_KEYS, *arguments, *limits, *sent)
         if not answer:
             return False
         epoch, found, pulled = answer[0].decode(), answer[1], answer[2]

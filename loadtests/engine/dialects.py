@@ -203,6 +203,7 @@ class Message(Chat):
 
     def whole(self) -> Json:
         sequence = self.sequence
+        cached_tokens = self._usage()["prompt_tokens_details"]["cached_tokens"]
         return {
             "id": self.id,
             "type": "message",
@@ -210,7 +211,11 @@ class Message(Chat):
             "model": self.model,
             "content": [{"type": "text", "text": self.text}],
             "stop_reason": self._stop_reason(),
-            "usage": {"input_tokens": sequence.prompt_tokens, "output_tokens": sequence.generated},
+            "usage": {
+                "input_tokens": sequence.prompt_tokens - cached_tokens,
+                "cache_read_input_tokens": cached_tokens,
+                "output_tokens": sequence.generated,
+            },
         }
 
     def delta(self, text: str) -> bytes:

@@ -1,8 +1,15 @@
+import re
+from pathlib import Path
+
+import openai
 import pytest
 from playwright.sync_api import expect
 
-from loadtests.browser import chromium
-from tests.support.cluster import KEY, chat, text
+from gateway.usage.store import UsageStore
+from gateway.usage.tally import Tally, today
+from tests.support.batches import jsonl, line
+from tests.support.cluster import CHAT, KEY, chat, text
+from tests.support.dashboard import press, sign_in
 from tests.support.processes import LAUNCH
 
 pytestmark = pytest.mark.browser
@@ -10,39 +17,9 @@ pytestmark = pytest.mark.browser
 MARKUP = "<img src=x onerror=alert(1)>"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=15_000)
-    with chromium() as launched:
-        yield launched
-
-
 @pytest.fixture
 def gateway(kvgate):
     return kvgate(MARKUP, *LAUNCH[1:], "--served-model-name", "sim", MARKUP).ready()
-
-
-@pytest.fixture
-def page(browser, gateway):
-    page, faults = browser.new_page(), []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("request", lambda r: r.url.startswith(gateway.url) or faults.append(r.url))
-    page.on("dialog", lambda dialog: dialog.accept())
-    page.goto(f"{gateway.url}/ui/")
-    expect(page.get_by_label("API key")).to_be_focused()
-    yield page
-    page.close()
-    assert faults == []
-
-
-def sign_in(page, key=KEY):
-    page.keyboard.type(key)
-    page.keyboard.press("Enter")
-
-
-def press(page, name):
-    page.get_by_role("button", name=name).focus()
-    page.keyboard.press("Enter")
 
 
 def test_an_operator_needs_only_the_key_and_a_keyboard(page, gateway):
@@ -53,7 +30,7 @@ def test_an_operator_needs_only_the_key_and_a_keyboard(page, gateway):
     for button, state in (
         ("Sleep", "asleep"),
         ("Wake", "ready"),
-        ("Drain", "draining"),
+        ("Drain", "drained"),
         ("Resume", "ready"),
     ):
         press(page, f"{button} sim-0")
@@ -101,3 +78,47 @@ def test_the_tiers_are_listed_only_for_a_model_that_has_them(page, kvgate):
     sign_in(other_page)
     expect(other_page.locator("#tiers tr")).to_contain_text(["of 2.0 GiB", "Disk"])
     other_page.close()
+
+
+def test_usage_is_shown_by_key_and_day(page):
+    tallies = [
+        Tally(today() - age, "other", "ann", "sim", 1, 1000, 500, 24, 1) for age in (0, 3, 30)
+    ]
+    UsageStore(Path("data/kvgate")).save([*tallies, Tally(today(), "other", "bob", "sim", 1, 9)])
+    sign_in(page)
+    rows = page.locator("#usage tr")
+    expect(rows).to_contain_text(["ann22,00050%48", "bob"])
+    bars = rows.first.locator(".days span")
+    used = bars.evaluate_all("bars => bars.map(bar => bar.className)")
+    assert [index for index, name in enumerate(used) if name] == [10, 13]
+
+
+def test_a_batch_shows_its_progress_and_can_be_cancelled(page, gateway):
+    sdk = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key=KEY)
+    for lines in ([line(0, model="<b>")], [line(number, max_tokens=400) for number in range(3000)]):
+        file = sdk.files.create(file=("in", jsonl(lines).encode()), purpose="batch")
+        batch = sdk.batches.create(input_file_id=file.id, endpoint=CHAT, completion_window="24h")
+    sign_in(page)
+    running, failed = (page.locator("#batches tr").nth(index) for index in range(2))
+    expect(failed).to_contain_text('line 1: There is no model "<b>"')
+    expect(running).to_contain_text("in progress")
+    expect(running.get_by_role("progressbar")).not_to_have_js_property("value", 0, timeout=40_000)
+    expect(running).to_contain_text("of 3,000")
+    press(page, f"Cancel {batch.id}")
+    expect(page.locator("#batches")).to_contain_text("cancelled")
+
+
+def test_the_chat_box_names_the_worker_and_the_cached_tokens(page):
+    sign_in(page)
+    page.get_by_label("Model").select_option(MARKUP)
+    facts = page.locator("#chat-turns .facts")
+    for message in (MARKUP + text(1), "And then?"):
+        page.get_by_label("Message").fill(message)
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("button", name="Send")).to_be_visible(timeout=30_000)
+    expect(facts).to_contain_text(["0 of 5", re.compile(r"sim-\d \(prefix\) · [1-9][\d,]+ of")])
+    assert page.locator("img").count() == 0
+    page.get_by_label("Message").fill("More")
+    page.keyboard.press("Enter")
+    press(page, "Stop")
+    expect(facts.last).to_have_text("Stopped.")

@@ -1,12 +1,16 @@
 import asyncio
+import json
 import subprocess
+import time
+from datetime import UTC, datetime, timedelta
+from itertools import permutations
 from pathlib import Path
 
 import pytest
 
 from engines.errors import SetupError
 from gateway.config import load_settings
-from gateway.config.key_file import add_to_file
+from gateway.config.key_file import add_to_file, remove_from_file
 from gateway.config.keys import NamedKey, fingerprint_of
 from tests.support.cluster import chat, named_key, text, until, using
 from tests.support.processes import BIN, LAUNCH
@@ -26,10 +30,11 @@ async def test_an_inference_key_reaches_only_its_models_and_no_control_route(clu
         assert (await ann.get(path)).status == 404
 
     paths = (await gateway.get("/openapi.json")).json["paths"]
-    control = [(m.upper(), p) for p in paths for m in paths[p] if "tags" not in paths[p][m]]
+    control = [(m.upper(), p) for p in paths for m in paths[p] if not p.startswith("/v1/")]
+    control = [(m, p) for m, p in control if paths[p][m.lower()].get("tags") != ["Relayed to vLLM"]]
     answers = {path: (await ann.call(method, path)).status for method, path in control}
     allowed = {path for path, status in answers.items() if status != 403}
-    assert allowed == {"/health", "/ready", "/version", "/v1/models", "/v1/models/{model}"}
+    assert allowed == {"/health", "/ready", "/version", "/usage"}
     assert (await gateway.get("/engines", using("root"))).status == 200
 
 
@@ -134,3 +139,102 @@ def test_key_new_finds_the_gateways_file_or_says_that_it_reads_none(kvgate):
     gateway.command("reload")
     gateway.key = made.stdout.strip()
     assert gateway.post(chat()).status == 200
+
+
+KEYS_FILE = """\
+model: m
+keys:
+  # Ann's laptop
+  - name: ann
+    hash: {ann}
+    models:
+      - m  # only this
+  # Bob's server
+  -
+    name: bob
+    hash: {bob}
+  - {{name: cy, hash: "{cy}"}}
+# the port
+port: 1
+"""
+
+
+@pytest.mark.parametrize("order", list(permutations(["ann", "bob", "cy"])))
+@pytest.mark.parametrize("style", ["block", "json"])
+def test_a_revoked_key_leaves_the_file_and_the_rest_stays(order, style):
+    path, left = Path("kvgate.yaml"), sorted(order)
+    path.write_text(KEYS_FILE.format(**{name: named_key(name)["hash"] for name in left}))
+    if style == "json":
+        path.write_text(json.dumps({"model": "m", "keys": list(map(named_key, left))}))
+    for name in order:
+        remove_from_file(name, path)
+        left.remove(name)
+        assert [key.name for key in load_settings({"config": path}).keys] == left
+    assert style == "json" or "# Bob's server\n# the port\n" in path.read_text()
+    with pytest.raises(SetupError, match="has no key named 'ann'"):
+        remove_from_file("ann", path)
+
+
+def test_keys_are_listed_with_their_last_use_and_revoked_at_once(kvgate):
+    def new(*words):
+        return subprocess.check_output([BIN / "kvgate", "key", "new", *words], text=True).strip()
+
+    limits = ("--tokens-per-day", "900", "--queue", "--cache-group", "a", "--expires", "30d")
+    ann, _ = new("ann", *limits), new("bob")
+    gateway = kvgate(*LAUNCH, "--workers", "1", "--config", "kvgate.yaml").ready()
+    gateway.key = ann
+    assert gateway.post(chat()).status == 200
+    bob, listed = json.loads(gateway.command("key", "list", "--json").stdout)
+    assert (bob["last_used"], "hash" in bob) == (None, False)
+    assert (listed["tokens_per_day"], listed["queue"], listed["cache_group"]) == (900, True, "a")
+    assert listed["last_used"] == pytest.approx(time.time(), abs=60)
+    assert "refuses it now" in gateway.command("key", "revoke", "ann").stdout
+    assert gateway.post(chat()).status == 401
+    gateway.kill()
+    assert gateway.command("key", "list").stdout.split()[-4:] == [
+        "bob",
+        "inference",
+        "never",
+        "never",
+    ]
+    assert "in the past" in gateway.command("key", "new", "cy", "--expires", "2020-01-01").stderr
+
+
+async def test_a_key_stops_working_when_it_expires(cluster):
+    keys = [named_key("ann", expires=datetime.now(UTC) + timedelta(seconds=2))]
+    gateway, _ = await cluster.start(1, keys=keys)
+    assert (await gateway.post(chat(), headers=using("ann"))).status == 200
+    await until(lambda: gateway.service.settings.keys[0].has_expired)
+    refused = await gateway.post(chat(), headers=using("ann"))
+    assert (refused.status, "expired on" in refused.message) == (401, True)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+async def test_a_key_that_queues_waits_for_its_turn(cluster, redis_server, replicas):
+    [engine] = await cluster.engines(1)
+    settings = {"keys": [named_key("ann", max_concurrent=1, queue=True)]}
+    if replicas > 1:
+        settings["redis_url"] = redis_server.url
+    gateways = [await cluster.gateway([engine], **settings) for _ in range(replicas)]
+    first, last = [await cluster.client(gateways[index].url, "ann") for index in (0, -1)]
+    async with first.holding([chat()]):
+        waiting = []
+        for turn in "abc":
+            waiting.append(asyncio.create_task(last.post(chat(turn))))
+            await asyncio.sleep(0.1)
+        waiting.pop(1).cancel()
+        await asyncio.sleep(0.3)
+        assert len(engine.received) == 1
+    assert [(await task).status for task in waiting] == [200, 200]
+    turns = [json.loads(sent.body)["messages"][0]["content"] for sent in engine.received]
+    assert turns == ["hi", "a", "c"]
+
+
+async def test_a_wait_for_a_keys_turn_is_bounded(cluster):
+    keys = [named_key("ann", max_concurrent=1, queue=True)]
+    gateway, _ = await cluster.start(1, keys=keys, queue_timeout=0.5, max_requests=8)
+    ann = await cluster.client(gateway.url, "ann")
+    async with ann.holding([chat()]):
+        answers = await asyncio.gather(*(ann.post(chat()) for _ in range(3)))
+    assert [answer.status for answer in answers] == [429] * 3
+    assert sorted("queue_timeout" in answer.message for answer in answers) == [False, True, True]

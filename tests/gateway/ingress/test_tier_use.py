@@ -99,7 +99,7 @@ def test_a_spliced_field_wins_and_changes_nothing_else(fields, encoding, indent)
     body = (json.dumps(fields, indent=indent, ensure_ascii=False) + " \n").encode(encoding)
     spliced = append_fields(body, {"kv_transfer_params": {"a": 1}})
     assert json.loads(spliced) == fields | {"kv_transfer_params": {"a": 1}}
-    assert spliced.replace(',"kv_transfer_params":{"a": 1}'.encode(_plain(encoding)), b"") == body
+    assert spliced.replace(',"kv_transfer_params":{"a":1}'.encode(_plain(encoding)), b"") == body
 
 
 def _plain(encoding):

@@ -274,6 +274,7 @@ async def test_the_second_request_keeps_the_clients_fields_and_what_is_left_of_i
         "add_generation_prompt": False,
         "max_completion_tokens": 5,
         "min_tokens": 3,
+        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
     }
 
 
@@ -341,7 +342,8 @@ async def test_only_the_reasoning_before_the_break_is_counted_as_reasoning(clust
     rest = [chunk("stop", content="!"), event({"choices": [], "usage": usage}), sse.DONE]
     fault = with_template("<{reasoning}>{content}".format_map, completions=faults.stream(*rest))
     events = [chunk(reasoning="Hm."), chunk(content="Hi")]
-    answer, _ = await break_after(cluster, events, chat(max_tokens=50), second_fault=fault)
+    body = chat(max_tokens=50, stream_options={"include_usage": True})
+    answer, _ = await break_after(cluster, events, body, second_fault=fault)
     assert events_of(answer)[-1]["usage"] == {
         "prompt_tokens": 43,
         "completion_tokens": 8,

@@ -11,6 +11,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.telemetry import logs
+from gateway.telemetry.ttft_window import TtftWindow
 from loadtests.routers import free_port
 from tests.support import faults
 from tests.support.cluster import KEY, chat, text, until, using
@@ -154,3 +155,15 @@ async def test_tools_without_a_parser_get_a_hint_beside_the_engines_own_reply(cl
     answer = await gateway.post(chat())
     assert answer.body == said
     assert (await gateway.get("/status")).json["problems"] == [answer.headers["x-kvgate-hint"]]
+
+
+def test_the_ttft_window_weighs_each_stream_alike_and_forgets_old_ones():
+    window = TtftWindow(samples=3)
+    window.add_sample([number / 1000 for number in range(1000)])
+    window.add_sample([9.0] * 10)
+    window.add_sample([])
+    assert window.summary() == pytest.approx({"streams": 1010, "p50": 0.5, "p95": 0.96}, abs=0.02)
+    window.add_sample([])
+    assert window.summary() == {"streams": 10, "p50": 9, "p95": 9}
+    window.add_sample([])
+    assert window.summary() is None
