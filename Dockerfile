@@ -30,7 +30,7 @@ COPY --from=build-gpu /opt/kvgate /opt/kvgate
 # FlashInfer's sampler would need nvcc, which this image does not include.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility VLLM_USE_FLASHINFER_SAMPLER=0
 USER 10001
-RUN mkdir -p /home/kvgate/.cache
+RUN mkdir -p /home/kvgate/.cache /home/kvgate/.local/share
 
 FROM base AS gateway
 COPY --from=build /opt/kvgate /opt/kvgate

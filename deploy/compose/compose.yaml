@@ -17,7 +17,7 @@ services:
       AWS_SECRET_ACCESS_KEY: ${S3_PASSWORD:?set it in .env}
       HF_TOKEN: ${HF_TOKEN:-}
     ports: ["127.0.0.1:8000:8000"]
-    volumes: ["models:/home/kvgate/.cache"]
+    volumes: ["models:/home/kvgate/.cache", "data:/home/kvgate/.local/share"]
     shm_size: 8gb
     ulimits: {memlock: -1}
     init: true
@@ -85,4 +85,4 @@ services:
 secrets:
   kvgate_key: {environment: KVGATE_API_KEY}
 
-volumes: {models: {}, chunks: {}, metrics: {}, chats: {}}
+volumes: {models: {}, data: {}, chunks: {}, metrics: {}, chats: {}}

@@ -1,3 +1,5 @@
+# The gateways share usage through Redis, and have no volume. To keep usage when all of them and Redis
+# restart, and to use the Batches API, mount a ReadWriteMany volume and set KVGATE_DATA_DIR to it.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: gateway}

@@ -19,9 +19,11 @@ export KVGATE_API_KEY=${KVGATE_API_KEY:-$(od -An -N24 -tx1 /dev/urandom | tr -d 
 export KVGATE_HOST=${LISTEN:-0.0.0.0} KVGATE_PORT=0 KVGATE_DRAIN_TIMEOUT=60
 addresses=$(mktemp -d "$PWD/kvgate-$SLURM_JOB_ID.XXXX")
 
+# The front gateway counts the usage, so the nodes' counts go to folders that are thrown away.
 # shellcheck disable=SC2016  # Each task expands these variables itself.
 srun --kill-on-bad-exit bash -c \
-  'exec kvgate serve "$@" --connection-file "$0/$SLURM_NODEID.json"' "$addresses" "$@" &
+  'exec kvgate serve "$@" --connection-file "$0/$SLURM_NODEID.json" --data-dir "$0/$SLURM_NODEID"' \
+  "$addresses" "$@" &
 nodes=$!
 trap 'kill "$nodes" 2>/dev/null; wait; rm -rf "$addresses"' EXIT
 set +e

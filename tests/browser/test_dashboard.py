@@ -37,7 +37,7 @@ def test_an_operator_needs_only_the_key_and_a_keyboard(page, gateway):
         expect(worker).to_contain_text(state)
     expect(page.get_by_role("button", name="Drain sim-0")).to_be_focused()
     press(page, "Restart sim-0")
-    expect(worker).to_contain_text("starting")
+    expect(worker).to_contain_text("1 restart")
     gateway.kill()
     expect(page.get_by_role("alert")).to_contain_text("stale")
 
