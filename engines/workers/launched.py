@@ -17,6 +17,7 @@ from engines.vllm import diagnosis
 from engines.vllm.client import EngineFault, ProbeResult
 from engines.vllm.command import Launch
 from engines.vllm.sleep import SleepPolicy
+from engines.workers.health import Hung
 from engines.workers.phases import DesiredState, Phase, Status
 from engines.workers.worker import RestartRequested, Timeouts, Worker
 
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 # After this many starts in a row have failed, requests get a 503 with the cause, and do not wait.
 MAX_AWAITED_STARTS = 2
+EXIT_STATUS_SECONDS = 0.5
 
 _PENDING_DETAIL = "waiting for its turn to start"
 _SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM}
@@ -210,12 +212,26 @@ class LaunchedWorker(Worker):
         except RestartRequested:
             self._enter(Phase.RESTARTING, "restarting")
         except EngineFault as fault:
-            self._fail(fault, f"{fault}; restarting it. See {self.launch.log}")
+            self._fail(fault, self._restarting_after(fault))
+            if not isinstance(fault, Hung):
+                await self._prefer_exit_status(tree)
             tree.kill()
         except Exception as error:
             log.exception("Supervising %s failed", self.name)
             self._fail(error, f"kvgate failed to supervise it ({describe_crash(error)})")
         return now() - began
+
+    def _restarting_after(self, fault: EngineFault) -> str:
+        return f"{fault}; restarting it. See {self.launch.log}"
+
+    async def _prefer_exit_status(self, tree: ProcessTree) -> None:
+        """A probe can fail just before the exit status is known, which names the cause better."""
+        try:
+            await asyncio.wait_for(self._until_exit(tree), EXIT_STATUS_SECONDS)
+        except EngineFault as fault:
+            self._enter(Phase.FAILED, self._restarting_after(fault))
+        except TimeoutError:
+            pass
 
     async def _until_exit(self, tree: ProcessTree) -> NoReturn:
         raise EngineFault(f"it {diagnosis.describe_exit(await tree.wait())}")

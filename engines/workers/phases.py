@@ -132,6 +132,8 @@ class Status:
         last_failure = self.last_failure
         if STATES[phase] is State.FAILED and STATES[self.phase] is not State.FAILED:
             last_failure = Failure(time.time(), detail)
+        elif last_failure and phase is self.phase is Phase.FAILED:
+            last_failure = last_failure._replace(cause=detail)
         return Status(
             phase,
             detail,

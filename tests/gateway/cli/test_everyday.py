@@ -67,6 +67,14 @@ async def test_a_drain_returns_when_the_requests_have_ended(cluster, kvgate):
     assert "Engine ids: sim-0." in gateway.command("drain", "sim-9").stderr
 
 
+async def test_a_crash_under_load_is_shown_with_its_signal(cluster, kvgate):
+    gateway = await asyncio.to_thread(kvgate(*LAUNCH, "--workers", "2").ready)
+    async with traffic(await cluster.client(gateway.url), lanes=8):
+        gateway.workers[0].kill()
+        await asyncio.to_thread(wait_for, lambda: gateway.engines[0]["restarts"])
+    assert "it was ended by SIGKILL" in gateway.engines[0]["last_failure"]["cause"]
+
+
 def test_logs_follow_a_worker_through_a_crash(kvgate):
     gateway = kvgate(*LAUNCH, "--workers", "1").ready()
     assert gateway.command("logs", "sim", "-n", "1").stdout.count("\n") == 1
