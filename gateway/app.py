@@ -161,8 +161,7 @@ class Gateway(FastAPI):
             log.info("Request %s: %s", record.id, error)
             raise error
         check_role(scope["key"], path)
-        scope["until_written"] = send.flush
-        await super().__call__(scope, receive, send)
+        await super().__call__({**scope, "until_written": send.flush}, receive, send)
         await send.flush()
 
     def _has_route(self, path: str) -> bool:

@@ -29,23 +29,26 @@ async def redis_timeout(seconds: float) -> AsyncIterator[None]:
     In a burst, one turn of the event loop can outlast a timeout while Redis's answer lies unread.
     So the time is counted in steps, and a slow turn counts as only one of them.
     """
-    loop = asyncio.get_running_loop()
-    step_seconds = seconds / _TIMEOUT_STEPS
-    timer: asyncio.TimerHandle
-
-    def count_down(steps_left: int) -> None:
-        nonlocal timer
-        if steps_left:
-            timer = loop.call_later(step_seconds, count_down, steps_left - 1)
-        else:
-            timeout.reschedule(loop.time())
-
     async with asyncio.timeout(None) as timeout:
-        count_down(_TIMEOUT_STEPS)
+        countdown = _Countdown(timeout, seconds / _TIMEOUT_STEPS)
         try:
             yield
         finally:
-            timer.cancel()
+            countdown.timer.cancel()
+
+
+class _Countdown:
+    def __init__(self, timeout: asyncio.Timeout, step_seconds: float) -> None:
+        self._timeout = timeout
+        self._step_seconds = step_seconds
+        self._step(_TIMEOUT_STEPS)
+
+    def _step(self, steps_left: int) -> None:
+        loop = asyncio.get_running_loop()
+        if steps_left:
+            self.timer = loop.call_later(self._step_seconds, self._step, steps_left - 1)
+        else:
+            self._timeout.reschedule(loop.time())
 
 
 class RedisClient:

@@ -40,7 +40,8 @@ class Responder:
         self.backlog: Backlog | None = None
         self._scope = scope
         self._send = send
-        self._wire: Wire | None = scope["wire"]
+        # The wire refers to the scope. If it stayed there, the two would be a reference cycle.
+        self._wire: Wire | None = scope.pop("wire")
         self._budget = budget
         self._write_timeout = write_timeout
 

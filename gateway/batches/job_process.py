@@ -55,7 +55,7 @@ async def run_job(plan: JobPlan, app: ASGIApp, key_name: str) -> Exit:
 @asynccontextmanager
 async def _serving_as(key_name: str, app: ASGIApp, socket: Path) -> AsyncIterator[None]:
     async def as_key(scope: Scope, receive: Receive, send: Send) -> None:
-        await app(scope | {"batch_key": key_name}, receive, send)  # type: ignore[operator]
+        await app({**scope, "batch_key": key_name}, receive, send)
 
     config = uvicorn.Config(
         as_key,

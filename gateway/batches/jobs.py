@@ -72,8 +72,8 @@ class Jobs:
 
     @property
     def problems(self) -> list[str]:
-        waiting = ((id, f) for id, f in self._failures.items() if id not in self._running)
-        problems = [f"{id} will be tried again. {failures.cause}" for id, failures in waiting]
+        waiting = (item for item in self._failures.items() if item[0] not in self._running)
+        problems = [f"{name} will be tried again. {each.cause}" for name, each in waiting]
         if self._storage_problem:
             problems.append(f"Batches can't run. {self._storage_problem}")
         return problems
@@ -137,11 +137,11 @@ class Jobs:
     async def _run(self, app: ASGIApp, batch: Batch, claim: BinaryIO) -> None:
         try:
             try:
-                exit = await run_job(self._plan(batch), app, batch.owner)
+                outcome = await run_job(self._plan(batch), app, batch.owner)
             except OSError as error:
-                exit = Exit(EXIT_TEMPORARY, f"Its process can't start: {error.strerror}.")
-            if exit.status:
-                await self._note_failure(batch, exit)
+                outcome = Exit(EXIT_TEMPORARY, f"Its process can't start: {error.strerror}.")
+            if outcome.status:
+                await self._note_failure(batch, outcome)
         except StorageError as error:
             self._storage_problem = str(error)
         finally:
@@ -149,13 +149,13 @@ class Jobs:
             self._disk.close_later(claim.close)
             self._changed.set()
 
-    async def _note_failure(self, batch: Batch, exit: Exit) -> None:
+    async def _note_failure(self, batch: Batch, outcome: Exit) -> None:
         failures = self._failures.setdefault(batch.id, _Failures())
-        failures.cause = exit.cause or f"Its process exited with status {exit.status}."
+        failures.cause = outcome.cause or f"Its process exited with status {outcome.status}."
         failures.pause_seconds = min(MAX_RETRY_SECONDS, 2 * failures.pause_seconds)
         failures.retry_at = now() + failures.pause_seconds
         log.warning("%s was interrupted. %s", batch.id, failures.cause)
-        if exit.status != EXIT_TEMPORARY:
+        if outcome.status != EXIT_TEMPORARY:
             failures.crashes += 1
         if failures.crashes >= MAX_CRASHES:
             error = BatchError("internal_error", f"Its process crashed {MAX_CRASHES} times.")

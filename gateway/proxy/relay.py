@@ -183,6 +183,8 @@ class _Exchange:
             self._deadlines.at_next_tick.discard(self._start_listening)
             if self._listener:
                 self._listener.cancel()
+                # The task's traceback refers to this object, which would make a reference cycle.
+                self._listener = None
             if self._prompt_tokens and request.record.prompt_tokens is None:
                 request.record.note_usage(self._meter.estimate(self._prompt_tokens))
                 request.record.tokens_estimated = True

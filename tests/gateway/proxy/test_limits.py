@@ -1,6 +1,7 @@
 """What the relay does for the limits on clients."""
 
 import asyncio
+import gc
 
 import pytest
 from aiohttp import web
@@ -54,3 +55,21 @@ async def test_replies_that_are_still_arriving_stay_within_the_budget(cluster):
     may_end.set()
     bodies = [await reply.read() for reply in await asyncio.gather(*others)]
     assert [*bodies, (await held).body] == [b"x" * 3 * MIB] * 3
+
+
+async def test_requests_leave_nothing_that_only_a_garbage_collection_frees(cluster, redis_server):
+    keys = [named_key("ann", max_concurrent=9)]
+    gateway, _ = await cluster.start(1, keys=keys, redis_url=redis_server.url)
+    ann = await cluster.client(gateway.url, "ann")
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        for body in (chat(), chat(max_tokens=40), chat(max_tokens=40, stream=True)):
+            assert (await ann.post(body)).status == 200
+        await until(lambda: gateway.is_idle)
+        gc.collect()
+        kinds = {type(each).__name__ for each in gc.garbage}
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert kinds & {"RequestResponseCycle", "RequestRecord", "_Exchange", "_Countdown"} == set()
