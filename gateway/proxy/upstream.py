@@ -53,7 +53,6 @@ class Connection(asyncio.Protocol):
         self._pieces: list[bytes] = []
         # The parser calls this for each event of a stream, and a list's own method costs least.
         self.on_body = self._pieces.append
-        self._parser = httptools.HttpResponseParser(self)
         self._unread_bytes = 0
         self.is_complete = True
         self._reusable = self._lost = self._paused = False
@@ -116,6 +115,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._parser = httptools.HttpResponseParser(self)
 
     def data_received(self, data: bytes) -> None:
         self._unread_bytes += len(data)
@@ -139,6 +139,8 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._lost = True
+        # The parser refers to this object, so the two would wait for a garbage collection.
+        del self._parser
         self._pool.discard(self)
         self._wake()
 

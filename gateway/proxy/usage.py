@@ -16,6 +16,8 @@ _COUNT = re.compile(
 )
 _HAS_USAGE = re.compile(rb'"usage": ?\{')
 _USAGE_FIELD = re.compile(rb', ?"usage": ?\{[^{}]*(?:\{[^{}]*\}[^{}]*)*\}')
+_RUNNING_COUNTS = b',"usage":{'
+_EVENT_END = b"}\n\n"
 _NO_CHOICES = re.compile(rb'"choices": ?\[\]')
 
 
@@ -41,6 +43,13 @@ class Meter:
 
     def read_events(self, events: bytes) -> bytes:
         """Take whole events, and return them without the counts that the client did not ask for."""
+        # Nearly every read is one of vLLM's deltas, which ends with its counts and needs no regex.
+        before, _, counts = events.partition(_RUNNING_COUNTS)
+        is_one_delta = before.endswith(b"}]") and counts.partition(b"}")[2] == _EVENT_END
+        if is_one_delta and b"\n" not in before and self._hidden is not Hidden.NOTHING:
+            self._deltas += 1
+            self._latest_with_usage = events
+            return before + _EVENT_END
         # A completion's chunk has text and no delta.
         self._deltas += events.count(b'"delta":') or events.count(b'"text":')
         if not _HAS_USAGE.search(events):

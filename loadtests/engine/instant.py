@@ -31,7 +31,9 @@ async def _answer(request: web.Request) -> web.StreamResponse:
     await response.prepare(request)
     # A router that asks for token counts gets them, and so pays for reading them.
     reply = replace(_REPLY, body={"stream_options": options.stream_options})
-    event = reply.delta(dialects.WORD)
+    # vLLM writes its JSON without spaces.
+    chunk = reply.delta(dialects.WORD).removeprefix(b"data: ")
+    event = b"data: %b\n\n" % msgspec.json.format(chunk, indent=-1)
     for _ in range(options.max_tokens):
         await response.write(event)
         await asyncio.sleep(EVENT_SECONDS)

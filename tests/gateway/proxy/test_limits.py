@@ -66,10 +66,15 @@ async def test_requests_leave_nothing_that_only_a_garbage_collection_frees(clust
     try:
         for body in (chat(), chat(max_tokens=40), chat(max_tokens=40, stream=True)):
             assert (await ann.post(body)).status == 200
+        async with ann.holding([chat()]):
+            pass
         await until(lambda: gateway.is_idle)
         gc.collect()
         kinds = {type(each).__name__ for each in gc.garbage}
     finally:
         gc.set_debug(0)
         gc.garbage.clear()
-    assert kinds & {"RequestResponseCycle", "RequestRecord", "_Exchange", "_Countdown"} == set()
+    assert (
+        kinds & {"RequestResponseCycle", "RequestRecord", "_Countdown", "HttpResponseParser"}
+        == set()
+    )
