@@ -2,11 +2,17 @@
 
 import math
 
+from engines.vllm.metrics import EngineMetrics
+
 # Background work starts with this many requests at once. An engine of unknown size is therefore
 # never flooded with them.
 FIRST_WINDOW = 8
 # While other requests are running, background prefills get this share of the worker's time.
 BUSY_PREFILL_SHARE = 0.3
+# After a long step, background requests are spaced by this many times what each took in that step.
+# The spacing shrinks by the second factor with each probe that finds the engine making progress.
+SPACING_FACTOR = 1.5
+SPACING_DECAY = 0.98
 
 
 class BackgroundLimit:
@@ -17,6 +23,10 @@ class BackgroundLimit:
         self.window = FIRST_WINDOW
         # Other requests are expected on this worker until this time.
         self.shared_until = -math.inf
+        # The engine has requests, and has not ended a step between its last two probes.
+        self.is_in_long_step = False
+        self._progress_at = 0.0
+        self._spacing_seconds = 0.0
         self._last_start = -math.inf
         self._last_prefill_seconds = 0.0
 
@@ -39,8 +49,28 @@ class BackgroundLimit:
         """Stay within the batch size, so that the engine is not flooded if that is forgotten."""
         self.window = math.ceil(min(self.window, batch_size))
 
-    def next_start(self, other_requests: int) -> float:
+    def time_steps(
+        self, before: EngineMetrics, stats: EngineMetrics, is_computing: bool, now: float
+    ) -> None:
+        """Space background requests by the engine's long steps, which any other request waits for.
+
+        The TTFT model can't be relied on for that. Prompts of one size do not show it how much of
+        their time is prefill.
+        """
+        if is_computing and stats.tokens_done and stats.tokens_done == before.tokens_done:
+            self.is_in_long_step = True
+            return
+        self._spacing_seconds *= SPACING_DECAY
+        prefills = stats.first_tokens - before.first_tokens
+        if self.is_in_long_step and self.requests and prefills > 1:
+            self._spacing_seconds = SPACING_FACTOR * (now - self._progress_at) / prefills
+        self.is_in_long_step, self._progress_at = False, now
+
+    def next_start(self, other_requests: int, now: float) -> float:
         """Return the earliest time at which another background prefill may begin."""
         if other_requests:
-            return self._last_start + self._last_prefill_seconds / BUSY_PREFILL_SHARE
+            share_seconds = self._last_prefill_seconds / BUSY_PREFILL_SHARE
+            return self._last_start + max(share_seconds, self._spacing_seconds)
+        if now < self.shared_until:
+            return self._last_start + self._spacing_seconds
         return self._last_start

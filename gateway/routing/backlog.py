@@ -70,17 +70,21 @@ class Backlog:
             self._forget(entry)
             self._reschedule(now if entry is first else first.due - first.seconds)
 
-    def observe(self, waiting: int, now: float) -> None:
-        """Correct the estimate by the number of requests that wait inside the engine."""
+    def observe(self, waiting: int, now: float, uncounted: int = 0) -> None:
+        """Correct the estimate by the number of requests that wait inside the engine.
+
+        vLLM counts a request only once a step has ended, so `uncounted` more may be on their way.
+        """
         self._engine_has_queue = waiting > 0
         if waiting:
             return
-        # With nothing waiting, the engine has at most one prefill left to finish.
+        # With nothing waiting, the engine has at most one of the others left to finish.
         pending = self._pending
-        while len(pending) > 1 or (pending and pending[0].due <= now):
+        while len(pending) > 1 + uncounted or (pending and pending[0].due <= now):
             self._pop()
-        if pending:
-            pending[0].due = min(pending[0].due, now + pending[0].seconds)
+        start = now
+        for entry in pending:
+            start = entry.due = min(entry.due, start + entry.seconds)
 
     def _is_presumed_done(self, entry: PendingPrefill, now: float) -> bool:
         if not entry.shows_first_token:

@@ -60,6 +60,7 @@ class Capacity:
         self._batch_size_lifetime_seconds = SMALL_BATCH_SECONDS
         self._expired_batch_size = math.inf
         self._most_running = 0
+        self._had_computed = True
         # Some models, such as those with sliding windows, keep KV for only a share of the tokens.
         self._kv_share = MovingAverage(1.0, 10)
         self._unreported_kv_tokens = MovingAverage(0.0, 5)
@@ -80,11 +81,17 @@ class Capacity:
 
     def _is_fresh(self, stats: EngineMetrics) -> bool:
         """vLLM updates its gauges only after a step, so a long step leaves them out of date."""
-        has_computed = stats.tokens_done is None or stats.tokens_done != self.stats.tokens_done
-        return stats.running > 0 and has_computed
+        return stats.running > 0 and self._has_computed(stats)
+
+    def _has_computed(self, stats: EngineMetrics) -> bool:
+        return stats.tokens_done is None or stats.tokens_done != self.stats.tokens_done
 
     def _count_hidden_engines(self, stats: EngineMetrics, sent: Sent) -> None:
-        if not self._is_fresh(stats) or sent.fewest_requests < MIN_COUNTED_REQUESTS:
+        # Requests that were sent during a long step are missing from the first reading after it.
+        follows_long_step, self._had_computed = not self._had_computed, self._has_computed(stats)
+        if follows_long_step or not self._is_fresh(stats):
+            return
+        if sent.fewest_requests < MIN_COUNTED_REQUESTS:
             return
         self._reported_share.add(min(1.0, (stats.running + stats.waiting) / sent.requests))
         engines = min(MAX_ENGINES, 1 / self._reported_share.value)

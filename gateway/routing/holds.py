@@ -81,7 +81,7 @@ def next_opening(load: WorkerLoad, now: float) -> float:
     waits = [
         seconds_until_free(load, now),
         _seconds_until_free_for_background(load, now),
-        load.background.next_start(load.foreground_requests) - now,
+        load.background.next_start(load.foreground_requests, now) - now,
     ]
     if not takes_short_prefill(load):
         waits.append(load.ttft.seconds_per_token * SHORT_TOKENS)
@@ -184,13 +184,15 @@ def _conversations_hold(ticket: Ticket, load: WorkerLoad, now: float) -> Hold | 
 
 def _background_hold(ticket: Ticket, load: WorkerLoad, now: float) -> Hold | None:
     background, capacity = load.background, load.capacity
-    if (wait_seconds := background.next_start(load.foreground_requests) - now) > 0:
+    if (wait_seconds := background.next_start(load.foreground_requests, now) - now) > 0:
         return Hold(Reason.BACKGROUND, wait_seconds)
     if not load.leases:
         return None
     used_tokens = load.used_kv_tokens + ticket.prompt.tokens + capacity.reply_tokens
     if (
         _is_background_share_used(load, ticket.prompt.tokens, now)
+        # All that is sent during a long step would join the next one, and make that longer still.
+        or (background.is_in_long_step and load.expects_foreground(now))
         or len(load.leases) + 1 > (1 - RESERVED_SHARE) * capacity.batch_size
         or used_tokens > (1 - RESERVED_SHARE) * capacity.kv_tokens
     ):

@@ -261,11 +261,15 @@ class WorkerLoad:
             self.capacity = Capacity(self.worker.max_running)
             self.speed.forget()
         self._engine_started = stats.started or self._engine_started
+        is_computing = requests > 0 and not self._media_requests
+        self.background.time_steps(self.capacity.stats, stats, is_computing, now)
         self.capacity.observe(stats, sent, now)
-        if stats.engines:
-            self.backlog.observe(stats.waiting, now)
         running = stats.running * self.capacity.hidden_engines
-        if not stats.waiting and running >= KEEPING_UP_SHARE * requests:
+        if stats.engines:
+            uncounted = min(self.background.requests, max(0, int(requests - running)))
+            self.backlog.observe(stats.waiting, now, uncounted)
+        is_behind = stats.waiting or self.background.is_in_long_step
+        if not is_behind and running >= KEEPING_UP_SHARE * requests:
             self.background.widen()
         self.background.narrow_to(self.capacity.batch_size)
         self._fewest_leases = self._most_leases = requests

@@ -2,7 +2,8 @@
 
 import pytest
 
-from gateway.routing.background import BUSY_PREFILL_SHARE, FIRST_WINDOW
+from engines.vllm.metrics import EngineMetrics
+from gateway.routing.background import BUSY_PREFILL_SHARE, FIRST_WINDOW, SPACING_FACTOR
 from gateway.routing.priority import Priority
 from tests.gateway.routing.harness import Harness
 
@@ -82,3 +83,46 @@ def test_the_window_shrinks_to_a_batch_size_that_is_learnt():
     for _ in range(2):
         harness.poll(running=4, waiting=3)
     assert harness.loads[0].background.window == 4
+
+
+def read(harness, tokens_done, **gauges):
+    harness.now += 1
+    harness.loads[0].observe(
+        EngineMetrics(engines=1, tokens_done=tokens_done, **gauges), harness.now
+    )
+    harness.wait(0)
+
+
+def test_where_chats_are_expected_a_long_step_spaces_background_requests():
+    harness = Harness(1)
+    load = harness.loads[0]
+    load.background.shared_until = 1000
+    read(harness, 1)
+    rows = [
+        harness.submit((n, 20), priority=Priority.BACKGROUND, streamed=False) for n in range(99)
+    ]
+    load.background.window = 99
+    read(harness, 1)
+    sent = len(load.leases)
+    for _ in range(2):
+        read(harness, 1)
+    assert len(load.leases) == sent
+    read(harness, 2, running=sent, first_tokens=sent)
+    for _ in range(300):
+        harness.wait(0.01)
+    first, second = (row.lease.began for row in rows[sent : sent + 2])
+    assert second - first == pytest.approx(SPACING_FACTOR * 4 / sent, abs=0.02)
+
+    for count in range(3, 300):
+        read(harness, count, running=len(load.leases), first_tokens=sent)
+    assert load.background.next_start(0, harness.now) <= max(row.lease.began for row in rows) + 0.01
+
+
+def test_requests_that_a_slow_engine_has_yet_to_count_are_no_sign_of_a_load_balancer():
+    harness = Harness(1)
+    for number in range(12):
+        harness.submit((number, 20), streamed=False)
+    for step in range(1, 9):
+        for _ in range(2):
+            read(harness, step, running=3)
+    assert harness.loads[0].capacity.hidden_engines == 1
