@@ -15,7 +15,7 @@ from engines.vllm.client import ProbeResult
 from engines.vllm.endpoint import Endpoint
 from engines.vllm.metrics import EngineMetrics
 from engines.workers.health import HEALTHY_INTERVAL_SECONDS
-from engines.workers.phases import Phase
+from engines.workers.phases import Phase, Status
 from engines.workers.pool import WorkerPool
 from engines.workers.worker import Timeouts, Worker
 from gateway.errors import Unavailable
@@ -119,9 +119,11 @@ class _Worker(Worker):
         super().__init__(
             name, name, Endpoint(), Timeouts(math.inf, math.inf), expected_models=[MODEL]
         )
-        self._enter(Phase.READY)
         self.engines = [_Engine(card, seed=number * engines + each) for each in range(engines)]
         self.turns = itertools.cycle(self.engines)
+
+    def _first_status(self) -> Status:
+        return super()._first_status().moved_to(Phase.READY, "", now())
 
     async def report(self, setup: Setup) -> None:
         while True:

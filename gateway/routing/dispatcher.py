@@ -19,6 +19,9 @@ from gateway.routing.worker_load import SHORT_TOKENS, WorkerLoad
 # that can't start for each set of workers, and scores each on MAX_FREE_CHOICES free workers.
 MAX_HELD_PER_PASS = 16
 MAX_FREE_CHOICES = 4
+# A large fleet has a pass every millisecond. So a request that has chosen to wait for a busy worker
+# is not scored again for as long as a prefill of this many tokens takes, unless that one is free.
+KEEP_CHOICE_TOKENS = 1024
 # A worker is soon free for a request if its backlog is below this share of the request's prefill.
 SOON_FREE_SHARE = 0.5
 
@@ -44,7 +47,7 @@ class Dispatcher:
         # A request that waits for a worker reserves its prefill time there, so that the requests
         # behind it expect a longer wait.
         self._reserved_seconds: dict[WorkerLoad, float] = {}
-        # Many lanes have the same workers. This is cleared whenever a request has been scored.
+        # Many lanes have the same workers. This is cleared whenever a request starts.
         self._availability: dict[tuple[Schedulable, ...], _Availability] = {}
 
     def overdue(self, limit_seconds: float) -> Iterator[tuple[Ticket, Choice]]:
@@ -72,12 +75,11 @@ class Dispatcher:
         for waiter in walk:
             ticket = waiter.ticket
             group = ticket.workers, waiter.is_deferred
-            if held[group] >= MAX_HELD_PER_PASS or not (loads := self._loads_to_score(waiter)):
+            if held[group] >= MAX_HELD_PER_PASS or not (choice := self._choose(waiter)):
                 walk.skip_lane()
                 continue
-            choice = self._policy.choose(ticket, loads, self._now, self._reserved_seconds)
-            self._availability.clear()
             if choice.hold is None:
+                self._availability.clear()
                 yield ticket, choice
                 continue
             held[group] += 1
@@ -87,23 +89,58 @@ class Dispatcher:
             elif reason in (Reason.CONVERSATIONS, Reason.BACKGROUND):
                 walk.skip_lane()
             else:
-                reserved_seconds = self._reserved_seconds.get(choice.load, 0.0)
-                self._reserved_seconds[choice.load] = reserved_seconds + choice.prefill_seconds
+                self._reserve(choice.load, choice.prefill_seconds)
+
+    def _choose(self, waiter: Waiter) -> Choice | None:
+        """Return the request's best worker, or None if no worker could take it now."""
+        if not self._could_start(waiter):
+            return None
+        if not self._keeps_choice(waiter):
+            loads, now = self._loads_to_score(waiter), self._now
+            waiter.choice = self._policy.choose(waiter.ticket, loads, now, self._reserved_seconds)
+            waiter.scored_at = now
+        return waiter.choice
+
+    def _could_start(self, waiter: Waiter) -> bool:
+        ticket = waiter.ticket
+        in_use, with_room, free, free_for_short = self._availability_for(waiter.lane)
+        if self._policy.ignores_costs(ticket):
+            return bool(in_use)
+        if free or (with_room and ticket.priority is Priority.BACKGROUND):
+            return True
+        if not free_for_short:
+            return False
+        return needs_little_prefill(ticket, waiter.holders or free_for_short[:1], self._now)
+
+    def _keeps_choice(self, waiter: Waiter) -> bool:
+        """Return whether the request has just chosen a worker that is still busy with prefills."""
+        choice, now = waiter.choice, self._now
+        if not (choice and choice.hold and choice.hold.reason is Reason.BACKLOG):
+            return False
+        load = choice.load
+        is_recent = now - waiter.scored_at < KEEP_CHOICE_TOKENS * load.ttft.seconds_per_token
+        if not (is_recent and load in self._availability_for(waiter.lane).with_room):
+            return False
+        reserved_seconds = self._reserved_seconds.get(load, 0.0)
+        return holds.is_backlogged(waiter.ticket, load, choice.new_tokens, reserved_seconds, now)
+
+    def _reserve(self, load: WorkerLoad, seconds: float) -> None:
+        self._reserved_seconds[load] = self._reserved_seconds.get(load, 0.0) + seconds
+        for availability in self._availability.values():
+            if load in availability.free and not self._is_free(load):
+                availability.free.remove(load)
+
+    def _is_free(self, load: WorkerLoad) -> bool:
+        reserved_seconds = self._reserved_seconds.get(load, 0.0)
+        return holds.seconds_until_free(load, self._now) + reserved_seconds <= 0
 
     def _loads_to_score(self, waiter: Waiter) -> list[WorkerLoad]:
-        """List the workers worth scoring for a request. It is empty if none could take it now."""
         now, ticket = self._now, waiter.ticket
         loads, with_room, free, free_for_short = self._availability_for(waiter.lane)
-        if self._policy.ignores_costs(ticket):
+        is_background = ticket.priority is Priority.BACKGROUND
+        if self._policy.ignores_costs(ticket) or is_background or waiter.is_deferred:
             return loads
-        if with_room and ticket.priority is Priority.BACKGROUND:
-            return loads
-        if not free:
-            free = free_for_short
-            if not (free and needs_little_prefill(ticket, waiter.holders or free[:1], now)):
-                return []
-        if waiter.is_deferred:
-            return loads
+        free = free or free_for_short
         # A busy worker is worth waiting for only if it has part of the prompt, or is soon free.
         soon_seconds = SOON_FREE_SHARE * waiter.prefill_seconds
         soon_free = [load for load in with_room if load.backlog.seconds(now) < soon_seconds]
@@ -116,11 +153,7 @@ class Dispatcher:
             return known
         in_use = usable(lane.loads, self._now)
         with_room = [load for load in in_use if not holds.batch_hold(load)]
-        free = [
-            load
-            for load in with_room
-            if holds.seconds_until_free(load, self._now) + self._reserved_seconds.get(load, 0) <= 0
-        ]
+        free = list(filter(self._is_free, with_room))
         free_for_short = list(filter(holds.takes_short_prefill, with_room))
         self._availability[lane.workers] = _Availability(in_use, with_room, free, free_for_short)
         return self._availability[lane.workers]

@@ -1,6 +1,6 @@
 """The reasons for which a request is held in the gateway, and not sent to a worker yet."""
 
-import math
+from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -76,16 +76,14 @@ def takes_short_prefill(load: WorkerLoad) -> bool:
     return load.backlog.short_seconds <= load.ttft.seconds_per_token * SHORT_BACKLOG_TOKENS
 
 
-def next_opening(load: WorkerLoad, now: float) -> float:
-    """Return when the passing of time alone may next end a hold on this worker."""
-    waits = [
-        seconds_until_free(load, now),
-        _seconds_until_free_for_background(load, now),
-        load.background.next_start(load.foreground_requests, now) - now,
-    ]
+def seconds_until_openings(load: WorkerLoad, now: float, has_background: bool) -> Iterator[float]:
+    """Yield the waits after which the passing of time alone may end a hold on this worker."""
     if not takes_short_prefill(load):
-        waits.append(load.ttft.seconds_per_token * SHORT_TOKENS)
-    return now + min((seconds for seconds in waits if seconds > 0), default=math.inf)
+        yield load.ttft.seconds_per_token * SHORT_TOKENS
+    yield seconds_until_free(load, now)
+    if has_background:
+        yield _seconds_until_free_for_background(load, now)
+        yield load.background.next_start(load.foreground_requests, now) - now
 
 
 def batch_hold(load: WorkerLoad) -> Hold | None:
@@ -125,13 +123,20 @@ def find_hold(
             return hold
         if hold := _kv_hold(ticket, load, now):
             return hold
-    if priority is Priority.BACKGROUND:
-        is_free = _seconds_until_free_for_background(load, now) + reserved_seconds <= 0
-    elif is_short:
-        is_free = takes_short_prefill(load) or priority is Priority.HIGH
-    else:
-        is_free = seconds_until_free(load, now) + reserved_seconds <= 0
-    return None if is_free else Hold(Reason.BACKLOG, 0.0)
+    if is_backlogged(ticket, load, new_tokens, reserved_seconds, now):
+        return Hold(Reason.BACKLOG, 0.0)
+    return None
+
+
+def is_backlogged(
+    ticket: Ticket, load: WorkerLoad, new_tokens: float, reserved_seconds: float, now: float
+) -> bool:
+    """Return whether the worker has prefills to finish before it is sent this request."""
+    if ticket.priority is Priority.BACKGROUND:
+        return _seconds_until_free_for_background(load, now) + reserved_seconds > 0
+    if new_tokens <= SHORT_TOKENS:
+        return not (takes_short_prefill(load) or ticket.priority is Priority.HIGH)
+    return seconds_until_free(load, now) + reserved_seconds > 0
 
 
 def _seconds_until_free_for_background(load: WorkerLoad, now: float) -> float:

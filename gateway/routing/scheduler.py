@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from engines.workers.phases import State
 from gateway.routing.dispatcher import Dispatcher, needs_little_prefill
-from gateway.routing.holds import next_opening
+from gateway.routing.holds import seconds_until_openings
 from gateway.routing.modes import RoutingLogic
 from gateway.routing.policy import Policy, usable
 from gateway.routing.priority import LEVELS, Priority
@@ -179,7 +179,12 @@ class Scheduler:
         if not queue.waiters:
             return math.inf
         loads = [self.loads[worker] for worker, each in self._queues.items() if each is queue]
-        times = [next_opening(load, now) for load in loads]
+        has_background = any(lane.priority is Priority.BACKGROUND for lane in queue.lanes.values())
+        times = [
+            now + seconds
+            for load in loads
+            for seconds in seconds_until_openings(load, now, has_background)
+        ]
         for lane in queue.lanes.values():
             times.append(lane.oldest_since + self.limits.overdue_seconds)
             times.append(self._times_out_at(queue, lane))

@@ -46,6 +46,7 @@ class Offer:
     # The prompt's tokens that are cached on the GPU, plus the GPU time that loading from the KV
     # tiers would save, expressed in tokens of prefill.
     cached_tokens: float
+    new_tokens: float
     prefill_seconds: float
     wait_seconds: float
     hold: Hold | None
@@ -63,8 +64,9 @@ class Choice:
     load: WorkerLoad
     reason: str
     won_by_turn: bool
-    # Why the request must wait for that worker, and how long its prefill there will take.
+    # Why the request must wait for that worker, and how large its prefill there will be.
     hold: Hold | None = None
+    new_tokens: float = 0.0
     prefill_seconds: float = 0.0
 
 
@@ -156,7 +158,8 @@ def choose(ticket: Ticket, offers: Sequence[Offer]) -> Choice:
         reason = "round-robin"
     else:
         reason = "least-loaded"
-    return Choice(best.load, reason, len(cheapest) > 1, best.hold, best.prefill_seconds)
+    won_by_turn = len(cheapest) > 1
+    return Choice(best.load, reason, won_by_turn, best.hold, best.new_tokens, best.prefill_seconds)
 
 
 def _offer(ticket: Ticket, load: WorkerLoad, now: float, reserved_seconds: float) -> Offer:
@@ -178,4 +181,6 @@ def _offer(ticket: Ticket, load: WorkerLoad, now: float, reserved_seconds: float
     new_tokens = 0 if is_mostly_loaded else prompt.tokens - cached_tokens
     if hold := find_hold(ticket, load, new_tokens, reserved_seconds, now):
         wait_seconds += hold.seconds
-    return Offer(load, matched_blocks, cached_tokens, prefill_seconds, wait_seconds, hold)
+    return Offer(
+        load, matched_blocks, cached_tokens, new_tokens, prefill_seconds, wait_seconds, hold
+    )

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from gateway.routing.lease import Lease
 from gateway.routing.priority import LEVELS, Priority
 from gateway.routing.schedulable import Schedulable
+from gateway.routing.scoring import Choice
 from gateway.routing.ticket import Ticket
 from gateway.routing.worker_load import WorkerLoad
 
@@ -50,6 +51,9 @@ class Waiter:
     prefill_seconds: float = 0.0
     # All requests age at the same rate, so the passing of time never changes their order.
     rank: float = 0.0
+    # The worker that the request chose when it was last scored, and when that was.
+    choice: Choice | None = None
+    scored_at: float = 0.0
 
     @property
     def first_missing_block(self) -> int | None:
@@ -188,6 +192,7 @@ class WaitQueue:
     def _insert(self, waiter: Waiter, loads: Iterable[WorkerLoad]) -> None:
         """Queue the request, ranked by its prefill time on the worker with its longest prefix."""
         prompt = waiter.ticket.prompt
+        waiter.choice = None
         matches = {load: load.prefix_index.match(prompt) for load in loads}
         best = sorted(matches, key=matches.__getitem__, reverse=True)[:MAX_HOLDERS]
         ttft = best[0].ttft

@@ -99,4 +99,6 @@ def test_bench_finds_the_gateway_and_writes_json_and_a_plot(kvgate):
 
 def test_bench_says_that_a_simulation_is_one():
     command = [BIN / "kvgate", "bench", "chat", "--simulate", "2", "--seconds", "2"]
-    assert "chat, simulated engines" in subprocess.check_output(command, text=True)
+    output = subprocess.check_output(command, text=True, stderr=subprocess.STDOUT)
+    assert "chat, simulated engines" in output
+    assert "sim-0 ready" not in output
