@@ -55,6 +55,19 @@ class RequestReader:
     async def parse(
         self, route: Route, scope: Scope, receive: Receive, body: bytes
     ) -> ParsedRequest:
+        """Parse the body. The result holds for the aliases and presets in force on return."""
+        fleet = self._fleet
+        while True:
+            names, sole_model = fleet.names, fleet.sole_model
+            parsed = await self._parse_once(route, scope, receive, body)
+            # A reload can change what the name stands for while the body waits to be parsed.
+            used = names.target_of_request(parsed.model, sole_model or "")
+            if used == fleet.names.target_of_request(parsed.model, fleet.sole_model or ""):
+                return parsed
+
+    async def _parse_once(
+        self, route: Route, scope: Scope, receive: Receive, body: bytes
+    ) -> ParsedRequest:
         settings, fleet = self._settings.current, self._fleet
         is_by_session = settings.routing_logic is RoutingLogic.SESSION
         session_key = settings.session_key if is_by_session else None

@@ -10,6 +10,7 @@ import pytest
 
 from engines.errors import SetupError
 from engines.workers.phases import State
+from gateway.ingress.parse_queue import ParseQueue
 from gateway.runtime import reload as reloading
 from tests.support.cluster import KEY, chat, named_key, traffic, until, using
 from tests.support.processes import BIN, LAUNCH, SIM, wait_for
@@ -47,6 +48,26 @@ async def test_an_alias_moves_to_another_model_without_a_gap(cluster):
         await reload(static_backends=[new.url], aliases={"gpt": "next"})
         await until(lambda: new.received)
     assert {answer.status for answer in answers} == {200}
+
+
+async def test_an_alias_that_moves_while_a_body_is_parsed_leads_to_its_new_model(
+    cluster, monkeypatch
+):
+    [old], [new] = await cluster.engines(1), await cluster.engines(1, names=["next"])
+    gateway, reload = await cluster.reloading([old, new], aliases={"gpt": "sim"})
+    parse, is_parsing, has_reloaded = ParseQueue.parse, asyncio.Event(), asyncio.Event()
+
+    async def parse_after_reload(*args):
+        is_parsing.set()
+        await has_reloaded.wait()
+        return await parse(*args)
+
+    monkeypatch.setattr(ParseQueue, "parse", parse_after_reload)
+    answer = asyncio.create_task(gateway.post(chat(model="gpt")))
+    await is_parsing.wait()
+    await reload(aliases={"gpt": "next"})
+    has_reloaded.set()
+    assert ((await answer).status, len(new.received)) == (200, 1)
 
 
 async def test_a_new_key_and_timeout_leave_attached_engines_attached(cluster):
