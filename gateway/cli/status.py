@@ -75,18 +75,7 @@ def _render(report: dict[str, Any]) -> Group:
         *_failure_lines(report["workers"]),
         Text(),
         table(
-            (
-                "time",
-                "status",
-                "worker",
-                "why",
-                "prompt",
-                "cached",
-                "output",
-                "queue",
-                "TTFT",
-                "total",
-            ),
+            ("time", "code", "worker", "why", "in", "cached", "out", "queue", "TTFT", "total"),
             map(_request_row, report["recent"][:RECENT_SHOWN]),
         ),
     )

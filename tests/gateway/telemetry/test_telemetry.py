@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -115,7 +116,9 @@ def test_metrics_cover_the_gateway_and_its_private_workers_and_logs_are_json(kvg
 
     status = gateway.command("status")
     assert "sim-1" in status.stdout
-    assert "496/502" in status.stdout
+    assert re.search(r"prefix +502 +496 ", status.stdout), status.stdout
+    # The table fits 80 columns, so no word in it is split.
+    assert "model_not_found" in status.stdout
     assert len(json.loads(gateway.command("status", "--json").stdout)["recent"]) == 4
 
 
