@@ -97,8 +97,8 @@ def test_the_sleep_keys_of_an_older_gateway_in_redis_are_obeyed(release, kvgate,
     [warden] = scenarios.load_redis(client, engines, dump, "warden")
     older_gateway = client.get(warden)
     busy = scenarios.load_redis(client, engines, dump, "busy")
-    [notice] = scenarios.load_redis(client, engines, dump, "sleep")
     gateway = attach(kvgate, [engine.url for engine in engines], "--redis-url", redis_server.url)
+    [notice] = scenarios.load_redis(client, engines, dump, "sleep")
     first, second = (engine["engine_id"] for engine in gateway.engines)
 
     def would_queue():

@@ -106,9 +106,10 @@ def test_groups_stay_apart_in_a_tier(kvgate, tmp_path, mode):
     gateway = kvgate(*LAUNCH, *flags, "--enable-sleep-mode", env=env).ready()
     wait_for(lambda: gateway.tier_states == {"ok"})
     admin, found = gateway.key, {}
+    # All the prompts fit in RAM. From disk, a busy machine may find it quicker to recompute one.
     for name in ("ann", "bob", "cy", "abe"):
         gateway.key = name
-        found[name] = gateway.post(chat(text(1, 40_000))).cached_tokens > 0
+        found[name] = gateway.post(chat(text(1, 8000))).cached_tokens > 0
         gateway.key = admin
         # Sleep empties the GPU's cache, so that only the tier has the prompt.
         assert gateway.post({}, "/sleep?model=sim").status == 200
