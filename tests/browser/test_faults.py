@@ -124,10 +124,10 @@ def test_no_change_of_state_moves_a_button(page, gateway, width):
     ):
         gateway.post(body, path)
         expect(label(page)).to_have_text(state)
+        expect(page.locator("#cached")).to_contain_text("from cache")
         assert places() == before
     gateway.workers[0].kill()
     expect(first_worker(page)).to_contain_text("SIGKILL")
-    expect(page.locator("#cached")).to_contain_text("from cache")
     assert places() == before
 
 
