@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 from engines.tasks import now
 from engines.vllm.client import PROBE_SECONDS
@@ -14,6 +15,7 @@ from gateway.errors import (
     Unavailable,
     WorkerFailed,
 )
+from gateway.routing.outcomes import Outcomes
 
 # A request that crashes engines must not be handed to all of them.
 MAX_DELIVERIES = 2
@@ -23,6 +25,12 @@ _RETURN_POLL_SECONDS = 0.25
 
 # Returns the workers that may serve a request now, or raises RequestError if there are none.
 Candidates = Callable[[], tuple[Worker, ...]]
+
+
+class Failure(NamedTuple):
+    worker: Worker
+    outcomes: Outcomes
+    cause: str
 
 
 class HealthChecks(WorkerListener):
@@ -61,7 +69,7 @@ class Failures:
     def __init__(self, candidates: Candidates, health_checks: HealthChecks) -> None:
         self._candidates = candidates
         self._health_checks = health_checks
-        self.causes: list[tuple[Worker, str]] = []
+        self.causes: list[Failure] = []
         self._delivered_to: list[Worker] = []
         # A ruled-out worker is tried again only after a restart, which changes its `ready_at`.
         self._ruled_out: dict[Worker, float | None] = {}
@@ -70,16 +78,16 @@ class Failures:
         return bool(self.causes)
 
     def __str__(self) -> str:
-        return "; ".join(f"{worker.name}: {cause}" for worker, cause in self.causes)
+        return "; ".join(f"{worker.name}: {cause}" for worker, _, cause in self.causes)
 
     @property
     def is_exhausted(self) -> bool:
         return len(self._delivered_to) == MAX_DELIVERIES
 
-    def add(self, worker: Worker, cause: str, *, delivered: bool) -> None:
-        self.causes.append((worker, cause))
+    def add(self, failure: Failure, *, delivered: bool) -> None:
+        self.causes.append(failure)
         if delivered:
-            self._delivered_to.append(worker)
+            self._delivered_to.append(failure.worker)
 
     def rule_out(self, worker: Worker) -> None:
         """Note that the worker would fail again in the same way, unless it restarts."""

@@ -27,7 +27,7 @@ from gateway.proxy.continuation.splice import CannotContinue
 from gateway.proxy.continuation.tokenizer import Tokenizer
 from gateway.proxy.continuation.transcript import Transcript
 from gateway.proxy.deadlines import Deadline, Deadlines
-from gateway.proxy.failover import Candidates, Failures, HealthChecks
+from gateway.proxy.failover import Candidates, Failure, Failures, HealthChecks
 from gateway.proxy.record import RequestRecord
 from gateway.proxy.response import EngineError, WorkerResponse
 from gateway.proxy.sse import Dialect
@@ -298,12 +298,12 @@ class _Exchange:
                 await self._deliver(lease)
             return True
         except UpstreamError as failure:
-            lease.load.outcomes.note_error()
-            self._note_failure(worker, failure)
+            lease.outcomes.note_error()
+            self._note_failure(lease, failure)
         except TimeoutError:
             if self._client_left:
                 self._note_prompt(lease)
-            self._handle_interruption(worker, self._interruption or Interruption.TIMED_OUT)
+            self._handle_interruption(lease, self._interruption or Interruption.TIMED_OUT)
         finally:
             self._deadline = None
         return False
@@ -342,7 +342,7 @@ class _Exchange:
         finally:
             connection.close()
         if request.prompt.tokens and not response.refusal:
-            lease.load.outcomes.note_success()
+            lease.outcomes.note_success()
         if response.status == 200 and (usage := self._meter.reported):
             request.record.note_usage(usage)
             # A continuation's counts describe two workers' work, so they say little about this one.
@@ -355,15 +355,15 @@ class _Exchange:
         Raise EngineError if the request should go to a peer for that purpose.
         """
         if self._failures:
-            for worker, cause in self._failures.causes:
+            for worker, outcomes, cause in self._failures.causes:
                 if response.refusal:
-                    self._router.excuse(worker)
+                    outcomes.excuse()
                 elif worker is not lease.worker:
-                    self._router.blame(worker, cause)
+                    self._router.blame(worker, outcomes, cause)
         elif response.refusal:
             if self._router.doubts(lease, response.status):
                 raise EngineError(response.refusal)
-            lease.load.outcomes.note_error()
+            lease.outcomes.note_error()
 
     def _note_opening(self, lease: Lease, response: WorkerResponse) -> None:
         worker, request = worker_of(lease), self._request
@@ -397,14 +397,15 @@ class _Exchange:
             return "failover"
         return self._request.route_reason or lease.reason
 
-    def _handle_interruption(self, worker: Worker, interruption: Interruption) -> None:
+    def _handle_interruption(self, lease: Lease, interruption: Interruption) -> None:
         """Raise the request's error, unless the request may be tried again."""
+        worker = worker_of(lease)
         if self._client_left:
             worker.activity.abandoned_requests += 1
             raise ClientLeft from None
         if interruption is Interruption.REQUEUED and not self._reply.has_output:
             return
-        self._note_failure(worker, UpstreamError(_INTERRUPTION_CAUSES[interruption]))
+        self._note_failure(lease, UpstreamError(_INTERRUPTION_CAUSES[interruption]))
         if interruption is Interruption.SHUTTING_DOWN:
             raise Unavailable(_DRAIN_TIMED_OUT) from None
         if interruption is Interruption.TIMED_OUT:
@@ -412,10 +413,13 @@ class _Exchange:
             message = f"Worker {worker.name} took over {seconds:g} s (request_timeout)."
             raise ReplyTooSlow(message) from None
 
-    def _note_failure(self, worker: Worker, failure: UpstreamError) -> None:
+    def _note_failure(self, lease: Lease, failure: UpstreamError) -> None:
+        worker = worker_of(lease)
         log.warning("Request %s failed on %s: %s", self._request.record.id, worker.name, failure)
         worker.monitor.check_soon()
-        self._failures.add(worker, str(failure), delivered=failure.delivered)
+        self._failures.add(
+            Failure(worker, lease.outcomes, str(failure)), delivered=failure.delivered
+        )
         would_recur = isinstance(failure, EngineError) and not self._reply.has_output
         if would_recur or not failure.delivered:
             self._failures.rule_out(worker)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gateway.routing.backlog import PendingPrefill
+from gateway.routing.outcomes import Outcomes
 from gateway.routing.prefix_index import PrefixIndex
 from gateway.routing.schedulable import Schedulable
 from gateway.routing.ticket import Ticket
@@ -19,9 +20,10 @@ class Lease:
     ticket: Ticket
     load: "WorkerLoad"
     reason: str
-    # The worker's prefix index when the request began. A worker that loses its cache gets a new
-    # index, which this request must not update.
+    # The worker's prefix index and outcomes when the request began. A worker that crashes or
+    # sleeps gets new ones, which this request must not update.
     prefix_index: PrefixIndex
+    outcomes: Outcomes
     matched_blocks: int
     match_last_used_at: float
     prefill: Prefill

@@ -125,9 +125,13 @@ class Router(WorkerListener):
         ]
         return bool(peers) and lease.load.outcomes.is_doubted(status, peers)
 
-    def blame(self, worker: Worker, cause: str) -> None:
-        """Count a failure against the worker, since a peer has served the same request."""
-        if not (load := self.scheduler.loads.get(worker)):
+    def blame(self, worker: Worker, outcomes: Outcomes, cause: str) -> None:
+        """Count a failure against the worker, since a peer has served the same request.
+
+        `outcomes` is that of the failed lease. A worker that has crashed since then starts afresh.
+        """
+        load = self.scheduler.loads.get(worker)
+        if not load or load.outcomes is not outcomes:
             return
         peers = [
             self.load_of(peer).outcomes
@@ -140,11 +144,6 @@ class Router(WorkerListener):
             log.warning(
                 "%s is taken out: it fails requests that others serve (%s)", worker.name, cause
             )
-
-    def excuse(self, worker: Worker) -> None:
-        """Take back a worker's error, since a peer has refused the same request."""
-        if load := self.scheduler.loads.get(worker):
-            load.outcomes.excuse()
 
     def without_failing(self, workers: tuple[Worker, ...]) -> tuple[Worker, ...]:
         """Leave out the workers whose last request failed, unless none that is awake remains."""

@@ -178,6 +178,7 @@ class WorkerLoad:
             load=self,
             reason=reason,
             prefix_index=index,
+            outcomes=self.outcomes,
             matched_blocks=matched_blocks,
             match_last_used_at=index.last_use(prompt, matched_blocks) if matched_blocks else now,
             prefill=prefill,

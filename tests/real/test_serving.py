@@ -139,21 +139,26 @@ def test_workers_sleep_and_wake_under_traffic(real_gateway, level):
 
 @pytest.mark.parametrize("victim", ["api-server", "core"])
 def test_killing_a_worker_under_traffic_loses_no_request(real_gateway, victim):
-    server, restarts = real_gateway.workers[0], real_gateway.engines[0]["restarts"]
-    tree = [server, *server.children(recursive=True)]
-    [core] = [process for process in tree if "EngineCor" in process.name()]
+    def busy_workers():
+        return [number for number, each in enumerate(real_gateway.engines) if each["load"] > 1]
+
     with ThreadPoolExecutor(6) as pool:
         requests = [ask(f"Count from {number}.", ignore_eos=True) for number in range(18)]
         answers = pool.map(lambda request: real_gateway.post(request, seconds=300), requests)
-        wait_for(lambda: real_gateway.engines[0]["load"] > 1)
+        # On a shared CPU, one worker may have measured as slower, and then gets none of these.
+        busy = wait_for(busy_workers)[0]
+        server, restarts = real_gateway.workers[busy], real_gateway.engines[busy]["restarts"]
+        tree = [server, *server.children(recursive=True)]
+        [core] = [process for process in tree if "EngineCor" in process.name()]
         (server if victim == "api-server" else core).kill()
         answers = list(answers)
     assert [answer.json["usage"]["completion_tokens"] for answer in answers] == [8] * 18
     assert "failover" in {answer.route for answer in answers}
 
-    wait_for(lambda: real_gateway.engines[0]["restarts"] > restarts)
+    wait_for(lambda: real_gateway.engines[busy]["restarts"] > restarts)
     assert not any(map(is_alive, tree))
-    wait_for(lambda: real_gateway.engines[0]["state"] == "ready", START_SECONDS)
+    wait_for(lambda: real_gateway.engines[busy]["state"] == "ready", START_SECONDS)
+    assert not real_gateway.engines[busy]["outlier"]
     # At once, since an idle fleet passes over the one that seemed slow beside the other's start.
     with ThreadPoolExecutor(12) as pool:
         assert len({answer.worker for answer in pool.map(real_gateway.post, requests[:12])}) == 2

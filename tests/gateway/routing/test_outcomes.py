@@ -93,6 +93,24 @@ async def test_an_outlier_comes_back_through_a_trial_that_no_client_notices(clus
     assert await outliers(gateway) == []
 
 
+async def test_the_requests_that_a_crash_broke_off_do_not_take_the_worker_out(cluster):
+    gateway, (crashing, peer) = await cluster.start(2)
+    may_answer = asyncio.Event()
+
+    async def hold(_request):
+        await may_answer.wait()
+
+    crashing.engine.fault = peer.engine.fault = hold
+    replies = asyncio.gather(*(gateway.post(chat(text(number, 200))) for number in range(10)))
+    await until(lambda: len(crashing.received) + len(peer.received) == 10)
+    assert len(crashing.received) > 3
+    await crashing.crash()
+    await until(lambda: not gateway.worker(crashing).is_available)
+    may_answer.set()
+    assert {reply.status for reply in await replies} == {200}
+    assert await outliers(gateway) == []
+
+
 @given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from(["start", "good", "bad"]))))
 def test_some_worker_is_always_in_use_and_each_outlier_has_a_trial_ahead(history):
     workers = [Outcomes() for _ in range(3)]
