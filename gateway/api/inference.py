@@ -26,7 +26,8 @@ from gateway.ingress.stored_responses import StoredResponses
 from gateway.ingress.tier_use import TierUse
 from gateway.proxy import headers, json_splice
 from gateway.proxy.record import RequestRecord
-from gateway.proxy.relay import Relay, RelayRequest
+from gateway.proxy.relay import Relay
+from gateway.proxy.request import RelayRequest
 from gateway.proxy.sse import Dialect
 from gateway.proxy.tier_params import with_tier_params
 from gateway.proxy.upstream import Call

@@ -11,7 +11,7 @@ from gateway.fleet.names import ModelNames, Target
 from gateway.ingress import relayed_routes
 from gateway.ingress.parse import MAX_DEPTH, ParseRules, parse, parse_json_request
 from gateway.ingress.parse_queue import LARGE_BYTES
-from gateway.proxy.relay import RelayRequest
+from gateway.proxy.request import RelayRequest
 from tests.support.cluster import KEY, chat, until
 
 RULES = ParseRules(relayed_routes.CHAT, ModelNames({"alias": Target("real")}))

@@ -1,0 +1,44 @@
+"""What the relay needs to know about one request."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from engines.workers.worker import Worker
+from gateway.proxy.continuation.continuation import RunParser
+from gateway.proxy.failover import Candidates
+from gateway.proxy.record import RequestRecord
+from gateway.proxy.sse import Dialect
+from gateway.proxy.upstream import Call
+from gateway.proxy.usage import Hidden
+from gateway.routing.fingerprint import Fingerprint
+from gateway.routing.lease import Lease
+
+
+@dataclass(slots=True, kw_only=True)
+class RelayRequest:
+    record: RequestRecord
+    call: Call
+    dialect: Dialect
+    prompt: Fingerprint
+    candidates: Candidates
+    timeout_seconds: float
+    streamed: bool
+    hidden_usage: Hidden
+    # This is None unless the user has set `heartbeat`.
+    heartbeat_seconds: float | None
+    may_continue_stream: bool
+    session: str | None
+    bypasses_tiers: bool
+    # Counts this many bytes of the reply against the memory budget, or returns False if it is full.
+    try_hold: Callable[[int], bool]
+    # Adds `kv_transfer_params` to the HTTP request, if the chosen worker has a KV connector.
+    adapt_call: Callable[[Call, Lease], Call] | None
+    # Raises the request's error if the chosen worker must not be sent it.
+    check_worker: Callable[[Worker], Awaitable[None]] | None
+    # If only one worker can serve the request, this is the reason that x-kvgate-route reports.
+    route_reason: str | None
+    # A callback that gets the worker and the first bytes of its reply, unless the engine failed.
+    on_first_output: Callable[[Worker, bytes], None] | None
+    run_parser: RunParser
+    # Only an admin's errors may name workers and the causes of their failures.
+    is_from_admin: bool
