@@ -43,7 +43,7 @@ soak: .venv/installed-dev redis
 
 fuzz: .venv/installed-dev
 	$(BIN)/pip install --quiet atheris==3.0.0
-	for target in http_reply event_stream json_splice; do \
+	for target in http_reply event_stream json_splice form; do \
 		$(BIN)/python -m tests.fuzz $$target $(FUZZ_SECONDS) || exit 1; \
 	done
 

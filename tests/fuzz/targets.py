@@ -11,9 +11,13 @@ from functools import cache
 from itertools import pairwise
 from random import Random
 
+from starlette.datastructures import Headers
+from starlette.formparsers import MultiPartException, MultiPartParser
+
 from engines.workers.activity import Activity
 from gateway.errors import BadRequest
 from gateway.ingress import relayed_routes
+from gateway.ingress.form import find_field
 from gateway.ingress.parse import parse
 from gateway.proxy import sse
 from gateway.proxy.client_reply import ClientReply
@@ -190,6 +194,40 @@ def json_splice(data):
             assert json.loads(append_fields(plan.body, added))["new"] == added["new"]
 
 
+async def models_for_engine(content_type, body):
+    """Return the form's `model` fields as vLLM's web framework reads them."""
+
+    async def stream():
+        yield body
+
+    fields = await MultiPartParser(Headers(raw=[(b"content-type", content_type)]), stream()).parse()
+    await fields.close()
+    return fields.getlist("model")
+
+
+def form(data):
+    """The engine finds no other model in a form than the gateway does. Line 1 is its type."""
+    content_type, _, body = data.partition(b"\n")
+    try:
+        span = find_field(body, content_type, "model")
+        models = loop().run_until_complete(models_for_engine(content_type, body))
+    except (BadRequest, MultiPartException):
+        return
+    assert len(models) == (span is not None)
+    # A field with a file name is an upload, and the engine refuses that as a model.
+    if models and isinstance(models[0], str) and body[span].isascii():
+        assert models[0] == body[span].decode()
+
+
+def _forms():
+    model = b'Content-Disposition: form-data; name="model"\r\n\r\nmine'
+    audio = b'content-disposition:form-data;NAME=file; filename="a;\\"b"\r\nX: y\r\n\r\n--RIFF'
+    for boundary in (b"edge", b'"edge"; charset=utf-8'):
+        for fields in ([model, audio], [audio, model], [audio], [model, model]):
+            body = b"".join(b"--edge\r\n%b\r\n" % field for field in fields) + b"--edge--\r\n"
+            yield b"multipart/form-data; boundary=%b\n%b" % (boundary, body)
+
+
 def _streams():
     def stream(dialect):
         body = {"stream_options": {"include_usage": True}}
@@ -232,4 +270,5 @@ SEEDS = {
     ],
     event_stream: list(_streams()),
     json_splice: list(_bodies()),
+    form: list(_forms()),
 }
