@@ -9,9 +9,10 @@ from engines.vllm.metrics import EngineMetrics
 FIRST_WINDOW = 8
 # While other requests are running, background prefills get this share of the worker's time.
 BUSY_PREFILL_SHARE = 0.3
-# After a long step, background requests are spaced by this many times what each took in that step.
-# The spacing shrinks by the second factor with each probe that finds the engine making progress.
+# After a long step, the gap between background requests is this many times the step's duration,
+# divided by the number of its prefills.
 SPACING_FACTOR = 1.5
+# Each probe that finds the engine making progress multiplies that gap by this factor.
 SPACING_DECAY = 0.98
 
 

@@ -78,13 +78,14 @@ class Backlog:
         self._engine_has_queue = waiting > 0
         if waiting:
             return
-        # With nothing waiting, the engine has at most one of the others left to finish.
+        # With nothing waiting, at most one of the prefills that the engine has counted is left.
         pending = self._pending
         while len(pending) > 1 + uncounted or (pending and pending[0].due <= now):
             self._pop()
         start = now
         for entry in pending:
-            start = entry.due = min(entry.due, start + entry.seconds)
+            entry.due = min(entry.due, start + entry.seconds)
+            start = entry.due
 
     def _is_presumed_done(self, entry: PendingPrefill, now: float) -> bool:
         if not entry.shows_first_token:

@@ -88,7 +88,8 @@ class Capacity:
 
     def _count_hidden_engines(self, stats: EngineMetrics, sent: Sent) -> None:
         # Requests that were sent during a long step are missing from the first reading after it.
-        follows_long_step, self._had_computed = not self._had_computed, self._has_computed(stats)
+        follows_long_step = not self._had_computed
+        self._had_computed = self._has_computed(stats)
         if follows_long_step or not self._is_fresh(stats):
             return
         if sent.fewest_requests < MIN_COUNTED_REQUESTS:

@@ -19,8 +19,8 @@ from gateway.routing.worker_load import SHORT_TOKENS, WorkerLoad
 # that can't start for each set of workers, and scores each on MAX_FREE_CHOICES free workers.
 MAX_HELD_PER_PASS = 16
 MAX_FREE_CHOICES = 4
-# A large fleet has a pass every millisecond. So a request that has chosen to wait for a busy worker
-# is not scored again for as long as a prefill of this many tokens takes, unless that one is free.
+# A request that waits for a busy worker keeps that choice until the worker is free, or for the
+# duration of a prefill of this many tokens. Scoring it in every pass is too slow on a large fleet.
 KEEP_CHOICE_TOKENS = 1024
 # A worker is soon free for a request if its backlog is below this share of the request's prefill.
 SOON_FREE_SHARE = 0.5
