@@ -45,8 +45,9 @@ def _showing_progress(client: GatewayClient) -> Iterator[None]:
                 shown[name] = line
 
     def keep_showing() -> None:
-        with suppress(SetupError):
-            while not has_ended.wait(_POLL_SECONDS):
+        while not has_ended.wait(_POLL_SECONDS):
+            # A poll is refused if it comes between a change of key and the new connection file.
+            with suppress(SetupError):
                 show_changes()
 
     thread = threading.Thread(target=keep_showing, daemon=True)
