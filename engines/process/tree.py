@@ -56,6 +56,12 @@ class ProcessTree:
             await asyncio.sleep(_POLL_SECONDS)
         return reaper.shell_exit_status(status)
 
+    async def until_command_ends(self) -> None:
+        """Wait for the command's own process to end. Its descendants may still be running."""
+        with suppress(psutil.NoSuchProcess):
+            while self.pid is None or await asyncio.to_thread(_pid_is_alive, self.pid):
+                await asyncio.sleep(_POLL_SECONDS)
+
     def kill(self) -> None:
         """Kill the command and all its descendants at once, with no grace period."""
         with suppress(OSError):
@@ -104,6 +110,10 @@ class ProcessTree:
                 for line in self._capture.feed(chunk):
                     on_line(line)
             self._capture.feed(b"")
+
+
+def _pid_is_alive(pid: int) -> bool:
+    return is_alive(psutil.Process(pid))
 
 
 def _group_is_alive(group: int) -> bool:

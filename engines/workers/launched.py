@@ -10,7 +10,7 @@ from typing import NoReturn
 from engines.errors import OutOfResources, StartError, UnreadableGpuUuid
 from engines.process.backoff import RestartBackoff
 from engines.process.log_capture import LogCapture
-from engines.process.tree import ProcessTree, run_process
+from engines.process.tree import STOP_GRACE_SECONDS, ProcessTree, run_process
 from engines.supervisor import describe_crash
 from engines.tasks import first_of, now, until_set
 from engines.vllm import diagnosis
@@ -227,7 +227,9 @@ class LaunchedWorker(Worker):
     async def _prefer_exit_status(self, tree: ProcessTree) -> None:
         """A probe can fail just before the exit status is known, which names the cause better."""
         try:
-            await asyncio.wait_for(self._until_exit(tree), EXIT_STATUS_SECONDS)
+            await asyncio.wait_for(tree.until_command_ends(), EXIT_STATUS_SECONDS)
+            # The status arrives only when the descendants are gone too, which can take seconds.
+            await asyncio.wait_for(self._until_exit(tree), STOP_GRACE_SECONDS)
         except EngineFault as fault:
             self._enter(Phase.FAILED, self._restarting_after(fault))
         except TimeoutError:

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from engines.process.tree import is_alive
+from engines.workers.launched import EXIT_STATUS_SECONDS
 from engines.workers.phases import Phase
 from tests.support.cluster import chat, until
 from tests.support.processes import SIM, wait_for
@@ -42,6 +43,19 @@ async def test_a_request_waits_for_a_crashed_worker_though_the_gateway_is_not_re
     ready, answer = await asyncio.gather(gateway.get("/ready"), gateway.post(chat()))
     assert (ready.status, answer.status, worker.restarts) == (503, 200, 1)
     assert (await gateway.get("/ready")).status == 200
+
+
+async def test_a_crash_is_named_by_its_exit_status_though_the_clean_up_is_slow(launch):
+    _, worker = await launch()
+    reaper = psutil.Process(worker.pid).parent()
+    reaper.suspend()
+    try:
+        await crash(worker)
+        await asyncio.sleep(2 * EXIT_STATUS_SECONDS)
+    finally:
+        reaper.resume()
+    await until(lambda: worker.restarts == 1)
+    assert "it was ended by SIGKILL" in worker.status.last_failure.cause
 
 
 async def test_a_request_waits_through_one_failed_start(launch):
