@@ -68,6 +68,9 @@ class Engine:
         await self.exited.wait()
         return 1
 
+    async def until_command_ends(self):
+        await self.exited.wait()
+
     def kill(self):
         self.alive = self.awake = False
         self.running, self.lives = 0, self.lives + 1
