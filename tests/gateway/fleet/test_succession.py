@@ -114,7 +114,8 @@ def test_a_stopping_follower_does_not_wait_for_engines_that_nobody_will_start(uv
 
 
 def test_every_process_waits_for_a_crashed_engine(uvicorn):
-    gateway = started(uvicorn({"model": "sim"}))
+    # The restart must outlast the gap between two probes, or one process may never see the crash.
+    gateway = started(uvicorn({"model": "sim", "engine_args": "--sim-start-seconds 3"}))
     engines_of(gateway)[0].kill()
     gateway.expect(r"(?s)(sim-0 failed.*){2}")
     with ThreadPoolExecutor(16) as pool:
