@@ -6,10 +6,10 @@ import os
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
+from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ import psutil
 from aiohttp import web
 
 from engines.errors import SetupError
+from engines.process.ports import ReservedPort
 from loadtests.engine.server import Engine
 from loadtests.replay import Client, replay
 from loadtests.workloads import Call, Message
@@ -26,6 +27,8 @@ from loadtests.workloads import Call, Message
 KEY = "benchmark-key"
 MODEL = "sim"
 START_SECONDS = 120
+
+_reserved_ports: deque[ReservedPort] = deque(maxlen=64)
 
 KVGATE = (sys.executable, "-m", "gateway")
 _SERVE = f"{shlex.join(KVGATE)} serve --port {{port}} --static-backends {{urls}}"
@@ -114,8 +117,9 @@ def command(name: str, urls: Sequence[str], events: KvEvents | None = None) -> s
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    """Return a port for a server. It stays reserved until 64 more have been asked for."""
+    _reserved_ports.append(ReservedPort())
+    return _reserved_ports[-1].number
 
 
 @asynccontextmanager

@@ -4,9 +4,8 @@ import asyncio
 import json
 import logging
 import secrets
-import socket
 import time
-from contextlib import ExitStack, aclosing, suppress
+from contextlib import aclosing, suppress
 from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -16,6 +15,7 @@ from engines.errors import SetupError, StartError
 from engines.host.resources import GIB
 from engines.process.backoff import RestartBackoff
 from engines.process.log_capture import LogCapture
+from engines.process.ports import ReservedPort
 from engines.process.tree import run_process
 from engines.tasks import first_of
 from engines.versions import Mode
@@ -45,8 +45,11 @@ class Multiprocess(Connector):
         super().__init__(config)
         self.problem = "the cache server is starting"
         self._program = program
-        self._port, self._http_port = _free_ports(2)
-        self._endpoint = Endpoint(f"http://127.0.0.1:{self._http_port}", key=secrets.token_hex(24))
+        # LMCache's server can't listen on a Unix socket. Other local users can reach a loopback
+        # port, so the server is given an API key.
+        self._port, self._http_port = ReservedPort(), ReservedPort()
+        url = f"http://127.0.0.1:{self._http_port.number}"
+        self._endpoint = Endpoint(url, key=secrets.token_hex(24))
         self._server_environment: dict[str, str] = {}
         self._restart = asyncio.Event()
         self._s3_disabled = False
@@ -58,7 +61,7 @@ class Multiprocess(Connector):
     def attach(self, launch: Launch, workers: int) -> Launch:
         extra = {
             "lmcache.mp.host": "tcp://127.0.0.1",
-            "lmcache.mp.port": self._port,
+            "lmcache.mp.port": self._port.number,
             "lmcache.mp.heartbeat_interval": HEARTBEAT_SECONDS,
             **{k: v for k, v in self.config.options.other.items() if k.startswith("lmcache.")},
         }
@@ -86,9 +89,9 @@ class Multiprocess(Connector):
         options = self.config.options
         flags: dict[str, Any] = {
             "host": "127.0.0.1",
-            "port": self._port,
+            "port": self._port.number,
             "http_host": "127.0.0.1",
-            "http_port": self._http_port,
+            "http_port": self._http_port.number,
             "l1_size_gb": self.config.ram_bytes / GIB,
             "l1_use_lazy": bool(self._server_environment["CUDA_VISIBLE_DEVICES"]),
             "eviction_policy": "LRU",
@@ -207,13 +210,3 @@ class Multiprocess(Connector):
         if status != 200:
             raise EngineFault(f"the cache server answers {path} with {status}")
         return body.decode(errors="replace")
-
-
-def _free_ports(count: int) -> list[int]:
-    """Find free loopback ports for LMCache's server, which can't listen on a Unix socket.
-
-    Other local users can reach such a port, so the server is given an API key.
-    """
-    with ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
