@@ -98,7 +98,8 @@ class EngineSet:
 
     @property
     def requirements(self) -> tuple[str, ...]:
-        vllm = f"{self.distribution}=={self.vllm}"
+        # Without its audio packages, vLLM answers every transcription with a 400.
+        vllm = f"{self.distribution}[audio]=={self.vllm}"
         return (vllm, f"lmcache=={self.lmcache}", *self.extras) if self.lmcache else (vllm,)
 
 
