@@ -16,13 +16,23 @@ class StartError(SetupError):
     """A supervised process failed to start.
 
     `evidence` is the line of its log that shows the cause. `attempts` is how many starts are worth
-    trying: 1 for a wrong setting, and more for a failure that could be temporary.
+    trying: 1 for a wrong setting, and more for a failure that could be temporary. A cause that
+    `is_public` names no path or host, so any client may see it.
     """
 
-    def __init__(self, cause: str, hint: str, *, evidence: str = "", attempts: int = 1) -> None:
+    def __init__(
+        self,
+        cause: str,
+        hint: str,
+        *,
+        evidence: str = "",
+        attempts: int = 1,
+        is_public: bool = False,
+    ) -> None:
         super().__init__(cause, hint)
         self.evidence = evidence
         self.attempts = attempts
+        self.is_public = is_public
 
     def report(self, name: str, log: Path) -> SetupError:
         """Build the message with which kvgate gives up on the process."""

@@ -179,5 +179,6 @@ def unavailable(what: str, workers: Sequence["Worker"]) -> Unavailable:
     """Make a 503 that tells an admin what state the first few of these workers are in."""
     states = "; ".join(f"{w.name} {w.state}: {w.status.detail}".rstrip(": ") for w in workers[:8])
     error = Unavailable(f"{what} ({states}).")
-    error.public_message = f"{what}."
+    failure = next((worker.public_failure for worker in workers if worker.public_failure), None)
+    error.public_message = f"{what}. {failure}" if failure else f"{what}."
     return error

@@ -59,9 +59,10 @@ async def keep_checking(tier: Tier, awake: KeepAwake) -> None:
     """Check a failed tier until it passes, and check a working tier every RECHECK_SECONDS.
 
     A working tier is left alone if its check would have to empty the GPU's or the RAM's cache.
-    These checks use prompts of one chunk, and leave out workers that are asleep.
+    These checks use prompts of one chunk, and leave out workers that are asleep. A model that
+    starts on demand gets the start-up check here, and bypasses its tiers until then.
     """
-    checked_at = healthy_at = now()
+    checked_at = healthy_at = first_check_at = now()
     retry_seconds = FIRST_RETRY_SECONDS
     period_seconds = RECHECK_SECONDS if tier.config.options.verify else math.inf
     while True:
@@ -69,15 +70,25 @@ async def keep_checking(tier: Tier, awake: KeepAwake) -> None:
         workers = [worker for worker in tier.workers if worker.accepts_requests][:2]
         if tier.checking.locked() or not workers or tier.connector.is_down:
             continue
-        if tier.failed_check:
+        if tier.awaits_first_check:
+            # A check that empties a cache must wait for a moment with no request.
+            is_idle = not any(worker.activity.in_flight for worker in workers)
+            is_due = now() >= first_check_at and (is_idle or _empties_nothing(tier, workers))
+        elif tier.failed_check:
             is_due = now() - max(checked_at, healthy_at) >= retry_seconds
         else:
             healthy_at = now()
             retry_seconds = FIRST_RETRY_SECONDS
             is_due = now() - checked_at >= period_seconds and _empties_nothing(tier, workers)
+            # A check counts as use, and must not keep an idle worker from being stopped.
+            if workers[0].may_stop and all(
+                w.activity.last_served_at <= checked_at for w in workers
+            ):
+                is_due = False
         if is_due:
             await _recheck(tier, workers, awake)
             checked_at = now()
+            first_check_at = checked_at + retry_seconds
             retry_seconds = min(2 * retry_seconds, RECHECK_SECONDS)
 
 
@@ -88,10 +99,13 @@ def _empties_nothing(tier: Tier, workers: Sequence[Worker]) -> bool:
 
 
 async def _recheck(tier: Tier, workers: Sequence[Worker], awake: KeepAwake) -> None:
-    tokens = tier.identity.chunk_tokens
+    is_first = tier.awaits_first_check
+    tokens = START_TOKENS[tier.identity.device] if is_first else tier.identity.chunk_tokens
     try:
         async with tier.checking, awake(workers):
-            await verify(workers, tier, tokens, ram=not tier.shared, sets_prices=False)
+            await verify(
+                workers, tier, tokens, ram=is_first or not tier.shared, sets_prices=is_first
+            )
     except (EngineFault, SetupError) as fault:
         log.warning("The KV tier of %s could not be checked: %s", tier.identity.model, fault)
 

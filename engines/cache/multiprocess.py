@@ -34,6 +34,7 @@ HEARTBEAT_SECONDS = 4
 # unanswered, so the server stays down for this long.
 DOWN_SECONDS = 2 * HEARTBEAT_SECONDS + 1
 _POLL_SECONDS = 0.5
+_STARTING = "the cache server is starting"
 _LOADED = "lmcache_mp_l2_prefetch_load_completed"
 
 
@@ -43,7 +44,7 @@ class Multiprocess(Connector):
 
     def __init__(self, config: TierConfig, program: list[str]) -> None:
         super().__init__(config)
-        self.problem = "the cache server is starting"
+        self.problem = _STARTING
         self._program = program
         # LMCache's server can't listen on a Unix socket. Other local users can reach a loopback
         # port, so the server is given an API key.
@@ -124,6 +125,14 @@ class Multiprocess(Connector):
         return arguments
 
     async def run(self) -> SetupError:
+        try:
+            return await self._keep_serving()
+        except asyncio.CancelledError:
+            self.problem = _STARTING
+            self.ram_generation += 1
+            raise
+
+    async def _keep_serving(self) -> SetupError:
         restarts = RestartBackoff()
         while True:
             try:

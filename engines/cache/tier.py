@@ -13,15 +13,19 @@ from engines.cache.manifest import CacheIdentity, Layout, Store
 from engines.cache.s3 import S3Store
 from engines.errors import SetupError, StartError
 from engines.models.hf_config import kv_bytes_per_token
-from engines.tasks import background
+from engines.tasks import background, first_of, now, until_set
 from engines.vllm.client import ProbeResult
 from engines.workers.launched import LaunchedWorker, WorkerHook
+from engines.workers.phases import WITHOUT_PROCESS
 from engines.workers.worker import Worker
 
 log = logging.getLogger(__name__)
 
 WATCH_SECONDS = 2
 TRIM_SECONDS = 5
+# The cache server outlives its model's last process by this long, so that a restart keeps its RAM.
+LINGER_SECONDS = 2
+_POLL_SECONDS = 0.1
 CPU_SECONDS_PER_TOKEN = 5e-3
 
 
@@ -50,7 +54,11 @@ class Tier(WorkerHook):
         self.prefill_seconds_per_token = CPU_SECONDS_PER_TOKEN if identity.device == "cpu" else None
         self.gave_up: SetupError | None = None
         self.failed_check: str | None = None
+        # A model that starts on demand has no check at start-up, and is checked once it runs.
+        self.awaits_first_check = False
         self._answers_wrongly = False
+        self._is_running = False
+        self._worker_is_starting = asyncio.Event()
         self.checking = asyncio.Lock()
         self.config = connector.config
         options = self.config.options
@@ -78,11 +86,13 @@ class Tier(WorkerHook):
     @property
     def is_bypassed(self) -> bool:
         """Whether requests are told neither to load from the tiers nor to store in them."""
-        return self._answers_wrongly or self.connector.is_down
+        return self._answers_wrongly or self.awaits_first_check or self.connector.is_down
 
     @property
     def problem(self) -> str | None:
         """The reason why the KV tiers are degraded, or None if they work."""
+        if self._is_dormant():
+            return None
         # Count only the writes that failed after the latest outage of S3 or the disk had ended.
         writes_fail = self.connector.writes_failed_since(self._last_outage_at + WATCH_SECONDS)
         return (
@@ -98,6 +108,7 @@ class Tier(WorkerHook):
 
         After a wrong answer the tiers are bypassed, until a later check passes.
         """
+        self.awaits_first_check = False
         if is_wrong or failure is None or not self._answers_wrongly:
             self.failed_check = failure
             self._answers_wrongly = is_wrong
@@ -140,9 +151,16 @@ class Tier(WorkerHook):
 
     def attach(self, worker: LaunchedWorker) -> None:
         self.workers.append(worker)
+        self.awaits_first_check = worker.sleep_policy.on_demand and self.config.options.verify
 
     async def before_start(self, worker: LaunchedWorker) -> None:
         await self.connector.before_start(worker)
+        self._worker_is_starting.set()
+        # Nothing else watches a cache server that starts on demand, so its failure is this start's.
+        while worker.starts_on_demand and (self.connector.is_down or not self._is_running):
+            if self.gave_up:
+                raise StartError("Its cache server does not start.", f"read {self.config.log}.")
+            await asyncio.sleep(_POLL_SECONDS)
 
     def restart_reason(self, worker: LaunchedWorker) -> str | None:
         return self.connector.restart_reason(worker)
@@ -174,6 +192,28 @@ class Tier(WorkerHook):
             self.bytes_per_token = kv_bytes_per_token(files.config, *dtypes)
 
     async def run(self) -> None:
+        """Run and watch the tiers, except while all of their workers are stopped."""
+        while True:
+            while self._is_dormant():
+                await until_set(self._worker_is_starting, LINGER_SECONDS)
+            self._is_running = True
+            try:
+                await first_of(self._serve(), self._until_dormant())
+            finally:
+                self._is_running = False
+                self.gave_up = None
+
+    def _is_dormant(self) -> bool:
+        return all(w.starts_on_demand and w.phase in WITHOUT_PROCESS for w in self.workers)
+
+    async def _until_dormant(self) -> None:
+        in_use_at = now()
+        while now() - in_use_at < LINGER_SECONDS:
+            await asyncio.sleep(LINGER_SECONDS / 4)
+            if not self._is_dormant():
+                in_use_at = now()
+
+    async def _serve(self) -> None:
         async with background(self._watch(), self._trim()):
             self.gave_up = await self.connector.run()
             await asyncio.Future()

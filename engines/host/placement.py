@@ -26,6 +26,8 @@ class Demand:
     gpus: tuple[int, ...] = ()
     # A worker's --gpu-memory-utilization. It is 0 with kvcached, which reserves no memory.
     share: float | None = None
+    # The workers of models that start on demand take turns, so they do not split memory.
+    on_demand: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Placement:
     """Where one worker runs."""
 
     gpus: tuple[str, ...]
-    # The number of workers on this worker's busiest GPU, or on the CPU, including this worker.
+    # How many workers split this worker's busiest GPU, or the CPU, including this worker.
     sharers: int
     # The fraction of each GPU's memory that the worker gets.
     share: float = 0.0
@@ -92,10 +94,10 @@ def _worker_counts(demands: Sequence[Demand], gpus: int) -> list[int]:
 def _with_shares(
     demands: Sequence[Demand], groups: Sequence[Sequence[tuple[str, ...]]]
 ) -> list[list[Placement]]:
-    workers_per_gpu = Counter(gpu for model in groups for gpus in model for gpu in gpus)
+    counts = [Counter(gpu for gpus in model for gpu in gpus) for model in groups]
 
     def placement_of(demand: Demand, gpus: tuple[str, ...]) -> Placement:
-        sharers = max(workers_per_gpu[gpu] for gpu in gpus)
+        sharers = max(_sharers(demands, [count[gpu] for count in counts]) for gpu in gpus)
         return Placement(
             gpus, sharers, USUAL_SHARE / sharers if demand.share is None else demand.share
         )
@@ -109,11 +111,26 @@ def _with_shares(
                 f"The workers of {demand.model} share a GPU, and ask for more than all of it.",
                 "Lower --gpu-memory-utilization or --workers.",
             )
+    models = list(zip(demands, by_model, strict=True))
     overfull = _overfull_gpus([placement for placements in by_model for placement in placements])
-    return [
-        [replace(s, swaps=bool(overfull & set(s.gpus))) for s in placements]
-        for placements in by_model
-    ]
+    # A worker that is always started takes turns only if some model can't run beside it.
+    residents = [one for demand, placements in models if not demand.on_demand for one in placements]
+    overfull_for_residents = _overfull_gpus(residents).union(
+        *(_overfull_gpus(residents + own) for demand, own in models if demand.on_demand)
+    )
+
+    def with_swaps(demand: Demand, placement: Placement) -> Placement:
+        crowded = overfull if demand.on_demand else overfull_for_residents
+        return replace(placement, swaps=not crowded.isdisjoint(placement.gpus))
+
+    return [[with_swaps(demand, one) for one in placements] for demand, placements in models]
+
+
+def _sharers(demands: Sequence[Demand], counts: Sequence[int]) -> int:
+    """Count the parts into which a device is split, given each model's number of workers on it."""
+    models = list(zip(demands, counts, strict=True))
+    always = sum(count for demand, count in models if not demand.on_demand)
+    return always + max((count for demand, count in models if demand.on_demand), default=0)
 
 
 def _overfull_gpus(placements: Sequence[Placement]) -> set[str]:
@@ -146,4 +163,4 @@ def _place_on_cpu(demands: Sequence[Demand]) -> list[list[Placement]]:
                 "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or drop the GPU and parallel sizes.",
             )
     counts = [demand.workers or max(1, CPU_WORKERS // len(demands)) for demand in demands]
-    return [[Placement((), sum(counts))] * count for count in counts]
+    return [[Placement((), _sharers(demands, counts))] * count for count in counts]

@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 
 from engines.host.nvml import free_bytes
 from engines.host.placement import fit_together
 from engines.host.resources import GIB
+from engines.sleep.eviction import Obstacle
+from engines.sleep.footprint import footprint_of
 from engines.workers.phases import AWAKE, PARKED, WITHOUT_PROCESS, DesiredState, Phase
 from engines.workers.pool import WorkerPool
 from engines.workers.worker import Worker, WorkerListener
@@ -33,15 +34,10 @@ async def read_free_bytes(gpus: Collection[str]) -> FreeBytes:
     return {}
 
 
-def is_parked(worker: Worker) -> bool:
-    """Return whether the worker is asleep or stopped, and has not been told to wake or start."""
-    return worker.phase in PARKED and worker.desired_state is not DesiredState.SERVING
-
-
 def _holds_memory(worker: Worker) -> bool:
-    """Return whether the worker holds GPU memory, or has been told to start or wake."""
+    """Return whether the worker holds GPU memory, or has been told to start, wake or stop."""
     if worker.phase in PARKED:
-        return not is_parked(worker)
+        return worker.desired_state is not DesiredState.PARKED
     return worker.phase not in WITHOUT_PROCESS
 
 
@@ -49,14 +45,6 @@ def _is_steady(worker: Worker) -> bool:
     """Return whether a worker that holds GPU memory is neither taking more nor giving it back."""
     stays_awake = worker.desired_state in (DesiredState.SERVING, DesiredState.DRAINED)
     return worker.phase in AWAKE and stays_awake
-
-
-@dataclass(frozen=True)
-class Obstacle:
-    """Says why a worker can't start or wake, and which workers hold memory on that GPU."""
-
-    reason: str
-    holders: list[Worker]
 
 
 class GpuMemory(WorkerListener):
@@ -100,7 +88,7 @@ class GpuMemory(WorkerListener):
         self._free_before_sleep[worker] = {gpu: free[gpu] for gpu in worker.gpus if gpu in free}
 
     def is_quiet(self, worker: Worker) -> bool:
-        """Return whether nothing on the worker's GPUs is starting, falling asleep or waking.
+        """Return whether nothing on the worker's GPUs is starting, stopping, sleeping or waking.
 
         vLLM reads the whole GPU's free memory when it starts or sleeps, and fails if another
         process changes that meanwhile.
@@ -113,13 +101,25 @@ class GpuMemory(WorkerListener):
             holders = self._holders(gpu)
             if not fit_together([w.launch.share for w in (worker, *holders) if w.launch]):
                 return Obstacle(f"waiting for room on GPU {gpu}", holders)
-            # A wake that runs out of memory leaves vLLM unusable until it is restarted.
-            if worker.phase is Phase.ASLEEP and gpu in self._free:
-                needed_bytes = self._freed_by_sleep.get(worker, {}).get(gpu, 0)
-                if self._free[gpu] < needed_bytes:
-                    reason = f"waiting for {needed_bytes / GIB:.1f} GiB to be free on GPU {gpu}"
-                    return Obstacle(reason, holders)
+            needed_bytes = self._needed_bytes(worker, gpu)
+            if self._free.get(gpu, needed_bytes) >= needed_bytes:
+                continue
+            reason = f"waiting for {needed_bytes / GIB:.1f} GiB to be free on GPU {gpu}"
+            # A sleeping engine keeps its CUDA context, and a few of those fill the spare memory.
+            neighbours = (w for w in self._workers if gpu in w.gpus and w is not worker)
+            if sleepers := [w for w in neighbours if w.is_stoppable_sleeper]:
+                return Obstacle(reason, sleepers, needs_stop=True)
+            # A wake that runs out of memory leaves vLLM unusable until it is restarted. A start
+            # that does so merely fails, and names the cause.
+            if worker.phase is Phase.ASLEEP:
+                return Obstacle(reason, holders)
         return None
+
+    def _needed_bytes(self, worker: Worker, gpu: str) -> int:
+        if worker.phase is Phase.ASLEEP:
+            return self._freed_by_sleep.get(worker, {}).get(gpu, 0)
+        footprint = footprint_of(worker)
+        return footprint.gpu_bytes if footprint else 0
 
     def _epochs(self) -> list[int]:
         return [worker.status.epoch for worker in self._workers if worker.gpus]

@@ -52,6 +52,10 @@ class Launch:
         return self.log.stem
 
     @property
+    def model(self) -> str:
+        return self.command[2]
+
+    @property
     def max_running(self) -> int | None:
         given = vllm_flags.value_of(vllm_flags.group(self.command), "--max-num-seqs")
         return int(given) if given and given.isdecimal() else None
@@ -162,7 +166,7 @@ def _default_flags(
 ) -> list[list[str]]:
     flags = [["--enable-prompt-tokens-details"], ["--disable-uvicorn-access-log"]]
     if placement.gpus:
-        if placement.sharers > 1 and placement.share:
+        if placement.share and (placement.sharers > 1 or placement.swaps):
             flags.append(["--gpu-memory-utilization", f"{placement.share:.3g}"])
         return flags
     flags += [
@@ -179,13 +183,17 @@ def _default_flags(
 
 
 def with_sleep_flag(arguments: Sequence[str]) -> list[str]:
-    if "--no-enable-sleep-mode" in (flag.name for flag in vllm_flags.group(arguments)):
+    if refuses_sleep_mode(arguments):
         raise SetupError(
             "idle_sleep and swapping need sleep mode.", "Leave out --no-enable-sleep-mode."
         )
     if has_sleep_flag(arguments):
         return list(arguments)
     return [*arguments, SLEEP_FLAG]
+
+
+def refuses_sleep_mode(arguments: Sequence[str]) -> bool:
+    return any(flag.name == "--no-enable-sleep-mode" for flag in vllm_flags.group(arguments))
 
 
 def has_sleep_flag(arguments: Sequence[str]) -> bool:

@@ -164,12 +164,14 @@ def diagnose(tail: Sequence[str], status: int) -> StartError:
                 symptom.hint,
                 evidence=matches[-1].strip()[:_MAX_EVIDENCE_CHARS],
                 attempts=symptom.attempts,
+                is_public=True,
             )
     if status == 128 + signal.SIGKILL:
         return StartError(
             "It was killed, which usually means that RAM ran out.",
             "allow at least the size of the weights in RAM for each worker (Slurm: --mem).",
             attempts=2,
+            is_public=True,
         )
     exceptions = [line for line in messages if _EXCEPTION.match(line) and not _WRAPPER.search(line)]
     return StartError(
@@ -177,6 +179,7 @@ def diagnose(tail: Sequence[str], status: int) -> StartError:
         "read the first error in its log.",
         evidence=(exceptions or messages or [""])[-1].strip()[:_MAX_EVIDENCE_CHARS],
         attempts=2,
+        is_public=True,
     )
 
 
@@ -186,6 +189,7 @@ def too_slow(seconds: float, last_stage: str) -> StartError:
         "a large model may need a longer --start-timeout, or --enforce-eager. If it hangs on "
         "several GPUs, check their number against the parallel sizes, and try "
         "--disable-custom-all-reduce.",
+        is_public=True,
     )
 
 

@@ -73,7 +73,7 @@ _GPU_FACTORS = (
     "--prefill-context-parallel-size",
     "--data-parallel-size",
 )
-_MULTIPLIERS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+_MULTIPLIERS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
 # A flag's name starts with a letter, so "-1" is a value.
 _FLAG = re.compile(r"--?[A-Za-z]")
 
@@ -163,15 +163,17 @@ def memory_share(flags: Sequence[Flag]) -> float | None:
 
 
 def token_count(name: str, value: str | None) -> int | None:
-    """Parse a number of tokens as vLLM does: 4k is 4,000, and 4K is 4,096.
-
-    `auto` and `-1` count as 1 token, because vLLM then shortens the length until it fits.
-    """
+    """`auto` and `-1` count as 1 token, because vLLM then shortens the length until it fits."""
     if value is None:
         return None
     if value in ("auto", "-1"):
         return 1
-    match = re.fullmatch(r"(\d{1,10}(?:\.\d+)?)([kKmM]?)", value)
-    if not match:
+    if (count := human_number(value)) is None:
         raise SetupError(f"{name} is {value!r}.", "Give a number of tokens, such as 16384 or 16k.")
-    return int(float(match[1]) * _MULTIPLIERS[match[2]])
+    return count
+
+
+def human_number(text: str) -> int | None:
+    """Parse a number as vLLM does: 4k is 4,000, and 4K is 4,096. Return None for other text."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)([kKmMgG]?)", text)
+    return int(float(match[1]) * _MULTIPLIERS[match[2]]) if match else None

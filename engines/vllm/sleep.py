@@ -20,7 +20,7 @@ _CANARY = "One, two, three,"
 
 @dataclass(frozen=True)
 class SleepPolicy:
-    """One worker's sleep settings."""
+    """One worker's settings for sleeping and stopping."""
 
     # A launched GPU worker can't sleep unless it was started with --enable-sleep-mode.
     allowed: bool = True
@@ -28,6 +28,12 @@ class SleepPolicy:
     idle_seconds: float | None = None
     min_awake: int = 0
     min_sleep_seconds: float = 0.0
+    on_demand: bool = False
+    idle_stop_seconds: float | None = None
+
+    @property
+    def may_stop(self) -> bool:
+        return self.on_demand or self.idle_stop_seconds is not None
 
 
 class Sleeper:
@@ -37,6 +43,8 @@ class Sleeper:
         self.has_routes = False
         # The level at which the engine is asleep. None if it is awake, or the level is unknown.
         self.level: int | None = None
+        # A sleep at level 1 pins RAM for the weights, which the process keeps after it wakes.
+        self.has_pinned_weights = False
         self.sleep_seconds = 0.0
         self.wakes = 0
         self._client = client
@@ -69,6 +77,7 @@ class Sleeper:
     async def sleep(self, level: int, model: str) -> None:
         began = now()
         self.level = level
+        self.has_pinned_weights = self.has_pinned_weights or level == 1
         self._canary = None
         if level == 2 and (logprobs := await self._canary_logprobs(model)):
             self._canary = model, logprobs
@@ -125,6 +134,10 @@ class Sleeper:
     def note_reported_level(self, level: int | None) -> None:
         """Take the sleep level from the engine's metrics, if they show one."""
         self.level = level or self.level
+
+    def note_process_ended(self) -> None:
+        self.has_pinned_weights = False
+        self.forget()
 
     def forget(self) -> None:
         """Forget the last sleep's level and logprobs, after a restart or another gateway's wake."""

@@ -18,8 +18,8 @@ from engines.vllm.client import EngineFault, ProbeResult
 from engines.vllm.command import Launch
 from engines.vllm.sleep import SleepPolicy
 from engines.workers.health import Hung
-from engines.workers.phases import DesiredState, Phase, Status
-from engines.workers.worker import RestartRequested, Timeouts, Worker
+from engines.workers.phases import RUNNING, DesiredState, Phase, Status
+from engines.workers.worker import RestartRequested, StopRequested, Timeouts, Worker
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ MAX_AWAITED_STARTS = 2
 EXIT_STATUS_SECONDS = 0.5
 
 _PENDING_DETAIL = "waiting for its turn to start"
+_DORMANT_DETAIL = "starts on demand"
 _SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM}
 
 
@@ -82,6 +83,7 @@ class LaunchedWorker(Worker):
         self._tree: ProcessTree | None = None
         # How far the current start has come.
         self._stage = ""
+        self._started_at = 0.0
         # How many starts have failed since the engine last served, and why the last of them did.
         self._failed_starts = 0
         self._last_start_failure = ""
@@ -98,32 +100,70 @@ class LaunchedWorker(Worker):
                 return reason
         return None
 
+    def extra_wait_seconds(self, arrived: float) -> float:
+        """The time that a request waits for a start on demand counts against start_timeout."""
+        if not self.may_stop:
+            return 0.0
+        if self.phase in RUNNING:
+            return min(max(0.0, self._started_at - arrived), self.timeouts.start_seconds)
+        return self.timeouts.start_seconds
+
     def _first_status(self) -> Status:
+        if self.sleep_policy.on_demand:
+            return Status(Phase.DORMANT, _DORMANT_DETAIL, now(), keeps_queue=True)
         return Status(Phase.PENDING, _PENDING_DETAIL, now())
 
     async def _keep_serving(self) -> None:
         backoff = RestartBackoff()
         while True:
-            # A worker that takes turns with others on a GPU gets memory only when a request waits
-            # for it. So requests must be able to queue for it while it is stopped.
-            keeps_queue = self.status.keeps_queue or self.launch.swaps
-            self._enter(Phase.PENDING, self._with_cause(_PENDING_DETAIL), keeps_queue=keeps_queue)
+            self._enter_phase_without_process()
             await self._until_serving_is_desired()
             self._enter_stage("starting Python")
             try:
                 delay_seconds = backoff.after_serving(await self._run_once())
+                if self.phase is Phase.STOPPING:
+                    continue
                 if self.phase is not Phase.RESTARTING:
                     self._enter(Phase.BACKING_OFF, self.status.detail)
                     await self._back_off(delay_seconds)
             except StartError as error:
                 self._failed_starts += 1
                 self._last_start_failure = error.cause
-                retry_seconds = self._retry_seconds(error, backoff)
-                if retry_seconds is None:
+                if self.starts_on_demand:
+                    await self._after_failed_start_on_demand(error, backoff)
+                elif (retry_seconds := self._retry_seconds(error, backoff)) is not None:
+                    await self._prepare_retry(error, retry_seconds)
+                else:
                     self._stop_retrying(error)
                     return
-                await self._prepare_retry(error, retry_seconds)
             self.restarts += 1
+
+    def _enter_phase_without_process(self) -> None:
+        self.public_failure = None
+        is_restart = self.phase is Phase.RESTARTING or self.desired_state is DesiredState.RESTARTED
+        if self.starts_on_demand and not is_restart:
+            self._enter(Phase.DORMANT, self._with_cause(_DORMANT_DETAIL), keeps_queue=True)
+            return
+        # A worker that takes turns with others on a GPU gets memory only when a request waits for
+        # it. So requests must be able to queue for it while it is stopped.
+        keeps_queue = self.status.keeps_queue or self.launch.swaps or self.starts_on_demand
+        self._enter(Phase.PENDING, self._with_cause(_PENDING_DETAIL), keeps_queue=keeps_queue)
+
+    async def _after_failed_start_on_demand(
+        self, error: StartError, backoff: RestartBackoff
+    ) -> None:
+        """Try once more if the cause could be temporary. Otherwise refuse requests for a while."""
+        if self._failed_starts < min(error.attempts, MAX_AWAITED_STARTS):
+            await self._prepare_retry(error, backoff.next_delay())
+            return
+        log.error("%s", error.report(self.name, self.launch.log))
+        seconds = backoff.next_pause()
+        self.public_failure = "It failed to start."
+        if error.is_public:
+            self.public_failure += f" {error.cause}"
+        detail = f"{error.cause} Fix: {error.hint} No request starts it for {seconds:g} s"
+        self._enter(Phase.BACKING_OFF, f"{detail}. See {self.launch.log}", keeps_queue=False)
+        await self._back_off(seconds)
 
     def _retry_seconds(self, error: StartError, backoff: RestartBackoff) -> float | None:
         """Return how long to wait before the next start, or None if it is time to give up."""
@@ -159,11 +199,10 @@ class LaunchedWorker(Worker):
                     await until_set(self._desired_changed)
 
     async def _run_once(self) -> float:
-        """Start the process, serve until it fails or must restart, and end it.
+        """Start the process, serve until it fails or is told to end, and end it.
 
         Return how many seconds it served. Raise StartError if it did not start, for any reason.
         """
-        self.sleeper.forget()
         try:
             async with AsyncExitStack() as stack:
                 async with asyncio.timeout(self.timeouts.start_seconds):
@@ -181,6 +220,7 @@ class LaunchedWorker(Worker):
             raise self._unexpected_start_error(error) from error
         finally:
             self._tree = None
+            self.sleeper.note_process_ended()
         raise diagnosis.diagnose(self.output.tail, outcome)
 
     @asynccontextmanager
@@ -205,12 +245,15 @@ class LaunchedWorker(Worker):
             raise diagnosis.too_slow(self.timeouts.start_seconds, self._stage) from None
 
     async def _serve_process(self, tree: ProcessTree, probe: ProbeResult) -> float:
-        began = now()
+        began = self._started_at = now()
+        self.start_seconds = began - self.status.since
         self._failed_starts = 0
         try:
             await first_of(self._serve(probe), self._until_exit(tree))
         except RestartRequested:
             self._enter(Phase.RESTARTING, "restarting")
+        except StopRequested:
+            self._enter(Phase.STOPPING, f"stopping ({self.desired.reason})")
         except EngineFault as fault:
             self._fail(fault, self._restarting_after(fault))
             if not isinstance(fault, Hung):

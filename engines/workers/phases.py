@@ -19,6 +19,7 @@ from engines.errors import SetupError
 class Phase(Enum):
     CONNECTING = auto()  # An attached engine has not answered yet.
     PENDING = auto()  # A launched worker has no process, and waits for permission to start one.
+    DORMANT = auto()  # A launched worker has no process, and gets one when a request needs it.
     STARTING = auto()  # The engine's process is loading the model.
     READY = auto()  # The engine takes requests.
     DRAINING = auto()  # The engine finishes its running requests, and gets no new ones.
@@ -26,6 +27,7 @@ class Phase(Enum):
     ASLEEP = auto()  # The engine's process runs, but holds almost no GPU memory.
     WAKING = auto()  # The engine is taking its GPU memory again.
     RESTARTING = auto()  # The engine's process is being ended because a restart was requested.
+    STOPPING = auto()  # The engine's process is being ended until a request needs it again.
     FAILED = auto()  # The engine has crashed, or can't be reached.
     HUNG = auto()  # The engine takes requests, but computes nothing.
     BACKING_OFF = auto()  # A failed process is gone, and the worker waits before the next start.
@@ -50,18 +52,20 @@ class State(StrEnum):
 _TABLE = """
 CONNECTING      starting  READY ASLEEP FAILED
 PENDING         starting  STARTING
+DORMANT         stopped   STARTING
 STARTING        starting  READY ASLEEP FAILED BACKING_OFF GAVE_UP
 READY           ready     DRAINING ASLEEP FAILED HUNG
-DRAINING        draining  READY FALLING_ASLEEP ASLEEP RESTARTING FAILED HUNG
+DRAINING        draining  READY FALLING_ASLEEP ASLEEP RESTARTING STOPPING FAILED HUNG
 FALLING_ASLEEP  draining  ASLEEP FAILED
-ASLEEP          asleep    WAKING FAILED
+ASLEEP          asleep    WAKING STOPPING FAILED
 WAKING          waking    READY FAILED
 RESTARTING      starting  PENDING
+STOPPING        draining  PENDING DORMANT
 FAILED          failed    READY ASLEEP BACKING_OFF
 HUNG            failed    READY ASLEEP FAILED BACKING_OFF
-BACKING_OFF     failed    PENDING
-GAVE_UP         failed    CONNECTING PENDING
-STOPPED         stopped   CONNECTING PENDING GAVE_UP
+BACKING_OFF     failed    PENDING DORMANT
+GAVE_UP         failed    CONNECTING PENDING DORMANT
+STOPPED         stopped   CONNECTING PENDING DORMANT GAVE_UP
 """
 _ROWS = [row.split() for row in _TABLE.strip().splitlines()]
 STATES = {Phase[phase]: State(state) for phase, state, *_ in _ROWS}
@@ -72,9 +76,11 @@ AWAKE = frozenset({Phase.READY, Phase.DRAINING})
 # In these phases the engine's process is healthy, whether it is awake or not.
 RUNNING = AWAKE | {Phase.FALLING_ASLEEP, Phase.ASLEEP, Phase.WAKING}
 # In these phases the worker holds no GPU memory, and stays so until it is told to serve.
-PARKED = frozenset({Phase.PENDING, Phase.ASLEEP})
+PARKED = frozenset({Phase.PENDING, Phase.DORMANT, Phase.ASLEEP})
 # In these phases a launched worker has no process.
-WITHOUT_PROCESS = frozenset({Phase.PENDING, Phase.BACKING_OFF, Phase.GAVE_UP, Phase.STOPPED})
+WITHOUT_PROCESS = frozenset(
+    {Phase.PENDING, Phase.DORMANT, Phase.BACKING_OFF, Phase.GAVE_UP, Phase.STOPPED}
+)
 
 
 class InvalidTransition(Exception):
@@ -99,7 +105,7 @@ class Status:
     # Whether requests can queue for the worker. For a worker that is down, this depends on the
     # cause.
     keeps_queue: bool = False
-    # Whether the worker has failed, and its engine has not been healthy since.
+    # Whether the worker has failed, and has been neither healthy nor dormant since.
     is_down: bool = False
     # When the engine last became ready or was first found asleep. None until it has done either.
     ready_at: float | None = None
@@ -134,13 +140,14 @@ class Status:
             last_failure = Failure(time.time(), detail)
         elif last_failure and phase is self.phase is Phase.FAILED:
             last_failure = last_failure._replace(cause=detail)
+        has_recovered = phase in RUNNING or phase is Phase.DORMANT
         return Status(
             phase,
             detail,
             since=self.since if phase is self.phase else now,
             epoch=self.epoch if phase is self.phase or stays_awake else self.epoch + 1,
             keeps_queue=keeps_queue,
-            is_down=STATES[phase] is State.FAILED or (self.is_down and phase not in RUNNING),
+            is_down=STATES[phase] is State.FAILED or (self.is_down and not has_recovered),
             ready_at=ready_at,
             error=error,
             last_failure=last_failure,
@@ -152,6 +159,7 @@ class DesiredState(Enum):
     DRAINED = auto()  # The worker should stay awake, but take no new request.
     PARKED = auto()  # The worker should sleep, or not start if it has no process.
     RESTARTED = auto()  # The worker should end its process and start another.
+    STOPPED = auto()  # The worker should end its process, and become dormant.
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,6 +44,10 @@ class RestartRequested(Exception):
     """Raised to stop a healthy worker's engine when a restart has been requested."""
 
 
+class StopRequested(Exception):
+    """Raised to stop a healthy worker's engine until a request needs it again."""
+
+
 @dataclass(frozen=True)
 class Timeouts:
     start_seconds: float
@@ -104,6 +108,10 @@ class Worker:
         self.generation = 0
         self.restarts = 0
         self.failed_wakes_in_a_row = 0
+        # How long the last start of a launched engine took.
+        self.start_seconds = 0.0
+        # Why the last start on demand failed, in words that any client may see.
+        self.public_failure: str | None = None
         self.models: dict[str, ModelCard] = {
             model: {"id": model, "object": "model", "created": self.created, "owned_by": "vllm"}
             for model in expected_models
@@ -149,6 +157,11 @@ class Worker:
         )
 
     @property
+    def is_parked(self) -> bool:
+        """Return whether the worker is asleep or stopped, and has not been told to serve."""
+        return self.status.phase in PARKED and self.desired_state is not DesiredState.SERVING
+
+    @property
     def may_queue_for(self) -> bool:
         """Return whether the worker serves now or is expected to, so that a request may wait.
 
@@ -185,6 +198,23 @@ class Worker:
         return self.sleep_policy.allowed and self.sleeper.has_routes
 
     @property
+    def may_stop(self) -> bool:
+        """Return whether the worker's process may be ended until a request needs it again."""
+        return self.sleep_policy.may_stop
+
+    @property
+    def starts_on_demand(self) -> bool:
+        """With idle_stop alone, a worker's first start waits for no request."""
+        return self.sleep_policy.on_demand or (self.may_stop and self.has_started)
+
+    @property
+    def is_stoppable_sleeper(self) -> bool:
+        """Return whether the worker is asleep and may be stopped, or is being stopped already."""
+        if self.phase is Phase.ASLEEP:
+            return self.may_stop and self.is_parked
+        return self.phase is Phase.STOPPING
+
+    @property
     def gpus(self) -> tuple[str, ...]:
         return self.launch.gpus if self.launch else ()
 
@@ -201,6 +231,10 @@ class Worker:
     @property
     def pid(self) -> int | None:
         return None
+
+    def extra_wait_seconds(self, arrived: float) -> float:
+        """Return for how long past the queue timeout a request may wait for this worker."""
+        return 0.0
 
     def restart_reason(self) -> str | None:
         """Say why the engine's process must be replaced, or return None if it need not be."""
@@ -271,7 +305,7 @@ class Worker:
             await asyncio.sleep(RETRY_WAKE_SECONDS if self.failed_wakes_in_a_row else 0)
 
     async def _serve(self, probe: ProbeResult) -> NoReturn:
-        """Sleep and wake a healthy engine as desired. Raise when it fails or must be restarted."""
+        """Sleep and wake a healthy engine as desired. Raise when it fails or must end."""
         self._record_probe(probe)
         is_awake = not await self.sleeper.is_asleep()
         if is_awake:
@@ -302,6 +336,8 @@ class Worker:
                 self._enter(Phase.DRAINING, self.desired.reason)
             if self.desired_state is DesiredState.RESTARTED:
                 raise RestartRequested
+            if self.desired_state is DesiredState.STOPPED:
+                raise StopRequested
             if self.desired_state is DesiredState.PARKED:
                 return True
             await until_set(self._desired_changed)
@@ -326,6 +362,8 @@ class Worker:
 
     async def _until_serving_is_desired(self) -> bool:
         while self.desired_state is not DesiredState.SERVING:
+            if self.desired_state is DesiredState.STOPPED:
+                raise StopRequested
             if self.desired.epoch == self.status.epoch:
                 self._enter(self.phase, self.desired.reason)
             await until_set(self._desired_changed)

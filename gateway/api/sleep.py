@@ -13,6 +13,8 @@ from gateway.errors import BadRequest, Unavailable, WorkerFailed, unavailable
 
 routes = APIRouter()
 
+_STOPPED = (Phase.STOPPING, Phase.DORMANT)
+
 
 @routes.post("/sleep")
 async def sleep(
@@ -22,6 +24,7 @@ async def sleep(
     level: Annotated[int | None, Query(ge=1, le=2)] = None,
 ) -> dict[str, str]:
     """Let running requests end, and then free the GPU until a request needs the worker again."""
+    workers = [worker for worker in workers if worker.phase not in _STOPPED]
     for worker in workers:
         if worker.phase not in RUNNING:
             raise unavailable("Only a running worker can sleep", [worker])
@@ -40,7 +43,7 @@ async def sleep(
 
 @routes.post("/wake_up")
 async def wake_up(workers: ChosenWorkers, router: RouterDep) -> dict[str, str]:
-    """Wake the workers, making room on their GPUs if need be, and answer when they are awake."""
+    """Wake or start the workers, making room if need be, and answer when they are awake."""
     for worker in workers:
         if worker.desired.drained_by_operator:
             raise Unavailable(f"{worker.name} is drained, so it does not wake. Resume it first.")
@@ -52,8 +55,9 @@ async def wake_up(workers: ChosenWorkers, router: RouterDep) -> dict[str, str]:
 
 @routes.get("/is_sleeping")
 async def is_sleeping(workers: ChosenWorkers) -> dict[str, bool]:
-    """Say whether the worker is asleep, or for a model, whether all of its workers are."""
-    return {"is_sleeping": all(w.phase in (Phase.ASLEEP, Phase.WAKING) for w in workers)}
+    """Say whether the worker is asleep or stopped, or for a model, whether all of them are."""
+    not_awake = (Phase.ASLEEP, Phase.WAKING, *_STOPPED)
+    return {"is_sleeping": all(worker.phase in not_awake for worker in workers)}
 
 
 def _how_to_allow_sleep(worker: Worker) -> str:

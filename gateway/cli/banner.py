@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from engines.text import printable
-from engines.workers.phases import State
+from engines.workers.phases import Phase, State
 from engines.workers.pool import WorkerPool
 from gateway.config.environment import shell_variables
 from gateway.fleet.registry import Fleet
@@ -31,7 +31,7 @@ def progress(workers: WorkerPool) -> Iterator[None]:
     def rows() -> Table:
         table = Table.grid(padding=(0, 1))
         for worker in workers:
-            ready = worker.state in (State.READY, State.ASLEEP)
+            ready = worker.state in (State.READY, State.ASLEEP, State.STOPPED)
             elapsed = "" if ready else f"{time.monotonic() - began:.0f} s"
             detail = Text(worker.status.detail or worker.state)
             table.add_row("✓" if ready else spinner, Text(worker.name), detail, elapsed)
@@ -55,10 +55,14 @@ def banner(service: Service, url: str, file: Path) -> str:
     body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 60}
     request = json.dumps({"model": models[0], **body} if models else body)
     authorization = f' -H "Authorization: Bearer {key}"' if key else ""
+    dormant = sum(worker.phase is Phase.DORMANT for worker in fleet.available)
+    workers = f"{len(fleet.available) - dormant} of {len(fleet.workers)} workers up"
+    if dormant:
+        workers += f"; {dormant} will start on demand"
     return "\n".join(
         [
             "",
-            f"kvgate is serving, with {len(fleet.available)} of {len(fleet.workers)} workers up.",
+            f"kvgate is serving, with {workers}.",
             f"  URL:     {url}/v1",
             f"  API key: {shown}",
             f"  Models:  {printable(', '.join(models)) or 'none yet'}",

@@ -33,8 +33,18 @@ def sleep(
 
 
 def wake(target: Target = None, url: UrlOption = None) -> None:
-    """Wake workers now, without waiting for their next request."""
-    _send(GatewayClient.find(url), "/wake_up", target, "awake")
+    """Wake or start workers now, without waiting for their next request."""
+    client = GatewayClient.find(url)
+    engines = client.workers(None)
+    if target or len({tuple(engine["serving_models"][:1]) for engine in engines}) == 1:
+        _send(client, "/wake_up", target, "awake")
+        return
+    # Starting every model in turn would only make each push out the one before.
+    for engine in engines:
+        if engine["state"] == "stopped":
+            print(printable(f"{engine['engine_id']} is stopped; name it to start it."))
+        else:
+            _send(client, "/wake_up", engine["engine_id"], "awake")
 
 
 def drain(target: Target = None, wait: WaitOption = True, url: UrlOption = None) -> None:
@@ -63,6 +73,9 @@ def restart(target: Target = None, wait: WaitOption = True, url: UrlOption = Non
     for engine in [engine for engine in engines if engine["log"]] or engines:
         name = engine["engine_id"]
         [before] = client.workers(name)
+        if before["state"] == "stopped":
+            print(printable(f"{name} is stopped, and starts on demand."))
+            continue
         client.call("POST", "/restart", id=name)
         print(printable(f"{name} is restarting."), flush=True)
         if wait:
@@ -78,7 +91,7 @@ def _wait_for_restart(client: GatewayClient, before: Engine) -> None:
             raise SetupError(cause, "No further worker was restarted.")
         was_starting = before["state"] == "starting"
         is_new_process = was_starting or engine["pid"] != before["pid"]
-        return is_new_process and engine["state"] in ("ready", "asleep")
+        return is_new_process and engine["state"] in ("ready", "asleep", "stopped")
 
     _wait_for(client, name, is_back)
     print(printable(f"{name} is back."), flush=True)

@@ -87,7 +87,13 @@ class ModelSettings(BaseModel):
     sleep_level: int = Field(
         1, ge=1, le=2, description="1 keeps the weights in RAM; 2 reloads them on waking."
     )
-    min_awake: int = Field(0, ge=0, le=256, description="Replicas that idle_sleep leaves awake.")
+    on_demand: bool = Field(False, description="Start a model only when a request names it.")
+    idle_stop: Seconds | None = Field(
+        None, description="End a worker's processes this many seconds after its last request."
+    )
+    min_awake: int = Field(
+        0, ge=0, le=256, description="Replicas that idle_sleep and idle_stop leave awake."
+    )
     min_sleep: float = Field(
         0, ge=0, le=86400, description="Seconds that a replica sleeps before high load may wake it."
     )
@@ -121,6 +127,11 @@ class ModelSettings(BaseModel):
         if self.service_discovery == "dns" and any("https:" in u for u in self.static_backends):
             raise ValueError("service_discovery dns connects to IP addresses, so it needs http://")
         return self
+
+    @property
+    def may_stop(self) -> bool:
+        """Return whether the model's processes may be ended until a request needs them again."""
+        return bool(self.model) and (self.on_demand or self.idle_stop is not None)
 
     @property
     def backends(self) -> dict[str, str | None]:
@@ -330,6 +341,8 @@ class Settings(ModelSettings):
                 "Nothing to serve: give a MODEL (first, before any flag), --static-backends or "
                 "--config; or set KVGATE_MODEL, KVGATE_STATIC_BACKENDS or KVGATE_CONFIG"
             )
+        if (self.on_demand or self.idle_stop) and not any(e.model for e in self.deployments):
+            raise ValueError("on_demand and idle_stop need a model to launch, not static_backends")
         if len({key.name for key in self.keys} - {"default"}) < len(self.keys):
             raise ValueError("keys: each needs a name of its own, other than default")
         self._check_presets()

@@ -14,11 +14,20 @@ from pathlib import Path
 from engines.cache import configure
 from engines.cache.options import CacheOptions
 from engines.errors import SetupError
+from engines.host import gpu_specs
 from engines.host.placement import Demand, Placement, place
 from engines.host.resources import Host
+from engines.sleep.footprint import Footprint
 from engines.sleep.host_memory import HostMemory
 from engines.vllm import flags, kvcached
-from engines.vllm.command import Launch, Recipe, find_program, has_sleep_flag, with_sleep_flag
+from engines.vllm.command import (
+    Launch,
+    Recipe,
+    find_program,
+    has_sleep_flag,
+    refuses_sleep_mode,
+    with_sleep_flag,
+)
 from engines.vllm.packages import inspect
 from engines.workers.launched import WorkerHook
 from gateway.config import ModelSettings, Settings
@@ -29,6 +38,8 @@ from gateway.fleet.run_dir import RunDir, new_log_folder
 from gateway.fleet.worker_spec import LaunchedSpec, Signature, safe_name
 
 log = logging.getLogger(__name__)
+
+_ONE_PROCESS = "Use `kvgate serve`, or uvicorn without --workers and --reload."
 
 
 @dataclass
@@ -95,16 +106,16 @@ class LaunchPlanner:
                     "Attached engines need LMCache in their own settings.",
                 )
             return LaunchPlan()
+        if self._run_dir.is_shared and any(entry.may_stop for entry in entries):
+            raise SetupError("on_demand and idle_stop need a single gateway process.", _ONE_PROCESS)
         host = Host.detect(os.environ)
         recipes = [self._recipe(entry) for entry in entries]
         _require_private_caches(settings, entries)
         placements = place([demand_of(entry) for entry in entries], host.gpus)
         all_placements = list(itertools.chain.from_iterable(placements))
         if self._run_dir.is_shared and any(placement.swaps for placement in all_placements):
-            raise SetupError(
-                "Models that take turns on a GPU need a single gateway process.",
-                "Use `kvgate serve`, or uvicorn without --workers and --reload.",
-            )
+            cause = "Models that take turns on a GPU need a single gateway process."
+            raise SetupError(cause, _ONE_PROCESS)
         models = list(zip(entries, recipes, placements, strict=True))
         cached_gpus = sum(_gpu_count(own) for entry, _, own in models if not entry.no_cache)
         ram_bytes_per_gpu = 0
@@ -116,7 +127,8 @@ class LaunchPlanner:
             self._add_model(draft, *model)
         if self._run_dir.leads and draft.plan.new:
             host_memory.require_room()
-            _log_placement(host, all_placements, self._log_folder)
+            on_demand = sum(len(own) for entry, _, own in models if entry.on_demand)
+            _log_placement(host, all_placements, on_demand, self._log_folder)
         return draft.plan
 
     def _recipe(self, entry: ModelSettings) -> Recipe:
@@ -133,13 +145,14 @@ class LaunchPlanner:
         self, draft: _Draft, entry: ModelSettings, recipe: Recipe, placements: Sequence[Placement]
     ) -> None:
         on_gpu = bool(placements[0].gpus)
-        if on_gpu and (entry.idle_sleep or any(placement.swaps for placement in placements)):
+        ram_bytes = 0 if entry.no_cache else draft.ram_bytes_per_gpu * _gpu_count(placements)
+        if on_gpu and gets_sleep_mode(entry, placements, has_tiers=bool(ram_bytes)):
             recipe = replace(recipe, arguments=with_sleep_flag(recipe.arguments))
         has_sleep_mode = on_gpu and has_sleep_flag(recipe.arguments)
-        if has_sleep_mode and entry.sleep_level == 1:
+        # A worker that may be stopped sleeps only while RAM allows, so it needs no reservation.
+        if has_sleep_mode and entry.sleep_level == 1 and not entry.may_stop:
             for _ in placements:
                 draft.host_memory.reserve(recipe)
-        ram_bytes = 0 if entry.no_cache else draft.ram_bytes_per_gpu * _gpu_count(placements)
         # A model's KV tiers are sized for all of its workers together, so a reload either keeps all
         # of those workers or replaces them all.
         tier_traits = (ram_bytes, placements) if ram_bytes else None
@@ -162,8 +175,9 @@ class LaunchPlanner:
         may_have_tiers = asks_for_tiers(self._first_settings) and not entry.no_cache
         has_tiers = bool(hooks) if self._run_dir.leads else may_have_tiers
         has_kv_connector = has_tiers or configure.uses_lmcache_only_as_cache(recipe.arguments)
-        if has_sleep_mode:
+        if has_sleep_mode and (entry.idle_sleep or not entry.may_stop):
             hooks = [draft.host_memory, *hooks]
+        tier_bytes = ram_bytes // len(placements) if has_tiers else 0
         for signature, launch in zip(launches, connected, strict=True):
             draft.plan.new[signature] = LaunchedSpec(
                 entry,
@@ -171,7 +185,7 @@ class LaunchPlanner:
                 # On a CPU, vLLM answers /sleep and /wake_up even without --enable-sleep-mode,
                 # although sleeping frees no memory there.
                 can_sleep=has_sleep_mode or not on_gpu,
-                hooks=hooks,
+                hooks=[*hooks, _footprint(launch, draft.host, tier_bytes)],
                 has_kv_connector=has_kv_connector,
                 is_started_here=self._run_dir.leads,
             )
@@ -198,7 +212,28 @@ def demand_of(entry: ModelSettings) -> Demand:
     given = flags.group(arguments_of(entry))
     share = 0.0 if entry.kvcached else flags.memory_share(given)
     gpus_per_worker = flags.gpus_per_worker(given)
-    return Demand(str(entry.model), gpus_per_worker, entry.workers, tuple(entry.gpus), share)
+    gpus = tuple(entry.gpus)
+    return Demand(str(entry.model), gpus_per_worker, entry.workers, gpus, share, entry.on_demand)
+
+
+def gets_sleep_mode(
+    entry: ModelSettings, placements: Sequence[Placement], *, has_tiers: bool
+) -> bool:
+    """Return whether kvgate turns on vLLM's sleep mode for a model on GPUs."""
+    if entry.idle_sleep:
+        return True
+    if not any(placement.swaps for placement in placements):
+        return False
+    # Sleep with KV tiers needs an older vLLM, so such a model is stopped instead if it may be.
+    return not (entry.may_stop and (has_tiers or refuses_sleep_mode(entry.engine_args)))
+
+
+def _footprint(launch: Launch, host: Host, tier_bytes: int) -> Footprint:
+    card = gpu_specs.smallest_of(launch.gpus) if launch.swaps else None
+    gpu_bytes = int(launch.share * card.memory_bytes) if card else 0
+    footprint = Footprint(host_bytes=host.memory_bytes, tier_bytes=tier_bytes, gpu_bytes=gpu_bytes)
+    footprint.measure(launch)
+    return footprint
 
 
 def arguments_of(entry: ModelSettings) -> list[str]:
@@ -233,14 +268,18 @@ def _gpu_count(placements: Sequence[Placement]) -> int:
     return sum(len(placement.gpus) or 1 for placement in placements)
 
 
-def _log_placement(host: Host, placements: Sequence[Placement], log_folder: Path) -> None:
+def _log_placement(
+    host: Host, placements: Sequence[Placement], on_demand: int, log_folder: Path
+) -> None:
     used = {gpu for placement in placements for gpu in placement.gpus}
     where = f"GPU {', '.join(sorted(used))}" if used else "the CPU, as no GPU is visible"
-    count = len(placements)
-    log.info("Starting %d worker(s) on %s; their logs are in %s", count, where, log_folder)
+    count = f"{len(placements) - on_demand} worker(s)"
+    if on_demand:
+        count += f" now and {on_demand} on demand"
+    log.info("Starting %s on %s; their logs are in %s", count, where, log_folder)
     if unused := [gpu for gpu in host.gpus if gpu not in used]:
         log.warning("No worker will use GPU %s", ", ".join(unused))
     if any(placement.swaps for placement in placements):
-        log.info("Some models do not fit on their GPU together; they will sleep and take turns")
+        log.info("Some models do not fit on their GPU together; they will take turns")
     elif any(placement.gpus and placement.sharers > 1 for placement in placements):
         log.info("Workers that share a GPU split its memory, and start one at a time")

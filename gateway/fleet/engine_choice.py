@@ -25,7 +25,7 @@ from engines.vllm.command import find_program, has_sleep_flag
 from engines.vllm.install import default_root, install
 from gateway.config import ModelSettings, Settings
 from gateway.config.lmcache import asks_for_tiers, cache_options
-from gateway.fleet.builder import arguments_of, demand_of
+from gateway.fleet.builder import arguments_of, demand_of, gets_sleep_mode
 
 log = logging.getLogger(__name__)
 
@@ -161,8 +161,7 @@ def _reason_for_old_set(
     if cache.in_process_options:
         names = ", ".join(cache.in_process_options)
         return f"{names} may be for in-process LMCache. If not, add --cache-mode multiprocess"
-    sleeps = entry.idle_sleep or has_sleep_flag(arguments) or any(one.swaps for one in placements)
-    if sleeps:
+    if has_sleep_flag(arguments) or gets_sleep_mode(entry, placements, has_tiers=True):
         return "it sleeps, and only in-process LMCache keeps its tiers through a sleep"
     if store := _old_store(entry, cache):
         return (

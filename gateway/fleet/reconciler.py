@@ -15,6 +15,7 @@ from engines.tasks import background, cancel, first_of
 from engines.text import one_line
 from engines.vllm.client import EngineFault
 from engines.vllm.endpoint import Endpoint
+from engines.workers.phases import Phase
 from engines.workers.pool import WorkerPool
 from engines.workers.worker import Worker
 from gateway.config import Settings
@@ -206,8 +207,8 @@ class Reconciler:
             worker = self._by_signature.pop(signature)
             log.info("%s leaves, once its requests have ended", worker.name)
             self._fleet.withdraw(worker)
-            # A worker that is removed before it has started will never serve its queued requests.
-            if not worker.has_started:
+            # A worker that is being removed is not started just to serve its queued requests.
+            if not worker.has_started or worker.phase is Phase.DORMANT:
                 self._router.requeue_waiters_of(worker)
             removal = partial(self._drain_and_remove, worker)
             task = self._supervisor.start(f"removal of {worker.name}", removal)
@@ -246,10 +247,10 @@ class Reconciler:
         await self._give_up(tier.workers, tier.gave_up)
 
     async def _until_verified_or_given_up(self, workers: Sequence[Worker]) -> None:
-        async with background(*map(self._give_up_if_it_fails, _tiers_of(workers))):
+        async with background(*map(self._give_up_if_it_fails, _tiers_to_verify(workers))):
             await self._fleet.until_settled(workers)
         self.stop_awaiting()
-        for tier in _tiers_of(workers):
+        for tier in _tiers_to_verify(workers):
             try:
                 await check_at_start(tier, self._awake)
             except SetupError as error:
@@ -260,12 +261,12 @@ class Reconciler:
 
     async def _until_all_verified(self, workers: Sequence[Worker]) -> None:
         await self._until_started(workers)
-        for tier in _tiers_of(workers):
+        for tier in _tiers_to_verify(workers):
             await check_at_start(tier, self._awake)
 
     async def _until_started(self, workers: Sequence[Worker]) -> None:
         async def until_a_tier_fails() -> None:
-            tiers = _tiers_of(workers)
+            tiers = _tiers_to_verify(workers)
             while True:
                 for tier in tiers:
                     if tier.gave_up:
@@ -281,6 +282,11 @@ class Reconciler:
                 yield
         except Unavailable as error:
             raise EngineFault(str(error)) from None
+
+
+def _tiers_to_verify(workers: Iterable[Worker]) -> list[Tier]:
+    """The tiers of a model that starts on demand are checked when it has started."""
+    return _tiers_of(worker for worker in workers if not worker.sleep_policy.on_demand)
 
 
 def _tiers_of(workers: Iterable[Worker]) -> list[Tier]:

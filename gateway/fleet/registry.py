@@ -118,7 +118,10 @@ class Fleet(WorkerListener):
         return card
 
     async def until_settled(self, workers: Sequence[Worker]) -> None:
-        """Wait until each launched worker is ready or given up, and each attached one is probed."""
+        """Wait until each launched worker is ready or given up, and each attached one is probed.
+
+        A worker that starts on demand is not waited for.
+        """
         # The gateway's health is recomputed whenever a worker changes. Do it once here too, or a
         # gateway with no workers, as when DNS lists no engine yet, would never become healthy.
         self._rebuild()
@@ -188,7 +191,7 @@ class Fleet(WorkerListener):
 
 
 def _is_settled(worker: Worker) -> bool:
-    if worker.has_started or worker.phase is Phase.GAVE_UP:
+    if worker.has_started or worker.starts_on_demand or worker.phase is Phase.GAVE_UP:
         return True
     is_attached = not worker.endpoint.socket
     return is_attached and worker.state in (State.FAILED, State.STOPPED)

@@ -71,8 +71,8 @@ class SleepSync(Peers):
     def have_drained(self, worker: Worker) -> bool:
         # A worker may sleep once the other gateways have no requests on it. Without Redis they
         # can't be asked, and only vLLM's own drain protects their requests. A worker that takes
-        # turns on a GPU with others is used by no other gateway, so there is nobody to ask.
-        if not self._is_up_to_date or (worker.launch and worker.launch.swaps):
+        # turns on a GPU, or may be stopped, is used by no other gateway, so there is nobody to ask.
+        if not self._is_up_to_date or worker.may_stop or (worker.launch and worker.launch.swaps):
             return True
         announced_at = self._announced_at.get(worker, self._synced_at)
         return self._synced_at - announced_at >= GRACE_SECONDS and worker not in self._busy

@@ -100,4 +100,6 @@ def _sleep_policy(entry: ModelSettings, *, allowed: bool) -> SleepPolicy:
         idle_seconds=entry.idle_sleep,
         min_awake=entry.min_awake,
         min_sleep_seconds=entry.min_sleep,
+        on_demand=entry.on_demand and entry.may_stop,
+        idle_stop_seconds=entry.idle_stop if entry.may_stop else None,
     )

@@ -8,7 +8,7 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import cast
 
 from engines.cache.tier import tier_of
-from engines.sleep.controller import Need
+from engines.sleep.claims import Need
 from engines.tasks import now
 from engines.workers.phases import Phase
 from engines.workers.pool import WorkerPool
@@ -157,11 +157,13 @@ class Router(WorkerListener):
 
     @asynccontextmanager
     async def keeping_awake(self, workers: Iterable[Worker]) -> AsyncIterator[None]:
-        """Wake the workers, and keep them awake for the length of the block."""
+        """Start or wake the workers, and keep them awake for the length of the block."""
         with ExitStack() as stack:
-            for worker in workers:
-                ticket = Ticket(Fingerprint(), (worker,))
-                await self.granted(stack.enter_context(self.submitted(ticket)))
+            tickets = [Ticket(Fingerprint(), (worker,)) for worker in workers]
+            for ticket in tickets:
+                stack.enter_context(self.submitted(ticket))
+            for ticket in tickets:
+                await self.granted(ticket)
             yield
 
     def needs(self) -> Iterator[Need]:

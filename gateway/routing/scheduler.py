@@ -30,6 +30,8 @@ MAX_WORKER_SETS = 1024
 OVERDUE_SHARE = 0.1
 MIN_TIMER_SECONDS = 0.001
 
+_PARKED_STATES = (State.ASLEEP, State.STOPPED)
+
 
 @dataclass(frozen=True)
 class QueueLimits:
@@ -156,7 +158,7 @@ class Scheduler:
         for workers, loads in self._worker_sets.items():
             queue = self._queues[workers[0]]
             lanes = [lane for lane in queue.lanes.values() if lane.workers == workers]
-            if not (lanes or any(worker.state is State.ASLEEP for worker in workers)):
+            if not (lanes or any(worker.state in _PARKED_STATES for worker in workers)):
                 continue
             since = min((lane.oldest.ticket.arrived for lane in lanes), default=now)
             in_use = usable(loads, now)
@@ -168,11 +170,16 @@ class Scheduler:
 
     def _refuse_timed_out(self, queue: WaitQueue, now: float) -> None:
         for lane in list(queue.lanes.values()):
-            while lane.by_arrival and self._times_out_at(queue, lane) <= now:
+            while lane.by_arrival and self._times_out_at(queue, lane, now) <= now:
                 self._refuse(lane.oldest.ticket, Refusal.QUEUE_TIMEOUT, now)
 
-    def _times_out_at(self, queue: WaitQueue, lane: Lane) -> float:
-        return queue.timeout_start(lane.oldest.ticket) + self.limits.wait_seconds
+    def _times_out_at(self, queue: WaitQueue, lane: Lane, now: float) -> float:
+        start = queue.timeout_start(lane.oldest.ticket)
+        deadline = start + self.limits.wait_seconds
+        if deadline > now:
+            return deadline
+        awaited = (worker for worker in lane.workers if worker.may_queue_for)
+        return deadline + min((worker.extra_wait_seconds(start) for worker in awaited), default=0)
 
     def _next_change(self, queue: WaitQueue, now: float) -> float:
         """Return the next time at which a request could start or time out with no other event."""
@@ -187,7 +194,7 @@ class Scheduler:
         ]
         for lane in queue.lanes.values():
             times.append(lane.oldest_since + self.limits.overdue_seconds)
-            times.append(self._times_out_at(queue, lane))
+            times.append(self._times_out_at(queue, lane, now))
         return min(time for time in times if time > now)
 
     def _start(self, ticket: Ticket, choice: Choice, now: float) -> None:

@@ -118,3 +118,14 @@ def test_a_tier_that_answers_wrongly_is_bypassed_until_it_passes_again_by_itself
     assert gateway.engines[0]["restarts"] == 0
     # The check has emptied no cache.
     assert other().cached_tokens > 512
+
+
+def test_a_model_on_demand_has_no_cache_server_until_it_runs_and_is_checked_then(serve, s3):
+    store_prompt(serve, s3)
+    gateway = serve("--on-demand", "--idle-stop", "5", "--sim-speed", "0.3")
+    assert gateway.descendants == []
+    assert complete(gateway, PROMPT[:10]).cached_tokens == 0
+    wait_for(lambda: not gateway.engines[0]["cache"]["bypassed"])
+    wait_for(lambda: not gateway.descendants)
+    assert gateway.call("/status").json["problems"] == []
+    assert complete(gateway).cached_tokens == 4096

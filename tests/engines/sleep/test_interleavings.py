@@ -1,228 +1,46 @@
-"""The real workers, sleep controller and router, over fake engines that record misuse."""
+"""Requests, sleeps, starts, stops and crashes in any order, on a virtual clock."""
 
 import asyncio
-import json
 from collections import Counter
-from contextlib import asynccontextmanager, suppress
-from pathlib import Path
+from dataclasses import replace
+from itertools import product
 from random import Random
 
 import pytest
 
-from engines.sleep.controller import SleepController
-from engines.sleep.gpu_memory import GpuMemory
-from engines.sleep.peers import Peers
-from engines.tasks import background, now
-from engines.vllm.client import EngineFault
-from engines.vllm.command import Launch
+from engines.tasks import now
 from engines.vllm.sleep import SleepPolicy
-from engines.workers.launched import LaunchedWorker
-from engines.workers.phases import WITHOUT_PROCESS, State
-from engines.workers.pool import WorkerPool
-from engines.workers.worker import Timeouts, WorkerListener
+from engines.workers.phases import State
 from gateway.errors import Unavailable
-from gateway.fleet.names import ModelNames
-from gateway.fleet.registry import Fleet
-from gateway.routing.fingerprint import Fingerprint
-from gateway.routing.modes import RoutingLogic
-from gateway.routing.router import Router
-from gateway.routing.scheduler import QueueLimits, Scheduler
-from gateway.routing.ticket import Ticket
-from loadtests import virtual_time
-
-MEMORY = 1000
+from tests.engines.sleep.world import simulate
 
 
-class Engine:
-    """Stands behind a worker, as its process and its HTTP routes."""
-
-    def __init__(self, world, model, launch):
-        self.world, self.model, self.launch = world, model, launch
-        self.alive = self.awake = self.holds = self.moving = self.fail_next_wake = False
-        self.running = self.tokens = self.lives = 0
-        self.has_weights = True
-        self.exited = asyncio.Event()
-        self.pid = 1
-
-    @asynccontextmanager
-    async def moves(self):
-        self.world.check(not self.world.neighbours(self, "moving"), "two moves on one GPU")
-        self.moving = True
-        try:
-            yield
-        finally:
-            self.moving = False
-
-    def take_memory(self):
-        self.holds = True
-        self.world.check(min(map(self.world.free, self.launch.gpus)) >= 0, "overcommitted")
-
-    async def start(self):
-        self.exited.clear()
-        async with self.moves():
-            self.take_memory()
-            await asyncio.sleep(3)
-        self.alive = self.awake = self.has_weights = True
-
-    async def wait(self):
-        await self.exited.wait()
-        return 1
-
-    async def until_command_ends(self):
-        await self.exited.wait()
-
-    def kill(self):
-        self.alive = self.awake = False
-        self.running, self.lives = 0, self.lives + 1
-        self.exited.set()
-
-    async def call(self, method, path, body=None, seconds=None):
-        await asyncio.sleep(0.001)
-        if not self.alive:
-            raise EngineFault("nothing listens")
-        route, _, query = path.partition("?")
-        if route == "/sleep":
-            self.world.check(not self.running, "sleep cut a request short")
-            self.awake, self.has_weights = False, "level=1" in query
-            async with self.moves():
-                await asyncio.sleep(0.3)
-            self.holds = False
-        elif route == "/wake_up":
-            async with self.moves():
-                self.take_memory()
-                await asyncio.sleep(0.4)
-            if self.fail_next_wake:
-                self.fail_next_wake = False
-                return 500, b""
-            self.awake = query != "tags=weights"
-            self.world.wakes[self.model] += self.awake
-        elif route == "/collective_rpc":
-            self.has_weights = True
-        self.tokens += self.running
-        pages = {
-            "/v1/models": json.dumps({"data": [{"id": self.model}]}),
-            "/is_sleeping": json.dumps({"is_sleeping": not self.awake}),
-            "/metrics": f"vllm:generation_tokens_total {self.tokens}",
-        }
-        return 200, pages.get(route, "").encode()
-
-    async def serve(self, seconds):
-        if not self.alive:
-            return False
-        self.world.check(self.awake and self.has_weights, "a request met a sleeping engine")
-        life, self.running = self.lives, self.running + 1
-        try:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.exited.wait(), seconds)
-        finally:
-            self.running -= life == self.lives
-        return life == self.lives
-
-
-class Worker(LaunchedWorker):
-    """A launched worker whose process is a fake engine."""
-
-    @asynccontextmanager
-    async def _process(self):
-        try:
-            async with background(self.engine.start()):
-                yield self.engine
-        finally:
-            self.engine.kill()
-            await asyncio.sleep(0.5)
-            self.engine.holds = False
-
-
-class World(WorkerListener):
-    def __init__(self, placements):
-        self.misuse, self.wakes, self.outcomes, self.foreign = [], Counter(), Counter(), 0
-        pool, review = WorkerPool(), asyncio.Event()
-        scheduler = Scheduler(RoutingLogic.KVAWARE, QueueLimits(wait_seconds=200))
-        self.router = Router(pool, scheduler, on_need=review.set)
-        self.fleet = Fleet(pool, ModelNames())
-        self.sleep_controller = SleepController(
-            pool, self.router.needs, GpuMemory(pool, self.read_free), Peers(), review
-        )
-        pool.subscribe(self)
-        self.engines = {}
-        for number, (model, gpus, share, policy) in enumerate(placements):
-            name = f"{model}-{number}"
-            launch = Launch((name,), {}, Path(f"{name}.sock"), Path(name), gpus, share, swaps=True)
-            worker = Worker(
-                launch, name, Timeouts(100, 100), sleep_policy=policy, expected_models=[model]
-            )
-            worker.engine = self.engines[worker] = Engine(self, model, launch)
-            worker.client.call = worker.engine.call
-            pool.add(worker)
-        self.workers = list(pool)
-
-    def worker_changed(self, worker):
-        self.check(worker.phase not in WITHOUT_PROCESS or not worker.engine.holds, "held memory")
-        self.check("failed to supervise" not in worker.status.detail, worker.status.detail)
-        self.check("could not run" not in worker.status.detail, worker.status.detail)
-
-    async def read_free(self, gpus):
-        """Like NVML in a thread, this returns a reading that is already a moment old."""
-        reading = {gpu: self.free(gpu) for gpu in gpus}
-        await asyncio.sleep(0.002)
-        return reading
-
-    @asynccontextmanager
-    async def started(self):
-        async with background(
-            self.sleep_controller.run(), *(worker.run() for worker in self.workers)
-        ):
-            await self.fleet.until_started(self.workers)
-            yield self
-        assert self.misuse == []
-
-    def check(self, condition, what):
-        if not condition:
-            self.misuse.append(f"{now():.2f}: {what}")
-
-    def neighbours(self, engine, flag):
-        on = set(engine.launch.gpus)
-        return [e for e in self.engines.values() if getattr(e, flag) and on & set(e.launch.gpus)]
-
-    def free(self, gpu):
-        holders = (e for e in self.engines.values() if e.holds and gpu in e.launch.gpus)
-        return MEMORY - self.foreign - sum(round(e.launch.share * MEMORY) for e in holders)
-
-    async def request(self, model, seconds=0.1):
-        """Return how long it waited."""
-        began = now()
-        with self.router.submitted(Ticket(Fingerprint(), self.fleet.candidates(model))) as ticket:
-            lease = await self.router.granted(ticket)
-            waited = now() - began
-            served = await self.engines[lease.worker].serve(seconds)
-        self.outcomes[model, served] += 1
-        return waited
-
-    @property
-    def states(self):
-        return [worker.state for worker in self.workers]
-
-
-def simulate(placements, story):
-    async def main():
-        async with World(placements).started() as world:
-            await story(world)
-
-    virtual_time.run(main())
-
-
-@pytest.mark.parametrize("seed", range(25))
-def test_any_interleaving_ends_every_request_and_harms_no_engine(seed):
+@pytest.mark.parametrize(
+    ("stops", "seed"),
+    [*product(["none"], range(25)), *product(["some", "all", "all, on a CPU"], range(8))],
+)
+def test_any_interleaving_ends_every_request_and_harms_no_engine(stops, seed):
     random = Random(seed)
 
     def policy():
         idle = random.choice([None, 0.2, 3])
-        return SleepPolicy(
+        sleeps = SleepPolicy(
             True, random.choice([1, 2]), idle, random.choice([0, 1]), random.random()
+        )
+        if stops == "none" or (stops == "some" and random.random() < 0.5):
+            return sleeps
+        return replace(
+            sleeps,
+            allowed=random.random() < 0.7,
+            on_demand=stops != "some" or random.random() < 0.7,
+            idle_stop_seconds=random.choice([0.1, 5, 300]),
         )
 
     shares = [("a", ("0",), 0.6), ("a", ("1",), 0.6), ("b", ("0",), 0.6), ("c", ("0", "1"), 0.3)]
     placements = [(*placement, policy()) for placement in [*shares, ("d", ("1",), 0.9)]]
+    ram = random.choice([25, 60, 120]) if stops.startswith("all") else 10_000
+    if stops.endswith("CPU"):
+        placements = [(model, (), 0, policy) for model, _, _, policy in placements]
 
     async def story(world):
         async def hold(worker):
@@ -238,7 +56,7 @@ def test_any_interleaving_ends_every_request_and_harms_no_engine(seed):
                 tasks.append(asyncio.create_task(world.request(engine.model, random.random() * 2)))
             elif roll < 0.7 and tasks:
                 random.choice(tasks[-5:]).cancel()
-            elif roll < 0.8:
+            elif roll < 0.8 and worker.can_sleep:
                 tasks.append(asyncio.create_task(world.sleep_controller.sleep(worker)))
             elif roll < 0.88:
                 tasks.append(asyncio.create_task(hold(worker)))
@@ -248,6 +66,8 @@ def test_any_interleaving_ends_every_request_and_harms_no_engine(seed):
                 world.sleep_controller.restart(worker)
             elif roll < 0.98:
                 engine.fail_next_wake = True
+            elif worker.starts_on_demand:
+                engine.starts_to_fail = random.choice([1, 1, 2])
         async with asyncio.timeout(400):
             endings = await asyncio.gather(*tasks, return_exceptions=True)
         refusals = [str(ending) for ending in endings if isinstance(ending, Exception)]
@@ -257,8 +77,13 @@ def test_any_interleaving_ends_every_request_and_harms_no_engine(seed):
         assert not world.router.scheduler.queued
         assert not any(load.leases for load in world.router.scheduler.loads.values())
         assert not any(worker.activity.in_flight for worker in world.workers)
+        await asyncio.sleep(20)
+        for worker in world.workers:
+            policy = worker.sleep_policy
+            if (policy.idle_stop_seconds or 300) < 300 and not policy.min_awake:
+                assert not worker.engine.has_process, worker.status
 
-    simulate(placements, story)
+    simulate(placements, story, ram=ram)
 
 
 RIVALS = [("a", ("0",), 0.6, SleepPolicy()), ("b", ("0",), 0.6, SleepPolicy())]

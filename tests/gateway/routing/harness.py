@@ -20,6 +20,9 @@ class Worker:
         self.is_suspect = False
         self.activity = Activity()
 
+    def extra_wait_seconds(self, arrived):
+        return 0.0
+
 
 def prompt_of(*pieces):
     return chain(0, [text(name, tokens).encode() for name, tokens in pieces])
