@@ -14,7 +14,19 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway import __version__
-from gateway.api import admin, batches, cache, explain, files, openapi, sleep, status, ui, usage
+from gateway.api import (
+    admin,
+    batches,
+    cache,
+    explain,
+    files,
+    lora,
+    openapi,
+    sleep,
+    status,
+    ui,
+    usage,
+)
 from gateway.api.inference import InferenceHandler
 from gateway.api.responses import Responder, error_response, route_path
 from gateway.api.wrong_routes import refuse_websocket, unknown_route
@@ -53,7 +65,7 @@ class Gateway(FastAPI):
             title="kvgate", version=__version__, redoc_url=None, redirect_slashes=False
         )
         self._first_settings = settings
-        for module in (status, cache, sleep, admin, explain, usage, files, batches, ui):
+        for module in (status, cache, sleep, admin, lora, explain, usage, files, batches, ui):
             self.include_router(module.routes)
         self.add_exception_handler(WrongMethod.status, _wrong_method)
         self.add_exception_handler(RequestValidationError, _bad_parameter)

@@ -165,9 +165,11 @@ class TooManyValues(Exception):
     """A body would take too long to parse on the event loop, so a helper process must do it."""
 
 
-def route_not_served(model: str | None, route: str) -> UnknownRoute:
+def route_not_served(model: str | None, route: str, needs: str | None) -> UnknownRoute:
     """Make the 404 for a route that kvgate relays, and that the model's engine does not have."""
     subject = f"The model {model}" if model else "The model"
+    if needs:
+        return UnknownRoute(f"{subject} does not serve {route}, for which vLLM needs {needs}.")
     return UnknownRoute(
         f"{subject} does not serve {route}. An embedding model can't chat or complete text, and "
         "a chat model can't embed, score or transcribe. Check the model's name.",

@@ -27,6 +27,7 @@ from engines.versions import CPU_SET, GPU_SET, OLD_GPU_SET, Mode, best_mode, loo
 from engines.vllm import flags as vllm_flags
 from engines.vllm import kvcached
 from engines.vllm.command import Launch, has_sleep_flag, model_files
+from engines.vllm.config_file import with_config_file
 from engines.vllm.packages import Installed, inspect
 
 log = logging.getLogger(__name__)
@@ -153,7 +154,7 @@ def _connector_settings(arguments: Sequence[str]) -> str:
     """Return the values of the vLLM flags that set up a KV connector, in lower case."""
     return " ".join(
         value.lower()
-        for flag in layout_flags.with_config_file(vllm_flags.group(arguments))
+        for flag in with_config_file(vllm_flags.group(arguments))
         if flag.name.startswith(("--kv-transfer-config", "--kv-offloading-backend"))
         for value in flag.values
     )

@@ -2,12 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import yaml
-
-from engines.vllm import flags as vllm_flags
+from engines.vllm.config_file import with_config_file
 from engines.vllm.flags import Flag
 
 # The vLLM flags that each have their own entry in a manifest, mapped to their default values.
@@ -38,18 +35,6 @@ _UNLISTED = (
 )
 _SHORT = {"-ac": "--attention-config", "-sc": "--speculative-config", "-dcp": "--decode-context"}
 _LORA = ("--enable-lora", "--lora-modules")
-
-
-def with_config_file(flags: Sequence[Flag]) -> list[Flag]:
-    """Return the flags in vLLM's `--config` file, followed by those that override them."""
-    path = vllm_flags.value_of(flags, "--config")
-    try:
-        settings = dict(yaml.safe_load(Path(path).read_bytes())) if path else {}
-    except (OSError, ValueError, TypeError, yaml.YAMLError):
-        # vLLM itself reports an unreadable --config file when it starts.
-        settings = {}
-    words = [f"--{name}={value}" for name, value in settings.items() if value is not False]
-    return [*vllm_flags.group(words), *flags]
 
 
 def uses_lora(flags: Sequence[Flag]) -> bool:

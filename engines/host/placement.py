@@ -62,7 +62,7 @@ def place(demands: Sequence[Demand], visible: Sequence[str]) -> list[list[Placem
         if width > len(pinned or pool):
             raise SetupError(
                 f"A worker of {demand.model} needs {width} GPUs but has {len(pinned or pool)}.",
-                "Lower --tensor-parallel-size or --pipeline-parallel-size, or ask for more GPUs.",
+                "Lower its tensor, pipeline or data parallel size, or ask for more GPUs.",
             )
         if pinned:
             source = itertools.cycle(pinned)

@@ -3,12 +3,14 @@
 import asyncio
 import errno
 import json
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
 
+from engines.tasks import now
 from engines.text import printable
 from engines.vllm.endpoint import Endpoint
 from engines.vllm.metrics import EngineMetrics
@@ -37,6 +39,8 @@ class ProbeResult:
 
     models: list[ModelCard]
     stats: EngineMetrics
+    # When the engine was asked for its models.
+    asked_at: float = math.inf
 
 
 class EngineClient:
@@ -60,7 +64,8 @@ class EngineClient:
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             if json.loads(body)["ready"] is False:
                 raise EngineFault("it is a gateway that is draining, or has no worker ready")
-        result = ProbeResult(await self._models(), await self.stats())
+        asked_at = now()
+        result = ProbeResult(await self._models(), await self.stats(), asked_at)
         if result.stats.started != self._version_asked_of:
             self.engine_version = await self._version()
             self._version_asked_of = result.stats.started

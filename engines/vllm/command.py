@@ -14,6 +14,7 @@ from engines.host.resources import GIB, Host
 from engines.models.files import ModelFiles
 from engines.paths import expand
 from engines.vllm import flags as vllm_flags
+from engines.vllm.config_file import with_config_file
 from engines.vllm.endpoint import Endpoint
 
 # A worker keeps an idle connection for longer than the gateway does, so it never closes one first.
@@ -44,6 +45,8 @@ class Launch:
     share: float = 0.0
     # Whether the worker may have to sleep so that another worker on its GPU can wake.
     swaps: bool = False
+    # The number of data-parallel ranks in the engine, each with its own batch and prefix cache.
+    ranks: int = 1
     # kvcached's cap on the worker's prefix cache, in tokens. vLLM's metrics do not show this cap.
     cache_tokens: int | None = None
 
@@ -97,10 +100,12 @@ class Recipe:
                 continue  # A CPU build of vLLM refuses sleep mode.
             else:
                 arguments += flag.words
+        given = with_config_file(flags)
+        ranks = vllm_flags.data_parallel_ranks(given)
         defaults = [
             word
-            for default in _default_flags(placement, host, environment)
-            if not vllm_flags.is_set(flags, default[0])
+            for default in _default_flags(placement, host, environment, ranks)
+            if not vllm_flags.is_set(given, default[0])
             for word in default
         ]
         command = (
@@ -113,7 +118,14 @@ class Recipe:
             *arguments,
         )
         return Launch(
-            command, environment, socket, log, placement.gpus, placement.share, placement.swaps
+            command,
+            environment,
+            socket,
+            log,
+            placement.gpus,
+            placement.share,
+            placement.swaps,
+            ranks,
         )
 
     def _environment(self, placement: Placement, host: Host) -> dict[str, str]:
@@ -162,9 +174,13 @@ def inherited_environment(
 
 
 def _default_flags(
-    placement: Placement, host: Host, environment: Mapping[str, str]
+    placement: Placement, host: Host, environment: Mapping[str, str], ranks: int
 ) -> list[list[str]]:
     flags = [["--enable-prompt-tokens-details"], ["--disable-uvicorn-access-log"]]
+    if ranks > 1:
+        # By default vLLM starts an API server for each rank, and they share no stored response or
+        # LoRA adapter.
+        flags.append(["--api-server-count", "1"])
     if placement.gpus:
         if placement.share and (placement.sharers > 1 or placement.swaps):
             flags.append(["--gpu-memory-utilization", f"{placement.share:.3g}"])
@@ -193,11 +209,11 @@ def with_sleep_flag(arguments: Sequence[str]) -> list[str]:
 
 
 def refuses_sleep_mode(arguments: Sequence[str]) -> bool:
-    return any(flag.name == "--no-enable-sleep-mode" for flag in vllm_flags.group(arguments))
+    return vllm_flags.switch(vllm_flags.group(arguments), SLEEP_FLAG) is False
 
 
 def has_sleep_flag(arguments: Sequence[str]) -> bool:
-    return any(flag.name == SLEEP_FLAG for flag in vllm_flags.group(arguments))
+    return bool(vllm_flags.switch(vllm_flags.group(arguments), SLEEP_FLAG))
 
 
 def model_files(

@@ -1,5 +1,6 @@
 """Parses vLLM's command line, and lists the flags that can't be used behind the gateway."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -21,6 +22,7 @@ _SHORT = {
     "-dph": "--data-parallel-hybrid-lb",
     "-dpe": "--data-parallel-external-lb",
     "-dpm": "--data-parallel-multi-port-external-lb",
+    "-ep": "--enable-expert-parallel",
     "-asc": "--api-server-count",
     "-n": "--nnodes",
     "-r": "--node-rank",
@@ -37,13 +39,16 @@ _ABBREVIATED = {
     "--hf-token": "--hf-t",
     "--gpu-memory-utilization": "--gpu-",
     "--max-model-len": "--max-m",
+    "--enable-expert-parallel": "--enable-ex",
+    "--no-enable-expert-parallel": "--no-enable-ex",
+    "--disable-expert-parallel": "--disable-ex",
 }
 
 _COLLISIONS = {
     r"uds": "kvgate gives each worker a private socket; clients use --host and --port",
     r"headless|grpc(-port)?": "kvgate talks to each worker's HTTP server",
     r"api-server-count": "stored responses and metrics need one API server per worker",
-    r"data-parallel-.+": "kvgate runs the replicas itself; --data-parallel-size sets how many",
+    r"data-parallel-.+": "kvgate places the replicas or ranks; --data-parallel-size sets how many",
     r"nnodes|node-rank": "a worker lives on one host; attach others with --static-backends",
     r"gpu?": "vLLM would read it as --gpu-memory-utilization; choose GPUs with --gpus",
     r"device-ids": "kvgate places the workers; choose GPUs with --gpus or CUDA_VISIBLE_DEVICES",
@@ -133,8 +138,31 @@ def value_of(flags: Sequence[Flag], name: str) -> str | None:
 
 
 def is_set(flags: Sequence[Flag], name: str) -> bool:
-    """Return whether a flag was given, either as `--x` or as `--no-x`."""
-    return any(flag.name in (name, f"--no-{name[2:]}") for flag in flags)
+    """Return whether a flag or its opposite was given."""
+    return switch(flags, name) is not None
+
+
+def switch(flags: Sequence[Flag], name: str) -> bool | None:
+    """Return whether a switch was last turned on or off, or None if it was not given."""
+    spellings = (name, *opposites(name))
+    return next((flag.name == name for flag in reversed(flags) if flag.name in spellings), None)
+
+
+def opposites(name: str) -> list[str]:
+    """Besides `--no-enable-x`, vLLM 0.33 takes `--disable-x`, and the other way round."""
+    spellings = [f"--no-{name[2:]}"]
+    for prefix, opposite in (("--enable-", "--disable-"), ("--disable-", "--enable-")):
+        if name.startswith(prefix):
+            spellings.append(opposite + name.removeprefix(prefix))
+    return spellings
+
+
+def has_expert_parallelism(flags: Sequence[Flag]) -> bool:
+    return bool(switch(flags, "--enable-expert-parallel"))
+
+
+def data_parallel_ranks(flags: Sequence[Flag]) -> int:
+    return _size(flags, "--data-parallel-size")
 
 
 def flags_that_change_answers(flags: Sequence[Flag]) -> list[str]:
@@ -144,13 +172,14 @@ def flags_that_change_answers(flags: Sequence[Flag]) -> list[str]:
 
 
 def gpus_per_worker(flags: Sequence[Flag]) -> int:
-    count = 1
-    for name in _GPU_FACTORS:
-        value = value_of(flags, name) or "1"
-        if not value.isdecimal() or int(value) < 1:
-            raise SetupError(f"{name} is {value!r}.", "Give a whole number, 1 or more.")
-        count *= int(value)
-    return count
+    return math.prod(_size(flags, name) for name in _GPU_FACTORS)
+
+
+def _size(flags: Sequence[Flag], name: str) -> int:
+    value = value_of(flags, name) or "1"
+    if not value.isdecimal() or int(value) < 1:
+        raise SetupError(f"{name} is {value!r}.", "Give a whole number, 1 or more.")
+    return int(value)
 
 
 def memory_share(flags: Sequence[Flag]) -> float | None:

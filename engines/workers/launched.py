@@ -76,6 +76,7 @@ class LaunchedWorker(Worker):
             sleep_policy=sleep_policy,
             expected_models=expected_models,
             has_kv_connector=has_kv_connector,
+            ranks=launch.ranks,
         )
         self.launch = launch
         self.hooks = hooks
@@ -221,6 +222,7 @@ class LaunchedWorker(Worker):
         finally:
             self._tree = None
             self.sleeper.note_process_ended()
+            self.adapters.note_new_process()
         raise diagnosis.diagnose(self.output.tail, outcome)
 
     @asynccontextmanager

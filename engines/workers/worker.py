@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from engines.errors import SetupError
-from engines.tasks import first_of, now, until_set
+from engines.tasks import background, first_of, now, until_set
 from engines.text import one_line
 from engines.vllm.client import EngineClient, EngineFault, ModelCard, ProbeResult
 from engines.vllm.command import Launch
 from engines.vllm.endpoint import Endpoint
+from engines.vllm.lora import AdapterSync
 from engines.vllm.metrics import EngineMetrics
 from engines.vllm.sleep import Sleeper, SleepPolicy
 from engines.workers.activity import Activity
@@ -88,6 +89,7 @@ class Worker:
         sleep_policy: SleepPolicy | None = None,
         expected_models: Sequence[str] = (),
         has_kv_connector: bool = False,
+        ranks: int = 1,
     ) -> None:
         self.name = name
         # Redis keys name the engine by this identity, which is the same in every gateway.
@@ -98,6 +100,8 @@ class Worker:
         # Whether kvgate has connected the engine to a KV tier. If so, the gateway validates the
         # request fields that concern the tiers, and may adapt a request before it is forwarded.
         self.has_kv_connector = has_kv_connector
+        # The number of data-parallel ranks among which the gateway chooses.
+        self.ranks = ranks
         self.created = int(time.time())
 
         self.status = self._first_status()
@@ -112,10 +116,7 @@ class Worker:
         self.start_seconds = 0.0
         # Why the last start on demand failed, in words that any client may see.
         self.public_failure: str | None = None
-        self.models: dict[str, ModelCard] = {
-            model: {"id": model, "object": "model", "created": self.created, "owned_by": "vllm"}
-            for model in expected_models
-        }
+        self.models: dict[str, ModelCard] = {}
         self.stats = EngineMetrics()
         self.activity = Activity()
 
@@ -124,10 +125,12 @@ class Worker:
             self.client, self.activity, lambda: self.timeouts.stall_seconds
         )
         self.sleeper = Sleeper(self.client)
+        self.adapters = AdapterSync(self.client)
         self._desired_changed = asyncio.Event()
         self._reasons_to_give_up: asyncio.Queue[SetupError] = asyncio.Queue(maxsize=1)
         self._probed_at = 0.0
         self._listeners: list[WorkerListener] = []
+        self.expect_models([{"id": model} for model in expected_models])
 
     @property
     def phase(self) -> Phase:
@@ -243,6 +246,16 @@ class Worker:
     def subscribe(self, listener: WorkerListener) -> None:
         self._listeners.append(listener)
 
+    def expect_models(self, cards: Sequence[ModelCard]) -> None:
+        """Say which models to list until the engine has answered."""
+        self.adapters.note_cards(cards)
+        self._list_models()
+
+    def note_wanted_adapters(self) -> None:
+        """Have the engine catch up now if it is awake, and otherwise before it next serves."""
+        self.adapters.changed.set()
+        self._list_models()
+
     def reconfigure(self, timeouts: Timeouts, sleep_policy: SleepPolicy) -> None:
         """Apply the settings that a reload can change while the engine keeps running."""
         self.timeouts = timeouts
@@ -321,12 +334,23 @@ class Worker:
 
     async def _stay_awake(self) -> bool:
         """Serve until told to sleep (True), or somebody else puts the engine to sleep (False)."""
+        await self._catch_up_on_adapters()
         self.failed_wakes_in_a_row = 0
         self.activity.note_use(now())
         self._enter(Phase.READY)
         probe = ProbeResult(list(self.models.values()), self.stats)
         ending = first_of(self._until_sleep_is_desired(), self.sleeper.until_found(asleep=True))
-        return bool(await first_of(ending, self.monitor.watch(probe, self._record_probe)))
+        async with background(self._keep_adapters_in_step()):
+            return bool(await first_of(ending, self.monitor.watch(probe, self._record_probe)))
+
+    async def _keep_adapters_in_step(self) -> None:
+        while True:
+            await until_set(self.adapters.changed)
+            await self._catch_up_on_adapters()
+
+    async def _catch_up_on_adapters(self) -> None:
+        await self.adapters.catch_up()
+        self._list_models()
 
     async def _until_sleep_is_desired(self) -> bool:
         while True:
@@ -395,20 +419,30 @@ class Worker:
             self.activity.note_use(now())
         if self.phase is Phase.ASLEEP:
             self.sleeper.note_reported_level(stats.sleep_level)
-        models = {card["id"]: card for card in probe.models}
-        has_other_models = list(models) != list(self.models)
-        if was_restarted or models.keys().isdisjoint(self.models):
+        if was_restarted or not any(card["id"] in self.models for card in probe.models):
             self.sleeper.forget()
-        self.models = models
+        if was_restarted:
+            self.adapters.note_new_process()
+        self.adapters.note_cards(probe.models, probe.asked_at)
         self.stats = stats
         self._probed_at = now()
         if was_restarted and self.phase in RUNNING:
             self.incarnation += 1
             self._lose_cache()
-        if was_restarted or has_other_models:
+        self._list_models()
+        if was_restarted:
             self._announce_change()
         for listener in self._listeners:
             listener.worker_probed(self)
+
+    def _list_models(self) -> None:
+        """A worker that is not awake lists the adapters that it will have, so requests can wait."""
+        cards = self.adapters.cards if self.phase in AWAKE else self.adapters.cards_once_in_step()
+        names_before = list(self.models)
+        common = {"id": None, "object": "model", "created": self.created, "owned_by": "vllm"}
+        self.models = {card["id"]: card if "object" in card else common | card for card in cards}
+        if list(self.models) != names_before:
+            self._announce_change()
 
     def _fail(self, error: Exception, detail: str) -> None:
         # Requests wait for an engine that kvgate restarts. Nobody may be restarting an attached

@@ -13,6 +13,7 @@ from gateway.batches.transfers import Transfers
 from gateway.config import Settings
 from gateway.config.keys import NamedKey
 from gateway.errors import BadRequest
+from gateway.fleet.adapters import Adapters
 from gateway.fleet.reconciler import Reconciler
 from gateway.fleet.registry import Fleet
 from gateway.ingress.admission import Admission
@@ -36,6 +37,7 @@ def _part(select: Callable[[Service], object]) -> Any:
     return Depends(dependency)
 
 
+AdaptersDep = Annotated[Adapters, _part(lambda service: service.adapters)]
 AdmissionDep = Annotated[Admission, _part(lambda service: service.admission)]
 BudgetDep = Annotated[ByteBudget, _part(lambda service: service.budget)]
 DiskDep = Annotated[Disk, _part(lambda service: service.disk)]

@@ -196,6 +196,7 @@ class InferenceHandler:
             route_reason="response-id" if response_id else None,
             on_first_output=on_first_output,
             run_parser=partial(self._reader.run_parser, key_name=key.name),
+            route_needs=route.needs,
             is_from_admin=key.role == "admin",
         )
 

@@ -8,15 +8,17 @@ from gateway.ingress.relayed_routes import (
     DELETE_RESPONSE,
     GET_RESPONSE,
     ROUTES,
+    TOKENIZER_INFO,
     Route,
 )
 
 
 def complete(document: dict[str, Any]) -> dict[str, Any]:
-    for route in (*ROUTES, GET_RESPONSE, DELETE_RESPONSE, CANCEL_RESPONSE):
+    for route in (*ROUTES, TOKENIZER_INFO, GET_RESPONSE, DELETE_RESPONSE, CANCEL_RESPONSE):
         document["paths"].setdefault(route.path, {})[route.method.lower()] = _operation(route)
     for path in OPEN_PATHS & document["paths"].keys():
-        document["paths"][path]["get"]["security"] = []
+        for operation in document["paths"][path].values():
+            operation["security"] = []
     document["security"] = [{"key": []}]
     schemes = {"key": {"type": "http", "scheme": "bearer"}}
     document.setdefault("components", {})["securitySchemes"] = schemes
@@ -31,6 +33,9 @@ def _operation(route: Route) -> dict[str, Any]:
     }
     if "{id}" in route.path:
         parameter = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+        return operation | {"parameters": [parameter]}
+    if route.method == "GET":
+        parameter = {"name": "model", "in": "query", "schema": {"type": "string"}}
         return operation | {"parameters": [parameter]}
     fields = {"model": {"type": "string"}}
     if route.multipart:

@@ -23,6 +23,13 @@ async def health(report: StatusReportDep) -> JSONResponse:
     return JSONResponse({"status": "healthy", "ready": not report.why_unready()})
 
 
+@routes.get("/ping")
+@routes.post("/ping")
+async def ping(report: StatusReportDep) -> JSONResponse:
+    """SageMaker's name for /health."""
+    return await health(report)
+
+
 @routes.get("/ready")
 @routes.head("/ready", include_in_schema=False)
 async def ready(report: StatusReportDep) -> JSONResponse:

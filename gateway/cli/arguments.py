@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 # Maps each of kvgate's flags to its field in Settings.
 FIELDS = {flag_name(field): field for field in Settings.model_fields if field not in FILE_ONLY}
-_SYNONYMS = {"--data-parallel-size": "workers", "--static-aliases": "aliases"}
+_SYNONYMS = {"--static-aliases": "aliases"}
 # production-stack's router has flags with these prefixes, and kvgate does not support them.
 _ROUTER_ONLY_PREFIXES = (
     *("--k8s-", "--static-", "--lmcache-", "--sentry-", "--otel-", "--semantic-cache-"),

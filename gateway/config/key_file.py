@@ -17,6 +17,8 @@ from pydantic import TypeAdapter, ValidationError
 from engines.errors import SetupError
 from gateway.config.files import read_text
 from gateway.config.keys import NamedKey
+from gateway.config.settings import Settings
+from gateway.config.vllm_file import vllm_only_keys
 from gateway.config.yaml_file import read_config
 
 
@@ -39,6 +41,9 @@ def add_to_file(key: NamedKey, path: Path) -> None:
     path, hint = path.resolve(), "Use --print."
     with _editing(path, hint):
         before = read_config(path) if path.exists() else {}
+        if vllm_only_keys(before, Settings.model_fields):
+            cause = f"{path} has vLLM's own settings, and such a file can't hold keys."
+            raise SetupError(cause, "Move them under engine_args in a kvgate.yaml.")
         known = _entries(before, path)
         if any(_is_named(other, key.name) for other in known):
             cause = f"{path} has a key named {key.name}."

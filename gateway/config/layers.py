@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gateway.config import vllm_file
 from gateway.config.environment import ENV_PREFIX, env_file_variables, shell_variables
 from gateway.config.yaml_file import read_config
 
@@ -46,7 +47,9 @@ def read_layers(flags: Mapping[str, Any], known_settings: Collection[str]) -> li
         Layer(dict(flags), {name: flag_name(name) for name in flags}),
     ]
     path = merge(upper_layers).get("config")
-    lowest = Layer(read_config(Path(path)) if path else {})
+    lowest = Layer()
+    if path:
+        lowest.values = vllm_file.as_settings(read_config(Path(path)), Path(path), known_settings)
     # The user might have set VLLM_API_KEY only for vLLM. So it replaces the config file's api_key,
     # but does not cancel the file's no_auth.
     if vllm_key := shell.get("VLLM_API_KEY") or env_file.get("VLLM_API_KEY"):

@@ -9,6 +9,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from engines.errors import SetupError
+from engines.vllm.config_file import is_vllm_key
+from engines.vllm.flag_names import NAMES
 from gateway.config.environment import (
     ENV_PREFIX,
     env_file_variables,
@@ -84,7 +86,11 @@ def _explain(error: ErrorDetails, layers: Sequence[Layer]) -> SetupError:
         return SetupError(f"{origin} is not a model's setting.", "Move it to the top level.")
     section = Settings if is_top_level else ModelSettings
     meant = nearest(name.lower(), section.model_fields, 0.75)
-    hint = f"Did you mean {meant}?" if meant else "vLLM's own options go under engine_args."
+    if is_top_level and (flag := nearest(name.lower().replace("_", "-"), NAMES, 0.85)):
+        meant = flag if flag.replace("-", "_") not in section.model_fields else meant
+    hint = "vLLM's own options go under engine_args."
+    if meant and not is_vllm_key(name):
+        hint = f"Did you mean {meant}?"
     return SetupError(f"{origin} is not a setting.", hint)
 
 

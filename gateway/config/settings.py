@@ -23,6 +23,7 @@ from pydantic import (
 
 from engines.paths import data_home, expand
 from engines.versions import Mode
+from engines.vllm import flags
 from gateway.config.field_types import (
     Aliases,
     Count,
@@ -76,6 +77,9 @@ class ModelSettings(BaseModel):
     )
     tensor_parallel_size: Count = Field(1, description="GPUs over which a worker splits a layer.")
     pipeline_parallel_size: Count = Field(1, description="Pipeline stages in a worker.")
+    data_parallel_size: Count | None = Field(
+        None, description="The same as workers. With expert parallelism, the ranks in a worker."
+    )
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = Field(
         None,
         description="A worker's share of GPU memory. Models that don't fit together are swapped.",
@@ -107,6 +111,7 @@ class ModelSettings(BaseModel):
     )
     engine_args: Words = Field([], description="Arguments passed to vLLM unchecked.")
     engine_env: Pairs = Field({}, repr=False, description="Variables for the workers: NAME=VALUE.")
+    runtime_lora: bool = Field(False, description="Let admins load LoRA adapters while serving.")
     no_cache: bool = Field(False, description="Keep this model off the KV tiers.")
     start_timeout: Seconds = Field(3600, description="Seconds that a worker may take to start.")
     stall_timeout: Seconds = Field(
@@ -155,6 +160,20 @@ def _append_engine_options(target: ModelSettings, addition: ModelSettings) -> No
         target.engine_args = target.engine_args + addition.engine_args
     if addition.engine_env:
         target.engine_env = target.engine_env | addition.engine_env
+
+
+def _with_data_parallelism(entry: ModelSettings, workers_came_last: bool) -> ModelSettings:
+    """Turn `data_parallel_size` into a number of workers, or into a flag for each worker.
+
+    Expert parallelism spreads one copy of the model over the ranks, so they must be one engine.
+    """
+    size = entry.data_parallel_size
+    if size and flags.has_expert_parallelism(flags.group(entry.engine_args)):
+        arguments = ["--data-parallel-size", str(size), *entry.engine_args]
+        return entry.model_copy(update={"engine_args": arguments})
+    if size and not (workers_came_last and entry.workers):
+        return entry.model_copy(update={"workers": size})
+    return entry
 
 
 class Settings(ModelSettings):
@@ -297,6 +316,8 @@ class Settings(ModelSettings):
     # The vLLM flags and variables that come from a source of higher priority than the `models`
     # list. They are appended to each model's own, and so override them.
     _overriding_options: ModelSettings = PrivateAttr(default_factory=ModelSettings)
+    # `workers` and `data_parallel_size` can mean the same, and then the later one wins.
+    _workers_came_last: bool = PrivateAttr(False)
 
     def __init__(self, layers: Sequence[Layer] | None = None, /, **values: Any) -> None:
         """Merge and validate the settings of `layers`, which has one entry for each source.
@@ -316,6 +337,9 @@ class Settings(ModelSettings):
         )
         for rank, layer in enumerate(layers):
             given = layer.values
+            for name in given:
+                if name in ("workers", "data_parallel_size"):
+                    self._workers_came_last = name == "workers"
             options = ModelSettings(**{name: given[name] for name in _CUMULATIVE & given.keys()})
             _append_engine_options(self, options)
             if rank > models_rank:
@@ -375,7 +399,7 @@ class Settings(ModelSettings):
         entries = [self._with_top_level(entry) for entry in self.models]
         if self.model or self.static_backends:
             entries.insert(0, ModelSettings.model_construct(**top_level))
-        return entries
+        return [_with_data_parallelism(entry, self._workers_came_last) for entry in entries]
 
     def _with_top_level(self, entry: ModelSettings) -> ModelSettings:
         inherited = (_OVERRIDABLE - entry.model_fields_set) | self._overriding_names

@@ -15,6 +15,7 @@ from engines.errors import SetupError
 from gateway.config.files import read_text
 
 CONFIG_VERSION = 1
+MAX_TYPED_VALUES = 500_000
 
 # These mappings hold fields of a request, whose types no schema of kvgate's knows.
 _TYPED_MAPPINGS = ("defaults", "overrides")
@@ -55,36 +56,53 @@ class _TextLoader(Composer, SafeConstructor, Resolver):
         return super().construct_mapping(node, deep)
 
 
-def _give_types(node: yaml.Node) -> None:
+def _give_types(root: yaml.Node) -> None:
     """Have the unquoted values under this node read as booleans and numbers, as YAML would."""
-    if isinstance(node, yaml.MappingNode):
-        for _, value in node.value:
-            _give_types(value)
-    elif isinstance(node, yaml.SequenceNode):
-        for value in node.value:
-            _give_types(value)
-    elif isinstance(node, yaml.ScalarNode) and not node.style:
+    nodes = [root]
+    # A few lines of aliases can stand for billions of values, or for a value inside itself.
+    for node in nodes:
+        if len(nodes) > MAX_TYPED_VALUES:
+            problem = f"it has over {MAX_TYPED_VALUES:,} values"
+            raise yaml.MarkedYAMLError(None, None, problem, root.start_mark)
+        if isinstance(node, yaml.MappingNode):
+            nodes += [value for _, value in node.value]
+        elif isinstance(node, yaml.SequenceNode):
+            nodes += node.value
+        else:
+            _give_type(node)
+
+
+def _give_type(node: yaml.Node) -> None:
+    if isinstance(node, yaml.ScalarNode) and not node.style:
         tag = Resolver().resolve(yaml.ScalarNode, node.value, (True, False))  # type: ignore[no-untyped-call]
         if tag.endswith((":bool", ":int", ":float")):
             node.tag = tag
 
 
-def _parse(text: str) -> Any:
+def _document(parser: Any, typed: bool) -> Any:
+    loader = _TextLoader(parser)
+    root = loader.get_single_node()
+    if root and typed:
+        _give_types(root)
+    return loader.construct_document(root) if root else None
+
+
+def _parse(text: str, typed: bool) -> Any:
     """Parse with the fast C parser. After an error, use the Python one, which explains it better.
 
     The C parser also refuses a few forms that the Python one reads, such as `{name:}`.
     """
     if yaml.__with_libyaml__:
         with suppress(yaml.YAMLError):
-            return _TextLoader(yaml.CSafeLoader(text)).get_single_data()
-    return _TextLoader(yaml.SafeLoader(text)).get_single_data()
+            return _document(yaml.CSafeLoader(text), typed)
+    return _document(yaml.SafeLoader(text), typed)
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    """Return a YAML file's top-level mapping, with every scalar as text or None."""
+def read_yaml(path: Path, *, typed: bool = False) -> dict[str, Any]:
+    """Return a YAML file's top-level mapping. Unless `typed`, every scalar is text or None."""
     text = _read_pipe(path) if path.is_fifo() else read_text(path)
     try:
-        document = _parse(text)
+        document = _parse(text, typed)
     except yaml.MarkedYAMLError as error:
         # PyYAML's full message quotes the line, which may hold an API key.
         line = error.problem_mark.line + 1 if error.problem_mark else 1

@@ -19,7 +19,7 @@ from engines.host.placement import Demand, Placement, place
 from engines.host.resources import Host
 from engines.sleep.footprint import Footprint
 from engines.sleep.host_memory import HostMemory
-from engines.vllm import flags, kvcached
+from engines.vllm import flags, kvcached, lora
 from engines.vllm.command import (
     Launch,
     Recipe,
@@ -28,6 +28,7 @@ from engines.vllm.command import (
     refuses_sleep_mode,
     with_sleep_flag,
 )
+from engines.vllm.config_file import with_config_file
 from engines.vllm.packages import inspect
 from engines.workers.launched import WorkerHook
 from gateway.config import ModelSettings, Settings
@@ -136,7 +137,7 @@ class LaunchPlanner:
             find_program(entry.engine_command),
             str(entry.model),
             arguments_of(entry),
-            entry.engine_env,
+            entry.engine_env | ({lora.ALLOW_VARIABLE: "1"} if entry.runtime_lora else {}),
             withheld=MANAGED_VARIABLES if self._cache_options else frozenset(),
             inherited=current_variables(),
         )
@@ -209,7 +210,7 @@ class LaunchPlanner:
 
 def demand_of(entry: ModelSettings) -> Demand:
     """Say how many GPUs a model asks for, and which share of their memory."""
-    given = flags.group(arguments_of(entry))
+    given = with_config_file(flags.group(arguments_of(entry)))
     share = 0.0 if entry.kvcached else flags.memory_share(given)
     gpus_per_worker = flags.gpus_per_worker(given)
     gpus = tuple(entry.gpus)
@@ -245,6 +246,8 @@ def arguments_of(entry: ModelSettings) -> list[str]:
         arguments += ["--pipeline-parallel-size", str(entry.pipeline_parallel_size)]
     if entry.gpu_memory_utilization:
         arguments += ["--gpu-memory-utilization", str(entry.gpu_memory_utilization)]
+    if entry.runtime_lora:
+        arguments.append("--enable-lora")
     return arguments + entry.engine_args
 
 

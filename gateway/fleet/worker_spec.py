@@ -5,6 +5,7 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from engines.vllm import flags, lora
 from engines.vllm.command import Launch
 from engines.vllm.endpoint import Endpoint
 from engines.vllm.sleep import SleepPolicy
@@ -31,7 +32,7 @@ class AttachedSpec:
 
     def build(self) -> Worker:
         url = self.endpoint.url
-        return Worker(
+        worker = Worker(
             safe_name(url.partition("://")[2]),
             url,
             self.endpoint,
@@ -39,6 +40,8 @@ class AttachedSpec:
             sleep_policy=_sleep_policy(self.entry, allowed=True),
             expected_models=[self.model] if self.model else (),
         )
+        worker.adapters.is_allowed = self.entry.runtime_lora
+        return worker
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,20 @@ class LaunchedSpec:
     is_started_here: bool
 
     def build(self) -> Worker:
+        worker = self._new_worker()
+        launch, entry = self.launch, self.entry
+        base = {"root": entry.model, "parent": None}
+        adapters = lora.adapters_in(flags.group(launch.command))
+        worker.expect_models(
+            [{"id": name, **base} for name in entry.names]
+            + [adapter.card(entry.names[0]) for adapter in adapters]
+        )
+        # vLLM's own variable allows it too.
+        allowed = launch.environment.get(lora.ALLOW_VARIABLE, "").strip().lower()
+        worker.adapters.is_allowed = allowed in ("1", "true")
+        return worker
+
+    def _new_worker(self) -> Worker:
         launch, entry = self.launch, self.entry
         # Two gateways on one host can have workers of the same name, but not the same run folder.
         identity = f"{socket.gethostname()}/{launch.socket.parent.name}/{launch.name}"
@@ -76,12 +93,15 @@ class LaunchedSpec:
             sleep_policy=policy,
             expected_models=entry.names,
             has_kv_connector=self.has_kv_connector,
+            ranks=launch.ranks,
         )
 
 
 def reconfigure(worker: Worker, entry: ModelSettings) -> None:
     """Apply new timeouts and sleep settings to a worker that keeps running through a reload."""
     worker.reconfigure(_timeouts(entry), _sleep_policy(entry, allowed=worker.sleep_policy.allowed))
+    if not worker.endpoint.socket:
+        worker.adapters.is_allowed = entry.runtime_lora
 
 
 def safe_name(text: str) -> str:

@@ -10,7 +10,7 @@ from gateway.errors import Forbidden, MissingKey, Unauthorized
 UI_SCRIPTS = ("app", "api", "dom", "overview", "workers", "requests", "usage", "batches", "chat")
 UI_FILES = ("style.css", *(f"{name}.js" for name in UI_SCRIPTS))
 UI_PATHS = frozenset({"/", "/ui", "/ui/", "/ui/auth.json", *(f"/ui/{name}" for name in UI_FILES)})
-OPEN_PATHS = frozenset({"/health", "/ready", "/docs", "/openapi.json"}) | UI_PATHS
+OPEN_PATHS = frozenset({"/health", "/ping", "/ready", "/docs", "/openapi.json"}) | UI_PATHS
 # A request that uses a plain `api_key`, or that needs no key, is attributed to this named key.
 DEFAULT_KEY = NamedKey(name="default", hash=fingerprint_of(b""), role="admin")
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from starlette.datastructures import QueryParams
 from starlette.types import Receive, Scope
 
 from gateway.config.live import LiveSettings
@@ -23,6 +24,7 @@ from gateway.ingress.parse_queue import MAX_VALUES_ON_LOOP, ParseQueue
 from gateway.ingress.relayed_routes import Route
 from gateway.proxy import headers
 from gateway.proxy.deadlines import Deadlines
+from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.modes import RoutingLogic
 from gateway.routing.prompt import Part
 
@@ -56,6 +58,8 @@ class RequestReader:
         self, route: Route, scope: Scope, receive: Receive, body: bytes
     ) -> ParsedRequest:
         """Parse the body. The result holds for the aliases and presets in force on return."""
+        if route.method == "GET":
+            return ParsedRequest(QueryParams(scope["query_string"]).get("model"), Fingerprint())
         fleet = self._fleet
         while True:
             names, sole_model = fleet.names, fleet.sole_model

@@ -28,6 +28,8 @@ class Route:
     limit_field: str | None = None
     # Whether a stream has token counts only if its `stream_options` ask for them.
     has_optional_usage: bool = False
+    # The flag or variable without which vLLM lacks the route.
+    needs: str | None = None
 
 
 class RouteMatch(NamedTuple):
@@ -36,6 +38,8 @@ class RouteMatch(NamedTuple):
 
 
 _generating = partial(Route, caches=True, takes_kv_params=True, limit_field="max_tokens")
+_scale_out = partial(Route, computes=False, needs="--enable-scale-out")
+_COMPLETING = ("/v1/chat/completions", "/v1/completions")
 CHAT = _generating("/v1/chat/completions", "Chat completions", has_optional_usage=True)
 ROUTES = (
     CHAT,
@@ -46,19 +50,39 @@ ROUTES = (
     ),
     _generating("/v1/messages", "Anthropic's messages", dialect=Dialect.ANTHROPIC),
     Route("/v1/messages/count_tokens", "Count the tokens of messages", computes=False),
+    _generating("/v1/chat/completions/batch", "Several chat completions"),
+    _generating("/cohere/v2/chat", "Cohere's chat", needs="VLLM_ENABLE_COHERE_API=1"),
+    Route("/pooling", "Pooled hidden states", caches=True),
+    Route("/classify", "Classify", caches=True),
+    Route("/v2/embed", "Cohere's embeddings"),
+    Route("/generative_scoring", "Score with a generative model"),
+    Route("/v1/decisions", "Decisions", caches=True),
+    Route("/v1/systemone", "Structured decisions"),
     *(Route(path, "Rerank") for path in ("/v1/rerank", "/v2/rerank", "/rerank")),
     *(Route(path, "Score") for path in ("/v1/score", "/score")),
     Route("/v1/audio/transcriptions", "Transcribe audio", multipart=True),
     Route("/v1/audio/translations", "Translate audio", multipart=True),
     Route("/tokenize", "Text to token ids", computes=False),
     Route("/detokenize", "Token ids to text", computes=False),
+    *(
+        _scale_out(f"{api}/render", "A request as token ids")
+        for api in (*_COMPLETING, "/v1/messages", "/v1/responses", "/cohere/v2/chat")
+    ),
+    *(_scale_out(f"{api}/derender", "Token ids as a reply") for api in _COMPLETING),
 )
 JSON_PATHS = tuple(route.path for route in ROUTES if not route.multipart)
+TOKENIZER_INFO = Route(
+    "/tokenizer_info",
+    "The tokenizer's settings",
+    "GET",
+    computes=False,
+    needs="--enable-tokenizer-info-endpoint",
+)
 GET_RESPONSE = Route("/v1/responses/{id}", "A stored response", "GET", Dialect.RESPONSES)
 DELETE_RESPONSE = Route("/v1/responses/{id}", "Delete a stored response", "DELETE")
 CANCEL_RESPONSE = Route("/v1/responses/{id}/cancel", "Cancel a background response")
 
-_BY_PATH = {route.path: RouteMatch(route) for route in ROUTES}
+_BY_PATH = {route.path: RouteMatch(route) for route in (*ROUTES, TOKENIZER_INFO)}
 _FOLLOW_UP = re.compile(f"/v1/responses/({RESPONSE_ID})(/cancel)?")
 
 

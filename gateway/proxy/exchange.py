@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from starlette.types import Receive
 
@@ -17,7 +18,7 @@ from gateway.errors import (
     WorkerFailed,
     route_not_served,
 )
-from gateway.proxy import engine_errors, sse
+from gateway.proxy import engine_errors, headers, sse
 from gateway.proxy.client_reply import ClientReply
 from gateway.proxy.continuation.continuation import Continuation
 from gateway.proxy.continuation.splice import CannotContinue
@@ -37,6 +38,7 @@ from gateway.routing.ticket import Interruption, Ticket
 log = logging.getLogger(__name__)
 
 _DRAIN_TIMED_OUT = "The gateway is shutting down, and drain_timeout has passed."
+_RANK_HEADER = b"x-data-parallel-rank"
 _INTERRUPTION_CAUSES = {
     Interruption.REQUEUED: "it fell asleep",
     Interruption.WORKER_HUNG: "it hung",
@@ -209,7 +211,11 @@ class Exchange:
         request.record.note_attempt(worker.name, self._reason(lease), lease.predicted_cached_tokens)
         try:
             with self._deadlines.after(request.timeout_seconds) as self._deadline:
-                await self._deliver(lease)
+                if lease.load.ranks and self._leaves_rank_open():
+                    with lease.load.ranks.running(request.prompt, now()) as rank:
+                        await self._deliver(lease, rank)
+                else:
+                    await self._deliver(lease)
             return True
         except UpstreamError as failure:
             lease.outcomes.note_error()
@@ -222,7 +228,12 @@ class Exchange:
             self._deadline = None
         return False
 
-    async def _deliver(self, lease: Lease) -> None:
+    def _leaves_rank_open(self) -> bool:
+        """Return whether the request runs the model, and names no rank of its own."""
+        request = self._request
+        return bool(request.prompt.tokens) and not headers.value(request.call.headers, _RANK_HEADER)
+
+    async def _deliver(self, lease: Lease, rank: int | None = None) -> None:
         """Relay the request and the worker's reply. Raise UpstreamError if the worker failed."""
         worker, request = worker_of(lease), self._request
         if request.check_worker:
@@ -234,6 +245,8 @@ class Exchange:
             splice = self._continuation.splice
         if request.adapt_call and worker.has_kv_connector:
             call = request.adapt_call(call, lease)
+        if rank is not None:
+            call = replace(call, headers=[*call.headers, (_RANK_HEADER, b"%d" % rank)])
         connection = await upstream.send(call, new_connection=bool(self._failures))
         try:
             response = WorkerResponse(
@@ -297,7 +310,7 @@ class Exchange:
             record.hint = hint
             response.labels.append((b"x-kvgate-hint", hint.encode()))
         elif response.status == 404 and engine_errors.is_missing_route(response.opening):
-            raise route_not_served(record.model, record.route)
+            raise route_not_served(record.model, record.route, request.route_needs)
 
     def _note_prompt(self, lease: Lease) -> None:
         prompt = self._request.prompt

@@ -42,3 +42,5 @@ class RelayRequest:
     run_parser: RunParser
     # Only an admin's errors may name workers and the causes of their failures.
     is_from_admin: bool
+    # The flag or variable without which vLLM lacks the route.
+    route_needs: str | None = None

@@ -87,6 +87,9 @@ def find_usage(reply: bytes) -> Usage | None:
     while at >= 0 and not _HAS_USAGE.match(reply, at):
         at = reply.rfind(b'"usage":', 0, at)
     if at < 0:
+        # Cohere's embeddings have their counts under this name.
+        at = reply.rfind(b'"billed_units":')
+    if at < 0:
         return None
     counts = dict(reversed(_COUNT.findall(reply, at, at + _MAX_USAGE_BYTES)))
     # A reranking may have only a total.

@@ -18,6 +18,7 @@ from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.lease import Lease
 from gateway.routing.outcomes import Outcomes
 from gateway.routing.priority import Priority
+from gateway.routing.ranks import Ranks
 from gateway.routing.redis_index import RedisIndex
 from gateway.routing.scheduler import Scheduler
 from gateway.routing.ticket import Interruption, Refusal, Ticket
@@ -166,6 +167,12 @@ class Router(WorkerListener):
                 await self.granted(ticket)
             yield
 
+    @asynccontextmanager
+    async def keeping_one_awake(self, workers: tuple[Worker, ...]) -> AsyncIterator[Worker]:
+        """Yield one of the workers, which stays awake for the length of the block."""
+        with self.submitted(Ticket(Fingerprint(), workers)) as ticket:
+            yield worker_of(await self.granted(ticket))
+
     def needs(self) -> Iterator[Need]:
         """Tell the sleep controller which workers the waiting requests could use."""
         for workers, since, wait_seconds in self.scheduler.pressures(now()):
@@ -188,7 +195,8 @@ class Router(WorkerListener):
             ticket.interrupt(interruption)
 
     def worker_added(self, worker: Worker) -> None:
-        load = WorkerLoad(worker, self._tier_index_for(worker))
+        ranks = Ranks(worker.ranks, worker.max_running) if worker.ranks > 1 else None
+        load = WorkerLoad(worker, self._tier_index_for(worker), ranks)
         self.scheduler.add(load)
         # Redis may still describe the cache of an earlier launched worker of the same name.
         if self.redis_index and worker.launch:

@@ -14,6 +14,7 @@ from gateway.routing.moving_average import MovingAverage, RecentRate
 from gateway.routing.outcomes import Outcomes
 from gateway.routing.prefix_index import DEFAULT_CAPACITY_TOKENS, PrefixIndex
 from gateway.routing.priority import Priority
+from gateway.routing.ranks import Ranks
 from gateway.routing.schedulable import Schedulable
 from gateway.routing.speed import Speed
 from gateway.routing.ticket import Ticket, Usage
@@ -60,9 +61,12 @@ class Accuracy:
 
 
 class WorkerLoad:
-    def __init__(self, worker: Schedulable, tiers: TierIndex | None = None) -> None:
+    def __init__(
+        self, worker: Schedulable, tiers: TierIndex | None = None, ranks: Ranks | None = None
+    ) -> None:
         self.worker = worker
         self.tiers = tiers
+        self.ranks = ranks
         self.leases: set[Lease] = worker.activity.leases
         self.prefix_index = PrefixIndex()
         self.kv_usage = KvUsage()
@@ -115,6 +119,8 @@ class WorkerLoad:
     def forget_cache(self) -> None:
         if self.tiers:
             self.tiers.note_lost_gpu_cache(self.worker)
+        if self.ranks:
+            self.ranks.forget_cache()
         self.prefix_index = PrefixIndex()
         self._size_caches()
 
@@ -349,3 +355,5 @@ class WorkerLoad:
         kv_tokens = (capacity.stats.kv_tokens or 0) * capacity.hidden_engines
         cache_tokens = self.worker.max_cached_tokens or kv_tokens or DEFAULT_CAPACITY_TOKENS
         self.prefix_index.capacity_tokens = int(cache_tokens / self.token_ratio.value)
+        if self.ranks:
+            self.ranks.set_capacity(self.prefix_index.capacity_tokens)

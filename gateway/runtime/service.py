@@ -18,6 +18,7 @@ from gateway.batches.jobs import Jobs
 from gateway.batches.transfers import Transfers
 from gateway.config import Settings
 from gateway.config.live import LiveSettings
+from gateway.fleet.adapters import Adapters
 from gateway.fleet.builder import LaunchPlanner
 from gateway.fleet.names import ModelNames
 from gateway.fleet.reconciler import Reconciler
@@ -130,6 +131,7 @@ class Service:
             # engines are always sent the key from start-up.
             default_backend_key=_first_api_key(settings) or self.key,
         )
+        self.adapters = Adapters(workers, fleet, router, is_shared=run_dir.is_shared)
         self.reloader = Reloader(
             live,
             # Each of uvicorn's processes would reload by itself, and they would come to disagree.
@@ -154,6 +156,7 @@ class Service:
             redis=redis,
             ledger=ledger,
             jobs=self.jobs,
+            adapters=self.adapters,
             sleep_controller=self.sleep_controller,
         )
 

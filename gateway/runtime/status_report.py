@@ -17,6 +17,7 @@ from engines.workers.phases import State
 from engines.workers.worker import Worker
 from gateway import __version__
 from gateway.batches.jobs import Jobs
+from gateway.fleet.adapters import Adapters
 from gateway.fleet.registry import Fleet
 from gateway.ingress.admission import Admission
 from gateway.redis_client import RedisClient
@@ -40,6 +41,7 @@ class StatusReport:
         redis: RedisClient | None,
         ledger: Ledger,
         jobs: Jobs,
+        adapters: Adapters,
         sleep_controller: SleepController,
     ) -> None:
         self._fleet = fleet
@@ -51,6 +53,7 @@ class StatusReport:
         self._redis = redis
         self._ledger = ledger
         self._jobs = jobs
+        self._adapters = adapters
         self._sleep_controller = sleep_controller
 
     def why_unhealthy(self) -> str | None:
@@ -117,6 +120,7 @@ class StatusReport:
             yield self._reloader.problem
         if self._ledger.problem:
             yield self._ledger.problem
+        yield from self._adapters.problems
         yield from self._jobs.problems
         yield from self._supervisor.problems
         yield from (record.hint for record in self._observer.recent if record.hint)

@@ -22,14 +22,14 @@ from loadtests.engine.server import Engine, Options
 
 _IGNORED_VALUES = (
     "--gpu-memory-utilization --kv-cache-memory-bytes --distributed-executor-backend "
-    "--tensor-parallel-size --pipeline-parallel-size --data-parallel-size --tool-call-parser "
+    "--tensor-parallel-size --pipeline-parallel-size --api-server-count --tool-call-parser "
     "--revision --kv-cache-dtype --quantization --seed --hf-overrides --load-format "
-    "-cc.cudagraph_mode"
+    "-cc.cudagraph_mode --max-num-batched-tokens --compilation-config"
 )
 _IGNORED_SWITCHES = (
     "--enforce-eager --enable-prompt-tokens-details --disable-uvicorn-access-log "
     "--enable-auto-tool-choice --enable-lora --trust-remote-code --enable-sleep-mode "
-    "--no-enable-prefix-caching --no-async-scheduling"
+    "--no-enable-prefix-caching --no-async-scheduling --enable-expert-parallel -ep"
 )
 _DYING_SECONDS = 0.05
 _LINGER_SECONDS = 1  # vLLM's API server answers 500 for a while after its core has died
@@ -46,6 +46,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--api-key", default=os.environ.get("VLLM_API_KEY"))
     parser.add_argument("--max-model-len", default="auto")
     parser.add_argument("--max-num-seqs", type=int, default=Card.max_sequences)
+    parser.add_argument("--data-parallel-size", "-dp", type=int, default=1)
+    parser.add_argument("--lora-modules", nargs="+", default=[])
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--kv-transfer-config")
     parser.add_argument("--disable-log-stats", action="store_true")
@@ -84,6 +86,7 @@ def _options(args: argparse.Namespace) -> Options:
         speed=args.sim_speed,
         max_model_len=int(length) if length.isdecimal() else Options.max_model_len,
         keep_alive=float(os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", Options.keep_alive)),
+        ranks=args.data_parallel_size,
         counts=args.sim_counts,
         metrics=not args.disable_log_stats,
         restores_wrongly=args.sim_wrong_restores,
@@ -140,6 +143,7 @@ async def _die_on(text: str, die: Callable[[], None], request: web.Request) -> N
 
 async def _run(args: argparse.Namespace) -> int:
     listener, engine, stop = _bind(args), Engine(_options(args)), asyncio.Event()
+    engine.adapters += [module.partition("=")[0] for module in args.lora_modules]
     if crowded := args.sim_no_memory_while:
         engine.sleep.has_memory = lambda: not crowded.exists()
     if text := args.sim_core_dies_on:

@@ -13,6 +13,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -41,7 +42,10 @@ _LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _ACKNOWLEDGED = (
     *("/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score", "/v1/messages/count_tokens"),
     *("/v1/audio/transcriptions", "/v1/audio/translations"),
-    *("/invocations", "/v1/unload_lora_adapter"),
+    *("/pooling", "/classify", "/v2/embed", "/generative_scoring", "/v1/chat/completions/batch"),
+    *("/v1/decisions", "/v1/systemone", "/cohere/v2/chat", "/cohere/v2/chat/render"),
+    *("/v1/completions/render", "/v1/messages/render", "/v1/responses/render"),
+    *("/v1/chat/completions/derender", "/v1/completions/derender", "/invocations"),
 )
 
 
@@ -63,6 +67,8 @@ class Options:
     remembered_requests: int = 2000
     dev_mode: bool = True
     wake_seconds: float = 0.01
+    # Data-parallel ranks have their own batches and caches. Unlike vLLM's, they do not keep step.
+    ranks: int = 1
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,11 @@ class Received:
 class Engine:
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.core = Core(options.card, options.speed, options.tokens_per_event)
+        self.cores = [
+            Core(options.card, options.speed, options.tokens_per_event)
+            for _ in range(options.ranks)
+        ]
+        self.core = self.cores[0]
         self.sleep = Sleep(self.core, options.wake_seconds)
         self.met_asleep = 0  # counts the requests that arrived while the engine slept
         self.adapters: list[str] = []
@@ -85,6 +95,7 @@ class Engine:
         self.fault: Callable[[web.Request], Awaitable[web.StreamResponse | None]] | None = None
         self.lmcache: LMCache | CacheClient | None = None
         self.prompts: WeakKeyDictionary[Sequence, bytes] = WeakKeyDictionary()
+        self._core_of: WeakKeyDictionary[Sequence, Core] = WeakKeyDictionary()
         self._restored: dict[Sequence, bool] = {}
         self._responses: dict[str, Json] = {}
         self._started = time.time()
@@ -102,7 +113,7 @@ class Engine:
         await runner.setup()
         try:
             await site(runner).start()
-            async with background(self.core.run()):
+            async with background(*(core.run() for core in self.cores)):
                 yield runner.addresses[0]
         finally:
             await runner.cleanup()
@@ -116,6 +127,8 @@ class Engine:
         app.router.add_get("/v1/responses/{id}", self._stored_response)
         app.router.add_post("/v1/responses/{id}/cancel", self._stored_response)
         app.router.add_post("/v1/load_lora_adapter", self._load_adapter)
+        app.router.add_post("/v1/unload_lora_adapter", self._unload_adapter)
+        app.router.add_get("/tokenizer_info", self._acknowledge)
         if self.options.dev_mode:
             app.router.add_post("/reset_prefix_cache", self._reset_cache)
             self.sleep.add_routes(app.router)
@@ -156,6 +169,7 @@ class Engine:
         prompt = _render(body)
         sequence = Sequence.of(prompt, scope, wanted, self.options.card)
         self.prompts[sequence] = prompt
+        core = self._core_of[sequence] = self._choose_core(request)
         if sequence.prompt_tokens + wanted > self.options.max_model_len:
             return _refuse(400, f"The maximum context length is {self.options.max_model_len}.")
 
@@ -165,7 +179,7 @@ class Engine:
             reply.first_number = _next_number(body, prompt)
         self.met_asleep += self.sleep.is_sleeping
         if self.lmcache:
-            gpu_tokens = self.core.batcher.cached_prefix_tokens(sequence)
+            gpu_tokens = core.batcher.cached_prefix_tokens(sequence)
             sequence.offered, is_correct = await self.lmcache.load(prompt, body, gpu_tokens)
             self._restored[sequence] = is_correct and not self.options.restores_wrongly
         try:
@@ -175,8 +189,16 @@ class Engine:
         finally:
             self._restored.pop(sequence, None)
 
+    def _choose_core(self, request: web.Request) -> Core:
+        """Like vLLM, take the rank that the header names, or else the least busy one."""
+        if len(self.cores) == 1:
+            return self.core
+        if rank := request.headers.get("x-data-parallel-rank"):
+            return self.cores[int(rank)]
+        return min(self.cores, key=lambda c: 4 * len(c.batcher.waiting) + len(c.batcher.running))
+
     async def _tokens(self, reply: dialects.Chat) -> AsyncGenerator[int, None]:
-        async with aclosing(self.core.generate(reply.sequence)) as tokens:
+        async with aclosing(self._core_of[reply.sequence].generate(reply.sequence)) as tokens:
             is_stored = False
             async for count in tokens:
                 if self.lmcache and not is_stored:
@@ -240,7 +262,21 @@ class Engine:
         return web.json_response({"route": request.path})
 
     async def _load_adapter(self, request: web.Request) -> web.Response:
-        self.adapters.append((await request.json())["lora_name"])
+        body = await request.json()
+        name, path = body["lora_name"], body["lora_path"]
+        if self.sleep.is_sleeping:
+            self.core.die()
+        if not Path(path).exists():
+            return _refuse(404, f"Loading lora {name} failed: No adapter found for {path}")
+        if name not in self.adapters:
+            self.adapters.append(name)
+        return web.Response(text="Success")
+
+    async def _unload_adapter(self, request: web.Request) -> web.Response:
+        name = (await request.json())["lora_name"]
+        if name not in self.adapters:
+            return _refuse(404, f"The lora adapter '{name}' cannot be found.")
+        self.adapters.remove(name)
         return web.Response(text="Success")
 
     async def _reset_cache(self, _request: web.Request) -> web.Response:
@@ -264,8 +300,17 @@ class Engine:
     async def _metrics(self, _request: web.Request) -> web.Response:
         if not self.options.metrics:
             raise web.HTTPNotFound
-        batcher, card = self.core.batcher, self.options.card
-        labels = f'engine="0",model_name={json.dumps(self.options.names[0])}'
+        lines = [f"process_start_time_seconds {self._started}"]
+        by_rank = [self._samples(rank, core).items() for rank, core in enumerate(self.cores)]
+        for samples in zip(*by_rank, strict=True):
+            name = samples[0][0].partition("{")[0]
+            lines.append(f"# TYPE vllm:{name} {'counter' if name.endswith('_total') else 'gauge'}")
+            lines += [f"vllm:{sample} {value}" for sample, value in samples]
+        return web.Response(text="\n".join(lines) + "\n")
+
+    def _samples(self, rank: int, core: Core) -> dict[str, float]:
+        batcher, card = core.batcher, self.options.card
+        labels = f'engine="{rank}",model_name={json.dumps(self.options.names[0])}'
         values = {
             "num_requests_running": len(batcher.running),
             "num_requests_waiting": len(batcher.waiting),
@@ -275,21 +320,16 @@ class Engine:
             "prefix_cache_hits_total": batcher.cached_tokens,
             "external_prefix_cache_hits_total": batcher.loaded_tokens,
             "generation_tokens_total": batcher.generated_tokens,
-            "time_to_first_token_seconds_count": self.core.first_tokens,
-            "time_to_first_token_seconds_sum": self.core.first_token_seconds,
+            "time_to_first_token_seconds_count": core.first_tokens,
+            "time_to_first_token_seconds_sum": core.first_token_seconds,
         }
         blocks = card.kv_tokens // card.block_tokens
-        samples = {
+        cache = f'block_size="{card.block_tokens}",num_gpu_blocks="{blocks}"'
+        return {
             **{f"{name}{{{labels}}}": float(value) for name, value in values.items()},
             f'engine_sleep_state{{{labels},sleep_state="{self.sleep.gauge}"}}': 1.0,
-            f'cache_config_info{{block_size="{card.block_tokens}",num_gpu_blocks="{blocks}"}}': 1.0,
+            f'cache_config_info{{{cache},engine="{rank}"}}': 1.0,
         }
-        lines = [f"process_start_time_seconds {self._started}"]
-        for sample, value in samples.items():
-            name = sample.partition("{")[0]
-            kind = "counter" if name.endswith("_total") else "gauge"
-            lines += [f"# TYPE vllm:{name} {kind}", f"vllm:{sample} {value}"]
-        return web.Response(text="\n".join(lines) + "\n")
 
 
 def token_ids(prompt: bytes) -> list[int]:

@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from engines.errors import SetupError
 from engines.process.tree import is_alive
+from engines.vllm.config_file import is_vllm_key
 from gateway.cli.arguments import FIELDS, read_settings
 from tests.real.conftest import MODEL, START_SECONDS
 from tests.support.cluster import chat
@@ -187,4 +188,5 @@ def test_no_flag_of_vllms_is_taken_for_a_near_miss(vllm, caplog):
         except SetupError:
             refused += 1
     assert refused < 30
+    assert [flag for flag in flags if not is_vllm_key(flag[2:])] == []
     assert not caplog.text

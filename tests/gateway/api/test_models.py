@@ -94,3 +94,17 @@ async def test_every_listed_route_is_relayed_and_documented(cluster):
         assert "post" in documented[route.path]
     wrong = [await gateway.get("/v1/completions"), await gateway.post({}, "/v1/models")]
     assert [(answer.status, "take" in answer.message) for answer in wrong] == [(405, True)] * 2
+
+
+async def test_tokenizer_info_is_asked_of_the_model_in_the_query(cluster):
+    [first], [second] = await cluster.engines(1), await cluster.engines(1, names=["other"])
+    gateway = await cluster.gateway([first, second])
+    assert (await gateway.get("/tokenizer_info?model=other")).worker == second.name
+    assert "`model` is missing" in (await gateway.get("/tokenizer_info")).message
+
+
+async def test_ping_is_health_and_a_refused_route_says_why(cluster):
+    gateway, _ = await cluster.start(1)
+    for method in ("GET", "POST"):
+        assert (await gateway.call(method, "/ping", {}, {"authorization": None})).status == 200
+    assert "Call the task's own route" in (await gateway.post(chat(), "/invocations")).message

@@ -24,7 +24,7 @@ def test_a_vllm_command_line_is_sorted_out(caplog):
     )
     assert (settings.model, settings.names, settings.port) == ("Qwen/Qwen3-8B", ["a", "b"], 9000)
     assert (settings.tensor_parallel_size, settings.pipeline_parallel_size) == (2, 2)
-    assert (settings.workers, len(settings.api_key)) == (3, 2)
+    assert (settings.deployments[0].workers, len(settings.api_key)) == (3, 2)
     assert shlex.join(settings.engine_args) == (
         "--max-model-len -1 --enforce-eager -O3 --worker-cls x "
         """--hf-overrides '{"a": "--port"}' -cc.mode=none --no-enable-prefix-caching"""

@@ -95,7 +95,7 @@ def test_files_work_as_windows_saves_them(save):
     ("content", "said"),
     [
         ("model: m\nprot: 1", "kvgate.yaml: prot is not a setting. Did you mean port?"),
-        ("model: m\nmax-model-len: 1", "max_model_len is not a setting. vLLM's own options go"),
+        ("models: [{model: m, max-model-len: 1}]", "max_model_len is not a setting. vLLM's own"),
         (
             "models: [{model: m, worker: 1}]",
             "models[0].worker is not a setting. Did you mean workers",

@@ -1,0 +1,177 @@
+"""Keeps the LoRA adapters of one engine in step with those that an admin has asked for."""
+
+import asyncio
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from engines.tasks import now
+from engines.text import one_line
+from engines.vllm.client import EngineClient, ModelCard
+from engines.vllm.flags import Flag
+
+ALLOW_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+# An adapter may have to be downloaded first.
+LOAD_SECONDS = 600
+_MAX_CAUSE_CHARS = 400
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """One request to load an adapter. Two are never equal, as the files may have changed."""
+
+    name: str
+    path: str
+    is_3d_lora_weight: bool = False
+
+    def card(self, base_model: str) -> ModelCard:
+        return {"id": self.name, "root": self.path, "parent": base_model}
+
+
+@dataclass
+class WantedAdapters:
+    """What admins have asked of one model."""
+
+    loaded: dict[str, Adapter] = field(default_factory=dict)
+    # These came from --lora-modules or from another client, and have been unloaded.
+    removed: set[str] = field(default_factory=set)
+
+
+class Refusal(NamedTuple):
+    """An engine's error reply to a load or an unload."""
+
+    status: int
+    cause: str
+
+
+class AdapterSync:
+    def __init__(self, client: EngineClient) -> None:
+        self.is_allowed = False
+        # The models that the engine has now.
+        self.cards: Sequence[ModelCard] = ()
+        # Set whenever the wanted adapters or the engine's own may have changed.
+        self.changed = asyncio.Event()
+        # What the engine has refused since it started: an adapter to load, or a name to unload.
+        self.refusals: dict[Adapter | str, Refusal] = {}
+        self._client = client
+        self._wanted_by_model: Mapping[str, WantedAdapters] = {}
+        self._model = ""
+        self._last_change_at = -math.inf
+        self._sent: dict[str, Adapter] = {}
+
+    @property
+    def is_in_step(self) -> bool:
+        return self._next_change() is None
+
+    def follow(self, wanted_by_model: Mapping[str, WantedAdapters]) -> None:
+        self._wanted_by_model = wanted_by_model
+
+    def note_cards(self, cards: Sequence[ModelCard], asked_at: float = math.inf) -> None:
+        """Take note of the models that the engine lists. Its base model comes first."""
+        # A list that was asked for during a load or an unload may not show it yet.
+        if asked_at < self._last_change_at:
+            return
+        self.cards = cards
+        self._model = cards[0]["id"] if cards else ""
+        if not self.is_in_step:
+            self.changed.set()
+
+    def note_new_process(self) -> None:
+        self.cards = [card for card in self.cards if card["id"] not in self._sent]
+        self.refusals.clear()
+        self._sent.clear()
+
+    def cards_once_in_step(self) -> list[ModelCard]:
+        """Return the models that the engine will list when it next serves."""
+        wanted = self._wanted()
+        kept = [card for card in self.cards if not self._is_unwanted(card)]
+        added = [one for one in wanted.loaded.values() if one not in self.refusals]
+        return [*kept, *(adapter.card(self._model) for adapter in added)]
+
+    async def catch_up(self) -> None:
+        """Load and unload adapters until the engine is in step. It must be awake."""
+        while (change := self._next_change()) is not None:
+            if isinstance(change, Adapter):
+                await self._load(change)
+            else:
+                await self._unload(change)
+        still_asked = {*self._wanted().loaded.values(), *self._listed()}
+        self.refusals = {one: self.refusals[one] for one in self.refusals if one in still_asked}
+
+    def _wanted(self) -> WantedAdapters:
+        wanted = self._wanted_by_model.get(self._model) if self.is_allowed else None
+        return wanted or WantedAdapters()
+
+    def _listed(self) -> set[str]:
+        return {card["id"] for card in self.cards if card.get("parent")}
+
+    def _is_unwanted(self, card: ModelCard) -> bool:
+        name, wanted = card["id"], self._wanted()
+        was_taken_back = name in self._sent or name in wanted.removed
+        return bool(card.get("parent")) and was_taken_back and name not in wanted.loaded
+
+    def _next_change(self) -> Adapter | str | None:
+        """Return an adapter to load or a name to unload, or None if the engine is in step."""
+        for card in self.cards:
+            if self._is_unwanted(card) and card["id"] not in self.refusals:
+                return str(card["id"])
+        listed = self._listed()
+        for name, adapter in self._wanted().loaded.items():
+            is_there = name in listed and self._sent.get(name) is adapter
+            if not is_there and adapter not in self.refusals:
+                return adapter
+        return None
+
+    async def _load(self, adapter: Adapter) -> None:
+        # Loading in place also works for a new name, and so can be repeated after a lost reply.
+        body = {"lora_name": adapter.name, "lora_path": adapter.path, "load_inplace": True}
+        if adapter.is_3d_lora_weight:
+            body["is_3d_lora_weight"] = True
+        if refusal := await self._post("/v1/load_lora_adapter", body):
+            self.refusals[adapter] = refusal
+            return
+        self._sent[adapter.name] = adapter
+        self.cards = [*self._without(adapter.name), adapter.card(self._model)]
+
+    async def _unload(self, name: str) -> None:
+        refusal = await self._post("/v1/unload_lora_adapter", {"lora_name": name})
+        if refusal and not _says_no_such_adapter(refusal, name):
+            self.refusals[name] = refusal
+            return
+        self._sent.pop(name, None)
+        self.cards = self._without(name)
+
+    def _without(self, name: str) -> list[ModelCard]:
+        return [card for card in self.cards if card["id"] != name]
+
+    async def _post(self, path: str, body: object) -> Refusal | None:
+        status, reply = await self._client.call("POST", path, body, seconds=LOAD_SECONDS)
+        self._last_change_at = now()
+        if status == 200:
+            return None
+        cause = f"it answers {path} with {status}; is {ALLOW_VARIABLE} set for it?"
+        with suppress(ValueError, LookupError, TypeError):
+            cause = one_line(str(json.loads(reply)["error"]["message"]))[:_MAX_CAUSE_CHARS]
+        return Refusal(status, cause)
+
+
+def _says_no_such_adapter(refusal: Refusal, name: str) -> bool:
+    return refusal.status == 404 and name in refusal.cause
+
+
+def adapters_in(flags: Iterable[Flag]) -> list[Adapter]:
+    """List the adapters of --lora-modules, each of which is NAME=PATH or a JSON object."""
+    values = [flag.values for flag in flags if flag.name == "--lora-modules"]
+    adapters = []
+    for value in values[-1] if values else ():
+        with suppress(ValueError, LookupError, TypeError):
+            if value.lstrip().startswith("{"):
+                module = json.loads(value)
+                adapters.append(Adapter(str(module["name"]), str(module["path"])))
+            else:
+                name, path = value.split("=")
+                adapters.append(Adapter(name, path))
+    return adapters

@@ -1,0 +1,167 @@
+"""Every kind of model that vLLM serves, started on demand, and LoRA adapters at run time."""
+
+import io
+import json
+import math
+import struct
+import time
+import wave
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx2
+import numpy as np
+import openai
+import psutil
+import pytest
+import yaml
+from safetensors.numpy import save_file
+
+from gateway.api.wrong_routes import REFUSED_ROUTES
+from tests.real.conftest import MODEL, START_SECONDS
+from tests.support.processes import Kvgate, wait_for
+
+pytestmark = pytest.mark.real
+
+EXTRA_ROUTES = "--enable-tokenizer-info-endpoint --enable-scale-out --max-model-len 2048"
+MODELS = [
+    {
+        "model": MODEL,
+        "served_model_name": "chat",
+        "engine_args": EXTRA_ROUTES,
+        "runtime_lora": True,
+    },
+    {"model": "sentence-transformers/all-MiniLM-L6-v2", "served_model_name": "embed"},
+    {"model": "cross-encoder/ms-marco-MiniLM-L6-v2", "served_model_name": "rerank"},
+    {"model": "openai/whisper-tiny", "served_model_name": "whisper"},
+]
+HELLO = [{"role": "user", "content": "Name a river."}]
+
+
+def configure(folder, **settings):
+    config = {"install_engine": True, "on_demand": True, "models": MODELS, **settings}
+    (folder / "kvgate.yaml").write_text(yaml.safe_dump(config))
+
+
+@pytest.fixture(scope="module")
+def gateway(vllm, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tasks")
+    configure(folder)
+    state = {"XDG_STATE_HOME": str(folder), "XDG_DATA_HOME": str(folder)}
+    with ExitStack() as stack:
+        gateway = Kvgate.start(stack, folder, "--config", "kvgate.yaml", env=state).ready()
+        assert gateway.descendants == []
+        yield gateway
+
+
+def call(gateway, path, **body):
+    answer = gateway.post(body, path, START_SECONDS)
+    assert answer.status == 200, answer.body
+    return answer
+
+
+def unknown_routes(gateway, model):
+    """List the engine's routes that the gateway neither serves nor knowingly refuses."""
+    [engine] = gateway.call(f"/engines?model={model}").json
+    words = psutil.Process(engine["pid"]).cmdline()
+    with httpx2.Client(
+        transport=httpx2.HTTPTransport(uds=words[words.index("--uds") + 1])
+    ) as client:
+        paths = client.get("http://engine/openapi.json", timeout=120).json()["paths"]
+    assert len(paths) > 20
+    served = gateway.call("/openapi.json").json["paths"]
+    return (
+        {p.replace("{response_id}", "{id}") for p in paths} - served.keys() - REFUSED_ROUTES.keys()
+    )
+
+
+def test_a_chat_model(gateway):
+    reply = call(gateway, "/v1/chat/completions", model="chat", messages=HELLO, max_tokens=4).json
+    assert reply["usage"]["completion_tokens"] == 4
+    batch = call(
+        gateway, "/v1/chat/completions/batch", model="chat", messages=[HELLO] * 2, max_tokens=2
+    )
+    assert len(batch.json["choices"]) == 2
+    rendered = call(gateway, "/v1/chat/completions/render", model="chat", messages=HELLO).json
+    assert len(rendered["token_ids"]) == reply["usage"]["prompt_tokens"]
+    pairs = {"query": "Is it wet? ", "items": ["Rain", "Sand"], "label_token_ids": [100, 101]}
+    assert len(call(gateway, "/generative_scoring", model="chat", **pairs).json["data"]) == 2
+    assert gateway.call("/tokenizer_info?model=chat").json["tokenizer_class"]
+    assert unknown_routes(gateway, "chat") == set()
+
+
+def test_an_adapter_changes_the_answer_also_after_a_wake_and_a_restart(gateway):
+    folder, random = Path("adapter").absolute(), np.random.default_rng(0)
+    folder.mkdir()
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    weights = {
+        f"base_model.model.model.layers.{layer}.self_attn.o_proj.lora_{half}.weight": (
+            random.normal(0, 0.2, shape).astype(np.float32)
+        )
+        for layer in range(30)
+        for half, shape in (("A", (8, 576)), ("B", (576, 8)))
+    }
+    save_file(weights, folder / "adapter_model.safetensors")
+
+    def complete(model):
+        fields = {"prompt": "The Nile is", "max_tokens": 6, "temperature": 0}
+        return call(gateway, "/v1/completions", model=model, **fields).json["choices"][0]["text"]
+
+    missing = gateway.post(
+        {"lora_name": "x", "lora_path": "/nowhere"}, "/v1/load_lora_adapter", 600
+    )
+    assert missing.status == 400, missing.body
+    call(gateway, "/v1/load_lora_adapter", lora_name="noise", lora_path=str(folder))
+    changed = complete("noise")
+    assert changed != complete("chat")
+    for command in ("sleep", "restart"):
+        assert gateway.command(command, "chat").returncode == 0
+        assert complete("noise") == changed
+    call(gateway, "/v1/unload_lora_adapter", lora_name="noise")
+    assert gateway.post({"model": "noise", "messages": HELLO}).status == 404
+
+
+def test_an_embedding_model(gateway):
+    [row] = call(gateway, "/v1/embeddings", model="embed", input="A river").json["data"]
+    cohere = call(gateway, "/v2/embed", model="embed", texts=["A river"]).json
+    assert cohere["embeddings"]["float"][0] == pytest.approx(row["embedding"], abs=1e-4)
+    assert call(gateway, "/pooling", model="embed", input="A river", task="embed").json["data"]
+    assert "--enable-tokenizer-info" in gateway.call("/tokenizer_info?model=embed").message
+    assert unknown_routes(gateway, "embed") == set()
+
+
+def test_a_reranker(gateway):
+    documents = ["Bread needs flour.", "The Nile is a river in Africa."]
+    ranked = call(gateway, "/v1/rerank", model="rerank", query="rivers", documents=documents).json
+    assert ranked["results"][0]["index"] == 1
+    assert call(gateway, "/classify", model="rerank", input="A river").json["data"]
+    assert unknown_routes(gateway, "rerank") == set()
+
+
+def test_whisper(gateway):
+    recording = io.BytesIO()
+    with wave.open(recording, "wb") as file:
+        file.setparams((1, 2, 22_050, 0, "NONE", ""))
+        file.writeframes(
+            b"".join(struct.pack("<h", int(9000 * math.sin(n / 8))) for n in range(22_050))
+        )
+    with openai.OpenAI(base_url=f"{gateway.url}/v1", api_key=gateway.key, max_retries=0) as client:
+        reply = client.audio.transcriptions.create(
+            model="whisper",
+            file=("tone.wav", recording.getvalue()),
+            language="en",
+            extra_body={"max_completion_tokens": 5},
+        )
+    assert reply.usage.seconds == 1
+    assert unknown_routes(gateway, "whisper") == set()
+
+
+def test_idle_models_leave_no_process(gateway):
+    call(gateway, "/v1/embeddings", model="embed", input="A river")
+    configure(gateway.log.parent, idle_stop=1)
+    call(gateway, "/reload")
+    wait_for(lambda: not gateway.descendants, 60)
+    time.sleep(1)
+    assert {engine["state"] for engine in gateway.engines} == {"stopped"}
+    assert gateway.call("/status").json["problems"] == []
