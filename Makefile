@@ -9,7 +9,7 @@ AGENTS ?= @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 opencode-ai@1.
 BIN := .venv/bin
 WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/bin"
 
-.PHONY: serve test test-real test-browser test-deploy test-agents lint bench soak fuzz redis minio
+.PHONY: serve test test-real test-browser test-deploy test-agents test-slurm lint bench soak fuzz redis minio
 
 serve: .venv/installed
 	$(BIN)/kvgate serve $(MODEL) --install-engine $(TOOLS) $(ARGS)
@@ -37,6 +37,11 @@ test-deploy: .venv/installed-dev
 test-agents: .venv/installed-dev .tools/bin/aider
 	npm install --silent --prefix .tools/agents $(AGENTS)
 	PATH="$$PATH:$(CURDIR)/.tools/agents/node_modules/.bin"; $(WITH_TOOLS) pytest -m agents $(ARGS)
+
+# This needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2. Slurm listens on
+# every address, so the tests run in a network of their own that has only loopback.
+test-slurm: .venv/installed-dev
+	$(WITH_TOOLS) unshare --net sh -c 'ip link set lo up && exec pytest -m slurm $(ARGS)'
 
 soak: .venv/installed-dev redis
 	$(WITH_TOOLS) python -m loadtests.soak $(ARGS)

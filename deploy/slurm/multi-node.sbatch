@@ -20,8 +20,9 @@ export KVGATE_HOST=${LISTEN:-0.0.0.0} KVGATE_PORT=0 KVGATE_DRAIN_TIMEOUT=60
 addresses=$(mktemp -d "$PWD/kvgate-$SLURM_JOB_ID.XXXX")
 
 # The front gateway counts the usage, so the nodes' counts go to folders that are thrown away.
+# In Slurm 22.05 and later, srun may not inherit --cpus-per-task from the job.
 # shellcheck disable=SC2016  # Each task expands these variables itself.
-srun --kill-on-bad-exit bash -c \
+srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" bash -c \
   'exec kvgate serve "$@" --connection-file "$0/$SLURM_NODEID.json" --data-dir "$0/$SLURM_NODEID"' \
   "$addresses" "$@" &
 nodes=$!

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from engines.errors import SetupError
 from engines.host.nvml import describe_gpu
@@ -25,12 +26,32 @@ class Card:
     def memory_bytes(self) -> int:
         return int(self.gibibytes * GIB)
 
+    @property
+    def batch_tokens(self) -> int:
+        """vLLM's default for --max-num-batched-tokens on this card."""
+        if self.gibibytes >= 160:
+            return 16384
+        return 8192 if self._is_large else 2048
+
+    @property
+    def batch_requests(self) -> int:
+        """vLLM's default for --max-num-seqs on this card."""
+        return 1024 if self._is_large else 256
+
+    @property
+    def _is_large(self) -> bool:
+        return self.gibibytes >= 70 and self.name != "a100"
+
 
 CARDS = {
     card.name: card
     for card in (
+        Card("l4", 22.0, 121),
         Card("a5000", 23.5, 111, has_fp8=False),
+        Card("rtx4090", 23.5, 165),
+        Card("rtx5090", 31.4, 210),
         Card("rtx_5000_ada", 31.5, 260),
+        Card("a100-40g", 39.4, 312, has_fp8=False),
         Card("a40", 44.4, 150, has_fp8=False),
         Card("l40s", 44.4, 362),
         Card("a100", 79.2, 312, has_fp8=False),
@@ -46,15 +67,22 @@ _RESERVED_GIB = 0.5
 
 def parse(text: str) -> tuple[Card, int]:
     """Parse a GPU model and count, written as for Slurm (`l40s:2`) or by size (`24g:2`)."""
-    name, _, count = text.strip().lower().replace("-", "_").removeprefix("gpu:").partition(":")
+    name, _, count = text.strip().lower().removeprefix("gpu:").partition(":")
     size = re.fullmatch(r"([1-9]\d{0,3})gi?b?", name)
-    card = Card(name, int(size[1]) * 0.95, None, has_fp8=False) if size else CARDS.get(name)
+    card = Card(name, int(size[1]) * 0.95, None, has_fp8=False) if size else None
+    for known in CARDS.values():
+        if _letters_and_digits(name).removesuffix("b") == _letters_and_digits(known.name):
+            card = known
     if not card or not re.fullmatch(r"([1-9]\d{0,2})?", count):
         raise SetupError(
             f"--gpus {text} is not understood.",
             f"Write NAME:COUNT, with a size such as 24g, or one of {', '.join(CARDS)}.",
         )
     return card, int(count or 1)
+
+
+def _letters_and_digits(name: str) -> str:
+    return name.replace("-", "").replace("_", "")
 
 
 def smallest_of(gpus: Sequence[str]) -> Card | None:
@@ -65,6 +93,8 @@ def smallest_of(gpus: Sequence[str]) -> Card | None:
 
 def _local(name: str, total_bytes: int) -> Card:
     words = re.split(r"[^a-z0-9]+", name.lower())
+    # NVML writes "RTX 4090" as two words.
+    words += map("".join, pairwise(words.copy()))
     known = (card for card in CARDS.values() if set(card.name.split("_")) <= set(words))
     card = next(known, Card(name, 0, None, has_fp8=False))
     return replace(card, gibibytes=total_bytes / GIB - _RESERVED_GIB)

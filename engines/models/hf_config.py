@@ -7,7 +7,7 @@ from typing import Any
 
 _DTYPE_NAMES = {"half": "float16", "float": "float32"}
 DTYPE_BYTES = {"float32": 4, "float": 4, "float16": 2, "bfloat16": 2}
-# kvgate can't estimate the KV cache's size for a model whose config.json has one of these keys.
+# A model whose config.json has one of these keys has layers other than plain full attention.
 _UNUSUAL_KEYS = re.compile(
     r"mamba|ssm_|state_size|linear_(attn|conv|key)|hybrid|attn_layer_|layers_block_type|block_types"
     r"|attention_chunk_size|is_encoder_decoder|cross_attention_layers|num_kv_shared|multi_query"
@@ -38,9 +38,11 @@ def unusual_cache(config: Mapping[str, Any]) -> str | None:
     longest = config.get("max_position_embeddings") or math.inf
     if isinstance(window, int) and 0 < window < longest and not config.get("layer_types"):
         return "a sliding window"
-    return next(
-        (name for name, value in config.items() if value and _UNUSUAL_KEYS.match(name)), None
-    )
+    return next(iter(unusual_keys(config)), None)
+
+
+def unusual_keys(config: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in config.items() if value and _UNUSUAL_KEYS.match(name)]
 
 
 def kv_heads(config: Mapping[str, Any]) -> tuple[int, int]:
@@ -51,7 +53,7 @@ def kv_heads(config: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def kv_bytes_per_token(config: Mapping[str, Any], dtype: str, cache_dtype: str) -> int | None:
-    """Return the KV cache's size for one token, or None if the architecture can't be sized."""
+    """Return what a KV tier stores for one token, or None unless all layers are full attention."""
     element_bytes = 1 if cache_dtype.startswith("fp8") else DTYPE_BYTES.get(dtype, 2)
     try:
         if unusual_cache(config):
@@ -65,16 +67,6 @@ def kv_bytes_per_token(config: Mapping[str, Any], dtype: str, cache_dtype: str) 
         return None
 
 
-def splits_over(config: Mapping[str, Any], gpus: int) -> bool:
-    """Return whether vLLM accepts this tensor-parallel size for the model."""
-    heads = config["num_attention_heads"]
-    kv_head_count, _ = kv_heads(config)
-    if heads % gpus:
-        return False
-    # With more GPUs than KV heads, vLLM copies each KV head to several GPUs.
-    return kv_head_count % gpus == 0 or gpus % kv_head_count == 0
-
-
 def longest_context(config: Mapping[str, Any]) -> int | None:
     """Return the --max-model-len that vLLM derives, or None if the config gives no length."""
     lengths = [value for name in _LENGTH_KEYS if isinstance(value := config.get(name), int)]
@@ -86,28 +78,3 @@ def longest_context(config: Mapping[str, Any]) -> int | None:
     if kind == "yarn":
         longest = rope.get("original_max_position_embeddings", longest)
     return int(longest * (rope.get("factor") or 1))
-
-
-def embedding_parameters(config: Mapping[str, Any]) -> int:
-    tables = 1 if config.get("tie_word_embeddings") else 2
-    return int(tables * config.get("vocab_size", 0) * config.get("hidden_size", 0))
-
-
-def layer_parameters(config: Mapping[str, Any], *, active: bool) -> int:
-    """Count the parameters in a decoder's layers, or return 0 for an unfamiliar config.
-
-    With `active`, a mixture of experts counts only the experts that one token uses.
-    """
-    experts = config.get("num_experts") or config.get("num_local_experts")
-    experts = experts or config.get("n_routed_experts")
-    try:
-        if config.get("moe_intermediate_size") or experts:
-            mlp_size = config.get("moe_intermediate_size") or config["intermediate_size"]
-            mlp_size *= config["num_experts_per_tok"] if active else experts
-        else:
-            mlp_size = config["intermediate_size"]
-        kv_head_count, head_dim = kv_heads(config)
-        layer = 2 * (config["num_attention_heads"] + kv_head_count) * head_dim + 3 * mlp_size
-        return int(config["num_hidden_layers"] * config["hidden_size"] * layer)
-    except (LookupError, TypeError, ValueError, ArithmeticError):
-        return 0

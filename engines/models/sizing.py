@@ -1,31 +1,32 @@
 """Estimates how a model fits on GPUs, from its config and the size of its weights."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from engines.errors import SetupError
 from engines.host.gpu_specs import CARDS, Card
 from engines.host.placement import USUAL_SHARE
 from engines.host.resources import GIB
-from engines.models.hf_config import (
-    DTYPE_BYTES,
-    embedding_parameters,
-    kv_bytes_per_token,
-    kv_heads,
-    layer_parameters,
-    longest_context,
-    splits_over,
-    unusual_cache,
-)
+from engines.models.hf_config import DTYPE_BYTES, longest_context
 from engines.models.hub import Description
+from engines.models.kv_layout import KvLayout, UnknownLayout
+from engines.models.parameters import Parameters, splits_over, widest_activation
 
 # Besides the weights and the KV cache, vLLM needs memory for CUDA and for one batch's activations.
 FIXED_BYTES = int(0.7 * GIB)
 BATCH_TOKENS = 8192
+# On each GPU of a split model, NCCL and vLLM's own all-reduce have buffers of about this size.
+COMMUNICATION_BYTES = int(1.5 * GIB)
+# vLLM sets about this much aside for encoding images, if the model takes any.
+VISION_BYTES = 2 * GIB
 # Weights that take more than this fraction of a GPU's memory leave too little for the KV cache.
 MAX_WEIGHT_SHARE = 0.7
 # Prefill reaches about this fraction of a GPU's peak speed.
 PREFILL_EFFICIENCY = 0.45
+# A scale for each block adds about this many bits to a weight of four.
+_SCALE_BITS = 0.25
 _WIDTHS = (1, 2, 4, 8)
 
 
@@ -46,19 +47,57 @@ def weight_bytes(description: Description, choices: Choices) -> int:
     If the size of the weight files is unknown, the parameters are counted from the config.
     """
     config = description.config
+    counted = Parameters.of(config)
     if config.get("quantization_config"):
-        return description.weight_bytes
+        return description.weight_bytes or _quantized_bytes(config["quantization_config"], counted)
     stored_bytes = DTYPE_BYTES.get(str(config.get("dtype") or config.get("torch_dtype")), 2)
-    embeddings = embedding_parameters(config)
-    if description.weight_bytes:
-        parameters = description.weight_bytes / stored_bytes
-    elif layers := layer_parameters(config, active=False):
-        parameters = layers + embeddings
-    else:
-        return 0
+    parameters = description.weight_bytes / stored_bytes
+    if not parameters:
+        parameters = counted.embeddings + counted.experts + counted.others
     # Quantizing at load leaves the embeddings alone, and stores other parameters in one byte.
-    unquantized = min(parameters, embeddings) if choices.quantization == "fp8" else parameters
+    unquantized = (
+        min(parameters, counted.embeddings) if choices.quantization == "fp8" else parameters
+    )
     return int(unquantized * DTYPE_BYTES.get(choices.dtype, 2) + parameters - unquantized)
+
+
+def _quantized_bytes(quantization: object, counted: Parameters) -> int:
+    match quantization:
+        case {"quant_method": "fp8"}:
+            expert_bits = other_bits = 8.0
+        case {"quant_method": "mxfp4"}:
+            expert_bits, other_bits = 4 + _SCALE_BITS, 16
+        case {"bits": int(bits)}:
+            expert_bits = other_bits = bits + _SCALE_BITS
+        case _:
+            return 0
+    total_bits = (
+        16 * counted.embeddings + expert_bits * counted.experts + other_bits * counted.others
+    )
+    return int(total_bits / 8)
+
+
+def possible_widths(description: Description, gpus: int) -> list[int]:
+    """List the tensor-parallel sizes that vLLM accepts for a model on up to this many GPUs."""
+    widths = [width for width in _WIDTHS if width <= gpus]
+    with suppress(LookupError, TypeError, ValueError, ArithmeticError, AttributeError):
+        return [width for width in widths if splits_over(description.config, width)]
+    return widths
+
+
+def width_for_weights(
+    description: Description, choices: Choices, card: Card, gpus: int
+) -> int | None:
+    """Choose a tensor-parallel size by the weights alone, or return None if they do not fit."""
+    weights, widths = weight_bytes(description, choices), possible_widths(description, gpus)
+    room_bytes = card.memory_bytes * choices.share - FIXED_BYTES - COMMUNICATION_BYTES
+    return _smallest_with_room(weights, card, [w for w in widths if weights / w < room_bytes])
+
+
+def _smallest_with_room(weights: int, card: Card, widths: list[int]) -> int | None:
+    """On the same GPUs, many small workers serve more requests than a few large ones."""
+    roomy = (w for w in widths if weights / w <= MAX_WEIGHT_SHARE * card.memory_bytes)
+    return next(roomy, max(widths, default=None))
 
 
 class Unsizable(SetupError):
@@ -74,50 +113,55 @@ class Model:
         self.choices = choices
         self._config = config = description.config
         self.weight_bytes = weight_bytes(description, choices)
-        token_bytes = kv_bytes_per_token(config, choices.dtype, choices.kv_cache_dtype)
-        if not token_bytes:
+        try:
+            self.token_bytes = self.layout(1).token_bytes
+        except UnknownLayout as feature:
             kind = (config.get("architectures") or [config.get("model_type", "unnamed")])[0]
-            known = f" Its weights take {self.weight_bytes / GIB:.1f} GiB."
             raise Unsizable(
                 f"kvgate can't size the KV cache of {name}: its architecture, {kind}, has "
-                f"{unusual_cache(config) or 'a config of a form that it does not know'}."
-                f"{known if description.weight_bytes else ''}",
+                f"{feature}.",
                 "Start it once, and read the KV cache's size in the worker's log.",
-            )
+            ) from None
         if not self.weight_bytes:
             raise Unsizable(f"The size of {name}'s weights is unknown.", "Download it first.")
-        self.token_bytes = token_bytes
         self.context = choices.max_model_len or longest_context(config) or BATCH_TOKENS
 
+    def layout(self, width: int) -> KvLayout:
+        return KvLayout(self._config, self.choices.dtype, self.choices.kv_cache_dtype, width)
+
+    def request_bytes(self, card: Card, width: int, context: int | None = None) -> int:
+        """Return what one request of full length holds on each GPU."""
+        # vLLM schedules a batch while the one before it is still running.
+        return self.layout(width).request_bytes(context or self.context, 2 * card.batch_tokens)
+
     def kv_tokens(self, card: Card, width: int) -> int:
-        """Estimate the number of tokens that one worker's KV cache holds."""
-        config = self._config
-        mlp_size = config.get("intermediate_size")
-        if type(mlp_size) is not int:
-            mlp_size = 0
-        activations_per_token = 2 * config.get("hidden_size", 0) + 3 * mlp_size / width
-        activation_bytes = 2 * BATCH_TOKENS * activations_per_token
-        free_bytes = card.memory_bytes * self.choices.share - FIXED_BYTES - activation_bytes
-        # vLLM splits the KV cache over at most as many GPUs as there are KV heads, and copies it
-        # beyond that. The latent cache of an MLA model is never split.
-        split = 1 if config.get("kv_lora_rank") else min(width, kv_heads(config)[0])
-        return max(0, int((free_bytes - self.weight_bytes / width) * split / self.token_bytes))
+        """Estimate the number of tokens that vLLM will report for one worker's KV cache."""
+        return int(self._cache_bytes(card, width) / self.request_bytes(card, width) * self.context)
+
+    def longest_fitting_context(self, card: Card, width: int) -> int:
+        def is_too_long(tokens: int) -> bool:
+            return self.request_bytes(card, width, tokens) > self._cache_bytes(card, width)
+
+        return bisect_left(range(1, self.context + 1), True, key=is_too_long)
+
+    def max_running(self, card: Card, width: int) -> int | None:
+        """Return a --max-num-seqs if vLLM would refuse its default, or else None.
+
+        A recurrent model needs a block for each running request. A quarter is left for error.
+        """
+        layout = self.layout(width)
+        blocks = int(0.75 * self._cache_bytes(card, width) / layout.block_bytes)
+        return max(1, blocks) if layout.has_state and blocks < card.batch_requests else None
 
     def best_tensor_parallel_size(self, card: Card, gpus: int) -> int | None:
-        """Return the smallest tensor-parallel size that fits well, or None if no size fits.
-
-        On the same GPUs, many small workers serve more requests than a few large ones.
-        """
-        fitting = self._fitting_widths(card, gpus)
-        for width in fitting:
-            if self.weight_bytes / width <= MAX_WEIGHT_SHARE * card.memory_bytes:
-                return width
-        return max(fitting, default=None)
+        """Return the smallest tensor-parallel size that fits well, or None if no size fits."""
+        return _smallest_with_room(self.weight_bytes, card, self._fitting_widths(card, gpus))
 
     def break_even(self, card: Card, width: int) -> float | None:
         """Return the bytes per second at which loading a KV cache is as fast as recomputing it."""
-        parameters = layer_parameters(self._config, active=True)
-        if not (card.teraflops and parameters):
+        counted = Parameters.of(self._config)
+        parameters = counted.others + counted.active_experts
+        if not (card.teraflops and parameters) or self.layout(1).has_state:
             return None
         return (
             self.token_bytes * PREFILL_EFFICIENCY * card.teraflops * 1e12 * width / (2 * parameters)
@@ -125,7 +169,7 @@ class Model:
 
     def hints(self, card: Card, gpus: int) -> Iterator[str]:
         """Suggest changes for a model that does not fit. Any one of the changes is enough."""
-        tokens = self.kv_tokens(card, self._widths(gpus)[-1])
+        tokens = self.longest_fitting_context(card, possible_widths(self.description, gpus)[-1])
         if tokens >= 1024:
             yield f"lower --max-model-len to {tokens // 1024 * 1024}"
         if widths := self._fitting_widths(card, max(_WIDTHS)):
@@ -146,11 +190,20 @@ class Model:
                     yield f"add {flag}"
         yield "choose a smaller or more quantized checkpoint"
 
-    def _widths(self, gpus: int) -> list[int]:
-        return [width for width in _WIDTHS if width <= gpus and splits_over(self._config, width)]
+    def _cache_bytes(self, card: Card, width: int) -> float:
+        """Return the memory that is left for the cache on each GPU."""
+        config = self._config
+        values_per_token = 2 * config.get("hidden_size", 0) + 3 * widest_activation(config) / width
+        used_bytes = self.weight_bytes / width + FIXED_BYTES + 2 * BATCH_TOKENS * values_per_token
+        if width > 1:
+            used_bytes += COMMUNICATION_BYTES
+        if config.get("vision_config"):
+            used_bytes += VISION_BYTES
+        return float(max(0, card.memory_bytes * self.choices.share - used_bytes))
 
     def _fitting_widths(self, card: Card, gpus: int) -> list[int]:
-        return [w for w in self._widths(gpus) if self.kv_tokens(card, w) >= self.context]
+        widths = possible_widths(self.description, gpus)
+        return [w for w in widths if self.kv_tokens(card, w) >= self.context]
 
 
 def require_context(name: str, description: Description, choices: Choices) -> None:

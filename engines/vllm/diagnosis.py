@@ -104,6 +104,16 @@ _SYMPTOMS = (
         "and ask for that many GPUs for each worker.",
     ),
     _Symptom(
+        r"is not divisible by weight quantization block_[nk]|not aligned with the quantized weight",
+        "The model's quantized weights can't be split over that many GPUs.",
+        "lower --tensor-parallel-size; or, for a mixture of experts, add --enable-expert-parallel.",
+    ),
+    _Symptom(
+        r"exceeds available Mamba cache",
+        "The cache has too few recurrent states for --max-num-seqs.",
+        "lower --max-num-seqs to the number that vLLM names.",
+    ),
+    _Symptom(
         r"(?i)(error|failed).*custom_all_reduce\.cuh|(Error|Exception): .*custom_all_reduce",
         "vLLM's custom all-reduce failed between the GPUs.",
         "unset PYTORCH_CUDA_ALLOC_CONF, or add --disable-custom-all-reduce.",

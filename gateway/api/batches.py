@@ -21,7 +21,7 @@ from gateway.batches.transfers import kept_seconds
 from gateway.config.keys import NamedKey
 from gateway.errors import BadRequest
 from gateway.ingress.budget import Claim
-from gateway.ingress.relayed_routes import JSON_PATHS
+from gateway.ingress.relayed_routes import JSON_PATHS, with_version
 
 routes = APIRouter(tags=["Files and batches"])
 
@@ -119,7 +119,7 @@ def _parse(body: bytes) -> _NewBatch:
         first = error.errors()[0]
         name = str(first["loc"][0]) if first["loc"] else None
         raise BadRequest(f"{name or 'The body'}: {first['msg']}.", name) from None
-    if asked.endpoint not in JSON_PATHS:
+    if with_version(asked.endpoint) not in JSON_PATHS:
         raise BadRequest(f"`endpoint` must be one of {', '.join(JSON_PATHS)}.", "endpoint")
     return asked
 

@@ -2,8 +2,9 @@
 
 import json
 import os
-import shlex
-from typing import Annotated, Any
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Annotated
 
 import typer
 from rich.console import Console
@@ -14,10 +15,12 @@ from engines.host.gpu_specs import Card
 from engines.host.placement import USUAL_SHARE
 from engines.host.resources import GIB, Host
 from engines.models import hub
-from engines.models.sizing import Choices, Model, require_context
+from engines.models.sizing import Choices, require_context
+from engines.text import printable
 from engines.vllm import flags
 from gateway.cli.common_options import JsonOption
 from gateway.config import load_env_file
+from gateway.tools.plan import Plan, make_plan
 from gateway.tools.terminal import table
 
 _CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3", "fp8_e5m2")
@@ -49,21 +52,14 @@ def plan(
     choices = Choices(length, gpu_memory_utilization, "auto", kv_cache_dtype, quantization)
     description = hub.describe(model, os.environ)
     require_context(model, description, choices)
-    sized = Model(model, description, choices)
-    parallel_size = sized.best_tensor_parallel_size(card, count)
-    if not parallel_size:
-        raise SetupError(
-            f"{model} does not fit on {card.name}:{count}. Its weights take "
-            f"{sized.weight_bytes / GIB:.1f} GiB, and one request of {sized.context} tokens "
-            f"{sized.context * sized.token_bytes / GIB:.1f} GiB.",
-            f"Do one of these: {'; '.join(sized.hints(card, count))}.",
-        )
-    figures = _figures(sized, card, count, parallel_size)
+    planned = make_plan(model, description, choices, card, count)
     if as_json:
-        print(json.dumps(figures, indent=2))
+        print(json.dumps(asdict(planned), indent=2))
         return
-    Console().print(table(("", ""), _rows(sized, figures)))
-    print(f"\n{figures['command']}")
+    Console().print(table(("", ""), _rows(planned, is_measured=description.weight_bytes > 0)))
+    for note in planned.notes:
+        print(printable(note))
+    print(f"\n{planned.command}")
 
 
 def _local_cards() -> tuple[Card, int]:
@@ -73,52 +69,18 @@ def _local_cards() -> tuple[Card, int]:
     return card, len(gpus)
 
 
-def _figures(model: Model, card: Card, count: int, parallel_size: int) -> dict[str, Any]:
-    choices = model.choices
-    tokens = model.kv_tokens(card, parallel_size)
-    options = {
-        "--workers": count // parallel_size,
-        "--tensor-parallel-size": parallel_size if parallel_size > 1 else None,
-        "--max-model-len": model.context,
-        "--gpu-memory-utilization": choices.share,
-        "--kv-cache-dtype": None if choices.kv_cache_dtype == "auto" else choices.kv_cache_dtype,
-        "--quantization": choices.quantization,
-    }
-    words: list[str] = []
-    for flag, value in options.items():
-        if value:
-            words += [flag, str(value)]
-    return {
-        "gpus": f"{card.name}:{count}",
-        "weight_bytes": model.weight_bytes,
-        "kv_bytes_per_token": model.token_bytes,
-        "kv_tokens_per_worker": tokens,
-        "concurrency": tokens / model.context,
-        "tensor_parallel_size": parallel_size,
-        "workers": count // parallel_size,
-        "unused_gpus": count % parallel_size,
-        "estimated_break_even_bytes_per_second": model.break_even(card, parallel_size),
-        "command": shlex.join(["kvgate", "serve", model.name, *words]),
-    }
-
-
-def _rows(model: Model, figures: dict[str, Any]) -> list[tuple[str, str]]:
-    guessed = "" if model.description.weight_bytes else ", estimated from its config"
-    unused = f", leaving {figures['unused_gpus']} GPU(s) unused" if figures["unused_gpus"] else ""
-    bytes_per_second = figures["estimated_break_even_bytes_per_second"]
-    break_even = "unknown"
-    if bytes_per_second:
-        break_even = f"above {bytes_per_second / 1e9:.2g} GB/s a worker (an estimate)"
-    return [
-        ("GPUs", figures["gpus"]),
-        ("Weights", f"{model.weight_bytes / GIB:.1f} GiB{guessed}"),
-        ("KV cache per token", f"{model.token_bytes / 1024:g} KiB"),
-        ("KV tokens per worker", f"{figures['kv_tokens_per_worker']:,}"),
-        (
-            "Concurrency",
-            f"{figures['concurrency']:.1f} requests of {model.context:,} tokens a worker",
-        ),
-        ("Tensor-parallel size", str(figures["tensor_parallel_size"])),
-        ("Workers", f"{figures['workers']}{unused}"),
-        ("S3 beats recomputing", break_even),
-    ]
+def _rows(plan: Plan, *, is_measured: bool) -> Iterator[tuple[str, str]]:
+    yield "GPUs", plan.gpus
+    guessed = "" if is_measured else ", estimated from its config"
+    yield "Weights", f"{plan.weight_bytes / GIB:.1f} GiB{guessed}"
+    if plan.kv_bytes_per_token:
+        yield "KV cache per token", f"{plan.kv_bytes_per_token / 1024:g} KiB"
+        yield "KV tokens per worker", f"{plan.kv_tokens_per_worker:,}"
+        requests = f"{plan.concurrency:.1f} requests of {plan.max_model_len:,} tokens"
+        yield "Concurrency", f"{requests} a worker"
+    yield "Tensor-parallel size", str(plan.tensor_parallel_size)
+    unused = f", leaving {plan.unused_gpus} GPU(s) unused" if plan.unused_gpus else ""
+    yield "Workers", f"{plan.workers}{unused}"
+    if bytes_per_second := plan.estimated_break_even_bytes_per_second:
+        rate = f"above {bytes_per_second / 1e9:.2g} GB/s a worker (an estimate)"
+        yield "S3 beats recomputing", rate

@@ -86,6 +86,11 @@ _BY_PATH = {route.path: RouteMatch(route) for route in (*ROUTES, TOKENIZER_INFO)
 _FOLLOW_UP = re.compile(f"/v1/responses/({RESPONSE_ID})(/cancel)?")
 
 
+def with_version(url: object) -> str:
+    """Azure's batch files leave /v1 out of each url."""
+    return f"/v1{url}" if url not in JSON_PATHS and f"/v1{url}" in JSON_PATHS else str(url)
+
+
 def find(path: str, method: str) -> RouteMatch | None:
     """Return the path's relayed route, with the id of a stored response if the path has one."""
     if known := _BY_PATH.get(path):

@@ -1,4 +1,4 @@
-"""The job scripts, run as Slurm would run them, on one machine."""
+"""The job scripts, with stand-ins for Slurm. tests/slurm runs them under the real one."""
 
 import json
 import os
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.deploy
 
 SCRIPTS = ROOT / "deploy/slurm"
 SRUN = """#!/bin/bash
-shift
+shift 2
 for node in 0 1; do SLURM_NODEID=$node "$@" & done
 trap 'kill $(jobs -p); wait' TERM
 wait -n

@@ -7,14 +7,20 @@ from itertools import chain, islice
 from pathlib import Path
 
 from engines.errors import SetupError
-from gateway.config.files import LineError
 from gateway.tools.batch import input_line
-from gateway.tools.batch.input_line import ID_NAMES, PROMPT_NAMES, SYSTEM_NAMES, BadLine, Entry
+from gateway.tools.batch.input_line import (
+    ID_NAMES,
+    INSTRUCTION,
+    PROMPT_NAMES,
+    SYSTEM_NAMES,
+    BadLine,
+    Entry,
+)
+from gateway.tools.batch.table_rows import Rows
 
 HEADER_WITHIN_LINES = 50
-MAX_CELL_LENGTH = 64 << 20
 _MAX_HEADER_LENGTH = 10_000
-_KNOWN_NAMES = {*PROMPT_NAMES, *ID_NAMES, *SYSTEM_NAMES}
+_KNOWN_NAMES = {*PROMPT_NAMES, INSTRUCTION, *ID_NAMES, *SYSTEM_NAMES}
 _DELIMITERS = ",;\t|"
 # A table with one column uses this delimiter, so that a comma in a prompt does not split it.
 _NO_DELIMITER = "\0"
@@ -62,7 +68,7 @@ class Header:
 def as_header(line: int, text: str) -> Header | None:
     """Read a line as a header with the best delimiter, or return None if no column is a prompt."""
     readings = (Header(line, mark, _names(text, mark), f"{mark} " in text) for mark in _DELIMITERS)
-    headers = (header for header in readings if set(header.names) & set(PROMPT_NAMES))
+    headers = (header for header in readings if set(header.names) & {*PROMPT_NAMES, INSTRUCTION})
     return max(headers, key=lambda header: (header.known_count, len(header.names)), default=None)
 
 
@@ -93,31 +99,27 @@ def find_header(path: Path, head: Sequence[str]) -> Header:
 def read(path: Path, lines: Iterable[str], header: Header) -> Iterator[Entry]:
     """Yield an entry for each row below the header that is not blank."""
     names = header.names
-    number = header.line
-    csv.field_size_limit(MAX_CELL_LENGTH)
-    rows = csv.reader(
+    rows = Rows(
+        path,
         islice(lines, header.line, None),
+        first_line=header.line + 1,
         delimiter=header.delimiter if len(names) > 1 else _NO_DELIMITER,
-        strict=True,
-        skipinitialspace=True,
+        columns=len(names),
+        id_column=next((names.index(name) for name in ID_NAMES if name in names), None),
     )
+    number = header.line
     try:
         if doubled := [name for name in _KNOWN_NAMES if names.count(name) > 1]:
             raise BadLine(f"two columns are named {doubled[0]}")
-        number += 1
-        for row in rows:
+        for number, row in rows:
             if any(cell.strip() for cell in row[len(names) :]):
                 raise BadLine(f"it has more cells than the header's {len(names)}; quote its text")
             if any(cell.strip() for cell in row) and not _repeats_header(header, row):
                 cells = dict(zip(names, chain(row, [""] * len(names)), strict=False))
                 cells |= {name: cells[name].strip() for name in ID_NAMES if name in cells}
                 yield input_line.from_fields(number, cells)
-            number = header.line + rows.line_num + 1
     except BadLine as error:
         raise error.at(path, number) from None
-    except csv.Error as error:
-        hint = 'Put a cell that begins with " in quotes as a whole, and double the quotes in it.'
-        raise LineError(path, number, str(error), hint) from None
 
 
 def _repeats_header(header: Header, row: list[str]) -> bool:

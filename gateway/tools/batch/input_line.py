@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from gateway.config.files import LineError
-from gateway.ingress.relayed_routes import JSON_PATHS
+from gateway.ingress.relayed_routes import JSON_PATHS, with_version
 
 MAX_ID_LENGTH = 512
 CHAT = "/v1/chat/completions"
 
 # If a line has several names from one of these lists, the earliest in the list is used.
 PROMPT_NAMES = ("prompt", "prompts", "question", "input", "text")
+# In Alpaca's and Dolly's rows, this field says what to do with the text in one of the others.
+INSTRUCTION = "instruction"
+INPUT_NAMES = ("input", "context")
 ID_NAMES = ("custom_id", "id")
 SYSTEM_NAMES = ("system", "system_prompt")
 # Keep these request options in this order. The order affects the hash that identifies a job, and an
@@ -38,6 +41,8 @@ class Entry:
     body: dict[str, Any] = field(default_factory=dict)
     # These fields of the input line are not sent to the model.
     unused: Collection[str] = ()
+    # kvgate 0.1.0 sent only this part of the prompt. A job that it began goes on in the same way.
+    first_release_prompt: str | None = None
 
 
 class BadLine(Exception):
@@ -61,7 +66,7 @@ def from_json(line: int, value: Any) -> Entry:
     if not isinstance(value, dict):
         raise BadLine("this is neither an object nor a string")
     fields = {normalize_name(name): member for name, member in value.items() if member is not None}
-    has_prompt = fields.keys() & {"messages", *PROMPT_NAMES}
+    has_prompt = fields.keys() & {"messages", INSTRUCTION, *PROMPT_NAMES}
     if isinstance(fields.get("body"), dict) or (fields.keys() & {"url", "body"} and not has_prompt):
         return _from_request(line, fields)
     options = {name: fields.pop(name) for name in _OPTIONS if name in fields}
@@ -76,7 +81,7 @@ def from_api_line(line: int, value: Any, endpoint: str) -> Entry:
         raise BadLine("this is not an object")
     if value.get("custom_id") in (None, ""):
         raise BadLine("it has no custom_id")
-    if value.get("url") != endpoint:
+    if with_version(value.get("url")) != with_version(endpoint):
         raise BadLine(f"its url must be the batch's endpoint, {endpoint}")
     return _from_request(line, value)
 
@@ -88,6 +93,11 @@ def from_fields(line: int, fields: dict[str, Any]) -> Entry:
         raise BadLine("its system must be text")
     if isinstance(fields.get("messages"), list) and fields["messages"]:
         prompt = fields.pop("messages")
+    elif _is_instruction_row(fields):
+        given = next((fields[name] for name in PROMPT_NAMES if name in fields), None)
+        entry.first_release_prompt = given if isinstance(given, str) and given.strip() else None
+        parts = (fields.pop(INSTRUCTION), _pop(fields, INPUT_NAMES) or "")
+        prompt = "\n\n".join(part for part in parts if part.strip())
     else:
         prompt = _pop(fields, PROMPT_NAMES)
     if isinstance(prompt, list) and prompt and all(isinstance(turn, dict) for turn in prompt):
@@ -100,10 +110,18 @@ def from_fields(line: int, fields: dict[str, Any]) -> Entry:
     return entry
 
 
+def _is_instruction_row(fields: dict[str, Any]) -> bool:
+    instruction = fields.get(INSTRUCTION)
+    text = next((fields[name] for name in INPUT_NAMES if name in fields), "")
+    prompt_name = next((name for name in PROMPT_NAMES if name in fields), "input")
+    is_text = isinstance(instruction, str) and instruction.strip() and isinstance(text, str)
+    return bool(is_text) and prompt_name == "input"
+
+
 def _from_request(line: int, fields: dict[str, Any]) -> Entry:
     """Build an entry from a line in OpenAI's batch format."""
     method = fields.pop("method", "POST")
-    url = fields.pop("url", "")
+    url = with_version(fields.pop("url", ""))
     body = fields.pop("body", "")
     if url not in JSON_PATHS or str(method).upper() != "POST":
         raise BadLine(f"it must POST to a url such as {', '.join(JSON_PATHS[:4])}")

@@ -1,15 +1,19 @@
 """Runs one batch job, from its requests to its output file, and summarizes the run."""
 
+import logging
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from engines.errors import SetupError
 from gateway.tools.batch.models import Models
 from gateway.tools.batch.output_file import Results
 from gateway.tools.batch.runner import Runner
 from gateway.tools.batch.spool import Spool
 from gateway.tools.client import GatewayClient
+
+log = logging.getLogger(__name__)
 
 # By default, a job keeps this many requests in flight for each worker.
 CONCURRENCY_PER_WORKER = 256
@@ -20,11 +24,25 @@ MAX_CONCURRENCY = 4096
 Progress = Callable[[int, int], AbstractContextManager[Callable[[], None]]]
 
 
+def _open_results(spool: Spool, models: str, output: Path) -> Results:
+    try:
+        return Results(output, spool.identity(models), spool.count)
+    except SetupError:
+        if not spool.use_first_release_bodies():
+            raise
+    results = Results(output, spool.identity(models), spool.count)
+    log.warning(
+        "kvgate 0.1.0 began this job, and sent each row's input without its instruction. The rest "
+        "is sent in the same way. To send the instructions, name a new output file."
+    )
+    return results
+
+
 class Job:
     """A batch job. Opening one locks its output file, and finds the results of earlier runs."""
 
     def __init__(self, spool: Spool, models: Models, output: Path) -> None:
-        self.results = Results(output, spool.identity(models.identity_for(spool)), spool.count)
+        self.results = _open_results(spool, models.identity_for(spool), output)
         self._spool = spool
         self._models = models
         self._output = output

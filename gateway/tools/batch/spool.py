@@ -4,7 +4,7 @@ import json
 import sqlite3
 import struct
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +60,7 @@ class Spool:
         self._database.execute("PRAGMA journal_mode = OFF")
         self._database.execute(
             "CREATE TABLE requests (number INTEGER PRIMARY KEY, line, id UNIQUE, sort_key, "
-            "url, model, body)"
+            "url, model, body, first_release_body)"
         )
         try:
             for entry in entries:
@@ -84,6 +84,11 @@ class Spool:
             digest.update(f"{custom_id}{url}".encode() + body)
         return digest.hexdigest()
 
+    def use_first_release_bodies(self) -> bool:
+        """Change the requests to those that kvgate 0.1.0 made. Return whether any differs."""
+        query = "UPDATE requests SET body = first_release_body WHERE first_release_body NOTNULL"
+        return self._database.execute(query).rowcount > 0
+
     def models(self) -> Iterator[tuple[int, object]]:
         """Yield (first input line that names it, model) for each model that the requests name.
 
@@ -106,12 +111,25 @@ class Spool:
         body = _build_body(entry, defaults)
         hashes = fingerprint(str(body.get("model")), body).hashes[:ORDERING_BLOCKS]
         sort_key = struct.pack(f"{len(hashes)}I", *(block >> 32 for block in hashes))
-        raw = json.dumps(body, separators=(",", ":")).encode()
+        earlier = None
+        if entry.first_release_prompt:
+            earlier = _encode(
+                _build_body(replace(entry, prompt=entry.first_release_prompt), defaults)
+            )
         custom_id = json.dumps(entry.custom_id)
         model = json.dumps(body["model"]) if "model" in body else None
-        row = (self.count, entry.line, custom_id, sort_key, entry.url, model, raw)
+        row = (
+            self.count,
+            entry.line,
+            custom_id,
+            sort_key,
+            entry.url,
+            model,
+            _encode(body),
+            earlier,
+        )
         try:
-            self._database.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+            self._database.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
         except sqlite3.IntegrityError:
             [first] = self._database.execute(
                 "SELECT line FROM requests WHERE id = ?", [custom_id]
@@ -121,6 +139,10 @@ class Spool:
                 self.path, entry.line, problem, "Give each request its own id."
             ) from None
         self.count += 1
+
+
+def _encode(body: dict[str, Any]) -> bytes:
+    return json.dumps(body, separators=(",", ":")).encode()
 
 
 def _build_body(entry: Entry, defaults: Defaults) -> dict[str, Any]:

@@ -12,10 +12,11 @@ from engines.host.gpu_specs import Card
 from engines.host.placement import Placement
 from engines.host.resources import GIB, Host
 from engines.models import hub
-from engines.models.hf_config import splits_over
 from engines.models.hub_cache import hub_cache
+from engines.models.parameters import needs_expert_parallelism, splits_over
 from engines.models.sizing import Choices, Model, Unsizable, require_context, weight_bytes
 from engines.vllm import flags
+from engines.vllm.config_file import with_config_file
 from gateway.config import ModelSettings
 from gateway.fleet.builder import arguments_of
 from gateway.tools.doctor.findings import Note, require_room
@@ -38,7 +39,8 @@ class ModelCheckup:
         self._name = str(entry.model)
         self._placements = placements
         self._host = host
-        self._flag_value = partial(flags.value_of, flags.group(arguments_of(entry)))
+        self._flags = with_config_file(flags.group(arguments_of(entry)))
+        self._flag_value = partial(flags.value_of, self._flags)
         self._environment = {**os.environ, **entry.engine_env}
 
     @cached_property
@@ -105,8 +107,13 @@ class ModelCheckup:
         with suppress(LookupError, TypeError):
             if not splits_over(config, gpu_count):
                 sizes = ", ".join(str(size) for size in range(1, 9) if splits_over(config, size))
-                cause = f"Its attention heads can't be split over {gpu_count} GPUs."
+                cause = f"Its heads or quantized weights can't be split over {gpu_count} GPUs."
                 raise SetupError(cause, f"Make --tensor-parallel-size one of {sizes}.")
+        if needs_expert_parallelism(config, gpu_count) and not flags.has_expert_parallelism(
+            self._flags
+        ):
+            cause = f"vLLM may refuse to split each of its quantized experts over {gpu_count} GPUs."
+            raise Note(cause, "Add --enable-expert-parallel.")
 
     def _fit_on(self, card: Card, placement: Placement, choices: Choices) -> str:
         unsized = [flag for flag in _UNSIZABLE_FLAGS if self._flag_value(flag)]
@@ -114,6 +121,8 @@ class ModelCheckup:
             is_prequantized = bool(self._description.config.get("quantization_config"))
             if not is_prequantized:
                 unsized.append(f"--quantization {choices.quantization}")
+        if flags.data_parallel_ranks(self._flags) > 1:
+            unsized.append("--data-parallel-size")
         if unsized:
             raise Note(
                 f"kvgate can't estimate a worker's memory with {unsized[0]}.",

@@ -8,8 +8,9 @@ from engines.errors import SetupError
 from engines.host import gpu_specs
 from engines.host.gpu_specs import CARDS
 from engines.models import hub
-from engines.models.hf_config import longest_context, splits_over
+from engines.models.hf_config import longest_context
 from engines.models.hub import Description
+from engines.models.parameters import splits_over
 from engines.models.sizing import Choices, Model
 from gateway.cli.arguments import split
 from tests.support.processes import BIN
@@ -65,8 +66,8 @@ def test_a_large_model_is_split_or_told_what_to_change():
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
-        ({"sliding_window": 4096}, "a sliding window"),
+        ({"layer_types": ["full_attention", "conv"]}, "layers of the kind conv"),
+        ({"layer_types": ["linear_attention"]}, "form that it does not know"),
         ({"type_vocab_size": 2}, "an encoder's"),
         ({"mamba_d_state": 16}, "mamba_d_state"),
         ({"num_attention_heads": None}, "form that it does not know"),
@@ -83,7 +84,7 @@ def test_cards_are_named_as_slurm_and_nvml_name_them():
         79.2, abs=0.1
     )
     assert gpu_specs._local("NVIDIA RTX A4000", 16 << 30).teraflops is None
-    with pytest.raises(SetupError, match="one of a5000"):
+    with pytest.raises(SetupError, match="one of l4"):
         gpu_specs.parse("h100:0")
 
 

@@ -84,11 +84,11 @@ def test_each_fault_has_its_fix(redis_server, monkeypatch):
         (QWEN3_8B, 15, "-tp 3", "one of 1, 2, 4, 8"),
         (QWEN3_8B, 15, "--workers 12", "fewer workers"),
         (QWEN3_8B, 0, "", "git lfs pull"),
-        (QWEN3_8B | {"sliding_window": 1024}, 51, "", "weights take 51.0 GiB"),
+        (QWEN3_8B | {"mamba_d_state": 16}, 51, "", "weights take 51.0 GiB"),
         (LLAMA_70B, 131, "--max-model-len 8192", "(--tensor-parallel-size 4)"),
         (LLAMA_70B, 131, "--max-model-len 8192 -tp 4", None),
         (LLAMA_70B, 131, "--quantization bitsandbytes", None),
-        (QWEN3_8B | {"sliding_window": 1024}, 15, "", None),
+        (QWEN3_8B | {"mamba_d_state": 16}, 15, "", None),
     ],
 )
 def test_it_fails_what_cannot_start_and_nothing_else(config, gibibytes, flags, said):

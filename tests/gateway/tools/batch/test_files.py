@@ -15,7 +15,7 @@ from engines.errors import SetupError
 from gateway.cli.arguments import read_settings
 from gateway.config import Settings
 from gateway.tools.batch import input_file
-from gateway.tools.batch.input_line import Entry
+from gateway.tools.batch.input_line import CHAT, Entry, from_api_line, from_json
 from gateway.tools.batch.job import Job
 from gateway.tools.batch.models import Models
 from gateway.tools.batch.output_file import Results
@@ -85,12 +85,12 @@ def test_prose_stays_prose(line):
 
 def test_it_says_how_it_read_a_file_and_what_it_left_out(caplog):
     caplog.set_level("INFO")
-    line = {"instruction": "a", "input": "b", "url": "c", "top_k": 1, "output": ""}
+    line = {"topic": "a", "input": "b", "url": "c", "top_k": 1, "output": ""}
     assert requests("in.txt", json.dumps(line))["line-1"]["top_k"] == 1
     requests("in.csv", "Title\nprompt,max_tokens\na,5")
     assert caplog.messages == [
         "Read 1 request(s) from in.txt, as JSON lines",
-        "These fields of in.txt are not sent to the model: instruction, url",
+        "These fields of in.txt are not sent to the model: topic, url",
         "Read 1 request(s) from in.csv, as a table whose header is line 2",
         "These fields of in.csv are not sent to the model: max_tokens",
     ]
@@ -128,7 +128,7 @@ def test_whatever_a_csv_writer_writes_is_read_back(texts, delimiter):
         ("in.csv", "a,b\n1,2", "no header with a column named prompt"),
         ("in.txt", "fine\ncafé".encode("cp1252"), "line 2: this is not UTF-8"),
         ("in.csv", "query,kind\nWho?,text\nWhy?,text", "no header with a column named prompt"),
-        ("in.tsv", 'id\tprompt\n1\t"Hello" in French?', "line 2: .* in quotes as a whole"),
+        ("in.csv", 'id,prompt\n1,"Hello" in French?', "line 2: .* in quotes as a whole"),
         ("in.txt", '{"prompt": "a",}', "line 1: this is not JSON"),
         ("in.json", '[\n {"prompt": "a"}\n]', "is a JSON array"),
         ("in.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0), "is compressed"),
@@ -138,6 +138,63 @@ def test_whatever_a_csv_writer_writes_is_read_back(texts, delimiter):
 def test_a_bad_line_is_named_by_its_number(name, content, said):
     with pytest.raises(SetupError, match=said):
         requests(name, content)
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Hello', "How are you?", 'A nail of 5"', "Bye"],
+        ['"Hello" in French?', '"Never closed', "Bye"],
+        ['"Hello', '"Again', 'Say "x" twice'],
+    ],
+)
+def test_a_stray_quote_in_a_tsv_joins_no_rows(texts, caplog):
+    rows = "".join(f"q{number}\t{text}\r\n" for number, text in enumerate(texts))
+    assert prompts("in.tsv", f"id\tprompt\r\n{rows}") == {f"q{n}": t for n, t in enumerate(texts)}
+    assert "line 2: its quotes are read as part of the text" in caplog.text
+
+
+def test_a_quoted_table_inside_a_tsvs_cell_stays_there(caplog):
+    assert prompts("in.tsv", 'id\tprompt\n1\t"Sum:\napples\t3"\n') == {"1": "Sum:\napples\t3"}
+    assert "line 2: a quote joins the lines up to 3" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        (
+            "in.jsonl",
+            '{"instruction": "Translate.", "input": "Hi", "output": "Salut", "text": "Hi Salut"}\n'
+            '{"instruction": "Count.", "input": "", "output": "1"}',
+        ),
+        ("in.jsonl", '{"instruction": "Translate.", "context": "Hi"}\n{"instruction": "Count."}'),
+        ("in.csv", "Instruction,Input,Output\nTranslate.,Hi,Salut\nCount.,,1"),
+    ],
+)
+def test_an_instruction_is_sent_before_its_input_and_the_output_never(name, content):
+    assert sorted(prompts(name, content).values()) == ["Count.", "Translate.\n\nHi"]
+
+
+def test_azures_urls_get_their_version():
+    line = {"custom_id": "a", "method": "POST", "url": "/chat/completions", "body": {"model": "m"}}
+    assert from_json(1, line).url == from_api_line(1, line, "/v1/chat/completions").url == CHAT
+
+
+def test_a_job_that_the_first_release_began_without_instructions_resumes(caplog):
+    def open_job(rows):
+        Path("in.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        spool = Spool(Path("in.jsonl"), input_file.read(Path("in.jsonl")), Defaults())
+        return spool, Job(spool, Models("m", "m", None, lambda _: None), Path("out.jsonl"))
+
+    # That release read a row as if it had no instruction.
+    spool, begun = open_job([{"input": "a"}, {"input": "b"}])
+    add(begun.results, 0)
+    begun.close()
+    bodies = [request.body for request in spool.in_order()]
+    spool, resumed = open_job([{"instruction": "Do", "input": text} for text in "ab"])
+    resumed.close()
+    assert (list(resumed.results.done), [r.body for r in spool.in_order()]) == ([1, 0], bodies)
+    assert "without its instruction" in caplog.text
 
 
 def test_flags_fill_in_only_what_a_request_leaves_out():
