@@ -39,9 +39,11 @@ test-agents: .venv/installed-dev .tools/bin/aider
 	PATH="$$PATH:$(CURDIR)/.tools/agents/node_modules/.bin"; $(WITH_TOOLS) pytest -m agents $(ARGS)
 
 # This needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2. Slurm listens on
-# every address, so the tests run in a network of their own that has only loopback.
+# every address, so the tests run in a network of their own that has only loopback. There, Slurm
+# resolves no name unless loopback has a second address.
 test-slurm: .venv/installed-dev
-	$(WITH_TOOLS) unshare --net sh -c 'ip link set lo up && exec pytest -m slurm $(ARGS)'
+	$(WITH_TOOLS) unshare --net sh -c \
+		'ip link set lo up && ip address add 127.0.0.2 dev lo && exec pytest -m slurm $(ARGS)'
 
 soak: .venv/installed-dev redis
 	$(WITH_TOOLS) python -m loadtests.soak $(ARGS)

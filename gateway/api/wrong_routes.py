@@ -18,7 +18,7 @@ _REFUSED = {
         /reset_encoder_cache /reset_mm_cache /reset_prefix_cache /scale_elastic_ep /server_info
         /shutdown_weight_transfer_engine /start_draft_weight_update /start_profile
         /start_weight_update /stop_profile /update_weight_version /update_weights /weight_checker
-        /weight_info
+        /weight_info /inference/v1/abort_requests
     """,
     "it keeps sessions, and stands for other routes. Call the task's own route": "/invocations",
     "adapters are loaded through /v1/load_lora_adapter": "/adapters /adapters/{adapter_name}",
