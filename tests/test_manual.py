@@ -16,7 +16,7 @@ from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 VLLM_FLAGS_IN_EXAMPLES = {"--max-model-len", "--enable-auto-tool-choice", "--tool-call-parser"}
-VLLM_FLAGS_IN_EXAMPLES |= {"--sim-counts"}
+VLLM_FLAGS_IN_EXAMPLES |= {"--sim-counts", "--enable-expert-parallel"}
 
 
 def page(name):
@@ -90,7 +90,7 @@ def test_the_flags_in_its_examples_are_taken():
     assert (len(examples) > 8, passed) == (True, VLLM_FLAGS_IN_EXAMPLES)
 
 
-@pytest.mark.parametrize("name", ["settings", "sleep"])
+@pytest.mark.parametrize("name", ["settings", "sleep", "on-demand"])
 def test_its_config_files_load(name, tmp_path):
     examples = re.findall(r"(?s)```yaml\n(.*?)```", page(name))
     assert examples

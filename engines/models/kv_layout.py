@@ -45,9 +45,10 @@ class Layer:
     token_bytes: int = 0
     # The layer forgets tokens that are further back than this.
     window_tokens: int | None = None
-    # A recurrent layer keeps this many copies of a state of a fixed size, and nothing per token.
+    # A recurrent layer keeps a state of a fixed size, and nothing for each token.
     state_bytes: int = 0
-    states: int = 0
+    # The pages that a request holds whatever its length.
+    fixed_pages: int = 0
 
 
 class KvLayout:
@@ -90,12 +91,8 @@ class KvLayout:
         """Return the most that one request holds. A window also holds the batches in flight."""
         blocks = 0
         for layer, count in self._layers.items():
-            pages = layer.states
-            if layer.token_bytes:
-                tokens = min(context_tokens, (layer.window_tokens or math.inf) + in_flight_tokens)
-                pages = math.ceil(tokens * layer.token_bytes / self._page_bytes)
-                if layer.window_tokens:
-                    pages += 1  # A window need not begin where a block does.
+            tokens = min(context_tokens, (layer.window_tokens or math.inf) + in_flight_tokens)
+            pages = layer.fixed_pages + math.ceil(tokens * layer.token_bytes / self._page_bytes)
             blocks += pages * math.ceil(count / self._group_size)
         return blocks * self.block_bytes
 
@@ -203,19 +200,26 @@ def _attention_layer(config: Config, kind: str, dtype: str, cache_dtype: str, wi
         # With more GPUs than KV heads, each GPU has a copy of one.
         heads, size = attention_shape(config, kind)
         token_bytes = 2 * max(1, heads // width) * size * element_bytes
-    window_key = {SLIDING: "sliding_window", CHUNKED: "attention_chunk_size"}.get(kind)
-    return Layer(int(token_bytes), int(config[window_key]) if window_key else None)
+    if kind == SLIDING:
+        # A sliding window need not begin where a block does, and so takes one more.
+        return Layer(int(token_bytes), int(config["sliding_window"]), fixed_pages=1)
+    if kind == CHUNKED:
+        return Layer(int(token_bytes), int(config["attention_chunk_size"]))
+    return Layer(int(token_bytes))
 
 
 def _recurrent_layer(config: Config, kind: str, dtype: str, width: int) -> Layer:
     shape = Recurrence.of(config, kind)
-    state_dtype = config.get("mamba_ssm_dtype") or config.get("mamba_ssm_cache_dtype") or dtype
+    default_dtype = "float32" if config.get("model_type") == "nemotron_h" else dtype
+    state_dtype = (
+        config.get("mamba_ssm_dtype") or config.get("mamba_ssm_cache_dtype") or default_dtype
+    )
     state_values = shape.heads // width * shape.head_size * shape.state_size
     convolved_values = shape.convolved_size(width) * (shape.kernel_size - 1)
     state_bytes = state_values * DTYPE_BYTES.get(state_dtype, 2)
     state_bytes += convolved_values * DTYPE_BYTES.get(dtype, 2)
     # For its prefix cache vLLM keeps the state at the last block's end too, and for Mamba a third.
-    return Layer(state_bytes=state_bytes, states=3 if kind == MAMBA else 2)
+    return Layer(state_bytes=state_bytes, fixed_pages=3 if kind == MAMBA else 2)
 
 
 def _round_up(value: float, step: int) -> int:

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from engines.workers.phases import RUNNING
 from engines.workers.worker import Worker
 from gateway.errors import Unavailable
 from gateway.ingress.relayed_routes import RESPONSE_ID
@@ -54,6 +55,8 @@ class ResponseAffinity:
                 raise Unavailable(f"{worker.name} had that response, and is down: {detail}.")
         if not re.fullmatch(RESPONSE_ID, response_id):
             return None
+        # A model that is stopped, or is starting on demand, has no stored responses.
+        ready = [worker for worker in ready if not worker.launch or worker.phase in RUNNING]
         asked = (worker.client.has_response(response_id) for worker in ready)
         answers = await asyncio.gather(*asked, return_exceptions=True)
         if True in answers:

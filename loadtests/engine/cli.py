@@ -55,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
         parser.add_argument(flag, help=argparse.SUPPRESS)
     for flag in _IGNORED_SWITCHES.split():
         parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--sim-version", default=Options.version)
     parser.add_argument("--sim-speed", type=float, default=1, help="simulated seconds per second")
     parser.add_argument("--sim-kv-tokens", type=int, default=Card.kv_tokens)
     parser.add_argument("--sim-counts", action="store_true", help="replies count: 000 001 002")
@@ -81,6 +82,7 @@ def _options(args: argparse.Namespace) -> Options:
     length = args.max_model_len
     return Options(
         names=args.served_model_name or [args.model],
+        version=args.sim_version,
         api_key=args.api_key,
         card=Card(kv_tokens=args.sim_kv_tokens, max_sequences=args.max_num_seqs),
         speed=args.sim_speed,

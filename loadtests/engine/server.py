@@ -52,6 +52,7 @@ _ACKNOWLEDGED = (
 @dataclass
 class Options:
     names: list[str] = field(default_factory=lambda: ["sim"])
+    version: str = GPU_SET.vllm
     api_key: str | None = None
     card: Card = field(default_factory=Card)
     speed: float = 1.0
@@ -287,7 +288,7 @@ class Engine:
         return web.Response(status=503 if self.core.dead.is_set() else 200)
 
     async def _version(self, _request: web.Request) -> web.Response:
-        return web.json_response({"version": GPU_SET.vllm})
+        return web.json_response({"version": self.options.version})
 
     async def _models(self, _request: web.Request) -> web.Response:
         names = self.options.names

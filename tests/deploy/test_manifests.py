@@ -124,6 +124,16 @@ def test_the_systemd_units_settings_load():
     assert settings_from(variables | {"KVGATE_CONFIG": "kvgate.yaml"}).log_format == "json"
 
 
+def test_systemd_accepts_the_unit():
+    unit = Path("deploy/systemd/kvgate.service")
+    unit.write_text(unit.read_text().replace("/opt/kvgate/bin", str(BIN)))
+    command = ["systemd-analyze", "verify", "--recursive-errors=no", unit]
+    if not shutil.which(command[0]):
+        pytest.skip("this machine has no systemd")
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 def test_every_dashboard_query_finds_data_in_a_real_prometheus(kvgate):
     gateway, port = kvgate(*LAUNCH).ready(), free_port()
     Path("key").write_text(KEY)

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import re
 import struct
 import time
 import wave
@@ -18,6 +19,7 @@ import yaml
 from safetensors.numpy import save_file
 
 from gateway.api.wrong_routes import REFUSED_ROUTES
+from loadtests.gpu.harness import token_ids
 from tests.real.conftest import MODEL, START_SECONDS
 from tests.support.processes import Kvgate, wait_for
 
@@ -165,3 +167,30 @@ def test_idle_models_leave_no_process(gateway):
     time.sleep(1)
     assert {engine["state"] for engine in gateway.engines} == {"stopped"}
     assert gateway.call("/status").json["problems"] == []
+
+
+def test_follow_ups_reach_the_data_parallel_rank_that_has_their_prefix(vllm, kvgate):
+    flags = (
+        "--engine-arg=--data-parallel-size=2 --dtype float32 --enforce-eager --max-model-len 512"
+    )
+    flags += " --kv-cache-memory-bytes 512M --gpu-memory-utilization 0.2"
+    # kvgate wants a GPU for each rank, and vLLM's CPU build ignores their names.
+    ranks = {
+        "CUDA_VISIBLE_DEVICES": "0,1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "OMP_NUM_THREADS": "1",
+    }
+    gateway = kvgate(MODEL, "--engine-command", vllm, *flags.split(), env=ranks).ready(
+        START_SECONDS
+    )
+
+    def cached_tokens(seed):
+        prompt = token_ids(260, seed)
+        return call(gateway, "/v1/completions", prompt=prompt, max_tokens=1).cached_tokens
+
+    assert [cached_tokens(seed) for seed in range(8)] == [0] * 8
+    assert [cached_tokens(seed) for seed in (7, 5, 3, 1, 0, 2, 4, 6)] == [256] * 8
+    computed = re.findall(
+        r"(?m)^vllm:prompt_tokens_total.* (\S+)$", gateway.call("/metrics").body.decode()
+    )
+    assert [float(tokens) > 0 for tokens in computed] == [True, True]

@@ -122,3 +122,12 @@ def test_a_reload_adds_a_model_without_starting_it_and_can_take_on_demand_away(k
 def test_attached_engines_cannot_be_started_on_demand(kvgate):
     output = kvgate("--static-backends", "http://127.0.0.1:1", "--on-demand").failure()
     assert "need a model to launch" in output
+
+
+def test_asking_for_a_stored_response_starts_no_model(kvgate):
+    gateway = kvgate(*LAUNCH, "--on-demand", "--idle-stop", "1").ready()
+    stored = gateway.post({"input": "Hi"}, "/v1/responses").json["id"]
+    wait_for(lambda: not running(gateway))
+    for response_id in (stored, "resp_unknown"):
+        assert gateway.call(f"/v1/responses/{response_id}").status == 404
+    assert gateway.output.count("starting Python") == 1

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from engines.errors import SetupError
+from engines.versions import engine_set
+from engines.vllm.install import _venv_folder
 from engines.workers.phases import State
 from gateway.ingress.parse_queue import ParseQueue
 from gateway.runtime import reload as reloading
@@ -260,3 +262,37 @@ def test_the_command_shows_progress_and_a_stop_ends_it_cleanly(kvgate):
         assert "shutting down" in command.stderr.read()
     assert (command.returncode, gateway.process.wait(20)) == (1, 0)
     assert "Traceback" not in gateway.output
+
+
+def install_simulated_vllm(version, flags):
+    """Put a simulated engine where --install-engine looks for this version of vLLM."""
+    wanted = engine_set("gpu", version)
+    venv = _venv_folder(wanted, Path("cache/kvgate/engines").absolute())
+    (venv / "bin").mkdir(parents=True)
+    (venv / "bin/python").touch()
+    (venv / "installed-by-kvgate-v1").write_text("\n".join(wanted.requirements))
+    (venv / "bin/vllm").write_text(f'#!/bin/sh\nexec {SIM} "$@" --sim-version {version} {flags}')
+    (venv / "bin/vllm").chmod(0o755)
+    return str(venv / "bin/vllm")
+
+
+@pytest.mark.parametrize("setting", ["engine_version", "engine_command"])
+def test_vllm_is_upgraded_under_traffic_and_a_broken_version_is_taken_back(kvgate, setting):
+    def choose(version, flags=""):
+        program = install_simulated_vllm(version, flags)
+        chosen = {setting: version if setting == "engine_version" else program}
+        Path("kvgate.yaml").write_text(json.dumps({"model": "a", "install_engine": True, **chosen}))
+
+    def versions():
+        return [engine["engine_version"] for engine in gateway.engines]
+
+    choose("0.40.0")
+    env = {"CUDA_VISIBLE_DEVICES": "0,1", "XDG_CACHE_HOME": str(Path("cache").absolute())}
+    gateway = kvgate("--config", "kvgate.yaml", env=env).ready()
+    with unbroken_traffic(gateway, "a"):
+        choose("0.41.0", "--no-such-flag")
+        assert "vLLM refused a flag" in gateway.command("reload").stderr
+        wait_for(lambda: versions() == ["0.40.0"] * 2)
+        choose("0.42.0")
+        assert gateway.command("reload").returncode == 0
+        wait_for(lambda: versions() == ["0.42.0"] * 2)

@@ -1,0 +1,107 @@
+import shlex
+
+import pytest
+
+from engines.errors import SetupError
+from engines.host import gpu_specs
+from engines.models.hub import Description
+from engines.models.kv_layout import KvLayout
+from engines.models.parsers import parser_flags
+from engines.models.sizing import Choices, weight_bytes
+from engines.vllm.diagnosis import diagnose
+from gateway.tools.plan import make_plan
+from loadtests.gpu.kv_layouts import SHAPES, planned_tokens
+from tests.engines.models.test_sizing import QWEN3_8B
+
+BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+QWEN3_235B = QWEN3_8B | BLOCK_FP8 | {"num_hidden_layers": 94, "num_attention_heads": 64}
+QWEN3_235B |= {"num_key_value_heads": 4, "moe_intermediate_size": 1536}
+QWEN3_235B |= {"num_experts": 128, "num_experts_per_tok": 8}
+LATENT = QWEN3_8B | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_hidden_layers": 1}
+
+
+def plan(config, weights, gpus, **choices):
+    return make_plan("m", Description(config, weights), Choices(**choices), *gpu_specs.parse(gpus))
+
+
+def test_each_kind_of_layer_is_sized_as_vllm_0_32_reports_it():
+    assert {name: planned_tokens(config) for name, config in SHAPES.items()} == {
+        "gemma3": 88_301,
+        "gemma4": 61_230,
+        "gpt-oss": 204_600,
+        "llama4": 104_857,
+        "qwen3-next": 176_343,
+        "nemotron-h": 152_296,
+    }
+
+
+@pytest.mark.parametrize(("cache_dtype", "expected"), [("auto", 1152 + 132), ("fp8", 656 + 132)])
+def test_sparse_attention_adds_its_index_and_is_not_split(cache_dtype, expected):
+    config = LATENT | {"index_topk": 2048, "index_head_dim": 128}
+    assert KvLayout(config, "auto", cache_dtype, width=8).token_bytes == expected
+
+
+def test_experts_that_cannot_be_cut_eight_ways_get_expert_parallelism():
+    assert weight_bytes(Description(QWEN3_235B, 0), Choices()) == pytest.approx(236e9, rel=0.01)
+    eight, four = (plan(QWEN3_235B, 239 * 10**9, gpus) for gpus in ("h100:8", "h200:4"))
+    assert (eight.tensor_parallel_size, "--enable-expert-parallel" in eight.command) == (8, True)
+    assert (four.tensor_parallel_size, "--enable-expert-parallel" in four.command) == (4, False)
+    said = (
+        "ValueError: The output_size of gate's and up's weight = 192 is not divisible by weight "
+        "quantization block_n = 128."
+    )
+    assert "--enable-expert-parallel" in diagnose([said], 1).hint
+
+
+def test_a_dense_layer_that_cannot_be_cut_limits_the_split():
+    with pytest.raises(SetupError, match="does not fit"):
+        plan(QWEN3_235B | {"shared_expert_intermediate_size": 512}, 400 * 10**9, "h100:8")
+
+
+def test_a_recurrent_model_gets_no_more_requests_than_its_cache_has_states():
+    config = SHAPES["qwen3-next"] | {"linear_num_value_heads": 512}
+    tight, roomy = (plan(config, 60 << 30, gpus, max_model_len=4096) for gpus in ("h100", "b200"))
+    assert ("--max-num-seqs" in tight.command, "--max-num-seqs" in roomy.command) == (True, False)
+
+
+def test_a_context_that_does_not_fit_is_shortened_unless_it_was_asked_for():
+    shortened = plan(QWEN3_8B, 16_381_470_720, "rtx4090")
+    assert shortened.max_model_len == 32_768
+    assert "40,960 tokens does not fit" in shortened.notes[0]
+    with pytest.raises(SetupError, match="lower --max-model-len"):
+        plan(QWEN3_8B, 16_381_470_720, "rtx4090", max_model_len=40_960)
+
+
+def test_a_model_that_cannot_be_sized_gets_a_line_by_its_weights():
+    odd = QWEN3_8B | {"layer_types": ["conv", "full_attention"]}
+    planned = plan(odd, 100 << 30, "h100:4")
+    assert (planned.tensor_parallel_size, planned.workers, planned.concurrency) == (2, 2, None)
+    assert "--max-model-len auto" in planned.command
+    assert "layers of the kind conv" in planned.notes[0]
+    with pytest.raises(SetupError, match="Use h100:2"):
+        plan(odd, 100 << 30, "h100:1")
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "tools", "reasoning"),
+    [
+        ("Qwen/Qwen3-8B", "qwen3", "hermes", "qwen3"),
+        ("Qwen/Qwen3-4B-Instruct-2507", "qwen3", "hermes", None),
+        ("Qwen/Qwen3.5-27B", "qwen3_5_text", "qwen3_coder", "qwen3"),
+        ("deepseek-ai/DeepSeek-R1-Distill-Llama-8B", "llama", None, "deepseek_r1"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "llama", None, None),
+    ],
+)
+def test_parsers_are_suggested_by_family_and_variant(name, family, tools, reasoning):
+    expected = f"--enable-auto-tool-choice --tool-call-parser {tools} " if tools else ""
+    expected += f"--reasoning-parser {reasoning}" if reasoning else ""
+    assert parser_flags(name, {"model_type": family}) == shlex.split(expected)
+
+
+@pytest.mark.parametrize(
+    ("written", "name"),
+    [("L4", "l4"), ("a100_40gb:2", "a100-40g"), ("RTX-4090", "rtx4090"), ("rtx5090", "rtx5090")],
+)
+def test_common_cards_are_known(written, name):
+    assert gpu_specs.parse(written)[0].name == name
+    assert gpu_specs._local("NVIDIA GeForce RTX 4090", 24 << 30).name == "rtx4090"
