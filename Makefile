@@ -15,7 +15,7 @@ serve: .venv/installed
 	$(BIN)/kvgate serve $(MODEL) --install-engine $(TOOLS) $(ARGS)
 
 test: .venv/installed-dev redis
-	$(WITH_TOOLS) pytest -n 4 --dist worksteal $(ARGS)
+	$(WITH_TOOLS) pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-real: .venv/installed-dev redis minio
 	$(WITH_TOOLS) pytest -m real $(ARGS)

@@ -14,6 +14,7 @@ from typing import Any
 
 from aiohttp import web
 
+from engines.cache.plugin.kvgate_lmcache import link
 from engines.cache.plugin.kvgate_lmcache.interfaces import Store
 from engines.cache.plugin.kvgate_lmcache.lookup import Check, Lookup, Price
 from engines.cache.plugin.kvgate_lmcache.policy import Policy
@@ -132,4 +133,7 @@ def main() -> None:
     parser.add_argument("--server-module")
     parser.add_argument("--sim-bytes-per-second", type=float, default=2e9)
     parser.add_argument("--sim-latency-seconds", type=float, default=0.002)
-    asyncio.run(_serve(parser.parse_known_args()[0]))
+    parser.add_argument("--sim-stall-margin-seconds", type=float, default=link.STALL_MARGIN_SECONDS)
+    args, _ = parser.parse_known_args()
+    link.STALL_MARGIN_SECONDS = args.sim_stall_margin_seconds
+    asyncio.run(_serve(args))

@@ -1,3 +1,4 @@
+import asyncio
 from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
@@ -6,7 +7,10 @@ import pytest
 
 from engines.cache import checks
 from engines.errors import SetupError
+from engines.tasks import background
 from engines.vllm.client import EngineFault
+from engines.workers.activity import Activity
+from loadtests import virtual_time
 
 
 @pytest.mark.parametrize("error", [EngineFault("it hangs"), SetupError("The disk fails.", "Wait.")])
@@ -16,5 +20,28 @@ async def test_a_background_check_that_cannot_run_is_logged_and_ends_nothing(
     monkeypatch.setattr(checks, "verify", AsyncMock(side_effect=error))
     identity = SimpleNamespace(model="m", chunk_tokens=256)
     tier = SimpleNamespace(identity=identity, checking=nullcontext(), shared="disk")
+    tier.awaits_first_check = False
     await checks._recheck(tier, [], lambda _: nullcontext())
     assert f"could not be checked: {error}" in caplog.text
+
+
+@pytest.mark.parametrize(("may_stop", "expected"), [(False, 2), (True, 0)])
+def test_the_hourly_check_leaves_an_idle_worker_alone_if_it_may_stop(
+    monkeypatch, may_stop, expected
+):
+    monkeypatch.setattr(checks, "_recheck", recheck := AsyncMock())
+    tier = SimpleNamespace(
+        workers=[SimpleNamespace(accepts_requests=True, may_stop=may_stop, activity=Activity())],
+        config=SimpleNamespace(options=SimpleNamespace(verify=True)),
+        connector=SimpleNamespace(is_down=False, takes_prices=True, ram_is_shared=True),
+        checking=asyncio.Lock(),
+        awaits_first_check=False,
+        failed_check=None,
+    )
+
+    async def idle_for_hours():
+        async with background(checks.keep_checking(tier, nullcontext)):
+            await asyncio.sleep(2.5 * checks.RECHECK_SECONDS)
+
+    virtual_time.run(idle_for_hours())
+    assert recheck.await_count == expected

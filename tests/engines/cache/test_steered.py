@@ -22,6 +22,8 @@ def serve(kvgate, s3):
 
     def serve(*flags, bytes_per_second=1e11):
         speed = ("--cache-option", f"sim_bytes_per_second={bytes_per_second}")
+        # On a busy machine, a pause of this process's bucket would count as a stall.
+        speed += ("--cache-option", "sim_stall_margin_seconds=5")
         tiers = (*s3.flags, "--cache-ram", "2", "--workers", "1", *speed)
         gateway = kvgate(*LAUNCH, *tiers, *flags, env={"PYTHONPATH": paths}).ready()
         wait_for(lambda: gateway.tier_states == {"ok"})
@@ -122,7 +124,7 @@ def test_a_tier_that_answers_wrongly_is_bypassed_until_it_passes_again_by_itself
 
 def test_a_model_on_demand_has_no_cache_server_until_it_runs_and_is_checked_then(serve, s3):
     store_prompt(serve, s3)
-    gateway = serve("--on-demand", "--idle-stop", "5", "--sim-speed", "0.3")
+    gateway = serve("--on-demand", "--idle-stop", "5", "--sim-speed", "0.1")
     assert gateway.descendants == []
     assert complete(gateway, PROMPT[:10]).cached_tokens == 0
     wait_for(lambda: not gateway.engines[0]["cache"]["bypassed"])

@@ -34,7 +34,7 @@ async def test_an_inference_key_reaches_only_its_models_and_no_control_route(clu
     control = [(m, p) for m, p in control if paths[p][m.lower()].get("tags") != ["Relayed to vLLM"]]
     answers = {path: (await ann.call(method, path)).status for method, path in control}
     allowed = {path for path, status in answers.items() if status != 403}
-    assert allowed == {"/health", "/ready", "/version", "/usage"}
+    assert allowed == {"/health", "/ping", "/ready", "/version", "/usage"}
     assert (await gateway.get("/engines", using("root"))).status == 200
 
 

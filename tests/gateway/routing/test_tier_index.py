@@ -23,6 +23,7 @@ IDLE = RecomputePrice(seconds_per_token=30e-6, weight=1, wait_seconds=0)
 
 class Worker:
     incarnation = 0
+    starts_on_demand = False
 
 
 def index_of(mode, ram_tokens=0, bytes_per_second=None):
