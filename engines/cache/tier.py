@@ -16,7 +16,7 @@ from engines.models.hf_config import kv_bytes_per_token
 from engines.tasks import background, first_of, now, until_set
 from engines.vllm.client import ProbeResult
 from engines.workers.launched import LaunchedWorker, WorkerHook
-from engines.workers.phases import WITHOUT_PROCESS
+from engines.workers.phases import RUNNING, WITHOUT_PROCESS
 from engines.workers.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,8 @@ class Tier(WorkerHook):
     @property
     def problem(self) -> str | None:
         """The reason why the KV tiers are degraded, or None if they work."""
-        if self._is_dormant():
+        # A tier that stops and starts with its model is not degraded meanwhile.
+        if all(w.starts_on_demand and w.phase not in RUNNING for w in self.workers):
             return None
         # Count only the writes that failed after the latest outage of S3 or the disk had ended.
         writes_fail = self.connector.writes_failed_since(self._last_outage_at + WATCH_SECONDS)

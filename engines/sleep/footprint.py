@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 
 from engines.host.resources import GIB
-from engines.models.hf_config import DTYPE_BYTES, resolve_dtype
+from engines.models.hf_config import resolve_dtype
 from engines.vllm import flags as vllm_flags
 from engines.vllm.client import ProbeResult
 from engines.vllm.command import Launch, model_files
@@ -33,13 +34,16 @@ class Footprint(WorkerHook):
     def measure(self, launch: Launch) -> None:
         """Read the size of the weights, which is 0 until they are downloaded. This blocks."""
         flags = vllm_flags.group(launch.command)
-        files = model_files(launch.model, flags, launch.environment)
-        weight_bytes = files.weight_bytes if files else 0
+        weight_bytes, config = 0, {}
+        # If the files can't be read, vLLM says so when it starts.
+        with suppress(OSError):
+            if files := model_files(launch.model, flags, launch.environment):
+                weight_bytes, config = files.weight_bytes, files.config
         if launch.gpus:
             self.process_bytes = len(launch.gpus) * GPU_PROCESS_BYTES + self._tier_bytes
             self.sleeping_weight_bytes = weight_bytes
             return
-        is_stored_in_16_bits = files and DTYPE_BYTES.get(str(resolve_dtype(None, files.config)))
+        is_stored_in_16_bits = resolve_dtype(None, config) in ("float16", "bfloat16")
         if is_stored_in_16_bits and vllm_flags.value_of(flags, "--dtype") in ("float32", "float"):
             weight_bytes *= 2
         self.process_bytes = (

@@ -42,10 +42,16 @@ def _card(gateway: GatewayClient, model: str | None) -> dict[str, Any]:
     cards = [gateway.model(model)] if model else gateway.call("GET", "/v1/models")["data"]
     if not cards:
         raise SetupError("The gateway serves this key no model.", "See `kvgate status`.")
-    if not cards[0].get("max_model_len"):
-        cause = printable(f"The engine of {cards[0]['id']} has not told its context length.")
-        raise SetupError(cause, "Wait until it is ready.")
-    return dict(cards[0])
+    card, name = cards[0], cards[0]["id"]
+    if not card.get("max_model_len"):
+        # A model that starts on demand tells its context length only once a request has started it.
+        print(printable(f"Waiting for {name} to start."), file=sys.stderr)
+        gateway.call("POST", "/tokenize", json.dumps({"model": name, "prompt": "Hi"}).encode())
+        card = gateway.model(name)
+    if not card.get("max_model_len"):
+        cause = printable(f"The engine of {name} has not told its context length.")
+        raise SetupError(cause, "Check that it is vLLM, or set the client up by hand.")
+    return dict(card)
 
 
 def _warnings(gateway: GatewayClient, client: Client, connection: Connection) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from gateway.config.environment import load_env_file
 from gateway.config.loading import load_settings
-from gateway.config.settings import ModelSettings, Settings
+from gateway.config.model_settings import ModelSettings
+from gateway.config.settings import Settings
 
 __all__ = ["ModelSettings", "Settings", "load_env_file", "load_settings"]

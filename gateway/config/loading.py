@@ -19,8 +19,9 @@ from gateway.config.environment import (
 )
 from gateway.config.keys import NamedKey
 from gateway.config.layers import Layer, merge, read_layers
+from gateway.config.model_settings import ModelSettings
 from gateway.config.presets import Preset
-from gateway.config.settings import FILE_ONLY, ModelSettings, Settings
+from gateway.config.settings import FILE_ONLY, Settings
 
 log = logging.getLogger(__name__)
 

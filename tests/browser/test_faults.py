@@ -225,3 +225,12 @@ def test_a_visit_is_no_failed_request_and_no_auth_asks_for_no_key(page, gateway,
     page.goto(f"{without_auth.url}/ui")
     expect(first_worker(page)).to_contain_text("ready")
     page.close()
+
+
+def test_a_model_that_starts_on_demand_is_no_problem_and_has_a_start_button(browser, kvgate):
+    with dashboard_of(browser, kvgate(*LAUNCH, "--on-demand").ready()) as page:
+        sign_in(page)
+        expect(label(page)).to_have_text("stopped")
+        expect(page.locator("#problem-count")).to_be_hidden()
+        press(page, "Start sim-0")
+        expect(page.locator("#workers .state")).to_have_text(["ready", "stopped"])

@@ -56,6 +56,7 @@ def test_the_commands_start_a_named_model_and_leave_the_others_stopped(kvgate):
     assert gateway.command("wake", "b").stdout == "b is awake.\n"
     assert states(gateway) == ["stopped", "ready"]
     assert "stopped starts on demand" in gateway.command("status").stdout
+    assert "a has a context of 131,072" in gateway.command("connect", "codex").stderr
 
 
 def test_a_start_may_take_longer_than_the_queue_timeout(kvgate):
