@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 
@@ -35,6 +36,8 @@ def pytest_configure():
         ):
             del os.environ[name]
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # the tests start hundreds of processes
+    # A shell's background job ignores SIGINT, and the commands under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.update(NO_REPORTING_HOME, CUDA_VISIBLE_DEVICES="")
 
 

@@ -232,5 +232,5 @@ def test_a_model_that_starts_on_demand_is_no_problem_and_has_a_start_button(brow
         sign_in(page)
         expect(label(page)).to_have_text("stopped")
         expect(page.locator("#problem-count")).to_be_hidden()
-        press(page, "Start sim-0")
+        page.get_by_role("button", name="Start sim-0", exact=True).click()
         expect(page.locator("#workers .state")).to_have_text(["ready", "stopped"])

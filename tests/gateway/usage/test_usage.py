@@ -136,6 +136,9 @@ async def test_gateways_answer_for_each_other_and_count_nothing_twice(
         await gateway.post(BODIES[CHAT], headers=using("ann"))
     for gateway in gateways:
         await until_requests(gateway, 2)
+        # A report reads the folder directly, and so can be a second ahead of the budget.
+        ledger_of_gateway = gateway.service.ledger
+        await until(lambda own=ledger_of_gateway: own.tokens_today("ann") >= 1000)
         assert (await gateway.post(chat(), headers=using("ann"))).status == 429
     await asyncio.sleep(1.5)
     assert await rows(gateways[0]) == await rows(gateways[1])
