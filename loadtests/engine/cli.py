@@ -29,7 +29,8 @@ _IGNORED_VALUES = (
 _IGNORED_SWITCHES = (
     "--enforce-eager --enable-prompt-tokens-details --disable-uvicorn-access-log "
     "--enable-auto-tool-choice --enable-lora --trust-remote-code --enable-sleep-mode "
-    "--no-enable-prefix-caching --no-async-scheduling --enable-expert-parallel -ep"
+    "--no-enable-prefix-caching --no-async-scheduling --enable-expert-parallel -ep "
+    "--no-enable-sleep-mode"
 )
 _DYING_SECONDS = 0.05
 _LINGER_SECONDS = 1  # vLLM's API server answers 500 for a while after its core has died

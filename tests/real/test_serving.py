@@ -179,7 +179,7 @@ def test_vllms_own_failures_are_explained(kvgate, vllm, arguments, said):
 
 def test_no_flag_of_vllms_is_taken_for_a_near_miss(vllm, caplog):
     usage = subprocess.check_output([vllm, "serve", "--help=all"], text=True)
-    flags = set(re.findall(r"(?m)^  (--[a-z-]+)", usage)) - FIELDS.keys()
+    flags = set(re.findall(r"(?m)^  (--[a-z0-9-]+)", usage)) - FIELDS.keys()
     assert len(flags) > 200
     refused = 0
     for flag in flags:
@@ -188,5 +188,5 @@ def test_no_flag_of_vllms_is_taken_for_a_near_miss(vllm, caplog):
         except SetupError:
             refused += 1
     assert refused < 30
-    assert [flag for flag in flags if not is_vllm_key(flag[2:])] == []
+    assert [flag for flag in flags - {"--help"} if not is_vllm_key(flag[2:])] == []
     assert not caplog.text
