@@ -15,7 +15,7 @@ from engines.errors import SetupError, StartError
 from engines.models.hf_config import kv_bytes_per_token
 from engines.tasks import background, first_of, now, until_set
 from engines.vllm.client import ProbeResult
-from engines.workers.launched import LaunchedWorker, WorkerHook
+from engines.workers.launched import LaunchedWorker, WorkerHook, hook_of
 from engines.workers.phases import RUNNING, WITHOUT_PROCESS
 from engines.workers.worker import Worker
 
@@ -262,5 +262,4 @@ class Tier(WorkerHook):
 
 def tier_of(worker: Worker) -> Tier | None:
     """Return the KV tiers that a worker was launched with, or None if it has none."""
-    hooks = worker.hooks if isinstance(worker, LaunchedWorker) else ()
-    return next((hook for hook in hooks if isinstance(hook, Tier)), None)
+    return hook_of(worker, Tier)

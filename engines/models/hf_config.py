@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+# Reading a config of an unfamiliar form raises one of these.
+CONFIG_ERRORS = (LookupError, TypeError, ValueError, ArithmeticError)
 _DTYPE_NAMES = {"half": "float16", "float": "float32"}
 DTYPE_BYTES = {"float32": 4, "float": 4, "float16": 2, "bfloat16": 2}
 # A model whose config.json has one of these keys has layers other than plain full attention.
@@ -28,17 +30,16 @@ def resolve_dtype(asked: str | None, config: Mapping[str, Any]) -> str | None:
     return f"auto from {stored}" if config else None
 
 
-def unusual_cache(config: Mapping[str, Any]) -> str | None:
-    """Name what makes a model's KV cache differ from plain full attention, or return None."""
-    if kinds := set(map(str, config.get("layer_types") or ())) - {"full_attention"}:
-        return f"layers of the kind {', '.join(sorted(kinds))}"
-    if "type_vocab_size" in config:
-        return "an encoder's attention, which keeps no KV cache"
+def _is_plain_attention(config: Mapping[str, Any]) -> bool:
+    """Return whether every layer keeps the keys and values of every token."""
+    is_encoder = "type_vocab_size" in config
+    if is_encoder or unusual_keys(config):
+        return False
+    if kinds := config.get("layer_types"):
+        return all(kind == "full_attention" for kind in kinds)
     window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
     longest = config.get("max_position_embeddings") or math.inf
-    if isinstance(window, int) and 0 < window < longest and not config.get("layer_types"):
-        return "a sliding window"
-    return next(iter(unusual_keys(config)), None)
+    return not (isinstance(window, int) and 0 < window < longest)
 
 
 def unusual_keys(config: Mapping[str, Any]) -> list[str]:
@@ -56,14 +57,14 @@ def kv_bytes_per_token(config: Mapping[str, Any], dtype: str, cache_dtype: str) 
     """Return what a KV tier stores for one token, or None unless all layers are full attention."""
     element_bytes = 1 if cache_dtype.startswith("fp8") else DTYPE_BYTES.get(dtype, 2)
     try:
-        if unusual_cache(config):
+        if not _is_plain_attention(config):
             return None
         if config.get("kv_lora_rank"):
             per_layer = config["kv_lora_rank"] + config["qk_rope_head_dim"]
         else:
             per_layer = 2 * math.prod(kv_heads(config))
         return max(0, int(config["num_hidden_layers"]) * int(per_layer) * element_bytes) or None
-    except (LookupError, TypeError, ValueError, ArithmeticError):
+    except CONFIG_ERRORS:
         return None
 
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from engines.models.hf_config import DTYPE_BYTES, kv_heads, unusual_keys
+from engines.models.hf_config import CONFIG_ERRORS, DTYPE_BYTES, kv_heads, unusual_keys
 
 Config = Mapping[str, Any]
 
@@ -64,15 +64,14 @@ class KvLayout:
     ) -> None:
         try:
             self._layers = Counter(_layers(config, dtype, cache_dtype, width))
-        except (LookupError, TypeError, ValueError, ArithmeticError):
+        except CONFIG_ERRORS:
             raise UnknownLayout("a config of a form that it does not know") from None
         page_bytes = max((layer.token_bytes for layer in self._layers), default=0)
         if page_bytes <= 0:
             raise UnknownLayout("no layer with attention")
         # All of vLLM's pages have one size, so it lengthens the blocks until a state fits in one.
         state_bytes = max(layer.state_bytes for layer in self._layers)
-        self._block_tokens = _round_up(max(1, state_bytes / page_bytes), block_tokens)
-        self._page_bytes = self._block_tokens * page_bytes
+        self._page_bytes = page_bytes * _round_up(max(1, state_bytes / page_bytes), block_tokens)
         self.has_state = state_bytes > 0
         # vLLM puts the layers into groups of one kind and equal size, and pads the last of a kind.
         fewest, most = min(self._layers.values()), max(self._layers.values())
@@ -99,14 +98,9 @@ class KvLayout:
 
 def layer_kinds(config: Config) -> list[str]:
     """Name the kind of each layer, in the words of `layer_types`."""
-    listed = next(
-        filter(
-            None, map(config.get, ("layer_types", "hybrid_override_pattern", "layers_block_type"))
-        ),
-        None,
-    )
-    if listed:
-        return [_OTHER_NAMES.get(kind, kind) for kind in listed]
+    for key in ("layer_types", "hybrid_override_pattern", "layers_block_type"):
+        if listed := config.get(key):
+            return [_OTHER_NAMES.get(kind, kind) for kind in listed]
     count, family = int(config["num_hidden_layers"]), str(config.get("model_type"))
     if not 0 < count <= 10_000:
         raise ValueError(count)
@@ -132,9 +126,8 @@ def attention_shape(config: Config, kind: str) -> tuple[int, int]:
     """Return a layer's KV heads and their size. Gemma 4's full layers have their own."""
     heads, size = kv_heads(config)
     if kind == FULL:
-        return config.get("num_global_key_value_heads") or heads, config.get(
-            "global_head_dim"
-        ) or size
+        heads = config.get("num_global_key_value_heads") or heads
+        size = config.get("global_head_dim") or size
     return heads, size
 
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from engines.models.hf_config import kv_heads
+from engines.models.hf_config import CONFIG_ERRORS, kv_heads
 from engines.models.kv_layout import (
     LINEAR,
     MAMBA,
@@ -13,8 +13,6 @@ from engines.models.kv_layout import (
     attention_shape,
     layer_kinds,
 )
-
-_ODD_CONFIG = (LookupError, TypeError, ValueError, ArithmeticError)
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Parameters:
     @classmethod
     def of(cls, config: Config) -> "Parameters":
         """An unfamiliar config gives zeros."""
-        with suppress(*_ODD_CONFIG):
+        with suppress(*CONFIG_ERRORS):
             return _count(config)
         return cls()
 
@@ -74,7 +72,7 @@ class FeedForward:
 
 def widest_activation(config: Config) -> int:
     """Return the most values that a feed-forward block computes for a token, or 0 if unknown."""
-    with suppress(*_ODD_CONFIG):
+    with suppress(*CONFIG_ERRORS):
         sizes = FeedForward.of(config)
         return max(sizes.dense_size, sizes.expert_size * sizes.active_experts)
     return 0
@@ -89,19 +87,18 @@ def splits_over(config: Config, gpus: int) -> bool:
         return False
     if any(_first(config, name) % gpus for name in ("linear_num_key_heads", "mamba_num_heads")):
         return False
-    with suppress(*_ODD_CONFIG):
+    with suppress(*CONFIG_ERRORS):
         sizes = FeedForward.of(config)
-        if not all(
-            _splits(config, size, gpus) for size in (sizes.dense_size, sizes.shared_expert_size)
-        ):
-            return False
+        for size in (sizes.dense_size, sizes.shared_expert_size):
+            if not _splits(config, size, gpus):
+                return False
         return _splits(config, sizes.expert_size, gpus) or sizes.experts % gpus == 0
     return True
 
 
 def needs_expert_parallelism(config: Config, gpus: int) -> bool:
     """Return whether the GPUs must get whole experts, since one expert can't be cut so finely."""
-    with suppress(*_ODD_CONFIG):
+    with suppress(*CONFIG_ERRORS):
         return not _splits(config, FeedForward.of(config).expert_size, gpus)
     return False
 
@@ -114,11 +111,8 @@ def _splits(config: Config, size: int, gpus: int) -> bool:
 
 
 def _count(config: Config) -> Parameters:
-    hidden_size, sizes, kinds = (
-        int(config["hidden_size"]),
-        FeedForward.of(config),
-        layer_kinds(config),
-    )
+    hidden_size = int(config["hidden_size"])
+    sizes, kinds = FeedForward.of(config), layer_kinds(config)
     mixers = sum(_mixer_parameters(config, kind) for kind in kinds if kind not in (MLP, "moe"))
     # In Nemotron-H a feed-forward block is a layer of its own, and has no gate.
     if MLP in kinds or "moe" in kinds:

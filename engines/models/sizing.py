@@ -9,7 +9,7 @@ from engines.errors import SetupError
 from engines.host.gpu_specs import CARDS, Card
 from engines.host.placement import USUAL_SHARE
 from engines.host.resources import GIB
-from engines.models.hf_config import DTYPE_BYTES, longest_context
+from engines.models.hf_config import CONFIG_ERRORS, DTYPE_BYTES, longest_context
 from engines.models.hub import Description
 from engines.models.kv_layout import KvLayout, UnknownLayout
 from engines.models.parameters import Parameters, splits_over, widest_activation
@@ -80,7 +80,7 @@ def _quantized_bytes(quantization: object, counted: Parameters) -> int:
 def possible_widths(description: Description, gpus: int) -> list[int]:
     """List the tensor-parallel sizes that vLLM accepts for a model on up to this many GPUs."""
     widths = [width for width in _WIDTHS if width <= gpus]
-    with suppress(LookupError, TypeError, ValueError, ArithmeticError, AttributeError):
+    with suppress(*CONFIG_ERRORS, AttributeError):
         return [width for width in widths if splits_over(description.config, width)]
     return widths
 
@@ -139,8 +139,10 @@ class Model:
         return int(self._cache_bytes(card, width) / self.request_bytes(card, width) * self.context)
 
     def longest_fitting_context(self, card: Card, width: int) -> int:
+        cache_bytes = self._cache_bytes(card, width)
+
         def is_too_long(tokens: int) -> bool:
-            return self.request_bytes(card, width, tokens) > self._cache_bytes(card, width)
+            return self.request_bytes(card, width, tokens) > cache_bytes
 
         return bisect_left(range(1, self.context + 1), True, key=is_too_long)
 
@@ -184,9 +186,8 @@ class Model:
         }
         if card.has_fp8:
             for flag, changed in changes.items():
-                if Model(self.name, self.description, changed).best_tensor_parallel_size(
-                    card, gpus
-                ):
+                model = Model(self.name, self.description, changed)
+                if model.best_tensor_parallel_size(card, gpus):
                     yield f"add {flag}"
         yield "choose a smaller or more quantized checkpoint"
 

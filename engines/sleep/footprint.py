@@ -9,7 +9,7 @@ from engines.models.hf_config import resolve_dtype
 from engines.vllm import flags as vllm_flags
 from engines.vllm.client import ProbeResult
 from engines.vllm.command import Launch, model_files
-from engines.workers.launched import LaunchedWorker, WorkerHook
+from engines.workers.launched import LaunchedWorker, WorkerHook, hook_of
 from engines.workers.worker import Worker
 
 # vLLM's processes take about this much RAM beyond weights and caches: on a CPU, and for each GPU.
@@ -18,12 +18,13 @@ GPU_PROCESS_BYTES = 4 * GIB
 
 
 class Footprint(WorkerHook):
-    """One worker's use of memory."""
+    """One worker's use of memory.
+
+    `host_bytes` is all the RAM that this machine or job has, and `tier_bytes` is the worker's part
+    of the RAM tier. The worker can start only when each of its GPUs has `gpu_bytes` free.
+    """
 
     def __init__(self, *, host_bytes: int, tier_bytes: int = 0, gpu_bytes: int = 0) -> None:
-        """`host_bytes` is all the RAM that this machine or job has, and `tier_bytes` is the
-        worker's part of the RAM tier. `gpu_bytes` must be free on each GPU for it to start.
-        """
         self.host_bytes = host_bytes
         self.gpu_bytes = gpu_bytes
         self.process_bytes = 0
@@ -57,8 +58,7 @@ class Footprint(WorkerHook):
 
 
 def footprint_of(worker: Worker) -> Footprint | None:
-    hooks = worker.hooks if isinstance(worker, LaunchedWorker) else ()
-    return next((hook for hook in hooks if isinstance(hook, Footprint)), None)
+    return hook_of(worker, Footprint)
 
 
 def _cpu_cache_bytes(launch: Launch) -> int:

@@ -20,7 +20,7 @@ class Ram:
     def obstacle_to_start(self, worker: Worker) -> Obstacle | None:
         """An estimate may be too high, so there is no obstacle once nothing is left to stop."""
         holders = [other for other in self._workers if other.may_stop and _has_process(other)]
-        if not holders or _has_process(worker) or self.spare_bytes(starting=worker) >= 0:
+        if not holders or _has_process(worker) or self._spare_bytes(starting=worker) >= 0:
             return None
         return Obstacle("waiting for room in RAM", holders, needs_stop=True)
 
@@ -29,7 +29,7 @@ class Ram:
 
         The obstacle names none if stopping all of them would not be enough.
         """
-        spare_bytes = self.spare_bytes(starting=successor, sleeping=worker)
+        spare_bytes = self._spare_bytes(starting=successor, sleeping=worker)
         if spare_bytes >= 0:
             return None
         sleepers = [w for w in self._workers if w.is_stoppable_sleeper and w is not successor]
@@ -37,7 +37,7 @@ class Ram:
             sleepers = []
         return Obstacle("waiting for room in RAM", sleepers, needs_stop=True)
 
-    def spare_bytes(self, *, starting: Worker | None, sleeping: Worker | None = None) -> float:
+    def _spare_bytes(self, *, starting: Worker | None, sleeping: Worker | None = None) -> float:
         """Return the RAM that is left once `starting` has started and `sleeping` is asleep."""
         host_bytes = used_bytes = 0
         for worker in self._workers:

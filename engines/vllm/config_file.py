@@ -11,11 +11,12 @@ from engines.vllm import flags as vllm_flags
 from engines.vllm.flag_names import NAMES, SWITCHES
 from engines.vllm.flags import Flag
 
+_SWITCHES_OFF = frozenset(off for name in SWITCHES for off in vllm_flags.opposites(f"--{name}"))
+
 
 def is_vllm_key(key: str) -> bool:
     name = key.replace("_", "-").partition(".")[0]
-    spellings_of_off = (off for switch in SWITCHES for off in vllm_flags.opposites(f"--{switch}"))
-    return name in NAMES or f"--{name}" in spellings_of_off
+    return name in NAMES or f"--{name}" in _SWITCHES_OFF
 
 
 def words_of(key: str, value: Any) -> list[str]:
@@ -32,12 +33,13 @@ def words_of(key: str, value: Any) -> list[str]:
     if value is True:
         return [flag]
     if isinstance(value, list):
-        return [
-            flag,
-            *(json.dumps(v, default=str) if isinstance(v, dict) else str(v) for v in value),
-        ]
+        return [flag, *map(_word_of_item, value)]
     # After an equals sign, a value that starts with a dash is not taken for a flag.
     return [f"{flag}={value}"]
+
+
+def _word_of_item(item: object) -> str:
+    return json.dumps(item, default=str) if isinstance(item, dict) else str(item)
 
 
 def with_config_file(flags: Sequence[Flag]) -> list[Flag]:

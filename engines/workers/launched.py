@@ -5,7 +5,7 @@ import errno
 import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from engines.errors import OutOfResources, StartError, UnreadableGpuUuid
 from engines.process.backoff import RestartBackoff
@@ -306,3 +306,12 @@ class LaunchedWorker(Worker):
         if not self._failed_starts:
             return detail
         return f"{detail}. Its last start failed: {self._last_start_failure}"
+
+
+Hook = TypeVar("Hook", bound=WorkerHook)
+
+
+def hook_of(worker: Worker, kind: type[Hook]) -> Hook | None:
+    """Return the worker's hook of this kind. An attached worker has none."""
+    hooks = worker.hooks if isinstance(worker, LaunchedWorker) else ()
+    return next((hook for hook in hooks if isinstance(hook, kind)), None)

@@ -4,8 +4,9 @@ import re
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
+from gateway.api.bodies import read_body
 from gateway.api.dependencies import (
     BudgetDep,
     DiskDep,
@@ -20,7 +21,6 @@ from gateway.batches.records import Batch, unix_time
 from gateway.batches.transfers import kept_seconds
 from gateway.config.keys import NamedKey
 from gateway.errors import BadRequest
-from gateway.ingress.budget import Claim
 from gateway.ingress.relayed_routes import JSON_PATHS, with_version
 
 routes = APIRouter(tags=["Files and batches"])
@@ -56,8 +56,9 @@ async def create_batch(
     jobs: JobsDep,
 ) -> dict[str, Any]:
     """Run the requests in an uploaded file, at background priority."""
-    with Claim(budget, key.name) as claim:
-        asked = _parse(await reader.read(request.scope, request.receive, claim, MAX_BODY_BYTES))
+    asked = await read_body(_NewBatch, request, budget, reader, MAX_BODY_BYTES)
+    if with_version(asked.endpoint) not in JSON_PATHS:
+        raise BadRequest(f"`endpoint` must be one of {', '.join(JSON_PATHS)}.", "endpoint")
     batch = Batch(
         owner=key.name,
         endpoint=asked.endpoint,
@@ -110,18 +111,6 @@ async def list_batches_of_all_keys(disk: DiskDep, jobs: JobsDep) -> list[dict[st
 def _required_owner(key: NamedKey) -> str | None:
     """An admin may see and cancel any key's batch, though not read its files."""
     return None if key.role == "admin" else key.name
-
-
-def _parse(body: bytes) -> _NewBatch:
-    try:
-        asked = _NewBatch.model_validate_json(body)
-    except ValidationError as error:
-        first = error.errors()[0]
-        name = str(first["loc"][0]) if first["loc"] else None
-        raise BadRequest(f"{name or 'The body'}: {first['msg']}.", name) from None
-    if with_version(asked.endpoint) not in JSON_PATHS:
-        raise BadRequest(f"`endpoint` must be one of {', '.join(JSON_PATHS)}.", "endpoint")
-    return asked
 
 
 def _window_seconds(window: str) -> int:

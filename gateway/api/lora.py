@@ -1,17 +1,17 @@
 """vLLM's two routes for LoRA adapters, applied to all of a model's workers."""
 
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from fastapi import APIRouter, Request
 from fastapi.responses import PlainTextResponse
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from engines.vllm.lora import Adapter
+from gateway.api.bodies import read_body
 from gateway.api.dependencies import AdaptersDep, BudgetDep, ReaderDep
-from gateway.errors import BadRequest, Forbidden, UnknownRoute
+from gateway.errors import UnknownRoute
 from gateway.fleet.adapters import Adapters
-from gateway.ingress.budget import ByteBudget, Claim
-from gateway.ingress.reader import RequestReader
+from gateway.ingress.auth import require_admin
 
 routes = APIRouter(default_response_class=PlainTextResponse)
 MAX_BYTES = 64 << 10
@@ -28,9 +28,6 @@ class _Load(_Unload):
     model: str | None = None
 
 
-Body = TypeVar("Body", bound=BaseModel)
-
-
 @routes.post("/v1/load_lora_adapter")
 async def load_adapter(
     request: Request,
@@ -41,7 +38,7 @@ async def load_adapter(
 ) -> str:
     """Load `lora_path` as `lora_name`. `model` names the base model, if there are several."""
     _require_permission(request, adapters)
-    asked = await _read(_Load, request, budget, reader)
+    asked = await read_body(_Load, request, budget, reader, MAX_BYTES)
     adapter = Adapter(asked.lora_name, asked.lora_path, asked.is_3d_lora_weight)
     await adapters.load(adapter, model or asked.model, replace=asked.load_inplace)
     return f"Success: LoRA adapter '{adapter.name}' added successfully."
@@ -53,7 +50,7 @@ async def unload_adapter(
 ) -> str:
     """Unload the adapter `lora_name`."""
     _require_permission(request, adapters)
-    asked = await _read(_Unload, request, budget, reader)
+    asked = await read_body(_Unload, request, budget, reader, MAX_BYTES)
     await adapters.unload(asked.lora_name)
     return f"Success: LoRA adapter '{asked.lora_name}' removed successfully."
 
@@ -61,19 +58,4 @@ async def unload_adapter(
 def _require_permission(request: Request, adapters: Adapters) -> None:
     if not adapters.is_allowed:
         raise UnknownRoute("Adapters can't be changed at run time without --runtime-lora.")
-    key = request["key"]
-    if key.role != "admin":
-        raise Forbidden(f"The key {key.name} is for inference, and this route needs an admin's.")
-
-
-async def _read(
-    shape: type[Body], request: Request, budget: ByteBudget, reader: RequestReader
-) -> Body:
-    with Claim(budget, request["key"].name) as claim:
-        body = await reader.read(request.scope, request.receive, claim, MAX_BYTES)
-    try:
-        return shape.model_validate_json(body)
-    except ValidationError as error:
-        first = error.errors()[0]
-        name = str(first["loc"][0]) if first["loc"] else None
-        raise BadRequest(f"{name or 'The body'}: {first['msg']}.", name) from None
+    require_admin(request["key"])

@@ -20,8 +20,8 @@ from engines.vllm import flags as vllm_flags
 from engines.vllm.flags import Flag
 from gateway.config import Settings, load_env_file, load_settings
 from gateway.config.layers import flag_name
-from gateway.config.loading import nearest
 from gateway.config.settings import FILE_ONLY
+from gateway.config.typos import nearest
 
 log = logging.getLogger(__name__)
 

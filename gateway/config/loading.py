@@ -1,8 +1,7 @@
 """Loads the settings for a command or a reload, and explains a wrong one in a single line."""
 
-import difflib
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import ValidationError
@@ -22,6 +21,7 @@ from gateway.config.layers import Layer, merge, read_layers
 from gateway.config.model_settings import ModelSettings
 from gateway.config.presets import Preset
 from gateway.config.settings import FILE_ONLY, Settings
+from gateway.config.typos import VLLM_FLAG_SIMILARITY, nearest
 
 log = logging.getLogger(__name__)
 
@@ -54,12 +54,6 @@ def changed_worker_variables() -> list[str]:
     return sorted(name for name in changed if not is_setting(name))
 
 
-def nearest(name: str, known: Iterable[str], cutoff: float = 0.8) -> str | None:
-    """Return the known name that `name` most resembles, or None if none is similar enough."""
-    matches = difflib.get_close_matches(name, list(known), 1, cutoff)
-    return matches[0] if matches else None
-
-
 def _report_unknown(variable: str) -> None:
     name = variable[len(ENV_PREFIX) :].lower()
     if meant := nearest(name, Settings.model_fields.keys() - FILE_ONLY):
@@ -85,14 +79,20 @@ def _explain(error: ErrorDetails, layers: Sequence[Layer]) -> SetupError:
     is_top_level = len(location) == 1
     if not is_top_level and name in Settings.model_fields:
         return SetupError(f"{origin} is not a model's setting.", "Move it to the top level.")
-    section = Settings if is_top_level else ModelSettings
-    meant = nearest(name.lower(), section.model_fields, 0.75)
-    if is_top_level and (flag := nearest(name.lower().replace("_", "-"), NAMES, 0.85)):
-        meant = flag if flag.replace("-", "_") not in section.model_fields else meant
     hint = "vLLM's own options go under engine_args."
-    if meant and not is_vllm_key(name):
+    if not is_vllm_key(name) and (meant := _meant_key(name.lower(), is_top_level=is_top_level)):
         hint = f"Did you mean {meant}?"
     return SetupError(f"{origin} is not a setting.", hint)
+
+
+def _meant_key(name: str, *, is_top_level: bool) -> str | None:
+    """A key at the top level may be a typo for one of vLLM's flags too."""
+    section = Settings if is_top_level else ModelSettings
+    if is_top_level:
+        flag = nearest(name.replace("_", "-"), NAMES, VLLM_FLAG_SIMILARITY)
+        if flag and flag.replace("-", "_") not in section.model_fields:
+            return flag
+    return nearest(name, section.model_fields, 0.75)
 
 
 def _origin(error: ErrorDetails, layers: Sequence[Layer]) -> str:

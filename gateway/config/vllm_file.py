@@ -4,7 +4,6 @@ vLLM puts the file's settings before the command line's flags, and the last valu
 kvgate orders `engine_args` in the same way, so the file's settings become the first of those.
 """
 
-import difflib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,8 @@ from engines.errors import SetupError
 from engines.vllm import flags
 from engines.vllm.config_file import is_vllm_key, words_of
 from engines.vllm.flag_names import NAMES
+from gateway.config.typos import VLLM_FLAG_SIMILARITY, nearest
 from gateway.config.yaml_file import read_yaml
-
-# An unknown key that is this similar to a known one, from 0 to 1, is a typo. Any other may be a
-# flag of a newer vLLM.
-_TYPO_SIMILARITY = 0.85
 
 
 def vllm_only_keys(values: Mapping[str, Any], own_settings: Collection[str]) -> list[str]:
@@ -60,7 +56,7 @@ def _refuse_typo(key: str, path: Path, own_settings: Collection[str]) -> None:
     if is_vllm_key(key) or is_abbreviation:
         return
     known = [*NAMES, *map(_dashed, own_settings)]
-    for meant in difflib.get_close_matches(name.lower(), known, 1, _TYPO_SIMILARITY):
+    if meant := nearest(name.lower(), known, VLLM_FLAG_SIMILARITY):
         raise SetupError(
             f"{path}: {key} is not a setting of vLLM's or kvgate's.",
             f"Did you mean {meant}? If it is a newer vLLM's flag, give it on the command line.",

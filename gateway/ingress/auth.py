@@ -84,5 +84,10 @@ def _unexpired(key: NamedKey) -> NamedKey:
 
 def check_role(key: NamedKey, path: str) -> None:
     """Raise Forbidden if the key may not use this one of the gateway's own routes."""
-    if not (key.role == "admin" or path in ("/version", "/usage") or path.startswith("/v1/")):
+    if not (path in ("/version", "/usage") or path.startswith("/v1/")):
+        require_admin(key)
+
+
+def require_admin(key: NamedKey) -> None:
+    if key.role != "admin":
         raise Forbidden(f"The key {key.name} is for inference, and this route needs an admin's.")

@@ -78,12 +78,12 @@ def _by_weights(
     if not weights:
         raise SetupError(f"The size of {name}'s weights is unknown.", "Download it first.")
     if not (width := width_for_weights(description, choices, card, gpus)):
-        enough = width_for_weights(description, choices, card, gpus=8)
+        hint = "Use larger GPUs, or a quantized checkpoint."
+        if enough := width_for_weights(description, choices, card, gpus=8):
+            hint = f"Use {card.name}:{enough}."
         raise SetupError(
             f"{name} does not fit on {card.name}:{gpus}. Its weights take {weights / GIB:.1f} GiB.",
-            f"Use {card.name}:{enough}."
-            if enough
-            else "Use larger GPUs, or a quantized checkpoint.",
+            hint,
         )
     plan = _plan(name, description, choices, card, gpus, width, UNSIZED_BATCH_REQUESTS)
     plan.notes.insert(0, f"{why.cause} So this plan goes by its weights alone. {why.hint}")

@@ -15,6 +15,7 @@ from engines.models import hub
 from engines.models.hub_cache import hub_cache
 from engines.models.parameters import needs_expert_parallelism, splits_over
 from engines.models.sizing import Choices, Model, Unsizable, require_context, weight_bytes
+from engines.sleep.footprint import CPU_PROCESS_BYTES
 from engines.vllm import flags
 from engines.vllm.config_file import with_config_file
 from gateway.config import ModelSettings
@@ -23,8 +24,6 @@ from gateway.tools.doctor.findings import Note, require_room
 
 # vLLM needs this much disk beyond the weights, for compiled kernels.
 SPARE_DISK_BYTES = 2 * GIB
-# A CPU worker needs this much RAM beyond its weights.
-CPU_WORKER_BYTES = 2 * GIB
 # These vLLM flags change a worker's memory use in ways that kvgate can't estimate.
 _UNSIZABLE_FLAGS = ("--cpu-offload-gb", "--hf-overrides", "--kv-cache-memory-bytes")
 _ALLOW_LONG_VARIABLE = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
@@ -91,7 +90,7 @@ class ModelCheckup:
         weights = weight_bytes(
             self._description, Choices(dtype=self._flag_value("--dtype") or "float32")
         )
-        needed_bytes = workers * (weights + CPU_WORKER_BYTES)
+        needed_bytes = workers * (weights + CPU_PROCESS_BYTES)
         if needed_bytes > self._host.memory_bytes:
             cause = (
                 f"Its workers need about {needed_bytes / GIB:.0f} GiB of RAM, more than there is."
@@ -109,9 +108,8 @@ class ModelCheckup:
                 sizes = ", ".join(str(size) for size in range(1, 9) if splits_over(config, size))
                 cause = f"Its heads or quantized weights can't be split over {gpu_count} GPUs."
                 raise SetupError(cause, f"Make --tensor-parallel-size one of {sizes}.")
-        if needs_expert_parallelism(config, gpu_count) and not flags.has_expert_parallelism(
-            self._flags
-        ):
+        has_expert_parallelism = flags.has_expert_parallelism(self._flags)
+        if needs_expert_parallelism(config, gpu_count) and not has_expert_parallelism:
             cause = f"vLLM may refuse to split each of its quantized experts over {gpu_count} GPUs."
             raise Note(cause, "Add --enable-expert-parallel.")
 

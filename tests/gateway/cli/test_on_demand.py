@@ -6,16 +6,8 @@ from pathlib import Path
 
 import yaml
 
+from tests.support.cluster import chat
 from tests.support.processes import LAUNCH, SIM, wait_for
-
-
-def chat(model="sim", **fields):
-    return {
-        "model": model,
-        "messages": [{"role": "user", "content": "Hi"}],
-        "max_tokens": 2,
-        **fields,
-    }
 
 
 def configure(models, **settings):
@@ -41,11 +33,11 @@ def test_thirty_models_are_listed_and_only_the_one_that_is_asked_for_runs(kvgate
     assert (gateway.descendants, gateway.call("/status").json["problems"]) == ([], [])
 
     with ThreadPoolExecutor(8) as clients:
-        answers = list(clients.map(gateway.post, [chat("model7")] * 8))
+        answers = list(clients.map(gateway.post, [chat(model="model7")] * 8))
     assert [answer.status for answer in answers] == [200] * 8
     assert gateway.output.count("starting Python") == 1
     wait_for(lambda: not running(gateway) and not gateway.descendants)
-    assert gateway.post(chat("model7")).status == 200
+    assert gateway.post(chat(model="model7")).status == 200
 
 
 def test_the_commands_start_a_named_model_and_leave_the_others_stopped(kvgate):
@@ -109,7 +101,7 @@ def test_a_jobs_memory_limit_makes_the_least_recently_used_model_stop(kvgate):
     job = {"SLURM_JOB_ID": "1", "SLURM_MEM_PER_NODE": "10240"}
     gateway = kvgate(*configure([{"model": name} for name in "abc"]), env=job).ready()
     for name in "abac":
-        assert gateway.post(chat(name)).status == 200
+        assert gateway.post(chat(model=name)).status == 200
     assert running(gateway) == ["a", "c"]
 
 
