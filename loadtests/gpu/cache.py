@@ -2,8 +2,8 @@
 
 s3:       verify at several lengths; with --s3-command, also an outage and the recovery from it.
 disk:     verify passes on a folder, and fails once its chunks are corrupted.
-faults:   S3 hangs, loses its chunks and stops under traffic. The GPU's cache and the RAM tier must
-          each hold under 8 prompts of the last of --lengths.
+faults:   under traffic, S3 hangs, loses its chunks and stops, and the cache server is killed. The
+          GPU's cache and the RAM tier must each hold under 8 prompts of the last of --lengths.
 pitfalls: the requests and events that are known to break LMCache. The last of --lengths must
           exceed the RAM tier, and the GPU's cache must hold under 2 such prompts.
 own:      the same requests, with in-process LMCache from --kv-transfer-config and no tier flag.

@@ -1,4 +1,4 @@
-"""Makes S3 fail under concurrent traffic, and compares each reply with the same one recomputed.
+"""Makes S3 and the cache server fail under traffic, and compares each reply with one recomputed.
 
 Every round sends requests at the same random times, so a request's TTFT can be compared with that
 of its counterpart in a round that bypasses the tiers, queueing included.
@@ -14,8 +14,18 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from random import Random
 
+import psutil
+
 from engines.vllm.logprobs import FIRST_TOKEN, TOLERANCE, deviation
-from loadtests.gpu.harness import Completed, Gateway, S3Server, require, serving, token_ids
+from loadtests.gpu.harness import (
+    Completed,
+    Gateway,
+    S3Server,
+    require,
+    serving,
+    token_ids,
+    wait_for,
+)
 
 PROMPTS = 16
 ROUND_REQUESTS = 32
@@ -30,6 +40,7 @@ FAULT_DELAY_SECONDS = 0.03
 GRACE_SECONDS = 1.0
 MAX_EXTRA_SECONDS = 0.2
 MAX_REFILL_ROUNDS = 4
+RESTART_SECONDS = 120
 
 
 def ask(gateway: Gateway, prompt: list[int], *, recompute: bool = False) -> Completed:
@@ -97,6 +108,15 @@ class Traffic:
             f"{what}: after {GRACE_SECONDS:g} s, at most {extra_seconds:.3f} s over recomputing",
         )
 
+    def check_through_server_crash(self) -> None:
+        """A load that is in flight waits until its worker misses the cache server's heartbeat."""
+        processes = psutil.Process(self._gateway.pid).children(recursive=True)
+        server = next(process for process in processes if "--server-module" in process.cmdline())
+        requests = self._round(server.kill)
+        self._check_answers("the cache server is killed", requests)
+        print(f"  That took at most {self._extra_seconds(requests):.1f} s over recomputing")
+        wait_for(lambda: self._gateway.tier_is("ok"), RESTART_SECONDS, "the cache server is back")
+
     def _extra_seconds(self, requests: list[Sent]) -> float:
         """Return the longest wait beyond recomputing, counted from the end of the grace period."""
         grace_ends = self._fault_at + GRACE_SECONDS
@@ -150,6 +170,8 @@ def check_faults(serve: list[str], tokens: int, s3: S3Server) -> None:
         traffic.check_through("S3 answers again", lambda: s3.process.send_signal(signal.SIGCONT))
         traffic.until_s3_serves()
         traffic.check_through("S3 loses its chunks", s3.restart)
+        traffic.until_s3_serves()
+        traffic.check_through_server_crash()
         traffic.until_s3_serves()
         traffic.check_through("S3 stops", s3.stop)
         require(not any(engine["restarts"] for engine in gateway.engines), "no worker restarted")

@@ -1,6 +1,7 @@
 """Starts a gateway as a user would, and talks to it."""
 
 import asyncio
+import http.client
 import json
 import os
 import random
@@ -10,9 +11,10 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, aclosing, contextmanager, suppress
+from contextlib import ExitStack, aclosing, closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
+from urllib.parse import urlsplit
 
 from engines.vllm.logprobs import Logprobs, of_first_token
 from loadtests.replay import Client, Run, replay
@@ -21,6 +23,8 @@ from loadtests.routers import KVGATE, free_port
 from loadtests.workloads import Conversation
 
 T = TypeVar("T")
+
+_JSON_HEADERS = {"content-type": "application/json"}
 
 
 class CheckFailed(SystemExit):
@@ -70,6 +74,7 @@ class Completed:
 class Gateway:
     url: str
     timeout_seconds: float = 600
+    pid: int | None = None
 
     def call(self, path: str, body: object = None, method: str | None = None) -> Any:
         with self._open(path, body, method) as reply:
@@ -104,6 +109,13 @@ class Gateway:
                 cached = details.get("cached_tokens", cached)
             return Completed(text, reply.headers["x-kvgate-worker"], cached, first, logprobs)
 
+    def abandon(self, prompt: Sequence[int], after_seconds: float) -> None:
+        """Send a request, and disconnect after that time."""
+        body = json.dumps({"prompt": prompt, "max_tokens": 8, "stream": True})
+        with closing(http.client.HTTPConnection(urlsplit(self.url).netloc)) as connection:
+            connection.request("POST", "/v1/completions", body, _JSON_HEADERS)
+            time.sleep(after_seconds)
+
     def replay(self, conversations: Sequence[Conversation]) -> Summary:
         async def play() -> Run:
             async with aclosing(Client(self.url, None)) as client:
@@ -119,8 +131,7 @@ class Gateway:
 
     def _open(self, path: str, body: object, method: str | None = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
-        headers = {"content-type": "application/json"}
-        request = urllib.request.Request(self.url + path, data, headers, method=method)
+        request = urllib.request.Request(self.url + path, data, _JSON_HEADERS, method=method)
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         return opener.open(request, timeout=self.timeout_seconds)
 
@@ -156,10 +167,10 @@ class S3Server:
 @contextmanager
 def serving(*arguments: str, seconds: float = 900) -> Iterator[Gateway]:
     port = free_port()
-    gateway = Gateway(f"http://127.0.0.1:{port}")
     with subprocess.Popen(
         [*KVGATE, "serve", *arguments, "--no-auth", "--port", str(port)]
     ) as child:
+        gateway = Gateway(f"http://127.0.0.1:{port}", pid=child.pid)
 
         def is_healthy() -> bool:
             if child.poll() is not None:

@@ -19,6 +19,8 @@ SHORT_TOKENS = 1024
 # A request that takes longer than this is stuck, and ends the run.
 STUCK_SECONDS = 60
 UPLOAD_SECONDS = 3
+ABANDONED_PROMPTS = 12
+BUSY_TOKENS = 200
 OWN_CONNECTOR = json.dumps({"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"})
 
 
@@ -40,6 +42,15 @@ class Pitfalls:
 
     def check_lost_chunks(self, s3: S3Server) -> None:
         self._ask_twice("a prompt that S3 has lost", prompt_of(SHORT_TOKENS, "lost"), s3)
+
+    def check_abandoned_loads(self) -> None:
+        prompts = [prompt_of(SHORT_TOKENS, ("abandoned", n)) for n in range(ABANDONED_PROMPTS)]
+        cold = [ask(self._gateway, prompt) for prompt in prompts]
+        self._evict()
+        abandon_loads(self._gateway, prompts)
+        again = [ask(self._gateway, prompt) for prompt in prompts]
+        gap = max(deviation(a.logprobs, b.logprobs) for a, b in zip(cold, again, strict=True))
+        require(gap <= TOLERANCE, f"after clients left during loads, answers are off by {gap:.2f}")
 
     def check_no_restarts(self) -> None:
         restarts = sum(engine["restarts"] for engine in self._gateway.engines)
@@ -88,6 +99,17 @@ class Pitfalls:
             self._gateway.complete(token_ids(self._long_tokens))
 
 
+def abandon_loads(gateway: Gateway, prompts: list[list[int]]) -> None:
+    """Ask for prompts that only a tier holds, and disconnect at a later stage of each load."""
+    with ThreadPoolExecutor(1) as thread:
+        # A load spans several engine steps only while the engine has a reply to generate.
+        generating = thread.submit(gateway.complete, token_ids(8), BUSY_TOKENS)
+        load_seconds = gateway.complete(prompts[0]).first_token_seconds
+        for number, prompt in enumerate(prompts[1:], 1):
+            gateway.abandon(prompt, after_seconds=load_seconds * number / len(prompts))
+        generating.result()
+
+
 def check_pitfalls(serve: list[str], long_tokens: int, s3: S3Server) -> None:
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "kvgate.yaml")
@@ -96,6 +118,7 @@ def check_pitfalls(serve: list[str], long_tokens: int, s3: S3Server) -> None:
             require(gateway.tier_is("ok"), "the check at start-up passed")
             pitfalls = Pitfalls(gateway, long_tokens)
             pitfalls.check_requests()
+            pitfalls.check_abandoned_loads()
             pitfalls.check_oversized_load()
             pitfalls.check_lost_chunks(s3)
             pitfalls.check_no_restarts()

@@ -6,8 +6,10 @@ import signal
 
 import pytest
 
+from engines.vllm.metrics import EngineMetrics
 from loadtests.gpu.cache import corrupting
-from loadtests.gpu.harness import token_ids
+from loadtests.gpu.harness import Gateway, token_ids
+from loadtests.gpu.pitfalls import abandon_loads
 from tests.real.conftest import MODEL, START_SECONDS
 from tests.support.processes import wait_for
 
@@ -75,6 +77,19 @@ def test_verify_on_one_worker_passes_a_folder_and_fails_corrupted_chunks(kvgate,
         status, result = verified(gateway)
     assert status == 1
     assert "answered wrongly" in result["failure"]
+
+
+def test_clients_that_leave_during_loads_do_not_kill_the_worker(kvgate):
+    small_cache = ("--block-size", "32", "--num-gpu-blocks-override", "40")
+    flags = ("--workers", "1", "--no-cache-verify", "--no-auth")
+    gateway = kvgate(*SERVE, *small_cache, *flags, key=None).ready(START_SECONDS)
+    prompts = [token_ids(264, seed) for seed in range(14)]
+    texts = [complete(gateway, prompt).json["choices"][0]["text"] for prompt in prompts]
+    # The last prompts have pushed the first ten out of the engine's own cache.
+    abandon_loads(Gateway(gateway.url), prompts[:10])
+    assert [complete(gateway, prompt).json["choices"][0]["text"] for prompt in prompts] == texts
+    assert gateway.engines[0]["restarts"] == 0
+    wait_for(lambda: EngineMetrics.parse(gateway.call("/metrics").body.decode()).kv_usage == 0)
 
 
 def test_a_second_gateway_finds_the_chunks_and_survives_a_lost_one(start_minio, kvgate):

@@ -1,11 +1,15 @@
 """LMCache's multiprocess connector for vLLM, without the engine steps that a hit sits out."""
 
 import time
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
+import torch
 from lmcache.integration.vllm.lmcache_mp_connector import LMCacheMPConnector
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 
+from .copies import Copies, take_succeeded
 from .lookup import Check
 from .poller import LookupPoller
 
@@ -19,6 +23,14 @@ class KvgateConnector(LMCacheMPConnector):  # type: ignore[misc]
     @cached_property
     def _poller(self) -> LookupPoller:
         return LookupPoller(self.scheduler_adapter.check_lookup_result)
+
+    @cached_property
+    def _copies(self) -> Copies:
+        return Copies()
+
+    @cached_property
+    def _idle_stream(self) -> Any:
+        return torch.cuda.Stream()
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> Any:
         """Look a request up in the tiers, and wait a moment for the answer if it is new.
@@ -46,10 +58,42 @@ class KvgateConnector(LMCacheMPConnector):  # type: ignore[misc]
     def build_connector_meta(self, scheduler_output: Any) -> Any:
         """Let a copy from RAM to the GPU run during this step's forward pass, and not after it."""
         metadata = super().build_connector_meta(scheduler_output)
-        if any(transfer.direction == "RETRIEVE" for transfer in metadata.requests):
-            # This flag only makes vLLM start the step's loads first. It does not wait for them.
-            scheduler_output.has_sync_kv_loads = True
+        for transfer in metadata.requests:
+            if transfer.direction == "RETRIEVE":
+                self._copies.begin(transfer.request_id)
+                # This flag only makes vLLM start the step's loads first. It does not wait for them.
+                scheduler_output.has_sync_kv_loads = True
         return metadata
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """Start copies at once. LMCache would wait for all that is queued on the current stream.
+
+        That wait is needless, since vLLM gives a load no block that a running step still uses.
+        """
+        with torch.cuda.stream(self._idle_stream) if torch.cuda.is_available() else nullcontext():
+            super().start_load_kv(forward_context, **kwargs)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        """Tell the scheduler of the copies that have ended since the worker wrote its report.
+
+        The worker writes it when it queues a step, two steps before the scheduler reads it.
+        """
+        super().update_connector_output(connector_output)
+        received = set(connector_output.finished_recving or ())
+        # Only a worker with one GPU runs in the scheduler's process.
+        if has_kv_transfer_group() and self._vllm_config.parallel_config.world_size == 1:
+            worker = get_kv_transfer_group().worker_adapter
+            for request_id in take_succeeded(worker.retrieve_futures):
+                worker.retrieve_events.pop(request_id, None)
+                received.add(request_id)
+        self._copies.note_received(received)
+        sent = set(connector_output.finished_sending or ())
+        connector_output.finished_recving = received
+        connector_output.finished_sending = self._copies.without_abandoned(sent)
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> Any:
+        self._copies.note_request_ended(request.request_id)
+        return super().request_finished(request, block_ids)
 
     def _report_block_allocation_deltas(self, scheduler_output: Any) -> None:
         """Skip a report for LMCache's statistics that copies whole prompts in every step."""
