@@ -3,7 +3,11 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+
+from engines.errors import SetupError
 
 # Reading a config of an unfamiliar form raises one of these.
 CONFIG_ERRORS = (LookupError, TypeError, ValueError, ArithmeticError)
@@ -18,6 +22,33 @@ _UNUSUAL_KEYS = re.compile(
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 # With these RoPE types, the length in the config already includes the scaling factor.
 _PRESCALED_ROPE_TYPES = ("su", "longrope", "llama3")
+
+
+_Size = Annotated[int, msgspec.Meta(gt=0)]
+
+
+class _Rope(msgspec.Struct):
+    factor: Annotated[float, msgspec.Meta(gt=0, le=1e6)] | None = None
+    original_max_position_embeddings: _Size | None = None
+
+
+class _CommonFields(msgspec.Struct):
+    """The fields that have one form in every family of models."""
+
+    hidden_size: _Size = 1
+    num_attention_heads: _Size | list[int] = 1
+    model_max_length: _Size | None = None
+    rope_parameters: _Rope | None = None
+    rope_scaling: _Rope | None = None
+    quantization_config: dict[str, Any] | None = None
+
+
+def require_well_formed(model: str, config: Mapping[str, Any]) -> None:
+    try:
+        msgspec.convert(config, _CommonFields)
+    except msgspec.ValidationError as error:
+        hint = "Correct the file, or download it again."
+        raise SetupError(f"The config.json of {model} has a wrong value: {error}.", hint) from None
 
 
 def resolve_dtype(asked: str | None, config: Mapping[str, Any]) -> str | None:
@@ -70,12 +101,13 @@ def kv_bytes_per_token(config: Mapping[str, Any], dtype: str, cache_dtype: str) 
 
 def longest_context(config: Mapping[str, Any]) -> int | None:
     """Return the --max-model-len that vLLM derives, or None if the config gives no length."""
-    lengths = [value for name in _LENGTH_KEYS if isinstance(value := config.get(name), int)]
+    given = (config.get(name) for name in _LENGTH_KEYS)
+    lengths = [length for length in given if isinstance(length, int) and length > 0]
     longest = config.get("model_max_length") or min(lengths, default=None)
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     kind = rope.get("rope_type") or rope.get("type")
     if not longest or kind in _PRESCALED_ROPE_TYPES or "gemma3" in str(config.get("model_type")):
         return longest
     if kind == "yarn":
-        longest = rope.get("original_max_position_embeddings", longest)
+        longest = rope.get("original_max_position_embeddings") or longest
     return int(longest * (rope.get("factor") or 1))

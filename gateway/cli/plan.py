@@ -15,6 +15,7 @@ from engines.host.gpu_specs import Card
 from engines.host.placement import USUAL_SHARE
 from engines.host.resources import GIB, Host
 from engines.models import hub
+from engines.models.hf_config import require_well_formed
 from engines.models.sizing import Choices, require_context
 from engines.text import printable
 from engines.vllm import flags
@@ -51,6 +52,7 @@ def plan(
     length = flags.token_count("--max-model-len", max_model_len)
     choices = Choices(length, gpu_memory_utilization, "auto", kv_cache_dtype, quantization)
     description = hub.describe(model, os.environ)
+    require_well_formed(model, description.config)
     require_context(model, description, choices)
     planned = make_plan(model, description, choices, card, count)
     if as_json:

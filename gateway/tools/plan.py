@@ -39,7 +39,9 @@ class Plan:
 def make_plan(name: str, description: Description, choices: Choices, card: Card, gpus: int) -> Plan:
     """Raise SetupError, with what to change, if the model does not fit."""
     if choices.quantization and description.config.get("quantization_config"):
-        choices = replace(choices, quantization=None)
+        plan = make_plan(name, description, replace(choices, quantization=None), card, gpus)
+        plan.notes.append("The checkpoint is already quantized, so --quantization is left out.")
+        return plan
     try:
         own = Model(name, description, choices)
     except Unsizable as error:

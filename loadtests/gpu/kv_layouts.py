@@ -4,8 +4,8 @@ The models are tiny, have random weights and get a cache of a set size, so this 
 Other arguments go to `kvgate serve`.
 """
 
+import argparse
 import json
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -62,6 +62,11 @@ SHAPES = {
         num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128,
         shared_expert_intermediate_size=128,
     ),
+    "qwen3.5": _shape(
+        "Qwen3_5", "qwen3_5_text", 8, layer_types=([LINEAR] * 3 + [FULL]) * 2,
+        linear_conv_kernel_dim=4, linear_key_head_dim=128, linear_value_head_dim=128,
+        linear_num_key_heads=2, linear_num_value_heads=4, mamba_ssm_dtype="float32",
+    ),
     "nemotron-h": _shape(
         "NemotronH", "nemotron_h", 9, hybrid_override_pattern="M-M*M-M*M", mamba_num_heads=8,
         mamba_head_dim=64, ssm_state_size=128, n_groups=2, conv_kernel=4,
@@ -77,16 +82,20 @@ def planned_tokens(config: dict[str, Any]) -> int:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--shapes", default=",".join(SHAPES), help="default: %(default)s")
+    args, serve = parser.parse_known_args()
     flags = f"""
         --workers 1 --load-format dummy --skip-tokenizer-init --enforce-eager --dtype bfloat16
         --no-async-scheduling --max-model-len {CONTEXT_TOKENS} --block-size {BLOCK_TOKENS}
         --max-num-batched-tokens {BATCH_TOKENS} --kv-cache-memory-bytes {CACHE_BYTES}
         --mamba-ssm-cache-dtype float32
     """.split()
-    for name, config in SHAPES.items():
+    for name in args.shapes.split(","):
+        config = SHAPES[name]
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(config))
-            with serving(folder, *flags, *sys.argv[1:]) as gateway:
+            with serving(folder, *flags, *serve) as gateway:
                 found = EngineMetrics.parse(gateway.read("/metrics")).kv_tokens or 0
         planned = planned_tokens(config)
         claim = f"{name}: it plans {planned:,} tokens, and vLLM finds {found:,}"

@@ -12,6 +12,7 @@ from engines.host.gpu_specs import Card
 from engines.host.placement import Placement
 from engines.host.resources import GIB, Host
 from engines.models import hub
+from engines.models.hf_config import CONFIG_ERRORS, require_well_formed
 from engines.models.hub_cache import hub_cache
 from engines.models.parameters import needs_expert_parallelism, splits_over
 from engines.models.sizing import Choices, Model, Unsizable, require_context, weight_bytes
@@ -46,6 +47,10 @@ class ModelCheckup:
     def _description(self) -> hub.Description:
         return hub.describe(self._name, self._environment, self._flag_value("--revision"))
 
+    @property
+    def _tensor_parallel_size(self) -> int:
+        return int(self._flag_value("--tensor-parallel-size") or 1)
+
     def disk(self) -> str:
         if self._description.is_downloaded:
             return "its weights are here"
@@ -68,6 +73,7 @@ class ModelCheckup:
         return f"{needed_bytes / GIB:.1f} GiB to download into {room}"
 
     def fit(self) -> str:
+        require_well_formed(self._name, self._description.config)
         placements = self._placements()
         choices = Choices(
             flags.token_count("--max-model-len", self._flag_value("--max-model-len")),
@@ -84,7 +90,9 @@ class ModelCheckup:
         if not (card := gpu_specs.smallest_of(placements[0].gpus)):
             raise Note("NVML can't describe the GPUs.", "Try `kvgate plan` with --gpus.")
         _require_free(placements, card)
-        return self._fit_on(card, placements[0], choices)
+        room = self._fit_on(card, placements[0], choices)
+        self._note_uncuttable_experts()
+        return room
 
     def _fit_in_ram(self, workers: int) -> str:
         weights = weight_bytes(
@@ -99,15 +107,17 @@ class ModelCheckup:
         return f"about {needed_bytes / GIB:.0f} of {self._host.memory_bytes / GIB:.0f} GiB of RAM"
 
     def _require_even_split(self) -> None:
-        config = self._description.config
-        gpu_count = int(self._flag_value("--tensor-parallel-size") or 1)
+        config, gpu_count = self._description.config, self._tensor_parallel_size
         # If the model's config.json does not give its attention head counts in the usual form, skip
         # checking that the heads can be split over the GPUs.
-        with suppress(LookupError, TypeError):
+        with suppress(*CONFIG_ERRORS):
             if not splits_over(config, gpu_count):
                 sizes = ", ".join(str(size) for size in range(1, 9) if splits_over(config, size))
                 cause = f"Its heads or quantized weights can't be split over {gpu_count} GPUs."
                 raise SetupError(cause, f"Make --tensor-parallel-size one of {sizes}.")
+
+    def _note_uncuttable_experts(self) -> None:
+        config, gpu_count = self._description.config, self._tensor_parallel_size
         has_expert_parallelism = flags.has_expert_parallelism(self._flags)
         if needs_expert_parallelism(config, gpu_count) and not has_expert_parallelism:
             cause = f"vLLM may refuse to split each of its quantized experts over {gpu_count} GPUs."

@@ -1,9 +1,11 @@
 import shlex
+from contextlib import suppress
 
 import pytest
 
 from engines.errors import SetupError
 from engines.host import gpu_specs
+from engines.models.hf_config import require_well_formed
 from engines.models.hub import Description
 from engines.models.kv_layout import KvLayout
 from engines.models.parsers import parser_flags
@@ -24,13 +26,14 @@ def plan(config, weights, gpus, **choices):
     return make_plan("m", Description(config, weights), Choices(**choices), *gpu_specs.parse(gpus))
 
 
-def test_each_kind_of_layer_is_sized_as_vllm_0_32_reports_it():
+def test_each_kind_of_layer_is_sized_as_vllm_reports_it():
     assert {name: planned_tokens(config) for name, config in SHAPES.items()} == {
         "gemma3": 88_301,
         "gemma4": 61_230,
         "gpt-oss": 204_600,
         "llama4": 104_857,
         "qwen3-next": 176_343,
+        "qwen3.5": 176_343,
         "nemotron-h": 152_296,
     }
 
@@ -51,6 +54,28 @@ def test_experts_that_cannot_be_cut_eight_ways_get_expert_parallelism():
         "quantization block_n = 128."
     )
     assert "--enable-expert-parallel" in diagnose([said], 1).hint
+
+
+@pytest.mark.parametrize("config", [QWEN3_235B, LATENT, SHAPES["gemma4"], SHAPES["nemotron-h"]])
+@pytest.mark.parametrize("value", [None, "x", [1, 2], {"factor": "x"}, 0, -1, 1.5])
+def test_any_wrong_value_in_a_config_gives_a_plan_or_a_clear_error(config, value):
+    planned = 0
+    for key in [*config, "rope_scaling", "model_max_length", "quantization_config"]:
+        with suppress(SetupError):
+            require_well_formed("m", config | {key: value})
+            planned += plan(config | {key: value}, 16 << 30, "h100:2").workers > 0
+    assert planned
+
+
+def test_the_error_names_the_wrong_value():
+    with pytest.raises(SetupError, match=r"got `str` - at `\$.hidden_size`"):
+        require_well_formed("m", QWEN3_8B | {"hidden_size": "4096"})
+
+
+def test_a_quantized_checkpoint_is_not_quantized_again():
+    planned = plan(QWEN3_8B | BLOCK_FP8, 9 << 30, "h100", quantization="fp8")
+    assert "--quantization" not in planned.command
+    assert "already quantized" in planned.notes[-1]
 
 
 def test_a_dense_layer_that_cannot_be_cut_limits_the_split():
