@@ -47,8 +47,10 @@ async def check_at_start(tier: Tier, awake: KeepAwake) -> None:
         log.warning("The KV tier of %s is degraded: %s", model, tier.failed_check)
         return
     price = tier.prices.shared if tier.shared else tier.prices.ram
+    # With kvgate's plugin a slow tier does no harm, since it is used only while the GPU is busy.
+    is_harmful = price > 1 and not tier.connector.takes_prices
     log.log(
-        logging.WARNING if price > 1 else logging.INFO,
+        logging.WARNING if is_harmful else logging.INFO,
         "The answers are right. Loading from the %s tier takes %.2f times as long as recomputing",
         tier.shared or "ram",
         price,

@@ -59,13 +59,12 @@ def _fill(index: TierIndex, name: str) -> dict[str, int | None]:
 def _counted(index: TierIndex, name: str) -> dict[str, Any]:
     """Return a tier's hits and saved time, as counted by kvgate's plugin in the cache server."""
     counters = index.tier.connector.report.get(name, {})
-    prefill_seconds = counters.get("prefill_seconds", 0)
     return {
         "hits": counters.get("hits", 0),
         "hit_tokens": int(counters.get("hit_tokens", 0)),
         "passed_over": counters.get("passed_over", 0),
-        "prefill_seconds": prefill_seconds,
-        "saved_seconds": prefill_seconds - counters.get("waited_seconds", 0),
+        "prefill_seconds": counters.get("prefill_seconds", 0),
+        "saved_seconds": counters.get("saved_seconds", 0),
         **{field: counters.get(field) for field in _LINK_FIELDS},
     }
 

@@ -27,8 +27,9 @@ class Counters:
     hit_tokens: float = 0.0
     # The time that recomputing the tokens served by this tier would have taken.
     prefill_seconds: float = 0.0
-    # The time that requests waited for this tier, including waits that loaded nothing.
-    waited_seconds: float = 0.0
+    # That time with the delay that it would have caused other requests, less the time that requests
+    # waited for this tier and would not have waited for the GPU.
+    saved_seconds: float = 0.0
     passed_over: int = 0
     passed_over_tokens: float = 0.0
 
@@ -37,6 +38,10 @@ class Counters:
             self.hits += 1
             self.hit_tokens += objects * lookup.object_tokens
             self.prefill_seconds += lookup.prefill_seconds(objects)
+            self.saved_seconds += lookup.price.weight * lookup.prefill_seconds(objects)
+
+    def add_wait(self, lookup: Lookup, seconds: float) -> None:
+        self.saved_seconds -= max(0.0, seconds - lookup.price.wait_seconds)
 
 
 class SharedTier:
@@ -152,7 +157,7 @@ class Policy:
             began = now()
             await tier.load_if_sooner(lookup, wanted[in_ram:])
             loaded = self._count_in_ram(wanted[in_ram:])
-            tier.counters.waited_seconds += now() - began
+            tier.counters.add_wait(lookup, now() - began)
             tier.counters.add_hit(lookup, loaded)
             in_ram += loaded
 

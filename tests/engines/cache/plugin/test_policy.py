@@ -251,3 +251,16 @@ async def test_random_traffic_uploads_nothing_twice_and_leaks_nothing(seed):
         assert (host.ram.pins, host.ram.unfinished) == (Counter(), {})
         assert (host.s3["queue_seconds"], host.s3["upload_waiting_bytes"]) == (0, 0)
     assert len(bucket.puts) == len(set(bucket.puts)) > 0
+
+
+@pytest.mark.parametrize(
+    ("price", "saved_prefills"),
+    [({"weight": 4}, 2), ({"wait_seconds": 1}, 1)],
+    ids=["busy", "queue"],
+)
+@in_virtual_time
+async def test_a_slow_load_that_spares_a_busy_gpu_counts_as_a_saving(price, saved_prefills):
+    host = Host(speed=0.5)
+    await host.learn_speed()
+    await host.ask_stored("document", **price)
+    assert host.s3["saved_seconds"] == pytest.approx(saved_prefills * PREFILL_SECONDS, rel=0.05)
