@@ -8,6 +8,12 @@ from gateway.routing.kv_usage import KvUsage
 from gateway.routing.moving_average import MovingAverage
 
 MAX_PAUSED = 4096
+MAX_PAUSE_SECONDS = 600
+# A conversation counts as ended when it has been silent for this many typical pauses.
+ENDED_AFTER_PAUSES = 3
+# People pause for long to read, and must not hold newcomers back. So a conversation also counts as
+# ended after this many typical request durations.
+ENDED_AFTER_REQUESTS = 0.75
 
 
 class _Pause(NamedTuple):
@@ -28,6 +34,11 @@ class Conversations:
         self.return_share = MovingAverage(0.0, 50)
         self.kv_usage = KvUsage()
         self._paused: deque[_Pause] = deque()
+        self._pause_seconds = MovingAverage(MAX_PAUSE_SECONDS, 50)
+
+    def note_return(self, pause_seconds: float, own_tokens: int) -> None:
+        """Learn from a request that reuses `own_tokens` which no running request holds."""
+        self._pause_seconds.add(max(0.0, min(pause_seconds, MAX_PAUSE_SECONDS)), weight=own_tokens)
 
     def begin(self, prompt: Fingerprint) -> None:
         self.kv_usage.add(prompt)
@@ -35,8 +46,11 @@ class Conversations:
     def pause(self, prompt: Fingerprint, own_tokens: int, now: float) -> None:
         self._paused.append(_Pause(prompt, now, own_tokens))
 
-    def expire(self, until: float) -> None:
-        """Forget the prompts whose requests ended before `until`."""
+    def expire(self, request_seconds: float, now: float) -> None:
+        """Forget the conversations that have ended. A typical request takes `request_seconds`."""
+        until = now - min(
+            ENDED_AFTER_PAUSES * self._pause_seconds.value, ENDED_AFTER_REQUESTS * request_seconds
+        )
         paused, kv_usage = self._paused, self.kv_usage
         while paused and (paused[0].began < until or len(paused) > MAX_PAUSED):
             prompt, _, own_tokens = paused.popleft()

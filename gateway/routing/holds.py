@@ -178,9 +178,8 @@ def _conversations_hold(ticket: Ticket, load: WorkerLoad, now: float) -> Hold | 
         used_tokens + return_share * paused_tokens + conversations.kv_usage.added_tokens(prompt)
     )
     # The more of its conversation a request has cached here, the more is lost by holding it.
-    cached_tokens = prompt.tokens_in(load.prefix_index.match(prompt))
-    own_tokens = cached_tokens - (prompt.tokens - load.kv_usage.added_tokens(prompt))
-    progress = max(0.0, own_tokens * len(load.leases) / used_tokens)
+    own_tokens = load.idle_cached_tokens(prompt, load.prefix_index.match(prompt))
+    progress = own_tokens * len(load.leases) / used_tokens
     budget_tokens = capacity_tokens * (1 - GROWTH_SHARE * return_share * (1 - progress))
     if needed_tokens <= budget_tokens:
         return None

@@ -8,6 +8,7 @@ from gateway.routing.background import BackgroundLimit
 from gateway.routing.backlog import Backlog, PendingPrefill
 from gateway.routing.capacity import FULL_KV_USAGE, Capacity, Sent
 from gateway.routing.conversations import Conversations
+from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.kv_usage import KvUsage
 from gateway.routing.lease import Lease
 from gateway.routing.moving_average import MovingAverage, RecentRate
@@ -34,8 +35,6 @@ SHORT_TOKENS = 512
 LATE_FACTOR = 3.0
 # Until a worker's speed is known, a prefill may be overdue by this long.
 UNKNOWN_LATE_SECONDS = 1.0
-# A conversation counts as in progress for this many typical request durations after a reply.
-PAUSE_REQUESTS = 0.75
 # Following conversations costs CPU time, and is of no use while less of the KV cache is in use.
 CONVERSATIONS_KV_SHARE = 0.1
 # Background work expects other requests on a worker for this many times the duration of the last.
@@ -112,6 +111,11 @@ class WorkerLoad:
         capacity = self.capacity
         replies_tokens = capacity.reply_tokens * len(self.leases)
         return self.kv_usage.tokens + replies_tokens + capacity.foreign_tokens
+
+    def idle_cached_tokens(self, prompt: Fingerprint, matched_blocks: int) -> int:
+        """Return the prompt's cached tokens that no running request holds, and may be evicted."""
+        held_tokens = prompt.tokens - self.kv_usage.added_tokens(prompt)
+        return max(0, prompt.tokens_in(matched_blocks) - held_tokens)
 
     def expects_foreground(self, now: float) -> bool:
         return self.foreground_requests > 0 or now < self.background.shared_until
@@ -202,9 +206,11 @@ class WorkerLoad:
         # Index the prompt before its prefill, so that requests with the same prefix can be routed
         # to this worker at once.
         index.add(prompt, now=now)
-        self.kv_usage.add(prompt)
         if lease.is_in_conversations:
+            own_tokens = self.idle_cached_tokens(prompt, matched_blocks)
+            self.conversations.note_return(ticket.arrived - lease.match_last_used_at, own_tokens)
             self.conversations.begin(prompt)
+        self.kv_usage.add(prompt)
         if ticket.priority is Priority.BACKGROUND:
             self.background.begin(prompt.tokens, prefill_seconds * self.blocking, now)
         if prompt.media:
@@ -232,7 +238,7 @@ class WorkerLoad:
         self.kv_usage.remove(prompt)
         if lease.is_in_conversations:
             self.conversations.pause(prompt, tokens_before - self.kv_usage.tokens, now)
-            self._expire_conversations(now)
+            self.conversations.expire(self.lease_seconds.value, now)
         if lease.ticket.priority is Priority.BACKGROUND:
             self.background.end(prompt.tokens, engine_keeps_up=not self.capacity.stats.waiting)
         elif prompt.tokens:
@@ -283,7 +289,7 @@ class WorkerLoad:
         self._sampler.is_histogram_skewed = self._media_requests > 0 or self._is_nearly_full(
             stats.kv_usage
         )
-        self._expire_conversations(now)
+        self.conversations.expire(self.lease_seconds.value, now)
         self._size_caches()
 
     @property
@@ -310,9 +316,6 @@ class WorkerLoad:
             max_late_seconds=max_late_seconds,
         )
 
-    def _expire_conversations(self, now: float) -> None:
-        self.conversations.expire(now - PAUSE_REQUESTS * self.lease_seconds.value)
-
     def _unindex_uncomputed(self, lease: Lease) -> None:
         """Remove from the index the blocks of a request that ended before its first output.
 
@@ -327,7 +330,8 @@ class WorkerLoad:
         prompt, index = lease.ticket.prompt, lease.prefix_index
         seconds = now - lease.began
         self.lease_seconds.add(seconds)
-        if index.has_evicted and seconds > LONG_REQUEST_SECONDS and index.match(prompt):
+        needs_exact_ages = index.has_evicted or lease.is_in_conversations
+        if needs_exact_ages and seconds > LONG_REQUEST_SECONDS and index.match(prompt):
             index.add(prompt, now=now)
         self._sampler.note_reply(lease, usage, now)
         if usage and prompt.hashes and not prompt.media:

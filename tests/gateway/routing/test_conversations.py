@@ -1,0 +1,26 @@
+import pytest
+
+from gateway.routing.conversations import Conversations
+from gateway.routing.fingerprint import fingerprint
+
+PROMPT = fingerprint("m", {"prompt": "word " * 4000})
+REQUEST_SECONDS = 8
+
+
+@pytest.mark.parametrize(
+    ("pause_seconds", "kept_seconds"),
+    [(0.5, 1.5), (30, 6), (None, 6)],
+    ids=["agents", "people", "unknown"],
+)
+def test_a_silent_conversation_ends_after_three_pauses_or_most_of_a_request(
+    pause_seconds, kept_seconds
+):
+    conversations = Conversations()
+    if pause_seconds:
+        conversations.note_return(pause_seconds, own_tokens=1000)
+    conversations.begin(PROMPT)
+    conversations.pause(PROMPT, PROMPT.tokens, now=0)
+    conversations.expire(REQUEST_SECONDS, now=kept_seconds - 0.01)
+    assert conversations.kv_usage.tokens == PROMPT.tokens
+    conversations.expire(REQUEST_SECONDS, now=kept_seconds + 0.01)
+    assert conversations.kv_usage.tokens == 0
