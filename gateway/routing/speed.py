@@ -35,6 +35,9 @@ class Speed:
         self.samples = 0
         self._sampled_at = -math.inf
         self._log_slowdown = MovingAverage(0.0, 50)
+        self._replies = 0
+        self._replied_at = -math.inf
+        self._log_seconds_per_output_token = MovingAverage(0.0, 50)
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -57,6 +60,12 @@ class Speed:
         self.samples += weight
         self._sampled_at = now
 
+    def note_whole_reply(self, seconds: float, output_tokens: int, now: float) -> None:
+        """Learn from a reply whose first token was not timed."""
+        self._log_seconds_per_output_token.add(math.log(max(seconds, 1e-4) / output_tokens))
+        self._replies += 1
+        self._replied_at = now
+
     @staticmethod
     def compare(speeds: Sequence["Speed"], now: float) -> None:
         """Give a model's workers one TTFT model, and scale it for those that are really slower."""
@@ -66,6 +75,8 @@ class Speed:
             for speed in speeds
             if speed.samples >= TRUSTED_SAMPLES and now - speed._sampled_at < STALE_SECONDS
         }
+        if not measured:
+            measured = Speed._compare_whole_replies(speeds, now)
         limit = min(measured.values(), default=0.0) + math.log(SPEED_TOLERANCE)
         for speed in speeds:
             speed.ttft = speed._shared = shared
@@ -73,3 +84,17 @@ class Speed:
             if measured.get(speed, -math.inf) > max(0.0, limit):
                 speed.slowdown = math.exp(measured[speed])
                 speed.ttft = shared.scaled(speed.slowdown)
+
+    @staticmethod
+    def _compare_whole_replies(speeds: Sequence["Speed"], now: float) -> dict["Speed", float]:
+        """Return the logarithm of each worker's time per output token, over the fastest one's.
+
+        Nothing else shows a slow worker if requests are not streamed and engines have no metrics.
+        """
+        paces = {
+            speed: speed._log_seconds_per_output_token.value
+            for speed in speeds
+            if speed._replies >= TRUSTED_SAMPLES and now - speed._replied_at < STALE_SECONDS
+        }
+        fastest = min(paces.values(), default=0.0)
+        return {speed: pace - fastest for speed, pace in paces.items()}

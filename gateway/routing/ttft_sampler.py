@@ -40,9 +40,11 @@ class TtftSampler:
             if self._may_load_unplanned and lease.first_output_at is not None:
                 self._learn(lease, lease.first_output_at - lease.began, now)
             return
-        # An unstreamed reply's duration is a sample only if the reply has one token, or took less
-        # than the predicted TTFT.
         seconds = now - lease.began
+        if usage and usage.output_tokens > 1 and not lease.ticket.prompt.media:
+            self._speed.note_whole_reply(seconds, usage.output_tokens, now)
+        # An unstreamed reply's duration is a sample of the TTFT only if the reply has one token, or
+        # took less than the predicted TTFT.
         has_one_token = usage is not None and usage.output_tokens <= 1
         if has_one_token or seconds < self._speed.ttft.first_token_seconds(lease.prefill):
             self._learn(lease, seconds, now)

@@ -1,5 +1,6 @@
 """The default policy on simulated engines. The clock is virtual, so no result depends on timing."""
 
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -22,6 +23,13 @@ def simulate(conversations, setup):
 @pytest.mark.parametrize("seed", range(4))
 def test_the_default_is_never_much_worse_than_a_simple_policy(seed):
     assert Case.of(seed).ratio() <= MAX_RATIO
+
+
+def test_a_slow_worker_is_found_without_streams_or_metrics():
+    conversations = named("agents", Shape(40, rate=0.3, max_prompt_tokens=20_000))
+    simulation = Simulation(Setup([CARD.slowed(3), CARD], stream=False, has_metrics=False))
+    workers = Counter(each.worker for each in simulation.run(conversations, lambda: None).results)
+    assert workers["sim-1"] > 3 * workers["sim-0"]
 
 
 @pytest.mark.parametrize("token_bytes", [4, 2.5])
