@@ -11,9 +11,10 @@ MAX_PAUSED = 4096
 MAX_PAUSE_SECONDS = 600
 # A conversation counts as ended when it has been silent for this many typical pauses.
 ENDED_AFTER_PAUSES = 3
-# People pause for long to read, and must not hold newcomers back. So a conversation also counts as
-# ended after this many typical request durations.
-ENDED_AFTER_REQUESTS = 0.75
+# That time stays within these multiples of a typical request's duration. The lower one lets a turn
+# wait in the queue. The upper one keeps people who pause to read from holding newcomers back.
+MIN_SILENT_REQUESTS = 0.25
+MAX_SILENT_REQUESTS = 0.75
 
 
 class _Pause(NamedTuple):
@@ -48,9 +49,9 @@ class Conversations:
 
     def expire(self, request_seconds: float, now: float) -> None:
         """Forget the conversations that have ended. A typical request takes `request_seconds`."""
-        until = now - min(
-            ENDED_AFTER_PAUSES * self._pause_seconds.value, ENDED_AFTER_REQUESTS * request_seconds
-        )
+        silent_seconds = ENDED_AFTER_PAUSES * self._pause_seconds.value
+        silent_seconds = max(silent_seconds, MIN_SILENT_REQUESTS * request_seconds)
+        until = now - min(silent_seconds, MAX_SILENT_REQUESTS * request_seconds)
         paused, kv_usage = self._paused, self.kv_usage
         while paused and (paused[0].began < until or len(paused) > MAX_PAUSED):
             prompt, _, own_tokens = paused.popleft()

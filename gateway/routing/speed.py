@@ -75,7 +75,7 @@ class Speed:
             for speed in speeds
             if speed.samples >= TRUSTED_SAMPLES and now - speed._sampled_at < STALE_SECONDS
         }
-        if not measured:
+        if len(measured) < 2:
             measured = Speed._compare_whole_replies(speeds, now)
         limit = min(measured.values(), default=0.0) + math.log(SPEED_TOLERANCE)
         for speed in speeds:

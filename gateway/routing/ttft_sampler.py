@@ -17,6 +17,8 @@ from gateway.routing.ttft_model import Prefill
 # Prompts are matched in whole blocks, so an estimate of the cached tokens can be wrong by up to
 # about this share of the prompt.
 MATCH_ERROR = 0.15
+# A shorter reply's duration is mostly its prefill, and says little about the time per token.
+MIN_PACED_TOKENS = 16
 
 
 class TtftSampler:
@@ -41,12 +43,13 @@ class TtftSampler:
                 self._learn(lease, lease.first_output_at - lease.began, now)
             return
         seconds = now - lease.began
-        if usage and usage.output_tokens > 1 and not lease.ticket.prompt.media:
+        if usage and _shows_pace(lease, usage):
             self._speed.note_whole_reply(seconds, usage.output_tokens, now)
         # An unstreamed reply's duration is a sample of the TTFT only if the reply has one token, or
-        # took less than the predicted TTFT.
+        # took less than the TTFT that is predicted for a fast worker.
         has_one_token = usage is not None and usage.output_tokens <= 1
-        if has_one_token or seconds < self._speed.ttft.first_token_seconds(lease.prefill):
+        fast_seconds = self._speed.ttft.first_token_seconds(lease.prefill) / self._speed.slowdown
+        if has_one_token or seconds < fast_seconds:
             self._learn(lease, seconds, now)
 
     def note_histogram(
@@ -91,3 +94,10 @@ class TtftSampler:
             return self._tiers.may_have_loaded_since(lease.began)
         expected_share = lease.predicted_cached_tokens / lease.ticket.prompt.tokens
         return usage.cached_tokens > (expected_share + MATCH_ERROR) * usage.prompt_tokens
+
+
+def _shows_pace(lease: Lease, usage: Usage) -> bool:
+    """Return whether an unstreamed reply's time per token is the best measure of its worker."""
+    has_metrics = lease.load.capacity.stats.engines > 0
+    is_delayed = lease.ticket.prompt.media or lease.may_wait_for_room
+    return usage.output_tokens >= MIN_PACED_TOKENS and not (has_metrics or is_delayed)

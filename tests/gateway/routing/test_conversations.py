@@ -9,12 +9,10 @@ REQUEST_SECONDS = 8
 
 @pytest.mark.parametrize(
     ("pause_seconds", "kept_seconds"),
-    [(0.5, 1.5), (30, 6), (None, 6)],
-    ids=["agents", "people", "unknown"],
+    [(0.05, 2), (1, 3), (30, 6), (None, 6)],
+    ids=["scripts", "agents", "people", "unknown"],
 )
-def test_a_silent_conversation_ends_after_three_pauses_or_most_of_a_request(
-    pause_seconds, kept_seconds
-):
+def test_a_silent_conversation_ends_after_three_pauses_within_limits(pause_seconds, kept_seconds):
     conversations = Conversations()
     if pause_seconds:
         conversations.note_return(pause_seconds, own_tokens=1000)

@@ -68,15 +68,15 @@ class KvgateConnector(LMCacheMPConnector):  # type: ignore[misc]
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """Start copies at once. LMCache would wait for all that is queued on the current stream.
 
-        That wait is needless, since vLLM gives a load no block that a running step still uses.
+        vLLM's `defer_block_free` already keeps a load from getting a block of a running step.
         """
         with torch.cuda.stream(self._idle_stream) if torch.cuda.is_available() else nullcontext():
             super().start_load_kv(forward_context, **kwargs)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        """Tell the scheduler of the copies that have ended since the worker wrote its report.
+        """Add the copies that have just ended to the worker's report, and drop abandoned requests.
 
-        The worker writes it when it queues a step, two steps before the scheduler reads it.
+        With async scheduling, the worker writes its report two steps before the scheduler reads it.
         """
         super().update_connector_output(connector_output)
         received = set(connector_output.finished_recving or ())

@@ -27,8 +27,8 @@ class Counters:
     hit_tokens: float = 0.0
     # The time that recomputing the tokens served by this tier would have taken.
     prefill_seconds: float = 0.0
-    # That time with the delay that it would have caused other requests, less the time that requests
-    # waited for this tier and would not have waited for the GPU.
+    # This is `prefill_seconds` times each price's weight, less the time that requests waited for
+    # this tier beyond their wait for the GPU.
     saved_seconds: float = 0.0
     passed_over: int = 0
     passed_over_tokens: float = 0.0
@@ -39,9 +39,6 @@ class Counters:
             self.hit_tokens += objects * lookup.object_tokens
             self.prefill_seconds += lookup.prefill_seconds(objects)
             self.saved_seconds += lookup.price.weight * lookup.prefill_seconds(objects)
-
-    def add_wait(self, lookup: Lookup, seconds: float) -> None:
-        self.saved_seconds -= max(0.0, seconds - lookup.price.wait_seconds)
 
 
 class SharedTier:
@@ -151,13 +148,14 @@ class Policy:
         in_ram = self._count_in_ram(wanted)
         self._note_use(lookup)
         self._ram_counters.add_hit(lookup, in_ram)
+        gpu_free_at = now() + lookup.price.wait_seconds
         for tier in self._shared.values():
             if in_ram == len(wanted):
                 return
-            began = now()
+            delayed_from = max(now(), gpu_free_at)
             await tier.load_if_sooner(lookup, wanted[in_ram:])
             loaded = self._count_in_ram(wanted[in_ram:])
-            tier.counters.add_wait(lookup, now() - began)
+            tier.counters.saved_seconds -= max(0.0, now() - delayed_from)
             tier.counters.add_hit(lookup, loaded)
             in_ram += loaded
 
