@@ -87,12 +87,18 @@ class ModelCheckup:
         if not placements[0].gpus:
             return self._fit_in_ram(len(placements))
         self._require_even_split()
+        if note := self._uncuttable_experts():
+            # A lack of memory matters more than this note, and any other note matters less.
+            with suppress(Note):
+                self._fit_on_gpus(placements, choices)
+            raise note
+        return self._fit_on_gpus(placements, choices)
+
+    def _fit_on_gpus(self, placements: Sequence[Placement], choices: Choices) -> str:
         if not (card := gpu_specs.smallest_of(placements[0].gpus)):
             raise Note("NVML can't describe the GPUs.", "Try `kvgate plan` with --gpus.")
         _require_free(placements, card)
-        room = self._fit_on(card, placements[0], choices)
-        self._note_uncuttable_experts()
-        return room
+        return self._fit_on(card, placements[0], choices)
 
     def _fit_in_ram(self, workers: int) -> str:
         weights = weight_bytes(
@@ -116,12 +122,13 @@ class ModelCheckup:
                 cause = f"Its heads or quantized weights can't be split over {gpu_count} GPUs."
                 raise SetupError(cause, f"Make --tensor-parallel-size one of {sizes}.")
 
-    def _note_uncuttable_experts(self) -> None:
+    def _uncuttable_experts(self) -> Note | None:
         config, gpu_count = self._description.config, self._tensor_parallel_size
         has_expert_parallelism = flags.has_expert_parallelism(self._flags)
         if needs_expert_parallelism(config, gpu_count) and not has_expert_parallelism:
             cause = f"vLLM may refuse to split each of its quantized experts over {gpu_count} GPUs."
-            raise Note(cause, "Add --enable-expert-parallel.")
+            return Note(cause, "Add --enable-expert-parallel.")
+        return None
 
     def _fit_on(self, card: Card, placement: Placement, choices: Choices) -> str:
         unsized = [flag for flag in _UNSIZABLE_FLAGS if self._flag_value(flag)]

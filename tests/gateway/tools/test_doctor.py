@@ -96,6 +96,23 @@ def test_it_fails_what_cannot_start_and_nothing_else(config, gibibytes, flags, s
     assert [said in failure for failure in found.values()] == ([True] if said else [])
 
 
+@pytest.mark.parametrize(
+    ("gibibytes", "flags", "said"),
+    [
+        (15, "", "quantized experts"),
+        (15, "--cpu-offload-gb 1", "quantized experts"),
+        (400, "", "A worker holds 0 tokens"),
+    ],
+)
+def test_the_note_on_experts_gives_way_only_to_a_lack_of_memory(gibibytes, flags, said):
+    config = QWEN3_8B | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 384}
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    words = ["--port", "0", folder(config, gibibytes), "-tp", "4", *flags.split()]
+    fit = dict(Doctor(read_settings(words)).checks())["fit of m"]
+    with pytest.raises(SetupError, match=said):
+        fit()
+
+
 def test_gpus_that_are_not_there_are_named(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,7")
     assert "names GPU 7" in failures(folder())["GPUs"]
