@@ -29,11 +29,14 @@ class KvUsage:
 
     def added_tokens(self, prompt: Fingerprint) -> int:
         """Return how many of the prompt's tokens no running request shares."""
+        return prompt.tokens - self.shared_tokens(prompt)
+
+    def shared_tokens(self, prompt: Fingerprint) -> int:
         if not self._prompts:
-            return prompt.tokens
+            return 0
         at = bisect_left(self._prompts, prompt.hashes, key=_HASHES)
         neighbours = self._prompts[max(0, at - 1) : at + 1]
-        return prompt.tokens - prompt.tokens_in(max(map(prompt.blocks_shared_with, neighbours)))
+        return prompt.tokens_in(max(map(prompt.blocks_shared_with, neighbours)))
 
     def users(self, prompt: Fingerprint, blocks: int) -> int:
         """Count the running requests that begin with the prompt's first `blocks` blocks."""

@@ -113,9 +113,8 @@ class WorkerLoad:
         return self.kv_usage.tokens + replies_tokens + capacity.foreign_tokens
 
     def idle_cached_tokens(self, prompt: Fingerprint, matched_blocks: int) -> int:
-        """Return the prompt's cached tokens that no running request holds, and may be evicted."""
-        held_tokens = prompt.tokens - self.kv_usage.added_tokens(prompt)
-        return max(0, prompt.tokens_in(matched_blocks) - held_tokens)
+        """Return the prompt's cached tokens that no running request keeps from eviction."""
+        return max(0, prompt.tokens_in(matched_blocks) - self.kv_usage.shared_tokens(prompt))
 
     def expects_foreground(self, now: float) -> bool:
         return self.foreground_requests > 0 or now < self.background.shared_until
@@ -322,8 +321,7 @@ class WorkerLoad:
         Blocks that a running request shares are kept, since the engine computes them for that one.
         """
         prompt = lease.ticket.prompt
-        shared_tokens = prompt.tokens - self.kv_usage.added_tokens(prompt)
-        shared_blocks = bisect_right(prompt.ends, shared_tokens)
+        shared_blocks = bisect_right(prompt.ends, self.kv_usage.shared_tokens(prompt))
         lease.prefix_index.discard(prompt, keep_blocks=max(lease.matched_blocks, shared_blocks))
 
     def _learn_from_reply(self, lease: Lease, now: float, usage: Usage | None) -> None:

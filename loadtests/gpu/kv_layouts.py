@@ -1,6 +1,7 @@
 """Compares the KV cache sizes that `kvgate plan` works out with vLLM's, for each kind of layer.
 
 The models are tiny, have random weights and get a cache of a set size, so this also runs on a CPU.
+There, leave qwen3.5 out of --shapes, since vLLM's CPU build can't load it.
 Other arguments go to `kvgate serve`.
 """
 

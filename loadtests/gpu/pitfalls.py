@@ -100,7 +100,7 @@ class Pitfalls:
 
 
 def abandon_loads(gateway: Gateway, prompts: list[list[int]]) -> None:
-    """Ask for prompts that only a tier holds, and disconnect at a later stage of each load."""
+    """Ask for prompts that only a tier holds, and disconnect a little later each time."""
     with ThreadPoolExecutor(1) as thread:
         # A load spans several engine steps only while the engine has a reply to generate.
         generating = thread.submit(gateway.complete, token_ids(8), BUSY_TOKENS)

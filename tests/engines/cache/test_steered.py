@@ -59,7 +59,7 @@ def test_a_second_gateway_loads_the_first_ones_chunks_and_says_what_that_saved(s
     wait_for(lambda: report(gateway, "s3")["hits"])
     counted = report(gateway, "s3")
     assert (counted["hits"], counted["hit_tokens"], counted["passed_over"]) == (1, 4096, 0)
-    assert 0 < counted["saved_seconds"] <= counted["prefill_seconds"]
+    assert 0 < counted["saved_seconds"] < counted["prefill_seconds"]
     assert [s3.puts.count(chunk) for chunk in chunks] == [1] * 16
     printed = gateway.command("cache", "report").stdout
     assert "4,096" in printed

@@ -1,7 +1,6 @@
 """LMCache's multiprocess connector for vLLM, without the engine steps that a hit sits out."""
 
 import time
-from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -30,7 +29,9 @@ class KvgateConnector(LMCacheMPConnector):  # type: ignore[misc]
 
     @cached_property
     def _idle_stream(self) -> Any:
-        return torch.cuda.Stream()
+        if torch.cuda.is_available():
+            return torch.cuda.Stream()
+        return None  # `torch.cuda.stream(None)` does nothing.
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> Any:
         """Look a request up in the tiers, and wait a moment for the answer if it is new.
@@ -70,7 +71,7 @@ class KvgateConnector(LMCacheMPConnector):  # type: ignore[misc]
 
         vLLM's `defer_block_free` already keeps a load from getting a block of a running step.
         """
-        with torch.cuda.stream(self._idle_stream) if torch.cuda.is_available() else nullcontext():
+        with torch.cuda.stream(self._idle_stream):
             super().start_load_kv(forward_context, **kwargs)
 
     def update_connector_output(self, connector_output: Any) -> None:
