@@ -17,13 +17,14 @@ from rich.console import Console
 from engines.errors import SetupError
 from engines.vllm.metrics import EngineMetrics
 from loadtests import comparison, report, routers
-from loadtests.gpu.harness import CheckFailed, Gateway, conclude, require, token_ids, wait_for
+from loadtests.gpu.harness import CheckFailed, Gateway, conclude, require, wait_for
 from loadtests.replay import Client, Run, replay
-from loadtests.workloads import Conversation, Shape, named
+from loadtests.workloads import Call, Conversation, Message, Shape, named
 
 START_SECONDS = 900
 # The engines on one GPU divide this share of its memory between them.
 GPU_MEMORY_SHARE = 0.8
+WARM_UP_REQUESTS = 4
 WARM_UP_TOKENS = 4000
 # With this endpoint, vLLM binds a free port at VLLM_HOST_IP and names it at /kv_event_sources.
 _KV_EVENTS = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": "tcp://*:0"}
@@ -66,6 +67,14 @@ def kv_events_of(engines: Sequence[Gateway]) -> routers.KvEvents:
     block_tokens = EngineMetrics.parse(engines[0].read("/metrics")).block_tokens
     assert block_tokens
     return routers.KvEvents(endpoints, block_tokens)
+
+
+def warm_up(engine: Gateway, tokens: int) -> None:
+    """Have the engine compile its chat template and kernels, so that no router pays for that."""
+    prompts = [Message.of("user", number, tokens) for number in range(WARM_UP_REQUESTS)]
+    summary = engine.replay([[Call(0, (prompt,), 8, routers.MODEL)] for prompt in prompts])
+    if summary.failures:
+        raise CheckFailed(f"FAILED: an engine refused its warm-up: {summary.failures}")
 
 
 def empty_cache(engine: Gateway) -> None:
@@ -124,8 +133,7 @@ def main() -> None:
         engines = [start_engine(stack, gpu, vllm) for gpu in gpus]
         events = kv_events_of(engines) if needs_events else None
         for engine in engines:
-            prompt = token_ids(min(WARM_UP_TOKENS, args.max_prompt_tokens))
-            engine.call("/v1/completions", {"prompt": prompt, "max_tokens": 8})
+            warm_up(engine, min(WARM_UP_TOKENS, args.max_prompt_tokens))
         for workload, conversations in workloads.items():
             runs = {}
             for name in args.routers:
