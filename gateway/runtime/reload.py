@@ -23,8 +23,11 @@ from gateway.telemetry import logs
 log = logging.getLogger(__name__)
 
 # These settings, and those that begin with these prefixes, change only with a restart.
-_FIXED = ("host", "port", "redis_url", "routing_logic", "log_dir", "no_auth", "no_cache_verify")
-_FIXED_PREFIXES = ("ssl_", "cache_", "s3_", "connection_", "exit_", "data_")
+_FIXED = (
+    *("host", "port", "redis_url", "routing_logic", "log_dir", "data_dir"),
+    *("no_auth", "no_cache_verify"),
+)
+_FIXED_PREFIXES = ("ssl_", "cache_", "s3_", "connection_", "exit_")
 # These settings take effect as soon as they are read, whatever becomes of the rest of the reload.
 _KEYS = ("api_key", "keys")
 

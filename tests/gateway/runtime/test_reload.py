@@ -12,6 +12,7 @@ from engines.errors import SetupError
 from engines.versions import engine_set
 from engines.vllm.install import _venv_folder
 from engines.workers.phases import State
+from gateway.config import ModelSettings, Settings
 from gateway.ingress.parse_queue import ParseQueue
 from gateway.runtime import reload as reloading
 from tests.support.cluster import KEY, chat, named_key, traffic, until, using
@@ -33,6 +34,12 @@ async def test_keys_aliases_and_backends_change_under_traffic(cluster):
         (await gateway.post(chat(model="gpt"), headers=using(k))).status for k in ("ann", "bo")
     ]
     assert statuses == [401, 200]
+
+
+def test_no_setting_of_a_model_needs_a_restart():
+    old = Settings(model="a")
+    new = old.model_copy(update=dict.fromkeys(ModelSettings.model_fields, "changed"))
+    assert reloading._changed_fixed_settings(old, new) == []
 
 
 async def test_the_engine_is_chosen_by_the_cache_settings_in_force(cluster, monkeypatch):
