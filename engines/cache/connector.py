@@ -79,6 +79,11 @@ class Connector(ABC):
         """Whether a request that used the connector now would wait for a server that is gone."""
         return False
 
+    @property
+    def is_starting(self) -> bool:
+        """Whether a server is on its way up, and has not failed."""
+        return False
+
     def writes_failed_since(self, since: float) -> bool:
         """Return whether LMCache logged a failed write recently, and after the time `since`."""
         return self._failed_write_at > max(since, time.monotonic() - FAILED_WRITE_SECONDS)

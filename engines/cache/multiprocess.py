@@ -59,6 +59,10 @@ class Multiprocess(Connector):
     def is_down(self) -> bool:
         return self.problem is not None
 
+    @property
+    def is_starting(self) -> bool:
+        return self.problem == _STARTING
+
     def attach(self, launch: Launch, workers: int) -> Launch:
         extra = {
             "lmcache.mp.host": "tcp://127.0.0.1",

@@ -223,7 +223,7 @@ class Tier(WorkerHook):
         reported: str | None = None
         while True:
             await asyncio.sleep(WATCH_SECONDS)
-            if not self._layout:
+            if not self._layout or self.connector.is_starting:
                 continue
             for store in self._stores:
                 await self._check(store, self._layout)

@@ -59,6 +59,9 @@ def _fill(index: TierIndex, name: str) -> dict[str, int | None]:
 def _counted(index: TierIndex, name: str) -> dict[str, Any]:
     """Return a tier's hits and saved time, as counted by kvgate's plugin in the cache server."""
     counters = index.tier.connector.report.get(name, {})
+    if not counters.get("loaded_objects"):
+        # Until its first load, the plugin's speed is a guess.
+        counters = counters | {"bytes_per_second": None}
     return {
         "hits": counters.get("hits", 0),
         "hit_tokens": int(counters.get("hit_tokens", 0)),

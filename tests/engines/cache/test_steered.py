@@ -46,6 +46,7 @@ def store_prompt(serve, s3):
     """Have a first gateway put the prompt in the bucket, and return the names of its chunks."""
     first = serve("--no-cache-verify")
     assert complete(first).cached_tokens == 0
+    assert "degraded" not in first.output
     chunks = wait_for(lambda: len(names := [n for n in s3.puts if "sim@" in n]) == 16 and names)
     first.kill()
     return chunks
@@ -59,6 +60,7 @@ def test_a_second_gateway_loads_the_first_ones_chunks_and_says_what_that_saved(s
     wait_for(lambda: report(gateway, "s3")["hits"])
     counted = report(gateway, "s3")
     assert (counted["hits"], counted["hit_tokens"], counted["passed_over"]) == (1, 4096, 0)
+    assert counted["bytes_per_second"] > 0
     assert 0 < counted["saved_seconds"] < counted["prefill_seconds"]
     assert [s3.puts.count(chunk) for chunk in chunks] == [1] * 16
     printed = gateway.command("cache", "report").stdout
@@ -67,6 +69,13 @@ def test_a_second_gateway_loads_the_first_ones_chunks_and_says_what_that_saved(s
     # The check at start-up has sent many more tokens, and none of them is counted.
     expected = {"s3": 4096, "gpu": 4096, "recomputed": 16}
     wait_for(lambda: gateway.call("/status").json["tokens"] == expected)
+
+
+def test_no_speed_is_reported_before_the_first_load(serve):
+    gateway = serve("--no-cache-verify")
+    complete(gateway)
+    wait_for(lambda: report(gateway, "s3")["uploaded_bytes"])
+    assert report(gateway, "s3")["bytes_per_second"] is None
 
 
 def test_a_slow_bucket_is_passed_over(serve, s3):
