@@ -39,7 +39,8 @@ spec:
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
-      volumes: [{name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}]
+      # vLLM's own offload keeps the RAM tier here, so this must be larger than KVGATE_CACHE_RAM.
+      volumes: [{name: shm, emptyDir: {medium: Memory, sizeLimit: 24Gi}}]
   volumeClaimTemplates:
     - metadata: {name: models}
       spec:
