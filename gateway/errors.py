@@ -179,8 +179,14 @@ def route_not_served(model: str | None, route: str, needs: str | None) -> Unknow
 
 def unavailable(what: str, workers: Sequence["Worker"]) -> Unavailable:
     """Make a 503 that tells an admin what state the first few of these workers are in."""
-    states = "; ".join(f"{w.name} {w.state}: {w.status.detail}".rstrip(": ") for w in workers[:8])
+    states = "; ".join(map(_describe_state, workers[:8]))
     error = Unavailable(f"{what} ({states}).")
     failure = next((worker.public_failure for worker in workers if worker.public_failure), None)
     error.public_message = f"{what}. {failure}" if failure else f"{what}."
     return error
+
+
+def _describe_state(worker: "Worker") -> str:
+    if worker.desired.drained_by_operator:
+        return f"{worker.name} {worker.state}: drained until `kvgate resume`"
+    return f"{worker.name} {worker.state}: {worker.status.detail}".rstrip(": ")

@@ -267,7 +267,8 @@ class LaunchedWorker(Worker):
         return now() - began
 
     def _restarting_after(self, fault: EngineFault) -> str:
-        return f"{fault}; restarting it. See {self.launch.log}"
+        next_step = "a request starts it again" if self.starts_on_demand else "restarting it"
+        return f"{fault}; {next_step}. See {self.launch.log}"
 
     async def _prefer_exit_status(self, tree: ProcessTree) -> None:
         """A probe can fail just before the exit status is known, which names the cause better."""

@@ -89,6 +89,8 @@ def new(
         raise SetupError(f"{first['loc'][0]} is not valid.", f"{first['msg']}.") from None
     if key.has_expired:
         raise SetupError("--expires is in the past.", "A date means 00:00 UTC of that day.")
+    if queue and not max_concurrent:
+        print("--queue has no effect without --max-concurrent.", file=sys.stderr)
     if only_print:
         print(f"Put this under `keys:` in the config file:\n\n{as_yaml(key)}", file=sys.stderr)
     else:

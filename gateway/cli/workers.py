@@ -9,7 +9,7 @@ import typer
 from engines.errors import SetupError
 from engines.text import printable
 from gateway.cli.common_options import UrlOption
-from gateway.tools.client import GatewayClient
+from gateway.tools.client import GatewayClient, Refusal
 
 MAX_WAIT_SECONDS = 3600
 _POLL_SECONDS = 0.2
@@ -40,11 +40,13 @@ def wake(target: Target = None, url: UrlOption = None) -> None:
         _send(client, "/wake_up", target, "awake")
         return
     # Starting every model in turn would only make each push out the one before.
+    started = []
     for engine in engines:
         if engine["state"] == "stopped":
             print(printable(f"{engine['engine_id']} is stopped; name it to start it."))
         else:
-            _send(client, "/wake_up", engine["engine_id"], "awake")
+            started.append(engine["engine_id"])
+    _send_to_each(client, "/wake_up", started, "awake")
 
 
 def drain(target: Target = None, wait: WaitOption = True, url: UrlOption = None) -> None:
@@ -109,10 +111,24 @@ def _send(
     client: GatewayClient, path: str, target: str | None, outcome: str, level: int | None = None
 ) -> None:
     ids = [engine["engine_id"] for engine in client.workers(None)]
-    names = [target] if target else ids
-    for name in names:
-        if name in ids:
+    if not target or target in ids:
+        _send_to_each(client, path, [target] if target else ids, outcome, level)
+    else:
+        client.call("POST", path, model=target, level=level)
+        print(printable(f"{target} is {outcome}."))
+
+
+def _send_to_each(
+    client: GatewayClient, path: str, ids: list[str], outcome: str, level: int | None = None
+) -> None:
+    """Call `path` for each worker. One worker's refusal does not hold the others back."""
+    refusals = []
+    for name in ids:
+        try:
             client.call("POST", path, id=name, level=level)
+        except Refusal as refusal:
+            refusals.append(str(refusal))
         else:
-            client.call("POST", path, model=name, level=level)
-        print(f"{name} is {outcome}.")
+            print(printable(f"{name} is {outcome}."))
+    if refusals:
+        raise SetupError("\n".join(dict.fromkeys(refusals)), "")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from engines.errors import SetupError
-from engines.text import printable
+from engines.text import one_line, printable
 from gateway.config import load_env_file
 from gateway.config.environment import current_variables, shell_variables
 from gateway.runtime import connection_file
@@ -20,6 +20,10 @@ CONNECT_SECONDS = 30
 # A POST has a longer timeout than a GET, because it may wait for a worker to start.
 CALL_SECONDS = {"GET": 30, "POST": 3600}
 _OPENAI_URL = "https://api.openai.com"
+_CERTIFICATE_HINT = (
+    "Use the host name that its certificate has. If a private authority issued that certificate, "
+    "set SSL_CERT_FILE."
+)
 
 
 class Refusal(SetupError):
@@ -86,6 +90,8 @@ class GatewayClient:
                 return response.json()
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
             cause = f"No gateway answers at {self.url}: {str(error).rstrip('.')}."
+            if "CERTIFICATE_VERIFY_FAILED" in cause:
+                raise SetupError(cause, _CERTIFICATE_HINT) from None
             raise SetupError(cause, "Give --url as http://HOST:PORT.") from None
         hint = self.key_hint if response.status_code in (401, 403) else ""
         raise Refusal(response.status_code, _error_message(response), hint)
@@ -180,5 +186,5 @@ def _without_v1(url: str) -> str:
 
 def _error_message(response: "httpx2.Response") -> str:
     with suppress(ValueError, LookupError, TypeError):
-        return printable(str(response.json()["error"]["message"]))
+        return printable(one_line(str(response.json()["error"]["message"])))
     return f"The gateway answers {response.status_code}."

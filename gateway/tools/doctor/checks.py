@@ -102,10 +102,12 @@ class Doctor:
             return "not needed on a CPU"
         if found := shutil.which("nvcc", path=os.pathsep.join(folders)):
             return found
-        raise SetupError(
-            "vLLM compiles some kernels at their first use, and there is no CUDA compiler.",
-            "Load one (`module load CUDA`), or set CUDA_HOME.",
-        )
+        hint = "Load one (`module load CUDA`), or set CUDA_HOME."
+        environments = (os.environ | entry.engine_env for entry in self._launched)
+        if all(each.get("VLLM_USE_FLASHINFER_SAMPLER") == "0" for each in environments):
+            raise Note("There is no CUDA compiler, which some models need for their kernels.", hint)
+        cause = "vLLM compiles some kernels at their first use, and there is no CUDA compiler."
+        raise SetupError(cause, hint)
 
     def _engine(self, entry: ModelSettings) -> str:
         on_gpu = bool(self._host.gpus)

@@ -1,6 +1,8 @@
 """`--on-demand` and `--idle-stop`, as an operator and a client see them."""
 
 import json
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -49,6 +51,25 @@ def test_the_commands_start_a_named_model_and_leave_the_others_stopped(kvgate):
     assert states(gateway) == ["stopped", "ready"]
     assert "stopped starts on demand" in gateway.command("status").stdout
     assert "a has a context of 131,072" in gateway.command("connect", "codex").stderr
+
+
+def test_a_drained_worker_is_named_and_holds_no_other_back(kvgate):
+    gateway = kvgate(*LAUNCH, "--on-demand", "--workers", "2").ready()
+    gateway.command("drain")
+    assert b"sim-0 stopped: drained until `kvgate resume`" in gateway.post(chat()).body
+    gateway.command("resume", "sim-1")
+    woken = gateway.command("wake")
+    assert (woken.returncode, woken.stdout) == (1, "sim-1 is awake.\n")
+    assert "sim-0 is drained" in woken.stderr
+
+
+def test_a_crashed_model_waits_for_a_request_to_start_again(kvgate):
+    gateway = kvgate(*LAUNCH, "--on-demand", "--workers", "1").ready()
+    assert gateway.post(chat()).status == 200
+    os.kill(gateway.call("/engines").json[0]["pid"], signal.SIGKILL)
+    gateway.expect("a request starts it again")
+    wait_for(lambda: states(gateway) == ["stopped"])
+    assert gateway.post(chat()).status == 200
 
 
 def test_a_start_may_take_longer_than_the_queue_timeout(kvgate):

@@ -17,7 +17,9 @@ import psutil
 import pytest
 import trustme
 
+from engines.errors import SetupError
 from engines.process.tree import is_alive
+from gateway.tools.client import GatewayClient
 from tests.support.cluster import KEY, chat, text
 from tests.support.processes import BIN, LAUNCH, SIM, wait_for
 
@@ -199,6 +201,8 @@ def test_it_serves_tls_and_several_models_from_a_file(kvgate):
     Path("kvgate.yaml").write_text(f"engine_command: {SIM}\nmodels: [{{model: a}}, {{model: b}}]")
     tls = ("--ssl-certfile", "cert.pem", "--ssl-keyfile", "key.pem")
     url = kvgate("--config", "kvgate.yaml", *tls).expect(r"URL: +(https://\S+)")[1]
+    with pytest.raises(SetupError, match="set SSL_CERT_FILE"):
+        GatewayClient(url, KEY).call("GET", "/models")
     context = ssl.create_default_context()
     authority.configure_trust(context)
     request = urllib.request.Request(f"{url}/models", headers={"x-api-key": KEY})

@@ -134,7 +134,8 @@ def test_key_new_finds_the_gateways_file_or_says_that_it_reads_none(kvgate):
     plain.kill()
     Path("own.yaml").write_text("workers: 1\n")
     gateway = kvgate(*LAUNCH, "--config", "own.yaml").ready()
-    made = gateway.command("key", "new", "bob")
+    made = gateway.command("key", "new", "bob", "--queue")
+    assert "--queue has no effect without --max-concurrent" in made.stderr
     assert "run `kvgate reload` to apply it" in made.stderr
     gateway.command("reload")
     gateway.key = made.stdout.strip()

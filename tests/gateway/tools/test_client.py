@@ -34,6 +34,17 @@ def test_a_wrong_url_gets_one_line(url):
         GatewayClient(url.format(free_port()), None).call("GET", "/status")
 
 
+async def test_an_error_of_several_lines_is_shown_as_one():
+    async def refuse(_):
+        return web.json_response({"error": {"message": "It failed.\n  Fix: \x1b[2J"}}, status=400)
+
+    async with RawTestServer(refuse) as server:
+        client = GatewayClient(f"http://127.0.0.1:{server.port}", None)
+        with pytest.raises(SetupError) as raised:
+            await asyncio.to_thread(client.call, "POST", "/reload")
+    assert str(raised.value) == r"It failed. Fix: \x1b[2J"
+
+
 def test_a_key_that_no_header_can_hold_is_not_printed():
     os.environ["KVGATE_API_KEY"] = "hunter2\nmore"
     with pytest.raises(SetupError, match=r"^KVGATE_API_KEY is not valid") as raised:

@@ -55,6 +55,12 @@ def test_a_sound_set_up_passes(redis_server):
     assert failures(folder(), "--redis-url", redis_server.url) == {}
 
 
+def test_nvcc_is_not_required_if_the_sampler_that_needs_it_is_off(monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda name, path=None: None)
+    monkeypatch.setenv("VLLM_USE_FLASHINFER_SAMPLER", "0")
+    assert "nvcc" not in failures(folder())
+
+
 def test_each_fault_has_its_fix(redis_server, monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda name, path=None: None)
     monkeypatch.setattr(hub, "describe", lambda *_: hub.Description(QWEN3_8B, 15 << 30))
