@@ -136,6 +136,11 @@ _SYMPTOMS = (
         "check `nvidia-smi`; on a machine without a GPU, --install-engine installs a CPU build.",
     ),
     _Symptom(
+        r"cannot load library 'libsndfile",
+        "vLLM's audio package, soundfile, lacks its C library.",
+        "install libsndfile, which Debian and Ubuntu call libsndfile1.",
+    ),
+    _Symptom(
         r"^Cannot run |^(ModuleNotFoundError|importlib\.metadata\.PackageNotFoundError): ",
         "The vLLM installation is broken.",
         "reinstall it, or use --install-engine.",

@@ -106,6 +106,9 @@ def _install_packages(engine_set: EngineSet, venv: Path, say: Callable[[str], No
     python, uv = str(venv / "bin/python"), str(venv / "bin/uv")
     pip = pip_settings(_run(python, "-m", "pip", "config", "list", capture=True))
     environment = uv_environment(pip) | os.environ
+    # With several indexes, uv may take the wheel of soundfile that lacks its C library, and vLLM
+    # then can't be imported. pip chooses among the wheels of all indexes.
+    _run(python, "-m", "pip", "install", "--quiet", "--quiet", "--no-deps", "soundfile")
 
     overrides = venv / "left-out.txt"
     overrides.write_text("".join(f"{n}; sys_platform == 'never'\n" for n in engine_set.left_out))

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import struct
+import subprocess
 import time
 import wave
 from contextlib import ExitStack
@@ -139,6 +140,11 @@ def test_a_reranker(gateway):
     assert ranked["results"][0]["index"] == 1
     assert call(gateway, "/classify", model="rerank", input="A river").json["data"]
     assert unknown_routes(gateway, "rerank") == set()
+
+
+def test_the_engine_needs_no_audio_library_from_the_system(vllm):
+    check = [vllm.with_name("python"), "-c", "import _soundfile_data"]
+    assert subprocess.run(check).returncode == 0
 
 
 def test_whisper(gateway):

@@ -20,6 +20,7 @@ WRAPPER = "RuntimeError: Engine core initialization failed. See root cause above
         ("ValueError: The model's max seq len is larger than the maximum number of tokens", "fp8"),
         ("ValueError: Free memory is less than desired GPU memory utilization", "nvidia-smi"),
         ("RuntimeError: Could not find nvcc and default cuda_home", "module load CUDA"),
+        ("OSError: cannot load library 'libsndfile.so': cannot open", "libsndfile1"),
         ("OSError: [Errno 122] Disk quota exceeded", "HF_HOME"),
         ("OSError: [Errno 28] No space left on device", "HF_HOME"),
         ("OSError: [Errno 98] Address already in use", "earlier server"),
