@@ -46,17 +46,25 @@ class Responder:
         self._write_timeout = write_timeout
 
     def __call__(self, message: Message) -> Awaitable[None]:
-        # This runs for every event of a stream, so it is a plain function, which costs less.
         if self.status is None:
             self.status = message["status"]
             message["headers"] = [*message["headers"], (b"x-request-id", self.request_id.encode())]
-        elif (wire := self._wire) and (
-            wire.flow.write_paused
-            or (self.backlog and self.backlog.is_writing)
-            or len(message.get("body", b"")) > MAX_WRITE_BYTES
-        ):
+        elif (wire := self._wire) and self._must_queue(wire, len(message.get("body", b""))):
             return self._open_backlog(wire).put(message)
         return self._send(message)
+
+    def is_ready_for(self, size_bytes: int) -> bool:
+        """Return whether `write_chunk` may be called now, with a body of up to this size."""
+        wire = self._wire
+        # Only uvicorn's httptools protocol has this attribute.
+        if wire is None or not getattr(wire, "chunked_encoding", False):
+            return False
+        is_gone = wire.disconnected or wire.transport.is_closing()
+        return not (is_gone or self._must_queue(wire, size_bytes))
+
+    def write_chunk(self, body: bytes) -> None:
+        assert self._wire
+        self._wire.transport.write(b"%x\r\n%b\r\n" % (len(body), body))
 
     async def flush(self) -> None:
         """Wait until the reply has been written, or its client has left or been dropped."""
@@ -70,6 +78,10 @@ class Responder:
             head = {"status": response.status_code, "headers": response.raw_headers}
             await self({"type": "http.response.start", **head})
             await self({"type": "http.response.body", "body": response.body})
+
+    def _must_queue(self, wire: Wire, size_bytes: int) -> bool:
+        has_backlog = self.backlog is not None and self.backlog.is_writing
+        return has_backlog or wire.flow.write_paused or size_bytes > MAX_WRITE_BYTES
 
     def _open_backlog(self, wire: Wire) -> Backlog:
         if not self.backlog:

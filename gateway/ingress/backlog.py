@@ -24,6 +24,7 @@ _CHECK_SECONDS = 0.5
 class Wire(Protocol):
     """The connection behind a request, as the object that owns uvicorn's `send` shows it."""
 
+    disconnected: bool
     flow: FlowControl
     transport: asyncio.Transport
 

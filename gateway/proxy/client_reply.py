@@ -5,9 +5,11 @@ answered, and a second worker can finish what the first began.
 """
 
 import asyncio
+from collections.abc import Awaitable
 from contextlib import suppress
+from typing import Protocol
 
-from starlette.types import Send
+from starlette.types import Message
 
 from engines.tasks import now
 from gateway.errors import ClientLeft, RequestError
@@ -26,9 +28,19 @@ UNBUFFERED = (b"x-accel-buffering", b"no")
 _EVENT_STREAM = (b"content-type", b"text/event-stream; charset=utf-8")
 
 
+class Sender(Protocol):
+    """ASGI's `send`, with a way to write to a stream from a callback, which can't await."""
+
+    def __call__(self, message: Message) -> Awaitable[None]: ...
+
+    def is_ready_for(self, size_bytes: int) -> bool: ...
+
+    def write_chunk(self, body: bytes) -> None: ...
+
+
 class ClientReply:
     def __init__(
-        self, send: Send, heartbeat_seconds: float | None, transcript: Transcript | None
+        self, send: Sender, heartbeat_seconds: float | None, transcript: Transcript | None
     ) -> None:
         self.send = send
         # Whether the status has been sent, after which a failure can only be an error event.

@@ -2,16 +2,13 @@
 
 from collections.abc import Awaitable, Callable
 
-from starlette.types import Receive, Send
+from starlette.types import Receive
 
 from engines.workers.pool import WorkerPool
 from engines.workers.worker import Worker, WorkerListener
-from gateway.errors import (
-    RequestError,
-    Unavailable,
-)
+from gateway.errors import RequestError, Unavailable
 from gateway.proxy import headers
-from gateway.proxy.client_reply import ClientReply
+from gateway.proxy.client_reply import ClientReply, Sender
 from gateway.proxy.continuation.continuation import APIS
 from gateway.proxy.continuation.transcript import Transcript
 from gateway.proxy.deadlines import Deadlines
@@ -43,7 +40,7 @@ class Relay(WorkerListener):
         self,
         request: RelayRequest,
         receive: Receive,
-        send: Send,
+        send: Sender,
         for_new_model: Callable[[], Awaitable[RelayRequest | None]],
     ) -> None:
         """Answer the request. An error is raised, or is sent as an event if the reply has begun.

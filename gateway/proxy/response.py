@@ -115,7 +115,15 @@ class WorkerResponse:
         await reply.end(body)
 
     async def _send_events(self, reply: ClientReply, head: Headers, framer: sse.Framer) -> None:
-        # This loop runs for every token, so it calls as few coroutines as it can.
+        def try_pass_on(size_bytes: int) -> bool:
+            # Nearly every token takes this path. The loop below handles all that is unusual.
+            if self._splice or framer.held or not reply.send.is_ready_for(size_bytes):
+                return False
+            if events := self._take_events(framer):
+                reply.note_events(events, events is self._latest)
+                reply.send.write_chunk(events)
+            return not self._failure_event
+
         await reply.begin_events(head)
         connection, events = self._connection, self.opening
         while not self.is_whole:
@@ -129,7 +137,7 @@ class WorkerResponse:
                     reply.transcript = None
                     raise
             if not (connection.has_news or self._failure_event):
-                await connection.data_arrived()
+                await connection.data_arrived(try_pass_on)
             events = self._take_events(framer)
         await reply.end(events)
 

@@ -6,7 +6,7 @@ all the rest of the gateway. The gateway's own calls to an engine are few, and u
 
 import asyncio
 import ssl
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import cast
 from urllib.parse import urlsplit
@@ -57,6 +57,7 @@ class Connection(asyncio.Protocol):
         self.is_complete = True
         self._reusable = self._lost = self._paused = False
         self._waiter: asyncio.Future[None] | None = None
+        self._try_consume: Callable[[int], bool] | None = None
 
     async def exchange(self, head: bytes, body: bytes) -> None:
         """Send a request, and wait for the head of its reply."""
@@ -75,11 +76,18 @@ class Connection(asyncio.Protocol):
             await self.data_arrived()
         return self.take()
 
-    def data_arrived(self) -> "asyncio.Future[None]":
-        """Return a future for the next bytes. With `take`, a stream needs no coroutine for them."""
+    def data_arrived(
+        self, try_consume: Callable[[int], bool] | None = None
+    ) -> "asyncio.Future[None]":
+        """Return a future for the next bytes, or for the end of the reply.
+
+        `try_consume` is first offered each read's size. If it takes the bytes and returns True, the
+        wait goes on. That spares a stream the cost of waking its task for every token.
+        """
         if self._lost:
             cause = "its reply broke off" if self.status else "it closed the connection"
             raise UpstreamError(cause)
+        self._try_consume = try_consume
         self._waiter = self._loop.create_future()
         return self._waiter
 
@@ -96,6 +104,7 @@ class Connection(asyncio.Protocol):
 
     def close(self) -> None:
         """Return the connection to the pool if its reply was read in full, or else abort it."""
+        self._try_consume = None
         idle = self.is_complete and not (self._pieces or self._paused or self._lost)
         if idle and self._reusable and not self._transport.get_write_buffer_size():
             self._pool.put(self)
@@ -105,6 +114,16 @@ class Connection(asyncio.Protocol):
     def abort(self) -> None:
         self._pool.discard(self)
         self._transport.abort()
+
+    def _was_consumed(self) -> bool:
+        waiter = self._waiter
+        if not (self._try_consume and waiter) or waiter.done() or self.is_complete:
+            return False
+        try:
+            return self._try_consume(self._unread_bytes)
+        except Exception as error:  # noqa: BLE001 - the task that waits raises it
+            waiter.set_exception(error)
+            return False
 
     def _wake(self) -> None:
         self.has_news = True
@@ -129,6 +148,8 @@ class Connection(asyncio.Protocol):
         elif self._unread_bytes > MAX_UNREAD_BYTES and not self._paused:
             self._paused = True
             self._transport.pause_reading()
+        elif self._was_consumed():
+            return
         self._wake()
 
     def eof_received(self) -> None:

@@ -117,25 +117,36 @@ class EventSource:
         self._pieces, self._arrived = iter(pieces), b""
         self.is_complete = self.has_news = False
 
-    async def data_arrived(self):
-        self._arrived = next(self._pieces, b"")
-        self.is_complete = not self._arrived
+    async def data_arrived(self, try_consume=None):
+        for piece in self._pieces:
+            self._arrived = piece
+            if not (try_consume and try_consume(len(piece))):
+                return
+        self.is_complete = True
 
     def take(self):
         arrived, self._arrived = self._arrived, b""
         return arrived
 
 
+class Client(list):
+    """Collects what a client is sent. It is not ready for some writes, so both paths are taken."""
+
+    async def __call__(self, message):
+        self.append(message.get("body", b""))
+
+    def is_ready_for(self, size_bytes):
+        return size_bytes % 3 > 0
+
+    def write_chunk(self, body):
+        self.append(body)
+
+
 async def relay_stream(pieces, dialect, splice=None):
     """Return what a client is sent, what the transcript has, and whether the stream ended well."""
-    sent = []
-
-    async def send(message):
-        sent.append(message.get("body", b""))
-
-    meter = Meter(Hidden.NOTHING)
+    sent, meter = Client(), Meter(Hidden.NOTHING)
     response = WorkerResponse(EventSource(pieces), Activity(), dialect, meter, splice)
-    reply = ClientReply(send, None, Transcript())
+    reply = ClientReply(sent, None, Transcript())
     with suppress(UpstreamError):
         await response.read_opening(lambda size: True)
         await response.send(reply)
