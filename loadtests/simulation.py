@@ -48,7 +48,7 @@ class Setup:
     reports_usage: bool = True
     # A reply joins the prefix cache if the next turn repeats it token for token.
     caches_replies: bool = False
-    # Each worker is a load balancer over this many engines, and shows the first one's metrics.
+    # Each worker is a load balancer over this many engines, and shows any one's metrics.
     engines_per_worker: int = 1
     # This share of the requests has an image, which takes `image_seconds` to fetch and decode.
     image_share: float = 0.0
@@ -59,6 +59,7 @@ class Setup:
 class _Engine:
     def __init__(self, card: Card, seed: int) -> None:
         self.batcher = Batcher(card, seed)
+        self._started = float(seed)
         self._progress: dict[Sequence, asyncio.Event] = {}
         self._arrival = asyncio.Event()
         self._first_tokens = 0
@@ -67,6 +68,7 @@ class _Engine:
     def metrics(self) -> EngineMetrics:
         batcher = self.batcher
         return EngineMetrics(
+            started=self._started,
             engines=1,
             running=len(batcher.running),
             waiting=len(batcher.waiting),
@@ -126,8 +128,9 @@ class _Worker(Worker):
         return super()._first_status().moved_to(Phase.READY, "", now())
 
     async def report(self, setup: Setup) -> None:
+        random = Random(self.name)
         while True:
-            stats = self.engines[0].metrics() if setup.has_metrics else EngineMetrics()
+            stats = random.choice(self.engines).metrics() if setup.has_metrics else EngineMetrics()
             self._record_probe(ProbeResult(list(self.models.values()), stats))
             await asyncio.sleep(setup.probe_seconds)
 

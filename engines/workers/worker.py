@@ -29,6 +29,7 @@ from engines.workers.phases import (
     State,
     Status,
 )
+from engines.workers.start_times import StartTimes
 
 log = logging.getLogger(__name__)
 
@@ -129,6 +130,7 @@ class Worker:
         self._desired_changed = asyncio.Event()
         self._reasons_to_give_up: asyncio.Queue[SetupError] = asyncio.Queue(maxsize=1)
         self._probed_at = 0.0
+        self._start_times = StartTimes()
         self._listeners: list[WorkerListener] = []
         self.expect_models([{"id": model} for model in expected_models])
 
@@ -411,8 +413,7 @@ class Worker:
 
     def _record_probe(self, probe: ProbeResult) -> None:
         before, stats = self.stats, probe.stats
-        start_times = {before.started, stats.started}
-        was_restarted = len(start_times) == 2 and None not in start_times
+        was_restarted = self._start_times.note(stats.started)
         has_computed = stats.tokens_done != before.tokens_done
         if has_computed and self.activity.last_used_at < self._probed_at:
             # The engine has worked for another gateway, or for a client that calls it directly.

@@ -60,8 +60,9 @@ class Hold(NamedTuple):
 
 def slack_seconds(load: WorkerLoad) -> float:
     """Return the seconds of pending prefill below which the worker is sent another request."""
-    tokens = SLACK_TOKENS if load.is_decoding else IDLE_SLACK_TOKENS
-    # Behind a load balancer, one engine can be idle while the others have a backlog.
+    # Behind a load balancer, one engine can be idle while the others have replies and a backlog.
+    may_be_idle = load.capacity.hidden_engines > 1 or not load.is_decoding
+    tokens = IDLE_SLACK_TOKENS if may_be_idle else SLACK_TOKENS
     return load.ttft.seconds_per_token * tokens / load.blocking**2
 
 

@@ -57,7 +57,8 @@ class TtftSampler:
     ) -> None:
         """Learn the TTFT of the unstreamed prefills in `untimed` from the engine's histogram."""
         count = stats.first_tokens - before.first_tokens
-        if count <= 0:
+        # Behind a load balancer, the two readings may be of different engines.
+        if count <= 0 or stats.started != before.started:
             return
         has_loads = self._tiers is not None and self._tiers.may_have_loaded_since(now - 1)
         # Most requests in the engine's mean must be these, and not streams or other clients'.

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 
 from engines.vllm.metrics import EngineMetrics
+from engines.workers.start_times import StartTimes
 from gateway.routing.background import BackgroundLimit
 from gateway.routing.backlog import Backlog, PendingPrefill
 from gateway.routing.capacity import FULL_KV_USAGE, Capacity, Sent
@@ -88,8 +89,7 @@ class WorkerLoad:
         self._fewest_leases = self._most_leases = 0
         self._prefill_share = RecentRate(PREFILL_SHARE_SECONDS)
         self._media_requests = 0
-        # The engine's start time, from the last reading that had one.
-        self._engine_started: float | None = None
+        self._start_times = StartTimes()
         self._sampler = TtftSampler(self.speed, tiers)
 
     @property
@@ -268,11 +268,10 @@ class WorkerLoad:
             token_ratio=self.token_ratio.value,
             may_be_loading=self.tiers is not None and self.tiers.may_have_loaded_since(now),
         )
-        if stats.started and self._engine_started not in (None, stats.started):
+        if self._start_times.note(stats.started):
             # The engine has restarted, perhaps with other flags or another model.
             self.capacity = Capacity(self.worker.max_running)
             self.speed.forget()
-        self._engine_started = stats.started or self._engine_started
         is_computing = requests > 0 and not self._media_requests
         self.background.time_steps(self.capacity.stats, stats, is_computing, now)
         self.capacity.observe(stats, sent, now)

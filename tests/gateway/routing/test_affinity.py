@@ -74,6 +74,15 @@ async def test_affinity_ends_with_a_restart_even_between_two_probes(cluster):
     assert (answer.worker, answer.route) == (second.name, "round-robin")
 
 
+async def test_a_probe_of_an_engine_that_was_seen_before_is_no_restart(cluster):
+    gateway, [engine] = await cluster.start(1)
+    worker, first_start = gateway.worker(engine), engine.engine._started
+    for started in (first_start + 1, first_start, first_start + 1):
+        engine.engine._started = started
+        await until(lambda started=started: worker.stats.started == started)
+    assert (worker.generation, worker.incarnation) == (1, 1)
+
+
 async def test_a_session_is_named_by_a_header_or_else_a_field(cluster):
     gateway, _ = await cluster.start(4, routing_logic="session", session_key="X-User")
     by_header = [await gateway.post(chat(), headers={"x-user": str(n)}) for n in range(12)]

@@ -115,6 +115,30 @@ def test_a_load_balancer_is_found_by_the_requests_that_its_metrics_lack():
     assert (capacity.hidden_engines, capacity.kv_tokens) == (1, 100_000)
 
 
+@pytest.mark.parametrize(("reported", "starts"), [(41, 1), (20, 8)])
+def test_a_load_balancer_is_sent_more_prefills_than_it_seems_to_have_engines(reported, starts):
+    harness = trained()
+    for number in range(40):
+        harness.first_token(harness.submit((number, 100)))
+    for _ in range(2):
+        harness.poll(running=reported)
+    tickets = [harness.submit((("long", number), 3000)) for number in range(8)]
+    assert sum(bool(ticket.lease) for ticket in tickets) == starts
+
+
+def test_the_engines_behind_a_load_balancer_are_not_taken_for_restarts():
+    harness = trained()
+    [load] = harness.loads
+    for started in (1, 2, 3):
+        harness.poll(started=started)
+    harness.finish(harness.submit(("sample", 2000)))
+    for started in (1, 3, 2, None, 1):
+        harness.poll(started=started)
+    assert load.speed.samples == 1
+    harness.poll(started=4)
+    assert load.speed.samples == 0
+
+
 def test_replies_count_towards_the_kv_in_use():
     harness = Harness(1)
     for number in range(10):
