@@ -20,6 +20,9 @@ MIN_MEASURED_KV_USAGE = 0.2
 MAX_ENGINES = 64
 # With fewer requests than this, their count says too little about the number of engines.
 MIN_COUNTED_REQUESTS = 3
+# After two readings in a row have come from different engines, the worker counts as a load balancer
+# for this long.
+OTHER_ENGINE_SECONDS = 60
 
 
 class Sent(NamedTuple):
@@ -61,6 +64,7 @@ class Capacity:
         self._expired_batch_size = math.inf
         self._most_running = 0
         self._had_computed = True
+        self._other_engine_seen_at = -math.inf
         # Some models, such as those with sliding windows, keep KV for only a share of the tokens.
         self._kv_share = MovingAverage(1.0, 10)
         self._unreported_kv_tokens = MovingAverage(0.0, 5)
@@ -75,6 +79,7 @@ class Capacity:
             self.batch_size = self._configured_batch_size * max(1, stats.engines)
         else:
             self._count_hidden_engines(stats, sent)
+            self._note_other_engine(stats, now)
             self._learn_batch_size(stats, sent, now)
         self._measure_kv(stats, sent)
         self.stats = stats
@@ -97,6 +102,13 @@ class Capacity:
         self._reported_share.add(min(1.0, (stats.running + stats.waiting) / sent.requests))
         engines = min(MAX_ENGINES, 1 / self._reported_share.value)
         self.hidden_engines = engines if engines >= 1.5 else 1.0
+
+    def _note_other_engine(self, stats: EngineMetrics, now: float) -> None:
+        # A restart replaces this object, so two start times here are those of two engines.
+        if stats.started and self.stats.started not in (None, stats.started):
+            self._other_engine_seen_at = now
+        if now - self._other_engine_seen_at < OTHER_ENGINE_SECONDS:
+            self.hidden_engines = max(2.0, self.hidden_engines)
 
     def _learn_batch_size(self, stats: EngineMetrics, sent: Sent, now: float) -> None:
         """Take the number of running requests as the batch size if others queue behind them."""

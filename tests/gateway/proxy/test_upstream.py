@@ -13,6 +13,7 @@ from gateway.proxy import upstream
 from gateway.proxy.upstream import Call, Upstream, UpstreamError
 from gateway.proxy.usage import find_usage
 from gateway.routing.ticket import Usage
+from tests.support.cluster import until
 
 CALL = Call("POST", "/v1/x", [], b"{}")
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -65,6 +66,29 @@ def test_a_reply_is_read_however_it_is_cut_and_its_connection_reused(reply, cuts
             return [await fetch(client), await fetch(client)], len(connections)
 
     assert asyncio.run(twice()) == ([(200, b"hello")] * 2, 1)
+
+
+@pytest.mark.parametrize("interference", ["error", "cancel"])
+async def test_a_consumer_is_not_called_once_the_wait_has_ended(interference):
+    pieces = [OK + b"Transfer-Encoding: chunked\r\n\r\n", *[b"1\r\na\r\n"] * 200, b"0\r\n\r\n"]
+    consumed = []
+
+    def consume(_size_bytes):
+        consumed.append(reply.take())
+        if len(consumed) == 2:
+            if interference == "error":
+                raise LookupError
+            waiting.cancel()
+        return True
+
+    async with saying(*pieces) as (client, _):
+        reply = await client.send(CALL)
+        waiting = reply.data_arrived(consume)
+        with pytest.raises((LookupError, asyncio.CancelledError)):
+            await waiting
+        await until(lambda: reply.is_complete)
+        assert (len(consumed), b"".join(consumed) + reply.take()) == (2, b"a" * 200)
+        reply.close()
 
 
 async def test_a_body_with_no_length_ends_with_its_connection():

@@ -134,9 +134,9 @@ def test_the_engines_behind_a_load_balancer_are_not_taken_for_restarts():
     harness.finish(harness.submit(("sample", 2000)))
     for started in (1, 3, 2, None, 1):
         harness.poll(started=started)
-    assert load.speed.samples == 1
+    assert (load.speed.samples, load.capacity.hidden_engines) == (1, 2)
     harness.poll(started=4)
-    assert load.speed.samples == 0
+    assert (load.speed.samples, load.capacity.hidden_engines) == (0, 1)
 
 
 def test_replies_count_towards_the_kv_in_use():
