@@ -45,7 +45,7 @@ async def _run(lines: int, source: Path, output: Path) -> bool:
     output.touch()
     async with routers.listening(instant_engines(4)) as urls:
         command = [*routers.KVGATE, "batch", "-i", str(source), "-o", str(output)]
-        command += ["--static-backends", *urls]
+        command += ["--data-dir", str(output.parent), "--static-backends", *urls]
         began, midway = time.monotonic(), lines * REPLY_BYTES // 2
         first = await _peak_memory(command, lambda: output.stat().st_size > midway)
         second = await _peak_memory(command, lambda: False)

@@ -147,6 +147,8 @@ async def started(line: str) -> AsyncIterator[RunningRouter]:
     environment = {name: value for name, value in os.environ.items() if "KVGATE_" not in name}
     environment |= {"VLLM_API_KEY": KEY, "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+        # In the user's data folder, kvgate would add to their usage, and could run their batches.
+        environment["KVGATE_DATA_DIR"] = folder
         try:
             child = subprocess.Popen(
                 words, cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True

@@ -167,9 +167,11 @@ class S3Server:
 @contextmanager
 def serving(*arguments: str, seconds: float = 900) -> Iterator[Gateway]:
     port = free_port()
-    with subprocess.Popen(
-        [*KVGATE, "serve", *arguments, "--no-auth", "--port", str(port)]
-    ) as child:
+    command = [*KVGATE, "serve", *arguments, "--no-auth", "--port", str(port)]
+    with (
+        tempfile.TemporaryDirectory() as data_folder,
+        subprocess.Popen(command, env=os.environ | {"KVGATE_DATA_DIR": data_folder}) as child,
+    ):
         gateway = Gateway(f"http://127.0.0.1:{port}", pid=child.pid)
 
         def is_healthy() -> bool:

@@ -11,6 +11,7 @@ import pytest
 import zmq.asyncio
 
 from engines.errors import SetupError
+from engines.paths import data_home
 from loadtests import comparison, peers, routers
 from loadtests.engine.batching import Batcher, Card
 from loadtests.engine.kv_events import publishing
@@ -126,6 +127,7 @@ def test_the_benchmark_ends_with_a_comparison_and_its_plot(monkeypatch, capsys):
     peers.main()
     assert "round robin" in capsys.readouterr().out.partition("best peer")[2]
     assert Path("ratios.png").read_bytes().startswith(b"\x89PNG")
+    assert not data_home().exists()
 
 
 def test_engines_that_fall_behind_are_slowed_down_and_never_reported(monkeypatch, capsys):
