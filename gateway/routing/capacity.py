@@ -78,8 +78,8 @@ class Capacity:
         if self._configured_batch_size:
             self.batch_size = self._configured_batch_size * max(1, stats.engines)
         else:
-            self._count_hidden_engines(stats, sent)
-            self._note_other_engine(stats, now)
+            self._measure_reported_share(stats, sent)
+            self._count_hidden_engines(stats, now)
             self._learn_batch_size(stats, sent, now)
         self._measure_kv(stats, sent)
         self.stats = stats
@@ -91,7 +91,7 @@ class Capacity:
     def _has_computed(self, stats: EngineMetrics) -> bool:
         return stats.tokens_done is None or stats.tokens_done != self.stats.tokens_done
 
-    def _count_hidden_engines(self, stats: EngineMetrics, sent: Sent) -> None:
+    def _measure_reported_share(self, stats: EngineMetrics, sent: Sent) -> None:
         # Requests that were sent during a long step are missing from the first reading after it.
         follows_long_step = not self._had_computed
         self._had_computed = self._has_computed(stats)
@@ -100,10 +100,10 @@ class Capacity:
         if sent.fewest_requests < MIN_COUNTED_REQUESTS:
             return
         self._reported_share.add(min(1.0, (stats.running + stats.waiting) / sent.requests))
+
+    def _count_hidden_engines(self, stats: EngineMetrics, now: float) -> None:
         engines = min(MAX_ENGINES, 1 / self._reported_share.value)
         self.hidden_engines = engines if engines >= 1.5 else 1.0
-
-    def _note_other_engine(self, stats: EngineMetrics, now: float) -> None:
         # A restart replaces this object, so two start times here are those of two engines.
         if stats.started and self.stats.started not in (None, stats.started):
             self._other_engine_seen_at = now

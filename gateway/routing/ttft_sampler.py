@@ -58,7 +58,10 @@ class TtftSampler:
         """Learn the TTFT of the unstreamed prefills in `untimed` from the engine's histogram."""
         count = stats.first_tokens - before.first_tokens
         # Behind a load balancer, the two readings may be of different engines.
-        if count <= 0 or stats.started != before.started:
+        if stats.started != before.started:
+            untimed.clear()
+            return
+        if count <= 0:
             return
         has_loads = self._tiers is not None and self._tiers.may_have_loaded_since(now - 1)
         # Most requests in the engine's mean must be these, and not streams or other clients'.

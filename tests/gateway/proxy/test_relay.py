@@ -7,6 +7,7 @@ import pytest
 
 from engines.vllm.command import KEEP_ALIVE_SECONDS
 from engines.vllm.endpoint import IDLE_SECONDS
+from gateway.api.responses import Responder
 from loadtests.engine.server import Options
 from loadtests.routers import free_port
 from tests.support import faults
@@ -27,6 +28,25 @@ async def test_a_client_that_leaves_frees_the_engine(cluster, streamed, frozen):
     request.cancel()
     await until(lambda: not engine.busy and gateway.is_idle)
     assert len(engine.received) == 1
+
+
+async def test_events_in_the_middle_of_a_stream_are_written_as_they_are_read(cluster, monkeypatch):
+    written, write_chunk = [], Responder.write_chunk
+
+    def spy(responder, body):
+        written.append(body)
+        write_chunk(responder, body)
+
+    monkeypatch.setattr(Responder, "write_chunk", spy)
+    gateway, [engine] = await cluster.start(1)
+    gates = asyncio.Event(), asyncio.Event()
+    engine.engine.fault = faults.stream(EVENT, gates[0], EVENT, gates[1], DONE)
+    async with gateway.open("POST", CHAT, chat()) as reply:
+        for gate in gates:
+            assert await reply.content.readany() == EVENT
+            gate.set()
+        assert await reply.read() == DONE
+    assert written[:1] == [EVENT]
 
 
 async def test_each_event_goes_out_whole_and_before_the_next_exists(cluster):

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from gateway.routing.capacity import SMALL_BATCH_SECONDS
+from gateway.routing.capacity import OTHER_ENGINE_SECONDS, SMALL_BATCH_SECONDS
 from tests.gateway.routing.harness import Harness
 
 
@@ -137,6 +137,23 @@ def test_the_engines_behind_a_load_balancer_are_not_taken_for_restarts():
     assert (load.speed.samples, load.capacity.hidden_engines) == (1, 2)
     harness.poll(started=4)
     assert (load.speed.samples, load.capacity.hidden_engines) == (0, 1)
+
+
+def test_an_address_that_shows_only_one_engine_again_counts_as_one():
+    harness = Harness(1)
+    for started in (1, 2, 1, 2, *[2] * OTHER_ENGINE_SECONDS):
+        harness.poll(started=started, kv_tokens=100_000)
+    assert harness.loads[0].capacity.kv_tokens == 100_000
+
+
+def test_no_speed_is_learnt_from_the_histograms_of_two_engines():
+    harness = Harness(1)
+    for started in (1, 2):
+        harness.poll(started=started)
+    harness.submit(("unstreamed", 2000), streamed=False)
+    harness.poll(started=1, first_tokens=1, first_token_seconds=5)
+    harness.poll(started=1, first_tokens=2, first_token_seconds=5.01)
+    assert harness.loads[0].speed.samples == 0
 
 
 def test_replies_count_towards_the_kv_in_use():
