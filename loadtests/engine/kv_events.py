@@ -15,7 +15,8 @@ import msgspec
 import zmq
 
 from loadtests.engine.batching import TOKEN_BYTES, Sequence
-from loadtests.engine.server import Engine, token_ids
+from loadtests.engine.prompts import token_ids
+from loadtests.engine.server import Engine
 
 
 @contextmanager

@@ -6,7 +6,6 @@ headers are sent before the first token is computed.
 
 import json
 import os
-import re
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
@@ -23,12 +22,13 @@ from aiohttp.typedefs import Handler
 
 from engines.tasks import background
 from engines.versions import GPU_SET
-from loadtests.engine import dialects
+from loadtests.engine import dialects, metrics
 from loadtests.engine.batching import TOKEN_BYTES, Card, Sequence
 from loadtests.engine.cache_client import CacheClient
 from loadtests.engine.core import Core, EngineDead
 from loadtests.engine.dialects import Json
 from loadtests.engine.lmcache import LMCache
+from loadtests.engine.prompts import next_number, render, token_ids
 from loadtests.engine.sleep import Sleep
 
 _GENERATING = {
@@ -167,7 +167,7 @@ class Engine:
             return _refuse(404, f"Response with id '{previous}' not found.")
         wanted = next((body[name] for name in _LIMITS if body.get(name)), 4)
         scope = ascii((model if model in self.adapters else "", body.get("cache_salt")))
-        prompt = _render(body)
+        prompt = render(body)
         sequence = Sequence.of(prompt, scope, wanted, self.options.card)
         self.prompts[sequence] = prompt
         core = self._core_of[sequence] = self._choose_core(request)
@@ -177,7 +177,7 @@ class Engine:
         reply_id = body.get("request_id") or dialect.prefix + os.urandom(8).hex()
         reply = dialect(reply_id, model, body, sequence)
         if self.options.counts:
-            reply.first_number = _next_number(body, prompt)
+            reply.first_number = next_number(body, prompt)
         self.met_asleep += self.sleep.is_sleeping
         if self.lmcache:
             gpu_tokens = core.batcher.cached_prefix_tokens(sequence)
@@ -203,7 +203,7 @@ class Engine:
             is_stored = False
             async for count in tokens:
                 if self.lmcache and not is_stored:
-                    await self.lmcache.store(_render(reply.body), reply.body)
+                    await self.lmcache.store(render(reply.body), reply.body)
                     is_stored = True
                 restored = not reply.sequence.loaded or self._restored[reply.sequence]
                 reply.sound = restored and self.sleep.has_weights
@@ -244,7 +244,7 @@ class Engine:
         return web.json_response(stored) if stored else _refuse(404, "Response not found.")
 
     async def _tokenize(self, request: web.Request) -> web.Response:
-        text = _render(json.loads(await request.read()))
+        text = render(json.loads(await request.read()))
         pieces = (text[at : at + TOKEN_BYTES] for at in range(0, len(text), TOKEN_BYTES))
         tokens = [int.from_bytes(piece) for piece in pieces]
         return web.json_response({"count": len(tokens), "tokens": tokens})
@@ -255,7 +255,7 @@ class Engine:
         return web.json_response({"prompt": text.decode(errors="replace")})
 
     async def _render_chat(self, request: web.Request) -> web.Response:
-        ids = token_ids(_render(msgspec.json.decode(await request.read())))
+        ids = token_ids(render(msgspec.json.decode(await request.read())))
         body = msgspec.json.encode({"token_ids": ids})
         return web.Response(body=body, content_type="application/json")
 
@@ -301,76 +301,9 @@ class Engine:
     async def _metrics(self, _request: web.Request) -> web.Response:
         if not self.options.metrics:
             raise web.HTTPNotFound
-        lines = [f"process_start_time_seconds {self._started}"]
-        by_rank = [self._samples(rank, core).items() for rank, core in enumerate(self.cores)]
-        for samples in zip(*by_rank, strict=True):
-            name = samples[0][0].partition("{")[0]
-            lines.append(f"# TYPE vllm:{name} {'counter' if name.endswith('_total') else 'gauge'}")
-            lines += [f"vllm:{sample} {value}" for sample, value in samples]
-        return web.Response(text="\n".join(lines) + "\n")
-
-    def _samples(self, rank: int, core: Core) -> dict[str, float]:
-        batcher, card = core.batcher, self.options.card
-        labels = f'engine="{rank}",model_name={json.dumps(self.options.names[0])}'
-        values = {
-            "num_requests_running": len(batcher.running),
-            "num_requests_waiting": len(batcher.waiting),
-            "kv_cache_usage_perc": batcher.kv_usage,
-            "prompt_tokens_total": batcher.prompt_tokens,
-            "prefix_cache_queries_total": batcher.prompt_tokens,
-            "prefix_cache_hits_total": batcher.cached_tokens,
-            "external_prefix_cache_hits_total": batcher.loaded_tokens,
-            "generation_tokens_total": batcher.generated_tokens,
-            "time_to_first_token_seconds_count": core.first_tokens,
-            "time_to_first_token_seconds_sum": core.first_token_seconds,
-        }
-        blocks = card.kv_tokens // card.block_tokens
-        cache = f'block_size="{card.block_tokens}",num_gpu_blocks="{blocks}"'
-        return {
-            **{f"{name}{{{labels}}}": float(value) for name, value in values.items()},
-            f'engine_sleep_state{{{labels},sleep_state="{self.sleep.gauge}"}}': 1.0,
-            f'cache_config_info{{{cache},engine="{rank}"}}': 1.0,
-        }
-
-
-def token_ids(prompt: bytes) -> list[int]:
-    """Return an id for each whole token of four bytes, which is the value of its last two."""
-    whole_tokens = memoryview(prompt)[: len(prompt) - len(prompt) % TOKEN_BYTES]
-    return whole_tokens.cast("H")[1::2].tolist()
+        page = metrics.page(self.cores, self.options.names[0], self._started, self.sleep.gauge)
+        return web.Response(text=page)
 
 
 def _refuse(status: int, message: str) -> web.Response:
     return web.json_response(dialects.error(status, message), status=status)
-
-
-def _next_number(body: Json, prompt: bytes) -> int:
-    is_continued = "prompt" in body or _turns(body)[1]
-    last_token = re.fullmatch(rb" (\d{3})", prompt[-4:])
-    return int(last_token[1]) + 1 if is_continued and last_token else 0
-
-
-def _turns(body: Json) -> tuple[list[Any], str]:
-    """Return a request's finished turns, and the text of a last one that is to be continued."""
-    match body.get("input"):
-        case [*items, {"status": "in_progress", "content": [{"text": text}]}]:
-            return items, text
-        case [{"role": _}, *_] as items:
-            return items, ""
-    turns = body.get("messages") or [body.get("prompt") or body.get("input") or ""]
-    if body.get("continue_final_message"):
-        return turns[:-1], turns[-1]["content"]
-    return turns, ""
-
-
-def _render(body: Json) -> bytes:
-    """Turn a request into prompt text. This shares no code with the gateway, which it tests."""
-    turns, continued = _turns(body)
-    text = ""
-    for turn in [body.get("tools"), body.get("system"), body.get("instructions"), *turns]:
-        if isinstance(turn, dict):
-            text += f"<|{turn.get('role')}|>{turn.get('content') or turn.get('tool_calls') or ''}"
-        elif isinstance(turn, list) and turn and isinstance(turn[0], int):
-            text += "".join(f"{token % 10**TOKEN_BYTES:0{TOKEN_BYTES}}" for token in turn)
-        elif turn:
-            text += str(turn)
-    return (text + continued).encode(errors="replace")
