@@ -53,9 +53,10 @@ class TierConfig:
 class Connector(ABC):
     """Connects one model's workers to LMCache, and controls LMCache while they run.
 
-    Only this class writes these two attributes:
+    Only this class writes these attributes:
     - `ram_generation` advances whenever the RAM tier is emptied, except by a worker's restart.
     - `problem` says why LMCache is not working.
+    - `is_starting` says that the problem is only a server which is on its way up.
     """
 
     mode: Mode
@@ -69,6 +70,7 @@ class Connector(ABC):
         self.workers: list[LaunchedWorker] = []
         self.ram_generation = 0
         self.problem: str | None = None
+        self.is_starting = False
         # The latest counters and speeds of each tier, by its name, if the engine reports them.
         self.report: dict[str, dict[str, Any]] = {}
         self.last_shared_hit_at = -math.inf
@@ -77,11 +79,6 @@ class Connector(ABC):
     @property
     def is_down(self) -> bool:
         """Whether a request that used the connector now would wait for a server that is gone."""
-        return False
-
-    @property
-    def is_starting(self) -> bool:
-        """Whether a server is on its way up, and has not failed."""
         return False
 
     def writes_failed_since(self, since: float) -> bool:

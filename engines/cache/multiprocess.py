@@ -34,7 +34,6 @@ HEARTBEAT_SECONDS = 4
 # unanswered, so the server stays down for this long.
 DOWN_SECONDS = 2 * HEARTBEAT_SECONDS + 1
 _POLL_SECONDS = 0.5
-_STARTING = "the cache server is starting"
 _LOADED = "lmcache_mp_l2_prefetch_load_completed"
 
 
@@ -44,7 +43,7 @@ class Multiprocess(Connector):
 
     def __init__(self, config: TierConfig, program: list[str]) -> None:
         super().__init__(config)
-        self.problem = _STARTING
+        self._set_starting()
         self._program = program
         # LMCache's server can't listen on a Unix socket. Other local users can reach a loopback
         # port, so the server is given an API key.
@@ -58,10 +57,6 @@ class Multiprocess(Connector):
     @property
     def is_down(self) -> bool:
         return self.problem is not None
-
-    @property
-    def is_starting(self) -> bool:
-        return self.problem == _STARTING
 
     def attach(self, launch: Launch, workers: int) -> Launch:
         extra = {
@@ -132,9 +127,15 @@ class Multiprocess(Connector):
         try:
             return await self._keep_serving()
         except asyncio.CancelledError:
-            self.problem = _STARTING
+            self._set_starting()
             self.ram_generation += 1
             raise
+
+    def _set_starting(self) -> None:
+        self.problem, self.is_starting = "the cache server is starting", True
+
+    def _set_problem(self, problem: str | None) -> None:
+        self.problem, self.is_starting = problem, False
 
     async def _keep_serving(self) -> SetupError:
         restarts = RestartBackoff()
@@ -142,7 +143,7 @@ class Multiprocess(Connector):
             try:
                 delay = max(DOWN_SECONDS, restarts.after_serving(await self._serve_once()))
             except StartError as error:
-                self.problem = f"the cache server does not start; see {self.config.log}"
+                self._set_problem(f"the cache server does not start; see {self.config.log}")
                 if (retry := restarts.after_failed_start(error.attempts)) is None:
                     return error.report("The cache server", self.config.log)
                 delay = retry
@@ -161,10 +162,10 @@ class Multiprocess(Connector):
                 raise diagnosis.too_slow(START_SECONDS, "starting") from None
             if status is None:
                 began = time.monotonic()
-                self.problem = None
+                self._set_problem(None)
                 ending = await first_of(self._until_broken(), tree.wait())
                 why = ending if isinstance(ending, str) else diagnosis.describe_exit(ending)
-                self.problem = f"the cache server {why}, and is restarting"
+                self._set_problem(f"the cache server {why}, and is restarting")
                 self.ram_generation += 1
                 tree.kill()
                 return time.monotonic() - began
@@ -214,7 +215,7 @@ class Multiprocess(Connector):
 
     async def resume_s3(self) -> None:
         if not self.problem and await self._read_status() and self._s3_disabled:
-            self.problem = "the cache server has switched S3 off"
+            self._set_problem("the cache server has switched S3 off")
             self._restart.set()
 
     async def _call(self, method: str, path: str) -> str:

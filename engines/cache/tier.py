@@ -223,7 +223,7 @@ class Tier(WorkerHook):
         reported: str | None = None
         while True:
             await asyncio.sleep(WATCH_SECONDS)
-            if not self._layout or self.connector.is_starting:
+            if not self._layout:
                 continue
             for store in self._stores:
                 await self._check(store, self._layout)
@@ -232,6 +232,8 @@ class Tier(WorkerHook):
                     await self.connector.pause_s3()
                 else:
                     await self.connector.resume_s3()
+            if self.connector.is_starting and not self._outages:
+                continue
             problem = self.problem
             if problem and problem != reported:
                 log.warning("The KV tier of %s is degraded: %s", self.identity.model, problem)
