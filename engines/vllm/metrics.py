@@ -50,6 +50,13 @@ class EngineMetrics:
     # vLLM reports a sleep level only once it has finished falling asleep.
     sleep_level: int | None = None
 
+    def continues(self, before: "EngineMetrics") -> bool:
+        """Return whether both readings are of one process, so that their counters can be compared.
+
+        They are not after a restart, or when a load balancer has shown another of its engines.
+        """
+        return self.started == before.started
+
     @classmethod
     def parse(cls, page: str) -> "EngineMetrics":
         values: defaultdict[str, list[float]] = defaultdict(list)

@@ -109,6 +109,8 @@ class Worker:
         self.desired = Desired()
         # This counter advances whenever the engine's process might have been replaced.
         self.incarnation = 0
+        # This counter advances when the engine's metrics show that its process has been replaced.
+        self.new_processes = 0
         # This counter advances whenever the engine's GPU prefix cache may have been emptied.
         self.generation = 0
         self.restarts = 0
@@ -423,6 +425,7 @@ class Worker:
         if was_restarted or not any(card["id"] in self.models for card in probe.models):
             self.sleeper.forget()
         if was_restarted:
+            self.new_processes += 1
             self.adapters.note_new_process()
         self.adapters.note_cards(probe.models, probe.asked_at)
         self.stats = stats

@@ -317,7 +317,7 @@ class Exchange:
         # Nothing in a request says how many tokens its recording has.
         is_recording = prompt.media and not prompt.hashes
         if not is_recording:
-            self._prompt_tokens = round(prompt.tokens * lease.load.token_ratio.value)
+            self._prompt_tokens = round(prompt.tokens * lease.load.estimates.ratio)
 
     def _reason(self, lease: Lease) -> str:
         if self._failures:

@@ -21,7 +21,7 @@ def with_tier_params(call: Call, lease: Lease, own: Params, tags: Params) -> Cal
     elif tier and tier.connector.takes_prices and (price := lease.recompute_price):
         # The gateway estimates tokens from bytes, while the cache server counts real ones.
         # Convert the prefill speed to seconds per real token.
-        seconds_per_token = price.seconds_per_token / lease.load.token_ratio.value
+        seconds_per_token = price.seconds_per_token / lease.load.estimates.ratio
         fields = {"weight": price.weight, "wait_seconds": price.wait_seconds}
         added = {PRICE_PARAM: {"seconds_per_token": seconds_per_token, **fields}}
     if not added:

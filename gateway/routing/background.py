@@ -63,7 +63,7 @@ class BackgroundLimit:
             return
         self._spacing_seconds *= SPACING_DECAY
         prefills = stats.first_tokens - before.first_tokens
-        if self.is_in_long_step and self.requests and prefills > 1:
+        if self.is_in_long_step and self.requests and prefills > 1 and stats.continues(before):
             self._spacing_seconds = SPACING_FACTOR * (now - self._progress_at) / prefills
         self.is_in_long_step, self._progress_at = False, now
 

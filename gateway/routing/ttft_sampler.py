@@ -57,8 +57,7 @@ class TtftSampler:
     ) -> None:
         """Learn the TTFT of the unstreamed prefills in `untimed` from the engine's histogram."""
         count = stats.first_tokens - before.first_tokens
-        # Behind a load balancer, the two readings may be of different engines.
-        if stats.started != before.started:
+        if not stats.continues(before):
             untimed.clear()
             return
         if count <= 0:

@@ -1,10 +1,8 @@
 """What the scheduler tracks for one worker: its cache, its requests and its prefill backlog."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
 
 from engines.vllm.metrics import EngineMetrics
-from engines.workers.start_times import StartTimes
 from gateway.routing.background import BackgroundLimit
 from gateway.routing.backlog import Backlog, PendingPrefill
 from gateway.routing.capacity import FULL_KV_USAGE, Capacity, Sent
@@ -21,12 +19,10 @@ from gateway.routing.schedulable import Schedulable
 from gateway.routing.speed import Speed
 from gateway.routing.ticket import Ticket, Usage
 from gateway.routing.tier_index import NO_LOADS, RecomputePrice, TierIndex, TierPlan
+from gateway.routing.token_estimates import TokenEstimates
 from gateway.routing.ttft_model import TRUSTED_SAMPLES, Prefill, TtftModel
 from gateway.routing.ttft_sampler import TtftSampler
 
-# An estimate of a prompt's cached tokens can be wrong by about this many, because of the chat
-# template and rounding to whole KV blocks.
-ESTIMATE_ERROR_TOKENS = 256
 # An engine counts a cached block's age from the end of its request. So a request that ran for
 # longer than this has its prompt marked as used again when it ends.
 LONG_REQUEST_SECONDS = 0.1
@@ -50,16 +46,6 @@ MAX_PREFILL_SHARE = 0.8
 PAUSED_REPLY_WEIGHT = 0.05
 
 
-@dataclass(slots=True)
-class Accuracy:
-    """Compares predicted with actual cached tokens, summed over the replies that report them."""
-
-    prompt: int = 0
-    predicted: float = 0.0
-    actual: int = 0
-    error: float = 0.0
-
-
 class WorkerLoad:
     def __init__(
         self, worker: Schedulable, tiers: TierIndex | None = None, ranks: Ranks | None = None
@@ -76,10 +62,7 @@ class WorkerLoad:
         self.background = BackgroundLimit()
         self.outcomes = Outcomes()
         self.speed = Speed()
-        self.accuracy = Accuracy()
-        # The learnt ratio of a prompt's real tokens to the gateway's estimate, which uses no
-        # tokenizer.
-        self.token_ratio = MovingAverage(1.0, 200)
+        self.estimates = TokenEstimates()
         self.lease_seconds = MovingAverage(0.0, 50)
 
         # Among workers of equal cost, the one that least recently won such a tie is chosen.
@@ -89,7 +72,7 @@ class WorkerLoad:
         self._fewest_leases = self._most_leases = 0
         self._prefill_share = RecentRate(PREFILL_SHARE_SECONDS)
         self._media_requests = 0
-        self._start_times = StartTimes()
+        self._new_processes = worker.new_processes
         self._sampler = TtftSampler(self.speed, tiers)
 
     @property
@@ -148,7 +131,7 @@ class WorkerLoad:
         # samples. Until it has enough, use the prefill speed that the tier's check measured.
         checked = self.tiers.tier.prefill_seconds_per_token if self.tiers else None
         if checked and self.ttft.samples < TRUSTED_SAMPLES:
-            seconds_per_token = checked * self.token_ratio.value
+            seconds_per_token = checked * self.estimates.ratio
         share = min(MAX_PREFILL_SHARE, self._prefill_share.at(now))
         return RecomputePrice(
             seconds_per_token=seconds_per_token,
@@ -265,11 +248,12 @@ class WorkerLoad:
             fewest_requests=self._fewest_leases,
             most_requests=self._most_leases,
             tokens=self.kv_usage.tokens,
-            token_ratio=self.token_ratio.value,
+            token_ratio=self.estimates.ratio,
             may_be_loading=self.tiers is not None and self.tiers.may_have_loaded_since(now),
         )
-        if self._start_times.note(stats.started):
+        if self._new_processes != self.worker.new_processes:
             # The engine has restarted, perhaps with other flags or another model.
+            self._new_processes = self.worker.new_processes
             self.capacity = Capacity(self.worker.max_running)
             self.speed.forget()
         is_computing = requests > 0 and not self._media_requests
@@ -331,30 +315,13 @@ class WorkerLoad:
         if needs_exact_ages and seconds > LONG_REQUEST_SECONDS and index.match(prompt):
             index.add(prompt, now=now)
         self._sampler.note_reply(lease, usage, now)
-        if usage and prompt.hashes and not prompt.media:
-            self._compare_with_usage(lease, usage)
-
-    def _compare_with_usage(self, lease: Lease, usage: Usage) -> None:
-        prompt = lease.ticket.prompt
-        if prompt.tokens >= ESTIMATE_ERROR_TOKENS:
-            self.token_ratio.add(max(0.1, min(10, usage.prompt_tokens / prompt.tokens)))
-        if usage.cached_tokens is None:
-            return
-        predicted = lease.predicted_cached_tokens * usage.prompt_tokens / prompt.tokens
-        accuracy = self.accuracy
-        accuracy.prompt += usage.prompt_tokens
-        accuracy.predicted += predicted
-        accuracy.actual += usage.cached_tokens
-        accuracy.error += abs(predicted - usage.cached_tokens)
-        # If an engine reports far fewer cached tokens than predicted, it has evicted that prefix,
-        # and therefore everything older too.
-        if usage.cached_tokens < (predicted - ESTIMATE_ERROR_TOKENS) / 2:
-            lease.prefix_index.expire(lease.match_last_used_at)
+        if usage:
+            self.estimates.correct(lease, usage)
 
     def _size_caches(self) -> None:
         capacity = self.capacity
         kv_tokens = (capacity.stats.kv_tokens or 0) * capacity.hidden_engines
         cache_tokens = self.worker.max_cached_tokens or kv_tokens or DEFAULT_CAPACITY_TOKENS
-        self.prefix_index.capacity_tokens = int(cache_tokens / self.token_ratio.value)
+        self.prefix_index.capacity_tokens = int(cache_tokens / self.estimates.ratio)
         if self.ranks:
             self.ranks.set_capacity(self.prefix_index.capacity_tokens)

@@ -165,7 +165,7 @@ class StatusReport:
             },
             "cache": _describe_tier(tier) if tier else None,
             "prefill_tokens_per_second": load.speed.tokens_per_second,
-            "cached_tokens": asdict(load.accuracy),
+            "cached_tokens": asdict(load.estimates.accuracy),
             "generation": worker.generation,
             "restarts": worker.restarts,
             "sleep": _describe_sleep(worker) if worker.can_sleep else None,

@@ -142,7 +142,7 @@ class Metrics:
 
     def _values_of(self, worker: Worker) -> dict[str, float]:
         load = self._router.load_of(worker)
-        accuracy = load.accuracy
+        accuracy = load.estimates.accuracy
         tier = tier_of(worker)
         return {
             "worker_requests": worker.activity.in_flight,

@@ -40,8 +40,7 @@ class TokenSources(WorkerListener):
             before = self._last_stats.get(worker, stats)
             self._last_stats[worker] = stats
             prompt_tokens = stats.prompt_tokens - before.prompt_tokens
-            # After a restart, or behind a load balancer, the counters are another engine's.
-            if prompt_tokens <= 0 or stats.started != before.started:
+            if prompt_tokens <= 0 or not stats.continues(before):
                 continue
             gpu_tokens = min(prompt_tokens, max(0, stats.gpu_hits - before.gpu_hits))
             external_hits = (stats.external_hits or 0) - (before.external_hits or 0)

@@ -3,6 +3,7 @@
 from engines.vllm.metrics import EngineMetrics
 from engines.workers.activity import Activity
 from engines.workers.phases import State
+from engines.workers.start_times import StartTimes
 from gateway.routing.fingerprint import chain
 from gateway.routing.modes import RoutingLogic
 from gateway.routing.scheduler import QueueLimits, Scheduler
@@ -19,6 +20,7 @@ class Worker:
         self.accepts_requests = self.may_queue_for = True
         self.is_suspect = False
         self.activity = Activity()
+        self.start_times, self.new_processes = StartTimes(), 0
 
     def extra_wait_seconds(self, arrived):
         return 0.0
@@ -50,6 +52,7 @@ class Harness:
         """Let a second pass, and give the scheduler a reading of an engine that is computing."""
         self.now += 1
         stats = EngineMetrics(engines=1, tokens_done=self.now, **gauges)
+        self.workers[worker].new_processes += self.workers[worker].start_times.note(stats.started)
         self.loads[worker].observe(stats, self.now)
         self.wait(0)
 

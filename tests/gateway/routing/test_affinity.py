@@ -80,7 +80,7 @@ async def test_a_probe_of_an_engine_that_was_seen_before_is_no_restart(cluster):
     for started in (first_start + 1, first_start, first_start + 1):
         engine.engine._started = started
         await until(lambda started=started: worker.stats.started == started)
-    assert (worker.generation, worker.incarnation) == (1, 1)
+    assert (worker.generation, worker.incarnation, worker.new_processes) == (1, 1, 1)
 
 
 async def test_a_session_is_named_by_a_header_or_else_a_field(cluster):

@@ -136,7 +136,8 @@ def test_a_miss_that_was_predicted_to_hit_expires_all_that_is_older():
         if load.prefix_index.match(prompt_of((name, 2000)))
     ]
     assert kept == ["missed", "newer"]
-    assert (load.accuracy.actual, load.accuracy.error) == (0, pytest.approx(2000, rel=0.02))
+    accuracy = load.estimates.accuracy
+    assert (accuracy.actual, accuracy.error) == (0, pytest.approx(2000, rel=0.02))
 
 
 def test_round_robin_ignores_caches_and_has_no_queue():
