@@ -82,6 +82,11 @@ _SYMPTOMS = (
         "load it (`module load CUDA`), or set CUDA_HOME to a CUDA toolkit.",
     ),
     _Symptom(
+        r"Failed to find C compiler",
+        "vLLM needs a C compiler for its Triton kernels, and did not find one.",
+        "install or load gcc (`module load gcc`), or set CC to a compiler.",
+    ),
+    _Symptom(
         r"User-specified max_model_len",
         "--max-model-len is more than the model supports.",
         "lower it, or leave it out.",
@@ -162,7 +167,10 @@ _SYMPTOMS = (
 _PREFIX = re.compile(r"^(\([^)]*pid=\d+\) )?([A-Z]+ \d\d-\d\d [\d:]+ \[[^\]]+\] )?")
 _BELOW_ERROR_LEVEL = re.compile(r"^(\([^)]*pid=\d+\) +)?(INFO|WARNING|DEBUG)\b")
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception)\b.*: ")
-_WRAPPER = re.compile(r"Engine core initialization failed|WorkerProc initialization failed")
+# vLLM raises these errors after the one that names the cause.
+_WRAPPER = re.compile(r"(Engine core|WorkerProc) initialization failed|failed to be inspected")
+# Pydantic reports a bad setting in several lines, and ends by quoting its input.
+_VALIDATION_ERROR = re.compile(r"(ValidationError: .*)\n(?:(\S+)\n)?  (.*?) \[type=.*")
 _MAX_EVIDENCE_CHARS = 400
 
 
@@ -170,7 +178,8 @@ def diagnose(tail: Sequence[str], status: int) -> StartError:
     """Explain a failed start, given the last lines of the log and the exit status."""
     lines = [_PREFIX.sub("", line) for line in tail if not _BELOW_ERROR_LEVEL.match(line)]
     # A traceback's indented lines quote source code, which may name errors that never happened.
-    messages = [line for line in lines if not line.startswith("    ")]
+    text = "\n".join(line for line in lines if not line.startswith("    "))
+    messages = _VALIDATION_ERROR.sub(_in_one_line, text).split("\n")
     for symptom in _SYMPTOMS:
         matches = [line for line in messages if re.search(symptom.pattern, line)]
         if matches:
@@ -196,6 +205,10 @@ def diagnose(tail: Sequence[str], status: int) -> StartError:
         attempts=2,
         is_public=True,
     )
+
+
+def _in_one_line(error: re.Match[str]) -> str:
+    return ": ".join(part for part in error.groups() if part)
 
 
 def too_slow(seconds: float, last_stage: str) -> StartError:

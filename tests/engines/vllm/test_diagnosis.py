@@ -1,4 +1,7 @@
+import traceback
+
 import pytest
+from pydantic import BaseModel, ValidationError, model_validator
 
 from engines.vllm.diagnosis import diagnose, stage
 
@@ -20,6 +23,7 @@ WRAPPER = "RuntimeError: Engine core initialization failed. See root cause above
         ("ValueError: The model's max seq len is larger than the maximum number of tokens", "fp8"),
         ("ValueError: Free memory is less than desired GPU memory utilization", "nvidia-smi"),
         ("RuntimeError: Could not find nvcc and default cuda_home", "module load CUDA"),
+        ("RuntimeError: Failed to find C compiler. Please specify via CC", "gcc"),
         ("OSError: cannot load library 'libsndfile.so': cannot open", "libsndfile1"),
         ("OSError: [Errno 122] Disk quota exceeded", "HF_HOME"),
         ("OSError: [Errno 28] No space left on device", "HF_HOME"),
@@ -46,6 +50,39 @@ def test_each_failure_gets_its_mend_and_quotes_the_engine(line, hint):
     error = diagnose([*NOISE, PREFIX + line, WRAPPER], 1)
     assert hint in error.hint
     assert error.evidence == line.strip()
+
+
+def pydantic_lines(**fields):
+    """Return the lines in which the real pydantic reports a bad setting, as vLLM's log has them."""
+
+    class ModelConfig(BaseModel):
+        seed: int = 0
+        problem: str = ""
+
+        @model_validator(mode="after")
+        def refuse(self):
+            raise ValueError(self.problem)
+
+    with pytest.raises(ValidationError) as raised:
+        ModelConfig(hf_token="secret", **fields)
+    return "".join(traceback.format_exception_only(raised.value)).splitlines()
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"problem": "Unknown dtype"}, "ModelConfig: Value error, Unknown dtype"),
+        ({"seed": []}, "ModelConfig: seed: Input should be a valid integer"),
+    ],
+)
+def test_a_refused_setting_is_quoted_with_its_reason_and_without_the_input(fields, reason):
+    assert diagnose(pydantic_lines(**fields), 1).evidence.endswith(reason)
+
+
+def test_a_model_that_fails_to_be_inspected_is_explained_by_the_error_before():
+    cause = "ImportError: libGL.so.1: cannot open shared object file"
+    wrapper = pydantic_lines(problem="Model architectures ['X'] failed to be inspected.")
+    assert diagnose([PREFIX + cause, *wrapper], 1).evidence == cause
 
 
 def test_a_kill_points_at_memory_and_silence_at_the_status():
