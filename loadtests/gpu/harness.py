@@ -12,7 +12,8 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, aclosing, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
 
@@ -75,6 +76,7 @@ class Gateway:
     url: str
     timeout_seconds: float = 600
     pid: int | None = None
+    config: Path | None = None
 
     def call(self, path: str, body: object = None, method: str | None = None) -> Any:
         with self._open(path, body, method) as reply:
@@ -195,10 +197,13 @@ def serving(*arguments: str, seconds: float = 900) -> Iterator[Gateway]:
 def serving_models(models: Sequence[Mapping[str, object]], *arguments: str) -> Iterator[Gateway]:
     """Start a gateway with one worker for each model, all on the first GPU."""
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
-        json.dump({"models": [{"gpus": [0], **model} for model in models]}, file)
-        file.flush()
+        write_config(Path(file.name), models)
         with serving("--config", file.name, *arguments) as gateway:
-            yield gateway
+            yield replace(gateway, config=Path(file.name))
+
+
+def write_config(path: Path, models: Sequence[Mapping[str, object]]) -> None:
+    path.write_text(json.dumps({"models": [{"gpus": [0], **model} for model in models]}))
 
 
 @contextmanager
