@@ -26,7 +26,9 @@ REPLY_TOKENS = 8192
 
 # A prefill delays other requests, so this multiple of its duration is added to its routing cost.
 DELAY_WEIGHT = 1.0
-# A prefill also pauses the replies that the worker is generating. Each adds this multiple.
+# A prefill also pauses the replies that the worker is generating. Each adds this multiple, which is
+# below 1 because any worker would pause some. Copying another worker's prefix could be avoided
+# altogether, so those pauses count in full.
 PAUSE_WEIGHT = 0.2
 # A prefill may evict a cached prefix that is still needed. Its routing cost grows by this weight
 # times its duration times the chance of such an eviction.
@@ -106,22 +108,27 @@ class Scorer:
             running = best_match.load.kv_usage.users(ticket.prompt, best_match.matched_blocks)
             branches = self._branches.get(ticket.prompt.hashes[best_match.matched_blocks - 1], 0)
         for offer in offers:
-            ttft = offer.load.ttft
-            seconds = offer.prefill_seconds
-            # Past uses justify another copy only while it evicts nothing.
-            sharers = running if offer.load.prefix_index.has_evicted else max(running, branches)
+            ttft, replies = offer.load.ttft, offer.load.foreground_requests
+            sharers = _sharers(offer.load, running, branches)
             # Background work can wait, so it copies a prefix only to a worker that would be idle.
             prefers_waiting = is_background and bool(offer.load.leases)
-            if sharers and not prefers_waiting and offer.cached_tokens < best_match.cached_tokens:
-                # Many requests share this prefix on another worker. A second copy here would
-                # serve such requests too, so charge this request only a share of its cost.
+            seconds = offer.prefill_seconds
+            # This part of the prefill only copies what another worker has cached.
+            copy_seconds = 0.0
+            if offer.cached_tokens < best_match.cached_tokens:
                 copy_seconds = ttft.prefill_seconds(best_match.cached_tokens, offer.cached_tokens)
-                seconds -= copy_seconds * sharers / (1 + sharers)
+            if not prefers_waiting:
+                # The copy would also serve the requests that share the prefix, so this request is
+                # charged only its own share.
+                others_seconds = copy_seconds * sharers / (1 + sharers)
+                seconds -= others_seconds
+                copy_seconds -= others_seconds
             weight = DELAY_WEIGHT + EVICTION_WEIGHT * self._eviction_risk(offer.load, now)
-            weight += PAUSE_WEIGHT * offer.load.foreground_requests
+            weight += PAUSE_WEIGHT * replies
             if prefers_waiting or (is_background and not sharers):
                 weight += BACKGROUND_WEIGHT
             seconds *= 1 + weight * fastest_per_token / ttft.seconds_per_token
+            seconds += copy_seconds * (1 - PAUSE_WEIGHT) * replies
             load_seconds = ttft.seconds_per_token * load_tokens(offer.load)
             extra_slowdown = max(0.0, offer.load.speed.slowdown - SPEED_TOLERANCE)
             load_seconds += fastest_per_token * REPLY_TOKENS * extra_slowdown
@@ -134,6 +141,17 @@ class Scorer:
         if not (load.prefix_index.has_evicted and gap_seconds and load.leases):
             return 0.0
         return math.exp((load.prefix_index.oldest_use() - now) / gap_seconds)
+
+
+def _sharers(load: WorkerLoad, running: int, branches: int) -> int:
+    """Estimate how many other requests a copy of a prefix on this worker would serve.
+
+    `running` requests are using the prefix now, and the matches of `branches` have ended at it.
+    """
+    if load.prefix_index.has_evicted:
+        # The copy evicts other prefixes. Past uses do not justify that, nor does a single request.
+        return max(0, running - 1)
+    return max(running, branches)
 
 
 def load_tokens(load: WorkerLoad) -> float:

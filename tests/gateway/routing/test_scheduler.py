@@ -25,6 +25,36 @@ def test_a_held_request_takes_whichever_worker_comes_free_and_the_cheapest_goes_
     assert (dear.lease, cheap.lease.load) == (None, second.lease.load)
 
 
+def decoding_on_both(replies):
+    harness = Harness()
+    for worker in harness.workers:
+        for number in range(replies):
+            harness.first_token(harness.submit(((worker.name, number), 20), workers=(worker,)))
+    return harness
+
+
+@pytest.mark.parametrize(("replies", "reason"), [(0, "spill"), (20, "prefix")])
+def test_a_prefix_is_not_computed_again_where_that_would_pause_many_replies(replies, reason):
+    harness = decoding_on_both(replies)
+    holder = harness.workers[:1]
+    harness.finish(harness.submit(("document", 4000), workers=holder))
+    harness.submit(("backlog", 30_000), workers=holder)
+    ticket = harness.submit(("document", 4000), ("question", 50))
+    assert ticket.lease.reason == reason
+
+
+@pytest.mark.parametrize(("readers", "reason"), [(1, "prefix"), (4, "spill")])
+def test_one_running_request_does_not_justify_a_copy_that_evicts(readers, reason):
+    harness = Harness()
+    holder = harness.workers[:1]
+    harness.loads[1].prefix_index.has_evicted = True
+    for number in range(readers):
+        harness.first_token(harness.submit(("document", 8000), (number, 50), workers=holder))
+    harness.submit(("backlog", 8000), workers=holder)
+    ticket = harness.submit(("document", 8000), ("question", 50))
+    assert ticket.lease.reason == reason
+
+
 def test_a_waiter_moves_up_when_its_prefix_is_placed():
     harness = Harness(1)
     running, first = harness.submit(("a", 9000)), harness.submit(("doc", 9000))
