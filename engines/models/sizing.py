@@ -21,6 +21,8 @@ BATCH_TOKENS = 8192
 COMMUNICATION_BYTES = int(1.5 * GIB)
 # vLLM sets about this much aside for encoding images, if the model takes any.
 VISION_BYTES = 2 * GIB
+# The memory that is left for the KV cache may be overestimated by this much.
+ERROR_BYTES = 2 * GIB
 # Weights that take more than this fraction of a GPU's memory leave too little for the KV cache.
 MAX_WEIGHT_SHARE = 0.7
 # Prefill reaches about this fraction of a GPU's peak speed.
@@ -137,6 +139,10 @@ class Model:
     def kv_tokens(self, card: Card, width: int) -> int:
         """Estimate the number of tokens that vLLM will report for one worker's KV cache."""
         return int(self._cache_bytes(card, width) / self.request_bytes(card, width) * self.context)
+
+    def fits_narrowly(self, card: Card, width: int) -> bool:
+        """Return whether an error in the estimate could leave no room for a full-length request."""
+        return self._cache_bytes(card, width) - self.request_bytes(card, width) < ERROR_BYTES
 
     def longest_fitting_context(self, card: Card, width: int) -> int:
         cache_bytes = self._cache_bytes(card, width)

@@ -54,15 +54,28 @@ def make_plan(name: str, description: Description, choices: Choices, card: Card,
             f"{own.request_bytes(card, 1) / GIB:.1f} GiB.",
             f"Do one of these: {'; '.join(own.hints(card, gpus))}.",
         )
-    choices = replace(choices, max_model_len=model.context)
+    # vLLM refuses to start if a given context does not fit, but it can find the longest that does.
+    fits_narrowly = model.fits_narrowly(card, width)
+    if not fits_narrowly:
+        choices = replace(choices, max_model_len=model.context)
     plan = _plan(name, description, choices, card, gpus, width, model.max_running(card, width))
+    plan.max_model_len = model.context
     plan.kv_bytes_per_token = model.token_bytes
     plan.kv_tokens_per_worker = model.kv_tokens(card, width)
     plan.concurrency = plan.kv_tokens_per_worker / model.context
     plan.estimated_break_even_bytes_per_second = model.break_even(card, width)
+    if fits_narrowly:
+        plan.notes.insert(0, _narrow_fit_note(model.context, is_given=bool(choices.max_model_len)))
     if model is not own:
         plan.notes.insert(0, f"The model's own context of {own.context:,} tokens does not fit.")
     return plan
+
+
+def _narrow_fit_note(context: int, *, is_given: bool) -> str:
+    fact = f"A context of {context:,} tokens only just fits"
+    if is_given:
+        return f"{fact}. If vLLM finds too little memory, use --max-model-len auto."
+    return f"{fact}, so the line lets vLLM choose the longest that does."
 
 
 def _with_fitting_context(model: Model, card: Card, gpus: int) -> Model:
