@@ -105,7 +105,7 @@ class Capacity:
         engines = min(MAX_ENGINES, 1 / self._reported_share.value)
         self.hidden_engines = engines if engines >= 1.5 else 1.0
         # A restart replaces this object, so two start times here are those of two engines.
-        if stats.started and self.stats.started and not stats.continues(self.stats):
+        if None not in (stats.started, self.stats.started) and not stats.continues(self.stats):
             self._other_engine_seen_at = now
         if now - self._other_engine_seen_at < OTHER_ENGINE_SECONDS:
             self.hidden_engines = max(2.0, self.hidden_engines)

@@ -11,6 +11,7 @@ from gateway.routing.moving_average import MovingAverage
 from gateway.routing.priority import Priority
 from gateway.routing.speed import SPEED_TOLERANCE
 from gateway.routing.ticket import Ticket
+from gateway.routing.ttft_model import TRUSTED_SAMPLES
 from gateway.routing.worker_load import WorkerLoad
 
 # The scoring thresholds are in tokens and not in seconds, so that they scale with the GPU's speed.
@@ -128,7 +129,9 @@ class Scorer:
             if prefers_waiting or (is_background and not sharers):
                 weight += BACKGROUND_WEIGHT
             seconds *= 1 + weight * fastest_per_token / ttft.seconds_per_token
-            seconds += copy_seconds * (1 - PAUSE_WEIGHT) * replies
+            # While speeds are unknown, only its load can move a conversation off a slow worker.
+            if ttft.samples >= TRUSTED_SAMPLES:
+                seconds += copy_seconds * (1 - PAUSE_WEIGHT) * replies
             load_seconds = ttft.seconds_per_token * load_tokens(offer.load)
             extra_slowdown = max(0.0, offer.load.speed.slowdown - SPEED_TOLERANCE)
             load_seconds += fastest_per_token * REPLY_TOKENS * extra_slowdown

@@ -139,6 +139,16 @@ def test_the_engines_behind_a_load_balancer_are_not_taken_for_restarts():
     assert (load.speed.samples, load.capacity.hidden_engines) == (0, 1)
 
 
+def test_a_reading_without_a_start_time_is_no_other_engine_but_one_of_zero_is():
+    harness = Harness(1)
+    for started in (None, 0, None, 0):
+        harness.poll(started=started)
+    assert harness.loads[0].capacity.hidden_engines == 1
+    for started in (1, 0):
+        harness.poll(started=started)
+    assert harness.loads[0].capacity.hidden_engines == 2
+
+
 def test_an_address_that_shows_only_one_engine_again_counts_as_one():
     harness = Harness(1)
     for started in (1, 2, 1, 2, *[2] * OTHER_ENGINE_SECONDS):

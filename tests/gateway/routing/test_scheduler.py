@@ -25,17 +25,23 @@ def test_a_held_request_takes_whichever_worker_comes_free_and_the_cheapest_goes_
     assert (dear.lease, cheap.lease.load) == (None, second.lease.load)
 
 
-def decoding_on_both(replies):
+def decoding_on_both(replies, samples):
     harness = Harness()
+    for number in range(samples):
+        harness.finish(harness.submit((("sample", number), 2000)))
     for worker in harness.workers:
         for number in range(replies):
-            harness.first_token(harness.submit(((worker.name, number), 20), workers=(worker,)))
+            ticket = harness.submit(((worker.name, number), 20), workers=(worker,), streamed=False)
+            assert ticket.lease
+    harness.wait(1)
     return harness
 
 
-@pytest.mark.parametrize(("replies", "reason"), [(0, "spill"), (20, "prefix")])
-def test_a_prefix_is_not_computed_again_where_that_would_pause_many_replies(replies, reason):
-    harness = decoding_on_both(replies)
+@pytest.mark.parametrize(
+    ("replies", "samples", "reason"), [(0, 30, "spill"), (20, 30, "prefix"), (20, 0, "spill")]
+)
+def test_with_known_speeds_no_copy_of_a_prefix_pauses_many_replies(replies, samples, reason):
+    harness = decoding_on_both(replies, samples)
     holder = harness.workers[:1]
     harness.finish(harness.submit(("document", 4000), workers=holder))
     harness.submit(("backlog", 30_000), workers=holder)
