@@ -162,6 +162,11 @@ _SYMPTOMS = (
         "start when the GPU is quiet, or set --kv-cache-memory-bytes.",
         attempts=3,
     ),
+    _Symptom(
+        r"ValidationError: \d+ validation errors? for (?!.*failed to be inspected)",
+        "vLLM refused a setting.",
+        "change the flag that it names; `vllm serve --help=all` describes each.",
+    ),
 )
 
 _PREFIX = re.compile(r"^(\([^)]*pid=\d+\) )?([A-Z]+ \d\d-\d\d [\d:]+ \[[^\]]+\] )?")

@@ -76,7 +76,9 @@ def pydantic_lines(**fields):
     ],
 )
 def test_a_refused_setting_is_quoted_with_its_reason_and_without_the_input(fields, reason):
-    assert diagnose(pydantic_lines(**fields), 1).evidence.endswith(reason)
+    error = diagnose(pydantic_lines(**fields), 1)
+    assert (error.cause, error.attempts) == ("vLLM refused a setting.", 1)
+    assert error.evidence.endswith(reason)
 
 
 def test_a_model_that_fails_to_be_inspected_is_explained_by_the_error_before():
