@@ -20,7 +20,8 @@ if not os.fork():
     os.setsid()
     if os.fork():
         os._exit(0)
-print(os.getpid(), flush=True)
+# Unbuffered, print() writes the newline separately, and the two processes' lines could merge.
+os.write(1, f"{os.getpid()}\\n".encode())
 time.sleep(60)
 """
 
