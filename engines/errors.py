@@ -1,5 +1,6 @@
 """Failures that the person running kvgate can fix."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -48,3 +49,10 @@ class UnreadableGpuUuid(StartError):
 
 class OutOfResources(StartError):
     """The gateway itself had no file descriptor, process or memory left for a start."""
+
+
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error and each that led to it. HTTP libraries wrap the system's own errors."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

@@ -14,6 +14,7 @@ from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
+from engines.errors import causes_of
 from engines.models.files import read_config
 
 REQUEST_SECONDS = 8
@@ -104,11 +105,9 @@ def query(model: str, revision: str) -> dict[str, Any]:
 
 def _reason(error: BaseException) -> str:
     """Name a network error. Only the system's own text is used: other text may quote the token."""
-    cause: BaseException | None = error
-    while cause is not None:
+    for cause in causes_of(error):
         if isinstance(cause, OSError) and cause.strerror:
             return str(cause)
-        cause = cause.__cause__ or cause.__context__
     return type(error).__name__
 
 

@@ -163,7 +163,7 @@ _SYMPTOMS = (
         attempts=3,
     ),
     _Symptom(
-        r"ValidationError: \d+ validation errors? for (?!.*failed to be inspected)",
+        r"ValidationError: \d+ validation errors? for ",
         "vLLM refused a setting.",
         "change the flag that it names; `vllm serve --help=all` describes each.",
     ),
@@ -185,8 +185,9 @@ def diagnose(tail: Sequence[str], status: int) -> StartError:
     # A traceback's indented lines quote source code, which may name errors that never happened.
     text = "\n".join(line for line in lines if not line.startswith("    "))
     messages = _VALIDATION_ERROR.sub(_in_one_line, text).split("\n")
+    unwrapped = [line for line in messages if not _WRAPPER.search(line)]
     for symptom in _SYMPTOMS:
-        matches = [line for line in messages if re.search(symptom.pattern, line)]
+        matches = [line for line in unwrapped if re.search(symptom.pattern, line)]
         if matches:
             return symptom.error(
                 symptom.cause,
@@ -202,11 +203,11 @@ def diagnose(tail: Sequence[str], status: int) -> StartError:
             attempts=2,
             is_public=True,
         )
-    exceptions = [line for line in messages if _EXCEPTION.match(line) and not _WRAPPER.search(line)]
+    exceptions = [line for line in unwrapped if _EXCEPTION.match(line)]
     return StartError(
         f"It {describe_exit(status)}, for a reason that kvgate does not know.",
         "read the first error in its log.",
-        evidence=(exceptions or messages or [""])[-1].strip()[:_MAX_EVIDENCE_CHARS],
+        evidence=(exceptions or messages)[-1].strip()[:_MAX_EVIDENCE_CHARS],
         attempts=2,
         is_public=True,
     )

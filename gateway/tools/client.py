@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from engines.errors import SetupError
+from engines.errors import SetupError, causes_of
 from engines.text import one_line, printable
 from gateway.config import load_env_file
 from gateway.config.environment import current_variables, shell_variables
@@ -90,7 +90,7 @@ class GatewayClient:
                 return response.json()
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
             cause = f"No gateway answers at {self.url}: {str(error).rstrip('.')}."
-            if _is_about_certificate(error):
+            if any(isinstance(each, ssl.SSLCertVerificationError) for each in causes_of(error)):
                 raise SetupError(cause, _CERTIFICATE_HINT) from None
             raise SetupError(cause, "Give --url as http://HOST:PORT.") from None
         hint = self.key_hint if response.status_code in (401, 403) else ""
@@ -182,13 +182,6 @@ def _url_for_openai_key(variables: Mapping[str, str]) -> str:
 
 def _without_v1(url: str) -> str:
     return url.rstrip("/").removesuffix("/v1")
-
-
-def _is_about_certificate(error: BaseException | None) -> bool:
-    """httpx2 wraps the error of `ssl` in its own, so this looks through the chain of causes."""
-    while error and not isinstance(error, ssl.SSLCertVerificationError):
-        error = error.__cause__ or error.__context__
-    return error is not None
 
 
 def _error_message(response: "httpx2.Response") -> str:

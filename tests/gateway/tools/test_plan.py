@@ -70,10 +70,8 @@ def test_any_wrong_value_in_a_config_gives_a_plan_or_a_clear_error(config, value
 def test_vllm_chooses_a_context_that_only_just_fits_unless_one_was_given():
     weights = 14 << 30
     roomy, narrow = (plan(QWEN3_8B, weights, gpus) for gpus in ("h100", "rtx4090"))
-    assert (f"--max-model-len {roomy.max_model_len}" in roomy.command, roomy.notes[:-1]) == (
-        True,
-        [],
-    )
+    assert f"--max-model-len {roomy.max_model_len}" in roomy.command
+    assert roomy.notes == []
     assert "--max-model-len auto" in narrow.command
     given = plan(QWEN3_8B, weights, "rtx4090", max_model_len=narrow.max_model_len)
     assert f"--max-model-len {narrow.max_model_len}" in given.command
