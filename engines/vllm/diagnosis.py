@@ -10,7 +10,8 @@ from engines.errors import StartError, UnreadableGpuUuid
 _STAGES = {
     r"Resolved architecture": "read the model's config",
     r"Starting to load model": "fetching and loading weights",
-    r"Loading \w+ checkpoint shards: +(\d+%)": "loading weights, {}",
+    # The percentage is rounded down to tens, so that a model of many shards does not fill the log.
+    r"Loading \w+ checkpoint shards: +(\d*)\d%": "loading weights, {}0%",
     r"Loading weights took|Model loading took": "loaded weights; sizing the KV cache",
     r"Dynamo bytecode transform|Compiling a graph": "compiling (--enforce-eager skips this)",
     r"KV cache size: ([\d,]+) tokens": "warming up; the KV cache holds {} tokens",

@@ -92,7 +92,11 @@ def test_a_kill_points_at_memory_and_silence_at_the_status():
     assert "SIGILL" in diagnose([], 132).cause
 
 
+def test_many_shards_make_a_stage_for_each_tenth():
+    lines = [f"Loading safetensors checkpoint shards: {n:3}% Completed" for n in range(101)]
+    assert [*map(stage, lines)] == [f"loading weights, {n // 10 * 10}%" for n in range(101)]
+
+
 def test_stages():
-    assert stage("Loading safetensors checkpoint shards:  40% Completed") == "loading weights, 40%"
     assert "--enforce-eager" in stage("Capturing CUDA graphs (decode, FULL):   0%")
     assert stage("anything else") is None
