@@ -128,6 +128,9 @@ class Model:
             raise Unsizable(f"The size of {name}'s weights is unknown.", "Download it first.")
         self.context = choices.max_model_len or longest_context(config) or BATCH_TOKENS
 
+    def with_context(self, tokens: int) -> "Model":
+        return Model(self.name, self.description, replace(self.choices, max_model_len=tokens))
+
     def layout(self, width: int) -> KvLayout:
         return KvLayout(self._config, self.choices.dtype, self.choices.kv_cache_dtype, width)
 

@@ -64,6 +64,9 @@ _COLLISIONS = {
 # A worker gets secret flags as environment variables, so that `ps` does not show them.
 SECRET_FLAGS = {"--hf-token": "HF_TOKEN", "--api-key": "VLLM_API_KEY"}
 
+# With these values of --max-model-len, vLLM takes the longest context that fits.
+AUTO_LENGTHS = ("auto", "-1")
+
 # These flags change a model's answers without changing its name.
 _CHANGES_ANSWERS = re.compile(
     r"--(revision|dtype|quantization|kv-cache-dtype|tokenizer|hf-overrides|lora-modules"
@@ -192,11 +195,8 @@ def memory_share(flags: Sequence[Flag]) -> float | None:
 
 
 def token_count(name: str, value: str | None) -> int | None:
-    """`auto` and `-1` count as 1 token, because vLLM then shortens the length until it fits."""
     if value is None:
         return None
-    if value in ("auto", "-1"):
-        return 1
     if (count := human_number(value)) is None:
         raise SetupError(f"{name} is {value!r}.", "Give a number of tokens, such as 16384 or 16k.")
     return count

@@ -47,7 +47,7 @@ def plan(
         raise SetupError("Only fp8 can be planned for.", "For others, name a quantized checkpoint.")
     load_env_file()
     card, count = gpu_specs.parse(gpus) if gpus else _local_cards()
-    if max_model_len in ("auto", "-1", "0"):
+    if max_model_len in (*flags.AUTO_LENGTHS, "0"):
         raise SetupError("A plan needs --max-model-len as a length.", "Give one, or leave it out.")
     length = flags.token_count("--max-model-len", max_model_len)
     choices = Choices(length, gpu_memory_utilization, "auto", kv_cache_dtype, quantization)

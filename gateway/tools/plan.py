@@ -81,8 +81,7 @@ def _narrow_fit_note(context: int, *, is_given: bool) -> str:
 def _with_fitting_context(model: Model, card: Card, gpus: int) -> Model:
     """Shorten the context to the next power of two until the model fits."""
     while model.context > MIN_CONTEXT_TOKENS and not model.best_tensor_parallel_size(card, gpus):
-        shorter = 1 << ((model.context - 1).bit_length() - 1)
-        model = Model(model.name, model.description, replace(model.choices, max_model_len=shorter))
+        model = model.with_context(1 << ((model.context - 1).bit_length() - 1))
     return model
 
 

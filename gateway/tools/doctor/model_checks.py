@@ -51,6 +51,10 @@ class ModelCheckup:
     def _tensor_parallel_size(self) -> int:
         return int(self._flag_value("--tensor-parallel-size") or 1)
 
+    @property
+    def _has_auto_length(self) -> bool:
+        return self._flag_value("--max-model-len") in flags.AUTO_LENGTHS
+
     def disk(self) -> str:
         if self._description.is_downloaded:
             return "its weights are here"
@@ -75,8 +79,9 @@ class ModelCheckup:
     def fit(self) -> str:
         require_well_formed(self._name, self._description.config)
         placements = self._placements()
+        length = None if self._has_auto_length else self._flag_value("--max-model-len")
         choices = Choices(
-            flags.token_count("--max-model-len", self._flag_value("--max-model-len")),
+            flags.token_count("--max-model-len", length),
             placements[0].share or Choices.share,
             self._flag_value("--dtype") or "auto",
             self._flag_value("--kv-cache-dtype") or "auto",
@@ -160,12 +165,23 @@ class ModelCheckup:
             )
             hints += ["raise --tensor-parallel-size", "choose a more quantized checkpoint"]
         else:
+            if self._has_auto_length:
+                model = model.with_context(max(1, model.longest_fitting_context(card, gpu_count)))
             tokens = model.kv_tokens(card, gpu_count)
             if tokens >= model.context:
+                self._note_too_few_states(model.max_running(card, gpu_count))
                 return f"room for about {tokens:,} tokens a worker"
             cause = f"A worker holds {tokens:,} tokens, and a request may take {model.context:,}."
             hints += model.hints(card, gpu_count)
         raise SetupError(cause, f"Do one of these: {'; '.join(hints)}.")
+
+    def _note_too_few_states(self, max_running: int | None) -> None:
+        if max_running and not self._flag_value("--max-num-seqs"):
+            raise Note(
+                "vLLM may refuse to start: each running request keeps a state in the KV cache, "
+                "which may be too small for the default number of requests.",
+                f"Add --max-num-seqs {max_running}.",
+            )
 
 
 def _require_free(placements: Sequence[Placement], card: Card) -> None:

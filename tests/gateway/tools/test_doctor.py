@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from gateway.cli.arguments import read_settings
 from gateway.tools.doctor import model_checks
 from gateway.tools.doctor.checks import Doctor
 from gateway.tools.doctor.findings import Note
+from loadtests.gpu.kv_layouts import SHAPES
 from loadtests.routers import free_port
 from tests.engines.models.test_sizing import LLAMA_70B, QWEN3_8B
 from tests.support.processes import SIM
@@ -49,6 +51,11 @@ def failures(*words):
             assert error.hint  # noqa: PT017
             found[subject] = str(error)
     return found
+
+
+def fit(*words):
+    checks = dict(Doctor(read_settings(["--port", "0", *words])).checks())
+    return checks["fit of m"]()
 
 
 def test_a_sound_set_up_passes(redis_server):
@@ -139,3 +146,27 @@ def test_the_driver_must_run_the_engines_cuda(monkeypatch, driver, fails):
     monkeypatch.setattr(model_checks.nvml, "driver_cuda_major", lambda: driver)
     found = failures(folder(), "--install-engine")
     assert ("built for CUDA 13" in found.get("engine for m", "")) == fails
+
+
+@pytest.mark.parametrize("config", [QWEN3_8B, SHAPES["gemma3"], SHAPES["qwen3.5"]])
+@pytest.mark.parametrize("length", ["auto", "-1"])
+def test_a_length_that_vllm_chooses_is_the_models_own_if_that_fits(config, length):
+    assert fit(folder(config), "--max-model-len", length) == fit("m")
+
+
+def test_a_length_that_vllm_chooses_is_shortened_until_it_fits():
+    words = [folder(gibibytes=35), "--max-model-len"]
+    tokens = int(re.sub(r"\D", "", fit(*words, "auto")))
+    assert fit(*words, str(tokens)) == fit(*words, "auto")
+    assert "fit of m" in failures(*words, str(tokens + 1))
+    assert (
+        "A worker holds 0 tokens"
+        in failures(*words, "auto", "--gpu-memory-utilization", "0.5")["fit of m"]
+    )
+
+
+def test_a_recurrent_model_with_too_few_states_is_told_its_max_num_seqs():
+    words = [folder(SHAPES["qwen3-next"] | {"linear_num_value_heads": 512}, gibibytes=38)]
+    with pytest.raises(Note, match=r"Add --max-num-seqs \d+") as note:
+        fit(*words)
+    assert fit(*words, *note.value.hint.rstrip(".").split()[1:]).startswith("room for")
