@@ -67,7 +67,7 @@ class RedisClient:
                 url, retry=Retry(NoBackoff(), 0), protocol=2, max_connections=MAX_CONNECTIONS
             )
             # Making a connection object checks the URL's options, and does not connect yet.
-            pool.make_connection()  # type: ignore[no-untyped-call]
+            pool.make_connection()
         except (ValueError, TypeError, RedisError) as error:
             raise SetupError("redis_url has a wrong option.", f"{error}.") from None
         self.redis = Redis.from_pool(pool)

@@ -104,7 +104,7 @@ class Dumper:
         return Dump(dump.keys, dump.values, dtype)
 
     def _read(self, path: Path) -> tuple[Array, str]:
-        [(_, tensor)] = safetensors.deserialize(path.read_bytes())  # type: ignore[no-untyped-call]
+        [(_, tensor)] = safetensors.deserialize(path.read_bytes())
         if not (dtype := _DTYPES.get(tensor["dtype"])):
             raise self._unknown_layout(f"its numbers are {tensor['dtype']}")
         if dtype == "bfloat16":

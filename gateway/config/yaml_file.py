@@ -74,7 +74,7 @@ def _give_types(root: yaml.Node) -> None:
 
 def _give_type(node: yaml.Node) -> None:
     if isinstance(node, yaml.ScalarNode) and not node.style:
-        tag = Resolver().resolve(yaml.ScalarNode, node.value, (True, False))  # type: ignore[no-untyped-call]
+        tag = Resolver().resolve(yaml.ScalarNode, node.value, (True, False))
         if tag.endswith((":bool", ":int", ":float")):
             node.tag = tag
 

@@ -43,7 +43,7 @@ _PER_WORKER = {
 
 class Metrics:
     def __init__(self, workers: WorkerPool, router: Router) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
+        disable_created_metrics()
         self._workers = workers
         self._router = router
         self._registry = registry = CollectorRegistry()
