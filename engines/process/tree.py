@@ -50,11 +50,13 @@ class ProcessTree:
 
     async def wait(self) -> int:
         """Return the command's exit status. Raise if reading its output has crashed."""
-        while (status := self._reaper.poll()) is None:
+        while True:
+            # A crash of the reader kills the command, so the exit status would hide the cause.
             if self._reading.done():
                 self._reading.result()
+            if (status := self._reaper.poll()) is not None:
+                return reaper.shell_exit_status(status)
             await asyncio.sleep(_POLL_SECONDS)
-        return reaper.shell_exit_status(status)
 
     async def until_command_ends(self) -> None:
         """Wait for the command's own process to end. Its descendants may still be running."""

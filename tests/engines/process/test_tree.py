@@ -67,3 +67,14 @@ async def test_the_commands_own_pid_is_known_and_a_crash_of_the_reader_is_raised
             await run.wait()
     assert not is_alive(process)
     assert "RuntimeError: in a hook" in caplog.text
+
+
+async def test_a_crash_of_the_reader_is_not_reported_as_the_kill_that_follows_it():
+    def on_line(line):
+        raise RuntimeError("in a hook")
+
+    command = ["sh", "-c", "echo bad; exec sleep 60"]
+    async with tree.run_process(command, os.environ, LogCapture(Path("log"), {}), on_line) as run:
+        await until(lambda: run._reaper.poll() is not None)
+        with pytest.raises(RuntimeError, match="in a hook"):
+            await run.wait()
