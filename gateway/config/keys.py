@@ -1,15 +1,20 @@
 """Defines a named API key, and makes and hashes its secret."""
 
 import hashlib
+import hmac
 import secrets
 import time
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from gateway.config.field_types import Listed
 from gateway.routing.priority import Priority
+
+# The name of the plain `api_key`, and of its cache.
+DEFAULT_NAME = "default"
 
 _Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}$")]
 
@@ -44,6 +49,14 @@ class NamedKey(BaseModel):
             return moment.replace(tzinfo=UTC)
         return moment
 
+    @cached_property
+    def identity(self) -> str:
+        """Return what a key's files, batches, responses and cache belong to.
+
+        A name would not do, since other gateways and later keys may have the same one.
+        """
+        return hashlib.sha256(f"identity:{self.hash}".encode()).hexdigest()[:32]
+
     @property
     def has_expired(self) -> bool:
         return self.expires is not None and self.expires.timestamp() <= time.time()
@@ -51,6 +64,11 @@ class NamedKey(BaseModel):
 
 def new_secret() -> str:
     return f"kvg-{secrets.token_urlsafe(24)}"
+
+
+def inference_key_of(admin_secret: str) -> str:
+    """Return the key that stands for a plain `api_key` without an admin's rights."""
+    return "kvg-" + hmac.new(admin_secret.encode(), b"inference", "sha256").hexdigest()[:48]
 
 
 def fingerprint_of(secret: bytes) -> str:

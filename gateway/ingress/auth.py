@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
+from engines.paths import expand
 from gateway.config import Settings
-from gateway.config.keys import NamedKey, fingerprint_of
+from gateway.config.keys import DEFAULT_NAME, NamedKey, fingerprint_of, inference_key_of
 from gateway.config.live import LiveSettings
 from gateway.errors import Forbidden, MissingKey, Unauthorized
 
@@ -11,8 +12,6 @@ UI_SCRIPTS = ("app", "api", "dom", "overview", "workers", "requests", "usage", "
 UI_FILES = ("style.css", *(f"{name}.js" for name in UI_SCRIPTS))
 UI_PATHS = frozenset({"/", "/ui", "/ui/", "/ui/auth.json", *(f"/ui/{name}" for name in UI_FILES)})
 OPEN_PATHS = frozenset({"/health", "/ping", "/ready", "/docs", "/openapi.json"}) | UI_PATHS
-# A request that uses a plain `api_key`, or that needs no key, is attributed to this named key.
-DEFAULT_KEY = NamedKey(name="default", hash=fingerprint_of(b""), role="admin")
 
 
 class Authenticator:
@@ -20,16 +19,20 @@ class Authenticator:
     admin_key: str | None
     # The generated API key if it must be shown to the user, because no other admin's key is set.
     key_to_announce: str | None
+    # A request that uses a plain `api_key`, or that needs no key, is attributed to this named key.
+    default_key: NamedKey
 
     def __init__(self, settings: LiveSettings, generated_key: str) -> None:
         """`generated_key` is the API key that kvgate made up, for use if `api_key` is not set."""
         self._generated_key = generated_key
+        # A generated key is new at each start, and must still find the last start's batches.
+        self._gateway_name = _name_of_gateway(settings.current)
         settings.subscribe(self._use_settings)
 
     def identify(self, path: str, headers: Iterable[tuple[bytes, bytes]]) -> NamedKey:
         """Return the request's key. Raise Unauthorized if the path needs one and it has none."""
         if self._is_off or path in self._open_paths:
-            return DEFAULT_KEY
+            return self.default_key
         return self._find_key(headers)
 
     def named(self, name: str) -> NamedKey:
@@ -37,6 +40,12 @@ class Authenticator:
         if name not in self._keys_by_name:
             raise Unauthorized(f"The key {name} has been revoked.")
         return _unexpired(self._keys_by_name[name])
+
+    def by_identity(self, identity: str) -> NamedKey:
+        """Return a key as it is now. Raise Unauthorized if it is revoked or has expired."""
+        if identity not in self._keys_by_identity:
+            raise Unauthorized("The key has been revoked.")
+        return _unexpired(self._keys_by_identity[identity])
 
     def knows(self, headers: Iterable[tuple[bytes, bytes]]) -> bool:
         """Return whether the headers hold a valid key, or none is needed."""
@@ -46,9 +55,17 @@ class Authenticator:
             return False
 
     def _use_settings(self, settings: Settings) -> None:
-        plain_keys = [key.get_secret_value() for key in settings.api_key] or [self._generated_key]
+        own_keys = [key.get_secret_value() for key in settings.api_key]
+        plain_keys = own_keys or [self._generated_key]
+        owner = fingerprint_of((own_keys[0] if own_keys else self._gateway_name).encode())
+        self.default_key = NamedKey(name=DEFAULT_NAME, hash=owner, role="admin")
+        for_inference = NamedKey(name=DEFAULT_NAME, hash=owner)
         self._keys = {key.hash: key for key in settings.keys}
-        self._keys |= {fingerprint_of(key.encode()): DEFAULT_KEY for key in plain_keys}
+        for secret in plain_keys:
+            self._keys[fingerprint_of(inference_key_of(secret).encode())] = for_inference
+            self._keys[fingerprint_of(secret.encode())] = self.default_key
+        # A batch does not record which of the two made it, so it gets the lesser rights.
+        self._keys_by_identity = {key.identity: key for key in (*settings.keys, for_inference)}
         self._keys_by_name = {key.name: key for key in self._keys.values()}
         self._is_off = settings.no_auth
         self._open_paths = OPEN_PATHS | {"/metrics"} if settings.open_metrics else OPEN_PATHS
@@ -74,6 +91,13 @@ class Authenticator:
         raise MissingKey(
             "No API key was given. Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
         )
+
+
+def _name_of_gateway(settings: Settings) -> str:
+    """Tell a gateway from its owner's others, by its config file or else by what it serves."""
+    if settings.config:
+        return ascii(str(expand(settings.config).absolute()))
+    return ascii([entry.model or entry.static_backends for entry in settings.deployments])
 
 
 def _unexpired(key: NamedKey) -> NamedKey:

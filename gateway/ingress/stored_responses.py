@@ -6,10 +6,9 @@ from contextlib import suppress
 
 from engines.vllm.client import EngineFault
 from engines.workers.worker import Worker
-from gateway.config.keys import NamedKey
+from gateway.config.keys import DEFAULT_NAME, NamedKey
 from gateway.errors import BadRequest, Unavailable, UnknownResponse
 from gateway.fleet.registry import Fleet
-from gateway.ingress.auth import DEFAULT_KEY
 from gateway.ingress.relayed_routes import RESPONSE_ID
 from gateway.ingress.response_affinity import ResponseAffinity
 from gateway.ingress.response_owners import ResponseOwners, new_response_id
@@ -29,7 +28,7 @@ class StoredResponses:
         vLLM stores a response under the request's `request_id`, in place of any that has that id.
         """
         if not own_id:
-            return None if key is DEFAULT_KEY else new_response_id(key.name)
+            return None if key.name == DEFAULT_NAME else new_response_id(key.name)
         if key.role != "admin" and not await self._is_free_for(key, own_id):
             raise BadRequest("`request_id` is taken or malformed. Leave it out.", "request_id")
         return None

@@ -1,7 +1,11 @@
 import pytest
 
+from gateway.config import Settings
+from gateway.config.keys import inference_key_of
+from gateway.config.live import LiveSettings
+from gateway.ingress.auth import Authenticator
 from gateway.ingress.relayed_routes import ROUTES
-from tests.support.cluster import KEY, chat
+from tests.support.cluster import KEY, chat, using
 
 NO_KEY = {"authorization": None}
 
@@ -37,6 +41,24 @@ async def test_the_key_comes_as_bearer_or_x_api_key(cluster):
     ]
     for headers, status in cases:
         assert (await gateway.post(chat(), headers=headers)).status == status, headers
+
+
+async def test_a_plain_key_has_a_twin_without_an_admins_rights(cluster):
+    gateway, _ = await cluster.start(1)
+    twin = using(inference_key_of(KEY))
+    assert (await gateway.post(chat(), headers=twin)).status == 200
+    assert (await gateway.get("/engines", twin)).status == 403
+    assert (await gateway.post(chat(), headers=using(inference_key_of("another")))).status == 401
+
+
+def test_the_default_key_is_known_by_its_secret_or_else_by_its_gateway():
+    def identity(generated, **given):
+        return Authenticator(LiveSettings(Settings(**given)), generated).default_key.identity
+
+    assert identity("first start", model="a") == identity("second start", model="a")
+    assert identity("", model="a") != identity("", model="b")
+    assert identity("", model="a", api_key="one") == identity("", model="b", api_key="one")
+    assert identity("", model="a", api_key="one") != identity("", model="a", api_key="two")
 
 
 async def test_a_refusal_does_not_wait_for_the_body(cluster):
