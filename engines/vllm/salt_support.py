@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from engines.vllm.client import EngineClient
+from engines.vllm.client import EngineClient, EngineFault
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,11 @@ class SaltSupport:
 
     @classmethod
     async def of(cls, client: EngineClient) -> "SaltSupport":
-        """Ask the engine. One that does not describe its routes is taken to know the field."""
+        """Ask the engine, which may describe no route. Raise EngineFault if it fails."""
         # vLLM builds the description when it is first asked, which takes seconds on a busy host.
-        _, body = await client.call("GET", "/openapi.json", seconds=60)
+        status, body = await client.call("GET", "/openapi.json", seconds=60)
+        if status >= 500:
+            raise EngineFault(f"its /openapi.json answers {status}")
         with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return cls.from_openapi(json.loads(body))
         return cls()

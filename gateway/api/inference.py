@@ -172,7 +172,10 @@ class InferenceHandler:
         if parsed.is_private:
             takes_tags = use is not None and use.takes_tags
             check_worker = partial(
-                self._cache_privacy.require, route=route.path, takes_tags=takes_tags
+                self._cache_privacy.require,
+                model=record.model or "",
+                route=route.path,
+                takes_tags=takes_tags,
             )
         settings = self._settings.current
         return RelayRequest(

@@ -35,7 +35,7 @@ class NamedKey(BaseModel):
     # Whether a request past `max_concurrent` waits for its turn, and is not refused.
     queue: bool = False
     priority: Priority = Priority.NORMAL
-    # Keys share cached KV only within their group. Those that have no group share with each other.
+    # Keys share cached KV only within their group. The group `default` is the default key's.
     cache_group: _Name | None = None
     expires: datetime | None = None
 
@@ -56,6 +56,14 @@ class NamedKey(BaseModel):
         A name would not do, since other gateways and later keys may have the same one.
         """
         return hashlib.sha256(f"identity:{self.hash}".encode()).hexdigest()[:32]
+
+    @cached_property
+    def private_cache(self) -> str | None:
+        """Name the cache that only this key or its group may hit. The default key's has no name."""
+        if DEFAULT_NAME in (self.name, self.cache_group):
+            return None
+        # No group's name has a colon.
+        return self.cache_group or f"key:{self.identity}"
 
     @property
     def has_expired(self) -> bool:

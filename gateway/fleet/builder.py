@@ -258,11 +258,12 @@ def _require_private_caches(settings: Settings, entries: Sequence[ModelSettings]
             continue
         for key in settings.keys:
             models = {names.target(name).model for name in key.models or entry.names}
-            if key.cache_group and not models.isdisjoint(entry.names):
+            if key.private_cache and not models.isdisjoint(entry.names):
                 raise SetupError(
-                    f"The key {key.name} has a cache_group, but {entry.model} has a KV connector "
-                    "that may let other keys hit its cache.",
-                    "Use kvgate's own KV tiers, or leave that model out of the key's `models`.",
+                    f"The key {key.name} has a private cache, but {entry.model} has a KV connector "
+                    "that may let other keys hit it.",
+                    "Use kvgate's own KV tiers, leave that model out of the key's `models`, or "
+                    "let the key share its cache with `cache_group: default`.",
                 )
 
 

@@ -1,4 +1,4 @@
-"""Gives each cache group a `cache_salt` that no key outside the group can send."""
+"""Gives each named key, or its cache group, a `cache_salt` that no other key can send."""
 
 import hashlib
 

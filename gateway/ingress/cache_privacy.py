@@ -1,93 +1,108 @@
-"""Refuses a cache group's request if its worker would let other keys hit its KV."""
+"""Refuses a named key's request if its worker would let other keys hit its KV."""
 
 import asyncio
 import logging
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from engines.cache import configure
 from engines.cache.tier import tier_of
+from engines.tasks import now
 from engines.versions import Mode
 from engines.vllm.client import EngineFault
 from engines.vllm.salt_support import SaltSupport
 from engines.workers.worker import Worker
 from gateway.errors import CacheNotPrivate
+from gateway.ingress import salt_probe
+from gateway.ingress.salt_probe import ProbeRefused, SaltProbe
 from gateway.proxy.upstream import UpstreamError
 
 log = logging.getLogger(__name__)
 
+# A refusal may rest on timing, so the engine is examined again after this long.
+REFUSAL_SECONDS = 60
+# The client's own request would get the same answer, and compute nothing.
+_NOT_SERVED = (401, 403, 404, 405)
 
-@dataclass(frozen=True)
+
+class _Verdict(NamedTuple):
+    # What the engine does that lets other keys hit the KV, or None if it keeps them apart.
+    fault: str | None = None
+    expires_at: float = math.inf
+
+
+@dataclass
 class _Findings:
+    """What is known of one run of an engine."""
+
     incarnation: int
-    support: SaltSupport
-    has_unknown_connector: bool
+    support: SaltSupport | None = None
+    by_route: dict[str, _Verdict] = field(default_factory=dict)
+    examining: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    def lacks(self, route: str) -> bool:
+        return route not in self.by_route or self.by_route[route].expires_at < now()
 
 
 class CachePrivacy:
-    """Examines each engine once, when a cache group's request first reaches it."""
+    """Examines each route of an engine once, when a named key's request first reaches it."""
 
     def __init__(self) -> None:
         self._findings: WeakKeyDictionary[Worker, _Findings] = WeakKeyDictionary()
-        self._locks: WeakKeyDictionary[Worker, asyncio.Lock] = WeakKeyDictionary()
 
-    async def require(self, worker: Worker, *, route: str, takes_tags: bool) -> None:
+    async def require(self, worker: Worker, *, model: str, route: str, takes_tags: bool) -> None:
         """`takes_tags` says whether the engine passes the request's `kv_transfer_params` on."""
-        findings = await self._findings_of(worker)
-        if findings.has_unknown_connector:
-            raise _refusal(
-                worker,
-                "has a KV connector that kvgate did not set up, which may ignore `cache_salt`",
-                "Use kvgate's own KV tiers",
-            )
-        is_cached = worker.stats.has_prefix_cache or worker.has_kv_connector
-        if is_cached and route in findings.support.unsalted_routes:
-            raise _refusal(worker, f"takes no `cache_salt` on {route}", "Use another route")
+        findings = self._findings.get(worker)
+        if not findings or findings.incarnation != worker.incarnation:
+            findings = self._findings[worker] = _Findings(worker.incarnation)
+        if findings.lacks(route):
+            await _examine(worker, findings, model, route)
+        fault = findings.by_route[route].fault
         if worker.has_kv_connector and not (takes_tags or _tiers_read_salt(worker)):
-            raise _refusal(
-                worker,
-                "has in-process LMCache, which ignores the salt of a beam search, an embedding or "
-                "a score",
-                "Set no_cache for the model, or use multiprocess mode",
+            fault = "has in-process LMCache, which ignores the salt of such a request"
+        if fault:
+            log.warning("A named key's request is refused: %s %s", worker.name, fault)
+            raise CacheNotPrivate(
+                f"This key's cache must be private, but the engine {fault}. A key with "
+                "`cache_group: default` shares the default key's cache, and needs no salt."
             )
 
-    async def _findings_of(self, worker: Worker) -> _Findings:
-        async with self._locks.setdefault(worker, asyncio.Lock()):
-            findings = self._findings.get(worker)
-            if not findings or findings.incarnation != worker.incarnation:
-                try:
-                    findings = self._findings[worker] = await _examine(worker)
-                except EngineFault as fault:
-                    raise UpstreamError(str(fault), delivered=False) from None
-            return findings
+
+async def _examine(worker: Worker, findings: _Findings, model: str, route: str) -> None:
+    async with findings.examining:
+        if not findings.lacks(route):
+            return
+        try:
+            findings.support = findings.support or await SaltSupport.of(worker.client)
+            fault = await _fault(worker, findings.support, model, route)
+            verdict = _Verdict(fault, now() + REFUSAL_SECONDS) if fault else _Verdict()
+        except ProbeRefused as refusal:
+            verdict = _Verdict(None if refusal.status in _NOT_SERVED else str(refusal), now())
+        except EngineFault as failure:
+            raise UpstreamError(str(failure), delivered=False) from None
+        findings.by_route[route] = verdict
 
 
-async def _examine(worker: Worker) -> _Findings:
-    incarnation = worker.incarnation
-    support = await SaltSupport.of(worker.client)
+async def _fault(worker: Worker, support: SaltSupport, model: str, route: str) -> str | None:
+    if support.is_gateway:
+        return None
+    is_cached = worker.stats.has_prefix_cache or worker.has_kv_connector
+    if is_cached and route in support.unsalted_routes:
+        return f"takes no `cache_salt` on {route}"
     if worker.launch:
-        is_unknown = await asyncio.to_thread(configure.may_ignore_salt, worker.launch.command)
-    elif worker.has_kv_connector or support.is_gateway:
-        is_unknown = False
-    else:
-        is_unknown = await _uses_connector(worker)
-    return _Findings(incarnation, support, is_unknown)
-
-
-async def _uses_connector(worker: Worker) -> bool:
-    """An engine's metrics show its KV connector only once that has been asked for a prompt."""
-    stats = await worker.client.stats()
-    if stats.external_queries == 0 and not stats.prompt_tokens:
-        await worker.client.compute_one_token(next(iter(worker.models)))
-        stats = await worker.client.stats()
-    return bool(stats.external_queries)
+        if await asyncio.to_thread(configure.may_ignore_salt, worker.launch.command):
+            return "has a KV connector that kvgate did not set up, which may ignore `cache_salt`"
+        return None
+    context_tokens = worker.models.get(model, {}).get("max_model_len")
+    if not isinstance(context_tokens, int):
+        context_tokens = salt_probe.ASSUMED_CONTEXT_TOKENS
+    if await SaltProbe(worker.client, route, model, context_tokens).finds_leak():
+        return "serves cached KV whatever the `cache_salt`"
+    return None
 
 
 def _tiers_read_salt(worker: Worker) -> bool:
     tier = tier_of(worker)
     return tier is not None and tier.identity.mode is not Mode.IN_PROCESS
-
-
-def _refusal(worker: Worker, cause: str, fix: str) -> CacheNotPrivate:
-    log.warning("A cache group's request is refused: %s %s", worker.name, cause)
-    return CacheNotPrivate(f"This key's cache must be private, but the engine {cause}. {fix}.")

@@ -82,7 +82,7 @@ class RequestReader:
             sole_model=fleet.sole_model,
             session_key=session_key,
             may_use_tiers=may_use_tiers,
-            cache_group=scope["key"].cache_group,
+            cache_group=scope["key"].private_cache,
         )
         if route.multipart:
             content_type = headers.value(scope["headers"], b"content-type")

@@ -22,6 +22,7 @@ from aiohttp.typedefs import Handler
 
 from engines.tasks import background
 from engines.versions import GPU_SET
+from gateway.ingress import salt_probe
 from loadtests.engine import dialects, metrics
 from loadtests.engine.batching import TOKEN_BYTES, Card, Sequence
 from loadtests.engine.cache_client import CacheClient
@@ -61,6 +62,7 @@ class Options:
     metrics: bool = True
     stores_responses: bool = True
     restores_wrongly: bool = False
+    reads_salt: bool = True
     # More tokens in each streamed event save CPU when the engine runs faster than real time.
     tokens_per_event: int = 1
     # The replies count " 000 001 002", and go on from a number at the end of a continued text.
@@ -147,7 +149,8 @@ class Engine:
         key, guarded = self.options.api_key, request.path.startswith(("/v1", "/v2"))
         if key and guarded and request.headers.get("authorization") != f"Bearer {key}":
             return web.json_response({"error": "Unauthorized"}, status=401)
-        if request.method == "POST":
+        # Tests of requests should not have to count the gateway's own probes.
+        if request.method == "POST" and salt_probe.MARK.encode() not in await request.read():
             headers = {name.lower(): value for name, value in request.headers.items()}
             self.received.append(Received(request.path_qs, headers, await request.read()))
             if self.fault and (reply := await self.fault(request)) is not None:
@@ -166,7 +169,8 @@ class Engine:
         if (previous := body.get("previous_response_id")) and previous not in self._responses:
             return _refuse(404, f"Response with id '{previous}' not found.")
         wanted = next((body[name] for name in _LIMITS if body.get(name)), 4)
-        scope = ascii((model if model in self.adapters else "", body.get("cache_salt")))
+        salt = body.get("cache_salt") if self.options.reads_salt else None
+        scope = ascii((model if model in self.adapters else "", salt))
         prompt = render(body)
         sequence = Sequence.of(prompt, scope, wanted, self.options.card)
         self.prompts[sequence] = prompt

@@ -4,14 +4,17 @@ import os
 import pytest
 
 from engines.cache.configure import may_ignore_salt
+from engines.vllm.metrics import EngineMetrics
 from engines.vllm.salt_support import SaltSupport
+from gateway.ingress.salt_probe import SaltProbe
 from loadtests.engine.cache_server import pose_as_lmcache
-from tests.support.cluster import CHAT, chat, named_key, text, using
+from tests.support.cluster import CHAT, KEY, chat, named_key, text, using
 from tests.support.processes import LAUNCH, wait_for
 
 KEYS = [
     *(named_key(name, cache_group=name[0]) for name in ("ann", "abe", "bob")),
     *(named_key(name) for name in ("cy", "di")),
+    *(named_key(name, cache_group="default") for name in ("ed", "flo")),
 ]
 BODIES = {
     CHAT: chat(text(1)),
@@ -30,7 +33,69 @@ async def hits(gateway, key, path=CHAT, **fields):
 async def test_only_keys_of_one_group_share_a_cache(cluster, path):
     gateway, _ = await cluster.start(1, keys=KEYS)
     found = {key["name"]: await hits(gateway, key["name"], path) for key in KEYS}
-    assert found == {"ann": False, "abe": True, "bob": False, "cy": False, "di": True}
+    assert [name for name in found if found[name]] == ["abe", "flo"]
+    assert [await hits(gateway, name, path) for name in (KEY, "cy")] == [True, True]
+
+
+async def test_a_new_key_with_an_old_name_gets_a_new_cache(cluster):
+    gateway, engines = await cluster.start(1, keys=KEYS)
+    other = await cluster.gateway(engines, keys=[named_key("new") | {"name": "cy"}])
+    await hits(gateway, "cy")
+    assert not await hits(other, "new")
+
+
+@pytest.mark.parametrize("path", BODIES)
+async def test_an_attached_engine_that_ignores_the_salt_is_found_out(cluster, path):
+    [engine] = await cluster.engines(1, reads_salt=False)
+    gateway = await cluster.gateway([engine], keys=KEYS)
+    refused = await gateway.post(BODIES[path], path, using("cy"))
+    assert (refused.status, refused.json["error"]["code"]) == (400, "cache_not_private")
+    assert not engine.received
+    assert (await gateway.post(BODIES[path], path, using("ed"))).status == 200
+
+
+class TimedEngine:
+    """Reports no cached tokens. A prompt takes time only if it is not cached."""
+
+    def __init__(self, cache_key, status=200):
+        self.cache_key, self.status, self.seen, self.clock = cache_key, status, set(), 0.0
+
+    async def call(self, _method, _path, body, _seconds):
+        self.clock += 0 if self.cache_key(body) in self.seen else len(body["prompt"]) / 1e5
+        self.seen.add(self.cache_key(body))
+        return self.status, b"{}"
+
+    async def stats(self):
+        return EngineMetrics()
+
+
+@pytest.mark.parametrize(
+    ("cache_key", "leaks"),
+    [(lambda body: body["prompt"], True), (json.dumps, False), (lambda _: object(), False)],
+    ids=["ignores the salt", "honours it", "has no cache"],
+)
+async def test_an_engine_that_reports_no_hits_is_timed(monkeypatch, cache_key, leaks):
+    engine = TimedEngine(cache_key)
+    monkeypatch.setattr("gateway.ingress.salt_probe.now", lambda: engine.clock)
+    assert await SaltProbe(engine, "/v1/completions", "m", 100_000).finds_leak() == leaks
+
+
+@pytest.mark.parametrize(("status", "answer"), [(500, 503), (400, 400)])
+@pytest.mark.parametrize("broken", ["/openapi.json", CHAT])
+async def test_a_probe_that_fails_is_no_approval(cluster, monkeypatch, broken, status, answer):
+    gateway, [engine] = await cluster.start(1, keys=KEYS)
+    client = gateway.worker(engine).client
+    call = client.call
+
+    async def failing(method, path, *more, **options):
+        is_broken = path == broken or (status == 400 and path == CHAT)
+        return (status, b"") if is_broken else await call(method, path, *more, **options)
+
+    monkeypatch.setattr(client, "call", failing)
+    assert (await gateway.post(chat(), headers=using("cy"))).status == answer
+    assert not engine.received
+    monkeypatch.undo()
+    assert (await gateway.post(chat(), headers=using("cy"))).status == 200
 
 
 async def test_no_salt_leads_into_or_out_of_a_group(cluster):
@@ -80,7 +145,7 @@ async def test_a_route_on_which_the_engine_takes_no_salt_is_refused_for_a_group(
     assert (refused.status, refused.json["error"]["code"]) == (400, "cache_not_private")
     assert "/v1/messages" not in [sent.path for sent in engine.received]
     assert (await gateway.post(chat(), CHAT, using("ann"))).status == 200
-    assert (await gateway.post(chat(), "/v1/messages", using("cy"))).status == 200
+    assert (await gateway.post(chat(), "/v1/messages", using("ed"))).status == 200
 
 
 @pytest.mark.parametrize(
