@@ -79,7 +79,7 @@ def parse_json_request(
     is_empty = not fields
 
     # The fields that kvgate sets are applied first, so that routing sees what the engine will see.
-    added = presets.changes_by(preset, fields, route.limit_field) if preset else {}
+    added = presets.changes_by(preset, fields, route) if preset else {}
     salt = salt_for(rules.cache_group, added.get("cache_salt", fields.get("cache_salt")))
     if salt and route.computes:
         added["cache_salt"] = salt

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from gateway.ingress.field_names import MIN_THINKING_TOKENS, in_names_of
+from gateway.ingress.relayed_routes import Route
 from gateway.proxy.continuation.requests import DEFAULT_COMPLETION_TOKENS
 
 if TYPE_CHECKING:
@@ -11,22 +13,21 @@ if TYPE_CHECKING:
 Json = dict[str, Any]
 
 _LIMIT_SPELLINGS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-# Anthropic's API takes no smaller budget for thinking.
-_MIN_THINKING_TOKENS = 1024
+# A mixture of two of these would be what neither the preset nor the client has asked for.
+_INDIVISIBLE = ("response_format", "format", "structured_outputs", "tool_choice")
 
 
-def changes_by(preset: "Preset", fields: Json, limit_field: str | None) -> Json:
-    """Return the fields that take a new value.
-
-    `limit_field` is the route's name for the limit on output tokens, if it generates any.
-    """
+def changes_by(preset: "Preset", fields: Json, route: Route) -> Json:
+    """Return the fields that take a new value."""
     given = {name: value for name, value in fields.items() if value is not None}
-    changed = _merged(_merged(preset.defaults, given), preset.overrides)
-    names = [name for name in preset.defaults | preset.overrides if name not in _LIMIT_SPELLINGS]
+    defaults = in_names_of(route.api, preset.defaults, besides=given)
+    overrides = in_names_of(route.api, preset.overrides, besides={})
+    changed = _merged(_merged(defaults, given), overrides)
+    names = [name for name in defaults | overrides if name not in _LIMIT_SPELLINGS]
     changes = {name: changed[name] for name in names}
-    if limit_field and (limit := _output_limit(preset, fields)):
+    if route.limit_field and (limit := _output_limit(preset, fields)):
         # vLLM prefers one spelling to another, so each one that the request has is replaced.
-        spellings = [limit_field, *(name for name in _LIMIT_SPELLINGS if name in fields)]
+        spellings = [route.limit_field, *(name for name in _LIMIT_SPELLINGS if name in fields)]
         changes |= dict.fromkeys(spellings, limit)
         changes |= _thinking_within(limit, changed.get("thinking"))
     return {name: value for name, value in changes.items() if value != fields.get(name)}
@@ -54,7 +55,7 @@ def _thinking_within(limit: Any, thinking: Any) -> Json:
     """vLLM refuses a request for /v1/messages whose thinking may use all of its output tokens."""
     match thinking, limit:
         case {"budget_tokens": int(budget)}, int() if budget >= limit:
-            if limit <= _MIN_THINKING_TOKENS:
+            if limit <= MIN_THINKING_TOKENS:
                 return {"thinking": {"type": "disabled"}}
             return {"thinking": thinking | {"budget_tokens": limit - 1}}
     return {}
@@ -64,7 +65,8 @@ def _merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Json:
     """Combine two objects, and the objects inside them. Any other value of `upper` wins."""
     merged = dict(lower)
     for name, value in upper.items():
-        if isinstance(value, dict) and isinstance(merged.get(name), dict):
+        are_objects = isinstance(value, dict) and isinstance(merged.get(name), dict)
+        if are_objects and name not in _INDIVISIBLE:
             merged[name] = _merged(merged[name], value)
         else:
             merged[name] = value

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from gateway.ingress.field_names import Api
 from gateway.proxy.sse import Dialect
 
 # A response id goes into the path of a call to an engine, so it must never be "." or "..".
@@ -30,6 +31,11 @@ class Route:
     has_optional_usage: bool = False
     # The flag or variable without which vLLM lacks the route.
     needs: str | None = None
+
+    @property
+    def api(self) -> Api:
+        """Return the API whose names the route's fields have."""
+        return next((api for api in Api if self.path.startswith(api.value)), Api.CHAT)
 
 
 class RouteMatch(NamedTuple):

@@ -5,6 +5,9 @@ import pytest
 
 from engines.errors import SetupError
 from gateway.config import load_settings
+from gateway.config.presets import Preset
+from gateway.ingress.presets import changes_by
+from gateway.ingress.relayed_routes import find
 from tests.support.cluster import CHAT, chat, named_key, using
 from tests.support.processes import LAUNCH
 
@@ -60,6 +63,64 @@ async def test_the_ceiling_holds_in_every_spelling(cluster, path, field):
         ({field: 2}, 2),
     ):
         assert (await gateway.post(body | limit, path)).body.count(b"tok ") == tokens, limit
+
+
+SCHEMA = {"type": "object", "required": ["a"]}
+SPELLINGS = {
+    CHAT: {
+        "reasoning_effort": "low",
+        "stop": ["x"],
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"name": "reply", "schema": SCHEMA},
+        },
+    },
+    "/v1/responses": {
+        "reasoning": {"effort": "low"},
+        "stop": ["x"],
+        "text": {"format": {"type": "json_schema", "name": "reply", "schema": SCHEMA}},
+    },
+    "/v1/messages": {
+        "output_config": {"effort": "low", "format": {"type": "json_schema", "schema": SCHEMA}},
+        "stop_sequences": ["x"],
+    },
+}
+
+
+def changes(path, own=None, **preset):
+    preset = Preset(name="p", model="m", **preset)
+    return changes_by(preset, own or {}, find(path, "POST").route)
+
+
+@pytest.mark.parametrize("written_for", SPELLINGS)
+@pytest.mark.parametrize("path", SPELLINGS)
+def test_a_presets_fields_take_each_apis_own_names(written_for, path):
+    assert changes(path, overrides=SPELLINGS[written_for]) == SPELLINGS[path]
+    assert changes(path, defaults=SPELLINGS[written_for]) == SPELLINGS[path]
+    own = json.loads(json.dumps(SPELLINGS[path]).replace("low", "high").replace("required", "b"))
+    assert changes(path, own, defaults=SPELLINGS[written_for]) == {}
+    assert own | changes(path, own, overrides=SPELLINGS[written_for]) == SPELLINGS[path]
+
+
+@pytest.mark.parametrize(
+    ("path", "written", "sent"),
+    [
+        ("/v1/messages", {"reasoning_effort": "none"}, {"thinking": {"type": "disabled"}}),
+        ("/v1/messages", {"reasoning_effort": "minimal"}, {"output_config": {"effort": "low"}}),
+        ("/v1/messages", {"stop": "x"}, {"stop_sequences": ["x"]}),
+        (
+            "/v1/messages/count_tokens",
+            {"thinking_token_budget": 2000},
+            {"thinking": {"type": "enabled", "budget_tokens": 2000}},
+        ),
+        ("/v1/messages", {"thinking": {"type": "adaptive"}}, {"thinking": {"type": "adaptive"}}),
+        ("/v1/responses", {"thinking": {"type": "disabled"}}, {"reasoning": {"effort": "none"}}),
+        (CHAT, {"thinking": {"budget_tokens": 2000}}, {"thinking_token_budget": 2000}),
+        ("/cohere/v2/chat", {"top_p": 0.5, "top_k": 9}, {"p": 0.5, "k": 9}),
+    ],
+)
+def test_values_are_translated_too(path, written, sent):
+    assert changes(path, overrides=written) == sent
 
 
 async def test_a_key_that_has_only_the_preset_cannot_get_around_it(cluster):
