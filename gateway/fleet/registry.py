@@ -112,10 +112,22 @@ class Fleet(WorkerListener):
         model, preset = self.target(name)
         workers = self._serving[model]
         source = next((w for w in workers if w.phase is Phase.READY), workers[0])
-        card = source.models[model] | {"id": name}
+        card = source.models[model] | {"id": name, "weights": self.weights_of(name) or None}
         if preset and preset.max_tokens:
             card["max_tokens"] = preset.max_tokens
         return card
+
+    def weights_of(self, name: str) -> str:
+        """Identify the weights that a name stands for, or return "" while they are unknown.
+
+        kvgate knows the models that it launches by their content. Another engine tells only a path.
+        """
+        model = self.target(name).model
+        cards = [worker.models[model] for worker in self.serving(model)]
+        for field in ("weights", "root"):
+            if told := [card[field] for card in cards if isinstance(card.get(field), str)]:
+                return str(min(told))
+        return ""
 
     async def until_settled(self, workers: Sequence[Worker]) -> None:
         """Wait until each launched worker is ready or given up, and each attached one is probed.
