@@ -1,0 +1,205 @@
+"""Knows a model or an adapter by its content, since a name or a path can get new weights.
+
+A merged LoRA changes only a few matrices, and no file's name or size, so every byte is read. Each
+file's digest is remembered for as long as the file system vouches that the file is the same.
+"""
+
+import asyncio
+import hashlib
+import json
+import os
+import re
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from engines.errors import SetupError
+from engines.models.files import ModelFiles
+from engines.paths import cache_home
+from engines.trust import make_private_folder
+
+# Digests are stored in manifests and batches, so a change to PIECE_BYTES is a new format.
+PIECE_BYTES = 256 << 20
+READ_BYTES = 4 << 20
+THREADS = 8
+# Some file systems keep times only this finely, so a younger file could change unnoticed.
+SETTLED_SECONDS = 2
+# Reproducible images give every file a time before this one, which vouches for nothing.
+_EARLIEST_REAL_TIME = 1e9
+
+_LOADED = re.compile(
+    r".*\.(safetensors|bin|pt|pth|gguf|tensors|json|py|jinja|model|tiktoken)|(vocab|merges)\.txt"
+    r"|.*\.model\.v\d+"
+)
+# A training run or an evaluation leaves these beside the weights, and no engine reads them.
+_NOT_LOADED = re.compile(r"\.|train(ing|er)_|optimizer|scheduler|rng_state|.*results.*\.json")
+_SHARD_NUMBER = re.compile(r"-\d+(?=-of-\d+\.)")
+_GIT_HASH_LENGTH = 40
+
+
+class Stamp(NamedTuple):
+    """What any write to a file changes. `cp -p` and `touch` can restore mtime, but not ctime."""
+
+    path: str
+    inode: int
+    size_bytes: int
+    mtime_ns: int
+    ctime_ns: int
+
+    @classmethod
+    def of(cls, file: Path) -> "Stamp":
+        real = file.resolve()
+        status = real.stat()
+        return cls(str(real), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+class WeightsChanged(SetupError):
+    """A file was written, added or removed while the weights were being read."""
+
+
+_digests: dict[str, tuple[Stamp, str]] = {}
+# Replicas start together. The first one reads the weights, and the others find them remembered.
+_locks: dict[Path, threading.Lock] = {}
+
+
+def weights_digest(
+    source: ModelFiles | Path | str,
+    environment: Mapping[str, str] = os.environ,
+    stop: threading.Event | None = None,
+) -> str | None:
+    """Identify a model or an adapter, given as its files, its path or its Hugging Face name.
+
+    That is a snapshot's commit, or else a digest that any copy of the files shares. Return None if
+    the files are not on this host, and raise SetupError if they can't be read. This blocks.
+    """
+    files = source if isinstance(source, ModelFiles) else ModelFiles.find(str(source), environment)
+    if files is None:
+        return None
+    try:
+        if files.commit and _is_as_downloaded(files):
+            return files.commit
+        with _locks.setdefault(files.folder, threading.Lock()):
+            before = stamps(files)
+            digests = _digests_of(list(before.values()), stop or threading.Event())
+        if stamps(files) != before:
+            raise WeightsChanged(
+                f"{files.folder} changed while it was being read.", "Wait until it is written."
+            )
+    except OSError as error:
+        raise SetupError(
+            f"Can't read {error.filename or files.folder}: {error.strerror}.", "Check the file."
+        ) from None
+    content = [(name, digests[stamp]) for name, stamp in before.items()]
+    return xxhash.xxh3_128_hexdigest(json.dumps(content).encode())
+
+
+async def read_weights_digest(
+    source: ModelFiles | Path | str, environment: Mapping[str, str] = os.environ
+) -> str | None:
+    """Run `weights_digest` in a thread. Cancelling this stops the reading, so Ctrl-C is prompt."""
+    stop = threading.Event()
+    try:
+        return await asyncio.to_thread(weights_digest, source, environment, stop)
+    finally:
+        stop.set()
+
+
+def stamps(files: ModelFiles) -> dict[str, Stamp]:
+    """Stamp each file that an engine may load, by its name. This blocks, but reads no file.
+
+    Equal stamps before and after an engine's start show that it loaded the files as they are now.
+    """
+    return {name: Stamp.of(file) for name, file in _loaded_files(files.folder).items()}
+
+
+def _loaded_files(path: Path) -> dict[str, Path]:
+    if path.is_file():
+        # A GGUF model is named by its only file, or by the first of its shards.
+        whole = _SHARD_NUMBER.sub("", path.name)
+        shards = (f for f in path.parent.iterdir() if _SHARD_NUMBER.sub("", f.name) == whole)
+        return {str(number): shard for number, shard in enumerate(sorted(shards))}
+    # An embedding model keeps its last layers in numbered folders, such as 2_Dense.
+    found = sorted([*path.iterdir(), *path.glob("[0-9]*_*/*")])
+    return {
+        str(file.relative_to(path)): file
+        for file in found
+        if _LOADED.fullmatch(file.name) and not _NOT_LOADED.match(file.name) and file.is_file()
+    }
+
+
+def _is_as_downloaded(snapshot: ModelFiles) -> bool:
+    """People edit a snapshot's config.json, or save over its weights, and the commit stays.
+
+    Each downloaded file is a link to a blob that is named by its hash, and small ones are checked.
+    """
+    for file in _loaded_files(snapshot.folder).values():
+        if not file.is_symlink():
+            return False
+        blob = file.resolve()
+        if len(blob.name) == _GIT_HASH_LENGTH:
+            content = blob.read_bytes()
+            as_in_git = b"blob %d\0%b" % (len(content), content)
+            if hashlib.sha1(as_in_git, usedforsecurity=False).hexdigest() != blob.name:
+                return False
+    return True
+
+
+def _digests_of(files: list[Stamp], stop: threading.Event) -> dict[Stamp, str]:
+    settled_at = time.time() - SETTLED_SECONDS
+    digests = {stamp: digest for stamp in files if (digest := _recall(stamp))}
+    threads = ThreadPoolExecutor(THREADS, "weights-digest")
+    try:
+        pieces = {
+            stamp: [
+                threads.submit(_digest_of_piece, stamp.path, start, stop)
+                for start in range(0, stamp.size_bytes, PIECE_BYTES)
+            ]
+            for stamp in files
+            if stamp not in digests
+        }
+        for stamp, futures in pieces.items():
+            digests[stamp] = xxhash.xxh3_128_hexdigest(b"".join(one.result() for one in futures))
+            if _EARLIEST_REAL_TIME < stamp.ctime_ns / 1e9 < settled_at:
+                _remember(stamp, digests[stamp])
+    finally:
+        threads.shutdown(cancel_futures=True)
+    return digests
+
+
+def _digest_of_piece(path: str, start: int, stop: threading.Event) -> bytes:
+    digest = xxhash.xxh3_128()
+    with Path(path).open("rb") as file:
+        file.seek(start)
+        for _ in range(PIECE_BYTES // READ_BYTES):
+            if stop.is_set():
+                raise CancelledError
+            digest.update(file.read(READ_BYTES))
+    return digest.digest()
+
+
+def _recall(stamp: Stamp) -> str | None:
+    if stamp.path not in _digests:
+        with suppress(OSError, SetupError, ValueError, TypeError):
+            fields, digest = json.loads(_note_of(stamp).read_bytes())
+            _digests[stamp.path] = Stamp(*fields), digest
+    known, digest = _digests.get(stamp.path, (None, None))
+    return digest if known == stamp else None
+
+
+def _remember(stamp: Stamp, digest: str) -> None:
+    _digests[stamp.path] = stamp, digest
+    # Without a cache folder of its own, the next start only has to read the weights again.
+    with suppress(OSError, SetupError):
+        _note_of(stamp).write_text(json.dumps([stamp, digest]))
+
+
+def _note_of(stamp: Stamp) -> Path:
+    folder = cache_home() / "digests-v1"
+    make_private_folder(folder)
+    return folder / xxhash.xxh3_128_hexdigest(os.fsencode(stamp.path))
