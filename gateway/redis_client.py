@@ -5,10 +5,16 @@ No request depends on Redis. While it is unusable, every user of this client ski
 
 import asyncio
 import logging
+import random
+import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Any
 
 from engines.errors import SetupError
+
+if TYPE_CHECKING:
+    from redis.asyncio import Redis
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +24,18 @@ RETRY_SECONDS = 1.0
 # The Redis connection pool grows with the number of concurrent calls, up to this limit, and never
 # shrinks. A further call waits for a free connection.
 MAX_CONNECTIONS = 100
+# Every command that the gateway or its scripts send with a key, in an order in which they can be
+# tried on one key. A test compares this with what a gateway really sends.
+COMMANDS = (
+    *("SET 1 EX 5", "GET", "GETEX EX 5", "EXISTS", "EXPIRE 5", "PEXPIRE 5000", "TTL", "UNLINK"),
+    *("HSET a 1", "HINCRBY a 1", "HGET a", "HMGET a", "HDEL a"),
+    *("ZADD 1 a", "ZCARD", "ZMSCORE a", "ZRANGE 0 0", "ZRANGEBYSCORE 0 1", "ZPOPMIN", "ZREM a"),
+    *("ZREMRANGEBYSCORE 0 1", "ZREMRANGEBYRANK 0 1"),
+)
+HINT = (
+    f"kvgate needs Redis 6.2 or newer, with scripts and the keys {PREFIX}:*. Check that, and "
+    "redis_url, in whose password a % must be encoded as %25."
+)
 _NOT_CONNECTED_YET = "not connected yet"
 _TIMEOUT_STEPS = 25
 
@@ -52,25 +70,51 @@ class _Countdown:
 
 
 class RedisClient:
+    """A client of one Redis server or of a Redis Cluster, whichever the URL leads to.
+
+    Use `redis` only inside `attempt()`, and do not keep it, since a check may replace it. Give a
+    command one key, and a script only keys that `in_one_slot` has named.
+    """
+
     def __init__(self, url: str) -> None:
         # The library is imported only when needed, because it imports NumPy if that is installed.
-        from redis.asyncio import BlockingConnectionPool, Redis
+        from redis import exceptions
+        from redis.asyncio import ConnectionPool, Redis
         from redis.asyncio.retry import Retry
         from redis.backoff import NoBackoff
-        from redis.exceptions import RedisError
 
         # Says why Redis is unusable, and is None while it works. Only this class changes it.
         self.problem: str | None = _NOT_CONNECTED_YET
-        self._failures = (RedisError, OSError, TimeoutError)
+        self._url = url
+        self._errors = exceptions
+        self._has_slots = False
+        # The library's pools fail a call when they are full, so calls wait here instead.
+        self._free_connections = asyncio.Semaphore(MAX_CONNECTIONS)
+        self._options: dict[str, Any] = {
+            "retry": Retry(NoBackoff(), 0),
+            "protocol": 2,
+            "max_connections": 2 * MAX_CONNECTIONS,
+        }
         try:
-            pool = BlockingConnectionPool.from_url(
-                url, retry=Retry(NoBackoff(), 0), protocol=2, max_connections=MAX_CONNECTIONS
-            )
+            pool = ConnectionPool.from_url(url, **self._options)
             # Making a connection object checks the URL's options, and does not connect yet.
             pool.make_connection()
-        except (ValueError, TypeError, RedisError) as error:
+        except (ValueError, TypeError, exceptions.RedisError) as error:
             raise SetupError("redis_url has a wrong option.", f"{error}.") from None
-        self.redis = Redis.from_pool(pool)
+        self._server = Redis.from_pool(pool)
+        self._cluster: Any = None
+
+    @property
+    def redis(self) -> "Redis":
+        return self._cluster or self._server
+
+    def in_one_slot(self, first: str, *others: str) -> tuple[str, ...]:
+        """Name the keys of one script, which must have no braces of their own.
+
+        A cluster wants them in one hash slot, and hashes only the part of a name that is in braces.
+        """
+        tag = f":{{{first}}}" if self._has_slots else ""
+        return (first, *(other + tag for other in others))
 
     @asynccontextmanager
     async def attempt(self) -> AsyncIterator[None]:
@@ -79,9 +123,9 @@ class RedisClient:
         assert task
         cancellations = task.cancelling()
         try:
-            async with redis_timeout(CALL_SECONDS):
+            async with redis_timeout(CALL_SECONDS), self._free_connections:
                 yield
-        except self._failures as error:
+        except (self._errors.RedisError, self._errors.RedisClusterException, OSError) as error:
             problem = str(error) or f"no answer in {CALL_SECONDS:g} s"
             if self.problem in (None, _NOT_CONNECTED_YET):
                 log.warning("Redis is unusable (%s); this gateway goes on by itself", problem)
@@ -91,24 +135,81 @@ class RedisClient:
             raise asyncio.CancelledError
 
     async def check(self) -> None:
-        """Mark Redis as usable if a write works. A PING would pass on a read-only or old Redis."""
-        key = f"{PREFIX}:check"
+        """Try Redis at start-up. An outage may pass, but a wrong password or ACL raises."""
         async with self.attempt():
-            pipeline = self.redis.pipeline(transaction=False)
-            pipeline.set(key, 1, ex=1)
-            pipeline.getex(key, ex=1)
-            pipeline.delete(key)
-            await pipeline.execute()
-            if self.problem:
-                log.info("Redis is connected; the prefix index is shared")
-            self.problem = None
+            try:
+                await self._approve()
+            except (self._errors.AuthenticationError, self._errors.NoPermissionError) as error:
+                raise SetupError(f"Redis refuses kvgate: {error}".rstrip(".") + ".", HINT) from None
 
     async def run(self) -> None:
-        """Check an unusable Redis again every second, until it works."""
+        """Try an unusable Redis again every second, until it works."""
         while True:
             await asyncio.sleep(RETRY_SECONDS)
             if self.problem:
-                await self.check()
+                async with self.attempt():
+                    await self._approve()
 
     async def aclose(self) -> None:
-        await self.redis.aclose()
+        await self._server.aclose()
+        if self._cluster:
+            await self._cluster.aclose()
+
+    async def _approve(self) -> None:
+        """Mark Redis as usable once all that the gateway needs has worked, on every primary."""
+        await self._find_cluster()
+        await self.redis.time()
+        pipeline = self.redis.pipeline(transaction=False)
+        for key in self._trial_keys():
+            pipeline.eval("return cjson.encode(KEYS)", 2, *self.in_one_slot(key, _trial_key()))
+            for name, *arguments in map(str.split, COMMANDS):
+                pipeline.execute_command(name, key, *arguments)
+        await pipeline.execute()
+        if self.problem:
+            log.info("Redis is connected; the prefix index is shared")
+        self.problem = None
+
+    async def _find_cluster(self) -> None:
+        """Learn whether Redis has hash slots, and which servers hold them now."""
+        from redis.asyncio.cluster import ClusterNode, RedisCluster
+
+        if not self._cluster and not await self._is_cluster():
+            return
+        # The URL's own server may be the one that has failed, and so may any other.
+        old = self._cluster
+        nodes = [ClusterNode(node.host, node.port) for node in old.get_nodes()] if old else []
+        random.shuffle(nodes)
+        try:
+            new = RedisCluster.from_url(self._url, startup_nodes=nodes, **self._options)
+        except TypeError as error:
+            raise self._errors.DataError(f"a cluster takes no such option: {error}") from None
+        self._cluster = await new.initialize()
+        if old:
+            await old.aclose()
+
+    async def _is_cluster(self) -> bool:
+        try:
+            await self._server.eval("return 0", 2, f"{PREFIX}:check:a", f"{PREFIX}:check:b")
+        except self._errors.ClusterCrossSlotError:
+            self._has_slots = True
+        else:
+            return False
+        try:
+            return bool(await self._server.execute_command("CLUSTER SLOTS"))
+        except self._errors.NoPermissionError:
+            raise
+        except self._errors.ResponseError:
+            # Some managed services enforce hash slots, and hide their servers behind one address.
+            return False
+
+    def _trial_keys(self) -> list[str]:
+        """Return a key for each primary, since each has an ACL of its own."""
+        if not self._cluster:
+            return [_trial_key()]
+        candidates = (_trial_key() for _ in range(20 * len(self._cluster.get_primaries())))
+        return list({self._cluster.get_node_from_key(key).name: key for key in candidates}.values())
+
+
+def _trial_key() -> str:
+    # Only an ACL that allows the whole prefix allows a random name under it.
+    return f"{PREFIX}:{secrets.token_hex(8)}:check"

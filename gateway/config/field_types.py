@@ -4,11 +4,15 @@ import json
 import re
 import shlex
 from typing import Annotated, Any, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
 T = TypeVar("T")
+
+_QUERY = r"(\?(\w+=[^&#]*(&|$))*)?"
+_REDIS_ADDRESS = rf"([\w.-]+|\[[\w:.%]+\]|(?!:\d*[/?].*@))(:[1-9]\d{{0,4}})?(/\d*)?{_QUERY}"
+_REDIS_SOCKET = rf"[\w.]*/[^?#]+{_QUERY}"
 
 
 def _parse_if_json(value: Any, opener: str) -> Any:
@@ -103,14 +107,20 @@ def _engine_url(url: str) -> str:
 
 
 def _redis_url(secret: SecretStr) -> SecretStr:
-    parts = urlsplit(secret.get_secret_value())
-    try:
-        valid = parts.scheme == "unix" or (parts.scheme in ("redis", "rediss") and parts.port != 0)
-    except ValueError:
-        valid = False
-    if not valid:
-        raise ValueError("write it as redis://[:PASSWORD@]HOST:PORT, rediss://... or unix://PATH")
-    return secret
+    """Encode a password that was pasted in as it is, since generated ones hold / + @ and #."""
+    scheme, _, rest = secret.get_secret_value().strip().partition("://")
+    scheme = scheme.lower()
+    address = _REDIS_ADDRESS if scheme != "unix" else _REDIS_SOCKET
+    # A password in the query may hold an @ too, so a URL with no credentials is tried first.
+    match = re.fullmatch(f"(?:(?P<credentials>.*)@)??(?P<address>{address})", rest)
+    if scheme not in ("redis", "rediss", "unix") or not match:
+        raise ValueError(
+            "write it as redis://[[USER]:PASSWORD@]HOST:PORT[/DB], rediss://... or unix://PATH, "
+            "and percent-encode the values after a question mark"
+        )
+    credentials = f"{quote(match['credentials'], safe=':%')}@" if match["credentials"] else ""
+    # In a query, a plus sign would stand for a space.
+    return SecretStr(f"{scheme}://{credentials}{match['address'].replace('+', '%2B')}")
 
 
 def _key(secret: SecretStr) -> SecretStr:

@@ -106,8 +106,8 @@ class UsageSharing:
         sent = map(msgspec.json.encode, [*saved, *unsaved[-PAGE_TALLIES:]])
         answer = None
         async with self._redis.attempt():
-            redis = self._redis.redis
-            answer = await redis.eval(_EXCHANGE, len(_KEYS), *_KEYS, *arguments, *limits, *sent)
+            redis, keys = self._redis.redis, self._redis.in_one_slot(*_KEYS)
+            answer = await redis.eval(_EXCHANGE, len(keys), *keys, *arguments, *limits, *sent)
         if not answer:
             return False
         epoch, found, pulled = answer[0].decode(), answer[1], answer[2]

@@ -134,8 +134,8 @@ class RedisServer:
         self.client = redis.Redis.from_url(self.url)
         self._folder = folder
 
-    def start(self):
-        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
+    def start(self, *more):
+        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", "", *more]
         self.process = subprocess.Popen(
             [require("redis-server"), *options], cwd=self._folder, stdout=subprocess.DEVNULL
         )

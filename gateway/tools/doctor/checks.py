@@ -14,12 +14,13 @@ from engines.errors import SetupError
 from engines.host import gpu_specs, nvml
 from engines.host.placement import Placement, place
 from engines.host.resources import GIB, Host
-from engines.versions import CUDA_MAJOR, release
+from engines.versions import CUDA_MAJOR
 from engines.vllm.client import EngineClient, EngineFault
 from engines.vllm.command import find_program, inherited_environment
 from engines.vllm.endpoint import Endpoint
 from engines.vllm.install import default_root, installed_program
 from engines.vllm.packages import inspect
+from gateway import redis_client
 from gateway.config import ModelSettings, Settings
 from gateway.config.lmcache import cache_options
 from gateway.fleet.builder import demand_of
@@ -161,16 +162,14 @@ class Doctor:
             raise SetupError(f"It is not usable: {fault}.", "Check that engine.") from None
 
     def _redis(self, url: str) -> str:
-        async def version() -> str:
-            connection = RedisClient(url)
-            async with aclosing(connection.redis), connection.attempt():
-                return str((await connection.redis.info("server"))["redis_version"])
-            raise SetupError(f"It is unusable: {connection.problem}", "Check it, and redis_url.")
+        async def problem() -> str | None:
+            async with aclosing(RedisClient(url)) as client:
+                await client.check()
+                return client.problem
 
-        found = asyncio.run(version())
-        if release(found) < (6, 2):
-            raise SetupError(f"It is version {found}.", "kvgate needs 6.2 or newer.")
-        return f"version {found}"
+        if found := asyncio.run(problem()):
+            raise SetupError(f"It is unusable: {found.rstrip('.')}.", redis_client.HINT)
+        return "runs the gateway's commands and scripts"
 
 
 def _require_driver_for(cuda_major: int) -> None:

@@ -118,12 +118,14 @@ async def test_an_outage_fails_no_request_and_heals_by_itself(
     assert (answer.worker, answer.route) == (homes[2], "prefix")
 
 
-async def test_a_wrong_password_is_reported_but_not_shown(cluster, redis_server, caplog):
-    redis_server.client.config_set("requirepass", "right")
+async def test_a_changed_password_is_reported_but_not_shown(cluster, redis_server, caplog):
+    redis_server.client.config_set("requirepass", "hunter2")
     gateway, _ = await cluster.start(redis_url=redis_server.url.replace("//", "//:hunter2@"))
+    redis_server.client.config_set("requirepass", "other")
+    redis_server.client.client_kill_filter(_type="normal")
+    await until(lambda: "password" in (gateway.service.redis.problem or ""))
     assert (await gateway.post(chat(text(1)))).status == 200
-    assert "password" in caplog.text
-    assert "hunter2" not in caplog.text
+    assert "hunter2" not in caplog.text + gateway.service.redis.problem
 
 
 async def test_a_cancellation_that_the_client_swallows_still_ends_the_task():
