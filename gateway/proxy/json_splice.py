@@ -1,4 +1,7 @@
-"""Replaces or adds values in a request's body, and leaves every other byte as it is."""
+"""Replaces or adds values in a request's body, and leaves every other byte as it is.
+
+Any splices of one valid JSON object, in any order, give a valid JSON object.
+"""
 
 import asyncio
 import codecs
@@ -7,12 +10,15 @@ import json
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from gateway.errors import TooManyValues
 
 _COPY_BYTES_PER_TURN = 1 << 20
 _SEPARATORS = re.compile(r"[ \t\r\n:,]*")
+# UTF-16 and UTF-32 put zero bytes between these characters.
+_EMPTY_OBJECT = re.compile(rb"[^{]*\{[\s\0]*\}")
 _scan = json.JSONDecoder().raw_decode
 
 
@@ -22,16 +28,22 @@ class Splice(NamedTuple):
     start: int
     end: int
     replacement: bytes
+    # The first fields that are added to an empty object need no comma, but any later ones do.
+    comma: bytes = b""
 
 
 async def apply(splices: Sequence[Splice], body: bytes) -> bytes:
-    """Make changes, given in the body's order. A large body is copied in steps."""
+    """Make changes that were each worked out for this body. A large body is copied in steps."""
     view = memoryview(body)
     parts: list[memoryview] = []
     position = 0
-    for splice in splices:
-        parts += view[position : splice.start], memoryview(splice.replacement)
-        position = splice.end
+    for start, end, replacement, comma in sorted(splices, key=attrgetter("start")):
+        if start < position:
+            # The same value is replaced again.
+            parts[-1] = memoryview(replacement)
+        elif replacement or start < end:
+            parts += view[position:start], memoryview(comma + replacement if parts else replacement)
+            position = end
     parts.append(view[position:])
     if len(body) <= _COPY_BYTES_PER_TURN:
         return b"".join(parts)
@@ -50,18 +62,21 @@ def add_fields(raw: bytes, fields: Mapping[str, object], *, is_empty: bool = Fal
     """
     codec = _codec(raw)
     end = raw.rindex("}".encode(codec))
-    members = json.dumps(fields, separators=(",", ":"))[1:-1]
-    return Splice(end, end, (members if is_empty else f",{members}").encode(codec))
+    members = json.dumps(fields, separators=(",", ":"))[1:-1].encode(codec)
+    comma = ",".encode(codec) if members else b""
+    if _EMPTY_OBJECT.match(raw):
+        return Splice(end, end, members, comma)
+    return Splice(end, end, comma + members)
 
 
 def append_fields(body: bytes, fields: Mapping[str, object]) -> bytes:
-    """Return a JSON object that has at least one field with these fields added."""
-    end, _, members = add_fields(body, fields)
-    return b"".join([memoryview(body)[:end], members, body[end:]])
+    """Return a valid JSON object with these fields added."""
+    splice = add_fields(body, fields)
+    return b"".join([memoryview(body)[: splice.end], splice.replacement, body[splice.end :]])
 
 
 def replace_field(raw: bytes, name: str, value: str, max_fields: int = sys.maxsize) -> Splice:
-    """Return the splice that sets a field of a valid JSON object, which must have that field."""
+    """Return the splice that sets a field of a valid JSON object, in its place if it has one."""
     codec = _codec(raw)
     text = raw.decode(codec, "surrogatepass")
     start = end = 0
@@ -78,6 +93,8 @@ def replace_field(raw: bytes, name: str, value: str, max_fields: int = sys.maxsi
         position = _skip_separators(text, position)
     else:
         raise TooManyValues
+    if not end:
+        return add_fields(raw, {name: value})
     start, end = (len(text[:index].encode(codec, "surrogatepass")) for index in (start, end))
     return Splice(start, end, json.dumps(value).encode(codec))
 
