@@ -9,12 +9,13 @@ import textwrap
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from engines.errors import SetupError
+from engines.trust import require_trusted
 from gateway.config.files import read_text
 from gateway.config.keys import NamedKey
 from gateway.config.settings import Settings
@@ -36,6 +37,12 @@ def keys_in(path: Path) -> list[NamedKey]:
         raise SetupError(f"{path}: keys.{place} is not valid.", f"{first['msg']}.") from None
 
 
+def hashes_in(path: Path) -> set[str]:
+    """Return the keys' hashes, even if some other setting in the file is wrong."""
+    entries = _entries(read_config(path), path)
+    return {str(entry.get("hash")) for entry in entries if isinstance(entry, dict)}
+
+
 def add_to_file(key: NamedKey, path: Path) -> None:
     """Add the key to the file, or create the file. After an error, the file is unchanged."""
     path, hint = path.resolve(), "Use --print."
@@ -53,10 +60,10 @@ def add_to_file(key: NamedKey, path: Path) -> None:
         _replace(path, text, before | {"keys": [*entry, *known]}, hint)
 
 
-def remove_from_file(name: str, path: Path) -> None:
-    """Remove the key from the file. After an error, the file is unchanged."""
+def remove_from_file(name: str, path: Path) -> BinaryIO:
+    """Remove the key, and return the file's old version, open. After an error, it is unchanged."""
     path, hint = path.resolve(), f"Delete the entry of {name} by hand, and run `kvgate reload`."
-    with _editing(path, hint):
+    with _editing(path, hint), ExitStack() as stack:
         before = read_config(path)
         known = _entries(before, path)
         places = [index for index, entry in enumerate(known) if _is_named(entry, name)]
@@ -66,7 +73,11 @@ def remove_from_file(name: str, path: Path) -> None:
         for index in reversed(places):
             text = _without_entry(text, index)
         others = [entry for entry in known if not _is_named(entry, name)]
+        # NFS gives an exclusive lock only on a file that is open for writing.
+        old_version = stack.enter_context(path.open("r+b" if os.access(path, os.W_OK) else "rb"))
         _replace(path, text, before | {"keys": others}, hint)
+        stack.pop_all()
+        return old_version
 
 
 def _entries(settings: dict[str, Any], path: Path) -> list[Any]:
@@ -100,6 +111,7 @@ def _replace(path: Path, text: str, expected: dict[str, Any], hint: str) -> None
         draft = Path(folder, path.name)
         draft.touch(0o600)
         draft.write_text(text, encoding="utf-8")
+        require_trusted(draft)
         found: dict[str, Any] = {}
         with suppress(SetupError):
             found = {"keys": []} | read_config(draft)
@@ -107,6 +119,9 @@ def _replace(path: Path, text: str, expected: dict[str, Any], hint: str) -> None
             raise SetupError(f"Can't edit the keys in {path} without harming the rest.", hint)
         if path.exists():
             shutil.copymode(path, draft)
+            # A service's user must still be able to read a file that root has edited.
+            with suppress(PermissionError):
+                os.chown(draft, (status := path.stat()).st_uid, status.st_gid)
         draft.replace(path)
 
 
