@@ -1,9 +1,11 @@
 """Works out which workers should start or wake, from the requests that are waiting."""
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Set
 from dataclasses import dataclass
+from enum import IntEnum, auto
 
 from engines.sleep.gpu_memory import GpuMemory
+from engines.sleep.traffic import Need, Traffic
 from engines.tasks import now
 from engines.workers.phases import Phase
 from engines.workers.pool import WorkerPool
@@ -15,26 +17,36 @@ STUCK_SECONDS = 1.0
 SCALE_UP_SECONDS = 5.0
 
 
-@dataclass(frozen=True)
-class Need:
-    """A group of waiting requests, and the workers of which any one could serve them."""
+class Right(IntEnum):
+    """Whom a claim may evict. Claims are met in this order."""
 
-    workers: Sequence[Worker]
-    since: float
-    # How long the requests would wait if no further worker were started or woken.
-    wait_seconds: float
+    # People wait for a model that has no worker.
+    ANYBODY = auto()
+    # People wait for a model that needs one more replica.
+    BACKGROUND_WORK = auto()
+    # Background work waits for a model that has no worker.
+    ALL_BUT_PEOPLE = auto()
+    NOBODY = auto()
 
 
 @dataclass(frozen=True)
 class Claim:
-    """A request to start or wake a worker.
-
-    With `may_evict`, other workers can be put to sleep or stopped to free memory for it.
-    """
+    """A request to start or wake a worker, for which others may be put to sleep or stopped."""
 
     worker: Worker
     since: float
-    may_evict: bool
+    right: Right
+
+    @property
+    def is_for_people(self) -> bool:
+        return self.right in (Right.ANYBODY, Right.BACKGROUND_WORK)
+
+    def may_evict(self, holder: Worker, traffic: Traffic) -> bool:
+        if self.right is Right.BACKGROUND_WORK:
+            return traffic.is_used_only_in_background(holder)
+        if self.right is Right.ALL_BUT_PEOPLE:
+            return not traffic.is_used_by_people(holder)
+        return self.right is Right.ANYBODY
 
 
 class Claims:
@@ -42,27 +54,26 @@ class Claims:
         self._workers = workers
         self._gpu_memory = gpu_memory
 
-    def in_order(self, needs: Iterable[Need], idle_sleepers: Set[Worker]) -> list[Claim]:
-        """List the workers that should start or wake.
-
-        Those that are allowed to evict others come first, and then those that have waited longest.
-        """
-        claims = [claim for need in needs if (claim := self._claim_for(need))]
+    def in_order(self, traffic: Traffic, idle_sleepers: Set[Worker]) -> list[Claim]:
+        """List the workers that should start or wake, by their right and then by their wait."""
+        claims = [claim for need in traffic.needs if (claim := self._claim_for(need, traffic))]
         parked = [worker for worker in self._workers if worker.is_parked]
         for worker in parked:
             since = worker.status.since
             if _starts_unasked(worker):
                 # That start may evict other workers only if it is the worker's first, since a
                 # restart takes minutes.
-                claims.append(Claim(worker, since, may_evict=not worker.has_started))
+                right = Right.NOBODY if worker.has_started else Right.ANYBODY
+                claims.append(Claim(worker, since, right))
             elif worker.activity.in_flight and now() - since > STUCK_SECONDS:
-                claims.append(Claim(worker, since, may_evict=True))
+                right = Right.ANYBODY if worker.activity.is_serving_people else Right.ALL_BUT_PEOPLE
+                claims.append(Claim(worker, since, right))
         spares = (worker for worker in parked if worker in idle_sleepers or _was_stopped(worker))
         if spare := next(filter(self._is_below_min_awake, spares), None):
-            claims.append(Claim(spare, spare.status.since, may_evict=False))
-        return sorted(claims, key=lambda claim: (not claim.may_evict, claim.since))
+            claims.append(Claim(spare, spare.status.since, Right.NOBODY))
+        return sorted(claims, key=lambda claim: (claim.right, claim.since))
 
-    def _claim_for(self, need: Need) -> Claim | None:
+    def _claim_for(self, need: Need, traffic: Traffic) -> Claim | None:
         # All the requests that wait for a model share one wake, or one start.
         if any(map(_is_waking, need.workers)):
             return None
@@ -74,18 +85,28 @@ class Claims:
             candidates = [worker for worker in candidates if worker.phase is not Phase.DORMANT]
         if not candidates:
             return None
-        best = min(candidates, key=self._wake_order)
+        best = min(candidates, key=lambda worker: self._wake_order(worker, need, traffic))
+        if need.is_background:
+            right = Right.NOBODY if is_served else Right.ALL_BUT_PEOPLE
+        else:
+            right = Right.BACKGROUND_WORK if is_served else Right.ANYBODY
         # An evicted worker's wait counts from its eviction, so that it does not get ahead of the
         # worker for which it was evicted.
-        return Claim(best, max(need.since, best.status.since), may_evict=not is_served)
+        return Claim(best, max(need.since, best.status.since), right)
 
-    def _wake_order(self, worker: Worker) -> tuple[float, ...]:
+    def _wake_order(self, worker: Worker, need: Need, traffic: Traffic) -> tuple[float, ...]:
         """Return a sort key that puts first the worker that is likely to serve soonest."""
         obstacle = self._gpu_memory.obstacle(worker)
         memory_is_held_by_another_program = obstacle is not None and not obstacle.holders
+        must_wait_for_people = (
+            need.is_background
+            and obstacle is not None
+            and all(map(traffic.is_used_by_people, obstacle.holders))
+        )
         return (
             memory_is_held_by_another_program,
             worker.failed_wakes_in_a_row,
+            must_wait_for_people,
             worker.phase is not Phase.ASLEEP,
             obstacle is not None,
             worker.sleeper.wake_seconds,

@@ -5,14 +5,15 @@ synchronous step. So there is no order of events in which a waiting request is f
 """
 
 import asyncio
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from engines.sleep.claims import Claim, Claims, Need
+from engines.sleep.claims import Claim, Claims, Right
 from engines.sleep.eviction import Eviction, choose_victim, must_give_way
 from engines.sleep.gpu_memory import GpuMemory
 from engines.sleep.peers import Peers
 from engines.sleep.ram import Ram
+from engines.sleep.traffic import Need, Traffic
 from engines.tasks import now, until_set
 from engines.workers.phases import AWAKE, RUNNING, DesiredState, Phase
 from engines.workers.pool import WorkerPool
@@ -119,25 +120,25 @@ class SleepController(WorkerListener):
         """
         if self._leaving or self._gpu_memory.has_sleep_to_measure:
             return True
-        return bool(self._claims.in_order(self._needs(), self._idle_sleepers))
+        return bool(self._claims.in_order(Traffic(self._needs()), self._idle_sleepers))
 
     def _review(self) -> None:
-        needs = list(self._needs())
-        wanted = {worker for need in needs for worker in need.workers}
-        evictions = self._admit(self._claims.in_order(needs, self._idle_sleepers), wanted)
+        traffic = Traffic(self._needs())
+        evictions = self._admit(self._claims.in_order(traffic, self._idle_sleepers), traffic)
         for worker in self._workers:
             is_undecided = worker.desired_state in (DesiredState.SERVING, DesiredState.DRAINED)
             if worker.phase in AWAKE and is_undecided:
-                self._direct(worker, evictions.get(worker), wanted)
+                self._direct(worker, evictions.get(worker), traffic)
+                self._hurry(worker, evictions.get(worker), traffic)
             elif worker.phase is Phase.ASLEEP:
                 is_idle = _is_unused_for(worker, worker.sleep_policy.idle_stop_seconds)
                 if worker in evictions:
                     self._stop_sleeper(worker, evictions[worker].reason)
-                elif is_idle and worker not in wanted:
+                elif is_idle and worker not in traffic.wanted:
                     self._stop_sleeper(worker, _IDLE)
         self._peers.announce_sleeps(frozenset(self._leaving))
 
-    def _admit(self, claims: Iterable[Claim], wanted: Set[Worker]) -> dict[Worker, Eviction]:
+    def _admit(self, claims: Iterable[Claim], traffic: Traffic) -> dict[Worker, Eviction]:
         """Start or wake each of these workers that fits, and return who must make room."""
         evictions: dict[Worker, Eviction] = {}
         # Each of these GPUs is kept for one worker, so workers of lower priority must wait for it.
@@ -159,33 +160,38 @@ class SleepController(WorkerListener):
                     _desire(worker, DesiredState.SERVING)
                 reserved_gpus.update(worker.gpus)
                 continue
-            _desire(worker, DesiredState.PARKED, obstacle.reason)
-            if claim.may_evict and (evictable := obstacle.evictable()):
+            evictable = [w for w in obstacle.evictable() if claim.may_evict(w, traffic)]
+            reason = obstacle.reason
+            if claim.right is Right.ALL_BUT_PEOPLE and obstacle.evictable() and not evictable:
+                reason += ", which people are using"
+            _desire(worker, DesiredState.PARKED, reason)
+            if evictable:
                 reserved_gpus.update(worker.gpus)
                 is_ram_reserved = is_ram_reserved or not obstacle_on_gpu
-                victim = choose_victim(evictable, wanted)
-                eviction = Eviction(worker, obstacle.needs_stop)
-                if must_give_way(victim, eviction, victim in wanted):
-                    evictions[victim] = eviction
+                victim = choose_victim(evictable, traffic)
+                eviction = Eviction(worker, obstacle.needs_stop, claim.is_for_people)
+                if must_give_way(victim, eviction, traffic):
+                    evictions.setdefault(victim, eviction)
         return evictions
 
-    def _direct(self, worker: Worker, eviction: Eviction | None, wanted: Set[Worker]) -> None:
+    def _direct(self, worker: Worker, eviction: Eviction | None, traffic: Traffic) -> None:
         """Decide whether an awake worker serves, drains, sleeps, stops or restarts."""
+        wanted = traffic.wanted
         if self._manual_restarts.get(worker) == worker.incarnation:
             self._drain_for(worker, DesiredState.RESTARTED, f"restarting ({_BY_OPERATOR})")
         elif reason := worker.restart_reason():
             self._drain_for(worker, DesiredState.RESTARTED, f"restarting {reason}")
         elif worker in self._manual_sleeps:
-            self._put_to_sleep(worker, _BY_OPERATOR, wanted)
+            self._put_to_sleep(worker, _BY_OPERATOR, traffic)
         elif eviction and (eviction.needs_stop or not worker.can_sleep):
             self._drain_for(worker, DesiredState.STOPPED, eviction.reason)
         elif eviction:
-            self._put_to_sleep(worker, eviction.reason, wanted, eviction.successor)
+            self._put_to_sleep(worker, eviction.reason, traffic, eviction.successor)
         elif worker not in wanted and self._is_idle(worker, worker.sleep_policy.idle_stop_seconds):
             self._drain_for(worker, DesiredState.STOPPED, _IDLE)
         elif worker not in wanted and self._is_due_to_sleep(worker):
             self._idle_sleepers.add(worker)
-            self._put_to_sleep(worker, _IDLE, wanted)
+            self._put_to_sleep(worker, _IDLE, traffic)
         else:
             self._leaving.pop(worker, None)
             if worker.desired.drained_by_operator:
@@ -195,16 +201,30 @@ class SleepController(WorkerListener):
             else:
                 _desire(worker, DesiredState.SERVING)
 
+    def _hurry(self, worker: Worker, eviction: Eviction | None, traffic: Traffic) -> None:
+        """Take back a draining worker's background requests, if people are waiting behind them."""
+        holds_people_up = worker in self._leaving and worker in traffic.wanted_by_people
+        if holds_people_up or (eviction and eviction.is_for_people):
+            for work in list(worker.activity.leases):
+                if work.is_background:
+                    work.take_back()
+
     def _put_to_sleep(
-        self, worker: Worker, reason: str, wanted: Set[Worker], successor: Worker | None = None
+        self, worker: Worker, reason: str, traffic: Traffic, successor: Worker | None = None
     ) -> None:
         """If RAM is short, first stop sleepers that were used less recently, or else the worker."""
-        obstacle = self._ram.obstacle_to_sleep(worker, successor) if worker.may_stop else None
+
+        def ranks_lower(sleeper: Worker) -> bool:
+            return traffic.is_used_by_people(worker) or not traffic.is_used_by_people(sleeper)
+
+        obstacle = None
+        if worker.may_stop:
+            obstacle = self._ram.obstacle_to_sleep(worker, successor, ranks_lower)
         if obstacle is None:
             self._drain_for(worker, DesiredState.PARKED, reason)
         elif obstacle.holders:
             _desire(worker, DesiredState.DRAINED, reason)
-            victim = choose_victim(obstacle.holders, wanted)
+            victim = choose_victim(obstacle.holders, traffic)
             self._stop_sleeper(victim, f"to make room for {worker.name}")
         else:
             self._drain_for(worker, DesiredState.STOPPED, reason)

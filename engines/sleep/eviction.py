@@ -1,8 +1,9 @@
 """Decides which worker gives its memory to another, and when its turn is over."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from engines.sleep.traffic import Traffic
 from engines.tasks import now
 from engines.workers.phases import AWAKE, RUNNING, DesiredState, Phase
 from engines.workers.worker import Worker
@@ -35,31 +36,33 @@ class Eviction:
 
     successor: Worker
     needs_stop: bool
+    is_for_people: bool
 
     @property
     def reason(self) -> str:
         return f"to make room for {self.successor.name}"
 
 
-def choose_victim(workers: Iterable[Worker], wanted: Set[Worker]) -> Worker:
-    """Choose a worker that is already leaving, or else the least recently used."""
+def choose_victim(workers: Iterable[Worker], traffic: Traffic) -> Worker:
+    """Choose one that is already leaving, or that no person uses, or the least recently used."""
 
-    def rank(worker: Worker) -> tuple[bool, float, float]:
+    def rank(worker: Worker) -> tuple[bool, bool, float, float]:
         is_in_use = worker.activity.in_flight or worker.phase in (Phase.STARTING, Phase.WAKING)
         if worker.phase is Phase.ASLEEP:
             is_leaving = worker.desired_state is DesiredState.STOPPED
-            is_in_use = is_in_use or worker in wanted
+            is_in_use = is_in_use or worker in traffic.wanted
         elif worker.phase in (Phase.FALLING_ASLEEP, Phase.STOPPING):
             is_leaving = True
         else:
             is_leaving = worker.desired_state is not DesiredState.SERVING
         last_used_at = now() if is_in_use else worker.activity.last_used_at
-        return not is_leaving, last_used_at, worker.status.ready_at or 0
+        is_used_by_people = traffic.is_used_by_people(worker)
+        return not is_leaving, is_used_by_people, last_used_at, worker.status.ready_at or 0
 
     return min(workers, key=rank)
 
 
-def must_give_way(worker: Worker, eviction: Eviction, is_wanted: bool) -> bool:
+def must_give_way(worker: Worker, eviction: Eviction, traffic: Traffic) -> bool:
     """Return whether the worker's turn is over."""
     if worker.phase is Phase.ASLEEP:
         return worker.is_parked
@@ -77,6 +80,6 @@ def must_give_way(worker: Worker, eviction: Eviction, is_wanted: bool) -> bool:
     if now() - worker.status.ready_at >= max(turn_seconds, restart_seconds):
         return True
     # A client that waits for each reply leaves the worker idle for short gaps. The worker keeps its
-    # memory through such a gap.
-    is_busy = is_wanted or worker.activity.in_flight > 0
-    return not is_busy and now() - worker.activity.last_used_at >= turn_seconds / TURN_FACTOR
+    # memory through such a gap. Background work earns no turn against people.
+    idle_seconds = traffic.idle_seconds(worker, counts_background=not eviction.is_for_people)
+    return idle_seconds >= turn_seconds / TURN_FACTOR

@@ -3,6 +3,8 @@
 Only a worker that may be stopped can make room. Any other counts at its largest, at all times.
 """
 
+from collections.abc import Callable
+
 from engines.sleep.eviction import Obstacle
 from engines.sleep.footprint import footprint_of
 from engines.workers.phases import WITHOUT_PROCESS, DesiredState, Phase
@@ -24,7 +26,9 @@ class Ram:
             return None
         return Obstacle("waiting for room in RAM", holders, needs_stop=True)
 
-    def obstacle_to_sleep(self, worker: Worker, successor: Worker | None) -> Obstacle | None:
+    def obstacle_to_sleep(
+        self, worker: Worker, successor: Worker | None, may_stop: Callable[[Worker], bool]
+    ) -> Obstacle | None:
         """Find the sleepers to stop, so that this worker can sleep and `successor` can start.
 
         The obstacle names none if stopping all of them would not be enough.
@@ -33,6 +37,7 @@ class Ram:
         if spare_bytes >= 0:
             return None
         sleepers = [w for w in self._workers if w.is_stoppable_sleeper and w is not successor]
+        sleepers = list(filter(may_stop, sleepers))
         if spare_bytes + sum(map(_bytes_of, sleepers)) < 0:
             sleepers = []
         return Obstacle("waiting for room in RAM", sleepers, needs_stop=True)

@@ -49,7 +49,7 @@ async def wake_up(workers: ChosenWorkers, router: RouterDep) -> dict[str, str]:
             raise Unavailable(f"{worker.name} is drained, so it does not wake. Resume it first.")
     if down := [worker for worker in workers if not worker.may_queue_for]:
         raise unavailable("Only a running worker can wake", down)
-    async with router.keeping_awake(workers):
+    async with router.keeping_awake(workers, is_use=True):
         return SUCCESS
 
 

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 from gateway.routing.backlog import PendingPrefill
 from gateway.routing.outcomes import Outcomes
 from gateway.routing.prefix_index import PrefixIndex
+from gateway.routing.priority import Priority
 from gateway.routing.schedulable import Schedulable
-from gateway.routing.ticket import Ticket
+from gateway.routing.ticket import Interruption, Ticket
 from gateway.routing.tier_index import RecomputePrice, TierPlan
 from gateway.routing.ttft_model import Prefill
 
@@ -47,3 +48,15 @@ class Lease:
     @property
     def predicted_cached_tokens(self) -> int:
         return self.ticket.prompt.tokens_in(self.matched_blocks)
+
+    @property
+    def is_background(self) -> bool:
+        return self.ticket.priority is Priority.BACKGROUND
+
+    @property
+    def is_use(self) -> bool:
+        return self.ticket.is_use
+
+    def take_back(self) -> None:
+        if self.first_output_at is None:
+            self.ticket.interrupt(Interruption.REQUEUED)

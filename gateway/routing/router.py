@@ -8,7 +8,7 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import cast
 
 from engines.cache.tier import tier_of
-from engines.sleep.claims import Need
+from engines.sleep.traffic import Need
 from engines.tasks import now
 from engines.workers.phases import Phase
 from engines.workers.pool import WorkerPool
@@ -157,10 +157,15 @@ class Router(WorkerListener):
             await self.redis_index.recall(prompt, [self.load_of(worker) for worker in workers])
 
     @asynccontextmanager
-    async def keeping_awake(self, workers: Iterable[Worker]) -> AsyncIterator[None]:
-        """Start or wake the workers, and keep them awake for the length of the block."""
+    async def keeping_awake(
+        self, workers: Iterable[Worker], *, is_use: bool = False
+    ) -> AsyncIterator[None]:
+        """Start or wake the workers, and keep them awake for the length of the block.
+
+        Unless `is_use` is set, their idle time runs on, as it must through a check.
+        """
         with ExitStack() as stack:
-            tickets = [Ticket(Fingerprint(), (worker,)) for worker in workers]
+            tickets = [Ticket(Fingerprint(), (worker,), is_use=is_use) for worker in workers]
             for ticket in tickets:
                 stack.enter_context(self.submitted(ticket))
             for ticket in tickets:
@@ -175,8 +180,8 @@ class Router(WorkerListener):
 
     def needs(self) -> Iterator[Need]:
         """Tell the sleep controller which workers the waiting requests could use."""
-        for workers, since, wait_seconds in self.scheduler.pressures(now()):
-            yield Need(cast(Sequence[Worker], workers), since, wait_seconds)
+        for workers, since, wait_seconds, is_background in self.scheduler.pressures(now()):
+            yield Need(cast(Sequence[Worker], workers), since, wait_seconds, is_background)
 
     def requeue_waiters_of(self, worker: Worker) -> None:
         """Take the requests that wait for this worker out of the queue, to be routed afresh."""

@@ -50,6 +50,7 @@ class Pressure(NamedTuple):
     workers: tuple[Schedulable, ...]
     since: float
     wait_seconds: float
+    is_background: bool
 
 
 class Scheduler:
@@ -160,13 +161,16 @@ class Scheduler:
             lanes = [lane for lane in queue.lanes.values() if lane.workers == workers]
             if not (lanes or any(worker.state in _PARKED_STATES for worker in workers)):
                 continue
-            since = min((lane.oldest.ticket.arrived for lane in lanes), default=now)
             in_use = usable(loads, now)
-            delay_seconds = min((_delay_seconds(load, now) for load in in_use), default=0)
-            queued_seconds = sum(lane.prefill_seconds for lane in lanes) / (len(in_use) or 1)
-            wait_seconds = max(now - since, delay_seconds + queued_seconds)
-            if lanes or (wait_seconds and len(workers) > 1):
-                yield Pressure(workers, since, wait_seconds)
+            # People do not wait behind queued background work, so it is no part of their demand.
+            of_people = [lane for lane in lanes if lane.priority is not Priority.BACKGROUND]
+            if of_people or any(worker.activity.is_serving_people for worker in workers):
+                since, wait_seconds = _wait_of(of_people, in_use, now)
+                if of_people or (wait_seconds and len(workers) > 1):
+                    yield Pressure(workers, since, wait_seconds, is_background=False)
+            since, wait_seconds = _wait_of(lanes, in_use, now)
+            if len(lanes) > len(of_people) or (wait_seconds and len(workers) > 1):
+                yield Pressure(workers, since, wait_seconds, is_background=True)
 
     def _refuse_timed_out(self, queue: WaitQueue, now: float) -> None:
         for lane in list(queue.lanes.values()):
@@ -275,6 +279,14 @@ class Scheduler:
         self._dequeue(ticket, now)
         ticket.refusal = refusal
         ticket.on_settled()
+
+
+def _wait_of(lanes: Sequence[Lane], loads: Sequence[WorkerLoad], now: float) -> tuple[float, float]:
+    """Return since when these requests have waited, and how long their wait is expected to be."""
+    since = min((lane.oldest.ticket.arrived for lane in lanes), default=now)
+    delay_seconds = min((_delay_seconds(load, now) for load in loads), default=0)
+    queued_seconds = sum(lane.prefill_seconds for lane in lanes) / (len(loads) or 1)
+    return since, max(now - since, delay_seconds + queued_seconds)
 
 
 def _delay_seconds(load: WorkerLoad, now: float) -> float:

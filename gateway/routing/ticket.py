@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 class Interruption(Enum):
     """Why a request that is waiting or running is stopped."""
 
-    # The worker fell asleep or was removed before it answered, so the request is routed afresh.
+    # The worker fell asleep, was removed or must give way before it answered, so the request is
+    # routed afresh.
     REQUEUED = auto()
     WORKER_HUNG = auto()
     TIMED_OUT = auto()
@@ -60,6 +61,8 @@ class Ticket:
     priority: Priority = Priority.NORMAL
     # A request that a KV tier would answer wrongly neither loads from one nor stores in one.
     bypasses_tiers: bool = False
+    # kvgate's own checks hold a worker too, but do not end its idle time.
+    is_use: bool = True
     interrupt: Callable[[Interruption], None] = _do_nothing
     # Lists the workers that could serve the request now. It is asked when a worker is added.
     candidates: Callable[[], tuple[Schedulable, ...]] = tuple

@@ -1,6 +1,7 @@
 """What the scheduler tracks for one worker: its cache, its requests and its prefill backlog."""
 
 from bisect import bisect_right
+from typing import cast
 
 from engines.vllm.metrics import EngineMetrics
 from gateway.routing.background import BackgroundLimit
@@ -53,7 +54,7 @@ class WorkerLoad:
         self.worker = worker
         self.tiers = tiers
         self.ranks = ranks
-        self.leases: set[Lease] = worker.activity.leases
+        self.leases = cast(set[Lease], worker.activity.leases)
         self.prefix_index = PrefixIndex()
         self.kv_usage = KvUsage()
         self.backlog = Backlog()
@@ -221,15 +222,14 @@ class WorkerLoad:
         if lease.is_in_conversations:
             self.conversations.pause(prompt, tokens_before - self.kv_usage.tokens, now)
             self.conversations.expire(self.lease_seconds.value, now)
-        if lease.ticket.priority is Priority.BACKGROUND:
+        if lease.is_background:
             self.background.end(prompt.tokens, engine_keeps_up=not self.capacity.stats.waiting)
         elif prompt.tokens:
             until = now + EXPECTED_REQUESTS * (now - lease.began)
             self.background.shared_until = max(self.background.shared_until, until)
         if prompt.media:
             self._media_requests -= 1
-        self.worker.activity.last_served_at = now
-        self.worker.activity.note_use(now)
+        self.worker.activity.note_end(lease, now)
         if lease.pending:
             self.backlog.cancel(lease.pending, now)
         if lease.first_output_at is None:

@@ -17,10 +17,12 @@ from engines.workers.launched import LaunchedWorker
 from engines.workers.phases import WITHOUT_PROCESS, Phase
 from engines.workers.pool import WorkerPool
 from engines.workers.worker import Timeouts, WorkerListener
+from gateway.errors import Unavailable
 from gateway.fleet.names import ModelNames
 from gateway.fleet.registry import Fleet
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.modes import RoutingLogic
+from gateway.routing.priority import Priority
 from gateway.routing.router import Router
 from gateway.routing.scheduler import QueueLimits, Scheduler
 from gateway.routing.ticket import Ticket
@@ -228,6 +230,21 @@ class World(WorkerListener):
         here = [e for e in self.engines.values() if e.has_process and gpu in e.launch.gpus]
         used = sum(round(e.launch.share * MEMORY) if e.holds else CONTEXT for e in here)
         return MEMORY - self.foreign - used
+
+    async def background_request(self, model, seconds=0.1):
+        """Like the relay, this queues the request again whenever it is taken back."""
+        while True:
+            workers = self.fleet.candidates(model)
+            ticket = Ticket(Fingerprint(), workers, priority=Priority.BACKGROUND)
+            with self.router.submitted(ticket), suppress(Unavailable):
+                lease = await self.router.granted(ticket)
+                serving = asyncio.create_task(self.engines[lease.worker].serve(seconds))
+                ticket.interrupt = lambda _, serving=serving: serving.cancel()
+                await asyncio.wait([serving])
+                outcome = "taken back" if serving.cancelled() else serving.result()
+                self.outcomes[model, outcome] += 1
+                if not serving.cancelled():
+                    return
 
     async def request(self, model, seconds=0.1):
         """Return how long it waited."""
