@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
+from engines.errors import SetupError
 from engines.host import cgroup, nvml, slurm
 
 GIB = 1 << 30
+# ROCm reaches every AMD GPU through this device.
+AMD_DEVICE = "/dev/kfd"
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,31 @@ class Host:
 def visible_gpus(environ: Mapping[str, str]) -> tuple[str, ...]:
     """Return the usable GPUs. CUDA_VISIBLE_DEVICES is trusted, since a job scheduler sets it."""
     inherited = environ.get("CUDA_VISIBLE_DEVICES")
-    if inherited is None:
-        return slurm.job_gpus(environ, _nvml_gpus())
+    gpus = slurm.job_gpus(environ, _nvml_gpus()) if inherited is None else _listed(inherited)
+    if os.access(AMD_DEVICE, os.R_OK | os.W_OK):
+        _require_amd_gpus_listed(environ, gpus)
+    return gpus
+
+
+def _require_amd_gpus_listed(environ: Mapping[str, str], gpus: tuple[str, ...]) -> None:
+    """ROCm reads CUDA_VISIBLE_DEVICES too, and that is the only way kvgate learns of its GPUs."""
+    if not (gpus or "CUDA_VISIBLE_DEVICES" in environ or _nvml_gpus()):
+        raise SetupError(
+            "This host has an AMD GPU, and kvgate finds only NVIDIA's by itself.",
+            "List the GPUs, as in CUDA_VISIBLE_DEVICES=0,1, and use a vLLM built for ROCm. "
+            "For CPU workers, set that variable to nothing.",
+        )
+    for_hip = environ.get("HIP_VISIBLE_DEVICES")
+    if for_hip and gpus and gpus != (for_hip,):
+        raise SetupError(
+            "HIP_VISIBLE_DEVICES would overrule the GPUs that kvgate gives each worker.",
+            "Unset it, and list the GPUs in CUDA_VISIBLE_DEVICES alone.",
+        )
+
+
+def _listed(variable: str) -> tuple[str, ...]:
     gpus: list[str] = []
-    for entry in map(str.strip, inherited.split(",")):
+    for entry in map(str.strip, variable.split(",")):
         # CUDA ends the list at its first invalid entry, so "-1" means no GPUs.
         if not (entry.isdecimal() or entry.startswith(("GPU-", "MIG-"))):
             break
