@@ -141,3 +141,15 @@ async def test_the_queue_is_bounded_and_drops_a_client_that_leaves(cluster):
     await until(lambda: len(queued) == 1)
     assert "queue_timeout" in (await stayer).message
     await until(lambda: gateway.is_idle and not queued)
+
+
+async def test_a_background_request_that_is_taken_back_is_answered_whole(cluster):
+    gateway, [server] = await cluster.start(1)
+    background = {"x-kvgate-priority": "background"}
+    running = asyncio.create_task(gateway.post(chat(max_tokens=200), headers=background))
+    await until(lambda: server.busy)
+    sleeping = asyncio.create_task(gateway.post(None, "/sleep?model=sim"))
+    await until(lambda: gateway.worker(server).state is State.DRAINING)
+    assert (await gateway.post(chat())).status == 200
+    assert (server.engine.sleep.calls, running.done()) == (["sleep 1", "wake"], False)
+    assert (content(await running), (await sleeping).status) == ("tok " * 200, 200)
