@@ -7,7 +7,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -20,15 +20,40 @@ from gateway.database import StorageError
 from gateway.proxy.record import RequestRecord
 from gateway.usage.query import Query
 from gateway.usage.store import RedisPosition, UsageStore
-from gateway.usage.tally import DAY_SECONDS, Tally, today
+from gateway.usage.tally import Tally, today
 
 log = logging.getLogger(__name__)
 
 SAVE_SECONDS = 1.0
 # The gateway waits this long for the disk when it starts and stops.
 DISK_SECONDS = 5.0
+# A clock that was wrong comes back to a day that had begun already, so a few days are remembered.
+_REMEMBERED_DAYS = 4
 
 T = TypeVar("T")
+
+
+class _Day:
+    """What this process knows of one day's usage."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        # Names this process's tallies of the day. If the day is forgotten and comes again, the new
+        # tallies must not be taken for older copies of the first ones.
+        self.origin = secrets.token_hex(8)
+        # This process's tallies, by key and model.
+        self.own: dict[tuple[str, str], Tally] = {}
+        # Each key's input and output tokens, by the origin that counted them.
+        self.tokens: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.last_change_read = 0
+        self._tokens_by_tally: Counter[tuple[int, str, str, str]] = Counter()
+
+    def note(self, tally: Tally) -> None:
+        """Count what a tally has gained. An older copy of it changes nothing."""
+        added = tally.input_tokens + tally.output_tokens - self._tokens_by_tally[tally.identity]
+        if tally.day == self.number and added > 0:
+            self._tokens_by_tally[tally.identity] += added
+            self.tokens[tally.key][tally.origin] += added
 
 
 class Ledger:
@@ -37,14 +62,8 @@ class Ledger:
         # The tallies that the disk does not have yet, by their identities.
         self.unsaved: dict[tuple[int, str, str, str], Tally] = {}
         self._unsaved_position: RedisPosition | None = None
-        self._origin = secrets.token_hex(8)
-        self._day = today()
-        # This process's tallies of that day, by key and model.
-        self._own: dict[tuple[str, str], Tally] = {}
-        # The day's tokens of each key, and how many of them each other process's tally has added.
-        self._tokens_by_key: Counter[str] = Counter()
-        self._tokens_by_tally: Counter[tuple[int, str, str, str]] = Counter()
-        self._last_change_read = 0
+        self._days: dict[int, _Day] = {}
+        self._own_origins: set[str] = set()
         self._failure: str | None = None
         self._saving = asyncio.Lock()
         self._saving_since: float | None = None
@@ -65,34 +84,30 @@ class Ledger:
         was_served = record.first_token is not None or record.prompt_tokens is not None
         if not (was_served and record.key and record.model):
             return
-        moment = time.time()
-        self._begin_day(int(moment // DAY_SECONDS))
-        names = record.key, record.model
-        if not (tally := self._own.get(names)):
-            tally = self._own[names] = Tally(self._day, self._origin, *names)
-        input_tokens, output_tokens = record.prompt_tokens or 0, record.output_tokens or 0
+        day, names = self._today(), (record.key, record.model)
+        if not (tally := day.own.get(names)):
+            tally = day.own[names] = Tally(day.number, day.origin, *names)
         tally.requests += 1
-        tally.input_tokens += input_tokens
+        tally.input_tokens += record.prompt_tokens or 0
         tally.cached_tokens += record.cached_tokens or 0
-        tally.output_tokens += output_tokens
-        tally.last_used = moment
+        tally.output_tokens += record.output_tokens or 0
+        tally.last_used = time.time()
         self.unsaved[tally.identity] = tally
-        self._tokens_by_key[record.key] += input_tokens + output_tokens
+        day.note(tally)
 
     def tokens_today(self, key_name: str) -> int:
         """Return the key's input and output tokens of this day, on all gateways that are known."""
-        self._begin_day(today())
-        return self._tokens_by_key[key_name]
+        return self._today().tokens[key_name].total()
 
     def own_unsaved(self) -> list[Tally]:
-        return [tally for tally in self.unsaved.values() if tally.origin == self._origin]
+        return [tally for tally in self.unsaved.values() if tally.origin in self._own_origins]
 
     def merge(self, tallies: Iterable[Tally], position: RedisPosition) -> None:
         """Take tallies that came through Redis. They are saved together with the position."""
         for tally in tallies:
-            if tally.origin != self._origin:
+            if tally.origin not in self._own_origins:
                 self.unsaved[tally.identity] = tally
-                self._note_tokens(tally)
+                self._today().note(tally)
         self._unsaved_position = position
 
     async def report(self, query: Query) -> list[dict[str, Any]]:
@@ -136,11 +151,10 @@ class Ledger:
                 self._saving_since = None
 
     async def _read_changes(self) -> None:
-        read = self.store.changes_of_day
-        tallies, self._last_change_read = await self.on_disk(read, today(), self._last_change_read)
+        day, read = self._today(), self.store.changes_of_day
+        tallies, day.last_change_read = await self.on_disk(read, day.number, day.last_change_read)
         for tally in tallies:
-            if tally.origin != self._origin:
-                self._note_tokens(tally)
+            day.note(tally)
 
     async def _write_changes(self) -> None:
         # Requests go on adding to the tallies while the thread writes these copies.
@@ -154,17 +168,12 @@ class Ledger:
         if self._unsaved_position == position:
             self._unsaved_position = None
 
-    def _note_tokens(self, tally: Tally) -> None:
-        self._begin_day(today())
-        added = tally.input_tokens + tally.output_tokens - self._tokens_by_tally[tally.identity]
-        if tally.day == self._day and added > 0:
-            self._tokens_by_tally[tally.identity] += added
-            self._tokens_by_key[tally.key] += added
-
-    def _begin_day(self, day: int) -> None:
-        # If the clock is set back past midnight, the later day goes on.
-        if day > self._day:
-            self._day = day
-            self._own = {}
-            self._tokens_by_key.clear()
-            self._tokens_by_tally.clear()
+    def _today(self) -> _Day:
+        """Return the day that the clock shows now, whichever way it has moved."""
+        number = today()
+        if number not in self._days:
+            if len(self._days) == _REMEMBERED_DAYS:
+                del self._days[next(iter(self._days))]
+            day = self._days[number] = _Day(number)
+            self._own_origins.add(day.origin)
+        return self._days[number]

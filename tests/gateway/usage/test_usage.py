@@ -5,6 +5,7 @@ import json
 import sqlite3
 import subprocess
 import threading
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gateway.proxy.record import RequestRecord
 from gateway.usage import ledger
 from gateway.usage.query import Query
 from gateway.usage.store import UsageStore
@@ -42,7 +44,8 @@ async def until_requests(gateway, count):
 
 @pytest.mark.parametrize("path", BODIES)
 async def test_a_stream_counts_as_much_as_a_whole_reply(cluster, path):
-    gateway, _ = await cluster.start(1, keys=[named_key("whole"), named_key("stream")])
+    keys = [named_key(name, cache_group="default") for name in ("whole", "stream")]
+    gateway, _ = await cluster.start(1, keys=keys)
     await gateway.post(BODIES[path], path)
     await gateway.post(BODIES[path], path, using("whole"))
     await gateway.post(BODIES[path] | {"stream": True}, path, using("stream"))
@@ -120,6 +123,19 @@ async def test_a_budget_holds_across_a_restart_and_ends_with_the_day(cluster, mo
     assert (await gateway.post(chat())).status == 200
     monkeypatch.setattr(ledger, "today", lambda: today() + 1)
     assert (await gateway.post(chat(), headers=using("ann"))).status == 200
+
+
+async def test_usage_goes_to_the_day_that_the_clock_shows_however_it_jumps(monkeypatch):
+    book, expected = ledger.Ledger(Path("data")), Counter()
+    for day in (0, 30, 0, 1, 2, 3, 4, 5, 0, 30):
+        monkeypatch.setattr(ledger, "today", lambda day=day: 20_000 + day)
+        book.add(RequestRecord("id", CHAT, key="ann", model="m", prompt_tokens=7))
+        expected[day] += 7
+        await book.save_briefly()
+        assert book.tokens_today("ann") == expected[day]
+    by_day = await book.report(Query(("day",)))
+    assert [row["input_tokens"] for row in by_day] == [expected[day] for day in sorted(expected)]
+    await book.aclose()
 
 
 @pytest.mark.parametrize("shared", ["folder", "redis", "both"])
