@@ -1,5 +1,6 @@
 """Says what is wrong with a request that no route takes."""
 
+import re
 from collections.abc import Callable
 
 from starlette.types import Scope
@@ -40,6 +41,8 @@ def unknown_route(method: str, path: str, exists: Callable[[str], bool]) -> Unkn
     cause = f"kvgate has no route {method} {path[:_SHOWN_PATH_LENGTH]!a}."
     if reason := REFUSED_ROUTES.get(path):
         return UnknownRoute(f"{cause} vLLM's is not relayed, because {reason}.")
+    if "//" in path and exists(re.sub("/+", "/", path)):
+        return UnknownRoute(f"{cause} Take the slash off the end of the client's base URL.")
     if exists("/v1" + path):
         return UnknownRoute(f"{cause} It lacks /v1: end the client's base URL with /v1.")
     if path.startswith("/v1/") and exists(path.removeprefix("/v1")):

@@ -36,6 +36,7 @@ async def test_a_head_probe_is_not_logged_as_a_wrong_key(cluster):
     [
         ("/chat/completions", "lacks /v1"),
         ("/models", "lacks /v1"),
+        ("/v1//models", "slash off the end of the client's base URL"),
         ("/v1/v1/messages", "a /v1 too many"),
         ("/v1/completions/", "slash"),
         ("/api/tags", "/docs"),
