@@ -7,6 +7,7 @@ import re
 from enum import Enum, auto
 
 from gateway.proxy import sse
+from gateway.proxy.system_fingerprint import FingerprintFramer
 from gateway.routing.ticket import Usage
 
 _MAX_USAGE_BYTES = 1024
@@ -18,6 +19,8 @@ _HAS_USAGE = re.compile(rb'"usage": ?\{')
 _USAGE_FIELD = re.compile(rb', ?"usage": ?\{[^{}]*(?:\{[^{}]*\}[^{}]*)*\}')
 _RUNNING_COUNTS = b',"usage":{'
 _EVENT_END = b"}\n\n"
+# With a reasoning parser, the counts end in an object of their own.
+_AFTER_COUNTS = (_EVENT_END, b"}" + _EVENT_END)
 _NO_CHOICES = re.compile(rb'"choices": ?\[\]')
 
 
@@ -38,6 +41,10 @@ class Meter:
         self._latest_with_usage = b""
         self._deltas = 0
 
+    def new_framer(self) -> sse.Framer:
+        """Return what cuts one worker's stream into the events for `read_events`."""
+        return FingerprintFramer() if self._hidden is Hidden.ALL_COUNTS else sse.Framer()
+
     def read_body(self, ending: bytes) -> None:
         self._latest_with_usage = ending
 
@@ -45,7 +52,7 @@ class Meter:
         """Take whole events, and return them without the counts that the client did not ask for."""
         # Nearly every read is one of vLLM's deltas, which ends with its counts and needs no regex.
         before, _, counts = events.partition(_RUNNING_COUNTS)
-        is_one_delta = before.endswith(b"}]") and counts.partition(b"}")[2] == _EVENT_END
+        is_one_delta = before.endswith(b"}]") and counts.partition(b"}")[2] in _AFTER_COUNTS
         if is_one_delta and b"\n" not in before and self._hidden is not Hidden.NOTHING:
             self._deltas += 1
             self._latest_with_usage = events
