@@ -18,6 +18,7 @@ from gateway.ingress.cache_groups import salt_for
 from gateway.ingress.priority import raises_engine_priority
 from gateway.ingress.relayed_routes import Route
 from gateway.ingress.tier_use import TierUse, tier_use_of
+from gateway.proxy.coercion import coerce
 from gateway.proxy.json_splice import Splice, add_fields, replace_field
 from gateway.proxy.sse import Dialect
 from gateway.proxy.usage import Hidden
@@ -70,7 +71,7 @@ def parse_json_request(
     raw: bytes, rules: ParseRules, max_values: int = sys.maxsize
 ) -> ParsedRequest:
     route = rules.route
-    fields = parse(raw, max_values)
+    fields = coerce(parse(raw, max_values))
     asked = fields.get("model")
     if not isinstance(asked, str | None):
         raise BadRequest("`model` must be a string.", "model")
@@ -83,15 +84,15 @@ def parse_json_request(
     salt = salt_for(rules.cache_group, added.get("cache_salt", fields.get("cache_salt")))
     if salt and route.computes:
         added["cache_salt"] = salt
-    fields.update(added)
+    fields.update(coerce(added))
 
     prompt = fingerprint(model, fields) if route.caches else weigh_pairs(fields)
     if route.computes and not prompt.tokens:
         # A request with no prompt to match is routed by load, with tokens estimated from its size.
         prompt = Fingerprint(tokens=len(raw) // BYTES_PER_TOKEN)
-    parsed = ParsedRequest(asked, prompt, streamed=bool(fields.get("stream")))
+    parsed = ParsedRequest(asked, prompt, streamed=fields.get("stream") is True)
     parsed.is_private = bool(salt) and route.computes
-    if route.has_optional_usage and fields.get("stream") is True:
+    if route.has_optional_usage and parsed.streamed:
         parsed.hidden_usage = _ask_for_usage(fields.get("stream_options"), added)
     if route.dialect is Dialect.RESPONSES and fields:
         parsed.previous_response_id = _name(fields.get("previous_response_id"))
@@ -115,14 +116,16 @@ def _ask_for_usage(options: object, added: dict[str, Any]) -> Hidden:
     if not isinstance(options, dict | None):
         return Hidden.NOTHING
     options = options or {}
-    if options.get("include_usage") and options.get("continuous_usage_stats"):
+    asked = [options.get("include_usage"), options.get("continuous_usage_stats")]
+    # The engine must still refuse a value that is no boolean.
+    if all(asked) or not all(isinstance(value, bool | None) for value in asked):
         return Hidden.NOTHING
     added["stream_options"] = options | {"include_usage": True, "continuous_usage_stats": True}
     return Hidden.RUNNING_COUNTS if options.get("include_usage") else Hidden.ALL_COUNTS
 
 
 def outline_json(raw: bytes, max_values: int = sys.maxsize) -> list[Part]:
-    fields = parse(raw, max_values)
+    fields = coerce(parse(raw, max_values))
     if not any(fields.get(name) for name in ("messages", "prompt", "input")):
         raise BadRequest("The body has no prompt: no `messages`, `prompt` or `input`.")
     return outline(fields)
