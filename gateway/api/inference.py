@@ -18,7 +18,7 @@ from gateway.ingress.admission import Admission
 from gateway.ingress.budget import ByteBudget, Claim
 from gateway.ingress.cache_privacy import CachePrivacy
 from gateway.ingress.parse import ParsedRequest
-from gateway.ingress.priority import priority_of, without_raised_priority
+from gateway.ingress.priority import priority_of, sender_of, without_raised_priority
 from gateway.ingress.rate_limits import RateLimiter
 from gateway.ingress.reader import RequestReader
 from gateway.ingress.relayed_routes import DELETE_RESPONSE, RouteMatch
@@ -76,11 +76,13 @@ class InferenceHandler:
             raise WrongMethod(f"{match.route.path} takes {match.route.method}.")
         key: NamedKey = scope["key"]
         has_limits = key.max_concurrent or key.requests_per_minute or key.tokens_per_day
-        with self._admission:
+        record.priority = scope["priority"] = priority_of(key, scope["headers"])
+        sender = sender_of(scope)
+        with self._admission.in_background() if sender.is_background else self._admission:
             async with self._rate_limiter.slot(key) if has_limits else _UNLIMITED as seconds:
                 record.queue = seconds
                 try:
-                    with Claim(self._budget, key.name) as claim:
+                    with Claim(self._budget, *sender) as claim:
                         await self._serve(match, record, scope, receive, send, claim)
                 finally:
                     self._ledger.add(record)
@@ -145,7 +147,6 @@ class InferenceHandler:
         if query := scope["query_string"]:
             path += "?" + query.decode("latin-1")
         forwarded = headers.to_worker(scope["headers"])
-        record.priority = priority_of(key, forwarded)
         if record.priority is not Priority.HIGH:
             forwarded = without_raised_priority(forwarded)
         must_lower_priority = parsed.raises_priority and record.priority is not Priority.HIGH
@@ -198,7 +199,7 @@ class InferenceHandler:
             session=parsed.session,
             route_reason="response-id" if response_id else None,
             on_first_output=on_first_output,
-            run_parser=partial(self._reader.run_parser, key_name=key.name),
+            run_parser=partial(self._reader.run_parser, sender=claim.sender),
             route_needs=route.needs,
             is_from_admin=key.role == "admin",
         )

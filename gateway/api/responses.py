@@ -11,6 +11,7 @@ from starlette.types import Message, Scope, Send
 from gateway.errors import RequestError
 from gateway.ingress.backlog import MAX_WRITE_BYTES, Backlog, Wire
 from gateway.ingress.budget import ByteBudget, Claim
+from gateway.ingress.priority import sender_of
 from gateway.proxy import headers
 
 SUCCESS = {"status": "success"}
@@ -85,8 +86,7 @@ class Responder:
 
     def _open_backlog(self, wire: Wire) -> Backlog:
         if not self.backlog:
-            key = self._scope.get("key")
-            claim = Claim(self._budget, key.name if key else "")
+            claim = Claim(self._budget, *sender_of(self._scope))
             self.backlog = Backlog(self._send, wire, claim, self._write_timeout)
         return self.backlog
 

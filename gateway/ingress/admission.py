@@ -1,11 +1,13 @@
 """Counts the requests in flight, and refuses new ones while the gateway can't take them."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from engines.tasks import now
 from gateway.config.live import LiveSettings
 from gateway.errors import Busy
+from gateway.ingress.priority import BACKGROUND_SHARE
 
 _POLL_SECONDS = 0.02
 
@@ -16,6 +18,7 @@ class Admission:
         # Requests are refused until the KV tiers are checked, since a bad one gives wrong answers.
         self.has_opened = False
         self.is_draining = False
+        self._background_requests = 0
         self._settings = settings
         self._last_request_at = now()
 
@@ -32,7 +35,8 @@ class Admission:
             raise Busy("The gateway is shutting down.")
         if not self.has_opened:
             raise Busy("The gateway is starting, and has yet to check its KV tiers.")
-        if self.in_flight >= self._settings.current.max_requests:
+        # Background work never causes the refusal of other requests.
+        if self.in_flight - self._background_requests >= self._settings.current.max_requests:
             raise Busy(f"{self.in_flight} requests are in flight already (max_requests).")
         self.in_flight += 1
 
@@ -40,6 +44,18 @@ class Admission:
         self.in_flight -= 1
         if not self.in_flight:
             self._last_request_at = now()
+
+    @contextmanager
+    def in_background(self) -> Iterator[None]:
+        """Count a request of background work, which gets only a share of `max_requests`."""
+        if self.in_flight >= BACKGROUND_SHARE * self._settings.current.max_requests:
+            raise Busy(f"Background work must wait: {self.in_flight} are in flight (max_requests).")
+        with self:
+            self._background_requests += 1
+            try:
+                yield
+            finally:
+                self._background_requests -= 1
 
     async def until_idle_for(self, seconds: float) -> None:
         """Wait until no request has been in flight for this long."""

@@ -2,6 +2,7 @@
 
 import io
 from functools import partial
+from typing import NoReturn
 
 from starlette.types import Receive
 
@@ -52,7 +53,7 @@ async def read_body(
             body.write(piece)
         else:
             # Writing to fresh memory is slow, and many uploads can each have a piece in one turn.
-            await copying_time.result_of(partial(body.write, piece), claim.key_name)
+            await copying_time.result_of(partial(body.write, piece), claim.sender)
         if (size := body.tell()) > counted:
             if size > max_bytes:
                 raise _too_large(max_bytes)
@@ -62,6 +63,13 @@ async def read_body(
             if not size and headers.value(request_headers, b"upgrade"):
                 raise BadRequest(_LOST_TO_UPGRADE)
             return body.getvalue()
+
+
+async def until_client_leaves(receive: Receive) -> NoReturn:
+    """Raise ClientLeft once the connection closes. The body must have been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    raise ClientLeft
 
 
 def _too_large(max_bytes: int) -> BodyTooLarge:

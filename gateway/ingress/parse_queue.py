@@ -3,16 +3,20 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 from functools import partial
-from typing import NoReturn, TypeVar
+from traceback import clear_frames
+from typing import TypeVar
 
 from starlette.types import Receive
 
 from engines.tasks import first_of
 from gateway.config.live import LiveSettings
-from gateway.errors import ClientLeft, TooManyValues
+from gateway.errors import TooManyValues
+from gateway.ingress.body import until_client_leaves
 from gateway.ingress.loop_time import LoopTime
 from gateway.ingress.parse_process import ParseProcess
+from gateway.ingress.priority import Sender
 
 # A body within both of these limits takes about 10 ms at worst, and is parsed on the event loop.
 LARGE_BYTES = 256 << 10
@@ -33,11 +37,13 @@ class ParseQueue:
         # The helper that was used last goes first, so another starts only when it is needed.
         self._idle_helpers = list(self._helpers)
         self._free_helpers = asyncio.Semaphore(HELPERS)
-        # Only one body of each key waits for a helper or has one, so the keys take turns.
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._background_helpers = asyncio.Semaphore(HELPERS - 1)
+        # Only one body of each sender waits for a helper or has one, so the senders take turns.
+        self._turns: defaultdict[Sender, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._parses: set[asyncio.Task[object]] = set()
 
     async def parse(
-        self, parser: Callable[..., T], body: bytes, key_name: str, receive: Receive
+        self, parser: Callable[..., T], body: bytes, sender: Sender, receive: Receive
     ) -> T:
         """Return `parser(body)`, or raise ClientLeft if the client leaves while the body waits."""
         if len(body) < LARGE_BYTES:
@@ -45,26 +51,50 @@ class ParseQueue:
             if self._on_loop.has_time:
                 parsed = self._on_loop.run(job)
             else:
-                parsed = await first_of(self._on_loop.result_of(job, key_name), _leaving(receive))
+                waiting = self._on_loop.result_of(job, sender)
+                parsed = await first_of(waiting, until_client_leaves(receive))
             if parsed is not None:
                 return parsed
-        return await first_of(self.in_helper(parser, body, key_name), _leaving(receive))
+        return await first_of(self.in_helper(parser, body, sender), until_client_leaves(receive))
 
     def close(self) -> None:
+        for parse in self._parses:
+            parse.cancel()
         for helper in self._helpers:
             helper.close()
 
-    async def in_helper(self, parser: Callable[[bytes], T], body: bytes, key_name: str) -> T:
+    async def in_helper(self, parser: Callable[[bytes], T], body: bytes, sender: Sender) -> T:
+        async with AsyncExitStack() as turn:
+            await turn.enter_async_context(self._turns[sender])
+            if sender.is_background:
+                await turn.enter_async_context(self._background_helpers)
+            await turn.enter_async_context(self._free_helpers)
+            parse = asyncio.create_task(self._finish(parser, body, turn.pop_all()))
+        self._parses.add(parse)
+        parse.add_done_callback(self._forget)
+        # A parse can only be stopped by killing its helper, and the next body would then wait for
+        # a new one to start. So it goes on if its client leaves, and keeps its sender's turn.
+        try:
+            return await asyncio.shield(parse)
+        finally:
+            # The task holds its error, whose traceback would hold this frame and the body.
+            del parse
+
+    async def _finish(self, parser: Callable[[bytes], T], body: bytes, turn: AsyncExitStack) -> T:
         settings = self._settings.current
         memory_bytes = HELPER_BASE_BYTES + HELPER_BODY_COPIES * settings.max_body_size
-        async with self._turns[key_name], self._free_helpers:
+        async with turn:
             helper = self._idle_helpers.pop()
-            try:
-                return await helper.apply(
-                    parser, body, seconds=settings.parse_timeout, memory_bytes=memory_bytes
-                )
-            finally:
-                self._idle_helpers.append(helper)
+            turn.callback(self._idle_helpers.append, helper)
+            return await helper.apply(
+                parser, body, seconds=settings.parse_timeout, memory_bytes=memory_bytes
+            )
+
+    def _forget(self, parse: asyncio.Task[object]) -> None:
+        self._parses.discard(parse)
+        # If the client has left, nobody else reads the fault that was found in its body.
+        if not parse.cancelled():
+            clear_frames(getattr(parse.exception(), "__traceback__", None))
 
 
 def _parse_if_cheap(parser: Callable[..., T], body: bytes) -> T | None:
@@ -72,9 +102,3 @@ def _parse_if_cheap(parser: Callable[..., T], body: bytes) -> T | None:
         return parser(body, max_values=MAX_VALUES_ON_LOOP)
     except TooManyValues:
         return None
-
-
-async def _leaving(receive: Receive) -> NoReturn:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    raise ClientLeft

@@ -1,9 +1,28 @@
 """Decides a request's priority, and keeps a client from raising it inside the engine."""
 
+from typing import NamedTuple
+
+from starlette.types import Scope
+
 from gateway.config.keys import NamedKey
 from gateway.errors import BadRequest
 from gateway.proxy.upstream import Headers
 from gateway.routing.priority import LEVELS, Priority
+
+# Background work is let in only while less than this share of a limit is in use.
+BACKGROUND_SHARE = 1 / 2
+
+
+class Sender(NamedTuple):
+    """Whose share of the gateway a request uses. A key's background work is apart from the rest."""
+
+    key_name: str
+    is_background: bool = False
+
+
+def sender_of(scope: Scope) -> Sender:
+    key_name = scope["key"].name if "key" in scope else ""
+    return Sender(key_name, scope.get("priority") is Priority.BACKGROUND)
 
 
 def priority_of(key: NamedKey, headers: Headers) -> Priority:
@@ -19,9 +38,6 @@ def priority_of(key: NamedKey, headers: Headers) -> Priority:
 
 def raises_engine_priority(value: object) -> bool:
     """Return whether vLLM would put a request with this `priority` ahead of ordinary ones."""
-    if isinstance(value, str):
-        # vLLM also reads a number that is given as text.
-        return "-" in value
     return isinstance(value, int | float) and value < 0
 
 

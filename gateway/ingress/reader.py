@@ -21,6 +21,7 @@ from gateway.ingress.parse import (
     parse_json_request,
 )
 from gateway.ingress.parse_queue import MAX_VALUES_ON_LOOP, ParseQueue
+from gateway.ingress.priority import Sender, sender_of
 from gateway.ingress.relayed_routes import Route
 from gateway.proxy import headers
 from gateway.proxy.deadlines import Deadlines
@@ -89,7 +90,7 @@ class RequestReader:
             parser = partial(parse_form_request, content_type=content_type, rules=rules)
         else:
             parser = partial(parse_json_request, rules=rules)
-        parsed = await self._parse_queue.parse(parser, body, scope["key"].name, receive)
+        parsed = await self._parse_queue.parse(parser, body, sender_of(scope), receive)
         if session_key and (
             session := headers.value(scope["headers"], session_key.lower().encode())
         ):
@@ -98,13 +99,13 @@ class RequestReader:
 
     async def outline(self, scope: Scope, receive: Receive, body: bytes) -> list[Part]:
         """List the parts of the body's prompt with their sizes, for /explain."""
-        return await self._parse_queue.parse(outline_json, body, scope["key"].name, receive)
+        return await self._parse_queue.parse(outline_json, body, sender_of(scope), receive)
 
-    async def run_parser(self, parser: Callable[[bytes], T], body: bytes, key_name: str) -> T:
+    async def run_parser(self, parser: Callable[[bytes], T], body: bytes, sender: Sender) -> T:
         """Return `parser(body)`, for a parser that sets no limit on the values that it reads."""
         if len(body) <= MAX_VALUES_ON_LOOP:
             return parser(body)
-        return await self._parse_queue.in_helper(parser, body, key_name)
+        return await self._parse_queue.in_helper(parser, body, sender)
 
     def close(self) -> None:
         self._parse_queue.close()

@@ -2,12 +2,14 @@ import asyncio
 import gc
 import json
 import tracemalloc
+from contextlib import suppress
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.config import Settings
 from gateway.config.live import LiveSettings
+from gateway.errors import Busy
 from gateway.ingress.budget import ByteBudget, Claim
 from tests.support.cluster import chat, named_key, until, using
 from tests.support.processes import ROOT
@@ -33,6 +35,24 @@ def test_no_order_of_claims_uses_up_the_budget_or_leaks(steps):
         assert budget.held_bytes == sum(claim.size for claim in claims) < 8 * MIB
 
 
+@given(st.lists(st.tuples(st.sampled_from("ab"), st.booleans(), st.integers(1, 8 * MIB))))
+def test_background_work_changes_no_verdict_on_other_requests(steps):
+    def is_admitted(budget, key_name, is_background, size):
+        with suppress(Busy):
+            Claim(budget, key_name, is_background).require(size)
+            return True
+        return False
+
+    mixed, alone = ByteBudget(SETTINGS), ByteBudget(SETTINGS)
+    for key_name, is_background, size in steps:
+        before = mixed.held_bytes
+        verdict = is_admitted(mixed, key_name, is_background, size)
+        if not is_background:
+            assert verdict == is_admitted(alone, key_name, False, size)
+        elif verdict and before:
+            assert mixed.held_bytes < 4 * MIB
+
+
 async def test_a_body_counts_before_it_arrives_and_leaves_room_for_others(cluster):
     gateway, _ = await cluster.start(1, keys=[named_key("ann"), named_key("bob")], **LIMITS)
     budget = gateway.service.budget
@@ -44,7 +64,8 @@ async def test_a_body_counts_before_it_arrives_and_leaves_room_for_others(cluste
         assert (refusal.status, "max_queue_size" in refusal.message) == (503, True)
         assert refusal.headers["retry-after"]
         assert (await gateway.post(chat(), headers=using("ann"))).status == 200
-        assert (await gateway.post(padded(MIB), headers=using("bob"))).status == 200
+        # This takes a whole MiB, since the body is copied to add the salt of the key's cache.
+        assert (await gateway.post(padded(MIB // 2), headers=using("bob"))).status == 200
     await until(lambda: budget.held_bytes == 0)
 
 

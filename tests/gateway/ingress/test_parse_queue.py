@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from engines.tasks import cancel
 from gateway.config import Settings
 from gateway.config.live import LiveSettings
 from gateway.errors import BadRequest, ClientLeft, TooManyValues
@@ -16,8 +17,10 @@ from gateway.ingress import relayed_routes
 from gateway.ingress.loop_time import SLICE_SECONDS
 from gateway.ingress.parse import ParseRules, parse_json_request
 from gateway.ingress.parse_queue import LARGE_BYTES, MAX_VALUES_ON_LOOP, ParseQueue
+from gateway.ingress.priority import Sender
 from tests.support.cluster import chat, until
 
+ANN, BOB = Sender("ann"), Sender("bob")
 LARGE = b" " * LARGE_BYTES
 RULES = ParseRules(relayed_routes.CHAT, ModelNames({"alias": Target("real")}))
 
@@ -36,9 +39,15 @@ async def left():
     return {"type": "http.disconnect"}
 
 
-def endless(_body, marker):
+def until_removed(_body, marker):
     Path(marker).write_text(str(os.getpid()))
-    time.sleep(60)
+    while Path(marker).exists():
+        time.sleep(0.01)
+    raise BadRequest("The body is wrong.")
+
+
+def process_id(_body):
+    return os.getpid()
 
 
 def greedy(_body):
@@ -58,7 +67,7 @@ async def test_a_small_body_with_many_values_goes_to_a_helper(queue, rest):
     body, parser = b'{"model": "alias", %b}' % rest, partial(parse_json_request, rules=RULES)
     with pytest.raises(TooManyValues):
         parser(body, max_values=MAX_VALUES_ON_LOOP)
-    assert await queue.parse(parser, body, "ann", staying) == parser(body)
+    assert await queue.parse(parser, body, ANN, staying) == parser(body)
 
 
 async def test_on_the_loop_keys_take_turns_and_other_work_goes_on(queue):
@@ -76,8 +85,8 @@ async def test_on_the_loop_keys_take_turns_and_other_work_goes_on(queue):
 
     ticking = asyncio.create_task(stream())
     bodies = [b"a"] * 20 + [b"b"]
-    gone = queue.parse(slow, b"gone", "a", left)
-    parses = [queue.parse(slow, body, body.decode(), staying) for body in bodies]
+    gone = queue.parse(slow, b"gone", Sender("a"), left)
+    parses = [queue.parse(slow, body, Sender(body.decode()), staying) for body in bodies]
     *_, outcome = await asyncio.gather(*parses, gone, return_exceptions=True)
     ticking.cancel()
     parsed = [body for body in order if body != b"."]
@@ -86,7 +95,7 @@ async def test_on_the_loop_keys_take_turns_and_other_work_goes_on(queue):
     assert b"aaa" not in b"".join(order)
 
 
-async def test_one_keys_bodies_hold_one_helper_and_end_with_their_clients(queue, tmp_path):
+async def test_one_keys_bodies_hold_one_helper_which_outlives_their_clients(queue, tmp_path):
     leaves = asyncio.Event()
 
     async def receive():
@@ -94,21 +103,33 @@ async def test_one_keys_bodies_hold_one_helper_and_end_with_their_clients(queue,
         return await left()
 
     markers = [tmp_path / name for name in "abc"]
-    parses = [queue.parse(partial(endless, marker=m), LARGE, "ann", receive) for m in markers]
+    parses = [queue.parse(partial(until_removed, marker=m), LARGE, ANN, receive) for m in markers]
     anns = asyncio.gather(*parses, return_exceptions=True)
     await until(lambda: markers[0].exists() and markers[0].read_text())
-    assert await queue.parse(len, LARGE, "bob", staying) == LARGE_BYTES
+    assert await queue.parse(len, LARGE, BOB, staying) == LARGE_BYTES
     leaves.set()
     assert {type(outcome) for outcome in await anns} == {ClientLeft}
-    await until(lambda: not Path("/proc", markers[0].read_text()).exists())
-    assert await queue.parse(len, LARGE, "ann", staying) == LARGE_BYTES
-    assert [marker.exists() for marker in markers] == [True, False, False]
+    following = asyncio.create_task(queue.parse(process_id, LARGE, ANN, staying))
+    assert await queue.parse(len, LARGE, BOB, staying) == LARGE_BYTES
+    helper = int(markers[0].read_text())
+    markers[0].unlink()
+    assert await following == helper
+    assert not any(marker.exists() for marker in markers)
+
+
+async def test_background_work_leaves_a_helper_free_even_for_its_own_key(queue, tmp_path):
+    parser = partial(until_removed, marker=tmp_path / "a")
+    senders = [Sender(name, is_background=True) for name in ("ann", "bob")]
+    parses = [asyncio.create_task(queue.parse(parser, LARGE, each, staying)) for each in senders]
+    await until((tmp_path / "a").exists)
+    assert await queue.parse(len, LARGE, ANN, staying) == LARGE_BYTES
+    await cancel(parses)
 
 
 async def test_a_helpers_memory_is_limited(queue):
     with pytest.raises(BadRequest, match="too much memory"):
-        await queue.parse(greedy, LARGE, "ann", staying)
-    assert await queue.parse(len, LARGE, "ann", staying) == LARGE_BYTES
+        await queue.parse(greedy, LARGE, ANN, staying)
+    assert await queue.parse(len, LARGE, ANN, staying) == LARGE_BYTES
 
 
 async def test_a_helpers_time_is_limited(cluster):
