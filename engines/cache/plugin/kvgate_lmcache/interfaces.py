@@ -1,6 +1,6 @@
 """What the policy needs from RAM and from a shared store. LMCache or a simulation supplies both."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 
@@ -38,3 +38,26 @@ class Store(Protocol):
         """Fill the buffer. Return False if the object is missing or has another size."""
 
     async def put(self, key: Hashable, buffer: Any) -> None: ...
+
+
+class WrongSize(Exception):
+    """A file or an object is not as long as the chunk that it should hold."""
+
+
+class Medium(Protocol):
+    """The files or objects under a Store, by name. Any call may raise StoreError."""
+
+    async def exists(self, name: str) -> bool: ...
+
+    async def read(self, name: str, body: memoryview, trailer: memoryview | None = None) -> bool:
+        """Fill the buffers. Return False if the name is missing, or raise WrongSize."""
+
+    async def write(self, name: str, body: memoryview, trailer: bytes) -> None: ...
+
+    async def record_uses(self, used_at: Mapping[str, float]) -> int:
+        """Keep these Unix times for eviction. Return how many the next call must write again."""
+
+    def v1_name(self, name: str) -> str:
+        """Return the name under which LMCache's own adapter stored a chunk in format 1."""
+
+    def close(self) -> None: ...

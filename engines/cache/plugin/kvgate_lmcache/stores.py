@@ -1,0 +1,155 @@
+"""The disk and S3 tiers as an engine uses them: named, checked, and placed by the gateway.
+
+Only a running engine shows its weights and its KV layout. So the gateway writes where that engine's
+chunks belong into a file, and a store holds nothing while the file gives it no place.
+"""
+
+import asyncio
+import hashlib
+import json
+import re
+import struct
+import time
+from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+from awscrt.checksums import crc32c
+
+from .bounded import MAX_KEYS, RecentKeys
+from .bucket import Bucket
+from .folder import Folder
+from .interfaces import Medium, StoreError, WrongSize
+
+# A chunk is its KV and then this trailer: the format's mark, and a CRC of its name and its KV.
+_TRAILER = struct.Struct("<4sI")
+_FORMAT_MARK = b"kvg2"
+# A tier check's chunks keep its salt in their names, so that the gateway can remove them.
+_CHECK_SALT = re.compile(r"kvgate[0-9a-f]{16}")
+# Uses are recorded in batches. A longer record waits longer, since it is written whole each time.
+USE_SECONDS = 2
+_SECONDS_PER_USE = 1e-3
+
+
+def open_stores(
+    settings: Mapping[str, Any], name_of: Callable[[Any], str]
+) -> dict[str, "ChunkStore"]:
+    """Open the gateway's `Stores.settings()`, nearest first. `name_of` gives each key a name."""
+    places = Places(Path(settings["places"]))
+    media: dict[str, Medium] = {}
+    if "disk" in settings:
+        media["disk"] = Folder(Path(settings["disk"]))
+    if "s3" in settings:
+        media["s3"] = Bucket(settings["s3"], lambda: places.get("credentials"))
+    return {name: ChunkStore(name, medium, places, name_of) for name, medium in media.items()}
+
+
+class Places:
+    """Follows the file that the gateway's `Stores` replaces or removes."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._latest: tuple[object, dict[str, Any]] = None, {}
+
+    def get(self, name: str) -> Any:
+        try:
+            status = self._file.stat()
+            version = status.st_ino, status.st_mtime_ns
+            if version != self._latest[0]:
+                self._latest = version, json.loads(self._file.read_bytes())
+        except FileNotFoundError:
+            return None
+        return self._latest[1].get(name)
+
+
+class ChunkStore:
+    """A chunk that fails its check is a miss, and counts as missing until it is written again."""
+
+    def __init__(
+        self, name: str, medium: Medium, places: Places, name_of: Callable[[Any], str]
+    ) -> None:
+        self.damaged_objects = 0
+        self._name = name
+        self._medium = medium
+        self._places = places
+        self._name_of = name_of
+        self._damaged = RecentKeys()
+        self._used_at: dict[Hashable, float] = {}
+        self._recording: asyncio.Task[None] | None = None
+
+    @property
+    def place(self) -> Any:
+        return self._places.get(self._name)
+
+    async def has(self, key: Hashable) -> bool:
+        place = self.place
+        if not place or (name := self._name_in(place, key)) in self._damaged:
+            return False
+        if await self._medium.exists(name):
+            return True
+        old_name = self._v1_name_in(place, key)
+        return old_name is not None and await self._medium.exists(old_name)
+
+    async def get(self, key: Hashable, buffer: memoryview) -> bool:
+        if not (place := self.place):
+            return False
+        name, trailer = self._name_in(place, key), memoryview(bytearray(_TRAILER.size))
+        try:
+            if await self._medium.read(name, buffer, trailer):
+                is_sound = trailer == await asyncio.to_thread(_trailer_of, name, buffer)
+            elif (old := self._v1_name_in(place, key)) and await self._medium.read(old, buffer):
+                is_sound = True  # Format 1 has no checksum.
+            else:
+                return False
+        except WrongSize:
+            is_sound = False
+        if not is_sound:
+            self.damaged_objects += 1
+            self._damaged.add(name)
+        # If the place has changed meanwhile, this KV may be another model's.
+        return is_sound and place == self.place
+
+    async def put(self, key: Hashable, buffer: memoryview) -> None:
+        if not (place := self.place):
+            raise StoreError(f"the {self._name} tier is closed")
+        name = self._name_in(place, key)
+        await self._medium.write(name, buffer, await asyncio.to_thread(_trailer_of, name, buffer))
+        self._damaged.discard(name)
+
+    def touch(self, key: Hashable) -> None:
+        if len(self._used_at) < MAX_KEYS:
+            self._used_at[key] = time.time()
+        if not self._recording or self._recording.done():
+            self._recording = asyncio.create_task(self._record_uses())
+
+    def close(self) -> None:
+        self._medium.close()
+
+    async def _record_uses(self) -> None:
+        recorded = 0
+        while self._used_at:
+            await asyncio.sleep(max(USE_SECONDS, recorded * _SECONDS_PER_USE))
+            used_at, self._used_at = self._used_at, {}
+            if place := self.place:
+                uses = {self._name_in(place, key): at for key, at in used_at.items()}
+                recorded = await self._medium.record_uses(uses)
+
+    def _name_in(self, place: Any, key: Hashable) -> str:
+        """A digest has a safe length and safe characters, whatever the model's path or the salt."""
+        name = self._name_of(key)
+        digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32]
+        check = _CHECK_SALT.search(name)
+        return f"{place['chunks']}{check[0] + '-' if check else ''}{digest}.data"
+
+    def _v1_name_in(self, place: Any, key: Hashable) -> str | None:
+        if place["v1_chunks"] is None:
+            return None
+        name = place["v1_chunks"] + self._medium.v1_name(self._name_of(key))
+        # Neither a file system nor MinIO can have stored such a name, and asking is an error.
+        parts = name.encode(errors="surrogatepass").split(b"/")
+        return None if any(len(part) > 255 or part in (b".", b"..") for part in parts) else name
+
+
+def _trailer_of(name: str, content: memoryview) -> bytes:
+    checksum = crc32c(content, crc32c(name.encode()))  # type: ignore[arg-type]
+    return _TRAILER.pack(_FORMAT_MARK, checksum)
