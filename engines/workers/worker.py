@@ -303,15 +303,10 @@ class Worker:
         return Status(Phase.CONNECTING, "connecting", now())
 
     async def _keep_serving(self) -> None:
-        # With several gateway processes, only one launches the engine, and the others attach to its
-        # socket. For them, an engine that does not answer is starting or restarting.
-        is_launched = self.endpoint.socket is not None
-
         def on_failed_probe(fault: EngineFault) -> None:
-            if self.has_started or not is_launched:
-                self._enter(Phase.FAILED, str(fault), keeps_queue=is_launched)
+            self._enter(Phase.FAILED, str(fault), keeps_queue=False)
 
-        self._enter(Phase.CONNECTING, "connecting", keeps_queue=is_launched)
+        self._enter(Phase.CONNECTING, "connecting", keeps_queue=False)
         while True:
             after_hang = self.phase is Phase.HUNG
             probe = await self.monitor.until_healthy(on_failed_probe, after_hang=after_hang)
@@ -452,7 +447,7 @@ class Worker:
         # Requests wait for an engine that kvgate restarts. Nobody may be restarting an attached
         # engine, so they wait for that only if it has failed during a wake or a drain.
         was_awaited = self.state is not State.FAILED and not self.accepts_requests
-        is_expected_back = self.endpoint.socket is not None or was_awaited
+        is_expected_back = self.launch is not None or was_awaited
         self._enter(
             Phase.HUNG if isinstance(error, Hung) else Phase.FAILED,
             detail,

@@ -33,14 +33,12 @@ from engines.vllm.packages import inspect
 from engines.workers.launched import WorkerHook
 from gateway.config import ModelSettings, Settings
 from gateway.config.environment import current_variables
-from gateway.config.lmcache import MANAGED_VARIABLES, asks_for_tiers, cache_options
+from gateway.config.lmcache import MANAGED_VARIABLES, cache_options
 from gateway.fleet.names import ModelNames
 from gateway.fleet.run_dir import RunDir, new_log_folder
 from gateway.fleet.worker_spec import LaunchedSpec, Signature, safe_name
 
 log = logging.getLogger(__name__)
-
-_ONE_PROCESS = "Use `kvgate serve`, or uvicorn without --workers and --reload."
 
 
 @dataclass
@@ -83,18 +81,12 @@ class LaunchPlanner:
         self._run_dir = run_dir
         self._socket_numbers = itertools.count()
 
-    def afresh(self) -> "LaunchPlanner":
-        """Return a planner for a follower that has become the leader. It uses the same sockets."""
-        return LaunchPlanner(self._first_settings, self._run_dir)
-
     @cached_property
     def _cache_options(self) -> CacheOptions | None:
-        return cache_options(self._first_settings) if self._run_dir.leads else None
+        return cache_options(self._first_settings)
 
     @cached_property
     def _log_folder(self) -> Path:
-        if not self._run_dir.leads:
-            return self._run_dir.path
         return new_log_folder(self._first_settings.log_dir)
 
     def plan(self, settings: Settings, running_names: Mapping[Signature, str]) -> LaunchPlan:
@@ -107,16 +99,11 @@ class LaunchPlanner:
                     "Attached engines need LMCache in their own settings.",
                 )
             return LaunchPlan()
-        if self._run_dir.is_shared and any(entry.may_stop for entry in entries):
-            raise SetupError("on_demand and idle_stop need a single gateway process.", _ONE_PROCESS)
         host = Host.detect(os.environ)
         recipes = [self._recipe(entry) for entry in entries]
         _require_private_caches(settings, entries)
         placements = place([demand_of(entry) for entry in entries], host.gpus)
         all_placements = list(itertools.chain.from_iterable(placements))
-        if self._run_dir.is_shared and any(placement.swaps for placement in all_placements):
-            cause = "Models that take turns on a GPU need a single gateway process."
-            raise SetupError(cause, _ONE_PROCESS)
         models = list(zip(entries, recipes, placements, strict=True))
         cached_gpus = sum(_gpu_count(own) for entry, _, own in models if not entry.no_cache)
         ram_bytes_per_gpu = 0
@@ -126,7 +113,7 @@ class LaunchPlanner:
         draft = _Draft(host, host_memory, ram_bytes_per_gpu, running_names)
         for model in models:
             self._add_model(draft, *model)
-        if self._run_dir.leads and draft.plan.new:
+        if draft.plan.new:
             host_memory.require_room()
             on_demand = sum(len(own) for entry, _, own in models if entry.on_demand)
             _log_placement(host, all_placements, on_demand, self._log_folder)
@@ -171,10 +158,7 @@ class LaunchPlanner:
         if not launches:
             return
         hooks, connected = self._connect_caches(entry, list(launches.values()), ram_bytes)
-        # Under `uvicorn --workers`, only the process that starts the engines knows whether the
-        # model got its KV tiers. The other processes go by the settings.
-        may_have_tiers = asks_for_tiers(self._first_settings) and not entry.no_cache
-        has_tiers = bool(hooks) if self._run_dir.leads else may_have_tiers
+        has_tiers = bool(hooks)
         has_kv_connector = has_tiers or configure.uses_lmcache_only_as_cache(recipe.arguments)
         if has_sleep_mode and (entry.idle_sleep or not entry.may_stop):
             hooks = [draft.host_memory, *hooks]
@@ -188,7 +172,6 @@ class LaunchPlanner:
                 can_sleep=has_sleep_mode or not on_gpu,
                 hooks=[*hooks, _footprint(launch, draft.host, tier_bytes)],
                 has_kv_connector=has_kv_connector,
-                is_started_here=self._run_dir.leads,
             )
 
     def _connect_caches(
@@ -199,13 +182,17 @@ class LaunchPlanner:
         Return the hooks that the workers need, and the workers' changed launch descriptions.
         """
         assert entry.model
-        if entry.kvcached and self._run_dir.leads:
+        if entry.kvcached:
             installed = inspect(Path(launches[0].command[0]), launches[0].environment)
             launches = [kvcached.attach(entry.model, launch, installed) for launch in launches]
         if not (self._cache_options and ram_bytes):
             return [], [configure.guard_own_connector(launch) for launch in launches]
         tier, launches = configure.plan(entry.model, launches, self._cache_options, ram_bytes)
         return [tier] if tier else [], launches
+
+
+def launches_any(settings: Settings) -> bool:
+    return any(entry.model for entry in settings.deployments)
 
 
 def demand_of(entry: ModelSettings) -> Demand:

@@ -92,20 +92,6 @@ class Reconciler:
         if self._fleet.is_lost:
             raise await self._fleet.until_lost()
 
-    async def take_over(self, settings: Settings) -> None:
-        """Launch the engines that another process of this gateway ran until it left."""
-        self._planner = self._planner.afresh()
-        plan = await asyncio.to_thread(self._planner.plan, settings, {})
-        added = await self._build_launched(plan)
-        followed = self._launched()
-        self._retire(followed)
-        for signature, worker in added.items():
-            self._sleep_controller.set_awaited(worker, True)
-            self._add(signature, worker)
-        for worker in followed.values():
-            self._router.requeue_waiters_of(worker)
-        await self._until_verified_or_given_up(list(added.values()))
-
     async def plan(self, settings: Settings) -> LaunchPlan:
         """Plan the launched workers for these settings. This changes nothing, even if it raises."""
         names = {signature: worker.name for signature, worker in self._launched().items()}
@@ -153,7 +139,7 @@ class Reconciler:
             self._run(worker)
 
     def _launched(self) -> Mapping[Signature, Worker]:
-        return {signature: w for signature, w in self._by_signature.items() if w.endpoint.socket}
+        return {signature: w for signature, w in self._by_signature.items() if w.launch}
 
     async def _find_attached(self, settings: Settings) -> dict[Signature, AttachedSpec]:
         specs: dict[Signature, AttachedSpec] = {}

@@ -174,7 +174,7 @@ class Fleet(WorkerListener):
     def _rebuild(self) -> None:
         staying = [worker for worker in self.workers if worker not in self._withdrawn]
         self.available = [worker for worker in staying if worker.is_available]
-        if all(_is_settled(worker) for worker in staying if worker.endpoint.socket):
+        if all(_is_settled(worker) for worker in staying if worker.launch):
             self.has_launched = True
         serving: defaultdict[str, list[Worker]] = defaultdict(list)
         for worker in staying:
@@ -205,8 +205,7 @@ class Fleet(WorkerListener):
 def _is_settled(worker: Worker) -> bool:
     if worker.has_started or worker.starts_on_demand or worker.phase is Phase.GAVE_UP:
         return True
-    is_attached = not worker.endpoint.socket
-    return is_attached and worker.state in (State.FAILED, State.STOPPED)
+    return not worker.launch and worker.state in (State.FAILED, State.STOPPED)
 
 
 def _first_error(workers: Iterable[Worker]) -> SetupError:

@@ -53,12 +53,19 @@ class LaunchedSpec:
     can_sleep: bool
     hooks: Sequence[WorkerHook]
     has_kv_connector: bool
-    # Under `uvicorn --workers`, one process starts the engines, and the others only call them.
-    is_started_here: bool
 
     def build(self) -> Worker:
-        worker = self._new_worker()
         launch, entry = self.launch, self.entry
+        worker = LaunchedWorker(
+            launch,
+            # Two gateways on one host can have workers of one name, but not the same run folder.
+            f"{socket.gethostname()}/{launch.socket.parent.name}/{launch.name}",
+            _timeouts(entry),
+            sleep_policy=_sleep_policy(entry, allowed=self.can_sleep),
+            expected_models=entry.names,
+            has_kv_connector=self.has_kv_connector,
+            hooks=self.hooks,
+        )
         base = {"root": entry.model, "parent": None}
         adapters = lora.adapters_in(flags.group(launch.command))
         worker.expect_models(
@@ -70,37 +77,11 @@ class LaunchedSpec:
         worker.adapters.is_allowed = allowed in ("1", "true")
         return worker
 
-    def _new_worker(self) -> Worker:
-        launch, entry = self.launch, self.entry
-        # Two gateways on one host can have workers of the same name, but not the same run folder.
-        identity = f"{socket.gethostname()}/{launch.socket.parent.name}/{launch.name}"
-        policy = _sleep_policy(entry, allowed=self.can_sleep)
-        if self.is_started_here:
-            return LaunchedWorker(
-                launch,
-                identity,
-                _timeouts(entry),
-                sleep_policy=policy,
-                expected_models=entry.names,
-                has_kv_connector=self.has_kv_connector,
-                hooks=self.hooks,
-            )
-        return Worker(
-            launch.name,
-            identity,
-            launch.endpoint,
-            _timeouts(entry),
-            sleep_policy=policy,
-            expected_models=entry.names,
-            has_kv_connector=self.has_kv_connector,
-            ranks=launch.ranks,
-        )
-
 
 def reconfigure(worker: Worker, entry: ModelSettings) -> None:
     """Apply new timeouts and sleep settings to a worker that keeps running through a reload."""
     worker.reconfigure(_timeouts(entry), _sleep_policy(entry, allowed=worker.sleep_policy.allowed))
-    if not worker.endpoint.socket:
+    if not worker.launch:
         worker.adapters.is_allowed = entry.runtime_lora
 
 

@@ -14,13 +14,17 @@ from engines.errors import SetupError
 from engines.supervisor import Supervisor
 from engines.tasks import background, first_of
 from gateway.config import Settings, load_env_file, load_settings
+from gateway.fleet.builder import launches_any
 from gateway.fleet.engine_choice import install_engine
-from gateway.fleet.succession import Succession
 from gateway.runtime.service import Service, run_service
+from gateway.runtime.siblings import Siblings
 from gateway.runtime.sighup import handling_sighup
+from gateway.runtime.uvicorn_worker import UvicornWorker
 from gateway.telemetry import logs
 
 log = logging.getLogger(__name__)
+
+_STANDBY_POLL_SECONDS = 0.1
 
 
 async def run(
@@ -34,18 +38,27 @@ async def run(
     try:
         async with AsyncExitStack() as stack:
             first = settings or await asyncio.to_thread(_first_settings)
+            siblings = None
+            if worker := UvicornWorker.find():
+                await stack.enter_async_context(background(worker.send_heartbeats()))
+                siblings = await asyncio.to_thread(Siblings.of, worker)
+                stack.push_async_callback(asyncio.to_thread, siblings.leave)
+                # A standby reads the settings again, or it would undo the reloads that it missed.
+                while await _stand_by(worker, siblings, first):
+                    first = settings or await asyncio.to_thread(_first_settings)
             first = await asyncio.to_thread(install_engine, first)
             read_settings = None if settings else _from_environment
-            service = await stack.enter_async_context(run_service(first, read_settings))
+            running = run_service(first, read_settings, siblings=siblings)
+            service = await stack.enter_async_context(running)
             attach(service)
             stopping = stack.enter_context(_stop_signals())
-            await first_of(_start(service, stack, stopping), stopping.wait())
+            await first_of(service.until_started(), stopping.wait())
             await stack.enter_async_context(background(_end_reloads(service, stopping)))
             if read_settings:
                 sighup = handling_sighup(service.reloader, service.supervisor, _stop_server)
                 await stack.enter_async_context(sighup)
             await stack.enter_async_context(background(_stop_if_fatal(service.supervisor)))
-            await asyncio.to_thread(_announce_key, service)
+            await asyncio.to_thread(_announce_key, service, siblings)
             await send({"type": "lifespan.startup.complete"})
             await receive()
             await service.drain()
@@ -60,21 +73,31 @@ async def run(
         await send({"type": "lifespan.shutdown.complete"})
 
 
-async def _start(service: Service, stack: AsyncExitStack, stopping: asyncio.Event) -> None:
-    if not service.run_dir.is_shared:
-        await service.until_started()
-        return
-    succession = Succession(
-        service.settings,
-        service.run_dir,
-        service.workers,
-        reconciler=service.reconciler,
-        sleep_controller=service.sleep_controller,
-        stopping=stopping,
-    )
-    await stack.enter_async_context(succession.taking_part(service.supervisor))
-    await first_of(service.until_started(), succession.until_others_have_started())
-    await succession.note_started()
+async def _stand_by(worker: UvicornWorker, siblings: Siblings, settings: Settings) -> bool:
+    """Wait while another process runs the engines, and return whether there was such a wait.
+
+    uvicorn accepts no connection in this process until the start-up is complete. So during a
+    takeover, new connections wait in the backlog of the socket.
+    """
+    launches_engines = launches_any(settings)
+    if launches_engines and worker.has_own_backlog:
+        raise SetupError(
+            "One process runs the engines, but SO_REUSEPORT would send clients to the others too.",
+            "Leave out gunicorn's --reuse-port.",
+        )
+    has_waited = False
+    while not await asyncio.to_thread(siblings.may_serve, launches_engines=launches_engines):
+        if not has_waited:
+            log.info("Another process runs the engines, so this one waits as a standby")
+            worker.report_started()
+            has_waited = True
+        await asyncio.sleep(_STANDBY_POLL_SECONDS)
+        if worker.server.should_exit:
+            await asyncio.to_thread(siblings.leave)
+            worker.exit_before_start()
+    if has_waited:
+        log.info("The process that ran the engines has left, so this one takes over")
+    return has_waited
 
 
 async def _end_reloads(service: Service, stopping: asyncio.Event) -> None:
@@ -97,10 +120,10 @@ def _from_environment() -> Settings:
     return load_settings()
 
 
-def _announce_key(service: Service) -> None:
+def _announce_key(service: Service, siblings: Siblings | None) -> None:
     logs.flush()
     key = service.authenticator.key_to_announce
-    if key and service.run_dir.leads:
+    if key and (not siblings or siblings.is_first_to_announce(key)):
         with suppress(OSError):
             print(f"API key: {key}", flush=True)
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 from engines.errors import SetupError
@@ -53,6 +54,7 @@ class Reloader:
         fleet: Fleet,
         authenticator: Authenticator,
         connection_file: ConnectionFile | None,
+        key_file: Path,
     ) -> None:
         self._settings = settings
         self._read_settings = read_settings
@@ -60,6 +62,7 @@ class Reloader:
         self._fleet = fleet
         self._authenticator = authenticator
         self._connection_file = connection_file
+        self._key_file = key_file
         self._enabled = asyncio.Event()
         self._reading = asyncio.Lock()
         self._changing = asyncio.Lock()
@@ -101,7 +104,7 @@ class Reloader:
     async def reload_for_signal(self) -> None:
         """Begin a reload on SIGHUP. A failure's message is kept until a later reload succeeds."""
         if not self._read_settings:
-            log.warning("SIGHUP is ignored, because this gateway is one of several processes")
+            log.warning("SIGHUP is ignored, because several processes serve this gateway")
             return
         try:
             task = await self._begin()
@@ -141,7 +144,7 @@ class Reloader:
     async def _begin(self) -> _ReloadTask:
         """Read the settings and apply their keys. Return the task that applies the rest."""
         if not self._read_settings:
-            cause = "This gateway can't reload: it is one of several processes, or reads no file."
+            cause = "This gateway can't reload: several processes serve it, or it reads no file."
             raise SetupError(cause, "Restart it.")
         async with self._reading:
             try:
@@ -166,7 +169,7 @@ class Reloader:
         if file and not self._is_closed:
             await file.write(authenticator.admin_key)
         if authenticator.key_to_announce and not had_key_to_announce:
-            where = file.path if file else "the run folder"
+            where = file.path if file else self._key_file
             log.warning("No admin's key is set now, so one was made; it is in %s", where)
 
     def _with_latest_keys(self, settings: Settings) -> Settings:

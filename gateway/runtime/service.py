@@ -17,9 +17,10 @@ from gateway.batches.disk import Disk
 from gateway.batches.jobs import Jobs
 from gateway.batches.transfers import Transfers
 from gateway.config import Settings
+from gateway.config.keys import new_secret
 from gateway.config.live import LiveSettings
 from gateway.fleet.adapters import Adapters
-from gateway.fleet.builder import LaunchPlanner
+from gateway.fleet.builder import LaunchPlanner, launches_any
 from gateway.fleet.names import ModelNames
 from gateway.fleet.reconciler import Reconciler
 from gateway.fleet.registry import Fleet
@@ -45,6 +46,7 @@ from gateway.routing.scheduler import QueueLimits, Scheduler
 from gateway.routing.ticket import Interruption
 from gateway.runtime.connection_file import ConnectionFile
 from gateway.runtime.reload import Reloader
+from gateway.runtime.siblings import Siblings
 from gateway.runtime.status_report import StatusReport
 from gateway.telemetry import tracing
 from gateway.telemetry.metrics import Metrics
@@ -62,10 +64,12 @@ class Service:
         self,
         settings: Settings,
         run_dir: RunDir,
+        *,
         read_settings: Callable[[], Settings] | None,
         connection_file: ConnectionFile | None,
+        siblings: Peers | None,
     ) -> None:
-        self.run_dir = run_dir
+        """`siblings` is given if other processes of `uvicorn --workers` serve beside this one."""
         self.live_settings = live = LiveSettings(settings)
         self.supervisor = supervisor = Supervisor()
         self.workers = workers = WorkerPool()
@@ -116,7 +120,7 @@ class Service:
 
         # These parts decide which workers exist, and which of them are awake.
         self._sleep_sync = SleepSync(redis, workers) if redis else None
-        peers = self._sleep_sync or Peers(controls_idle_sleep=run_dir.leads)
+        peers = self._sleep_sync or siblings or Peers()
         self.sleep_controller = SleepController(
             workers, router.needs, GpuMemory(workers), peers, sleep_review
         )
@@ -131,15 +135,16 @@ class Service:
             # engines are always sent the key from start-up.
             default_backend_key=_first_api_key(settings) or self.key,
         )
-        self.adapters = Adapters(workers, fleet, router, is_shared=run_dir.is_shared)
+        self.adapters = Adapters(workers, fleet, router, is_shared=bool(siblings))
         self.reloader = Reloader(
             live,
             # Each of uvicorn's processes would reload by itself, and they would come to disagree.
-            read_settings=None if run_dir.is_shared else read_settings,
+            read_settings=None if siblings else read_settings,
             reconciler=self.reconciler,
             fleet=fleet,
             authenticator=self.authenticator,
             connection_file=connection_file,
+            key_file=run_dir.key_file,
         )
 
         # These parts tell the operator what is going on.
@@ -241,6 +246,7 @@ async def run_service(
     settings: Settings,
     read_settings: Callable[[], Settings] | None = None,
     connection_file: ConnectionFile | None = None,
+    siblings: Siblings | None = None,
 ) -> AsyncIterator[Service]:
     """Run a gateway for the length of the block, which begins before its workers are ready.
 
@@ -249,12 +255,18 @@ async def run_service(
     allow_all_descriptors()
     return_large_blocks()
     async with AsyncExitStack() as stack:
-        run_dir = await asyncio.to_thread(RunDir)
+        key = await asyncio.to_thread(siblings.next_key) if siblings else new_secret()
+        run_dir = await asyncio.to_thread(RunDir, key)
         stack.push_async_callback(asyncio.to_thread, run_dir.close)
-        service = Service(settings, run_dir, read_settings, connection_file)
+        service = Service(
+            settings,
+            run_dir,
+            read_settings=read_settings,
+            connection_file=connection_file,
+            siblings=None if launches_any(settings) else siblings,
+        )
         await service.start(stack)
         yield service
-        await run_dir.wait_for_followers(settings.drain_timeout)
 
 
 def _queue_limits(settings: Settings) -> QueueLimits:

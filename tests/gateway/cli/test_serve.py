@@ -224,7 +224,8 @@ def test_importing_the_app_starts_nothing_and_loads_no_engine():
 def test_uvicorn_workers_share_one_set_of_engines_and_one_key(kvgate):
     Path(".env").write_text(f"KVGATE_MODEL=sim\nKVGATE_ENGINE_COMMAND={SIM}\n")
     gateway = kvgate("--workers", "3", program=UVICORN, key=None)
-    gateway.expect(r"(?s)(Application startup complete.*){3}", 45)
+    gateway.expect(r"(?s)(waits as a standby.*){2}", 45)
+    gateway.expect("Application startup complete", 45)
     [gateway.key] = re.findall(r"API key: (\S+)", gateway.output)
     descendants = gateway.descendants
     engines = [p for p in descendants if p.cmdline()[1:3] == [SIM, "serve"]]

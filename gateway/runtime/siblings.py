@@ -1,0 +1,114 @@
+"""Lets the processes of `uvicorn --workers` agree on their key, and on which one runs the engines.
+
+They share a private folder, which is named after the socket that they all listen on. In it is one
+file, and a process locks one of its bytes for each claim that it makes. The kernel frees such a
+lock when the process ends, however it ends.
+"""
+
+import fcntl
+import itertools
+import os
+import shutil
+import tempfile
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from engines.errors import SetupError
+from engines.sleep.peers import Peers
+from engines.trust import make_private_folder
+from engines.workers.worker import Worker
+from gateway.config.keys import fingerprint_of, new_secret
+from gateway.runtime.uvicorn_worker import UvicornWorker
+
+# The bytes of the lock file. Each process also locks the byte whose offset is its time of arrival.
+_PRESENCE, _ENGINES, _IDLE_SLEEP = range(3)
+
+
+class Siblings(Peers):
+    """One process's link to the others. All the applications of that process share it."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = folder
+        self._lock_file = _enter(folder)
+        # systemd-tmpfiles leaves a folder alone while it is locked.
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
+        self._arrival = time.monotonic_ns()
+        fcntl.lockf(self._lock_file, fcntl.LOCK_EX, 1, self._arrival)
+        self._runs_engines = False
+        self._application_numbers = itertools.count()
+
+    @staticmethod
+    def of(worker: UvicornWorker) -> "Siblings":
+        is_own = worker.has_own_backlog
+        name = f"pid{os.getppid()}" if is_own else os.fstat(worker.listener.fileno()).st_ino
+        return _siblings_in(Path(tempfile.gettempdir(), f"kvgate-{os.getuid()}-{name}"))
+
+    def next_key(self) -> str:
+        """Return the generated key of this process's next application, as its siblings do."""
+        path = self._folder / f"key-{next(self._application_numbers)}"
+        with tempfile.NamedTemporaryFile("w", dir=self._folder) as draft, suppress(FileExistsError):
+            print(new_secret(), end="", file=draft, flush=True)
+            os.link(draft.name, path)
+        return path.read_text()
+
+    def is_first_to_announce(self, key: str) -> bool:
+        with suppress(FileExistsError):
+            (self._folder / fingerprint_of(key.encode())).touch(0o600, exist_ok=False)
+            return True
+        return False
+
+    def leave(self) -> None:
+        """Remove the folder, if no other process is left."""
+        fcntl.lockf(self._lock_file, fcntl.LOCK_UN, 1, _PRESENCE)
+        if self._try_to_lock(_PRESENCE):
+            shutil.rmtree(self._folder, ignore_errors=True)
+            fcntl.lockf(self._lock_file, fcntl.LOCK_UN, 1, _PRESENCE)
+
+    def may_serve(self, *, launches_engines: bool) -> bool:
+        """Return whether this process may serve now. One that launches engines serves alone."""
+        if not launches_engines:
+            return not self._is_locked_by_another(_ENGINES, 1)
+        # A rolling restart ends every old process, so only the newest one takes over.
+        if not self._runs_engines and not self._is_locked_by_another(self._arrival, 0):
+            self._runs_engines = self._try_to_lock(_ENGINES)
+        return self._runs_engines
+
+    def may_idle(self, worker: Worker) -> bool:
+        return self._try_to_lock(_IDLE_SLEEP)
+
+    def _try_to_lock(self, offset: int) -> bool:
+        with suppress(BlockingIOError, PermissionError):
+            fcntl.lockf(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
+            return True
+        return False
+
+    def _is_locked_by_another(self, offset: int, length: int) -> bool:
+        """A length of 0 stands for all the bytes from the offset on."""
+        os.lseek(self._lock_file, offset, os.SEEK_SET)
+        with suppress(BlockingIOError, PermissionError):
+            os.lockf(self._lock_file, os.F_TEST, length)
+            return False
+        return True
+
+
+_siblings_in = cache(Siblings)
+
+
+def _enter(folder: Path) -> int:
+    """Open the folder's lock file. It is never closed, as that would free all of its locks."""
+    while True:
+        try:
+            # The folder's name can be guessed, so another user may have made the folder first.
+            make_private_folder(folder)
+            descriptor = os.open(folder / "locks", os.O_CREAT | os.O_RDWR, 0o600)
+        except OSError as error:
+            cause = f"Can't use the folder {folder}: {error.strerror}."
+            raise SetupError(cause, "Set TMPDIR to a folder of your own.") from None
+        fcntl.lockf(descriptor, fcntl.LOCK_SH, 1, _PRESENCE)
+        # The last of the earlier processes may just have removed the folder.
+        if os.fstat(descriptor).st_nlink:
+            return descriptor
+        os.close(descriptor)
