@@ -28,7 +28,7 @@ MAX_CONNECTIONS = 100
 # tried on one key. A test compares this with what a gateway really sends.
 COMMANDS = (
     *("SET 1 EX 5", "GET", "GETEX EX 5", "EXISTS", "EXPIRE 5", "PEXPIRE 5000", "TTL", "UNLINK"),
-    *("HSET a 1", "HINCRBY a 1", "HGET a", "HMGET a", "HDEL a"),
+    *("HSET a 1", "HINCRBY a 1", "HGET a", "HMGET a", "HGETALL", "HDEL a"),
     *("ZADD 1 a", "ZCARD", "ZMSCORE a", "ZRANGE 0 0", "ZRANGEBYSCORE 0 1", "ZPOPMIN", "ZREM a"),
     *("ZREMRANGEBYSCORE 0 1", "ZREMRANGEBYRANK 0 1"),
 )
