@@ -70,13 +70,26 @@ class NamedKey(BaseModel):
         return self.expires is not None and self.expires.timestamp() <= time.time()
 
 
+class FrontKey(NamedKey):
+    """The inference key of a gateway in front of this one. It may also read /metrics."""
+
+
 def new_secret() -> str:
     return f"kvg-{secrets.token_urlsafe(24)}"
 
 
 def inference_key_of(admin_secret: str) -> str:
     """Return the key that stands for a plain `api_key` without an admin's rights."""
-    return "kvg-" + hmac.new(admin_secret.encode(), b"inference", "sha256").hexdigest()[:48]
+    return _derived_key(admin_secret, b"inference")
+
+
+def front_key_of(admin_secret: str) -> str:
+    """Return the key that a gateway sends to one behind it that has the same `api_key`."""
+    return _derived_key(admin_secret, b"front")
+
+
+def _derived_key(secret: str, purpose: bytes) -> str:
+    return "kvg-" + hmac.new(secret.encode(), purpose, "sha256").hexdigest()[:48]
 
 
 def fingerprint_of(secret: bytes) -> str:

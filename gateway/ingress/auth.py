@@ -4,7 +4,14 @@ from collections.abc import Iterable
 
 from engines.paths import expand
 from gateway.config import Settings
-from gateway.config.keys import DEFAULT_NAME, NamedKey, fingerprint_of, inference_key_of
+from gateway.config.keys import (
+    DEFAULT_NAME,
+    FrontKey,
+    NamedKey,
+    fingerprint_of,
+    front_key_of,
+    inference_key_of,
+)
 from gateway.config.live import LiveSettings
 from gateway.errors import Forbidden, MissingKey, Unauthorized
 
@@ -60,12 +67,15 @@ class Authenticator:
         owner = fingerprint_of((own_keys[0] if own_keys else self._gateway_name).encode())
         self.default_key = NamedKey(name=DEFAULT_NAME, hash=owner, role="admin")
         for_inference = NamedKey(name=DEFAULT_NAME, hash=owner)
+        for_front = FrontKey(name=DEFAULT_NAME, hash=fingerprint_of(owner.encode()))
         self._keys = {key.hash: key for key in settings.keys}
         for secret in plain_keys:
+            self._keys[fingerprint_of(front_key_of(secret).encode())] = for_front
             self._keys[fingerprint_of(inference_key_of(secret).encode())] = for_inference
             self._keys[fingerprint_of(secret.encode())] = self.default_key
         # A batch does not record which of the two made it, so it gets the lesser rights.
-        self._keys_by_identity = {key.identity: key for key in (*settings.keys, for_inference)}
+        owners = (*settings.keys, for_inference, for_front)
+        self._keys_by_identity = {key.identity: key for key in owners}
         self._keys_by_name = {key.name: key for key in self._keys.values()}
         self._is_off = settings.no_auth
         self._open_paths = OPEN_PATHS | {"/metrics"} if settings.open_metrics else OPEN_PATHS
@@ -108,7 +118,8 @@ def _unexpired(key: NamedKey) -> NamedKey:
 
 def check_role(key: NamedKey, path: str) -> None:
     """Raise Forbidden if the key may not use this one of the gateway's own routes."""
-    if not (path in ("/version", "/usage") or path.startswith("/v1/")):
+    is_for_front = path == "/metrics" and isinstance(key, FrontKey)
+    if not (path in ("/version", "/usage") or path.startswith("/v1/") or is_for_front):
         require_admin(key)
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from gateway.config import Settings
-from gateway.config.keys import inference_key_of
+from gateway.config.keys import front_key_of, inference_key_of
 from gateway.config.live import LiveSettings
 from gateway.ingress.auth import Authenticator
 from gateway.ingress.relayed_routes import ROUTES
@@ -47,7 +47,8 @@ async def test_a_plain_key_has_a_twin_without_an_admins_rights(cluster):
     gateway, _ = await cluster.start(1)
     twin = using(inference_key_of(KEY))
     assert (await gateway.post(chat(), headers=twin)).status == 200
-    assert (await gateway.get("/engines", twin)).status == 403
+    for key, statuses in ((twin, [403, 403]), (using(front_key_of(KEY)), [403, 200])):
+        assert [(await gateway.get(path, key)).status for path in ("/log", "/metrics")] == statuses
     assert (await gateway.post(chat(), headers=using(inference_key_of("another")))).status == 401
 
 
