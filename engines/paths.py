@@ -3,6 +3,9 @@
 import os
 from pathlib import Path
 
+# Launched engines and cache servers import kvgate's plugins from here.
+PLUGIN_FOLDER = Path(__file__).parent / "cache" / "plugin"
+
 
 def expand(path: str | Path) -> Path:
     """Expand a leading `~`. An unknown `~user` is kept, so that a later error can name it."""

@@ -5,8 +5,6 @@ The policy itself is in plugin/kvgate_lmcache. This module starts it and reads i
 
 import json
 import logging
-import os
-from pathlib import Path
 from typing import Any
 
 from engines.cache.multiprocess import Multiprocess
@@ -14,11 +12,9 @@ from engines.cache.options import CacheOptions
 from engines.tasks import now
 from engines.versions import Versions, release
 from engines.vllm.client import EngineFault
-from engines.vllm.command import Launch
 
 log = logging.getLogger(__name__)
 
-PLUGIN_FOLDER = Path(__file__).with_name("plugin")
 # The plugin builds on this version's internals.
 LMCACHE_RELEASE = (0, 5, 7)
 # kvgate's plugin is not used if one of these LMCache server options is set. They configure work
@@ -55,13 +51,6 @@ class Steered(Multiprocess):
             "kv_connector": "KvgateConnector",
             "kv_connector_module_path": "kvgate_lmcache.connector",
         }
-
-    def _environment(self, launch: Launch) -> dict[str, str]:
-        environment = super()._environment(launch)
-        paths = [str(PLUGIN_FOLDER)]
-        if inherited := environment.get("PYTHONPATH"):
-            paths.append(inherited)
-        return environment | {"PYTHONPATH": os.pathsep.join(paths)}
 
     def _server_flags(self) -> dict[str, Any]:
         defaults = {

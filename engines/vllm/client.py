@@ -125,10 +125,6 @@ class EngineClient:
                 return True
         return False
 
-    async def has_response(self, response_id: str) -> bool:
-        status, _ = await self.call("GET", f"/v1/responses/{response_id}")
-        return status == 200
-
     async def call(
         self, method: str, path: str, body: object = None, seconds: float | None = PROBE_SECONDS
     ) -> tuple[int, bytes]:

@@ -12,10 +12,11 @@ from engines.host.nvml import gpu_indices
 from engines.host.placement import Placement
 from engines.host.resources import GIB, Host
 from engines.models.files import ModelFiles
-from engines.paths import expand
+from engines.paths import PLUGIN_FOLDER, expand
 from engines.vllm import flags as vllm_flags
 from engines.vllm.config_file import with_config_file
 from engines.vllm.endpoint import Endpoint
+from engines.vllm.stored_responses import MIDDLEWARE, STORE_VARIABLE
 
 # A worker keeps an idle connection for longer than the gateway does, so it never closes one first.
 KEEP_ALIVE_SECONDS = 600
@@ -49,6 +50,8 @@ class Launch:
     ranks: int = 1
     # kvcached's cap on the worker's prefix cache, in tokens. vLLM's metrics do not show this cap.
     cache_tokens: int | None = None
+    # The only hosts from which the engine may take media, if its flags list any.
+    media_domains: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -108,6 +111,8 @@ class Recipe:
             if not vllm_flags.is_set(given, default[0])
             for word in default
         ]
+        if environment[STORE_VARIABLE] != "0":
+            defaults += ["--middleware", MIDDLEWARE]
         command = (
             str(self.program),
             "serve",
@@ -126,12 +131,13 @@ class Recipe:
             placement.share,
             placement.swaps,
             ranks,
+            media_domains=vllm_flags.values_of(given, "--allowed-media-domains"),
         )
 
     def _environment(self, placement: Placement, host: Host) -> dict[str, str]:
         defaults = {
             # vLLM must store responses, or a request's `previous_response_id` finds nothing.
-            "VLLM_ENABLE_RESPONSES_API_STORE": "1",
+            STORE_VARIABLE: "1",
             "PYTHONUNBUFFERED": "1",
         }
         if not placement.gpus:
@@ -141,7 +147,7 @@ class Recipe:
         elif "CUDA_VISIBLE_DEVICES" not in os.environ:
             # The GPU indices came from NVML, which numbers GPUs in PCI order.
             defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
-        return {
+        environment = {
             **defaults,
             **inherited_environment(self.program, self.withheld, self.inherited),
             **self.environment,
@@ -150,6 +156,8 @@ class Recipe:
             "VLLM_SERVER_DEV_MODE": "1",
             "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_SECONDS),
         }
+        paths = filter(None, [str(PLUGIN_FOLDER), environment.get("PYTHONPATH")])
+        return environment | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def inherited_environment(

@@ -39,6 +39,7 @@ _ABBREVIATED = {
     "--hf-token": "--hf-t",
     "--gpu-memory-utilization": "--gpu-",
     "--max-model-len": "--max-m",
+    "--allowed-media-domains": "--allowed-me",
     "--enable-expert-parallel": "--enable-ex",
     "--no-enable-expert-parallel": "--no-enable-ex",
     "--disable-expert-parallel": "--disable-ex",
@@ -138,6 +139,11 @@ def refuse_collision(flag: Flag) -> None:
 def value_of(flags: Sequence[Flag], name: str) -> str | None:
     """Return a flag's value. If the flag is repeated, the last value wins, as in vLLM."""
     return next((f.values[0] for f in reversed(flags) if f.name == name and f.values), None)
+
+
+def values_of(flags: Sequence[Flag], name: str) -> tuple[str, ...]:
+    """Return the values of a flag that takes several."""
+    return next((tuple(flag.values) for flag in reversed(flags) if flag.name == name), ())
 
 
 def is_set(flags: Sequence[Flag], name: str) -> bool:

@@ -127,23 +127,29 @@ class InferenceHandler:
     ) -> RelayRequest:
         route, response_id = match
         key: NamedKey = scope["key"]
-        new_id = on_first_output = None
+        on_first_output = None
+        added: dict[str, object] = {}
         if response_id:
-            path = route.path.format(id=response_id)
+            stored_id, candidates = await self._responses.locate(response_id, key, "response_id")
+            path = route.path.format(id=stored_id)
             parsed = ParsedRequest(None, Fingerprint())
-            candidates = await self._responses.locate(response_id, key, "response_id")
         else:
             path = route.path
             parsed = await self._reader.parse(route, scope, receive, body)
             record.model = self._fleet.resolve(parsed.model, key.models)
             candidates = partial(self._fleet.candidates, record.model)
+            if parsed.remote_media:
+                parsed.splices = await self._reader.with_media(parsed, body, record.model, claim)
             if route.dialect is Dialect.RESPONSES:
                 if response_id := parsed.previous_response_id:
                     param = "previous_response_id"
-                    candidates = await self._responses.locate(response_id, key, param)
+                    stored_id, candidates = await self._responses.locate(response_id, key, param)
+                    if stored_id != response_id:
+                        added[param] = stored_id
                 if parsed.may_be_stored:
-                    new_id = await self._responses.choose_id(key, parsed.request_id)
-                    on_first_output = partial(self._responses.note_reply, key.name)
+                    if new_id := await self._responses.choose_id(key, parsed.request_id):
+                        added["request_id"] = new_id
+                    on_first_output = partial(self._responses.note_reply, key)
         if query := scope["query_string"]:
             path += "?" + query.decode("latin-1")
         forwarded = headers.to_worker(scope["headers"])
@@ -153,11 +159,8 @@ class InferenceHandler:
         forwarded.append((b"x-request-id", record.id.encode()))
         record.streamed = parsed.streamed
         use = self._tier_use(parsed, record.model)
-        added: dict[str, object] = {}
         if use and use.new_salt:
             added["cache_salt"] = use.new_salt
-        if new_id:
-            added["request_id"] = new_id
         if must_lower_priority:
             added["priority"] = 0
         splices = (

@@ -79,6 +79,9 @@ class Settings(ModelSettings):
     no_auth: bool = Field(False, description="Serve without a key.")
     open_metrics: bool = Field(False, description="Serve /metrics without the key.")
     cors_origins: Listed[str] = Field([], description="Web origins that may call the API.")
+    media_hosts: Listed[str] = Field(
+        ["*"], description="Where inference keys' media may come from. * is any public address."
+    )
     connection_file: Path | None = Field(
         None, description="Write the URL and the key to this file, which only you can read."
     )

@@ -13,13 +13,13 @@ import msgspec
 
 from gateway.errors import BadRequest, TooManyValues
 from gateway.fleet.names import ModelNames
-from gateway.ingress import form, presets
+from gateway.ingress import form, media, presets
 from gateway.ingress.cache_groups import salt_for
 from gateway.ingress.priority import raises_engine_priority
 from gateway.ingress.relayed_routes import Route
 from gateway.ingress.tier_use import TierUse, tier_use_of
 from gateway.proxy.coercion import coerce
-from gateway.proxy.json_splice import Splice, add_fields, replace_field
+from gateway.proxy.json_splice import Path, Splice, add_fields, replace_values
 from gateway.proxy.sse import Dialect
 from gateway.proxy.usage import Hidden
 from gateway.routing.fingerprint import Fingerprint, fingerprint, weigh_pairs
@@ -44,6 +44,9 @@ class ParseRules:
     session_key: str | None = None
     may_use_tiers: bool = False
     cache_group: str | None = None
+    key_identity: str = ""
+    # Whether the gateway must fetch the request's media, in place of the engine.
+    fetches_media: bool = False
 
 
 @dataclass(slots=True)
@@ -60,6 +63,8 @@ class ParsedRequest:
     request_id: str | None = None
     # The changes that the engine must get. docs/api.md lists them.
     splices: tuple[Splice, ...] = ()
+    # Each URL that the gateway must fetch, with the place in the body where its content goes.
+    remote_media: tuple[tuple[str, Splice], ...] = ()
     tier_use: TierUse | None = None
     # The body's `priority` would put the request ahead of others inside the engine.
     raises_priority: bool = False
@@ -78,6 +83,9 @@ def parse_json_request(
     asked = _name(asked)
     model, preset = rules.names.target_of_request(asked, rules.sole_model or "")
     is_empty = not fields
+    parts = media.parts_of(fields)
+    urls = media.remote_urls(parts, fields, route.url_lists) if rules.fetches_media else {}
+    replaced: dict[Path, str] = media.own_ids(parts, rules.key_identity)
 
     # The fields that kvgate sets are applied first, so that routing sees what the engine will see.
     added = presets.changes_by(preset, fields, route) if preset else {}
@@ -105,7 +113,11 @@ def parse_json_request(
     if rules.session_key:
         parsed.session = _name(fields.get(rules.session_key))
     if asked and asked != model:
-        parsed.splices += (replace_field(raw, "model", model, max_values),)
+        replaced[("model",)] = model
+    if replaced or urls:
+        splices = replace_values(raw, replaced | dict.fromkeys(urls, ""), max_values)
+        parsed.remote_media = tuple((url, splices.pop(path)) for path, url in urls.items())
+        parsed.splices = tuple(splices.values())
     if added:
         parsed.splices += (add_fields(raw, added, is_empty=is_empty),)
     return parsed

@@ -13,6 +13,7 @@ from gateway.fleet.registry import Fleet
 from gateway.ingress.body import read_body
 from gateway.ingress.budget import Claim
 from gateway.ingress.loop_time import LoopTime
+from gateway.ingress.media_fetch import MediaFetch
 from gateway.ingress.parse import (
     ParsedRequest,
     ParseRules,
@@ -25,6 +26,7 @@ from gateway.ingress.priority import Sender, sender_of
 from gateway.ingress.relayed_routes import Route
 from gateway.proxy import headers
 from gateway.proxy.deadlines import Deadlines
+from gateway.proxy.json_splice import Splice, as_string
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.modes import RoutingLogic
 from gateway.routing.prompt import Part
@@ -84,6 +86,8 @@ class RequestReader:
             session_key=session_key,
             may_use_tiers=may_use_tiers,
             cache_group=scope["key"].private_cache,
+            key_identity=scope["key"].identity,
+            fetches_media=scope["key"].role != "admin",
         )
         if route.multipart:
             content_type = headers.value(scope["headers"], b"content-type")
@@ -96,6 +100,22 @@ class RequestReader:
         ):
             parsed.session = session.decode("latin-1")
         return parsed
+
+    async def with_media(
+        self, parsed: ParsedRequest, body: bytes, model: str, claim: Claim
+    ) -> tuple[Splice, ...]:
+        """Return the request's splices, with those that put its media in place of their URLs."""
+        settings = self._settings.current
+        # An engine's own list of hosts must still hold, although it gets no URL.
+        lists = (w.launch.media_domains for w in self._fleet.serving(model) if w.launch)
+        allowed = next(filter(None, lists), settings.media_hosts)
+        fetch = MediaFetch(allowed, settings.max_body_size - len(body), claim.require)
+        contents = await fetch.data_urls([url for url, _ in parsed.remote_media])
+        fetched = (
+            splice._replace(replacement=as_string(body, content))
+            for (_, splice), content in zip(parsed.remote_media, contents, strict=True)
+        )
+        return (*parsed.splices, *fetched)
 
     async def outline(self, scope: Scope, receive: Receive, body: bytes) -> list[Part]:
         """List the parts of the body's prompt with their sizes, for /explain."""

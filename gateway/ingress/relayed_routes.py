@@ -31,6 +31,8 @@ class Route:
     has_optional_usage: bool = False
     # The flag or variable without which vLLM lacks the route.
     needs: str | None = None
+    # The fields that list the URLs of media, on a route that has such.
+    url_lists: tuple[str, ...] = ()
 
     @property
     def api(self) -> Api:
@@ -60,10 +62,10 @@ ROUTES = (
     _generating("/cohere/v2/chat", "Cohere's chat", needs="VLLM_ENABLE_COHERE_API=1"),
     Route("/pooling", "Pooled hidden states", caches=True),
     Route("/classify", "Classify", caches=True),
-    Route("/v2/embed", "Cohere's embeddings"),
+    Route("/v2/embed", "Cohere's embeddings", url_lists=("images",)),
     Route("/generative_scoring", "Score with a generative model"),
     Route("/v1/decisions", "Decisions", caches=True),
-    Route("/v1/systemone", "Structured decisions"),
+    Route("/v1/systemone", "Structured decisions", url_lists=("images", "audio", "videos")),
     *(Route(path, "Rerank") for path in ("/v1/rerank", "/v2/rerank", "/rerank")),
     *(Route(path, "Score") for path in ("/v1/score", "/score")),
     Route("/v1/audio/transcriptions", "Transcribe audio", multipart=True),

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from engines.vllm.stored_responses import has_response
 from engines.workers.phases import RUNNING
 from engines.workers.worker import Worker
 from gateway.errors import Unavailable
@@ -57,7 +58,7 @@ class ResponseAffinity:
             return None
         # A model that is stopped, or is starting on demand, has no stored responses.
         ready = [worker for worker in ready if not worker.launch or worker.phase in RUNNING]
-        asked = (worker.client.has_response(response_id) for worker in ready)
+        asked = (has_response(worker.client, response_id) for worker in ready)
         answers = await asyncio.gather(*asked, return_exceptions=True)
         if True in answers:
             owner = ready[answers.index(True)]

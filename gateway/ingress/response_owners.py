@@ -1,42 +1,40 @@
-"""Knows which API key made each stored response, and which responses have been deleted.
+"""Knows which API key a stored response belongs to, and which responses have been deleted.
 
-The gateway chooses the id of a named key's response, and ends it with a digest of the key's name.
-Any gateway can then tell the owner from the id alone. The owner of any other id is kept in memory,
-and in Redis if there is one, and so is each deletion:
+The id of a named key's response ends with a tag that stands for the key, so no two keys ever use
+one id, and any gateway can tell the owner. An engine other than vLLM may choose ids of its own.
+Their owners are kept in memory, and in Redis if there is one, and so is each deletion:
 
-    kvgate:v1:response:ID   the name of the key that made the response, or "" once it is deleted
+    kvgate:v1:response:ID   the identity or the name of the owner, or "" once it is deleted
 """
 
 import asyncio
 import hashlib
-import secrets
 from collections import OrderedDict
 
 from engines.supervisor import Supervisor
 from engines.tasks import cancel
-from gateway.config.keys import NamedKey
+from gateway.config.keys import DEFAULT_NAME, NamedKey
 from gateway.redis_client import PREFIX, RedisClient
 
 MAX_ENTRIES = 100_000
 OWNER_SECONDS = 24 * 3600
 DELETION_SECONDS = 30 * 24 * 3600
 
-_ID_PREFIX = "resp_kv1_"
-_DIGEST_LENGTH = 16
+_TAG_PREFIX = "_kv2_"
 _DELETED = ""
 
 
-def new_response_id(key_name: str) -> str:
-    return _with_digest(_ID_PREFIX + secrets.token_hex(12), key_name)
+def id_for(key: NamedKey, wanted_id: str) -> str:
+    """Return the id under which the engine is to store a response for this key.
+
+    The default key's ids stay as they are, unless they could be another key's.
+    """
+    is_plain = key.name == DEFAULT_NAME and _TAG_PREFIX not in wanted_id
+    return wanted_id if is_plain or wanted_id.endswith(_tag(key)) else wanted_id + _tag(key)
 
 
-def _with_digest(stem: str, key_name: str) -> str:
-    # This needs no secret, since making up an id for one's own key gives no access to another.
-    return stem + hashlib.sha256(f"{stem}:{key_name}".encode()).hexdigest()[:_DIGEST_LENGTH]
-
-
-def _was_made_for(response_id: str, key_name: str) -> bool:
-    return response_id == _with_digest(response_id[:-_DIGEST_LENGTH], key_name)
+def _tag(key: NamedKey) -> str:
+    return _TAG_PREFIX + hashlib.sha256(f"responses:{key.identity}".encode()).hexdigest()[:16]
 
 
 class ResponseOwners:
@@ -48,28 +46,23 @@ class ResponseOwners:
         self._deletions: OrderedDict[str, str] = OrderedDict()
         self._writes: set[asyncio.Task[None]] = set()
 
-    async def is_owner(self, key: NamedKey, response_id: str) -> bool | None:
-        """Return whether the response is this key's, or None if its owner is unknown.
+    async def stored_id(self, key: NamedKey, given_id: str) -> str | None:
+        """Return the engine's id for the response that this key means, or None if it has none."""
+        owner = await self._owner_of(given_id)
+        if owner in (key.identity, key.name):
+            return given_id
+        # A gateway behind this one adds a tag of its own after this key's.
+        stored_id = given_id if _tag(key) in given_id else id_for(key, given_id)
+        if stored_id != given_id:
+            owner = await self._owner_of(stored_id)
+        return stored_id if owner is None else None
 
-        A deleted response is nobody's.
-        """
-        if response_id in self._deletions:
-            return False
-        owner = await self._read_shared(response_id)
-        if owner is None:
-            owner = self._owners.get(response_id)
-        if owner is not None:
-            return owner == key.name
-        if response_id.startswith(_ID_PREFIX):
-            return _was_made_for(response_id, key.name)
-        return None
-
-    def record(self, response_id: str, key_name: str) -> None:
-        if response_id in self._owners or _was_made_for(response_id, key_name):
+    def record(self, response_id: str, key: NamedKey) -> None:
+        if key.name == DEFAULT_NAME or _tag(key) in response_id:
             return
-        _remember(self._owners, response_id, key_name)
+        _remember(self._owners, response_id, key.identity)
         if self._redis:
-            writing = self._write_shared(response_id, key_name, OWNER_SECONDS)
+            writing = self._write_shared(response_id, key.identity, OWNER_SECONDS)
             self._writes.add(task := self._supervisor.start_once("Redis response owner", writing))
             task.add_done_callback(self._writes.discard)
 
@@ -77,15 +70,22 @@ class ResponseOwners:
         _remember(self._deletions, response_id, _DELETED)
         await self._write_shared(response_id, _DELETED, DELETION_SECONDS)
 
+    async def is_deleted(self, response_id: str) -> bool:
+        return await self._owner_of(response_id) == _DELETED
+
     async def close(self) -> None:
         await cancel(self._writes)
 
-    async def _read_shared(self, response_id: str) -> str | None:
+    async def _owner_of(self, response_id: str) -> str | None:
+        if response_id in self._deletions:
+            return _DELETED
         owner = None
         if self._redis and not self._redis.problem:
             async with self._redis.attempt():
                 owner = await self._redis.redis.get(_redis_key(response_id))
-        return owner.decode(errors="replace") if isinstance(owner, bytes) else None
+        if isinstance(owner, bytes):
+            return owner.decode(errors="replace")
+        return self._owners.get(response_id)
 
     async def _write_shared(self, response_id: str, owner: str, seconds: int) -> None:
         if self._redis and not self._redis.problem:

@@ -1,19 +1,30 @@
 """Lets a key reach its own stored responses of the Responses API, and no others."""
 
+import logging
 import re
 from collections.abc import Callable
-from contextlib import suppress
+from secrets import token_hex
+from typing import NamedTuple
 
 from engines.vllm.client import EngineFault
+from engines.vllm.stored_responses import delete_response
 from engines.workers.worker import Worker
 from gateway.config.keys import DEFAULT_NAME, NamedKey
 from gateway.errors import BadRequest, Unavailable, UnknownResponse
 from gateway.fleet.registry import Fleet
 from gateway.ingress.relayed_routes import RESPONSE_ID
 from gateway.ingress.response_affinity import ResponseAffinity
-from gateway.ingress.response_owners import ResponseOwners, new_response_id
+from gateway.ingress.response_owners import ResponseOwners, id_for
+
+log = logging.getLogger(__name__)
 
 _FIRST_ID = re.compile(rb'"id": ?"([^"\\]{1,200})"')
+
+
+class Location(NamedTuple):
+    stored_id: str
+    # This lists the request's only candidate: the worker that has the response.
+    candidates: Callable[[], tuple[Worker, ...]]
 
 
 class StoredResponses:
@@ -28,28 +39,28 @@ class StoredResponses:
         vLLM stores a response under the request's `request_id`, in place of any that has that id.
         """
         if not own_id:
-            return None if key.name == DEFAULT_NAME else new_response_id(key.name)
-        if key.role != "admin" and not await self._is_free_for(key, own_id):
-            raise BadRequest("`request_id` is taken or malformed. Leave it out.", "request_id")
-        return None
+            return None if key.name == DEFAULT_NAME else id_for(key, f"resp_{token_hex(12)}")
+        stored_id = id_for(key, own_id)
+        if stored_id == own_id and key.name == DEFAULT_NAME:
+            return None
+        if not re.fullmatch(RESPONSE_ID, stored_id) or await self._owners.is_deleted(stored_id):
+            raise BadRequest(
+                "`request_id` is malformed or was deleted. Leave it out.", "request_id"
+            )
+        return stored_id
 
-    def note_reply(self, key_name: str, worker: Worker, opening: bytes) -> None:
+    def note_reply(self, key: NamedKey, worker: Worker, opening: bytes) -> None:
         """Record whose response this is and where it is, from the first bytes of its reply."""
         if match := _FIRST_ID.search(opening, 0, 1024):
             response_id = match[1].decode(errors="replace")
             self._affinity.record(response_id, worker)
-            self._owners.record(response_id, key_name)
+            self._owners.record(response_id, key)
 
-    async def locate(
-        self, response_id: str, key: NamedKey, param: str
-    ) -> Callable[[], tuple[Worker, ...]]:
-        """Return a function that lists the request's only candidate: the response's worker."""
+    async def locate(self, given_id: str, key: NamedKey, param: str) -> Location:
         fleet = self._fleet
-        is_owner = await self._owners.is_owner(key, response_id)
-        if is_owner is None:
-            is_owner = key.role == "admin"
         # Another key gets the same answer as for a response that does not exist.
-        worker = await self._affinity.find(response_id, fleet.available) if is_owner else None
+        stored_id = await self._owners.stored_id(key, given_id)
+        worker = await self._affinity.find(stored_id, fleet.available) if stored_id else None
         if worker and not any(fleet.reaches(key.models, model) for model in worker.models):
             worker = None
         incarnation = worker.incarnation if worker else None
@@ -63,26 +74,20 @@ class StoredResponses:
             if may_come_back or not fleet.available:
                 raise Unavailable("The worker that may have that response is not ready.")
             raise UnknownResponse(
-                "No worker has that response for this key. Each keeps its own until it restarts, "
-                "and only with `store` on and VLLM_ENABLE_RESPONSES_API_STORE=1. Send the whole "
-                "conversation.",
+                "No worker has that response for this key. Each keeps its latest ones until it "
+                "restarts, and only with `store` on and VLLM_ENABLE_RESPONSES_API_STORE=1. Send "
+                "the whole conversation.",
                 param,
             )
 
-        return candidates
+        return Location(stored_id or given_id, candidates)
 
-    async def delete(self, response_id: str, key: NamedKey) -> None:
-        candidates = await self.locate(response_id, key, "response_id")
+    async def delete(self, given_id: str, key: NamedKey) -> None:
+        stored_id, candidates = await self.locate(given_id, key, "response_id")
         [worker] = candidates()
-        await self._owners.delete(response_id)
-        # vLLM has no such route, and keeps the response. The worker may be another gateway, though.
-        with suppress(EngineFault):
-            await worker.client.call("DELETE", f"/v1/responses/{response_id}")
-
-    async def _is_free_for(self, key: NamedKey, response_id: str) -> bool:
-        if not re.fullmatch(RESPONSE_ID, response_id):
-            return False
-        is_owner = await self._owners.is_owner(key, response_id)
-        if is_owner is None:
-            return not await self._affinity.find(response_id, self._fleet.available)
-        return is_owner
+        try:
+            await delete_response(worker.client, stored_id, may_compute=worker.accepts_requests)
+        except EngineFault as fault:
+            log.warning("A response can't be deleted from %s: %s", worker.name, fault)
+            raise Unavailable("The worker that has that response can't delete it now.") from None
+        await self._owners.delete(stored_id)

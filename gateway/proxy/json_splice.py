@@ -6,6 +6,7 @@ Any splices of one valid JSON object, in any order, give a valid JSON object.
 import asyncio
 import codecs
 import io
+import itertools
 import json
 import re
 import sys
@@ -20,6 +21,9 @@ _SEPARATORS = re.compile(r"[ \t\r\n:,]*")
 # UTF-16 and UTF-32 put zero bytes between these characters.
 _EMPTY_OBJECT = re.compile(rb"[^{]*\{[\s\0]*\}")
 _scan = json.JSONDecoder().raw_decode
+
+# The names and indexes that lead to a value.
+Path = tuple[str | int, ...]
 
 
 class Splice(NamedTuple):
@@ -75,28 +79,48 @@ def append_fields(body: bytes, fields: Mapping[str, object]) -> bytes:
     return b"".join([memoryview(body)[: splice.end], splice.replacement, body[splice.end :]])
 
 
-def replace_field(raw: bytes, name: str, value: str, max_fields: int = sys.maxsize) -> Splice:
-    """Return the splice that sets a field of a valid JSON object, in its place if it has one."""
+def replace_values(
+    raw: bytes, values: Mapping[Path, str], max_fields: int = sys.maxsize
+) -> dict[Path, Splice]:
+    """Return the splices that set values of a valid JSON object, which must have them all."""
     codec = _codec(raw)
     text = raw.decode(codec, "surrogatepass")
-    start = end = 0
-    position = _skip_separators(text, text.index("{") + 1)
-    for _ in range(max_fields):
-        if text[position] == "}":
-            break
-        key, position = _scan(text, position)
-        value_start = _skip_separators(text, position)
-        position = _scan(text, value_start)[1]
-        # If a field occurs several times, the engine's JSON parser keeps the last one.
-        if key == name:
-            start, end = value_start, position
-        position = _skip_separators(text, position)
-    else:
-        raise TooManyValues
-    if not end:
-        return add_fields(raw, {name: value})
-    start, end = (len(text[:index].encode(codec, "surrogatepass")) for index in (start, end))
-    return Splice(start, end, json.dumps(value).encode(codec))
+    outer = {path[:depth] for path in values for depth in range(len(path))}
+    spans: dict[Path, tuple[int, int]] = {}
+    fields_left = max_fields
+
+    def end_of_value(start: int, path: Path) -> int:
+        nonlocal fields_left
+        if (fields_left := fields_left - 1) < 0:
+            raise TooManyValues
+        if path not in outer or text[start] not in "{[":
+            # If a field occurs several times, the engine's JSON parser keeps the last one.
+            end: int = _scan(text, start)[1]
+            spans[path] = start, end
+            return end
+        position = _skip_separators(text, start + 1)
+        for index in itertools.count():
+            if text[position] in "}]":
+                break
+            name, position = _scan(text, position) if text[start] == "{" else (index, position)
+            position = end_of_value(_skip_separators(text, position), (*path, name))
+            position = _skip_separators(text, position)
+        return position + 1
+
+    end_of_value(text.index("{"), ())
+    splices, characters, offset = {}, 0, 0
+    for path in sorted(values, key=spans.__getitem__):
+        start, end = spans[path]
+        first = offset + len(text[characters:start].encode(codec, "surrogatepass"))
+        characters, offset = end, first + len(text[start:end].encode(codec, "surrogatepass"))
+        splices[path] = Splice(first, offset, json.dumps(values[path]).encode(codec))
+    return splices
+
+
+def as_string(raw: bytes, plain: bytes) -> bytes:
+    """Return ASCII text that needs no escape as a JSON string, in the encoding of this body."""
+    quoted = b'"%b"' % plain
+    return quoted if (codec := _codec(raw)) == "latin-1" else quoted.decode().encode(codec)
 
 
 def _codec(raw: bytes) -> str:

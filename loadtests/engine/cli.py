@@ -24,7 +24,8 @@ _IGNORED_VALUES = (
     "--gpu-memory-utilization --kv-cache-memory-bytes --distributed-executor-backend "
     "--tensor-parallel-size --pipeline-parallel-size --api-server-count --tool-call-parser "
     "--revision --kv-cache-dtype --quantization --seed --hf-overrides --load-format "
-    "-cc.cudagraph_mode --max-num-batched-tokens --compilation-config"
+    "-cc.cudagraph_mode --max-num-batched-tokens --compilation-config --middleware "
+    "--allowed-media-domains"
 )
 _IGNORED_SWITCHES = (
     "--enforce-eager --enable-prompt-tokens-details --disable-uvicorn-access-log "

@@ -145,6 +145,7 @@ class Response(Chat):
         return {
             "id": self.id,
             "object": "response",
+            "metadata": self.body.get("metadata"),
             "model": self.model,
             "status": "completed" if sequence.finished else "in_progress",
             "output": [message] if sequence.generated else [],

@@ -25,7 +25,7 @@ from gateway.proxy.continuation import requests
 from gateway.proxy.continuation.continuation import APIS
 from gateway.proxy.continuation.splice import CannotContinue, Output, Seam
 from gateway.proxy.continuation.transcript import Transcript
-from gateway.proxy.json_splice import add_fields, append_fields, apply, replace_field
+from gateway.proxy.json_splice import add_fields, append_fields, apply, replace_values
 from gateway.proxy.response import WorkerResponse
 from gateway.proxy.upstream import Connection, UpstreamError
 from gateway.proxy.usage import Hidden, Meter
@@ -195,7 +195,10 @@ def json_splice(data):
     if fields:
         assert same(append_fields(data, added), fields | added)
     for name in {"model", "stream"} & fields.keys():
-        splices = [replace_field(data, name, added["model"]), add_fields(data, {"new": 1})]
+        splices = [
+            *replace_values(data, {(name,): added["model"]}).values(),
+            add_fields(data, {"new": 1}),
+        ]
         changed = loop().run_until_complete(apply(splices, data))
         assert same(changed, fields | {name: added["model"], "new": 1})
     for api in APIS.values():

@@ -1,10 +1,11 @@
 import asyncio
 import json
+from functools import partial
 
 import pytest
 from aiohttp import web
 
-from gateway.ingress.response_owners import ResponseOwners, new_response_id
+from gateway.ingress.response_owners import ResponseOwners
 from tests.support.cluster import KEY, named_key, using
 
 PATH = "/v1/responses"
@@ -46,7 +47,7 @@ async def test_only_its_key_reaches_a_response_through_any_gateway(cluster, stre
     assert theirs.body == missing.body
 
 
-async def test_a_response_whose_owner_is_unknown_is_for_admins(cluster):
+async def test_a_response_with_no_tag_is_the_default_keys(cluster):
     gateway, engines = await cluster.start(keys=KEYS)
     other = await cluster.gateway(engines, keys=KEYS)
     made = await make(gateway, KEY)
@@ -68,11 +69,10 @@ async def test_the_sdk_deletes_a_response(cluster, key):
     }
 
 
-async def test_redis_shares_deletions_and_the_owners_of_other_ids(cluster, redis_server):
+async def test_redis_shares_deletions(cluster, redis_server):
     gateway, engines = await cluster.start(keys=KEYS, redis_url=redis_server.url)
     other = await cluster.gateway(engines, keys=KEYS, redis_url=redis_server.url)
     for made in (await make(gateway, "ann"), await make(gateway, "ann", request_id="mine")):
-        await asyncio.sleep(0.1)
         assert await statuses(other, "root", made) == {404}
         assert await statuses(other, "ann", made) == {200}
         assert (await delete(other, "ann", made)).status == 200
@@ -82,14 +82,58 @@ async def test_redis_shares_deletions_and_the_owners_of_other_ids(cluster, redis
     assert [await statuses(other, key, made) for key in ("ann", "bob")] == [{200}, {404}]
 
 
+async def output_tokens(gateway, key, made):
+    answer = await gateway.get(f"{PATH}/{made}", using(key))
+    return answer.json["usage"]["output_tokens"] if answer.status == 200 else None
+
+
+async def test_keys_that_choose_one_id_at_once_each_get_their_own(cluster):
+    gateway, engines = await cluster.start(1, keys=KEYS)
+    other = await cluster.gateway(engines, keys=KEYS)
+    sizes = {"ann": 9, "bob": 2, "root": 3, KEY: 4}
+    await asyncio.gather(
+        *(
+            make(each, key, request_id="job", max_output_tokens=sizes[key])
+            for each, key in zip([gateway, other] * 2, sizes, strict=True)
+        )
+    )
+    assert {key: await output_tokens(gateway, key, "job") for key in sizes} == sizes
+    assert await statuses(other, "ann", "job") == {200}
+
+
 async def test_no_key_can_store_over_anothers_response(cluster):
-    gateway, engines = await cluster.start(keys=KEYS)
-    taken = [await make(gateway, "ann"), await make(gateway, "ann", request_id="mine")]
-    taken += [await make(gateway, KEY), new_response_id("ann"), 'a"']
-    for each in (gateway, await cluster.gateway(engines, keys=KEYS)):
-        for request_id in taken:
-            answer = await each.post({"input": "a", "request_id": request_id}, PATH, using("bob"))
-            assert (answer.status, answer.json["error"]["param"]) == (400, "request_id")
+    gateway, _ = await cluster.start(1, keys=KEYS)
+    anns = await make(gateway, "ann", max_output_tokens=9)
+    for key in ("bob", "root", KEY):
+        await make(gateway, key, request_id=anns, max_output_tokens=2)
+        assert await output_tokens(gateway, key, anns) == 2
+    assert await output_tokens(gateway, "ann", anns) == 9
+    answer = await gateway.post({"input": "a", "request_id": 'a"'}, PATH, using("bob"))
+    assert (answer.status, answer.json["error"]["param"]) == (400, "request_id")
+
+
+async def test_a_new_key_with_an_old_name_does_not_get_its_responses(cluster):
+    gateway, engines = await cluster.start(1, keys=KEYS)
+    other = await cluster.gateway(engines, keys=[named_key("new") | {"name": "ann"}])
+    assert await statuses(other, "new", await make(gateway, "ann")) == {404}
+
+
+@pytest.mark.parametrize("inner_key", [KEY, "bob"])
+async def test_keys_stay_apart_through_two_gateways(cluster, inner_key):
+    inner, _ = await cluster.start(1, keys=KEYS)
+    front = await cluster.gateway([inner], keys=KEYS[:1], api_key="own", backend_api_key=inner_key)
+    made = await make(front, "ann")
+    assert [await statuses(front, key, made) for key in ("ann", "own")] == [{200}, {404}]
+    assert (await delete(front, "ann", made)).status == 200
+    assert await statuses(inner, inner_key, made) == {404}
+
+
+async def test_an_engine_that_cannot_delete_is_given_a_blank_instead(cluster):
+    gateway, [engine] = await cluster.start(1, keys=KEYS)
+    made = await make(gateway, "ann", max_output_tokens=9)
+    await delete(gateway, "ann", made)
+    assert await output_tokens(await cluster.client(engine.url), KEY, made) == 1
+    assert await statuses(await cluster.gateway([engine], keys=KEYS), "ann", made) == {404}
 
 
 async def test_the_owner_is_known_if_the_engine_chooses_its_own_id(cluster):
@@ -99,14 +143,14 @@ async def test_the_owner_is_known_if_the_engine_chooses_its_own_id(cluster):
     gateway, [engine] = await cluster.start(1, keys=KEYS)
     engine.engine.fault = own_id
     made = await make(gateway, "ann")
-    answers = [await gateway.post(None, f"{PATH}/{made}/cancel", using(k)) for k in ("ann", "bob")]
-    assert [answer.status for answer in answers] == [200, 404]
+    cancel = partial(gateway.post, None, f"{PATH}/{made}/cancel")
+    assert [(await cancel(using(key))).status for key in ("ann", "bob", KEY)] == [200, 404, 404]
 
 
-async def test_a_request_that_stores_nothing_is_not_changed(cluster):
+async def test_a_request_that_stores_nothing_gets_no_id(cluster):
     gateway, [engine] = await cluster.start(1, keys=KEYS)
     await make(gateway, "ann", store=False)
-    assert json.loads(engine.received[0].body) == {"input": "private", "store": False}
+    assert json.loads(engine.received[0].body).keys() == {"input", "store", "cache_salt"}
 
 
 async def test_the_oldest_owners_are_forgotten_and_deletions_are_not(cluster, monkeypatch):
@@ -115,5 +159,6 @@ async def test_the_oldest_owners_are_forgotten_and_deletions_are_not(cluster, mo
     ann, owners = gateway.service.settings.keys[0], ResponseOwners(None, gateway.service.supervisor)
     await owners.delete("gone")
     for made in "abc":
-        owners.record(made, "ann")
-    assert [await owners.is_owner(ann, made) for made in ("gone", "a", "b")] == [False, None, True]
+        owners.record(made, ann)
+    assert await owners.is_deleted("gone")
+    assert [await owners.stored_id(ann, made) == made for made in "abc"] == [False, True, True]

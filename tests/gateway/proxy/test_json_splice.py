@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from gateway.proxy.json_splice import add_fields, append_fields, apply, replace_field
+from gateway.proxy.json_splice import add_fields, append_fields, apply, replace_values
 
 NAMES = ["model", "a", "{", "}", 'é"']
 VALUES = [None, 0, "", "}", "{}", ",", "\ud800", {}, [], {"model": {}}]
@@ -28,10 +28,9 @@ async def test_any_splices_in_any_order_give_valid_json(encoding):
 
         splices, in_place, at_end = [], {}, {}
         for step in range(rng.randrange(4)):
-            if rng.random() < 0.5:
-                name = rng.choice(NAMES[:4])
-                splices.append(replace_field(raw, name, f"}}{step}"))
-                (in_place if name in fields else at_end)[name] = f"}}{step}"
+            if (name := rng.choice(NAMES[:4])) in fields:
+                in_place[name] = f"}}{step}"
+                splices += replace_values(raw, {(name,): in_place[name]}).values()
             else:
                 splices.append(add_fields(raw, added := some_fields(rng)))
                 at_end |= added

@@ -1,0 +1,93 @@
+"""A middleware for vLLM that bounds its store of responses, and deletes from it.
+
+vLLM keeps every response of /v1/responses until it exits, and has no route to delete one.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+MAX_BYTES = 1 << 30
+# What Python's objects take beside the text, for a response and for each event of its stream.
+_RESPONSE_BYTES = 10_000
+_EVENT_BYTES = 1000
+_ROUTE = "/v1/responses"
+# The gateway ends an id with a tag that stands for the API key.
+_OWNER_TAG = re.compile(r"_kv2_\w{16}$")
+
+
+class _Watched(dict[str, Any]):
+    """A dict that reports each assignment."""
+
+    def __init__(self, on_set: Callable[[str], None]) -> None:
+        self._on_set = on_set
+
+    def __setitem__(self, response_id: str, value: Any) -> None:
+        super().__setitem__(response_id, value)
+        self._on_set(response_id)
+
+
+class Store:
+    """Takes over the dicts of vLLM's `OpenAIServingResponses`."""
+
+    def __init__(self, serving: Any, max_bytes: int = MAX_BYTES) -> None:
+        self._serving = serving
+        self._max_bytes = max_bytes
+        # Each owner's responses with their sizes, the oldest first.
+        self._sizes: dict[str, dict[str, int]] = {}
+        self._totals: Counter[str] = Counter()
+        serving.msg_store = _Watched(self._count)
+        serving.response_store = _Watched(self._count)
+
+    def delete(self, response_id: str) -> bool:
+        serving = self._serving
+        self._resize(response_id, 0)
+        if task := serving.background_tasks.get(response_id):
+            task.cancel()
+        serving.event_store.pop(response_id, None)
+        serving.response_store.pop(response_id, None)
+        return serving.msg_store.pop(response_id, None) is not None
+
+    def _count(self, response_id: str) -> None:
+        serving = self._serving
+        if response_id not in serving.msg_store:
+            # The prompt is stored first, so this response was deleted while it was generated.
+            self.delete(response_id)
+            return
+        texts = serving.msg_store[response_id], serving.response_store.get(response_id)
+        events, _ = serving.event_store.get(response_id, ((), None))
+        self._resize(response_id, _RESPONSE_BYTES + len(repr(texts)) + len(events) * _EVENT_BYTES)
+        while self._totals.total() > self._max_bytes:
+            # Whoever stores the most gives way, so that no key can push out all the others.
+            [(owner, _)] = self._totals.most_common(1)
+            self.delete(next(iter(self._sizes[owner])))
+
+    def _resize(self, response_id: str, size: int) -> None:
+        owner = tag[0] if (tag := _OWNER_TAG.search(response_id)) else ""
+        sizes = self._sizes.setdefault(owner, {})
+        self._totals[owner] += size - sizes.pop(response_id, 0)
+        if size:
+            sizes[response_id] = size
+        elif not sizes:
+            del self._sizes[owner], self._totals[owner]
+
+
+class BoundedResponses:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._store: Store | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and scope["path"].startswith(_ROUTE):
+            # vLLM makes this object after its middleware, and only for a model that generates.
+            serving = getattr(scope["app"].state, "openai_serving_responses", None)
+            self._store = self._store or (Store(serving) if serving else None)
+            if self._store and scope["method"] == "DELETE":
+                existed = self._store.delete(scope["path"].removeprefix(f"{_ROUTE}/"))
+                app = JSONResponse({"deleted": existed}, 200 if existed else 404)
+        await app(scope, receive, send)
