@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from engines.trust import require_trusted
 from engines.vllm import flags as vllm_flags
 from engines.vllm.flag_names import NAMES, SWITCHES
 from engines.vllm.flags import Flag
@@ -45,6 +46,8 @@ def _word_of_item(item: object) -> str:
 def with_config_file(flags: Sequence[Flag]) -> list[Flag]:
     """Return the flags in a `--config` file that is passed on to vLLM, and then the others."""
     path = vllm_flags.value_of(flags, "--config")
+    if path:
+        require_trusted(Path(path))
     try:
         settings: Mapping[str, Any] = dict(yaml.safe_load(Path(path).read_bytes())) if path else {}
     except (OSError, ValueError, TypeError, yaml.YAMLError):

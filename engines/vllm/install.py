@@ -13,6 +13,7 @@ from pathlib import Path
 
 from engines.errors import SetupError
 from engines.paths import cache_home
+from engines.trust import require_trusted
 from engines.versions import EngineSet
 
 STEP_SECONDS = 3600
@@ -42,8 +43,15 @@ def _venv_folder(engine_set: EngineSet, root: Path) -> Path:
     return root / f"{engine_set.name}-py{sysconfig.get_python_version()}"
 
 
+def _site_packages(venv: Path) -> Path:
+    return venv / f"lib/python{sysconfig.get_python_version()}/site-packages"
+
+
 def installed_program(engine_set: EngineSet, root: Path) -> Path | None:
     venv = _venv_folder(engine_set, root)
+    # Whoever can write these decides what kvgate runs.
+    for path in (root, venv, venv / "bin", venv / "bin/vllm", _site_packages(venv)):
+        require_trusted(path)
     if (venv / _DONE_MARKER).exists() and (venv / "bin/python").exists():
         return venv / "bin/vllm"
     return None
@@ -53,7 +61,8 @@ def install(engine_set: EngineSet, root: Path, say: Callable[[str], None]) -> Pa
     """Install these versions of vLLM and LMCache if necessary, and return the path of `vllm`."""
     venv = _venv_folder(engine_set, root)
     try:
-        root.mkdir(parents=True, exist_ok=True)
+        root.mkdir(0o755, parents=True, exist_ok=True)
+        require_trusted(root)
         with (root / f"{venv.name}.lock").open("w") as lock:
             _acquire_lock(lock.fileno(), say)
             if not installed_program(engine_set, root):
@@ -168,8 +177,7 @@ def _register_as_vllm(engine_set: EngineSet, venv: Path) -> None:
     vLLM reads the version of the package `vllm` to find out which device it was built for.
     """
     version = f"{engine_set.vllm}+{engine_set.device}"
-    site = venv / f"lib/python{sysconfig.get_python_version()}/site-packages"
-    record = site / f"vllm-{version}.dist-info"
+    record = _site_packages(venv) / f"vllm-{version}.dist-info"
     record.mkdir(exist_ok=True)
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n")
 
@@ -186,6 +194,8 @@ def _run(*command: str, environment: Mapping[str, str] | None = None, capture: b
             text=True,
             check=True,
             timeout=STEP_SECONDS,
+            # Under a umask of 002, the user's whole group could change the engine's code.
+            umask=0o022,
         ).stdout
     except subprocess.SubprocessError:
         raise SetupError(

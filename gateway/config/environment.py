@@ -13,7 +13,7 @@ import dotenv.parser
 import dotenv.variables
 
 from engines.errors import SetupError
-from gateway.config.files import read_text
+from gateway.config.files import read_settings_text
 
 ENV_PREFIX = "KVGATE_"
 
@@ -75,7 +75,7 @@ def _read_env_file(path: Path) -> dict[str, str]:
     values: dict[str, str] = {}
     # dotenv_values() would skip a malformed line, and would expand ${NAME} from os.environ, which
     # still holds the file's values from start-up.
-    for binding in dotenv.parser.parse_stream(io.StringIO(read_text(path))):
+    for binding in dotenv.parser.parse_stream(io.StringIO(read_settings_text(path))):
         if binding.error or (binding.key and binding.value is None):
             blanks = binding.original.string.removesuffix(binding.original.string.lstrip())
             line = binding.original.line + blanks.count("\n")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from engines.errors import SetupError
 from engines.paths import expand
+from engines.trust import require_trusted
 
 MAX_FILE_BYTES = 1 << 20
 
@@ -25,9 +26,16 @@ class LineError(SetupError):
         self.line = line
 
 
-def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
+def read_settings_text(path: Path) -> str:
+    """Return the text of a file that may name programs or keys, and so must be trusted."""
+    return read_text(path, needs_trust=True)
+
+
+def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES, *, needs_trust: bool = False) -> str:
     """Return a whole file's text, with every line ending turned into a line feed."""
     with _open(path) as file:
+        if needs_trust:
+            require_trusted(expand(path), file.fileno())
         data = file.read(max_bytes + 1)
     if len(data) > max_bytes:
         raise SetupError(f"{path} is over {max_bytes} bytes.", "Is it the right file?")

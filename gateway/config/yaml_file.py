@@ -12,7 +12,7 @@ from yaml.constructor import SafeConstructor
 from yaml.resolver import Resolver
 
 from engines.errors import SetupError
-from gateway.config.files import read_text
+from gateway.config.files import read_settings_text
 
 CONFIG_VERSION = 1
 MAX_TYPED_VALUES = 500_000
@@ -21,7 +21,7 @@ MAX_TYPED_VALUES = 500_000
 _TYPED_MAPPINGS = ("defaults", "overrides")
 
 # A reload reads the settings again, but a pipe can be read only once.
-_read_pipe = cache(read_text)
+_read_pipe = cache(read_settings_text)
 
 
 class _TextLoader(Composer, SafeConstructor, Resolver):
@@ -100,7 +100,7 @@ def _parse(text: str, typed: bool) -> Any:
 
 def read_yaml(path: Path, *, typed: bool = False) -> dict[str, Any]:
     """Return a YAML file's top-level mapping. Unless `typed`, every scalar is text or None."""
-    text = _read_pipe(path) if path.is_fifo() else read_text(path)
+    text = _read_pipe(path) if path.is_fifo() else read_settings_text(path)
     try:
         document = _parse(text, typed)
     except yaml.MarkedYAMLError as error:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import os
+import secrets
 import socket
 import tempfile
 from collections.abc import Iterator
@@ -15,7 +16,9 @@ import psutil
 
 from engines.errors import SetupError
 from engines.paths import expand, state_home
+from engines.trust import UntrustedPath, make_private_folder, require_trusted
 from gateway.config import Settings
+from gateway.config.keys import inference_key_of
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +34,7 @@ class ConnectionFile:
     """Publishes the gateway's address and key in the state folder, and at `--connection-file`."""
 
     def __init__(self, local_url: str, url: str, settings: Settings) -> None:
+        self.local_url = local_url
         self._own_path = folder() / f"{os.getpid()}.json"
         self._users_path = expand(settings.connection_file) if settings.connection_file else None
         certificate, config = settings.ssl_certfile, settings.config
@@ -58,9 +62,12 @@ class ConnectionFile:
                 raise SetupError(cause, "Choose another place.") from None
         try:
             await asyncio.to_thread(self._write, self._own_path, key)
-        except OSError as error:
-            problem = f"can't write {self._own_path}: {error.strerror}"
-            log.warning("Other commands will need --url: %s", problem)
+        except (OSError, UntrustedPath) as error:
+            log.warning("Other commands will need --url and a key: %s", error)
+            # A key that kvgate made is shown only in a terminal, so it has to be somewhere.
+            self._own_path = Path(tempfile.gettempdir(), f"kvgate-{secrets.token_hex(8)}.json")
+            with suppress(OSError, UntrustedPath):
+                await asyncio.to_thread(self._write, self._own_path, key)
 
     async def aclose(self) -> None:
         for path in list(self._written):
@@ -68,24 +75,47 @@ class ConnectionFile:
                 await asyncio.to_thread(path.unlink)
 
     def _write(self, path: Path, key: str | None) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.parent == folder():
+            make_private_folder(path.parent)
+        else:
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        keys = {"key": key, "inference_key": key and inference_key_of(key)}
         # NamedTemporaryFile keeps the key private to its owner. The rename is atomic, so no reader
         # sees a partial file.
         with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
-            json.dump(self._record | {"key": key}, draft, indent=2)
+            json.dump(self._record | keys, draft, indent=2)
         Path(draft.name).replace(path)
         self._written.add(path)
+        require_trusted(path)
 
 
 def running_gateways() -> Iterator[dict[str, Any]]:
     """Yield the records of this user's gateways on this host, and delete those of killed ones."""
+    require_trusted(folder())
     for path in sorted(folder().glob("*.json")):
         with suppress(OSError, ValueError, LookupError):
-            record = json.loads(path.read_text())
+            record = _read(path)
             if _is_running(int(path.stem), record["started"]):
                 yield record | {"pid": int(path.stem)}
             else:
                 path.unlink()
+
+
+def files_of_gateways_that_read(config: Path) -> Iterator[Path]:
+    """Yield the connection files that name this config, on any host with this home folder."""
+    here = (folder() / f"{record['pid']}.json" for record in running_gateways())
+    elsewhere = (path for path in folder().parent.glob("*/*.json") if path.parent != folder())
+    for path in (*here, *elsewhere):
+        with suppress(OSError, ValueError, LookupError):
+            if _read(path)["config"] == str(config.resolve()):
+                yield path
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """A planted file could have a command send the user's key or prompts anywhere."""
+    with path.open("rb") as file:
+        require_trusted(path, file.fileno())
+        return dict(json.load(file))
 
 
 def _is_running(pid: int, started: float) -> bool:

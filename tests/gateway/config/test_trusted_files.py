@@ -1,0 +1,60 @@
+"""Each file that steers kvgate is refused if somebody else could have written it."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from engines.trust import UntrustedPath
+from engines.versions import CPU_SET
+from engines.vllm import flags
+from engines.vllm.config_file import with_config_file
+from engines.vllm.install import install, installed_program
+from gateway.config import environment, load_env_file, load_settings
+from gateway.config.key_file import keys_in
+from gateway.config.lmcache import cache_options
+from gateway.runtime import connection_file
+
+
+def through_lmcache(path):
+    os.environ["LMCACHE_CONFIG_FILE"] = str(path)
+    return cache_options(load_settings({"model": "m"}))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        load_env_file,
+        lambda path: load_settings({"config": path, "model": "m"}),
+        keys_in,
+        lambda path: with_config_file(flags.group(["--config", str(path)])),
+        through_lmcache,
+    ],
+)
+def test_a_file_of_settings(read, monkeypatch):
+    monkeypatch.setattr(environment, "_export", None)
+    (path := Path("settings")).touch()
+    path.chmod(0o666)
+    with pytest.raises(UntrustedPath, match="settings can be written by every user"):
+        read(path)
+    path.chmod(0o644)
+    read(path)
+
+
+@pytest.mark.parametrize("open_one", ["file", "folder"])
+def test_a_connection_file(open_one):
+    (folder := connection_file.folder()).mkdir(parents=True)
+    (file := folder / "1.json").write_text(json.dumps({"started": 0}))
+    (file if open_one == "file" else folder).chmod(0o777)
+    with pytest.raises(UntrustedPath):
+        list(connection_file.running_gateways())
+
+
+def test_the_folder_of_installed_engines():
+    (root := Path("engines")).mkdir()
+    root.chmod(0o1777)
+    with pytest.raises(UntrustedPath):
+        installed_program(CPU_SET, root)
+    with pytest.raises(UntrustedPath):
+        install(CPU_SET, root, pytest.fail)
