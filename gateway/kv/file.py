@@ -1,6 +1,6 @@
 """Defines a capture of K and V tensors, and saves and loads it as a safetensors file."""
 
-import os
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,19 +30,21 @@ class Capture:
     metadata: dict[str, str]
 
     def save(self, path: str | Path) -> None:
-        """Write the capture as a safetensors file. A failed write leaves no partial file."""
+        """Write the capture as a private safetensors file, whole or not at all."""
         tensors = {
             f"layers.{number}.{kind}": layer
             for kind, layers in (("keys", self.keys), ("values", self.values))
             for number, layer in enumerate(layers)
         }
         path = expand(path)
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
         try:
-            save_file({"token_ids": self.token_ids, **tensors}, draft, self.metadata | FORMAT)
-            draft.replace(path)
+            # A prompt can be recovered from its capture, so no other user may ever open the file.
+            with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+                draft = Path(folder, path.name)
+                save_file({"token_ids": self.token_ids, **tensors}, draft, self.metadata | FORMAT)
+                draft.chmod(0o600)
+                draft.replace(path)
         except (OSError, SafetensorError) as error:
-            draft.unlink(missing_ok=True)
             raise SetupError(f"Can't write {path}: {error}.", "Choose another place.") from None
 
 

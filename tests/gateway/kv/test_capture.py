@@ -26,6 +26,13 @@ def test_format_1_opens_whole_and_is_shown():
     assert Path("kv.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_capture_is_private_even_where_it_replaces_an_open_file():
+    (path := Path("kv.safetensors")).touch(0o644)
+    kv.load(FORMAT_1).save(path)
+    assert (path.stat().st_mode & 0o777, list(Path().iterdir())) == (0o600, [path])
+    assert kv.load(path).token_ids.tolist() == [5, 6, 7]
+
+
 def test_another_file_is_refused():
     save_file({"a": np.zeros(1)}, "other.safetensors", {"format": "kvgate-kv", "version": "2"})
     Path("cut.safetensors").write_bytes(FORMAT_1.read_bytes()[:-5])
