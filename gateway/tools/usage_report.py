@@ -5,6 +5,7 @@ from typing import Any
 
 from engines.errors import SetupError
 from engines.paths import data_home, expand
+from gateway.config import Settings, load_env_file
 from gateway.config.layers import merge, read_layers
 from gateway.database import StorageError
 from gateway.errors import BadRequest
@@ -32,6 +33,7 @@ def read_folder(folder: Path, by: str, since: str | None = None) -> dict[str, An
 
 def data_folder(config: Path | None = None) -> Path:
     """Return the folder that a gateway would use, given the variables and this config file."""
+    load_env_file()
     flags = {"config": config} if config else {}
-    chosen = merge(read_layers(flags, ("config", "data_dir"))).get("data_dir")
+    chosen = merge(read_layers(flags, Settings.model_fields)).get("data_dir")
     return expand(str(chosen)) if chosen else data_home()
