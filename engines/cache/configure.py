@@ -105,7 +105,7 @@ def plan(
     elif mode is Mode.IN_PROCESS:
         connector = InProcess(config, _bytes_per_token(model_config, flags))
     else:
-        connector = _multiprocess(config, Path(first.command[0]), installed)
+        connector = _multiprocess(config, first, installed)
     return Tier(identity, connector), [connector.attach(one, len(launches)) for one in launches]
 
 
@@ -300,10 +300,11 @@ def _is_plain_lmcache(flag: vllm_flags.Flag) -> bool:
     return bool(config == {"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"})
 
 
-def _multiprocess(config: TierConfig, program: Path, installed: Installed) -> Multiprocess:
+def _multiprocess(config: TierConfig, launch: Launch, installed: Installed) -> Multiprocess:
     config = replace(config, options=_multiprocess_options(config.options))
     kind = Steered if can_steer(installed.versions, config.options) else Multiprocess
-    return kind(config, _server_command(program, installed))
+    program = _server_command(Path(launch.command[0]), installed)
+    return kind(config, program, launch.socket.with_suffix(".lmcache"))
 
 
 def _multiprocess_options(options: CacheOptions) -> CacheOptions:

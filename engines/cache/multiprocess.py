@@ -3,9 +3,10 @@
 import asyncio
 import json
 import logging
-import secrets
+import re
 import time
 from contextlib import aclosing, suppress
+from pathlib import Path
 from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -15,7 +16,6 @@ from engines.errors import SetupError, StartError
 from engines.host.resources import GIB
 from engines.process.backoff import RestartBackoff
 from engines.process.log_capture import LogCapture
-from engines.process.ports import ReservedPort
 from engines.process.tree import run_process
 from engines.tasks import first_of
 from engines.versions import Mode
@@ -34,6 +34,7 @@ HEARTBEAT_SECONDS = 4
 # unanswered, so the server stays down for this long.
 DOWN_SECONDS = 2 * HEARTBEAT_SECONDS + 1
 _POLL_SECONDS = 0.5
+_KEY = re.compile("LMCACHE_(HTTP_)?API_KEY")
 _LOADED = "lmcache_mp_l2_prefetch_load_completed"
 
 
@@ -41,15 +42,14 @@ class Multiprocess(Connector):
     mode = Mode.MULTIPROCESS
     ram_is_shared = True
 
-    def __init__(self, config: TierConfig, program: list[str]) -> None:
+    def __init__(self, config: TierConfig, program: list[str], socket: Path) -> None:
+        """`socket` is the path, in the run folder, of the server's HTTP API."""
         super().__init__(config)
         self._set_starting()
         self._program = program
-        # LMCache's server can't listen on a Unix socket. Other local users can reach a loopback
-        # port, so the server is given an API key.
-        self._port, self._http_port = ReservedPort(), ReservedPort()
-        url = f"http://127.0.0.1:{self._http_port.number}"
-        self._endpoint = Endpoint(url, key=secrets.token_hex(24))
+        self._endpoint = Endpoint(socket=socket)
+        # LMCache appends ":" and the port to this host, which completes the socket's path.
+        self._zmq_host = f"ipc://{socket}"
         self._server_environment: dict[str, str] = {}
         self._restart = asyncio.Event()
         self._s3_disabled = False
@@ -60,17 +60,16 @@ class Multiprocess(Connector):
 
     def attach(self, launch: Launch, workers: int) -> Launch:
         extra = {
-            "lmcache.mp.host": "tcp://127.0.0.1",
-            "lmcache.mp.port": self._port.number,
             "lmcache.mp.heartbeat_interval": HEARTBEAT_SECONDS,
             **{k: v for k, v in self.config.options.other.items() if k.startswith("lmcache.")},
+            "lmcache.mp.host": self._zmq_host,
+            "lmcache.mp.port": 0,
         }
-        key = {"LMCACHE_API_KEY": str(self._endpoint.key)}
         # The server copies from every worker's GPU, so it must see them all.
         seen = self._server_environment.get("CUDA_VISIBLE_DEVICES", "").split(",")
         gpus = ",".join(gpu for gpu in dict.fromkeys([*seen, *launch.gpus]) if gpu)
-        self._server_environment = self._environment(launch) | key | {"CUDA_VISIBLE_DEVICES": gpus}
-        return self._connected(launch, self._connector_names(), extra, key)
+        self._server_environment = self._environment(launch) | {"CUDA_VISIBLE_DEVICES": gpus}
+        return self._connected(launch, self._connector_names(), extra, {})
 
     def command(self) -> list[str]:
         command = [*self._program, "server"]
@@ -82,16 +81,17 @@ class Multiprocess(Connector):
                 command.append(f"--{flag}={value}")
         return command + self._store_arguments()
 
+    def _environment(self, launch: Launch) -> dict[str, str]:
+        """The server's sockets are private, so it must not ask the gateway for a key."""
+        environment = super()._environment(launch)
+        return {name: value for name, value in environment.items() if not _KEY.match(name)}
+
     def _connector_names(self) -> dict[str, str]:
         return {"kv_connector": "LMCacheMPConnector"}
 
     def _server_flags(self) -> dict[str, Any]:
         options = self.config.options
         flags: dict[str, Any] = {
-            "host": "127.0.0.1",
-            "port": self._port.number,
-            "http_host": "127.0.0.1",
-            "http_port": self._http_port.number,
             "l1_size_gb": self.config.ram_bytes / GIB,
             "l1_use_lazy": bool(self._server_environment["CUDA_VISIBLE_DEVICES"]),
             "eviction_policy": "LRU",
@@ -101,7 +101,8 @@ class Multiprocess(Connector):
         for name, value in options.other.items():
             if not name.startswith(("extra_config.", "lmcache.")):
                 flags[name.replace("-", "_")] = value
-        return flags
+        # plugin/sitecustomize.py lets the server listen on these Unix sockets.
+        return flags | {"host": self._zmq_host, "port": 0, "http_host": self._endpoint.socket}
 
     def _adapters(self) -> dict[str, dict[str, Any]]:
         """Return the settings of LMCache's adapter for each shared tier, nearest first."""

@@ -12,10 +12,11 @@ from engines.host.nvml import gpu_indices
 from engines.host.placement import Placement
 from engines.host.resources import GIB, Host
 from engines.models.files import ModelFiles
-from engines.paths import PLUGIN_FOLDER, expand
+from engines.paths import PLUGIN_FOLDER, cache_home, expand
 from engines.vllm import flags as vllm_flags
 from engines.vllm.config_file import with_config_file
 from engines.vllm.endpoint import Endpoint
+from engines.vllm.private_sockets import private_variables
 from engines.vllm.stored_responses import MIDDLEWARE, STORE_VARIABLE
 
 # A worker keeps an idle connection for longer than the gateway does, so it never closes one first.
@@ -94,7 +95,7 @@ class Recipe:
 
     def launch(self, placement: Placement, host: Host, socket: Path, log: Path) -> Launch:
         flags = vllm_flags.group(self.arguments)
-        environment = self._environment(placement, host)
+        environment = self._environment(placement, host, socket.parent)
         arguments: list[str] = []
         for flag in flags:
             if flag.name in vllm_flags.SECRET_FLAGS and flag.values:
@@ -134,11 +135,13 @@ class Recipe:
             media_domains=vllm_flags.values_of(given, "--allowed-media-domains"),
         )
 
-    def _environment(self, placement: Placement, host: Host) -> dict[str, str]:
+    def _environment(self, placement: Placement, host: Host, run_folder: Path) -> dict[str, str]:
         defaults = {
             # vLLM must store responses, or a request's `previous_response_id` finds nothing.
             STORE_VARIABLE: "1",
             "PYTHONUNBUFFERED": "1",
+            # PyTorch would keep compiled code in the temporary folder, which lasts only one run.
+            "TORCHINDUCTOR_CACHE_DIR": str(cache_home() / "torchinductor"),
         }
         if not placement.gpus:
             defaults["OMP_NUM_THREADS"] = str(max(1, host.cpus // placement.sharers))
@@ -150,12 +153,16 @@ class Recipe:
         environment = {
             **defaults,
             **inherited_environment(self.program, self.withheld, self.inherited),
+            **private_variables(run_folder),
             **self.environment,
             "CUDA_VISIBLE_DEVICES": ",".join(placement.gpus),
             # Dev mode adds vLLM's sleep and cache routes, which are safe on a private socket.
             "VLLM_SERVER_DEV_MODE": "1",
             "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_SECONDS),
         }
+        if not placement.gpus:
+            # vLLM's ROCm build takes an empty CUDA_VISIBLE_DEVICES to mean all GPUs.
+            environment["HIP_VISIBLE_DEVICES"] = "-1"
         paths = filter(None, [str(PLUGIN_FOLDER), environment.get("PYTHONPATH")])
         return environment | {"PYTHONPATH": os.pathsep.join(paths)}
 

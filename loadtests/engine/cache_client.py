@@ -16,10 +16,9 @@ CHUNK_TOKENS = 256
 
 
 class CacheClient:
-    def __init__(self, model: str, dtype: str, port: int, session: aiohttp.ClientSession) -> None:
+    def __init__(self, model: str, dtype: str, session: aiohttp.ClientSession) -> None:
         self._model = model.replace("/", "_")
         self._dtype = dtype
-        self._url = f"http://127.0.0.1:{port}"
         self._session = session
 
     async def load(self, prompt: bytes, body: dict[str, Any], gpu_tokens: int) -> tuple[int, bool]:
@@ -56,7 +55,7 @@ class CacheClient:
     async def _post(self, path: str, body: object) -> Any:
         """Return the server's reply, or None if the server is down."""
         try:
-            async with self._session.post(self._url + path, json=body) as reply:
+            async with self._session.post(f"http://localhost{path}", json=body) as reply:
                 return await reply.json()
         except aiohttp.ClientError:
             return None

@@ -119,15 +119,16 @@ def _store(settings: dict[str, Any]) -> Store:
 async def _serve(args: argparse.Namespace) -> None:
     runner = web.AppRunner(CacheServer(args).application(), access_log=None)
     await runner.setup()
-    for port in (args.port, args.http_port):
-        await web.TCPSite(runner, "127.0.0.1", port).start()
+    for path in (f"{args.host.removeprefix('ipc://')}:{args.port}", args.http_host):
+        await web.UnixSite(runner, path).start()
     await asyncio.Future()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--host")
     parser.add_argument("--port", type=int)
-    parser.add_argument("--http-port", type=int)
+    parser.add_argument("--http-host")
     parser.add_argument("--l1-size-gb", type=float)
     parser.add_argument("--chunk-size", type=int)
     parser.add_argument("--server-module")

@@ -12,7 +12,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 
-from aiohttp import ClientSession, web
+from aiohttp import ClientSession, UnixConnector, web
 
 from engines.tasks import first_of
 from loadtests.engine.batching import Card
@@ -110,9 +110,10 @@ def _bind(args: argparse.Namespace) -> socket.socket:
 
 async def _connect(args: argparse.Namespace, stack: AsyncExitStack) -> LMCache | CacheClient:
     extra = json.loads(args.kv_transfer_config).get("kv_connector_extra_config", {})
-    if port := extra.get("lmcache.mp.port"):
-        session = await stack.enter_async_context(ClientSession())
-        return CacheClient(args.model, args.dtype, port, session)
+    if host := extra.get("lmcache.mp.host"):
+        connector = UnixConnector(f"{host.removeprefix('ipc://')}:{extra['lmcache.mp.port']}")
+        session = await stack.enter_async_context(ClientSession(connector=connector))
+        return CacheClient(args.model, args.dtype, session)
     lmcache = LMCache(args.model, args.dtype, partial(_log, level="ERROR"))
     if not args.sim_old_lmcache:
         await stack.enter_async_context(lmcache.api())

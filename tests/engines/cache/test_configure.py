@@ -181,7 +181,7 @@ def test_in_process_loads_fit_in_ram_and_may_fail_safely(plan):
 @pytest.mark.parametrize("chosen", ["0", "1"])
 @pytest.mark.parametrize("kind", [Steered, Multiprocess])
 def test_a_multiprocess_tier_keeps_the_runner_that_was_chosen(kind, chosen):
-    connector = kind(TierConfig(CacheOptions(), GIB, None, Path("lmcache.log")), [])
+    connector = kind(TierConfig(CacheOptions(), GIB, None, Path("lmcache.log")), [], Path("s"))
     variables = {"VLLM_USE_V2_MODEL_RUNNER": chosen}
     launch = Launch(("vllm",), variables, Path("0.sock"), Path("0.log"), gpus=("0",))
     assert connector.attach(launch, 1).environment["VLLM_USE_V2_MODEL_RUNNER"] == chosen

@@ -28,7 +28,9 @@ class Worker:
 
 def index_of(mode, ram_tokens=0, bytes_per_second=None):
     config = TierConfig(CacheOptions(s3=S3Options("b.h")), ram_tokens * TOKEN_BYTES, None, Path())
-    connector = InProcess(config, None) if mode is Mode.IN_PROCESS else Steered(config, [])
+    connector = (
+        InProcess(config, None) if mode is Mode.IN_PROCESS else Steered(config, [], Path("s"))
+    )
     connector.problem = None
     link = {"bytes_per_second": bytes_per_second, "latency_seconds": 0.001, "stalled": False}
     connector.report = {"s3": link}

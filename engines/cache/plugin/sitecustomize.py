@@ -1,0 +1,150 @@
+"""Keeps the sockets of vLLM, PyTorch and LMCache from the other users of the host.
+
+A loopback port is open to all of them, and these libraries have no setting that avoids one. So
+their listeners are replaced as they are imported. Python runs this file at the start of every
+process, also of those that vLLM spawns. It needs only the standard library.
+"""
+
+import importlib.util
+import os
+import select
+import socket
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from typing import Any
+
+
+def confine_torch(distributed: Any) -> None:
+    """Have a worker's ranks meet through files, and stop listening once they are connected."""
+    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
+    distributed.TCPStore = rendezvous.TCPStore = _store_in_run_folder(distributed.FileStore)
+    gloo = distributed.ProcessGroupGloo
+    connect = gloo.__init__
+
+    def connect_and_stop_listening(*args: Any, **kwargs: Any) -> None:
+        before = _descriptors()
+        connect(*args, **kwargs)
+        close_listeners(dict(_descriptors().items() - before.items()))
+
+    gloo.__init__ = connect_and_stop_listening
+
+
+def _store_in_run_folder(file_store: type) -> type:
+    class RunFolderStore(file_store):  # type: ignore[misc]
+        """Stands in for TCPStore, which lets anyone on the network read and write."""
+
+        def __init__(
+            self,
+            host_name: str,
+            port: int,
+            world_size: int | None = None,
+            is_master: bool = False,
+            timeout: timedelta = timedelta(seconds=300),
+            *_: object,
+            master_listen_fd: int | None = None,
+            **__: object,
+        ) -> None:
+            if master_listen_fd is not None:
+                os.close(master_listen_fd)
+            if is_master:
+                # The port now only names the store. It stays bound, so that no other gets it.
+                self._holder = socket.socket()
+                self._holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                self._holder.bind(("127.0.0.1", port))
+                port = self._holder.getsockname()[1]
+            self.host, self.port = host_name, port
+            # Each start of a worker is a session of its own, so it never reads an earlier file.
+            super().__init__(f"{os.environ['VLLM_RPC_BASE_PATH']}/store-{os.getsid(0)}-{port}")
+            self.set_timeout(timeout)
+
+    return RunFolderStore
+
+
+def _descriptors() -> dict[int, str]:
+    """Map each open descriptor to what it refers to, such as "socket:[1234]"."""
+    targets = {}
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):
+            targets[int(link.name)] = str(link.readlink())
+    return targets
+
+
+def close_listeners(descriptors: dict[int, str]) -> None:
+    """Close the listening sockets that the epoll instances among these descriptors watch.
+
+    Gloo aborts if it later can't take its listener out of epoll. So a descriptor that never
+    becomes readable takes the listener's number and its place there.
+    """
+    listeners = [fd for fd, target in descriptors.items() if "socket" in target and _listens(fd)]
+    for poller in (fd for fd, target in descriptors.items() if "eventpoll" in target):
+        with select.epoll.fromfd(os.dup(poller)) as epoll:
+            for listener in listeners:
+                with suppress(FileNotFoundError):  # Another instance watches this listener.
+                    epoll.unregister(listener)
+                    silent = os.eventfd(0)
+                    os.dup2(silent, listener, inheritable=False)
+                    os.close(silent)
+                    epoll.register(listener, select.EPOLLIN)
+
+
+def _listens(descriptor: int) -> bool:
+    with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as copy:
+        return bool(copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+    return False
+
+
+def confine_cache_server(_http_server: Any) -> None:
+    """Let `lmcache server` take `--host ipc://PATH` and `--http-host PATH`.
+
+    It can't bind such an address by itself, so without this it fails rather than open a port.
+    """
+    zmq_socket, config = sys.modules["zmq"].Socket, sys.modules["uvicorn"].Config
+    bind, configure = zmq_socket.bind, config.__init__
+
+    def bind_to_path(self: Any, address: str) -> Any:
+        return bind(self, address.replace("tcp://ipc://", "ipc://"))
+
+    def configure_with_path(self: Any, *args: Any, host: str, **kwargs: Any) -> None:
+        configure(self, *args, uds=host, **kwargs)
+
+    zmq_socket.bind, config.__init__ = bind_to_path, configure_with_path
+
+
+class AfterImport:
+    """An import hook that calls a function with a module, once that module has been imported."""
+
+    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
+        self._name = name
+        self._action = action
+
+    def find_spec(self, name: str, path: Sequence[str] | None, _: Any = None) -> ModuleSpec | None:
+        if name != self._name or not (spec := PathFinder.find_spec(name, path)):
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_and_act(module: Any) -> None:
+            execute(module)
+            self._action(module)
+
+        loader.exec_module = execute_and_act
+        return spec
+
+
+def _run_hidden_sitecustomize() -> None:
+    """Run the environment's own file of this name, which this one hides."""
+    others = [folder for folder in sys.path if Path(folder) != Path(__file__).parent]
+    if (spec := PathFinder.find_spec(__name__, others)) and spec.loader:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path[:0] = [
+        AfterImport("torch.distributed", confine_torch),
+        AfterImport("lmcache.v1.multiprocess.http_server", confine_cache_server),
+    ]
+    _run_hidden_sitecustomize()
