@@ -26,7 +26,7 @@ class NamedKey(BaseModel):
 
     name: _Name
     hash: str = Field(pattern=r"^sha256:[0-9a-f]{64}$")
-    role: Literal["inference", "admin"] = "inference"
+    role: Literal["inference", "admin", "metrics"] = "inference"
     # An empty list allows every model.
     models: Listed[str] = []
     max_concurrent: int | None = Field(None, ge=1, le=100_000)

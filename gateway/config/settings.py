@@ -199,6 +199,7 @@ class Settings(ModelSettings):
     _overriding_options: ModelSettings = PrivateAttr(default_factory=ModelSettings)
     # `workers` and `data_parallel_size` can mean the same, and then the later one wins.
     _workers_came_last: bool = PrivateAttr(False)
+    _has_keys_of_its_own: bool = PrivateAttr(False)
 
     def __init__(self, layers: Sequence[Layer] | None = None, /, **values: Any) -> None:
         """Merge and validate the settings of `layers`, which has one entry for each source.
@@ -213,6 +214,7 @@ class Settings(ModelSettings):
                 layers[-1].values.setdefault("static_models", names)
         merged = merge(layers)
         super().__init__(**{name: merged[name] for name in merged if name not in _CUMULATIVE})
+        self._has_keys_of_its_own = "keys" in layers[-1].values
         models_rank = max(
             (rank for rank, layer in enumerate(layers) if "models" in layer.values), default=0
         )
@@ -268,6 +270,11 @@ class Settings(ModelSettings):
 
     def _models_with_own_preset(self) -> list[str]:
         return [preset.name for preset in self.presets if preset.name == preset.model]
+
+    @property
+    def keys_file(self) -> Path | None:
+        """Return the file that lists the named keys, unless a program has passed them itself."""
+        return expand(self.config) if self.config and not self._has_keys_of_its_own else None
 
     @property
     def data_folder(self) -> Path:

@@ -40,7 +40,10 @@ class Authenticator:
         """Return the request's key. Raise Unauthorized if the path needs one and it has none."""
         if self._is_off or path in self._open_paths:
             return self.default_key
-        return self._find_key(headers)
+        key = self._find_key(headers)
+        if key.role == "metrics" and path != "/metrics":
+            raise Forbidden(f"The key {key.name} is only for /metrics.")
+        return key
 
     def named(self, name: str) -> NamedKey:
         """Return the key of a batch job. Raise Unauthorized if it is revoked or has expired."""
@@ -118,8 +121,9 @@ def _unexpired(key: NamedKey) -> NamedKey:
 
 def check_role(key: NamedKey, path: str) -> None:
     """Raise Forbidden if the key may not use this one of the gateway's own routes."""
-    is_for_front = path == "/metrics" and isinstance(key, FrontKey)
-    if not (path in ("/version", "/usage") or path.startswith("/v1/") or is_for_front):
+    is_for_every_key = path in ("/version", "/usage") or path.startswith("/v1/")
+    reads_metrics = key.role == "metrics" or isinstance(key, FrontKey)
+    if not (is_for_every_key or (reads_metrics and path == "/metrics")):
         require_admin(key)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import NoReturn
 
 from engines.host.resources import allow_all_descriptors
@@ -19,6 +20,7 @@ from gateway.batches.transfers import Transfers
 from gateway.config import Settings
 from gateway.config.keys import new_secret
 from gateway.config.live import LiveSettings
+from gateway.config.revocation import follow_revocations
 from gateway.fleet.adapters import Adapters
 from gateway.fleet.builder import LaunchPlanner, launches_any
 from gateway.fleet.names import ModelNames
@@ -235,6 +237,9 @@ class Service:
             tasks.append(start("Redis usage", self.usage_sharing.run))
         # No worker starts or wakes without the sleep controller.
         tasks.append(start("sleep controller", self.sleep_controller.run, essential=True))
+        if keys_file := self.settings.keys_file:
+            follow = partial(follow_revocations, self.live_settings, keys_file)
+            tasks.append(start("key revocations", follow, essential=True))
         tasks.append(start("usage ledger", self.ledger.run))
         tasks.append(start("batch jobs", self.jobs.run))
         tasks.append(start("dashboard sampler", self.observer.run))
