@@ -82,10 +82,6 @@ async def keep_checking(tier: Tier, awake: KeepAwake) -> None:
             healthy_at = now()
             retry_seconds = FIRST_RETRY_SECONDS
             is_due = now() - checked_at >= period_seconds and _empties_nothing(tier, workers)
-            # A check counts as use, and must not keep an idle worker from being stopped.
-            has_served = any(w.activity.last_served_at > checked_at for w in workers)
-            if workers[0].may_stop and not has_served:
-                is_due = False
         if is_due:
             await _recheck(tier, workers, awake)
             checked_at = now()

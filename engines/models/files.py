@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,10 +50,14 @@ class ModelFiles:
 
     @property
     def config(self) -> dict[str, Any]:
+        return read_config(self.read)
+
+    def read(self, name: str) -> bytes:
+        """Return a file's content, or no bytes if it can't be read."""
         try:
-            return read_config((self.folder / "config.json").read_bytes())
+            return (self.folder / name).read_bytes()
         except OSError:
-            return {}
+            return b""
 
     @property
     def weights(self) -> list[Path]:
@@ -95,13 +99,20 @@ class ModelFiles:
         return digest.hexdigest()
 
 
-def read_config(content: bytes) -> dict[str, Any]:
+def read_config(read: Callable[[str], bytes]) -> dict[str, Any]:
     """Parse config.json, moving a multimodal model's `text_config` to the top level.
 
-    A file that is not a JSON object gives an empty config.
+    `read` returns a file's content, or no bytes if it is missing. A config.json that is not a JSON
+    object gives an empty config.
     """
+    content = read("config.json")
     try:
-        config = json.loads(content)
-        return {**config, **(config.get("text_config") or {})}
-    except (ValueError, TypeError, RecursionError):
+        outer = json.loads(content)
+        config = {**outer, **(outer.get("text_config") or {})}
+        config |= {key: value for key, value in outer.items() if config[key] is None}
+        # Older ModelOpt checkpoints describe their quantization in a file of its own.
+        if not config.get("quantization_config") and (own := read("hf_quant_config.json")):
+            config["quantization_config"] = json.loads(own)
+    except (ValueError, TypeError, AttributeError, RecursionError):
         return {}
+    return config

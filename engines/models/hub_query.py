@@ -89,7 +89,7 @@ def query(model: str, revision: str) -> dict[str, Any]:
     """Return the model's `config` and `weight_bytes`, or a `failure` and its `detail`."""
     repository = _Repository(model, revision)
     try:
-        config = read_config(repository.read("config.json"))
+        config = read_config(repository.read)
         if not config:
             return {"failure": "no_config"}
         return {"config": config, "weight_bytes": repository.weight_bytes()}

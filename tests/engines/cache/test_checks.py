@@ -25,13 +25,10 @@ async def test_a_background_check_that_cannot_run_is_logged_and_ends_nothing(
     assert f"could not be checked: {error}" in caplog.text
 
 
-@pytest.mark.parametrize(("may_stop", "expected"), [(False, 2), (True, 0)])
-def test_the_hourly_check_leaves_an_idle_worker_alone_if_it_may_stop(
-    monkeypatch, may_stop, expected
-):
+def test_a_working_tier_is_checked_every_hour(monkeypatch):
     monkeypatch.setattr(checks, "_recheck", recheck := AsyncMock())
     tier = SimpleNamespace(
-        workers=[SimpleNamespace(accepts_requests=True, may_stop=may_stop, activity=Activity())],
+        workers=[SimpleNamespace(accepts_requests=True, activity=Activity())],
         config=SimpleNamespace(options=SimpleNamespace(verify=True)),
         connector=SimpleNamespace(is_down=False, takes_prices=True, ram_is_shared=True),
         checking=asyncio.Lock(),
@@ -44,4 +41,4 @@ def test_the_hourly_check_leaves_an_idle_worker_alone_if_it_may_stop(
             await asyncio.sleep(2.5 * checks.RECHECK_SECONDS)
 
     virtual_time.run(idle_for_hours())
-    assert recheck.await_count == expected
+    assert recheck.await_count == 2
