@@ -85,12 +85,13 @@ class ClientReply:
             head = [*head, UNBUFFERED]
             await self.send({"type": "http.response.start", "status": 200, "headers": head})
 
-    def note_events(self, events: bytes, has_data: bool) -> None:
+    def note_events(self, events: bytes, with_counts: bytes | None) -> None:
+        """If the events hold data, `with_counts` has them as the worker sent them."""
         self._written_at = self._loop.time()
-        if has_data:
+        if with_counts:
             self.last_events = events
             if self.transcript is not None:
-                self.transcript.add(events)
+                self.transcript.add(with_counts)
 
     async def end(self, body: bytes) -> None:
         self.stop_heartbeats()

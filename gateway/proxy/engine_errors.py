@@ -7,25 +7,15 @@ import json
 import re
 
 from gateway.proxy import sse
-from gateway.proxy.sse import Dialect
 
 FAULT_STATUSES = (500, 502, 503, 504)
 MAX_ERROR_BYTES = 64 << 10
 
-_FAILURE_WORD = re.compile(rb'"(?:error|abort|message_delta)"')
-_ABORT = re.compile(rb'"finish_reason": ?"abort"')
-_MESSAGE_END = re.compile(rb'"type": ?"message(_delta)?"')
-_STOP_REASON = re.compile(rb'"stop_reason": ?"')
+# Anthropic's API has no code in an error. vLLM 0.25 uses the first of these types.
+_CRASH_TYPES = ("internal_error", "api_error", "overloaded_error")
+_FAILURE_WORD = re.compile(rb'"(?:error|abort)"')
 _NO_ROUTE = re.compile(rb'"(detail|message)": ?"Not Found"')
 _PROMPT_TOO_LONG = re.compile(r"maximum context length|longer than the maximum model length")
-
-
-def is_aborted(dialect: Dialect, reply: bytes) -> bool:
-    """Return whether the engine gave up on this reply, as vLLM does when it sleeps or stops."""
-    if dialect is Dialect.ANTHROPIC:
-        # Anthropic's API has no such stop reason, so vLLM gives none.
-        return bool(_MESSAGE_END.search(reply)) and not _STOP_REASON.search(reply)
-    return _ABORT.search(reply) is not None
 
 
 def may_report_failure(events: bytes) -> bool:
@@ -33,17 +23,11 @@ def may_report_failure(events: bytes) -> bool:
     return _FAILURE_WORD.search(events) is not None
 
 
-def is_abort_event(dialect: Dialect, event: bytes) -> bool:
-    if dialect is Dialect.ANTHROPIC and b'"message_delta"' not in event:
-        return False
-    return is_aborted(dialect, event)
-
-
 def is_crash_event(event: bytes) -> bool:
     """Return whether the event is a server error, which vLLM streams when its engine core dies."""
     error = error_in(sse.data_of(event))
     code = str(error.get("code"))
-    return error.get("type") == "internal_error" or re.fullmatch("5[0-9][0-9]", code) is not None
+    return error.get("type") in _CRASH_TYPES or re.fullmatch("5[0-9][0-9]", code) is not None
 
 
 def as_client_error(reply: bytes) -> bytes | None:

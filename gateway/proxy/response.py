@@ -7,10 +7,12 @@ worker can take over, and the client never knows.
 import asyncio
 from collections.abc import Awaitable, Callable
 
+from engines.vllm.client import EngineClient
 from engines.workers.activity import Activity
 from gateway.errors import BadRequest, RequestError, WorkerFailed
-from gateway.proxy import engine_errors, headers, sse
+from gateway.proxy import aborts, engine_errors, headers, sse
 from gateway.proxy.client_reply import UNBUFFERED, ClientReply
+from gateway.proxy.closings import ClosingFramer
 from gateway.proxy.continuation.splice import Splice
 from gateway.proxy.sse import Dialect
 from gateway.proxy.upstream import Connection, Headers, UpstreamError
@@ -39,8 +41,12 @@ class WorkerResponse:
         dialect: Dialect,
         meter: Meter,
         splice: Splice | None,
+        engine: EngineClient | None = None,
     ) -> None:
-        """If this reply continues another worker's, `splice` rewrites its events."""
+        """If this reply continues another worker's, `splice` rewrites its events.
+
+        If the route reports an abort as a success, `engine` is asked before the reply may end.
+        """
         self.status = connection.status
         # The opening is the part of the reply that is read before anything goes to the client.
         self.opening = b""
@@ -54,15 +60,21 @@ class WorkerResponse:
         self._dialect = splice.worker_dialect if splice else dialect
         self._splice = splice
         self._meter = meter
-        # The last events that held data.
-        self._latest = b""
+        self._engine = engine
+        # The last events that held data, and the same with the counts that the client does not get.
+        self._latest = self._latest_with_counts = b""
         # The event in which the engine said that it failed. The events before it are passed on.
         self._failure_event = b""
         content_type = headers.value(connection.headers, b"content-type")
         self._is_html = content_type.startswith(b"text/html")
         is_plain = headers.value(connection.headers, b"content-encoding") in (b"", b"identity")
         self._is_stream = content_type.startswith(b"text/event-stream") and self.status == 200
-        self._framer = sse.Framer() if self._is_stream and is_plain else None
+        self._framer: sse.Framer | None = None
+        self._closings: ClosingFramer | None = None
+        if self._is_stream and is_plain:
+            if engine or self._dialect is not Dialect.OPENAI:
+                self._closings = ClosingFramer()
+            self._framer = self._closings or meter.new_framer()
         # This holds the bytes with which this engine's deltas end, once one has been seen.
         self._delta_endings: tuple[bytes, ...] = ()
 
@@ -73,9 +85,7 @@ class WorkerResponse:
         """
         if self._framer:
             while not (self.opening or self.is_whole):
-                if not (self._connection.has_news or self._failure_event):
-                    await self._connection.data_arrived()
-                self.opening = self._take_events(self._framer)
+                self.opening = await self._next_events(self._framer)
         elif self._is_stream:
             self.opening = await self._read_bytes()
         else:
@@ -89,6 +99,8 @@ class WorkerResponse:
             self.opening = b"".join(pieces)
             if self.is_whole:
                 self._check_whole_body()
+            if self._engine and self.status == 200:
+                await self._check_not_aborted(self._engine, self.opening)
 
     def send(self, reply: ClientReply) -> Awaitable[None]:
         """Send the client what has been read of the reply, and then the rest as it arrives."""
@@ -106,11 +118,15 @@ class WorkerResponse:
         elif self.is_whole and self.status not in (204, 304):
             head.append((b"content-length", b"%d" % len(body)))
         await reply.begin(self.status, head)
-        ending = body
+        beginning, ending = body[:_ENDING_BYTES], body
         while not self.is_whole:
             await reply.send({"type": "http.response.body", "body": body, "more_body": True})
             body = await self._read_bytes()
             ending = ending[-_ENDING_BYTES:] + body
+            # Anthropic's abort is the lack of a field, which only the reply's end can show.
+            is_judged = self.is_whole or self._dialect is Dialect.OPENAI
+            if is_judged and aborts.says_aborted(self._dialect, beginning + ending):
+                raise UpstreamError(_ABORTED)
         self._meter.read_body(ending)
         await reply.end(body)
 
@@ -120,30 +136,64 @@ class WorkerResponse:
             if self._splice or framer.held or not reply.send.is_ready_for(size_bytes):
                 return False
             if events := self._take_events(framer):
-                reply.note_events(events, events is self._latest)
+                reply.note_events(
+                    events, self._latest_with_counts if events is self._latest else None
+                )
                 reply.send.write_chunk(events)
-            return not self._failure_event
+            return not (self._failure_event or (closings and closings.ending))
 
         await reply.begin_events(head)
-        connection, events = self._connection, self.opening
-        while not self.is_whole:
-            if events:
-                reply.note_events(events, events is self._latest)
-                message = {"type": "http.response.body", "body": events, "more_body": True}
-                try:
-                    await reply.send(message)
-                except asyncio.CancelledError:
-                    # The client may or may not get these events, so nothing can go on from them.
-                    reply.transcript = None
-                    raise
-            if not (connection.has_news or self._failure_event):
-                await connection.data_arrived(try_pass_on)
-            events = self._take_events(framer)
+        closings, events = self._closings, self.opening
+        try:
+            while not self.is_whole:
+                if events:
+                    await self._send_slowly(reply, events)
+                events = await self._next_events(framer, try_pass_on)
+        except UpstreamError:
+            if reply.transcript and closings and not self._failure_event:
+                reply.transcript.was_closing = closings.is_closing
+            raise
         await reply.end(events)
+
+    async def _send_slowly(self, reply: ClientReply, events: bytes) -> None:
+        reply.note_events(events, self._latest_with_counts if events is self._latest else None)
+        try:
+            await reply.send({"type": "http.response.body", "body": events, "more_body": True})
+        except asyncio.CancelledError:
+            # The client may or may not get these events, so nothing can go on from them.
+            reply.transcript = None
+            raise
+
+    async def _next_events(
+        self, framer: sse.Framer, try_pass_on: Callable[[int], bool] | None = None
+    ) -> bytes:
+        closings = self._closings
+        if not (self._connection.has_news or self._failure_event or (closings and closings.ending)):
+            await self._connection.data_arrived(try_pass_on)
+        if not (closings and closings.ending) or self._failure_event:
+            return self._take_events(framer)
+        await self._check_ending(closings.ending)
+        ending, closings.ending = closings.ending, b""
+        return self._for_client(ending)
+
+    async def _check_ending(self, ending: bytes) -> None:
+        """Raise UpstreamError unless the events that end the stream may go to the client."""
+        final = next(filter(sse.is_final, sse.split(ending)))
+        if engine_errors.is_crash_event(final):
+            self._failure_event = final
+            raise self._reported_failure()
+        if aborts.says_aborted(self._dialect, ending):
+            raise UpstreamError(_ABORTED)
+        if self._engine and not sse.is_final(self._latest):
+            await self._check_not_aborted(self._engine, sse.data_of(final))
+
+    async def _check_not_aborted(self, engine: EngineClient, reply: bytes) -> None:
+        if await aborts.was_aborted(engine, reply):
+            raise UpstreamError(_ABORTED)
 
     def _check_whole_body(self) -> None:
         if self.status == 200:
-            if engine_errors.is_aborted(self._dialect, self.opening):
+            if aborts.says_aborted(self._dialect, self.opening):
                 raise UpstreamError(_ABORTED)
             if self._is_html or not self.opening:
                 self.refusal = "it sent an empty reply or a web page"
@@ -167,18 +217,21 @@ class WorkerResponse:
         events = self._connection.take()
         if not events:
             return self._end_stream(framer) if self._connection.is_complete else b""
-        events = framer.feed(events)
+        return self._for_client(framer.feed(events))
+
+    def _for_client(self, with_counts: bytes) -> bytes:
         if self._splice:
-            events = self._splice.rewrite(self._cut_at_failure(events))
-        events = self._meter.read_events(events)
+            with_counts = self._splice.rewrite(self._cut_at_failure(with_counts))
+        events = self._meter.read_events(with_counts)
         # Nearly every read ends in a delta. No delta follows a failure, so such a read need not be
         # searched.
         if not events.endswith(self._delta_endings):
             if not self._splice:
+                with_counts = self._cut_at_failure(with_counts)
                 events = self._inspect(events)
             if b"data:" not in events:
                 return events
-        self._latest = events
+        self._latest, self._latest_with_counts = events, with_counts
         self._activity.outputs += 1
         return events
 
@@ -201,7 +254,7 @@ class WorkerResponse:
             return events
         length = 0
         for event in sse.split(events):
-            is_abort = engine_errors.is_abort_event(self._dialect, event)
+            is_abort = self._dialect is Dialect.OPENAI and aborts.says_aborted(self._dialect, event)
             if is_abort or engine_errors.is_crash_event(event):
                 self._failure_event = event
                 return events[:length]

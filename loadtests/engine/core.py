@@ -31,6 +31,7 @@ class Core:
         self.thawed = asyncio.Event()
         self.thawed.set()
         self.first_tokens, self.first_token_seconds = 0, 0.0
+        self.aborted_requests = 0
         # The real time that steps have lost for good, because this machine was too busy.
         self.late_seconds = 0.0
         self._speed = speed
@@ -62,6 +63,7 @@ class Core:
             self.batcher.remove(sequence)
 
     def abort_all(self) -> None:
+        self.aborted_requests += len(self._progress)
         for sequence, progress in self._progress.items():
             sequence.max_tokens, sequence.aborted = sequence.generated, True
             progress.set()

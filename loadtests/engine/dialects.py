@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from loadtests.engine.batching import Sequence
 
@@ -38,8 +38,12 @@ class Chat:
     # If this is set, the reply counts up from it, and does not repeat one word.
     first_number: int | None = None
     streamed_tokens: int = 0
+    # The most tokens that the reply may have. Without a limit of the client's, that is many more.
+    limit: int = 0
 
     prefix = "chatcmpl-"
+    # The first of these that a request has is its limit. vLLM ignores the other APIs' names.
+    limit_fields: ClassVar[tuple[str, ...]] = ("max_completion_tokens", "max_tokens")
 
     def whole(self) -> Json:
         message = {"role": "assistant", "content": self.text}
@@ -115,6 +119,7 @@ class Chat:
 
 class Completion(Chat):
     prefix = "cmpl-"
+    limit_fields = ("max_tokens",)
 
     def whole(self) -> Json:
         content: Json = {"text": self.text}
@@ -137,17 +142,21 @@ class Embedding(Chat):
 
 class Response(Chat):
     prefix = "resp_"
+    limit_fields = ("max_output_tokens",)
     _events = 0
 
     def whole(self) -> Json:
         sequence = self.sequence
         message = self._message([self._part(self.text)])
+        # Like vLLM, this reports an aborted response as completed.
+        status = "incomplete" if sequence.generated == self.limit else "completed"
         return {
             "id": self.id,
             "object": "response",
             "metadata": self.body.get("metadata"),
             "model": self.model,
-            "status": "completed" if sequence.finished else "in_progress",
+            "status": status if sequence.finished else "in_progress",
+            "max_output_tokens": self.limit,
             "output": [message] if sequence.generated else [],
             "usage": {
                 "input_tokens": sequence.prompt_tokens,
@@ -167,12 +176,12 @@ class Response(Chat):
         return start + self._part_event("output_text.delta", delta=text)
 
     def closing(self) -> bytes:
-        part = self._part(self.text)
+        part, whole = self._part(self.text), self.whole()
         return (
             self._part_event("output_text.done", text=self.text)
             + self._part_event("content_part.done", part=part)
             + self._item_event("output_item.done", item=self._message([part]))
-            + self._event("response.completed", response=self.whole())
+            + self._event(f"response.{whole['status']}", response=whole)
         )
 
     def crash(self) -> bytes:
@@ -200,6 +209,7 @@ class Response(Chat):
 
 
 class Message(Chat):
+    limit_fields = ("max_tokens",)
     _started = False
 
     def whole(self) -> Json:
@@ -237,7 +247,8 @@ class Message(Chat):
         )
 
     def crash(self) -> bytes:
-        return self._event("error", error={"type": "internal_error", "message": "The core died."})
+        closing = self._event("content_block_stop", index=0) if self._started else b""
+        return closing + self._event("error", error={"type": "api_error", "message": "It died."})
 
     def _stop_reason(self) -> str | None:
         return "max_tokens" if self.sequence.finished and not self.sequence.aborted else None

@@ -35,6 +35,7 @@ def _samples(rank: int, core: Core, model: str, sleep_state: str) -> dict[str, f
     cache = f'block_size="{card.block_tokens}",num_gpu_blocks="{blocks}"'
     return {
         **{f"{name}{{{labels}}}": float(value) for name, value in values.items()},
+        f'request_success_total{{{labels},finished_reason="abort"}}': float(core.aborted_requests),
         f'engine_sleep_state{{{labels},sleep_state="{sleep_state}"}}': 1.0,
         f'cache_config_info{{{cache},engine="{rank}"}}': 1.0,
     }

@@ -39,7 +39,8 @@ _GENERATING = {
     "/v1/responses": dialects.Response,
     "/v1/messages": dialects.Message,
 }
-_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+# A reply to a request without a limit has this many tokens.
+_NATURAL_TOKENS = 4
 _ACKNOWLEDGED = (
     *("/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score", "/v1/messages/count_tokens"),
     *("/v1/audio/transcriptions", "/v1/audio/translations"),
@@ -162,24 +163,33 @@ class Engine:
     ) -> web.StreamResponse:
         if request.content_type != "application/json":
             return _refuse(400, "Unsupported Media Type: Only 'application/json' is allowed")
-        body = json.loads(await request.read())
+        try:
+            body = json.loads(await request.read())
+        except ValueError:
+            return _refuse(400, "JSON decode error")
         model = body.get("model") or self.options.names[0]
         if model not in self.options.names + self.adapters:
             return _refuse(404, f"The model `{model}` does not exist.")
         if (previous := body.get("previous_response_id")) and previous not in self._responses:
             return _refuse(404, f"Response with id '{previous}' not found.")
-        wanted = next((body[name] for name in _LIMITS if body.get(name)), 4)
+        limits = [body[name] for name in dialect.limit_fields if body.get(name) is not None]
+        wanted = int(limits[0]) if limits else _NATURAL_TOKENS
         salt = body.get("cache_salt") if self.options.reads_salt else None
         scope = ascii((model if model in self.adapters else "", salt))
         prompt = render(body)
         sequence = Sequence.of(prompt, scope, wanted, self.options.card)
         self.prompts[sequence] = prompt
         core = self._core_of[sequence] = self._choose_core(request)
-        if sequence.prompt_tokens + wanted > self.options.max_model_len:
+        # vLLM refuses a limit that is over the whole context, and lowers one that only overruns it.
+        room = self.options.max_model_len - sequence.prompt_tokens
+        if wanted > self.options.max_model_len or room < 1:
             return _refuse(400, f"The maximum context length is {self.options.max_model_len}.")
+        sequence.max_tokens = min(wanted, room)
 
         reply_id = body.get("request_id") or dialect.prefix + os.urandom(8).hex()
-        reply = dialect(reply_id, model, body, sequence)
+        reply = dialect(
+            reply_id, model, body, sequence, limit=min(wanted, room) if limits else room
+        )
         if self.options.counts:
             reply.first_number = next_number(body, prompt)
         self.met_asleep += self.sleep.is_sleeping

@@ -8,14 +8,16 @@ import zlib
 from collections.abc import Iterator
 
 BATCH_BYTES = 32 << 10
-# This holds about 100,000 tokens.
-MAX_COMPRESSED_BYTES = 2 << 20
+# This holds over 100,000 tokens.
+MAX_COMPRESSED_BYTES = 4 << 20
 
 _NO_CHECKSUM = -zlib.MAX_WBITS
 
 
 class Transcript:
     def __init__(self) -> None:
+        # Whether the worker had begun to close the answer, and so had sent all of its text.
+        self.was_closing = False
         self._recent = bytearray()
         self._batches: list[bytes] = []
         self._compressed_bytes = 0

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.errors import WorkerFailed
-from gateway.proxy import engine_errors, sse
+from gateway.proxy import aborts, engine_errors, sse
 from gateway.proxy.upstream import UpstreamError
 from loadtests.engine import dialects
 from loadtests.engine.batching import Sequence
@@ -40,7 +40,7 @@ def test_what_a_model_writes_is_never_taken_for_an_ending(said):
     chunk = event({"choices": [{"text": said}], "error": None})
     assert not sse.is_final(chunk)
     assert not engine_errors.is_crash_event(chunk)
-    assert not any(engine_errors.is_abort_event(dialect, chunk) for dialect in sse.Dialect)
+    assert not any(aborts.says_aborted(dialect, chunk) for dialect in sse.Dialect)
 
 
 def test_only_the_engines_own_errors_count_as_a_crash():
