@@ -14,7 +14,8 @@ from loadtests.engine.batching import Card
 from loadtests.engine.kv_events import publishing
 from loadtests.engine.server import Engine, Options
 from loadtests.replay import Client, Run, replay
-from loadtests.workloads import Conversation, Shape, named
+from loadtests.traces import named
+from loadtests.workloads import Conversation, Shape
 
 CARD = Card(block_tokens=64)
 WORKLOADS = ["chat", "agents", "busy-agents", "documents", "light-chat", "chat-and-batch"]

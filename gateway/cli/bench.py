@@ -19,7 +19,8 @@ from loadtests import report
 from loadtests.engine.batching import Card
 from loadtests.replay import Client, Run, replay
 from loadtests.simulation import Setup, Simulation
-from loadtests.workloads import WORKLOADS, Conversation, Shape, named
+from loadtests.traces import named
+from loadtests.workloads import WORKLOADS, Conversation, Shape
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 # A prompt may fill this share of the context. The rest is for the reply, and allows for a
@@ -29,7 +30,7 @@ _PROMPT_SHARE = 0.85
 
 def bench(
     workload: Annotated[
-        str, typer.Argument(help=f"{', '.join(WORKLOADS)}, or a Mooncake trace's path.")
+        str, typer.Argument(help=f"{', '.join(WORKLOADS)}, or the path of a trace or of sessions.")
     ] = "chat",
     url: Annotated[
         str | None, typer.Option(help="Any OpenAI endpoint. Default: your gateway on this machine.")

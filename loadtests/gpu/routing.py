@@ -19,7 +19,8 @@ from engines.vllm.metrics import EngineMetrics
 from loadtests import comparison, report, routers
 from loadtests.gpu.harness import CheckFailed, Gateway, conclude, require, wait_for
 from loadtests.replay import Client, Run, replay
-from loadtests.workloads import Call, Conversation, Message, Shape, named
+from loadtests.traces import named
+from loadtests.workloads import Call, Conversation, Message, Shape
 
 START_SECONDS = 900
 # The engines on one GPU divide this share of its memory between them.

@@ -13,7 +13,8 @@ from loadtests.replay import Client, replay
 from loadtests.report import Spread, Summary
 from loadtests.routers import listening
 from loadtests.simulation import Setup, Simulation
-from loadtests.workloads import WORKLOADS, Call, Message, Shape, named
+from loadtests.traces import named
+from loadtests.workloads import WORKLOADS, Call, Message, Shape
 from tests.support.processes import BIN, LAUNCH
 
 ROW = '{"timestamp": %d, "input_length": %d, "output_length": 3, "hash_ids": %s}\n'
@@ -63,6 +64,39 @@ def test_a_bad_line_of_a_trace_is_named(line):
     Path("trace.jsonl").write_text(ROW % (0, 5, [1]) + line)
     with pytest.raises(SetupError, match="line 2"):
         named("trace.jsonl", Shape())
+
+
+def test_recorded_sessions_share_their_tools_and_each_keeps_its_own_prefix():
+    def request(blocks, **more):
+        return {"in": 64 * len(blocks), "out": 5, "hash_ids": blocks, **more}
+
+    agent = {"type": "subagent", "t": 9, "requests": [request([7, 8], t=0, think_time=3)]}
+    requests = [request([1, 2], t=0), request([1, 2, 3], t=2), agent]
+    requests += [request([1, 4], t=900), request(list(range(99)), t=901)]
+    Path("traces").mkdir()
+    session = {"id": "a", "block_size": 64, "tool_tokens": 70, "requests": requests}
+    Path("traces/a.json").write_text(json.dumps(session, indent=1), "utf-8-sig")
+    people = named("traces", Shape(seconds=400, rate=1 / 16, max_prompt_tokens=1000))
+    assert [person[0].delay for person in people] == [0, 50]
+
+    def whole_session(person):
+        start = next(at for at, call in enumerate(person) if at and call.delay == 0)
+        calls = person[start : start + 4]
+        assert [call.delay for call in calls] == [0, 2, 3, 60]
+        return ["".join(each["content"] for each in call.body()["messages"]) for call in calls]
+
+    (first, second, by_agent, rewritten), (another, *_) = map(whole_session, people)
+    assert second.startswith(first)
+    # A block is 256 characters.
+    assert first[:256] == rewritten[:256] == another[:256] != by_agent[:256]
+    assert first[256:300] not in (rewritten[256:300], another[256:300])
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"requests": []}', '{"block_size":0,"requests":[]}'])
+def test_a_bad_session_is_named(text):
+    Path("a.json").write_text(text)
+    with pytest.raises(SetupError, match=r"a\.json"):
+        named(".", Shape())
 
 
 def test_percentiles_are_values_that_occurred():

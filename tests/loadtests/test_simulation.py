@@ -11,7 +11,8 @@ from loadtests.engine.batching import Card
 from loadtests.report import Summary
 from loadtests.simulation import Setup, Simulation
 from loadtests.sweep import MAX_RATIO, Case
-from loadtests.workloads import Shape, named
+from loadtests.traces import named
+from loadtests.workloads import Shape
 
 CARD = Card(kv_tokens=150_000, block_tokens=64)
 
