@@ -3,10 +3,11 @@
 import asyncio
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from engines.tasks import now
 from engines.text import one_line
@@ -26,9 +27,19 @@ class Adapter:
     name: str
     path: str
     is_3d_lora_weight: bool = False
+    # The path that engines are given in place of `path`, and the digest of the files, if it is
+    # that of a copy. See adapter_files.py.
+    engine_path: str = ""
+    digest: str | None = None
+    # The JSON object that stands for the adapter in --lora-modules, if it has that form.
+    module: Mapping[str, Any] | None = None
+
+    @property
+    def expanded_path(self) -> str:
+        return os.path.expanduser(self.path)  # noqa: PTH111 (Path would respell a Hub name)
 
     def card(self, base_model: str) -> ModelCard:
-        return {"id": self.name, "root": self.path, "parent": base_model}
+        return {"id": self.name, "root": self.engine_path or self.path, "parent": base_model}
 
 
 @dataclass
@@ -38,6 +49,8 @@ class WantedAdapters:
     loaded: dict[str, Adapter] = field(default_factory=dict)
     # These came from --lora-modules or from another client, and have been unloaded.
     removed: set[str] = field(default_factory=set)
+    # The names and paths of the adapters that could be given no path of their own.
+    sent_unchanged: set[tuple[str, str]] = field(default_factory=set)
 
 
 class Refusal(NamedTuple):
@@ -56,6 +69,8 @@ class AdapterSync:
         self.changed = asyncio.Event()
         # What the engine has refused since it started: an adapter to load, or a name to unload.
         self.refusals: dict[Adapter | str, Refusal] = {}
+        # The adapters of --lora-modules with which a launched engine was started.
+        self.from_flags: Mapping[str, Adapter] = {}
         self._client = client
         self._wanted_by_model: Mapping[str, WantedAdapters] = {}
         self._model = ""
@@ -83,6 +98,11 @@ class AdapterSync:
         self.cards = [card for card in self.cards if card["id"] not in self._sent]
         self.refusals.clear()
         self._sent.clear()
+
+    def added(self, name: str, *, once_in_step: bool) -> Adapter | None:
+        """Return the adapter of this name that the gateway has loaded at run time, or will load."""
+        wanted = self._wanted().loaded.get(name) if once_in_step else None
+        return wanted if wanted and wanted not in self.refusals else self._sent.get(name)
 
     def cards_once_in_step(self) -> list[ModelCard]:
         """Return the models that the engine will list when it next serves."""
@@ -126,12 +146,17 @@ class AdapterSync:
         return None
 
     async def _load(self, adapter: Adapter) -> None:
-        # Loading in place also works for a new name, and so can be repeated after a lost reply.
-        body = {"lora_name": adapter.name, "lora_path": adapter.path, "load_inplace": True}
+        body = {
+            "lora_name": adapter.name,
+            "lora_path": adapter.engine_path or adapter.path,
+            # vLLM reads an adapter that was loaded in place from the disk again at every step.
+            "load_inplace": adapter.name in self._listed(),
+        }
         if adapter.is_3d_lora_weight:
             body["is_3d_lora_weight"] = True
         if refusal := await self._post("/v1/load_lora_adapter", body):
-            self.refusals[adapter] = refusal
+            cause = refusal.cause.replace(str(body["lora_path"]), adapter.path)
+            self.refusals[adapter] = refusal._replace(cause=cause)
             return
         self._sent[adapter.name] = adapter
         self.cards = [*self._without(adapter.name), adapter.card(self._model)]
@@ -170,8 +195,20 @@ def adapters_in(flags: Iterable[Flag]) -> list[Adapter]:
         with suppress(ValueError, LookupError, TypeError):
             if value.lstrip().startswith("{"):
                 module = json.loads(value)
-                adapters.append(Adapter(str(module["name"]), str(module["path"])))
+                adapters.append(Adapter(str(module["name"]), str(module["path"]), module=module))
             else:
                 name, path = value.split("=")
                 adapters.append(Adapter(name, path))
     return adapters
+
+
+def flag_for_copies(adapters: Collection[Adapter]) -> list[str]:
+    """Return a --lora-modules that overrides the user's, and names the copies of its adapters."""
+    if not any(adapter.engine_path for adapter in adapters):
+        return []
+    words = ["--lora-modules"]
+    for adapter in adapters:
+        path = adapter.engine_path or adapter.path
+        as_json = adapter.module and json.dumps({**adapter.module, "path": path})
+        words.append(as_json or f"{adapter.name}={path}")
+    return words

@@ -3,7 +3,7 @@
 import asyncio
 import errno
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import NoReturn, TypeVar
 
@@ -12,13 +12,13 @@ from engines.process.backoff import RestartBackoff
 from engines.process.log_capture import LogCapture
 from engines.process.tree import STOP_GRACE_SECONDS, ProcessTree, run_process
 from engines.supervisor import describe_crash
-from engines.tasks import first_of, now, until_set
-from engines.vllm import diagnosis
-from engines.vllm.client import EngineFault, ProbeResult
+from engines.tasks import background, first_of, now, until_set
+from engines.vllm import diagnosis, lora
+from engines.vllm.client import EngineFault, ModelCard, ProbeResult
 from engines.vllm.command import Launch
 from engines.vllm.sleep import SleepPolicy
 from engines.workers.health import Hung
-from engines.workers.phases import RUNNING, DesiredState, Phase, Status
+from engines.workers.phases import AWAKE, RUNNING, DesiredState, Phase, Status
 from engines.workers.worker import RestartRequested, StopRequested, Timeouts, Worker
 
 log = logging.getLogger(__name__)
@@ -38,6 +38,9 @@ class WorkerHook:
     def attach(self, worker: "LaunchedWorker") -> None:
         """Register a new worker that uses this hook."""
 
+    async def accompany(self, worker: "LaunchedWorker") -> None:
+        """Run beside the worker, whether or not it has a process."""
+
     async def before_start(self, worker: "LaunchedWorker") -> None:
         """Prepare for a start of the worker's process."""
 
@@ -49,6 +52,12 @@ class WorkerHook:
     ) -> None:
         """Check an engine that has started, and raise StartError if it must not serve."""
 
+    async def after_reading_weights(self, worker: "LaunchedWorker") -> None:
+        """Check an engine that has woken from level 2, and raise EngineFault if it must restart."""
+
+    def after_exit(self, worker: "LaunchedWorker") -> None:
+        """Forget what concerned the worker's last process."""
+
     def restart_reason(self, worker: "LaunchedWorker") -> str | None:
         """Return a reason to restart the worker once its requests have ended, or None."""
         return None
@@ -56,6 +65,9 @@ class WorkerHook:
 
 class LaunchedWorker(Worker):
     launch: Launch
+    # The digest of the weights that the process has loaded, or that the next process will load.
+    weights: str | None = None
+    _flag_adapter_digests: Mapping[str, str | None] = {}
 
     def __init__(
         self,
@@ -108,6 +120,37 @@ class LaunchedWorker(Worker):
         if self.phase in RUNNING:
             return min(max(0.0, self._started_at - arrived), self.timeouts.start_seconds)
         return self.timeouts.start_seconds
+
+    def note_weights(self, model: str | None, flag_adapters: Mapping[str, str | None]) -> None:
+        self.weights, self._flag_adapter_digests = model, flag_adapters
+        self.is_outdated = False
+        self._list_models()
+
+    def note_outdated(self) -> None:
+        self.is_outdated = True
+        self._desired_changed.set()
+        self._announce_change()
+
+    async def run(self) -> None:
+        async with background(*(hook.accompany(self) for hook in self.hooks)):
+            await super().run()
+
+    def _with_weights(self, card: ModelCard) -> ModelCard:
+        name = card["id"]
+        if not card.get("parent"):
+            return card | {"weights": self.weights}
+        added = self.adapters.added(name, once_in_step=self.phase not in AWAKE)
+        adapter = added or self.adapters.from_flags.get(name)
+        root = adapter.path if adapter else card.get("root")
+        digest = added.digest if added else self._flag_adapter_digests.get(name)
+        return card | {"root": root, "weights": self.weights and f"{self.weights}+{digest or root}"}
+
+    async def _wake(self, *, by_gateway: bool) -> None:
+        kept_weights = self.sleeper.level == 1
+        await super()._wake(by_gateway=by_gateway)
+        if not kept_weights:
+            for hook in self.hooks:
+                await hook.after_reading_weights(self)
 
     def _first_status(self) -> Status:
         if self.sleep_policy.on_demand:
@@ -223,6 +266,8 @@ class LaunchedWorker(Worker):
             self._tree = None
             self.sleeper.note_process_ended()
             self.adapters.note_new_process()
+            for hook in self.hooks:
+                hook.after_exit(self)
         raise diagnosis.diagnose(self.output.tail, outcome)
 
     @asynccontextmanager
@@ -232,9 +277,8 @@ class LaunchedWorker(Worker):
             await hook.before_start(self)
         # vLLM refuses to listen on a socket path that its previous process left behind.
         await asyncio.to_thread(launch.socket.unlink, missing_ok=True)
-        async with run_process(
-            launch.command, launch.environment, self.output, self._on_line
-        ) as tree:
+        command = (*launch.command, *lora.flag_for_copies(self.adapters.from_flags.values()))
+        async with run_process(command, launch.environment, self.output, self._on_line) as tree:
             yield tree
 
     async def _until_started(self, tree: ProcessTree) -> ProbeResult | int:

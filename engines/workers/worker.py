@@ -120,6 +120,10 @@ class Worker:
         # Why the last start on demand failed, in words that any client may see.
         self.public_failure: str | None = None
         self.models: dict[str, ModelCard] = {}
+        # Whether the operator has named the engine's model, so that its path need not be compared.
+        self.is_vouched_for = False
+        # Whether a replica of a launched worker has since started with other weights.
+        self.is_outdated = False
         self.stats = EngineMetrics()
         self.activity = Activity()
 
@@ -161,6 +165,7 @@ class Worker:
             self.status.phase is Phase.READY
             and self.desired_state is DesiredState.SERVING
             and not self.desired.drained_by_operator
+            and not self.is_outdated
         )
 
     @property
@@ -385,7 +390,7 @@ class Worker:
 
     async def _until_serving_is_desired(self) -> bool:
         while self.desired_state is not DesiredState.SERVING:
-            if self.desired_state is DesiredState.STOPPED:
+            if self.desired_state is DesiredState.STOPPED or self.is_outdated:
                 raise StopRequested
             if self.desired.epoch == self.status.epoch:
                 self._enter(self.phase, self.desired.reason)
@@ -437,11 +442,25 @@ class Worker:
     def _list_models(self) -> None:
         """A worker that is not awake lists the adapters that it will have, so requests can wait."""
         cards = self.adapters.cards if self.phase in AWAKE else self.adapters.cards_once_in_step()
-        names_before = list(self.models)
-        common = {"id": None, "object": "model", "created": self.created, "owned_by": "vllm"}
-        self.models = {card["id"]: card if "object" in card else common | card for card in cards}
-        if list(self.models) != names_before:
+        before = self._model_identities()
+        common: ModelCard = {
+            "id": None,
+            "object": "model",
+            "created": self.created,
+            "owned_by": "vllm",
+        }
+        whole = (card if "object" in card else common | card for card in cards)
+        self.models = {card["id"]: self._with_weights(card) for card in whole}
+        if self._model_identities() != before:
             self._announce_change()
+
+    def _with_weights(self, card: ModelCard) -> ModelCard:
+        """Add what the gateway knows of the weights. Of an attached engine's, it knows nothing."""
+        return card
+
+    def _model_identities(self) -> list[list[object]]:
+        fields = "id", "parent", "root", "weights"
+        return [[card.get(field) for field in fields] for card in self.models.values()]
 
     def _fail(self, error: Exception, detail: str) -> None:
         # Requests wait for an engine that kvgate restarts. Nobody may be restarting an attached

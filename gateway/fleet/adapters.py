@@ -1,18 +1,26 @@
 """Loads and unloads a LoRA adapter on all of a model's workers, or on none of them."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager
 
+from engines.errors import SetupError
+from engines.tasks import now
+from engines.vllm import adapter_files
 from engines.vllm.lora import Adapter, WantedAdapters
 from engines.workers.phases import AWAKE
 from engines.workers.pool import WorkerPool
 from engines.workers.worker import Worker, WorkerListener
+from gateway.config import Settings
 from gateway.errors import BadRequest, UnknownModel, WorkerFailed, unavailable
+from gateway.fleet.builder import names_of
 from gateway.fleet.registry import Fleet
 from gateway.routing.router import Router
 
 MAX_ADAPTERS = 256
 _POLL_SECONDS = 0.02
+_KEEP_COPY_SECONDS = 3600
 
 
 class Adapters(WorkerListener):
@@ -27,6 +35,10 @@ class Adapters(WorkerListener):
         self._fleet = fleet
         self._router = router
         self._wanted: dict[str, WantedAdapters] = {}
+        # The copies in the run folder, and when each was last seen among the wanted adapters.
+        self._copies: dict[Adapter, float] = {}
+        # A reload that is under way is going to use these names.
+        self._reserved_names: set[str] = set()
         self._changing = asyncio.Lock()
         workers.subscribe(self)
 
@@ -46,27 +58,21 @@ class Adapters(WorkerListener):
         # A worker that replaces another in a reload takes over its adapters.
         worker.note_wanted_adapters()
 
-    async def load(self, adapter: Adapter, model: str | None, *, replace: bool) -> None:
+    async def load(self, asked: Adapter, model: str | None, *, replace: bool) -> None:
         self._require_one_process()
         async with self._changing:
             base = self._base_model(model)
             wanted = self._wanted.setdefault(base, WantedAdapters())
-            previous = self._previous(adapter.name, base, replace=replace)
+            previous = self._previous(asked.name, base, replace=replace)
             if not previous and len(wanted.loaded) >= MAX_ADAPTERS:
                 raise BadRequest(f"{base} has {MAX_ADAPTERS} adapters already; unload one.")
-            # Only a running engine can tell whether the adapter is any good.
-            async with self._router.keeping_one_awake(self._fleet.candidates(base)) as worker:
-                wanted.loaded[adapter.name] = adapter
-                try:
-                    await self._until_in_step(base, adapter)
-                    if worker.phase not in AWAKE:
-                        raise unavailable("A worker failed while it loaded the adapter", [worker])
-                except BaseException:
-                    del wanted.loaded[adapter.name]
-                    if previous:
-                        wanted.loaded[adapter.name] = previous
-                    self._announce(base)
-                    raise
+            await self._remove_unused_copies()
+            if adapter := await self._copy(asked, base) or adapter_files.respelled(asked):
+                await self._load(base, adapter, previous)
+            else:
+                _require_first_load(asked, wanted, previous)
+                await self._load(base, asked, previous)
+                wanted.sent_unchanged.add((asked.name, asked.path))
 
     async def unload(self, name: str) -> None:
         self._require_one_process()
@@ -75,11 +81,83 @@ class Adapters(WorkerListener):
             if base is None:
                 raise UnknownModel(f"There is no LoRA adapter {name!a}.", "lora_name")
             self._require_allowed(base)
-            wanted = self._wanted.setdefault(base, WantedAdapters())
-            if name not in wanted.loaded:
-                wanted.removed.add(name)
-            wanted.loaded.pop(name, None)
-            await self._until_in_step(base, name)
+            await self._remove_unused_copies()
+            await self._unload(base, name)
+
+    @asynccontextmanager
+    async def reloading(self, old: Settings, new: Settings) -> AsyncIterator[None]:
+        """Keep a reload from giving an adapter's name away. A model that leaves loses its adapters.
+
+        Raise SetupError if the new settings have such a name.
+        """
+        async with self._changing:
+            staying = {name for entry in new.deployments for name in entry.names}
+            leaving = {name for entry in old.deployments for name in entry.names} - staying
+            for base, wanted in self._wanted.items():
+                taken = wanted.loaded.keys() & _names_in(new, but_adapters_of=base)
+                if taken and base not in leaving:
+                    cause = f"The name {min(taken)} is taken by a LoRA adapter of {base}."
+                    raise SetupError(cause, "Unload that adapter first, or choose another name.")
+            self._reserved_names = _names_in(new)
+        try:
+            yield
+        finally:
+            self._reserved_names = set()
+        for base in [base for base in self._wanted if not self._fleet.serving(base)]:
+            del self._wanted[base]
+
+    async def _load(self, base: str, adapter: Adapter, previous: Adapter | None) -> None:
+        wanted = self._wanted.setdefault(base, WantedAdapters())
+        # Only a running engine can tell whether the adapter is any good.
+        async with self._router.keeping_one_awake(self._fleet.candidates(base)) as worker:
+            wanted.loaded[adapter.name] = adapter
+            try:
+                await self._until_in_step(base, adapter)
+                if worker.phase not in AWAKE:
+                    raise unavailable("A worker failed while it loaded the adapter", [worker])
+            except BaseException:
+                del wanted.loaded[adapter.name]
+                if previous:
+                    wanted.loaded[adapter.name] = previous
+                self._announce(base)
+                raise
+
+    async def _unload(self, base: str, name: str) -> None:
+        wanted = self._wanted.setdefault(base, WantedAdapters())
+        if name not in wanted.loaded:
+            wanted.removed.add(name)
+        wanted.loaded.pop(name, None)
+        await self._until_in_step(base, name)
+
+    async def _copy(self, adapter: Adapter, base: str) -> Adapter | None:
+        """Return None unless the files and all of the model's engines are on this host."""
+        workers = self._fleet.serving(base)
+        if not (all(worker.launch for worker in workers) and (launch := workers[0].launch)):
+            return None
+        is_folder = await asyncio.to_thread(os.path.exists, adapter.expanded_path)
+        if adapter_files.may_be_hub_name(adapter) and not is_folder:
+            # Loading it under another name has vLLM download the latest revision.
+            download = Adapter(f"{adapter.name}.download", adapter.path, adapter.is_3d_lora_weight)
+            await self._load(base, download, None)
+            await self._unload(base, download.name)
+        try:
+            copy = await adapter_files.own_copy(adapter, launch.socket.parent, launch.environment)
+        except SetupError as error:
+            raise BadRequest(str(error), "lora_path") from None
+        if copy:
+            self._copies[copy] = now()
+        return copy
+
+    async def _remove_unused_copies(self) -> None:
+        """A running request can still make vLLM read the copy of an adapter that is unloaded."""
+        in_use = {one for wanted in self._wanted.values() for one in wanted.loaded.values()}
+        is_idle = not any(worker.activity.in_flight for worker in self._workers)
+        for copy, last_used_at in list(self._copies.items()):
+            if copy in in_use:
+                self._copies[copy] = now()
+            elif is_idle or now() - last_used_at > _KEEP_COPY_SECONDS:
+                del self._copies[copy]
+                await asyncio.to_thread(adapter_files.remove, copy)
 
     def _require_one_process(self) -> None:
         if self._is_shared:
@@ -107,7 +185,8 @@ class Adapters(WorkerListener):
     def _previous(self, name: str, base: str, *, replace: bool) -> Adapter | None:
         """Return the adapter that has this name now. Raise BadRequest if it can't be replaced."""
         owner = self._base_of_adapter(name)
-        if owner is None and not (self._fleet.serving(name) or name in self._fleet.names.targets):
+        is_taken = name in self._fleet.names.targets or name in self._reserved_names
+        if owner is None and not (is_taken or self._fleet.serving(name)):
             return None
         if owner != base:
             raise BadRequest(f"The name {name!a} is taken by another model.", "lora_name")
@@ -117,7 +196,8 @@ class Adapters(WorkerListener):
         if known := self._wanted[base].loaded.get(name):
             return known
         self._wanted[base].removed.add(name)
-        return Adapter(name, self._fleet.card(name)["root"])
+        worker = self._fleet.serving(name)[0]
+        return worker.adapters.from_flags.get(name) or Adapter(name, worker.models[name]["root"])
 
     def _announce(self, base: str) -> Sequence[Worker]:
         workers = self._fleet.serving(base)
@@ -134,6 +214,24 @@ class Adapters(WorkerListener):
             if refusal := worker.adapters.refusals.pop(change, None):
                 error = BadRequest if refusal.status < 500 else WorkerFailed
                 raise error(f"{worker.name} refused: {refusal.cause}")
+
+
+def _names_in(settings: Settings, but_adapters_of: str | None = None) -> set[str]:
+    """Return the names that the settings give to models, adapters, aliases and presets."""
+    names = {*settings.aliases, *(preset.name for preset in settings.presets)}
+    for entry in settings.deployments:
+        names.update(entry.names if but_adapters_of in entry.names else names_of(entry))
+    return names
+
+
+def _require_first_load(adapter: Adapter, wanted: WantedAdapters, previous: Adapter | None) -> None:
+    is_loaded = previous is not None and previous.path == adapter.path
+    if is_loaded or (adapter.name, adapter.path) in wanted.sent_unchanged:
+        raise BadRequest(
+            f"An engine may hold KV of an older {adapter.path!a} under this name. Choose "
+            "another name, or give a folder whose path begins with / or ./.",
+            "lora_path",
+        )
 
 
 def _main_name(worker: Worker) -> str:

@@ -3,6 +3,7 @@
 This reads files, asks NVML and runs subprocesses, so it is called in a thread. It starts nothing.
 """
 
+import asyncio
 import itertools
 import logging
 import os
@@ -10,6 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from engines.cache import configure
 from engines.cache.options import CacheOptions
@@ -31,6 +33,7 @@ from engines.vllm.command import (
 from engines.vllm.config_file import with_config_file
 from engines.vllm.packages import inspect
 from engines.workers.launched import WorkerHook
+from engines.workers.weights import Weights
 from gateway.config import ModelSettings, Settings
 from gateway.config.environment import current_variables
 from gateway.config.lmcache import MANAGED_VARIABLES, cache_options
@@ -80,6 +83,9 @@ class LaunchPlanner:
         self._first_settings = first_settings
         self._run_dir = run_dir
         self._socket_numbers = itertools.count()
+        # A replica that a reload adds must have the same weights as those that it keeps.
+        self._weights_by_recipe: WeakValueDictionary[str, Weights] = WeakValueDictionary()
+        self._dormant_reading = asyncio.Lock()
 
     @cached_property
     def _cache_options(self) -> CacheOptions | None:
@@ -99,6 +105,7 @@ class LaunchPlanner:
                     "Attached engines need LMCache in their own settings.",
                 )
             return LaunchPlan()
+        _require_one_model_per_name(entries)
         host = Host.detect(os.environ)
         recipes = [self._recipe(entry) for entry in entries]
         _require_private_caches(settings, entries)
@@ -163,6 +170,7 @@ class LaunchPlanner:
         if has_sleep_mode and (entry.idle_sleep or not entry.may_stop):
             hooks = [draft.host_memory, *hooks]
         tier_bytes = ram_bytes // len(placements) if has_tiers else 0
+        weights = self._weights_by_recipe.setdefault(repr(recipe), Weights(self._dormant_reading))
         for signature, launch in zip(launches, connected, strict=True):
             draft.plan.new[signature] = LaunchedSpec(
                 entry,
@@ -170,7 +178,8 @@ class LaunchPlanner:
                 # On a CPU, vLLM answers /sleep and /wake_up even without --enable-sleep-mode,
                 # although sleeping frees no memory there.
                 can_sleep=has_sleep_mode or not on_gpu,
-                hooks=[*hooks, _footprint(launch, draft.host, tier_bytes)],
+                # The tier's hook needs to know the weights.
+                hooks=[weights, *hooks, _footprint(launch, draft.host, tier_bytes)],
                 has_kv_connector=has_kv_connector,
             )
 
@@ -252,6 +261,24 @@ def _require_private_caches(settings: Settings, entries: Sequence[ModelSettings]
                     "Use kvgate's own KV tiers, leave that model out of the key's `models`, or "
                     "let the key share its cache with `cache_group: default`.",
                 )
+
+
+def names_of(entry: ModelSettings) -> dict[str, str]:
+    """Say what each name of a launched model stands for: the model, or one of its adapters."""
+    given = flags.group(entry.engine_args)
+    revision = flags.value_of(given, "--revision")
+    model = f"{entry.model} at revision {revision}" if revision else str(entry.model)
+    adapters = {one.name: f"the adapter {one.path} of {model}" for one in lora.adapters_in(given)}
+    return adapters | dict.fromkeys(entry.names, model)
+
+
+def _require_one_model_per_name(entries: Sequence[ModelSettings]) -> None:
+    meanings: dict[str, str] = {}
+    for entry in entries:
+        for name, meaning in names_of(entry).items():
+            if meanings.setdefault(name, meaning) != meaning:
+                cause = f"The name {name} would stand for both {meanings[name]} and {meaning}."
+                raise SetupError(cause, "Give each a name of its own.")
 
 
 def _gpu_count(placements: Sequence[Placement]) -> int:

@@ -105,7 +105,7 @@ class Reconciler:
         added = []
         for signature, spec in specs.items():
             if signature in attached:
-                reconfigure(self._by_signature[signature], spec.entry)
+                spec.apply_to(self._by_signature[signature])
             else:
                 added.append(self._add(signature, spec.build()))
         await self._fleet.until_started(added)

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NoReturn
 
@@ -14,6 +13,7 @@ from engines.workers.pool import WorkerPool
 from engines.workers.worker import Worker, WorkerListener
 from gateway.errors import BadRequest, UnknownModel, unavailable
 from gateway.fleet.names import ModelNames, Target
+from gateway.fleet.namesakes import Namesakes
 
 _SHOWN_NAME_LENGTH = 200
 
@@ -31,6 +31,7 @@ class Fleet(WorkerListener):
         self.names = names
         # If all the workers serve one model, a request may leave its name out.
         self.sole_model: str | None = None
+        self.namesakes = Namesakes()
         self._staged_names = ModelNames()
         self._withdrawn: set[Worker] = set()
         self._serving: dict[str, tuple[Worker, ...]] = {}
@@ -124,10 +125,8 @@ class Fleet(WorkerListener):
         """
         model = self.target(name).model
         cards = [worker.models[model] for worker in self.serving(model)]
-        for field in ("weights", "root"):
-            if told := [card[field] for card in cards if isinstance(card.get(field), str)]:
-                return str(min(told))
-        return ""
+        field = "weights" if any("weights" in card for card in cards) else "root"
+        return min((card[field] for card in cards if isinstance(card.get(field), str)), default="")
 
     async def until_settled(self, workers: Sequence[Worker]) -> None:
         """Wait until each launched worker is ready or given up, and each attached one is probed.
@@ -176,11 +175,7 @@ class Fleet(WorkerListener):
         self.available = [worker for worker in staying if worker.is_available]
         if all(_is_settled(worker) for worker in staying if worker.launch):
             self.has_launched = True
-        serving: defaultdict[str, list[Worker]] = defaultdict(list)
-        for worker in staying:
-            for model in worker.models:
-                serving[model].append(worker)
-        self._serving = {model: tuple(workers) for model, workers in serving.items()}
+        self._serving = self.namesakes.workers_by_name(staying)
         targets = dict(self.names.targets)
         for name, target in self._staged_names.targets.items():
             if name not in targets or targets[name].model not in self._serving:

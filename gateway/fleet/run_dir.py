@@ -13,6 +13,7 @@ from pathlib import Path
 from engines.errors import SetupError
 from engines.paths import expand, state_home
 from engines.trust import UntrustedPath, make_private_folder, require_trusted
+from gateway.config.keys import new_secret
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,8 @@ _MAX_BASE_LENGTH = 50
 class RunDir:
     """A private folder for the workers' sockets, and for the copies of their LoRA adapters."""
 
-    def __init__(self, generated_key: str) -> None:
+    def __init__(self, shared_key_file: Path | None = None) -> None:
+        """The processes of `uvicorn --workers` keep their generated API key in one file."""
         base = tempfile.gettempdir()
         if len(os.fsencode(base)) > _MAX_BASE_LENGTH:
             base = "/tmp"
@@ -36,14 +38,20 @@ class RunDir:
         marker = f"run-on-{socket.gethostname()}"
         (self.path / marker).touch()
         _remove_abandoned_run_folders(self.path.parent, marker)
-        self.generated_key = generated_key
-        self.key_file = self.path / "key"
-        self.key_file.touch(0o600)
-        self.key_file.write_text(generated_key)
+        self.key_file = shared_key_file or self.path / "key"
+        self.generated_key = _generated_key(self.key_file)
 
     def close(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
         os.close(self._presence)
+
+
+def _generated_key(path: Path) -> str:
+    """Generate an API key, or read the one that another process has written first."""
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
+        print(new_secret(), end="", file=draft, flush=True)
+        os.link(draft.name, path)
+    return path.read_text()
 
 
 def _new_private_folder(parent: Path, prefix: str) -> Path:

@@ -40,8 +40,14 @@ class AttachedSpec:
             sleep_policy=_sleep_policy(self.entry, allowed=True),
             expected_models=[self.model] if self.model else (),
         )
-        worker.adapters.is_allowed = self.entry.runtime_lora
+        self.apply_to(worker)
         return worker
+
+    def apply_to(self, worker: Worker) -> None:
+        """Apply the settings that a reload can change while the worker stays."""
+        reconfigure(worker, self.entry)
+        worker.adapters.is_allowed = self.entry.runtime_lora
+        worker.is_vouched_for = self.model is not None
 
 
 @dataclass(frozen=True)
@@ -81,8 +87,6 @@ class LaunchedSpec:
 def reconfigure(worker: Worker, entry: ModelSettings) -> None:
     """Apply new timeouts and sleep settings to a worker that keeps running through a reload."""
     worker.reconfigure(_timeouts(entry), _sleep_policy(entry, allowed=worker.sleep_policy.allowed))
-    if not worker.launch:
-        worker.adapters.is_allowed = entry.runtime_lora
 
 
 def safe_name(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -122,10 +123,12 @@ def _from_environment() -> Settings:
 
 def _announce_key(service: Service, siblings: Siblings | None) -> None:
     logs.flush()
-    key = service.authenticator.key_to_announce
-    if key and (not siblings or siblings.is_first_to_announce(key)):
+    key, key_file = service.authenticator.key_to_announce, service.run_dir.key_file
+    if key and (not siblings or siblings.is_first_to_announce(key_file)):
+        # Other users can often read a redirected output, such as a job's.
+        where = f"The API key is in {key_file}"
         with suppress(OSError):
-            print(f"API key: {key}", flush=True)
+            print(f"API key: {key}" if os.isatty(1) else where, flush=True)
 
 
 async def _stop_if_fatal(supervisor: Supervisor) -> None:

@@ -13,6 +13,7 @@ from gateway.config.live import LiveSettings
 from gateway.config.loading import changed_worker_variables
 from gateway.errors import Unavailable
 from gateway.fleet import dns
+from gateway.fleet.adapters import Adapters
 from gateway.fleet.engine_choice import install_engine
 from gateway.fleet.names import ModelNames
 from gateway.fleet.reconciler import Reconciler
@@ -52,6 +53,7 @@ class Reloader:
         read_settings: Callable[[], Settings] | None,
         reconciler: Reconciler,
         fleet: Fleet,
+        adapters: Adapters,
         authenticator: Authenticator,
         connection_file: ConnectionFile | None,
         key_file: Path,
@@ -60,6 +62,7 @@ class Reloader:
         self._read_settings = read_settings
         self._reconciler = reconciler
         self._fleet = fleet
+        self._adapters = adapters
         self._authenticator = authenticator
         self._connection_file = connection_file
         self._key_file = key_file
@@ -204,13 +207,14 @@ class Reloader:
         models = zip(_launched(read), _launched(new), strict=True)
         running = _launched(old)
         added_models = [as_read for as_read, installed in models if installed not in running]
-        try:
-            await first_of(self._apply(new), self._until_taken_back(added_models))
-        except Exception:
-            await self._apply(old)
-            raise
-        finally:
-            self._reconciler.stop_awaiting()
+        async with self._adapters.reloading(old, new):
+            try:
+                await first_of(self._apply(new), self._until_taken_back(added_models))
+            except Exception:
+                await self._apply(old)
+                raise
+            finally:
+                self._reconciler.stop_awaiting()
         if any(worker.launch for worker in self._fleet.workers):
             needs_restart += changed_variables
         return needs_restart

@@ -18,7 +18,6 @@ from gateway.batches.disk import Disk
 from gateway.batches.jobs import Jobs
 from gateway.batches.transfers import Transfers
 from gateway.config import Settings
-from gateway.config.keys import new_secret
 from gateway.config.live import LiveSettings
 from gateway.config.revocation import follow_revocations
 from gateway.fleet.adapters import Adapters
@@ -144,6 +143,7 @@ class Service:
             read_settings=None if siblings else read_settings,
             reconciler=self.reconciler,
             fleet=fleet,
+            adapters=self.adapters,
             authenticator=self.authenticator,
             connection_file=connection_file,
             key_file=run_dir.key_file,
@@ -260,8 +260,7 @@ async def run_service(
     allow_all_descriptors()
     return_large_blocks()
     async with AsyncExitStack() as stack:
-        key = await asyncio.to_thread(siblings.next_key) if siblings else new_secret()
-        run_dir = await asyncio.to_thread(RunDir, key)
+        run_dir = await asyncio.to_thread(RunDir, siblings.next_key_file() if siblings else None)
         stack.push_async_callback(asyncio.to_thread, run_dir.close)
         service = Service(
             settings,

@@ -19,7 +19,6 @@ from engines.errors import SetupError
 from engines.sleep.peers import Peers
 from engines.trust import make_private_folder
 from engines.workers.worker import Worker
-from gateway.config.keys import fingerprint_of, new_secret
 from gateway.runtime.uvicorn_worker import UvicornWorker
 
 # The bytes of the lock file. Each process also locks the byte whose offset is its time of arrival.
@@ -46,17 +45,13 @@ class Siblings(Peers):
         name = f"pid{os.getppid()}" if is_own else os.fstat(worker.listener.fileno()).st_ino
         return _siblings_in(Path(tempfile.gettempdir(), f"kvgate-{os.getuid()}-{name}"))
 
-    def next_key(self) -> str:
-        """Return the generated key of this process's next application, as its siblings do."""
-        path = self._folder / f"key-{next(self._application_numbers)}"
-        with tempfile.NamedTemporaryFile("w", dir=self._folder) as draft, suppress(FileExistsError):
-            print(new_secret(), end="", file=draft, flush=True)
-            os.link(draft.name, path)
-        return path.read_text()
+    def next_key_file(self) -> Path:
+        """Return the place for the generated key of this process's next application."""
+        return self._folder / f"key-{next(self._application_numbers)}"
 
-    def is_first_to_announce(self, key: str) -> bool:
+    def is_first_to_announce(self, key_file: Path) -> bool:
         with suppress(FileExistsError):
-            (self._folder / fingerprint_of(key.encode())).touch(0o600, exist_ok=False)
+            (self._folder / f"{key_file.name}-announced").touch(exist_ok=False)
             return True
         return False
 

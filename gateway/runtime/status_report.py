@@ -120,6 +120,7 @@ class StatusReport:
             yield self._reloader.problem
         if self._ledger.problem:
             yield self._ledger.problem
+        yield from self._fleet.namesakes.problems
         yield from self._adapters.problems
         yield from self._jobs.problems
         yield from self._supervisor.problems

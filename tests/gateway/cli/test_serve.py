@@ -226,7 +226,9 @@ def test_uvicorn_workers_share_one_set_of_engines_and_one_key(kvgate):
     gateway = kvgate("--workers", "3", program=UVICORN, key=None)
     gateway.expect(r"(?s)(waits as a standby.*){2}", 45)
     gateway.expect("Application startup complete", 45)
-    [gateway.key] = re.findall(r"API key: (\S+)", gateway.output)
+    [key_file] = re.findall(r"API key is in (\S+)", gateway.output)
+    gateway.key = Path(key_file).read_text()
+    assert gateway.key not in gateway.output
     descendants = gateway.descendants
     engines = [p for p in descendants if p.cmdline()[1:3] == [SIM, "serve"]]
     assert len(engines) == 2
@@ -241,6 +243,7 @@ def test_uvicorn_workers_share_one_set_of_engines_and_one_key(kvgate):
     gateway.process.wait(20)
     wait_for(lambda: not any(map(is_alive, descendants)))
     assert not folder.exists()
+    assert not Path(key_file).parent.exists()
 
 
 def test_under_uvicorn_a_failure_is_a_message_too(kvgate):

@@ -83,6 +83,10 @@ def started(gateway):
     return gateway
 
 
+def keys_of(program):
+    return [Path(path).read_text() for path in re.findall(r"API key is in (\S+)", program.output)]
+
+
 def engines_of(gateway):
     engines = []
     for process in gateway.descendants:
@@ -121,7 +125,7 @@ def answered_throughout(gateway):
 def test_a_rolling_restart_launches_the_engines_once_more_and_fails_no_request(uvicorn):
     configure({"model": "sim"}, cache_dir="kv")
     gateway = started(uvicorn(key=None))
-    gateway.key = gateway.expect(r"API key: (\S+)")[1]
+    [gateway.key] = keys_of(gateway)
     with answered_throughout(gateway):
         gateway.process.send_signal(signal.SIGHUP)
         gateway.expect(r"(?s)(Terminated child process.*){2}", 120)
@@ -158,7 +162,7 @@ def test_one_process_does_everything_and_its_standby_takes_over_with_the_latest_
 
 def assert_a_key_and_a_model_each(program, *urls):
     reached = []
-    for key in re.findall(r"API key: (\S+)", program.output):
+    for key in keys_of(program):
         program.key = key
         answers = [program.call("/v1/models") for program.url in urls]
         reached.append([answer.json["data"][0]["id"] for answer in answers if answer.status == 200])
