@@ -16,6 +16,7 @@ from engines.tasks import background, first_of, now, until_set
 from engines.vllm import diagnosis, lora
 from engines.vllm.client import EngineFault, ModelCard, ProbeResult
 from engines.vllm.command import Launch
+from engines.vllm.secret_flags import without_secrets
 from engines.vllm.sleep import SleepPolicy
 from engines.workers.health import Hung
 from engines.workers.phases import AWAKE, RUNNING, DesiredState, Phase, Status
@@ -278,6 +279,8 @@ class LaunchedWorker(Worker):
         # vLLM refuses to listen on a socket path that its previous process left behind.
         await asyncio.to_thread(launch.socket.unlink, missing_ok=True)
         command = (*launch.command, *lora.flag_for_copies(self.adapters.from_flags.values()))
+        config_file = launch.socket.with_suffix(".yaml")
+        command = await asyncio.to_thread(without_secrets, command, config_file)
         async with run_process(command, launch.environment, self.output, self._on_line) as tree:
             yield tree
 

@@ -71,6 +71,7 @@ class Service:
         siblings: Peers | None,
     ) -> None:
         """`siblings` is given if other processes of `uvicorn --workers` serve beside this one."""
+        self.run_dir = run_dir
         self.live_settings = live = LiveSettings(settings)
         self.supervisor = supervisor = Supervisor()
         self.workers = workers = WorkerPool()
