@@ -145,7 +145,9 @@ def test_a_form_that_only_the_python_parser_knows_is_read():
 
 def test_the_config_file_is_read_once_for_each_load(monkeypatch):
     reads = []
-    monkeypatch.setattr(yaml_file, "read_text", lambda path: reads.append(path) or "model: m")
+    monkeypatch.setattr(
+        yaml_file, "read_settings_text", lambda path: reads.append(path) or "model: m"
+    )
     load_settings({"config": "f.yaml", "engine_args": ["--a"], "engine_env": ["A=1"]})
     assert reads == [Path("f.yaml")]
 
