@@ -11,6 +11,7 @@ import typer
 
 from engines.errors import SetupError
 from gateway import __version__
+from gateway.cli.process_title import hide_secrets
 from gateway.telemetry import logs as log_output
 from gateway.telemetry import streams
 
@@ -77,6 +78,7 @@ def _build(wanted: str) -> typer.Typer:
 
 
 def main() -> None:
+    hide_secrets()
     streams.reopen_closed()
     name = sys.argv[1] if len(sys.argv) > 1 else ""
     if isinstance(sys.stdout, io.TextIOWrapper):

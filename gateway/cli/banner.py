@@ -1,11 +1,11 @@
 """Shows the workers' progress while they start, and then the URL, the key and a curl line."""
 
 import json
+import os
 import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from rich.console import Console
 from rich.live import Live
@@ -18,7 +18,10 @@ from engines.workers.phases import Phase, State
 from engines.workers.pool import WorkerPool
 from gateway.config.environment import shell_variables
 from gateway.fleet.registry import Fleet
+from gateway.runtime.connection_file import ConnectionFile
 from gateway.runtime.service import Service
+
+_STANDARD_OUTPUT = 1
 
 
 @contextmanager
@@ -44,14 +47,14 @@ def progress(workers: WorkerPool) -> Iterator[None]:
         yield
 
 
-def banner(service: Service, url: str, file: Path) -> str:
+def banner(service: Service, url: str, file: ConnectionFile) -> str:
     fleet = service.fleet
     failed = [model for model in fleet.cards() if _has_failed(fleet, model)]
     models = [model for model in fleet.cards() if model not in failed]
     failures = (
         [f"  Failed:  {printable(', '.join(failed))} (the log above says why)"] if failed else []
     )
-    key, shown = _key(service)
+    key, shown = _key(service, file)
     body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 60}
     request = json.dumps({"model": models[0], **body} if models else body)
     authorization = f' -H "Authorization: Bearer {key}"' if key else ""
@@ -68,7 +71,7 @@ def banner(service: Service, url: str, file: Path) -> str:
             f"  Models:  {printable(', '.join(models)) or 'none yet'}",
             *failures,
             f"  Status:  {url}/ui, or `kvgate status`",
-            f"  The URL and the key are in {file}",
+            f"  The URL and the key are in {file.path}",
             "",
             f"curl {url}/v1/chat/completions{authorization}"
             f" -H 'Content-Type: application/json' -d {shlex.quote(request)}",
@@ -81,12 +84,16 @@ def _has_failed(fleet: Fleet, model: str) -> bool:
     return all(worker.status.error for worker in fleet.serving(fleet.target(model).model))
 
 
-def _key(service: Service) -> tuple[str | None, str]:
+def _key(service: Service, file: ConnectionFile) -> tuple[str | None, str]:
     """Return the key for the curl line, and its description. A user's own key is never shown."""
     if service.settings.no_auth:
         return None, "none (--no-auth): anyone who can reach the port can use it"
     if generated := service.authenticator.key_to_announce:
-        return generated, f"{generated}  (new; set KVGATE_API_KEY to keep one)"
+        # Other people may read a job's output or the journal.
+        if os.isatty(_STANDARD_OUTPUT):
+            return generated, f"{generated}  (new; set KVGATE_API_KEY to keep one)"
+        command = f"kvgate key show --url {shlex.quote(file.local_url)}"
+        return f"$({command})", f"a new one, which `{command} --admin` prints"
     if not service.settings.api_key:
         return "$KVGATE_API_KEY", "a named one; for the line below, export it as KVGATE_API_KEY"
     key = service.settings.api_key[0].get_secret_value()

@@ -3,7 +3,6 @@
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -25,7 +24,7 @@ def connect(
     """Print the settings that make a coding agent or Open WebUI work with the gateway."""
     if not (chosen := CLIENTS.get(client)):
         raise SetupError(f"kvgate has no settings for {client!a}.", f"Name {', '.join(CLIENTS)}.")
-    gateway = GatewayClient.find(url)
+    gateway = GatewayClient.find(url).for_inference()
     connection = Connection.to(gateway.url, gateway.key, _card(gateway, model))
     limits = (
         f"{connection.context_tokens:,} tokens, of which {connection.output_tokens:,} for output"
@@ -60,12 +59,6 @@ def _warnings(gateway: GatewayClient, client: Client, connection: Connection) ->
         yield f"Warning: this client needs about {needed} tokens. Raise --max-model-len."
     if client.sends_tools and (problem := _tool_problem(gateway, connection.model)):
         yield f"Warning: {problem}"
-    with suppress(Refusal):
-        if gateway.key and gateway.call("GET", "/usage", since="1d")["limits"] is None:
-            yield (
-                "These settings hold an admin's key. To use another, make one with `kvgate key "
-                "new`, and set it as KVGATE_API_KEY for this command."
-            )
 
 
 def _tool_problem(gateway: GatewayClient, model: str) -> str | None:

@@ -1,4 +1,4 @@
-"""The commands `kvgate key new`, `list` and `revoke`."""
+"""The commands `kvgate key new`, `list`, `revoke` and `show`."""
 
 import json
 import os
@@ -15,17 +15,18 @@ from rich.console import Console
 
 from engines.errors import SetupError
 from engines.paths import expand
-from gateway.cli.common_options import JsonOption
+from gateway.cli.common_options import JsonOption, UrlOption
 from gateway.config import load_env_file
-from gateway.config.key_file import add_to_file, as_yaml, keys_in, remove_from_file
-from gateway.config.keys import NamedKey, fingerprint_of, new_secret
+from gateway.config.key_file import add_to_file, as_yaml, keys_in
+from gateway.config.keys import NamedKey, fingerprint_of, inference_key_of, new_secret
+from gateway.config.revocation import Revocation
 from gateway.routing.priority import Priority
 from gateway.runtime import connection_file
 from gateway.tools import usage_report
-from gateway.tools.client import GatewayClient
+from gateway.tools.client import GatewayClient, local_record
 from gateway.tools.terminal import table
 
-commands = typer.Typer(no_args_is_help=True, help="Make, list and revoke named API keys.")
+commands = typer.Typer(no_args_is_help=True, help="Make, list, revoke and show API keys.")
 
 ConfigOption = Annotated[
     Path | None,
@@ -37,6 +38,7 @@ ConfigOption = Annotated[
 def new(
     name: Annotated[str, typer.Argument(help="The key's name, as shown in logs and metrics.")],
     admin: Annotated[bool, typer.Option("--admin", help="Allow the control routes too.")] = False,
+    metrics: Annotated[bool, typer.Option("--metrics", help="Allow only /metrics.")] = False,
     model: Annotated[
         list[str] | None, typer.Option(help="Allow only this model. May be repeated.")
     ] = None,
@@ -53,7 +55,7 @@ def new(
         int | None, typer.Option(help="The most input and output tokens in a day, by UTC.")
     ] = None,
     queue: Annotated[
-        bool, typer.Option("--queue", help="Let a request past --max-concurrent wait.")
+        bool, typer.Option("--queue", help="Let a request wait for the key's running ones.")
     ] = False,
     cache_group: Annotated[
         str | None, typer.Option(help="Share cached KV only with the keys of this group.")
@@ -69,12 +71,14 @@ def new(
     """Make a key, store its hash in the config file, and print the key once."""
     if name == "default":
         raise SetupError("default is the name of the plain api_key.", "Choose another.")
+    if admin and metrics:
+        raise SetupError("--admin and --metrics exclude each other.", "Give one of them.")
     secret = new_secret()
     try:
         key = NamedKey(
             name=name,
             hash=fingerprint_of(secret.encode()),
-            role="admin" if admin else "inference",
+            role="admin" if admin else "metrics" if metrics else "inference",
             models=model or [],
             max_concurrent=max_concurrent,
             requests_per_minute=requests_per_minute,
@@ -89,8 +93,10 @@ def new(
         raise SetupError(f"{first['loc'][0]} is not valid.", f"{first['msg']}.") from None
     if key.has_expired:
         raise SetupError("--expires is in the past.", "A date means 00:00 UTC of that day.")
-    if queue and not max_concurrent:
-        print("--queue has no effect without --max-concurrent.", file=sys.stderr)
+    if queue and not (max_concurrent or tokens_per_day):
+        print(
+            "--queue has no effect without --max-concurrent or --tokens-per-day.", file=sys.stderr
+        )
     if only_print:
         print(f"Put this under `keys:` in the config file:\n\n{as_yaml(key)}", file=sys.stderr)
     else:
@@ -118,22 +124,32 @@ def list_keys(config: ConfigOption = None, as_json: JsonOption = False) -> None:
 def revoke(
     name: Annotated[str, typer.Argument(help="The key's name.")], config: ConfigOption = None
 ) -> None:
-    """Remove a key from the config file, and have your gateways that read it refuse the key."""
+    """Remove a key from the config file, and wait until the gateways that read it refuse it."""
     path = _config_path(config)
-    remove_from_file(name, path)
+    revocation = Revocation(name, path)
     print(f"Removed {name} from {path}.", flush=True)
-    gateways = _gateways_that_read(path)
-    refusals = []
-    for gateway in gateways:
-        try:
-            gateway.call("POST", "/reload")
-            print(f"{gateway.url} refuses it now.")
-        except SetupError as error:
-            refusals.append(f"{gateway.url} may still take the key: {error}")
-    if refusals:
-        raise SetupError(" ".join(refusals), "Then run `kvgate reload`.")
-    if not gateways:
-        print("A gateway that is running with this file takes the key until it is reloaded.")
+    if revocation.confirm():
+        print("Every gateway that reads this file refuses it now.")
+    elif files := ", ".join(map(str, connection_file.files_of_gateways_that_read(path))):
+        raise SetupError(
+            f"The gateway of {files} has not confirmed that it refuses the key.",
+            "Run `kvgate reload` on its host. If it has ended, delete that file.",
+        )
+    else:
+        print("No running gateway reads this file. If one reads a copy, revoke the key there too.")
+
+
+@commands.command()
+def show(
+    admin: Annotated[bool, typer.Option("--admin", help="Print the admin key instead.")] = False,
+    url: UrlOption = None,
+) -> None:
+    """Print the inference key of the gateway that you run on this machine."""
+    if not (record := local_record(url)):
+        raise SetupError(f"You run no gateway at {url} here.", "Run this on the gateway's host.")
+    if not (key := record["key"]):
+        raise SetupError("This gateway has no key.", "It was started with --no-auth.")
+    print(key if admin else inference_key_of(key))
 
 
 def _store(key: NamedKey, config: Path | None) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import signal
 from contextlib import suppress
@@ -15,6 +16,7 @@ from engines.process import reaper
 from engines.process.tree import is_alive
 from gateway.cli import arguments
 from gateway.cli.serve import with_gateway
+from gateway.config.keys import fingerprint_of, inference_key_of
 from gateway.runtime.connection_file import ConnectionFile
 from gateway.runtime.service import Service
 from gateway.server import Listener
@@ -42,8 +44,8 @@ def run(context: typer.Context) -> None:
 async def _run(
     command: list[str], service: Service, listener: Listener, _file: ConnectionFile
 ) -> int:
-    key = service.key or "none"
-    environment = _model_variables(service, listener) | os.environ
+    key = inference_key_of(service.key) if service.key else "none"
+    environment = _model_variables(service, listener, key) | _inherited(service, key)
     environment |= {
         "OPENAI_BASE_URL": f"{listener.local_url}/v1",
         # LangChain and LlamaIndex read this older name. A value left in it would get the key.
@@ -73,13 +75,29 @@ async def _run(
             await _end(child.pid, service.settings.drain_timeout)
 
 
-def _model_variables(service: Service, listener: Listener) -> dict[str, str]:
+def _inherited(service: Service, key: str) -> dict[str, str]:
+    """Return the environment with `key` in place of any admin's, and without kvgate's secrets."""
+    settings = service.settings
+    admins = {fingerprint_of(each.get_secret_value().encode()) for each in settings.api_key}
+    admins |= {each.hash for each in settings.keys if each.role == "admin"}
+
+    def is_admins(value: str) -> bool:
+        return fingerprint_of(os.fsencode(value.strip())) in admins
+
+    return {
+        name: key if re.search("(?i)KEY|TOKEN", name) and is_admins(value) else value
+        for name, value in os.environ.items()
+        if name.upper() not in ("KVGATE_BACKEND_API_KEY", "KVGATE_REDIS_URL")
+    }
+
+
+def _model_variables(service: Service, listener: Listener, key: str) -> dict[str, str]:
     """Return the variables that tell Claude Code of the model that the user chose, or the first."""
     cards = service.fleet.cards()
     card = cards.get(os.environ.get("ANTHROPIC_MODEL", "")) or next(iter(cards.values()), {})
     if not card.get("max_model_len"):
         return {}
-    return claude_code_model_variables(Connection.to(listener.local_url, service.key, card))
+    return claude_code_model_variables(Connection.to(listener.local_url, key, card))
 
 
 async def _end(pid: int, seconds: float) -> None:

@@ -37,7 +37,7 @@ def serve(context: typer.Context) -> None:
 
 
 async def _serve_until_idle(service: Service, listener: Listener, file: ConnectionFile) -> None:
-    print(banner(service, listener.url, file.path))
+    print(banner(service, listener.url, file))
     seconds = service.settings.exit_after_idle
     if not seconds:
         await asyncio.Future()

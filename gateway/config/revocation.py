@@ -26,10 +26,14 @@ NOTICE_SECONDS = 6 * WATCH_SECONDS
 # An NFS client may go on seeing a replaced file for a minute.
 CONFIRM_SECONDS = 70
 
+# A file's inode, and the time of its last change.
+_Version = tuple[int, int]
+
 
 async def follow_revocations(settings: LiveSettings, path: Path) -> None:
     """Refuse each key that is no longer in the file. All other changes wait for a reload."""
-    applied = seen = None
+    applied: _Version | None = None
+    seen: _Version | None = None
     with ExitStack() as held:
         while True:
             # An editor may empty the file before it writes, so a version must last to count.
@@ -74,7 +78,7 @@ class Revocation:
         return was_held
 
 
-def _version_of(path: Path) -> tuple[int, int] | None:
+def _version_of(path: Path) -> _Version | None:
     """A config that came through a pipe has no versions."""
     with suppress(OSError):
         if path.is_file():

@@ -11,6 +11,7 @@ from engines.errors import SetupError, causes_of
 from engines.text import one_line, printable
 from gateway.config import load_env_file
 from gateway.config.environment import current_variables, shell_variables
+from gateway.config.keys import inference_key_of
 from gateway.runtime import connection_file
 
 if TYPE_CHECKING:
@@ -62,7 +63,10 @@ class GatewayClient:
         """
         if record := local_record(url):
             variables = _with_env_file() if reads_env_file else shell_variables()
-            return cls.of(record)._with_key_from(variables, "KVGATE_API_KEY")
+            owner = cls.of(record)
+            client = owner._with_key_from(variables, "KVGATE_API_KEY")
+            # Under `kvgate run`, the variable holds the inference key, and commands need more.
+            return owner if client.key == record.get("inference_key") else client
         assert url
         return cls(_without_v1(url), None)._with_remote_key(may_be_openai)
 
@@ -95,6 +99,21 @@ class GatewayClient:
             raise SetupError(cause, "Give --url as http://HOST:PORT.") from None
         hint = self.key_hint if response.status_code in (401, 403) else ""
         raise Refusal(response.status_code, _error_message(response), hint)
+
+    def for_inference(self) -> "GatewayClient":
+        """Return a client whose key is not an admin's, and so may be handed to other programs."""
+        if not self.key or self.call("GET", "/usage", since="1d")["limits"] is not None:
+            return self
+        admin_keys = [self.key, (local_record(self.url) or {}).get("key")]
+        for key in filter(None, admin_keys):
+            client = replace(self, key=inference_key_of(key))
+            with suppress(Refusal):
+                client.call("GET", "/v1/models")
+                return client
+        raise SetupError(
+            "This is an admin's key, and the gateway has no inference key that stands for it.",
+            "Make one with `kvgate key new NAME`, and set it as KVGATE_API_KEY for this command.",
+        )
 
     def model(self, name: str) -> dict[str, Any]:
         """Describe the model that a name stands for. An empty name means the only one served."""

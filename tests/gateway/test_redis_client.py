@@ -17,6 +17,7 @@ from gateway.redis_client import COMMANDS, RedisClient
 from tests.support.processes import ROOT, RedisServer, free_port, wait_for
 
 NEEDED = sorted({"EVAL", "TIME", *(command.split()[0] for command in COMMANDS)})
+MANUALS_ACL = re.search(r"(?m)^~kvgate.*", (ROOT / "docs/deploy.md").read_text())[0].split()
 
 
 def read(url):
@@ -106,13 +107,15 @@ def test_the_check_tries_every_command_that_the_source_sends():
     calls = r"""redis\.p?call\(\s*'(\w+)|command\("(\w+)"|(?:pipeline|redis)\.(?!execute)(\w+)\("""
     names = {"".join(call).upper() for source in sources for call in re.findall(calls, source)}
     commands = {name for name in names if hasattr(redis.commands.CoreCommands, name.lower())}
-    assert {name.replace("DELETE", "DEL") for name in commands} == set(NEEDED)
+    assert {name.replace("DELETE", "DEL") for name in commands} <= set(NEEDED)
+    assert {"EVAL", "ZMSCORE", "HINCRBY", "GETEX"} <= commands
 
 
 async def test_each_server_of_a_cluster_is_tried_and_a_lost_one_is_replaced(redis_cluster):
     first, second, third = redis_cluster
-    url, *_ = [with_acl(server, "~kvgate:v1:*", "+@all") for server in redis_cluster]
-    with_acl(third, "~kvgate:v1:*", "+@all", "-zadd")
+    url, *_ = [with_acl(server, *MANUALS_ACL) for server in redis_cluster]
+    assert await verdict_on(url) is None
+    with_acl(third, *MANUALS_ACL, "-zadd")
     assert "'zadd'" in await verdict_on(url)
 
     async with aclosing(RedisClient(first.url)) as client:

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from engines.process.recent_lines import MAX_LINES, RecentLines
 from engines.process.tree import is_alive
+from gateway.config.keys import inference_key_of
 from gateway.tools.client_settings import CLIENTS, Connection
 from tests.support import faults
 from tests.support.cluster import KEY, chat, named_key, traffic
@@ -125,17 +126,17 @@ async def connect(gateway, *words, key=KEY):
 async def test_connect_gives_the_real_limits_and_warns_of_what_will_fail(cluster):
     [engine] = await cluster.engines(1, max_model_len=16384)
     presets = [{"name": "short", "model": "sim", "max_tokens": 900}]
-    gateway = await cluster.gateway([engine], presets=presets, keys=[named_key("ann")])
+    keys = [named_key("ann"), named_key("root", role="admin")]
+    gateway = await cluster.gateway([engine], presets=presets, keys=keys)
     done = await connect(gateway, "claude-code")
     assert (
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS=16384\nexport CLAUDE_CODE_MAX_OUTPUT_TOKENS=4096"
         in done.stdout
     )
-    assert [word in done.stderr for word in ("admin's key", "Raise --max", "parser")] == [
-        True,
-        True,
-        False,
-    ]
+    assert [word in done.stderr for word in ("Raise --max", "parser")] == [True, False]
+    assert f"ANTHROPIC_AUTH_TOKEN={inference_key_of(gateway.key)}\n" in done.stdout
+    done = await connect(gateway, "aider", key="root")
+    assert (done.returncode, done.stdout, "kvgate key new" in done.stderr) == (1, "", True)
 
     refusal = {"error": {"message": "requires --enable-auto-tool-choice and --tool-call-parser"}}
     engine.engine.fault = faults.answer(400, json.dumps(refusal), content_type="application/json")
@@ -143,7 +144,7 @@ async def test_connect_gives_the_real_limits_and_warns_of_what_will_fail(cluster
     provider = json.loads(done.stdout)["provider"]["kvgate"]
     assert provider["options"] == {"baseURL": f"{gateway.url}/v1", "apiKey": "ann"}
     assert provider["models"]["short"]["limit"] == {"context": 16384, "output": 900}
-    assert [word in done.stderr for word in ("admin's key", "no tool parser")] == [False, True]
+    assert "no tool parser" in done.stderr
     assert "parser" not in (await connect(gateway, "aider")).stderr
     assert "Name claude-code, codex" in (await connect(gateway, "vim")).stderr
 
