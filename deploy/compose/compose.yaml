@@ -5,7 +5,22 @@ name: kvgate
 services:
   gateway:
     build: {context: ../.., target: gpu}
+    # Open WebUI and Prometheus get named keys that are no admin's. A config file holds only hashes.
+    entrypoint:
+      - sh
+      - -ec
+      - |
+        hash_of() { printf %s "$$1" | sha256sum | cut -c -64; }
+        umask 077
+        cat > keys.yaml <<END
+        keys:
+          - {name: open-webui, hash: "sha256:$$(hash_of "$$WEBUI_KEY")"}
+          - {name: prometheus, hash: "sha256:$$(hash_of "$$METRICS_KEY")", role: metrics}
+        END
+        exec kvgate serve --config keys.yaml
     environment:
+      WEBUI_KEY: ${WEBUI_KEY:?set it in .env}
+      METRICS_KEY: ${METRICS_KEY:?set it in .env}
       KVGATE_MODEL: ${MODEL:-Qwen/Qwen3-8B}
       KVGATE_ENGINE_ARGS: ${ENGINE_ARGS:---max-model-len 16384 --enable-auto-tool-choice --tool-call-parser hermes}
       KVGATE_API_KEY: ${KVGATE_API_KEY:?set it in .env}
@@ -76,13 +91,13 @@ services:
     image: ghcr.io/open-webui/open-webui:v0.12.4
     environment:
       OPENAI_API_BASE_URL: http://gateway:8000/v1
-      OPENAI_API_KEY: ${KVGATE_API_KEY:?set it in .env}
+      OPENAI_API_KEY: ${WEBUI_KEY:?set it in .env}
       ENABLE_OLLAMA_API: "false"
     ports: ["127.0.0.1:3000:8080"]
     volumes: ["chats:/app/backend/data"]
     restart: unless-stopped
 
 secrets:
-  kvgate_key: {environment: KVGATE_API_KEY}
+  kvgate_key: {environment: METRICS_KEY}
 
 volumes: {models: {}, data: {}, chunks: {}, metrics: {}, chats: {}}

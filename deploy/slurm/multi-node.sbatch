@@ -12,17 +12,19 @@
 #
 #   sbatch multi-node.sbatch Qwen/Qwen3-8B --max-model-len 16384
 #
-# Submit it from a folder that the nodes share. The URL and key are written to kvgate-JOB.json.
+# Submit it from a folder that the nodes share. kvgate-JOB.json, which only you can read, then holds
+# the `url`, and the `inference_key` to give to clients.
 set -euo pipefail
 
-export KVGATE_API_KEY=${KVGATE_API_KEY:-$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')}
+# The nodes get a key of their own, which only the front gateway knows.
+nodes_key=$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')
 export KVGATE_HOST=${LISTEN:-0.0.0.0} KVGATE_PORT=0 KVGATE_DRAIN_TIMEOUT=60
 addresses=$(mktemp -d "$PWD/kvgate-$SLURM_JOB_ID.XXXX")
 
 # The front gateway counts the usage, so the nodes' counts go to folders that are thrown away.
 # In Slurm 22.05 and later, srun may not inherit --cpus-per-task from the job.
 # shellcheck disable=SC2016  # Each task expands these variables itself.
-srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" bash -c \
+KVGATE_API_KEY=$nodes_key srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" bash -c \
   'exec kvgate serve "$@" --connection-file "$0/$SLURM_NODEID.json" --data-dir "$0/$SLURM_NODEID"' \
   "$addresses" "$@" &
 nodes=$!
@@ -42,8 +44,8 @@ for ((node = 0; node < SLURM_JOB_NUM_NODES; node++)); do
   urls+=("$url")
 done
 
-kvgate serve --static-backends "${urls[@]}" --exit-after-idle "${IDLE_SECONDS:-1800}" \
-  --connection-file "kvgate-$SLURM_JOB_ID.json" &
+KVGATE_BACKEND_API_KEY=$nodes_key kvgate serve --static-backends "${urls[@]}" \
+  --exit-after-idle "${IDLE_SECONDS:-1800}" --connection-file "kvgate-$SLURM_JOB_ID.json" &
 front=$!
 # At the time limit, the front gateway drains first, while the nodes are still serving.
 trap 'kill -USR1 "$front"; wait "$front"; exit' USR1 TERM

@@ -10,12 +10,9 @@
 #
 #   sbatch server.sbatch Qwen/Qwen3-8B --max-model-len 16384
 #
-# Submit it with your environment active and CUDA loaded. The URL and key are written to
-# kvgate-JOB.json, which only you can read.
+# Submit it with your environment active and CUDA loaded. kvgate-JOB.json, which only you can read,
+# then holds the `url`, and the `inference_key` to give to clients.
 set -euo pipefail
-
-# kvgate prints a key that it generates, and others may read the job's output, so set one here.
-export KVGATE_API_KEY=${KVGATE_API_KEY:-$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')}
 
 # With exec, the signal that comes 90 s before the time limit reaches kvgate, which drains.
 exec kvgate serve "$@" --host "${LISTEN:-0.0.0.0}" --port 0 --drain-timeout 60 \

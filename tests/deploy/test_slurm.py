@@ -55,8 +55,9 @@ def connect(number):
     output, gateway = Path(f"slurm-{number}.out"), Kvgate()
     wait_for(lambda: f"kvgate-{number}.json" in output.read_text(), explain=output.read_text)
     record = json.loads(Path(f"kvgate-{number}.json").read_text())
-    gateway.url, gateway.key = record["url"], record["key"]
-    assert gateway.key not in output.read_text()
+    gateway.url, gateway.key = record["url"], record["inference_key"]
+    assert gateway.call("/status").status == 403
+    assert "kvg-" not in output.read_text()
     return gateway
 
 
