@@ -12,11 +12,12 @@ import aiohttp
 
 from engines.tasks import now
 from engines.text import printable
-from engines.vllm.endpoint import Endpoint
+from engines.vllm.endpoint import Endpoint, bearer
 from engines.vllm.metrics import EngineMetrics
 
 PROBE_SECONDS = 5
 MAX_REPLY_BYTES = 16 << 20
+_KEY_REFUSED = (401, 403)
 
 ModelCard = dict[str, Any]
 
@@ -61,11 +62,15 @@ class EngineClient:
         status, body = await self.call("GET", "/health")
         if status >= 500:
             raise EngineFault(f"its /health answers {status}")
+        is_gateway = False
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             if json.loads(body)["ready"] is False:
                 raise EngineFault("it is a gateway that is draining, or has no worker ready")
+            is_gateway = True
         asked_at = now()
-        result = ProbeResult(await self._models(), await self.stats(), asked_at)
+        result = ProbeResult(
+            await self._models(is_gateway=is_gateway), await self.stats(), asked_at
+        )
         if result.stats.started != self._version_asked_of:
             self.engine_version = await self._version()
             self._version_asked_of = result.stats.started
@@ -94,12 +99,20 @@ class EngineClient:
             return printable(str(json.loads(body)["version"])[:100])
         return None
 
-    async def _models(self) -> list[ModelCard]:
+    async def _models(self, *, is_gateway: bool) -> list[ModelCard]:
+        endpoint = self._endpoint
         status, body = await self.call("GET", "/v1/models")
-        if status in (401, 403):
-            raise EngineFault(
-                f"it refuses the API key ({status}); set KVGATE_BACKEND_API_KEY to its key"
-            )
+        if status in _KEY_REFUSED and (shared := endpoint.shared_keys):
+            endpoint.key = shared.for_gateway if is_gateway else shared.for_vllm
+            status, body = await self.call("GET", "/v1/models")
+        if status in _KEY_REFUSED:
+            problem = "it refuses the API key" if endpoint.key else "it needs an API key"
+            if endpoint.shared_keys:
+                endpoint.key = None
+            raise EngineFault(f"{problem} ({status}); set KVGATE_BACKEND_API_KEY to its key")
+        if status == 200:
+            # Whatever listens at this address next can't ask for a key that the engine never had.
+            endpoint.shared_keys = None
         try:
             cards = [card for card in json.loads(body)["data"] if isinstance(card["id"], str)]
         except (ValueError, LookupError, TypeError, RecursionError):
@@ -134,7 +147,11 @@ class EngineClient:
             async with (
                 asyncio.timeout(seconds),
                 self._session.request(
-                    method, self._endpoint.url + path, json=body, allow_redirects=False
+                    method,
+                    self._endpoint.url + path,
+                    json=body,
+                    headers=bearer(self._endpoint.key),
+                    allow_redirects=False,
                 ) as reply,
             ):
                 content = bytearray()

@@ -15,11 +15,22 @@ def bearer(key: str | None) -> dict[str, str]:
     return {"authorization": f"Bearer {key}"} if key else {}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
+class SharedKeys:
+    """The keys to try on an attached engine that has none configured, but asks for one."""
+
+    for_vllm: str | None
+    for_gateway: str | None
+
+
+@dataclass
 class Endpoint:
+    """Only the engine's `EngineClient` changes this, when it learns whether a key is needed."""
+
     url: str = "http://localhost"
     socket: Path | None = None
     key: str | None = field(default=None, repr=False)
+    shared_keys: SharedKeys | None = None
 
     def session(self) -> aiohttp.ClientSession:
         """Make an HTTP session for control calls. It ignores the proxy variables."""
@@ -30,7 +41,7 @@ class Endpoint:
         )
         return aiohttp.ClientSession(
             connector=connector,
-            headers={"accept-encoding": "identity", **bearer(self.key)},
+            headers={"accept-encoding": "identity"},
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,

@@ -13,6 +13,7 @@ from engines.models.identity import Stamp, WeightsChanged, read_weights_digest, 
 from engines.vllm import adapter_files, flags, lora
 from engines.vllm.client import EngineFault, ProbeResult
 from engines.vllm.command import Launch, model_files
+from engines.vllm.config_file import with_config_file
 from engines.workers.launched import LaunchedWorker, WorkerHook
 from engines.workers.phases import Phase
 
@@ -126,7 +127,8 @@ class Weights(WorkerHook):
 
 
 def _files_of(launch: Launch) -> ModelFiles | None:
-    return model_files(launch.model, flags.group(launch.command), launch.environment)
+    given = with_config_file(flags.group(launch.command))
+    return model_files(launch.model, given, launch.environment)
 
 
 def _stamps_of(launch: Launch, *, downloads: bool = True) -> dict[str, Stamp]:

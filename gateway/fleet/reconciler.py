@@ -14,12 +14,12 @@ from engines.supervisor import Supervisor
 from engines.tasks import background, cancel, first_of
 from engines.text import one_line
 from engines.vllm.client import EngineFault
-from engines.vllm.endpoint import Endpoint
 from engines.workers.phases import Phase
 from engines.workers.pool import WorkerPool
 from engines.workers.worker import Worker
 from gateway.config import Settings
 from gateway.errors import Unavailable
+from gateway.fleet.backend_keys import BackendKeys
 from gateway.fleet.builder import LaunchPlan, LaunchPlanner
 from gateway.fleet.dns import DnsDiscovery
 from gateway.fleet.registry import Fleet
@@ -43,7 +43,7 @@ class Reconciler:
         router: Router,
         sleep_controller: SleepController,
         supervisor: Supervisor,
-        default_backend_key: str | None,
+        backend_keys: BackendKeys,
     ) -> None:
         self._workers = workers
         self._planner = planner
@@ -51,7 +51,7 @@ class Reconciler:
         self._router = router
         self._sleep_controller = sleep_controller
         self._supervisor = supervisor
-        self._default_backend_key = default_backend_key
+        self._backend_keys = backend_keys
         self._dns = DnsDiscovery()
         # The current workers, by the settings that they were made from. A worker is dropped
         # from here as soon as its removal begins, but stays in the worker pool until its
@@ -144,12 +144,12 @@ class Reconciler:
     async def _find_attached(self, settings: Settings) -> dict[Signature, AttachedSpec]:
         specs: dict[Signature, AttachedSpec] = {}
         for entry in settings.deployments:
-            own_key = entry.backend_api_key
-            key = own_key.get_secret_value() if own_key else self._default_backend_key
             for url, model in entry.backends.items():
                 urls = await self._dns.engines(url) if entry.service_discovery == "dns" else [url]
                 for engine_url in urls:
-                    spec = AttachedSpec(entry, Endpoint(engine_url, key=key), model)
+                    spec = AttachedSpec(
+                        entry, self._backend_keys.endpoint(engine_url, entry), model
+                    )
                     specs.setdefault(spec.signature, spec)
         return specs
 

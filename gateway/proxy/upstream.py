@@ -229,10 +229,8 @@ class Upstream:
     def __init__(self, endpoint: Endpoint) -> None:
         self._socket = endpoint.socket
         self._url = url = urlsplit(endpoint.url)
-        fixed = [b"host: " + url.netloc.encode(), b"accept-encoding: identity"]
-        if endpoint.key:
-            fixed.append(f"authorization: Bearer {endpoint.key}".encode())
-        self._fixed_headers = b"\r\n".join(fixed)
+        self._endpoint = endpoint
+        self._fixed_headers = b"host: %b\r\naccept-encoding: identity" % url.netloc.encode()
         self._idle = _Pool()
         self._tls: ssl.SSLContext | None = None
 
@@ -242,7 +240,10 @@ class Upstream:
         connection = pooled or await self._connect()
         start = f"{call.method} {self._url.path}{call.target} HTTP/1.1".encode("latin-1")
         length = b"content-length: %d\r\n\r\n" % len(call.body)
-        head = b"\r\n".join((start, self._fixed_headers, *map(b": ".join, call.headers), length))
+        own = self._fixed_headers
+        if key := self._endpoint.key:
+            own += b"\r\nauthorization: Bearer " + key.encode()
+        head = b"\r\n".join((start, own, *map(b": ".join, call.headers), length))
         try:
             await connection.exchange(head, call.body)
         except BaseException:

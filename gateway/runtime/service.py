@@ -21,6 +21,7 @@ from gateway.config import Settings
 from gateway.config.live import LiveSettings
 from gateway.config.revocation import follow_revocations
 from gateway.fleet.adapters import Adapters
+from gateway.fleet.backend_keys import BackendKeys
 from gateway.fleet.builder import LaunchPlanner, launches_any
 from gateway.fleet.names import ModelNames
 from gateway.fleet.reconciler import Reconciler
@@ -66,6 +67,7 @@ class Service:
         settings: Settings,
         run_dir: RunDir,
         *,
+        backend_keys: BackendKeys,
         read_settings: Callable[[], Settings] | None,
         connection_file: ConnectionFile | None,
         siblings: Peers | None,
@@ -133,9 +135,7 @@ class Service:
             router=router,
             sleep_controller=self.sleep_controller,
             supervisor=supervisor,
-            # A reload can change the gateway's API key but not the attached engines', so the
-            # engines are always sent the key from start-up.
-            default_backend_key=_first_api_key(settings) or self.key,
+            backend_keys=backend_keys,
         )
         self.adapters = Adapters(workers, fleet, router, is_shared=bool(siblings))
         self.reloader = Reloader(
@@ -266,6 +266,7 @@ async def run_service(
         service = Service(
             settings,
             run_dir,
+            backend_keys=await asyncio.to_thread(BackendKeys, settings),
             read_settings=read_settings,
             connection_file=connection_file,
             siblings=None if launches_any(settings) else siblings,
@@ -276,7 +277,3 @@ async def run_service(
 
 def _queue_limits(settings: Settings) -> QueueLimits:
     return QueueLimits(settings.max_queue, settings.max_queue_size, settings.queue_timeout)
-
-
-def _first_api_key(settings: Settings) -> str | None:
-    return settings.api_key[0].get_secret_value() if settings.api_key else None

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 import time
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -200,6 +201,8 @@ class Cluster:
         self._stack = stack
 
     async def engines(self, count=2, address=(), **options):
+        # This reaches every gateway of the test, in this process or in another.
+        os.environ["KVGATE_BACKEND_API_KEY"] = KEY
         servers = [SimServer(Options(**{"api_key": KEY} | options), *address) for _ in range(count)]
         for server in servers:
             await server.start()
