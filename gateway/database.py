@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-VERSION = 1
+from engines.trust import UntrustedPath, make_private_folder, require_trusted
+
 # A transaction waits this long for another process's transaction to end.
 LOCK_SECONDS = 10
 
@@ -24,6 +25,8 @@ def storage_errors(path: Path) -> Iterator[None]:
     except (OSError, sqlite3.DatabaseError) as error:
         cause = error.strerror if isinstance(error, OSError) else None
         raise StorageError(f"Can't use {path}: {cause or error}.") from error
+    except UntrustedPath as error:
+        raise StorageError(str(error)) from error
 
 
 class Database:
@@ -32,40 +35,46 @@ class Database:
     SQLite's default journal is used, since a write-ahead log is unsafe in a network home folder.
     """
 
-    def __init__(self, path: Path, schema: Sequence[str]) -> None:
+    def __init__(self, path: Path, schema: Sequence[str], version: int = 1) -> None:
+        """The caller must be able to read each older version, which a write raises to this one."""
         self.path = path
         self._schema = schema
+        self._version = version
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
         with storage_errors(self.path):
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private_folder(self.path.parent)
             with closing(sqlite3.connect(self.path, LOCK_SECONDS)) as connection, connection:
                 connection.execute("BEGIN IMMEDIATE")
-                if not self._has_tables(connection):
+                if not (version := self._version_of(connection)):
                     self._make_tables(connection)
                 yield connection
+                # This comes last, so that the caller can first make room on a full disk.
+                if version < self._version:
+                    connection.execute(f"PRAGMA user_version = {self._version}")
 
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
         """A database that nobody has written yet reads as empty, and is not created."""
         with storage_errors(self.path):
             if self.path.exists():
+                require_trusted(self.path.parent)
                 with closing(sqlite3.connect(self.path, LOCK_SECONDS)) as connection:
                     connection.execute("BEGIN")
-                    if self._has_tables(connection):
+                    if self._version_of(connection):
                         yield connection
                         return
             with closing(sqlite3.connect(":memory:")) as connection:
                 self._make_tables(connection)
                 yield connection
 
-    def _has_tables(self, connection: sqlite3.Connection) -> bool:
+    def _version_of(self, connection: sqlite3.Connection) -> int:
         [version] = connection.execute("PRAGMA user_version").fetchone()
-        if version > VERSION:
+        if version > self._version:
             raise StorageError(f"{self.path} has format {version}, which needs a newer kvgate.")
-        return bool(version)
+        return int(version)
 
     def _make_tables(self, connection: sqlite3.Connection) -> None:
-        for statement in (*self._schema, f"PRAGMA user_version = {VERSION}"):
+        for statement in self._schema:
             connection.execute(statement)

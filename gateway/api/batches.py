@@ -1,6 +1,8 @@
 """The routes of OpenAI's Batches API, and the list of all keys' batches for an admin."""
 
 import re
+from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request
@@ -17,10 +19,13 @@ from gateway.api.dependencies import (
     SettingsDep,
 )
 from gateway.api.pages import page_of
+from gateway.batches.disk import Disk
+from gateway.batches.jobs import Jobs
 from gateway.batches.records import Batch, unix_time
 from gateway.batches.transfers import kept_seconds
 from gateway.config.keys import NamedKey
-from gateway.errors import BadRequest
+from gateway.errors import BadRequest, UnknownModel
+from gateway.fleet.registry import Fleet
 from gateway.ingress.relayed_routes import JSON_PATHS, with_version
 
 routes = APIRouter(tags=["Files and batches"])
@@ -59,8 +64,11 @@ async def create_batch(
     asked = await read_body(_NewBatch, request, budget, reader, MAX_BODY_BYTES)
     if with_version(asked.endpoint) not in JSON_PATHS:
         raise BadRequest(f"`endpoint` must be one of {', '.join(JSON_PATHS)}.", "endpoint")
+    models = _usable_names(fleet, key)
     batch = Batch(
-        owner=key.name,
+        owner=await disk.owner(key),
+        key_name=key.name,
+        gateway=jobs.gateway_identity,
         endpoint=asked.endpoint,
         input_file_id=asked.input_file_id,
         completion_window=asked.completion_window,
@@ -68,7 +76,8 @@ async def create_batch(
         expires_at=unix_time() + _window_seconds(asked.completion_window),
         output_seconds=kept_seconds((asked.output_expires_after or {}).get("seconds"), settings),
         record_seconds=kept_seconds(None, settings),
-        models=fleet.served_models(),
+        models=models,
+        weights={name: weights for name in models if (weights := fleet.weights_of(name))},
     )
     await disk.call(disk.store.add_batch, batch)
     jobs.look_now()
@@ -79,21 +88,23 @@ async def create_batch(
 async def list_batches(
     key: KeyDep,
     disk: DiskDep,
+    jobs: JobsDep,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
 ) -> dict[str, Any]:
-    return page_of(await disk.call(disk.store.batches, key.name), after, limit)
+    batches = await disk.call(disk.store.batches, await disk.owner(key))
+    return page_of(batches, after, limit, partial(_describe, jobs=jobs))
 
 
 @routes.get("/v1/batches/{id}")
-async def get_batch(id: str, key: KeyDep, disk: DiskDep) -> dict[str, Any]:
-    return (await disk.call(disk.store.batch, id, _required_owner(key))).describe()
+async def get_batch(id: str, key: KeyDep, disk: DiskDep, jobs: JobsDep) -> dict[str, Any]:
+    return _describe(await _find(id, key, disk, jobs), jobs)
 
 
 @routes.post("/v1/batches/{id}/cancel")
 async def cancel_batch(id: str, key: KeyDep, disk: DiskDep, jobs: JobsDep) -> dict[str, Any]:
     """Stop a batch. It keeps the results that it has."""
-    await disk.call(disk.store.batch, id, _required_owner(key))
+    await _find(id, key, disk, jobs)
     batch = await disk.call(disk.store.update, id, Batch.cancel)
     jobs.look_now()
     return batch.describe()
@@ -101,16 +112,38 @@ async def cancel_batch(id: str, key: KeyDep, disk: DiskDep, jobs: JobsDep) -> di
 
 @routes.get("/batches")
 async def list_batches_of_all_keys(disk: DiskDep, jobs: JobsDep) -> list[dict[str, Any]]:
-    """List the latest batches, each with its key, and the reason if this gateway can't run it."""
-    return [
-        batch.describe() | {"key": batch.owner, "obstacle": jobs.obstacle(batch)}
-        for batch in await disk.call(disk.store.latest_batches, SHOWN_TO_ADMIN)
-    ]
+    """List the latest batches, each with its key, and with the reason if it waits."""
+    listed = []
+    for batch in await disk.call(disk.store.latest_batches, SHOWN_TO_ADMIN, jobs.is_known):
+        obstacle = jobs.obstacle(batch)
+        more = {"key": batch.key_name, "obstacle": obstacle.message if obstacle else None}
+        listed.append(batch.describe() | more)
+    return listed
 
 
-def _required_owner(key: NamedKey) -> str | None:
-    """An admin may see and cancel any key's batch, though not read its files."""
-    return None if key.role == "admin" else key.name
+async def _find(batch_id: str, key: NamedKey, disk: Disk, jobs: Jobs) -> Batch:
+    """An admin may see and cancel the batch of any of the gateway's keys, but not its files."""
+    owner = await disk.owner(key)
+
+    def is_shown(batch: Batch) -> bool:
+        return batch.owner == owner or (key.role == "admin" and jobs.is_known(batch))
+
+    return await disk.call(disk.store.batch, batch_id, is_shown)
+
+
+def _describe(batch: Batch, jobs: Jobs) -> dict[str, Any]:
+    obstacle = jobs.obstacle(batch)
+    return batch.describe(obstacle.for_owner() if obstacle else None)
+
+
+def _usable_names(fleet: Fleet, key: NamedKey) -> list[str]:
+    """Return the models, aliases, patterns and presets that a key can use now."""
+    usable = []
+    for name in dict.fromkeys([*fleet.served_models(), *fleet.names.targets]):
+        with suppress(UnknownModel):
+            fleet.resolve(name, key.models)
+            usable.append(name)
+    return usable
 
 
 def _window_seconds(window: str) -> int:

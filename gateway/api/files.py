@@ -10,8 +10,10 @@ from starlette.types import Receive, Scope, Send
 from engines.tasks import first_of
 from gateway.api.dependencies import AdmissionDep, DiskDep, KeyDep, TransfersDep
 from gateway.api.pages import page_of
+from gateway.batches.disk import Disk
 from gateway.batches.records import StoredFile
 from gateway.batches.transfers import Transfers
+from gateway.config.keys import NamedKey
 from gateway.ingress.admission import Admission
 
 routes = APIRouter(prefix="/v1/files", tags=["Files and batches"])
@@ -26,7 +28,7 @@ async def upload_file(
 ) -> dict[str, Any]:
     """Store the input of a batch."""
     with admission:
-        file = await transfers.upload(key.name, request["headers"], request.receive)
+        file = await transfers.upload(key, request["headers"], request.receive)
     return file.describe()
 
 
@@ -39,33 +41,37 @@ async def list_files(
     order: Literal["asc", "desc"] = "desc",
     purpose: str | None = None,
 ) -> Response:
-    files = await disk.call(disk.store.files, key.name)
+    files = await disk.call(disk.store.files, await disk.owner(key))
     if order == "asc":
         files.reverse()
 
     def is_shown(file: StoredFile) -> bool:
         return file.is_available and purpose in (None, file.purpose)
 
-    return JSONResponse(page_of(files, after, limit, is_shown))
+    return JSONResponse(page_of(files, after, limit, StoredFile.describe, is_shown))
 
 
 @routes.get("/{id}")
 async def get_file(id: str, key: KeyDep, disk: DiskDep) -> dict[str, Any]:
-    return (await disk.call(disk.store.file, id, key.name)).describe()
+    return (await _own_file(id, key, disk)).describe()
 
 
 @routes.get("/{id}/content", response_class=Response)
 async def get_file_content(
     id: str, key: KeyDep, disk: DiskDep, admission: AdmissionDep, transfers: TransfersDep
 ) -> Response:
-    return _Download(await disk.call(disk.store.file, id, key.name), admission, transfers)
+    return _Download(await _own_file(id, key, disk), admission, transfers)
 
 
 @routes.delete("/{id}")
 async def delete_file(id: str, key: KeyDep, disk: DiskDep) -> dict[str, Any]:
     """Delete a file. A batch that has it as its input still runs to its end."""
-    await disk.call(disk.store.delete_file, await disk.call(disk.store.file, id, key.name))
+    await disk.call(disk.store.delete_file, await _own_file(id, key, disk))
     return {"id": id, "object": "file", "deleted": True}
+
+
+async def _own_file(file_id: str, key: NamedKey, disk: Disk) -> StoredFile:
+    return await disk.call(disk.store.file, file_id, await disk.owner(key))
 
 
 class _Download(Response):

@@ -9,7 +9,11 @@ T = TypeVar("T", Batch, StoredFile)
 
 
 def page_of(
-    items: Sequence[T], after: str | None, limit: int, is_shown: Callable[[T], bool] = bool
+    items: Sequence[T],
+    after: str | None,
+    limit: int,
+    describe: Callable[[T], dict[str, Any]],
+    is_shown: Callable[[T], bool] = bool,
 ) -> dict[str, Any]:
     """Return the items that follow the one with the id `after`.
 
@@ -21,7 +25,7 @@ def page_of(
     shown = following[:limit]
     return {
         "object": "list",
-        "data": [item.describe() for item in shown],
+        "data": list(map(describe, shown)),
         "first_id": shown[0].id if shown else None,
         "last_id": shown[-1].id if shown else None,
         "has_more": len(following) > limit,

@@ -23,12 +23,11 @@ def claim_next(
 
     The key with the fewest running batches goes first, and then the oldest batch. This blocks.
     """
-    jobs_folder.mkdir(exist_ok=True)
     if not (choosing := _try_lock(jobs_folder.with_name("choosing.lock"))):
         return None
     with choosing:
-        begun = {folder.name for folder in jobs_folder.iterdir()}
-        claimed = {name for name in begun if _is_claimed(jobs_folder / name)}
+        jobs_folder.mkdir(0o700, exist_ok=True)
+        claimed = claimed_ids(jobs_folder)
         running = Counter(b.owner for b in open_batches if b.id in claimed and b.may_send)
         ending = sum(b.id in claimed and not b.may_send for b in open_batches)
         for batch in sorted(wanted, key=lambda batch: running[batch.owner]):
@@ -36,23 +35,28 @@ def claim_next(
                 fits = running.total() < MAX_RUNNING and running[batch.owner] < MAX_RUNNING_PER_KEY
             else:
                 fits = ending < MAX_ENDING
-            if fits and batch.id not in claimed:
-                (jobs_folder / batch.id).mkdir(exist_ok=True)
-                if claim := _try_lock(jobs_folder / batch.id / "claim.lock"):
-                    return batch, claim
+            if fits and (claim := _try_lock(jobs_folder / f"{batch.id}.claim")):
+                return batch, claim
     return None
 
 
-def _is_claimed(job_folder: Path) -> bool:
-    # The folder is removed when its batch has ended.
-    with suppress(FileNotFoundError):
-        if not (lock := _try_lock(job_folder / "claim.lock")):
+def claimed_ids(jobs_folder: Path) -> set[str]:
+    """Return the batches that some gateway is running. This blocks."""
+    return {path.stem for path in jobs_folder.glob("*.claim") if _is_locked(path)}
+
+
+def _is_locked(path: Path) -> bool:
+    # The file is removed when its batch has ended.
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
             return True
-        lock.close()
     return False
 
 
 def _try_lock(path: Path) -> BinaryIO | None:
+    # The file stays empty, so a full disk has room for it.
     file = path.open("ab")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from gateway.batches.store import BatchStore
+from gateway.config.keys import NamedKey
 from gateway.database import StorageError, storage_errors
 
 THREADS = 4
@@ -19,6 +20,18 @@ class Disk:
     def __init__(self, data_folder: Path) -> None:
         self.store = BatchStore(data_folder)
         self._threads = ThreadPoolExecutor(THREADS, "batches")
+        self._adopters: set[str] = set()
+
+    async def owner(self, key: NamedKey) -> str:
+        """Return what a key's files and batches are kept under.
+
+        Format 1 knew only names. What it stored goes to the first key of the name that comes for
+        it, so a gateway that merely starts takes nothing from another.
+        """
+        if key.identity not in self._adopters:
+            await self.call(self.store.adopt, key.name, key.identity)
+            self._adopters.add(key.identity)
+        return key.identity
 
     async def call(self, function: Callable[..., T], *arguments: object) -> T:
         """Return `function(*arguments)`. Raise StorageError if the disk fails or stalls."""

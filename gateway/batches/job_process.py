@@ -19,32 +19,32 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
 from engines.process.spawn import spawn
-from gateway.batches.job_plan import JobPlan
+from gateway.batches.job_plan import EXIT_TEMPORARY, JobPlan, Obstacle
+from gateway.batches.records import Batch
+from gateway.errors import InternalError
 from gateway.ingress.connections import KEEP_ALIVE_SECONDS
 
-_MAX_CAUSE_BYTES = 1000
+_MAX_OBSTACLE_BYTES = 64 << 10
 
 
 class Exit(NamedTuple):
-    status: int
-    # What the process has said about its failure.
-    cause: str
+    # This is None if the batch has ended.
+    obstacle: Obstacle | None = None
+    has_crashed: bool = False
 
 
-async def run_job(plan: JobPlan, app: ASGIApp, key_name: str) -> Exit:
+async def run_job(plan: JobPlan, app: ASGIApp, batch: Batch) -> Exit:
     command = [sys.executable, "-P", "-m", "gateway.tools.batch.api_job"]
     command.append(msgspec.json.encode(plan).decode())
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    async with _serving_as(key_name, app, Path(plan.socket)):
+    async with _serving_as(batch, app, Path(plan.socket)):
         process, connection = await spawn(command, environment, capture_output=False)
         try:
             said = b""
             with suppress(ConnectionError):
                 while more := await asyncio.get_running_loop().sock_recv(connection, 4096):
-                    said = (said + more)[-_MAX_CAUSE_BYTES:]
-            return Exit(
-                await asyncio.to_thread(process.wait), said.decode(errors="replace").strip()
-            )
+                    said = (said + more)[-_MAX_OBSTACLE_BYTES:]
+            return _exit(await asyncio.to_thread(process.wait), said)
         finally:
             # The process loses nothing by a kill, since each result is written as it arrives.
             process.kill()
@@ -52,10 +52,19 @@ async def run_job(plan: JobPlan, app: ASGIApp, key_name: str) -> Exit:
             await asyncio.to_thread(process.wait)
 
 
+def _exit(status: int, said: bytes) -> Exit:
+    if not status:
+        return Exit()
+    if status == EXIT_TEMPORARY:
+        with suppress(msgspec.DecodeError):
+            return Exit(msgspec.json.decode(said, type=Obstacle))
+    return Exit(Obstacle(InternalError.code, f"Its process exited with status {status}."), True)
+
+
 @asynccontextmanager
-async def _serving_as(key_name: str, app: ASGIApp, socket: Path) -> AsyncIterator[None]:
+async def _serving_as(batch: Batch, app: ASGIApp, socket: Path) -> AsyncIterator[None]:
     async def as_key(scope: Scope, receive: Receive, send: Send) -> None:
-        await app({**scope, "batch_key": key_name}, receive, send)
+        await app({**scope, "batch_key": batch.key_name, "batch_owner": batch.owner}, receive, send)
 
     config = uvicorn.Config(
         as_key,

@@ -14,6 +14,7 @@ from gateway.batches.disk import Disk
 from gateway.batches.records import StoredFile, unix_time
 from gateway.batches.upload_form import MAX_OVERHEAD_BYTES, TooMuchContent, UploadForm
 from gateway.config import Settings
+from gateway.config.keys import NamedKey
 from gateway.config.live import LiveSettings
 from gateway.database import StorageError
 from gateway.errors import (
@@ -39,35 +40,43 @@ class Transfers:
         self._disk = disk
         self._running: Counter[str] = Counter()
 
-    async def upload(self, owner: str, request_headers: Headers, receive: Receive) -> StoredFile:
+    async def upload(self, key: NamedKey, request_headers: Headers, receive: Receive) -> StoredFile:
         """Store the file in a request's form. If that fails, nothing of it is left."""
         settings, disk, store = self._settings.current, self._disk, self._disk.store
         declared = int(headers.value(request_headers, b"content-length") or 0)
         wanted = int(min(declared or settings.max_file_size, settings.max_file_size))
         # If the gateway is killed during the upload, the file expires soon after its time limit.
         expires_at = unix_time() + MAX_UPLOAD_SECONDS + 600
-        file = StoredFile(owner=owner, bytes=wanted, expires_at=expires_at, is_complete=False)
+        file = StoredFile(
+            owner=await disk.owner(key),
+            key_name=key.name,
+            bytes=wanted,
+            expires_at=expires_at,
+            is_complete=False,
+        )
         content_type = headers.value(request_headers, b"content-type")
         form = UploadForm(content_type, store.files_folder / file.id)
-        with self._counted(owner):
+        with self._counted(file):
             await disk.call(store.reserve, file, settings.max_key_files, settings.max_key_storage)
             try:
                 if declared > file.bytes + MAX_OVERHEAD_BYTES:
                     raise _too_large(file, declared - MAX_OVERHEAD_BYTES, settings)
                 await self._store(form, file, receive)
             except BaseException:
+                # An open file keeps its room on the disk.
+                with suppress(StorageError):
+                    await disk.call(form.close)
                 with suppress(StorageError):
                     await disk.call(store.delete_file, file)
                 raise
-            finally:
-                disk.close_later(form.close)
+        disk.close_later(form.close)
         return file
 
     @asynccontextmanager
     async def download(self, file: StoredFile) -> AsyncIterator[AsyncIterator[bytes]]:
         """Open a file, and yield its pieces. Deleting it meanwhile does not cut them short."""
         disk = self._disk
-        with self._counted(file.owner):
+        with self._counted(file):
             content: Any = await disk.call(partial(open, disk.store.files_folder / file.id, "rb"))
 
             async def pieces() -> AsyncIterator[bytes]:
@@ -96,14 +105,15 @@ class Transfers:
         await disk.call(disk.store.put_file, file)
 
     @contextmanager
-    def _counted(self, owner: str) -> Iterator[None]:
-        if self._running[owner] >= MAX_TRANSFERS_PER_KEY:
-            raise OverQuota(f"The key {owner} may move {MAX_TRANSFERS_PER_KEY} files at once.", 1)
-        self._running[owner] += 1
+    def _counted(self, file: StoredFile) -> Iterator[None]:
+        if self._running[file.owner] >= MAX_TRANSFERS_PER_KEY:
+            cause = f"The key {file.key_name} may move {MAX_TRANSFERS_PER_KEY} files at once."
+            raise OverQuota(cause, 1)
+        self._running[file.owner] += 1
         try:
             yield
         finally:
-            self._running[owner] -= 1
+            self._running[file.owner] -= 1
 
 
 def kept_seconds(asked: str | int | None, settings: Settings) -> int:
@@ -139,6 +149,6 @@ def _too_large(file: StoredFile, size: int, settings: Settings) -> RequestError:
     if size > settings.max_file_size:
         return BodyTooLarge(f"The file is over {settings.max_file_size} bytes (max_file_size).")
     return OverStorageLimit(
-        f"The key {file.owner} has {file.bytes} of its {settings.max_key_storage} bytes left "
+        f"The key {file.key_name} has {file.bytes} of its {settings.max_key_storage} bytes left "
         "(max_key_storage). Delete some files first."
     )

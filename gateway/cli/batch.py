@@ -61,6 +61,10 @@ def batch(
     top_k: Annotated[int | None, typer.Option(help=_SAMPLING_HELP)] = None,
     seed: Annotated[int | None, typer.Option(help=_SAMPLING_HELP)] = None,
     stop: Annotated[list[str] | None, typer.Option(help="A stop string. May be repeated.")] = None,
+    ignore_fields: Annotated[
+        list[str] | None,
+        typer.Option(help="Fields or columns of the input to leave out, separated by commas."),
+    ] = None,
     concurrency: Annotated[
         int | None,
         typer.Option(
@@ -92,7 +96,9 @@ def batch(
     given = {name: value for name, value in sampling.items() if value is not None}
     with ExitStack() as stack:
         defaults = Defaults(system, given)
-        spool = stack.enter_context(closing(Spool(source, input_file.read(source), defaults)))
+        ignored = [name for names in ignore_fields or () for name in names.split(",")]
+        entries = input_file.read(source, ignored)
+        spool = stack.enter_context(closing(Spool(source, entries, defaults)))
 
         def open_job(models: Models) -> Job:
             job = stack.enter_context(closing(Job(spool, models, output)))
@@ -137,7 +143,7 @@ class _Run:
         except SetupError:
             # The API key may not be allowed to list the engines.
             workers = 1
-        await first_of(self._send(client, model, workers), StopRequests().wait())
+        await first_of(self._send(client, model, workers, is_shared=True), StopRequests().wait())
 
     def finish(self) -> int:
         """Print the job's summary, and return the exit status."""
@@ -159,12 +165,16 @@ class _Run:
         client = GatewayClient(
             listener.local_url, service.key, str(certificate) if certificate else None
         )
-        await self._send(client, None, len(service.fleet.workers))
+        await self._send(client, None, len(service.fleet.workers), is_shared=False)
 
-    async def _send(self, client: GatewayClient, model: str | None, workers: int) -> None:
-        if not self._job:
-            self._job = self._open_job(await asyncio.to_thread(Models.served_by, client, model))
+    async def _send(
+        self, client: GatewayClient, model: str | None, workers: int, *, is_shared: bool
+    ) -> None:
+        models = await asyncio.to_thread(Models.served_by, client, model)
+        self._job = self._job or await asyncio.to_thread(self._open_job, models)
+        await asyncio.to_thread(self._job.check_against, models)
         concurrency = self._concurrency or min(
             MAX_CONCURRENCY, CONCURRENCY_PER_WORKER * max(1, workers)
         )
-        await self._job.run(client, concurrency, partial(progress_bar, "Requests"))
+        progress = partial(progress_bar, "Requests")
+        await self._job.run(client, concurrency, progress, is_shared=is_shared)

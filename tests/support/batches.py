@@ -46,6 +46,10 @@ def has_results(batch):
     return batch.request_counts.completed > 0
 
 
+def is_waiting(batch):
+    return batch.status not in ENDED and batch.errors
+
+
 async def results(sdk, file_id):
     if not file_id:
         return []

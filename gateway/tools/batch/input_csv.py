@@ -1,13 +1,14 @@
 """Reads prompts from a CSV or TSV file, as a spreadsheet saves it."""
 
 import csv
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from engines.errors import SetupError
-from gateway.tools.batch import input_line
+from gateway.tools.batch import input_line, options
 from gateway.tools.batch.input_line import (
     ID_NAMES,
     INSTRUCTION,
@@ -96,14 +97,17 @@ def find_header(path: Path, head: Sequence[str]) -> Header:
     )
 
 
-def read(path: Path, lines: Iterable[str], header: Header) -> Iterator[Entry]:
+def read(
+    path: Path, lines: Iterable[str], header: Header, ignored: Collection[str]
+) -> Iterator[Entry]:
     """Yield an entry for each row below the header that is not blank."""
-    names = header.names
+    names = [name or f"column_{number}" for number, name in enumerate(header.names, 1)]
     rows = Rows(
         path,
         islice(lines, header.line, None),
         first_line=header.line + 1,
         delimiter=header.delimiter if len(names) > 1 else _NO_DELIMITER,
+        is_tsv=header.delimiter == "\t" if len(names) > 1 else path.suffix.lower() == ".tsv",
         columns=len(names),
         id_column=next((names.index(name) for name in ID_NAMES if name in names), None),
     )
@@ -115,11 +119,28 @@ def read(path: Path, lines: Iterable[str], header: Header) -> Iterator[Entry]:
             if any(cell.strip() for cell in row[len(names) :]):
                 raise BadLine(f"it has more cells than the header's {len(names)}; quote its text")
             if any(cell.strip() for cell in row) and not _repeats_header(header, row):
-                cells = dict(zip(names, chain(row, [""] * len(names)), strict=False))
-                cells |= {name: cells[name].strip() for name in ID_NAMES if name in cells}
-                yield input_line.from_fields(number, cells)
+                cells = input_line.filled(_values(names, row, ignored), ignored)
+                yield input_line.from_fields(number, cells, earlier_options=())
     except BadLine as error:
         raise error.at(path, number) from None
+
+
+def _values(
+    names: list[str], row: list[str], ignored: Collection[str]
+) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(names, row, strict=False):
+        # pandas writes its row numbers in a first column that has no name.
+        is_row_number = name in ("column_1", "unnamed_0") and cell.isdecimal()
+        if is_row_number or name in ignored or not cell.strip():
+            continue
+        if name not in options.OPTIONS:
+            yield name, cell.strip() if name in ID_NAMES else cell
+            continue
+        try:
+            yield name, options.from_cell(name, cell)
+        except ValueError as wanted:
+            hint = f"Write {wanted}. If it is no option of the request, add --ignore-fields {name}."
+            raise BadLine(f"its {name} is {cell[:40]!r}", hint=hint) from None
 
 
 def _repeats_header(header: Header, row: list[str]) -> bool:

@@ -3,16 +3,16 @@
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from engines.errors import SetupError
-from gateway.config.files import LineError, all_lines, numbered
+from gateway.config.files import all_lines, numbered
 from gateway.tools.batch import input_csv, input_line
-from gateway.tools.batch.input_line import BadLine, Entry
+from gateway.tools.batch.input_line import BadLine, Entry, normalize_name
 
 log = logging.getLogger(__name__)
 
@@ -21,10 +21,21 @@ MAX_NAMED_FIELDS = 20
 _JSON_OBJECT = re.compile(r'\s*\{\s*".*\}\s*$')
 _JSON_ARRAY = re.compile(r'\s*\[\s*($|\{|")')
 
+# Is told of each bad line, with its number. Reading goes on unless it raises.
+OnFault = Callable[[int, BadLine], None]
 
-def read(path: Path) -> Iterator[Entry]:
+
+def stop_at_fault(path: Path) -> OnFault:
+    def stop(line: int, fault: BadLine) -> None:
+        raise fault.at(path, line) from None
+
+    return stop
+
+
+def read(path: Path, ignored_fields: Collection[str] = ()) -> Iterator[Entry]:
     """Yield the requests in a file. The path "-" means standard input."""
-    format_name, entries = _open(Path("/dev/stdin") if str(path) == "-" else path)
+    ignored = set(map(normalize_name, ignored_fields))
+    format_name, entries = _open(Path("/dev/stdin") if str(path) == "-" else path, ignored)
     count = 0
     unused: set[str] = set()
     for count, entry in enumerate(entries, 1):  # noqa: B007
@@ -33,17 +44,20 @@ def read(path: Path) -> Iterator[Entry]:
         yield entry
     log.info("Read %d request(s) from %s, as %s", count, path, format_name)
     if unused:
-        names = [name[:40] or "(unnamed)" for name in sorted(unused)[:MAX_NAMED_FIELDS]]
-        log.warning("These fields of %s are not sent to the model: %s", path, ", ".join(names))
+        log.warning("These fields of %s are not sent to the model: %s", path, listed(unused))
 
 
-def read_api_input(path: Path, endpoint: str) -> Iterator[Entry]:
+def listed(names: Collection[str]) -> str:
+    return ",".join(name[:40] or "_" for name in sorted(names)[:MAX_NAMED_FIELDS])
+
+
+def read_api_input(path: Path, endpoint: str, on_fault: OnFault) -> Iterator[Entry]:
     """Yield the requests in a file that was uploaded to the Files API."""
     as_entry = partial(input_line.from_api_line, endpoint=endpoint)
-    return _jsonl(path, all_lines(path, MAX_LINE_BYTES), as_entry)
+    return _jsonl(all_lines(path, MAX_LINE_BYTES), as_entry, on_fault)
 
 
-def _open(path: Path) -> tuple[str, Iterator[Entry]]:
+def _open(path: Path, ignored: Collection[str]) -> tuple[str, Iterator[Entry]]:
     """Return the name of the file's format, and the file's entries.
 
     The suffix decides the format, or else the first line does. The file is read only once, because
@@ -58,16 +72,18 @@ def _open(path: Path) -> tuple[str, Iterator[Entry]]:
         if _JSON_ARRAY.match(first):
             hint = "Write an element on each line, as `jq -c '.[]'` does."
             raise SetupError(f"{path} is a JSON array.", hint)
-        return "JSON lines", _jsonl(path, lines)
+        as_entry = partial(input_line.from_json, ignored=ignored)
+        return "JSON lines", _jsonl(lines, as_entry, stop_at_fault(path))
     header = input_csv.as_header(number, first)
     if suffix in (".csv", ".tsv") or (header and header.is_unmistakable):
         header = input_csv.find_header(path, head)
-        return f"a table whose header is line {header.line}", input_csv.read(path, lines, header)
+        entries = input_csv.read(path, lines, header, ignored)
+        return f"a table whose header is line {header.line}", entries
     return "text, one prompt per line", (Entry(n, f"line-{n}", text) for n, text in numbered(lines))
 
 
 def _jsonl(
-    path: Path, lines: Iterable[str], as_entry: Callable[[int, Any], Entry] = input_line.from_json
+    lines: Iterable[str], as_entry: Callable[[int, Any], Entry], on_fault: OnFault
 ) -> Iterator[Entry]:
     for number, line in numbered(lines):
         try:
@@ -75,6 +91,6 @@ def _jsonl(
         except (ValueError, RecursionError) as error:
             cause = f"this is not JSON ({getattr(error, 'msg', 'too large')})"
             hint = "Write one whole object on each line."
-            raise LineError(path, number, cause, hint) from None
-        except BadLine as error:
-            raise error.at(path, number) from None
+            on_fault(number, BadLine(cause, "invalid_json_line", hint=hint))
+        except BadLine as fault:
+            on_fault(number, fault)

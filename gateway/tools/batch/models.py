@@ -5,11 +5,16 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 from engines.errors import SetupError
+from engines.models.identity import weights_digest
 from engines.vllm import flags
+from engines.vllm.command import model_files
 from gateway.config import Settings
 from gateway.config.files import LineError
+from gateway.config.model_settings import ModelSettings
 from gateway.fleet.names import ModelNames
 from gateway.tools.batch.spool import Spool
 from gateway.tools.client import GatewayClient, Refusal
@@ -19,7 +24,7 @@ from gateway.tools.client import GatewayClient, Refusal
 class Models:
     """The models that answer a job's requests."""
 
-    # Text that identifies the models' weights, and any vLLM flags that change the answers.
+    # Text that identifies the models by name, and any vLLM flags that change the answers.
     identity: str
     # A request that names no model goes to this one.
     default: str | None
@@ -28,6 +33,8 @@ class Models:
     targets: Mapping[str, str] | None
     # Does the same for a name that is not listed, which an alias with a wildcard may match.
     look_up: Callable[[str], str | None]
+    # Identifies the content of the weights that a name stands for, if that is known. This blocks.
+    weights_of: Callable[[str], str | None] = lambda _name: None
 
     @classmethod
     def to_be_launched(cls, settings: Settings) -> "Models":
@@ -48,11 +55,17 @@ class Models:
         }
         has_adapters = any(flags.is_set(own, "--lora-modules") for own in engine_flags)
         default = first_names.pop() if len(first_names) == 1 else None
+
+        def weights_of(name: str) -> str | None:
+            entry = next((each for each in entries if names.target(name).model in each.names), None)
+            return _weights_to_launch(entry) if entry else None
+
         return cls(
             ",".join(identities),
             default,
             None if has_adapters else targets,
             look_up=lambda name: targets.get(names.target(name).model),
+            weights_of=weights_of,
         )
 
     @classmethod
@@ -62,10 +75,14 @@ class Models:
         # In /v1/models, all of a model's names have the same root, and an adapter has a parent.
         roots = {card["id"]: card.get("root") or card["id"] for card in cards}
 
-        def look_up(name: str) -> str | None:
+        @cache
+        def card_of(name: str) -> dict[str, Any]:
             with suppress(Refusal):
-                return str(client.model(name).get("root") or name)
-            return None
+                return next((c for c in cards if c["id"] == name), None) or client.model(name)
+            return {}
+
+        def look_up(name: str) -> str | None:
+            return str(card.get("root") or name) if (card := card_of(name)) else None
 
         if chosen and chosen not in roots and (root := look_up(chosen)):
             roots[chosen] = root
@@ -77,21 +94,20 @@ class Models:
         if not default and len(bases) == 1:
             default = cards[0]["id"]
         identity = roots[default] if default else ",".join(sorted(bases))
-        return cls(os.path.normpath(identity), default, roots, look_up)
+        return cls(
+            os.path.normpath(identity),
+            default,
+            roots,
+            look_up,
+            weights_of=lambda name: card_of(name).get("weights"),
+        )
 
-    def identity_for(self, spool: Spool) -> str:
-        """Return text that identifies the weights which answer the job's requests.
-
-        A request for a model that is not served is refused here, before engines take minutes to
-        start.
-        """
+    def require_served(self, spool: Spool, default: str | None) -> None:
+        """Raise LineError for a request whose model is known not to be served."""
         if self.targets is None:
-            return self.identity
-        used = []
+            return
         for line, name in spool.models():
-            if isinstance(name, str) and (target := self.targets.get(name) or self.look_up(name)):
-                used.append(f"{name}={os.path.normpath(target)}")
-            elif name or not self.default:
+            if not (self._target(name) if name else default):
                 cause = f"its model, {json.dumps(name)[:200]}, is not served"
                 raise LineError(
                     spool.path,
@@ -99,7 +115,24 @@ class Models:
                     cause if name else "it names no model",
                     f"Name one of {', '.join(map(json.dumps, self.targets))}, or add an alias.",
                 )
-        if len(set(self.targets.values())) > 1:
-            # With several models, the results also depend on which weights each name stands for.
-            return " ".join([self.identity, *used])
-        return self.identity
+
+    def identity_for(self, spool: Spool) -> str:
+        """Return text that identifies the models which answer the job's requests."""
+        if len(set((self.targets or {}).values())) < 2:
+            return self.identity
+        # With several models, the results also depend on which of them each name stands for.
+        targets = ((name, self._target(name)) for _, name in spool.models())
+        used = (f"{name}={os.path.normpath(target)}" for name, target in targets if target)
+        return " ".join([self.identity, *used])
+
+    def _target(self, name: object) -> str | None:
+        if not isinstance(name, str):
+            return None
+        return (self.targets or {}).get(name) or self.look_up(name)
+
+
+def _weights_to_launch(entry: ModelSettings) -> str | None:
+    files = model_files(
+        str(entry.model), flags.group(entry.engine_args), os.environ | entry.engine_env
+    )
+    return weights_digest(files) if files else None

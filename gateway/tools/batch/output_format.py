@@ -30,13 +30,15 @@ class Outcome:
     problem: str | None = None
     # This is true if a worker may have crashed while it held the request.
     worker_crashed: bool = False
-    # This is the error's code if no reply came.
-    code: str = "no_reply"
+    # This is the error's code, where the HTTP status does not tell it.
+    code: str | None = None
+    # Identifies the weights that answered, if the gateway has told.
+    weights: str | None = None
 
 
 def as_json(name: str, request: Request, outcome: Outcome) -> bytes:
     error = {
-        "code": f"http_{outcome.status}" if outcome.status else outcome.code,
+        "code": outcome.code or (f"http_{outcome.status}" if outcome.status else "no_reply"),
         "message": outcome.problem,
     }
     response = {

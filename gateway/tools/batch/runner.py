@@ -4,28 +4,30 @@ import asyncio
 import json
 import logging
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from enum import StrEnum
+from typing import NamedTuple
+from urllib.parse import unquote
 
 import aiohttp
 
 from engines.errors import SetupError
 from engines.tasks import cancel, now
 from engines.vllm.endpoint import IDLE_SECONDS
-from gateway.proxy.engine_errors import is_aborted
-from gateway.proxy.sse import Dialect
-from gateway.tools.batch.output_file import Results
+from gateway.ingress import relayed_routes
+from gateway.proxy.aborts import says_aborted
+from gateway.proxy.engine_errors import error_in
 from gateway.tools.batch.output_format import Outcome
+from gateway.tools.batch.results import Results
 from gateway.tools.batch.spool import Request, Spool
 from gateway.tools.client import GatewayClient
 
 log = logging.getLogger(__name__)
 
-# The job stops when no request has been answered for this long.
-MAX_STALL_SECONDS = 600
 REQUEST_SECONDS = 2 * 3600
-MAX_RETRY_SECONDS = 60
 WARNING_INTERVAL_SECONDS = 60
 # In one pass over a job, at most this many requests whose worker crashed are left for the next
 # pass. Any further ones are recorded as failed.
@@ -34,8 +36,38 @@ MAX_DEFERRED = 4096
 # If the gateway itself was killed, its job is gone by then, and so records no failure.
 CRASH_PAUSE_SECONDS = 1
 
-_BUSY_STATUSES = (429, 503)
 _CRASH_STATUSES = (500, 502)
+_CUT_SHORT = re.compile(
+    rb'"(finish_reason|stop_reason|reason)": ?"(length|max_tokens|max_output_tokens)"', re.I
+)
+
+
+class Wait(StrEnum):
+    """Why a request was not taken, through no fault of its own. Each value is an error's code."""
+
+    UNREACHABLE = "no_reply"
+    UNAVAILABLE = "unavailable"
+    MISSING_MODEL = "model_not_found"
+    RATE_LIMIT = "rate_limit_exceeded"
+    SPENT_BUDGET = "insufficient_quota"
+
+
+class Refused(NamedTuple):
+    wait: Wait
+    message: str
+    retry_seconds: int = 1
+
+
+# Is told of each refusal: for how many seconds nothing has been served, and whether other requests
+# are in flight. It returns whether to stop the job.
+GivesUp = Callable[[Refused, float, bool], bool]
+
+
+class Stalled(SetupError):
+    def __init__(self, refused: Refused, seconds: float) -> None:
+        cause = f"Nothing has been served for {seconds:.0f} s: {refused.message}"
+        super().__init__(cause, "Fix that, then run the same command to resume.")
+        self.refused = refused
 
 
 class KeyRefused(SetupError):
@@ -51,15 +83,16 @@ class Runner:
         model: str | None,
         spool: Spool,
         results: Results,
-        max_stall_seconds: int | None = None,
+        gives_up: GivesUp,
     ) -> None:
-        self._max_stall_seconds = max_stall_seconds or MAX_STALL_SECONDS
+        self._gives_up = gives_up
         self._client = client
         # A JSON request body that names no model gets the default one: its opening brace is
         # replaced with these bytes.
         self._default_model_prefix = f'{{"model":{json.dumps(model)},'.encode() if model else b"{"
         self._spool = spool
         self._results = results
+        self._in_flight = 0
         self._answered_at = 0.0
         self._warned_at = -math.inf
 
@@ -128,49 +161,80 @@ class Runner:
     async def _send_until_accepted(
         self, session: aiohttp.ClientSession, request: Request
     ) -> Outcome:
-        """Retry while the gateway is full or unreachable, which is never the request's fault."""
+        """Retry for as long as the request is refused for a reason that will pass."""
         started_at = now()
         while True:
-            outcome, retry_after = await self._send(session, request)
-            if outcome.status in (401, 403):
-                raise KeyRefused(str(outcome.problem), "Set KVGATE_API_KEY.")
-            if outcome.worker_crashed or outcome.status not in _BUSY_STATUSES:
+            self._in_flight += 1
+            try:
+                outcome = await self._send(session, request)
+            finally:
+                self._in_flight -= 1
+            if isinstance(outcome, Outcome):
                 self._answered_at = now()
                 return outcome
             self._check_stall(outcome, now() - max(started_at, self._answered_at))
-            pause_seconds = int(retry_after) if retry_after.isdecimal() else 1
-            await asyncio.sleep(min(MAX_RETRY_SECONDS, pause_seconds))
+            # A reload may lift a limit long before the time that the gateway has named.
+            longest_seconds = 60 if outcome.wait is Wait.RATE_LIMIT else 10
+            await asyncio.sleep(min(longest_seconds, outcome.retry_seconds))
 
-    async def _send(self, session: aiohttp.ClientSession, request: Request) -> tuple[Outcome, str]:
-        """Send a request once, and return its outcome and the reply's Retry-After header."""
-        body = (
-            request.body if request.names_model else self._default_model_prefix + request.body[1:]
-        )
+    async def _send(self, session: aiohttp.ClientSession, request: Request) -> Outcome | Refused:
+        body = request.body if request.model else self._default_model_prefix + request.body[1:]
         try:
             async with session.post(self._client.url + request.url, data=body) as reply:
-                content = await reply.read()
-                header = reply.headers.get
-                outcome = _outcome(reply.status, content, header("x-request-id", ""))
-                if reply.status in _CRASH_STATUSES or header("x-kvgate-delivered"):
-                    outcome = replace(outcome, worker_crashed=True)
-                return outcome, header("retry-after", "")
+                return _read_reply(request, reply.status, reply.headers, await reply.read())
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            return Outcome(503, problem=str(error)), ""
+            return Refused(Wait.UNREACHABLE, str(error))
         except (aiohttp.ClientError, TimeoutError) as error:
             problem = f"No reply came ({type(error).__name__})."
-            return Outcome(0, problem=problem, worker_crashed=True), ""
+            return Outcome(0, problem=problem, worker_crashed=True)
 
-    def _check_stall(self, refusal: Outcome, stalled_seconds: float) -> None:
-        """Warn while no request is being answered, and stop the job if that lasts too long."""
-        limit = self._max_stall_seconds
-        if stalled_seconds > limit:
-            raise SetupError(
-                f"Nothing has been served for {limit} s: {refusal.problem}",
-                "Fix that, then run the same command to resume.",
-            )
+    def _check_stall(self, refused: Refused, stalled_seconds: float) -> None:
+        if self._gives_up(refused, stalled_seconds, self._in_flight > 0):
+            raise Stalled(refused, stalled_seconds)
         if stalled_seconds > 1 and now() - self._warned_at > WARNING_INTERVAL_SECONDS:
             self._warned_at = now()
-            log.warning("Waiting, for up to %d s: %s", limit - stalled_seconds, refusal.problem)
+            log.warning("Waiting: %s", refused.message)
+
+
+def _read_reply(
+    request: Request, status: int, headers: Mapping[str, str], content: bytes
+) -> Outcome | Refused:
+    outcome = _outcome(status, content, headers.get("x-request-id", ""))
+    if status in (401, 403):
+        raise KeyRefused(str(outcome.problem), "Set KVGATE_API_KEY.")
+    if status in _CRASH_STATUSES or headers.get("x-kvgate-delivered"):
+        return replace(outcome, worker_crashed=True)
+    if status != 200 and (wait := _wait_for(status, error_in(content))):
+        retry_after = headers.get("retry-after", "")
+        return Refused(
+            wait, str(outcome.problem), int(retry_after) if retry_after.isdecimal() else 1
+        )
+    if outcome.problem is not None:
+        return outcome
+    # A gateway retries an aborted request itself, but `--url` may name an engine.
+    match = relayed_routes.find(request.url, "POST")
+    if match and says_aborted(match.route.dialect, content):
+        return replace(outcome, status=502, problem="The engine aborted it.", worker_crashed=True)
+    outcome = replace(outcome, weights=unquote(headers.get("x-kvgate-weights", "")) or None)
+    if (cap := headers.get("x-kvgate-output-cap")) and _CUT_SHORT.search(content):
+        problem = f"The key's budget cut the answer short at {cap} tokens (tokens_per_day)."
+        return replace(outcome, problem=problem, code=Wait.SPENT_BUDGET)
+    return outcome
+
+
+def _wait_for(status: int, error: Mapping[str, object]) -> Wait | None:
+    match status, error:
+        case 429, {"code": Wait.SPENT_BUDGET}:
+            return Wait.SPENT_BUDGET
+        case 429, _:
+            return Wait.RATE_LIMIT
+        case 503, _:
+            return Wait.UNAVAILABLE
+        # A job's models are checked before it starts, so this one has gone since. The second
+        # pattern is vLLM's own error.
+        case 404, {"code": Wait.MISSING_MODEL} | {"type": "NotFoundError", "param": "model"}:
+            return Wait.MISSING_MODEL
+    return None
 
 
 def _outcome(status: int, content: bytes, request_id: str) -> Outcome:
@@ -179,9 +243,6 @@ def _outcome(status: int, content: bytes, request_id: str) -> Outcome:
     except (ValueError, RecursionError):
         text = content[:2000].decode(errors="replace")
         return Outcome(status, text, request_id, f"The reply ({status}) is not JSON.")
-    # A gateway retries an aborted request itself, but `--url` may name an engine.
-    if status == 200 and is_aborted(Dialect.OPENAI, content):
-        return Outcome(502, body, request_id, "The engine aborted it.", worker_crashed=True)
     if status == 200:
         return Outcome(status, body, request_id)
     message = f"HTTP {status}"

@@ -4,16 +4,16 @@ import json
 import sqlite3
 import struct
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from engines.errors import SetupError
-from gateway.config.files import LineError
 from gateway.routing.fingerprint import fingerprint
-from gateway.tools.batch.input_line import CHAT, Entry
+from gateway.tools.batch.input_file import OnFault, listed, stop_at_fault
+from gateway.tools.batch.input_line import CHAT, NOT_ASKED, BadLine, Entry, has_system_turn
 
 # Requests are sorted by this many prefix blocks, about 40,000 tokens. Requests that share a longer
 # prefix keep the file's order.
@@ -46,25 +46,36 @@ class Request:
     custom_id: str
     url: str
     body: bytes
-    names_model: bool
+    # This is empty if the request names no model.
+    model: str
 
 
 class Spool:
     """All of a job's requests, kept on disk."""
 
-    def __init__(self, path: Path, entries: Iterable[Entry], defaults: Defaults) -> None:
+    def __init__(
+        self,
+        path: Path,
+        entries: Iterable[Entry],
+        defaults: Defaults,
+        on_fault: OnFault | None = None,
+    ) -> None:
+        on_fault = on_fault or stop_at_fault(path)
         self.count = 0
         self.path = path
         # For an empty name, SQLite makes a temporary file that is deleted when the process ends.
-        self._database = sqlite3.connect("")
+        self._database = sqlite3.connect("", check_same_thread=False)
         self._database.execute("PRAGMA journal_mode = OFF")
         self._database.execute(
             "CREATE TABLE requests (number INTEGER PRIMARY KEY, line, id UNIQUE, sort_key, "
-            "url, model, body, first_release_body)"
+            "url, model, body, first_body, second_body)"
         )
         try:
             for entry in entries:
-                self._add(entry, defaults)
+                try:
+                    self._add(entry, defaults)
+                except BadLine as fault:
+                    on_fault(entry.line, fault)
             self._database.execute("CREATE INDEX by_sort_key ON requests (sort_key)")
         except sqlite3.OperationalError as error:
             cause = f"Can't keep a copy of {path} in the temporary folder: {error}."
@@ -75,19 +86,26 @@ class Spool:
     def close(self) -> None:
         self._database.close()
 
-    def identity(self, model: str) -> str:
+    def identity(self, model: str, column: str = "body") -> str:
         """Return the job's id, which is a hash of the models and of every request's body."""
         digest = xxhash.xxh3_64(ascii(model).encode())
         for custom_id, url, body in self._database.execute(
-            "SELECT id, url, body FROM requests ORDER BY number"
+            f"SELECT id, url, coalesce({column}, body) FROM requests ORDER BY number"
         ):
             digest.update(f"{custom_id}{url}".encode() + body)
         return digest.hexdigest()
 
-    def use_first_release_bodies(self) -> bool:
-        """Change the requests to those that kvgate 0.1.0 made. Return whether any differs."""
-        query = "UPDATE requests SET body = first_release_body WHERE first_release_body NOTNULL"
-        return self._database.execute(query).rowcount > 0
+    def earlier_identities(self, model: str) -> dict[str, bytes]:
+        """Return the ids that the releases of format 1 gave this job.
+
+        Each has a byte for each request, which is 1 if that release left a part of it out.
+        """
+        found = {}
+        for column in ("first_body", "second_body"):
+            query = f"SELECT ifnull({column} != body, 0) FROM requests ORDER BY number"
+            differs = bytes(flag for [flag] in self._database.execute(query))
+            found[self.identity(model, column)] = differs
+        return found
 
     def models(self) -> Iterator[tuple[int, object]]:
         """Yield (first input line that names it, model) for each model that the requests name.
@@ -101,43 +119,35 @@ class Spool:
 
     def in_order(self) -> Iterator[Request]:
         """Yield the requests sorted by block hashes, so that shared prefixes are sent together."""
-        query = (
-            "SELECT number, id, url, body, model NOTNULL FROM requests ORDER BY sort_key, number"
-        )
-        for number, custom_id, *rest in self._database.execute(query):
-            yield Request(number, json.loads(custom_id), *rest)
+        query = "SELECT number, id, url, body, model FROM requests ORDER BY sort_key, number"
+        for number, custom_id, url, body, model in self._database.execute(query):
+            yield Request(number, json.loads(custom_id), url, body, json.loads(model or '""'))
 
     def _add(self, entry: Entry, defaults: Defaults) -> None:
+        if dropped := listed(set(entry.unused) - NOT_ASKED):
+            raise BadLine(
+                f"the model would not get its {dropped}",
+                hint=f"Put that in the prompt, or leave it out with --ignore-fields {dropped}.",
+            )
         body = _build_body(entry, defaults)
         hashes = fingerprint(str(body.get("model")), body).hashes[:ORDERING_BLOCKS]
         sort_key = struct.pack(f"{len(hashes)}I", *(block >> 32 for block in hashes))
-        earlier = None
-        if entry.first_release_prompt:
-            earlier = _encode(
-                _build_body(replace(entry, prompt=entry.first_release_prompt), defaults)
-            )
+        earlier = [_encode(_build_body(each, defaults)) for each in entry.earlier or ()]
         custom_id = json.dumps(entry.custom_id)
         model = json.dumps(body["model"]) if "model" in body else None
-        row = (
-            self.count,
-            entry.line,
-            custom_id,
-            sort_key,
-            entry.url,
-            model,
-            _encode(body),
-            earlier,
-        )
+        row = self.count, entry.line, custom_id, sort_key, entry.url, model, _encode(body)
         try:
-            self._database.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+            self._database.execute(
+                "INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                (*row, *(earlier or (None, None))),
+            )
         except sqlite3.IntegrityError:
             [first] = self._database.execute(
                 "SELECT line FROM requests WHERE id = ?", [custom_id]
             ).fetchone()
             problem = f"the id {custom_id} is also on line {first}"
-            raise LineError(
-                self.path, entry.line, problem, "Give each request its own id."
-            ) from None
+            hint = "Give each request its own id."
+            raise BadLine(problem, "duplicate_custom_id", "custom_id", hint) from None
         self.count += 1
 
 
@@ -164,8 +174,6 @@ def _build_body(entry: Entry, defaults: Defaults) -> dict[str, Any]:
     system = entry.system or defaults.system
     if system and "system" in field_names:
         body.setdefault(field_names["system"], system)
-    elif system and isinstance(messages, list):
-        roles = (message.get("role") for message in messages if isinstance(message, dict))
-        if not any(role in ("system", "developer") for role in roles):
-            body["messages"] = [{"role": "system", "content": system}, *messages]
+    elif system and isinstance(messages, list) and not has_system_turn(messages):
+        body["messages"] = [{"role": "system", "content": system}, *messages]
     return body

@@ -51,6 +51,9 @@ async def test_a_batch_runs_as_its_key_at_background_priority(cluster):
     output = sorted(await results(sdk, batch.output_file_id), key=lambda each: each["custom_id"])
     counts = [each["response"]["body"]["usage"]["completion_tokens"] for each in output]
     assert (ids(output), counts) == (ids(lines[:4]), [2, 2, 1, 2])
+    inputs = sum(each["response"]["body"]["usage"]["prompt_tokens"] for each in output)
+    usage = batch.usage
+    assert (usage.input_tokens, usage.output_tokens, usage.total_tokens) == (inputs, 7, inputs + 7)
     [failure] = await results(sdk, batch.error_file_id)
     assert (failure["custom_id"], failure["response"]["status_code"]) == ("row-4", 400)
     assert (await sdk.files.retrieve(batch.error_file_id)).purpose == "batch_output"
@@ -67,11 +70,11 @@ async def test_a_batch_runs_as_its_key_at_background_priority(cluster):
 @pytest.mark.parametrize(
     ("bad", "code", "said"),
     [
-        ("{oops", "invalid_request", "this is not JSON"),
-        ('"a prompt"', "invalid_request", "this is not an object"),
-        (line(0), "invalid_request", "is also on line 1"),
-        (line(9) | {"custom_id": None}, "invalid_request", "it has no custom_id"),
-        (line(9) | {"url": "/v1/embeddings"}, "invalid_request", "the batch's endpoint"),
+        ("{oops", "invalid_json_line", "this is not JSON"),
+        ('"a prompt"', "invalid_json_line", "this is not an object"),
+        (line(0), "duplicate_custom_id", "is also on line 1"),
+        (line(9) | {"custom_id": None}, "missing_required_parameter", "it has no custom_id"),
+        (line(9) | {"url": "/v1/embeddings"}, "url_mismatch", "the batch's endpoint"),
         (line(9) | {"body": []}, "invalid_request", "its body must be an object"),
         (line(9, model=".."), "model_not_found", 'There is no model ".."'),
         (line(9, model="other"), "model_not_found", "for this key"),
@@ -89,6 +92,20 @@ async def test_a_bad_line_is_named_by_its_number_and_nothing_runs(cluster, bad, 
     assert error.message.startswith(f"{batch.input_file_id}, line 3: ")
     assert said in error.message
     assert (batch.output_file_id, list(engines[0].received)) == (None, [])
+
+
+async def test_all_bad_lines_are_listed_up_to_a_limit(cluster):
+    gateway, _ = await cluster.start(1)
+    sdk = gateway.sdk()
+    lines = [line(0), line(1, model="none"), {"url": CHAT}, line(0), "{"]
+    few, many = [await submit(sdk, each) for each in (lines, ["{"] * 500)]
+    assert [(e.line, e.code, e.param) for e in (await until_batch(sdk, few)).errors.data] == [
+        (2, "model_not_found", "body.model"),
+        (3, "missing_required_parameter", "custom_id"),
+        (4, "duplicate_custom_id", "custom_id"),
+        (5, "invalid_json_line", None),
+    ]
+    assert [e.line for e in (await until_batch(sdk, many)).errors.data] == list(range(1, 101))
 
 
 @pytest.mark.parametrize(
@@ -156,18 +173,6 @@ async def test_a_revoked_key_or_a_full_allowance_fails_a_batch_and_keeps_its_res
         assert batch.output_file_id
 
 
-async def test_a_batch_waits_for_its_keys_budget(cluster):
-    keys = [named_key("ann", tokens_per_day=1, max_concurrent=1)]
-    gateway, [engine] = await cluster.start(1, keys=keys)
-    sdk = (await cluster.client(gateway.url, "ann")).sdk()
-    batch = await until_batch(sdk, await submit(sdk, long_input(3)), has_results)
-    await asyncio.sleep(1)
-    assert ((await sdk.batches.retrieve(batch.id)).status, len(engine.received)) == (
-        "in_progress",
-        1,
-    )
-
-
 async def test_a_gateway_leaves_a_batch_alone_if_it_lacks_the_model_or_the_key(cluster):
     gateway, [engine] = await cluster.start(1, keys=[SLOW_KEY])
     sdk = (await cluster.client(gateway.url, "ann")).sdk()
@@ -177,7 +182,7 @@ async def test_a_gateway_leaves_a_batch_alone_if_it_lacks_the_model_or_the_key(c
     strangers = [await cluster.gateway(others, keys=[SLOW_KEY]), await cluster.gateway([engine])]
     obstacles = [(await each.get("/batches")).json[0]["obstacle"] for each in strangers]
     assert obstacles[0].startswith('There is no model "sim"')
-    assert obstacles[1] == "The key ann has been revoked."
+    assert obstacles[1] == "The key has been revoked."
     await asyncio.sleep(1.5)
     assert job_processes() == []
     sdk = (
@@ -191,11 +196,11 @@ async def test_a_batch_whose_process_keeps_dying_fails_and_is_shown_meanwhile(cl
     gateway, _ = await cluster.start(keys=[SLOW_KEY])
     sdk = (await cluster.client(gateway.url, "ann")).sdk()
     batch = await until_batch(sdk, await submit(sdk, long_input(2000)), has_results)
-    for _ in range(3):
+    for kills in (1, 2, 3):
         await until(job_processes)
         job_processes()[0].kill()
-        await until(lambda: gateway.service.jobs.problems)
-    assert batch.id in (await gateway.get("/status")).json["problems"][0]
+        if kills < 3:
+            await until(lambda: batch.id in str(gateway.service.jobs.problems))
     batch = await until_batch(sdk, batch)
     assert (batch.status, batch.errors.data[0].code) == ("failed", "internal_error")
     assert len(await results(sdk, batch.output_file_id)) == batch.request_counts.completed > 0
@@ -244,7 +249,7 @@ async def test_under_uvicorn_each_line_runs_once(cluster, kvgate):
 def stored_batch(owner, **fields):
     fields = {"expires_at": int(time.time()) + 60, "models": [], **fields}
     names = {"endpoint": CHAT, "input_file_id": "file", "completion_window": "24h"}
-    return Batch(owner=owner, output_seconds=1, record_seconds=1, **names, **fields)
+    return Batch(owner=owner, key_name="ann", output_seconds=1, record_seconds=1, **names, **fields)
 
 
 def test_keys_take_turns_and_a_cancelled_batch_does_not_wait(tmp_path, monkeypatch):

@@ -157,7 +157,7 @@ async def test_an_upload_that_stalls_or_is_dropped_frees_its_room(cluster, monke
     dropped.cancel()
     assert (await slow).status == 408
     await until(lambda: not stored())
-    assert gateway.service.disk.store.stored_bytes("default") == 0
+    assert gateway.service.disk.store.stored_bytes(gateway.service.jobs.gateway_identity) == 0
     assert (await gateway.get("/status")).json["problems"] == []
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.cluster import KEY, until
-from tests.support.processes import BIN, LAUNCH, wait_for
+from tests.support.processes import BIN, LAUNCH, SIM, wait_for
 
 FILES = ("-i", "in.jsonl", "-oout.jsonl")
 
@@ -49,6 +49,24 @@ def test_a_line_for_another_model_is_named_before_any_engine_starts():
     assert subprocess.run([*command, "--aliases", "gpt-4o=sim"]).returncode == 0
 
 
+def test_a_job_takes_no_other_weights_from_the_same_folder():
+    Path("model").mkdir()
+    Path("model/config.json").write_text("{}")
+    Path("model/model.safetensors").write_text("old")
+    Path("in.jsonl").write_text('"a"\n"b"\n')
+    command = [BIN / "kvgate", "batch", "./model", "--engine-command", SIM, "--workers=1", *FILES]
+    assert subprocess.run(command).returncode == 0
+    whole = Path("out.jsonl").read_text()
+    assert subprocess.run(command).returncode == 0
+    Path("model/model.safetensors").write_text("new")
+    for content in (whole, whole.splitlines(keepends=True)[0]):
+        Path("out.jsonl").write_text(content)
+        refused = subprocess.run(command, capture_output=True, text=True)
+        assert (refused.returncode, "worker" in refused.stderr) == (1, False)
+        assert "never mix two sets of weights" in refused.stderr
+        assert Path("out.jsonl").read_text() == content
+
+
 async def start(url, *flags):
     return await asyncio.create_subprocess_exec(
         *(BIN / "kvgate", "batch", *FILES, "--url", url, *flags),
@@ -81,6 +99,29 @@ async def test_a_stopped_job_says_so_and_takes_no_results_of_another_model(clust
     assert (job.returncode, b"other than this job's" in said) == (1, True)
     assert await (await start(gateway.url, "sim")).wait() == 0
     assert len(results()) == 200
+
+
+async def test_with_a_url_it_waits_for_a_model_and_stops_when_its_weights_change(cluster):
+    def count():
+        return Path("out.jsonl").exists() and Path("out.jsonl").read_text().count("\n")
+
+    [engine], others = await cluster.engines(1), await cluster.engines(1, names=["other"])
+    gateway, reload = await cluster.reloading([engine, *others])
+    Path("in.jsonl").write_text('"a"\n' * 5000)
+    job = await start(gateway.url, "sim", "--concurrency", "1")
+    await until(count, 60)
+    await reload(static_backends=[others[0].url])
+    while b'Waiting: There is no model "sim"' not in (said := await job.stderr.readline()):
+        assert said
+    before = count()
+    await reload()
+    await until(lambda: count() > before)
+    gateway.service.fleet.weights_of = lambda _name: "retrained"
+    _, said = await job.communicate()
+    assert (job.returncode, b"never mix two sets of weights" in said) == (1, True)
+    assert [result for result in results() if result["error"]] == []
+    before = count()
+    assert (await (await start(gateway.url, "sim")).wait(), count()) == (1, before)
 
 
 def test_with_a_url_it_waits_out_a_full_gateway(kvgate):

@@ -18,8 +18,8 @@ from gateway.tools.batch import input_file
 from gateway.tools.batch.input_line import CHAT, Entry, from_api_line, from_json
 from gateway.tools.batch.job import Job
 from gateway.tools.batch.models import Models
-from gateway.tools.batch.output_file import Results
 from gateway.tools.batch.output_format import Outcome
+from gateway.tools.batch.results import Results, WeightsChanged
 from gateway.tools.batch.spool import Defaults, Request, Spool
 from tests.support.cluster import text
 
@@ -68,7 +68,7 @@ def test_with_one_column_a_comma_is_just_a_comma(name, head):
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        ("question,lang,kind\nWho?,en,text\nApa?,id,text\n", ["Who?", "Apa?"]),
+        ("question,label,note\nWho?,en,text\nApa?,id,text\n", ["Who?", "Apa?"]),
         ("prompt\nFirst\nOf name, id, text\n", ["First", "Of name, id, text"]),
         ("prompt\nFirst\n\nSound, text, or both\n", ["First", "Sound, text, or both"]),
         ("prompt\nDefine it, input, output\n", ["Define it, input, output"]),
@@ -85,15 +85,71 @@ def test_prose_stays_prose(line):
 
 def test_it_says_how_it_read_a_file_and_what_it_left_out(caplog):
     caplog.set_level("INFO")
-    line = {"topic": "a", "input": "b", "url": "c", "top_k": 1, "output": ""}
+    line = {"category": "a", "input": "b", "answer": "c", "top_k": 1, "topic": ""}
     assert requests("in.txt", json.dumps(line))["line-1"]["top_k"] == 1
-    requests("in.csv", "Title\nprompt,max_tokens\na,5")
+    requests("in.csv", "Title\n,prompt,Label\n0,a,5")
     assert caplog.messages == [
         "Read 1 request(s) from in.txt, as JSON lines",
-        "These fields of in.txt are not sent to the model: topic, url",
+        "These fields of in.txt are not sent to the model: answer,category",
         "Read 1 request(s) from in.csv, as a table whose header is line 2",
-        "These fields of in.csv are not sent to the model: max_tokens",
+        "These fields of in.csv are not sent to the model: label",
     ]
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"question": "Who won?", "context": "Ann won."}, "Ann won.\n\nWho won?"),
+        ({"instruction": "Translate.", "text": "Hi"}, "Translate.\n\nHi"),
+        ({"instruction": "Copy.", "text": "Hi", "output": "Hi"}, "Copy.\n\nHi"),
+        ({"input": "c", "Context": "b", "instruction": "a"}, "a\n\nb\n\nc"),
+        ({"prompt": "", "question": "a"}, "a"),
+    ],
+)
+def test_every_part_of_a_question_is_sent(row, prompt):
+    assert prompts("in.jsonl", json.dumps(row)) == {"line-1": prompt}
+    assert prompts("in.csv", f"{','.join(row)}\n{','.join(row.values())}") == {"line-2": prompt}
+
+
+def test_options_are_sent_from_json_and_from_a_table_alike():
+    options = {"model": "7", "temperature": 0, "max_tokens": 5, "logprobs": True, "stop": " END"}
+    options |= {"n": 3, "structured_outputs": {"choice": ["a"]}, "tool_choice": "none"}
+    expected = {"messages": [{"role": "user", "content": "Hi"}], **options}
+    assert requests("in.jsonl", json.dumps({"prompt": "Hi", **options})) == {"line-1": expected}
+    row = 'Hi,7,0,5.0,TRUE," END",3,"{""choice"": [""a""]}",none,'
+    assert requests("in.csv", f"prompt,{','.join(options)},seed\n{row}") == {"line-2": expected}
+
+
+TURNS = [{"role": "system", "content": "own"}, {"role": "user", "content": "a"}]
+
+
+@pytest.mark.parametrize(
+    ("row", "dropped"),
+    [
+        ({"question": "a", "passage": "b", "choices": ["c"]}, "choices,passage"),
+        ({"prompt": "a", "text": "b"}, "text"),
+        ({"messages": TURNS, "context": "b"}, "context"),
+        ({"prompt": "a", "system": "b", "system_prompt": "c"}, "system_prompt"),
+        ({"prompt": "a", "max_tokes": 5}, "max_tokes"),
+        ({"url": CHAT, "body": {"messages": TURNS}, "temperature": 0}, "temperature"),
+    ],
+)
+def test_a_field_that_would_be_dropped_stops_the_job_unless_it_is_ignored(row, dropped):
+    with pytest.raises(SetupError, match=f"line 2: .* --ignore-fields {dropped}\\.$"):
+        requests("in.jsonl", f'"fine"\n{json.dumps(row)}')
+    entries = input_file.read(Path("in.jsonl"), dropped.split(","))
+    with closing(Spool(Path("in.jsonl"), entries, Defaults())) as work:
+        assert work.count == 2
+
+
+def test_a_column_that_only_looks_like_an_option_can_be_ignored():
+    Path("in.csv").write_text("prompt,Seed\na,apple")
+    assert [entry.body for entry in input_file.read(Path("in.csv"), ["SEED"])] == [{}]
+
+
+def test_a_background_request_is_waited_for():
+    line = {"url": "/v1/responses", "body": {"input": "a", "background": True}}
+    assert requests("in.jsonl", json.dumps(line))["line-1"]["background"] is False
 
 
 @given(
@@ -133,6 +189,18 @@ def test_whatever_a_csv_writer_writes_is_read_back(texts, delimiter):
         ("in.json", '[\n {"prompt": "a"}\n]', "is a JSON array"),
         ("in.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0), "is compressed"),
         ("in.txt", "\n\n", "holds no request"),
+        ("in.csv", "prompt,passage\na,\nb,c", "line 3: the model would not get its passage"),
+        ("in.csv", "prompt,,\na,,b", "line 2: the model would not get its column_3"),
+        ("in.csv", "prompt;temperature\na;0,7", "line 2: its temperature is '0,7'"),
+        ("in.csv", "prompt,max_tokens\na,1.000", "line 2: its max_tokens is '1.000'"),
+        ("in.jsonl", '{"prompt": "a", "Prompt": "b"}', "two of its fields are named prompt"),
+        ("in.jsonl", '{"prompt": "a", "context": ["b"]}', "its context must be text"),
+        ("in.jsonl", json.dumps({"messages": TURNS, "system": "b"}), "a system turn"),
+        ("in.tsv", 'id\tprompt\nintro\t"To be\nq2\tA nail of 2"', "line 2: a quote joins"),
+        ("in.tsv", 'id\tprompt\tsystem\n1\t"To be\n2\tA nail of 2"', "line 2: a quote joins"),
+        ("in.tsv", 'prompt\tsystem\n"To be\nA nail of 2"', "line 2: a quote joins"),
+        ("in.tsv", 'prompt\n"To be\nA nail of 2"', "line 2: a quote joins"),
+        ("in.csv", 'id,prompt\n1,"To be\n2,A nail of 2"', "line 2: a quote joins"),
     ],
 )
 def test_a_bad_line_is_named_by_its_number(name, content, said):
@@ -154,9 +222,8 @@ def test_a_stray_quote_in_a_tsv_joins_no_rows(texts, caplog):
     assert "line 2: its quotes are read as part of the text" in caplog.text
 
 
-def test_a_quoted_table_inside_a_tsvs_cell_stays_there(caplog):
-    assert prompts("in.tsv", 'id\tprompt\n1\t"Sum:\napples\t3"\n') == {"1": "Sum:\napples\t3"}
-    assert "line 2: a quote joins the lines up to 3" in caplog.text
+def test_a_quoted_table_inside_a_csvs_cell_stays_there():
+    assert prompts("in.csv", 'id,prompt\n1,"Sum:\napples,3"\n') == {"1": "Sum:\napples,3"}
 
 
 @pytest.mark.parametrize(
@@ -180,21 +247,47 @@ def test_azures_urls_get_their_version():
     assert from_json(1, line).url == from_api_line(1, line, "/v1/chat/completions").url == CHAT
 
 
-def test_a_job_that_the_first_release_began_without_instructions_resumes(caplog):
-    def open_job(rows):
-        Path("in.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-        spool = Spool(Path("in.jsonl"), input_file.read(Path("in.jsonl")), Defaults())
-        return spool, Job(spool, Models("m", "m", None, lambda _: None), Path("out.jsonl"))
+ALPACA = '{"instruction": "Do", "input": "a"}\n{"input": "b"}\n{"input": "c", "n": 2, "seed": 1}\n'
+SQUAD = "question,context,temperature\na,Ann won.,\nb,,\nc,,0\n"
 
-    # That release read a row as if it had no instruction.
-    spool, begun = open_job([{"input": "a"}, {"input": "b"}])
-    add(begun.results, 0)
-    begun.close()
-    bodies = [request.body for request in spool.in_order()]
-    spool, resumed = open_job([{"instruction": "Do", "input": text} for text in "ab"])
-    resumed.close()
-    assert (list(resumed.results.done), [r.body for r in spool.in_order()]) == ([1, 0], bodies)
-    assert "without its instruction" in caplog.text
+
+# The ids are those that 0.1.0, and the release after it, gave these jobs.
+@pytest.mark.parametrize(
+    ("name", "content", "job_id", "kept"),
+    [
+        ("in.jsonl", ALPACA, "8ed9fbc035354350", [0, 1, 0]),
+        ("in.jsonl", ALPACA, "cea76300b25bb25c", [1, 1, 0]),
+        ("in.csv", SQUAD, "76bf503181b07b13", [0, 1, 0]),
+    ],
+)
+def test_what_an_earlier_release_asked_only_in_part_is_asked_again(name, content, job_id, kept):
+    Path(name).write_text(content)
+    records = [{"id": f"batch_req_v1_{job_id}_{number}", "error": None} for number in range(3)]
+    Path("out.jsonl").write_text(before := "".join(f"{json.dumps(each)}\n" for each in records))
+    models = Models("m", "m", None, lambda _: None)
+    with closing(Spool(Path(name), input_file.read(Path(name)), Defaults())) as work:
+        with closing(Job(work, models, Path("out.jsonl"))) as job:
+            assert list(job.results.done) == kept
+            add(job.results, 2)
+        with closing(Job(work, models, Path("out.jsonl"))) as job:
+            assert list(job.results.done) == [*kept[:2], 1]
+    assert Path("out.jsonl.format-1").read_text() == before
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+def test_results_never_mix_two_sets_of_weights_of_one_model(name):
+    def answer(results, number, model, weights):
+        results.add(Request(number, "id", "", b"", model), Outcome(200, {}, weights=weights))
+
+    with closing(Results(Path(name), "job", 3)) as results:
+        answer(results, 0, "a", "old")
+        answer(results, 1, "b", "other")
+    before = Path(name).read_bytes()
+    with closing(Results(Path(name), "job", 3)) as results:
+        with pytest.raises(WeightsChanged, match="weights of a"):
+            answer(results, 2, "a", "other")
+        assert (results.left, Path(name).read_bytes()) == (1, before)
+        answer(results, 2, "a", "old")
 
 
 def test_flags_fill_in_only_what_a_request_leaves_out():
@@ -240,7 +333,7 @@ def test_prompts_with_a_shared_prefix_come_together():
 def add(results, number):
     reply = {"choices": [{"message": {"content": f'=1+1 "é"\r\n{number}'}}]}
     outcome = Outcome(400, {}, problem="-no") if number == 1 else Outcome(200, reply)
-    results.add(Request(number, f"@{number}", "", b"", True), outcome)
+    results.add(Request(number, f"@{number}", "", b"", "m"), outcome)
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
