@@ -12,7 +12,9 @@ from engines.errors import SetupError
 from engines.models.identity import weights_digest
 from engines.vllm import flags
 from engines.vllm.command import model_files
+from engines.vllm.config_file import with_config_file
 from gateway.config import Settings
+from gateway.config.environment import current_variables
 from gateway.config.files import LineError
 from gateway.config.model_settings import ModelSettings
 from gateway.fleet.names import ModelNames
@@ -132,7 +134,6 @@ class Models:
 
 
 def _weights_to_launch(entry: ModelSettings) -> str | None:
-    files = model_files(
-        str(entry.model), flags.group(entry.engine_args), os.environ | entry.engine_env
-    )
+    given = with_config_file(flags.group(entry.engine_args))
+    files = model_files(str(entry.model), given, current_variables() | entry.engine_env)
     return weights_digest(files) if files else None

@@ -213,7 +213,8 @@ def _read_reply(
         return outcome
     # A gateway retries an aborted request itself, but `--url` may name an engine.
     match = relayed_routes.find(request.url, "POST")
-    if match and says_aborted(match.route.dialect, content):
+    is_cancelled = isinstance(outcome.body, dict) and outcome.body.get("status") == "cancelled"
+    if is_cancelled or (match and says_aborted(match.route.dialect, content)):
         return replace(outcome, status=502, problem="The engine aborted it.", worker_crashed=True)
     outcome = replace(outcome, weights=unquote(headers.get("x-kvgate-weights", "")) or None)
     if (cap := headers.get("x-kvgate-output-cap")) and _CUT_SHORT.search(content):
