@@ -18,7 +18,9 @@ from lmcache.v1.multiprocess.custom_types import IPCCacheServerKey
 from lmcache.v1.multiprocess.http_server import app
 from lmcache.v1.multiprocess.modules import lookup as lmcache_lookup
 from lmcache.v1.multiprocess.request_handler import HandlerType, request_handler
+from lmcache.v1.platform.devices.cuda.ipc_wrapper import set_vmm_fd_resolver
 
+from . import handles
 from .adapters import LMCacheRam, LMCacheStore
 from .lookup import Check, Lookup, Price
 from .policy import Policy
@@ -40,6 +42,7 @@ class PolicyLookup(lmcache_lookup.LookupModule):  # type: ignore[misc]
 
     def __init__(self, context: Any, config: Mapping[str, Any]) -> None:
         super().__init__(context)
+        set_vmm_fd_resolver(handles.take)
         self._loop = asyncio.new_event_loop()
         self._ram = LMCacheRam(context.storage_manager, config["eviction"], self._on_written)
         self._stores = {name: self._store(settings) for name, settings in config["stores"].items()}
