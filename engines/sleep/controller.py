@@ -48,7 +48,6 @@ class SleepController(WorkerListener):
         # time. The restart is done once that counter, `Worker.incarnation`, has advanced.
         self._manual_restarts: dict[Worker, int] = {}
         self._idle_sleepers: set[Worker] = set()
-        self._held: set[Worker] = set()
         # These workers are being drained, or are falling asleep. Each has the state it is to reach.
         self._leaving: dict[Worker, DesiredState] = {}
         workers.subscribe(self)
@@ -87,14 +86,6 @@ class SleepController(WorkerListener):
         """Take the worker out of rotation for an operator, or put it back."""
         worker.set_desired(replace(worker.desired, drained_by_operator=drained))
 
-    def hold(self, workers: Iterable[Worker]) -> None:
-        """Make new requests wait for these workers, and no longer for those of an earlier call."""
-        self._held = set(workers)
-
-    def take_control_of_idle_sleep(self) -> None:
-        """Put idle workers to sleep from now on, as the process that did so has left."""
-        self._peers.take_control_of_idle_sleep()
-
     def set_awaited(self, worker: Worker, awaited: bool) -> None:
         """Set whether requests can queue for a worker that a reload of the settings is starting."""
         worker.set_desired(replace(worker.desired, awaited_by_reload=awaited))
@@ -110,7 +101,6 @@ class SleepController(WorkerListener):
 
     def worker_removed(self, worker: Worker) -> None:
         self._manual_restarts.pop(worker, None)
-        self._held.discard(worker)
         self._idle_sleepers.discard(worker)
 
     def _needs_memory_reading(self) -> bool:
@@ -196,7 +186,7 @@ class SleepController(WorkerListener):
             self._leaving.pop(worker, None)
             if worker.desired.drained_by_operator:
                 _desire(worker, DesiredState.DRAINED, _BY_OPERATOR)
-            elif worker in self._held or self._peers.are_moving(worker):
+            elif self._peers.are_moving(worker):
                 _desire(worker, DesiredState.DRAINED, "for another gateway")
             else:
                 _desire(worker, DesiredState.SERVING)

@@ -11,18 +11,12 @@ class Peers:
     This base class assumes that there are none. The subclass `SleepSync` asks them through Redis.
     """
 
-    def __init__(self, *, controls_idle_sleep: bool = True) -> None:
-        self._controls_idle_sleep = controls_idle_sleep
-
-    def take_control_of_idle_sleep(self) -> None:
-        self._controls_idle_sleep = True
-
     def announce_sleeps(self, workers: Set[Worker]) -> None:
         """Tell the other gateways which workers this one is about to put to sleep or restart."""
 
     def may_idle(self, worker: Worker) -> bool:
         """Return whether this gateway is the one that puts the worker to sleep when it is idle."""
-        return self._controls_idle_sleep
+        return True
 
     def are_moving(self, worker: Worker) -> bool:
         """Return whether another gateway is putting the worker to sleep, or is waking it."""
