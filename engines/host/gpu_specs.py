@@ -21,6 +21,8 @@ class Card:
     teraflops: float | None
     # A GPU that kvgate does not know is assumed to lack fp8.
     has_fp8: bool = True
+    # The major compute capability, where it is above Hopper's. vLLM chooses kernels by it.
+    capability: int = 9
 
     @property
     def memory_bytes(self) -> int:
@@ -49,16 +51,16 @@ CARDS = {
         Card("l4", 22.0, 121),
         Card("a5000", 23.5, 111, has_fp8=False),
         Card("rtx4090", 23.5, 165),
-        Card("rtx5090", 31.4, 210),
+        Card("rtx5090", 31.4, 210, capability=12),
         Card("rtx_5000_ada", 31.5, 260),
         Card("a100-40g", 39.4, 312, has_fp8=False),
         Card("a40", 44.4, 150, has_fp8=False),
         Card("l40s", 44.4, 362),
         Card("a100", 79.2, 312, has_fp8=False),
         Card("h100", 79.2, 989),
-        Card("rtx_pro_6000_blackwell", 95.0, 500),
+        Card("rtx_pro_6000_blackwell", 95.0, 500, capability=12),
         Card("h200", 139.8, 989),
-        Card("b200", 178.4, 2250),
+        Card("b200", 178.4, 2250, capability=10),
     )
 }
 # CUDA can use about this much less memory than NVML reports.

@@ -8,9 +8,10 @@ from typing import Annotated, Any
 import msgspec
 
 from engines.errors import SetupError
+from engines.models.families import with_defaults
 
 # Reading a config of an unfamiliar form raises one of these.
-CONFIG_ERRORS = (LookupError, TypeError, ValueError, ArithmeticError)
+CONFIG_ERRORS = (LookupError, TypeError, ValueError, ArithmeticError, AttributeError)
 _DTYPE_NAMES = {"half": "float16", "float": "float32"}
 DTYPE_BYTES = {"float32": 4, "float": 4, "float16": 2, "bfloat16": 2}
 # A model whose config.json has one of these keys has layers other than plain full attention.
@@ -19,9 +20,12 @@ _UNUSUAL_KEYS = re.compile(
     r"|attention_chunk_size|is_encoder_decoder|cross_attention_layers|num_kv_shared|multi_query"
     r"|index_topk|block_configs|attn_type_list|num_kv_heads"
 )
-_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_LENGTH_KEYS = """
+max_position_embeddings n_positions max_seq_len seq_length max_target_positions max_sequence_length
+max_seq_length seq_len
+"""
 # With these RoPE types, the length in the config already includes the scaling factor.
-_PRESCALED_ROPE_TYPES = ("su", "longrope", "llama3")
+_PRESCALED_ROPE_TYPES = ("su", "longrope", "llama3", "yarn", "deepseek_yarn")
 
 
 _Size = Annotated[int, msgspec.Meta(gt=0)]
@@ -29,7 +33,6 @@ _Size = Annotated[int, msgspec.Meta(gt=0)]
 
 class _Rope(msgspec.Struct):
     factor: Annotated[float, msgspec.Meta(gt=0, le=1e6)] | None = None
-    original_max_position_embeddings: _Size | None = None
 
 
 class _CommonFields(msgspec.Struct):
@@ -79,6 +82,7 @@ def unusual_keys(config: Mapping[str, Any]) -> list[str]:
 
 def kv_heads(config: Mapping[str, Any]) -> tuple[int, int]:
     """Return the number of KV heads and the dimension of each head."""
+    config = with_defaults(config)
     heads = int(config["num_attention_heads"])
     size = config.get("head_dim") or config["hidden_size"] // heads
     return int(config.get("num_key_value_heads") or heads), int(size)
@@ -100,14 +104,13 @@ def kv_bytes_per_token(config: Mapping[str, Any], dtype: str, cache_dtype: str) 
 
 
 def longest_context(config: Mapping[str, Any]) -> int | None:
-    """Return the --max-model-len that vLLM derives, or None if the config gives no length."""
-    given = (config.get(name) for name in _LENGTH_KEYS)
+    """Return the longest --max-model-len that vLLM takes, or None if the config gives none."""
+    config = with_defaults(config)
+    given = (config.get(name) for name in _LENGTH_KEYS.split())
     lengths = [length for length in given if isinstance(length, int) and length > 0]
     longest = config.get("model_max_length") or min(lengths, default=None)
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     kind = rope.get("rope_type") or rope.get("type")
     if not longest or kind in _PRESCALED_ROPE_TYPES or "gemma3" in str(config.get("model_type")):
         return longest
-    if kind == "yarn":
-        longest = rope.get("original_max_position_embeddings") or longest
     return int(longest * (rope.get("factor") or 1))

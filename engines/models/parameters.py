@@ -3,12 +3,13 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
+from engines.models.cache_keys import UnknownLayout
+from engines.models.families import Config, with_defaults
 from engines.models.hf_config import CONFIG_ERRORS, kv_heads
 from engines.models.kv_layout import (
     LINEAR,
     MAMBA,
     MLP,
-    Config,
     Recurrence,
     attention_shape,
     layer_kinds,
@@ -28,8 +29,8 @@ class Parameters:
     @classmethod
     def of(cls, config: Config) -> "Parameters":
         """An unfamiliar config gives zeros."""
-        with suppress(*CONFIG_ERRORS):
-            return _count(config)
+        with suppress(*CONFIG_ERRORS, UnknownLayout):
+            return _count(with_defaults(config))
         return cls()
 
 
@@ -80,7 +81,7 @@ def widest_activation(config: Config) -> int:
 
 def splits_over(config: Config, gpus: int) -> bool:
     """Return whether vLLM accepts this tensor-parallel size, with expert parallelism if need be."""
-    heads = config["num_attention_heads"]
+    heads = with_defaults(config)["num_attention_heads"]
     kv_head_count, _ = kv_heads(config)
     # With more GPUs than KV heads, vLLM copies each KV head to several GPUs.
     if heads % gpus or (kv_head_count % gpus and gpus % kv_head_count):

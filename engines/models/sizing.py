@@ -9,9 +9,10 @@ from engines.errors import SetupError
 from engines.host.gpu_specs import CARDS, Card
 from engines.host.placement import USUAL_SHARE
 from engines.host.resources import GIB
+from engines.models.cache_keys import UnknownLayout
 from engines.models.hf_config import CONFIG_ERRORS, DTYPE_BYTES, longest_context
 from engines.models.hub import Description
-from engines.models.kv_layout import KvLayout, UnknownLayout
+from engines.models.kv_layout import BLOCK_TOKENS, KvLayout
 from engines.models.parameters import Parameters, splits_over, widest_activation
 
 # Besides the weights and the KV cache, vLLM needs memory for CUDA and for one batch's activations.
@@ -41,6 +42,11 @@ class Choices:
     dtype: str = "auto"
     kv_cache_dtype: str = "auto"
     quantization: str | None = None
+    max_num_batched_tokens: int | None = None
+    block_size: int = BLOCK_TOKENS
+    mamba_ssm_cache_dtype: str = "auto"
+    # The name of some other setting that changes the cache, in a way that can't be sized.
+    unsized: str | None = None
 
 
 def weight_bytes(description: Description, choices: Choices) -> int:
@@ -82,7 +88,7 @@ def _quantized_bytes(quantization: object, counted: Parameters) -> int:
 def possible_widths(description: Description, gpus: int) -> list[int]:
     """List the tensor-parallel sizes that vLLM accepts for a model on up to this many GPUs."""
     widths = [width for width in _WIDTHS if width <= gpus]
-    with suppress(*CONFIG_ERRORS, AttributeError):
+    with suppress(*CONFIG_ERRORS):
         return [width for width in widths if splits_over(description.config, width)]
     return widths
 
@@ -116,12 +122,12 @@ class Model:
         self._config = config = description.config
         self.weight_bytes = weight_bytes(description, choices)
         try:
-            self.token_bytes = self.layout(1).token_bytes
-        except UnknownLayout as feature:
-            kind = (config.get("architectures") or [config.get("model_type", "unnamed")])[0]
+            if choices.unsized:
+                raise UnknownLayout(choices.unsized)
+            self.layout(CARDS["h100"], 1)
+        except UnknownLayout as cause:
             raise Unsizable(
-                f"kvgate can't size the KV cache of {name}: its architecture, {kind}, has "
-                f"{feature}.",
+                f"kvgate can't size the KV cache of {name}, because of {cause}.",
                 "Start it once, and read the KV cache's size in the worker's log.",
             ) from None
         if not self.weight_bytes:
@@ -131,13 +137,23 @@ class Model:
     def with_context(self, tokens: int) -> "Model":
         return Model(self.name, self.description, replace(self.choices, max_model_len=tokens))
 
-    def layout(self, width: int) -> KvLayout:
-        return KvLayout(self._config, self.choices.dtype, self.choices.kv_cache_dtype, width)
+    def layout(self, card: Card, width: int) -> KvLayout:
+        choices = self.choices
+        return KvLayout(
+            self._config,
+            choices.dtype,
+            choices.kv_cache_dtype,
+            width,
+            choices.block_size,
+            state_dtype=choices.mamba_ssm_cache_dtype,
+            capability=card.capability,
+        )
 
     def request_bytes(self, card: Card, width: int, context: int | None = None) -> int:
         """Return what one request of full length holds on each GPU."""
         # vLLM schedules a batch while the one before it is still running.
-        return self.layout(width).request_bytes(context or self.context, 2 * card.batch_tokens)
+        in_flight_tokens = 2 * (self.choices.max_num_batched_tokens or card.batch_tokens)
+        return self.layout(card, width).request_bytes(context or self.context, in_flight_tokens)
 
     def kv_tokens(self, card: Card, width: int) -> int:
         """Estimate the number of tokens that vLLM will report for one worker's KV cache."""
@@ -160,7 +176,7 @@ class Model:
 
         A recurrent model needs a block for each running request. A quarter is left for error.
         """
-        layout = self.layout(width)
+        layout = self.layout(card, width)
         blocks = int(0.75 * self._cache_bytes(card, width) / layout.block_bytes)
         return max(1, blocks) if layout.has_state and blocks < card.batch_requests else None
 
@@ -172,11 +188,11 @@ class Model:
         """Return the bytes per second at which loading a KV cache is as fast as recomputing it."""
         counted = Parameters.of(self._config)
         parameters = counted.others + counted.active_experts
-        if not (card.teraflops and parameters) or self.layout(1).has_state:
+        layout = self.layout(card, 1)
+        if not (card.teraflops and parameters) or layout.has_state:
             return None
-        return (
-            self.token_bytes * PREFILL_EFFICIENCY * card.teraflops * 1e12 * width / (2 * parameters)
-        )
+        tokens_per_second = PREFILL_EFFICIENCY * card.teraflops * 1e12 * width / (2 * parameters)
+        return layout.token_bytes * tokens_per_second
 
     def hints(self, card: Card, gpus: int) -> Iterator[str]:
         """Suggest changes for a model that does not fit. Any one of the changes is enough."""
@@ -204,7 +220,8 @@ class Model:
         """Return the memory that is left for the cache on each GPU."""
         config = self._config
         values_per_token = 2 * config.get("hidden_size", 0) + 3 * widest_activation(config) / width
-        used_bytes = self.weight_bytes / width + FIXED_BYTES + 2 * BATCH_TOKENS * values_per_token
+        batch_tokens = self.choices.max_num_batched_tokens or BATCH_TOKENS
+        used_bytes = self.weight_bytes / width + FIXED_BYTES + 2 * batch_tokens * values_per_token
         if width > 1:
             used_bytes += COMMUNICATION_BYTES
         if config.get("vision_config"):

@@ -15,6 +15,7 @@ from engines.host.gpu_specs import Card
 from engines.host.placement import USUAL_SHARE
 from engines.host.resources import GIB, Host
 from engines.models import hub
+from engines.models.cache_flags import unsized_variable
 from engines.models.hf_config import require_well_formed
 from engines.models.sizing import Choices, require_context
 from engines.text import printable
@@ -50,7 +51,14 @@ def plan(
     if max_model_len in (*flags.AUTO_LENGTHS, "0"):
         raise SetupError("A plan needs --max-model-len as a length.", "Give one, or leave it out.")
     length = flags.token_count("--max-model-len", max_model_len)
-    choices = Choices(length, gpu_memory_utilization, "auto", kv_cache_dtype, quantization)
+    choices = Choices(
+        length,
+        gpu_memory_utilization,
+        "auto",
+        kv_cache_dtype,
+        quantization,
+        unsized=unsized_variable(os.environ),
+    )
     description = hub.describe(model, os.environ)
     require_well_formed(model, description.config)
     require_context(model, description, choices)

@@ -60,7 +60,7 @@ def make_plan(name: str, description: Description, choices: Choices, card: Card,
         choices = replace(choices, max_model_len=model.context)
     plan = _plan(name, description, choices, card, gpus, width, model.max_running(card, width))
     plan.max_model_len = model.context
-    plan.kv_bytes_per_token = model.token_bytes
+    plan.kv_bytes_per_token = model.layout(card, 1).token_bytes
     plan.kv_tokens_per_worker = model.kv_tokens(card, width)
     plan.concurrency = plan.kv_tokens_per_worker / model.context
     plan.estimated_break_even_bytes_per_second = model.break_even(card, width)

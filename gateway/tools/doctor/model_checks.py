@@ -12,8 +12,10 @@ from engines.host.gpu_specs import Card
 from engines.host.placement import Placement
 from engines.host.resources import GIB, Host
 from engines.models import hub
+from engines.models.cache_flags import unsized_flag, unsized_variable
 from engines.models.hf_config import CONFIG_ERRORS, require_well_formed
 from engines.models.hub_cache import hub_cache
+from engines.models.kv_layout import BLOCK_TOKENS, kv_bytes_per_token
 from engines.models.parameters import needs_expert_parallelism, splits_over
 from engines.models.sizing import Choices, Model, Unsizable, require_context, weight_bytes
 from engines.sleep.footprint import CPU_PROCESS_BYTES
@@ -25,8 +27,6 @@ from gateway.tools.doctor.findings import Note, require_room
 
 # vLLM needs this much disk beyond the weights, for compiled kernels.
 SPARE_DISK_BYTES = 2 * GIB
-# These vLLM flags change a worker's memory use in ways that kvgate can't estimate.
-_UNSIZABLE_FLAGS = ("--cpu-offload-gb", "--hf-overrides", "--kv-cache-memory-bytes")
 _ALLOW_LONG_VARIABLE = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
 
 
@@ -79,15 +79,9 @@ class ModelCheckup:
     def fit(self) -> str:
         require_well_formed(self._name, self._description.config)
         placements = self._placements()
-        length = None if self._has_auto_length else self._flag_value("--max-model-len")
-        choices = Choices(
-            flags.token_count("--max-model-len", length),
-            placements[0].share or Choices.share,
-            self._flag_value("--dtype") or "auto",
-            self._flag_value("--kv-cache-dtype") or "auto",
-            self._flag_value("--quantization"),
-        )
-        if not (self._flag_value("--hf-overrides") or self._environment.get(_ALLOW_LONG_VARIABLE)):
+        choices = self._choices(placements[0])
+        changes_config = any(flag.name.startswith(("--hf-o", "--hf-c")) for flag in self._flags)
+        if not (changes_config or self._environment.get(_ALLOW_LONG_VARIABLE)):
             require_context(self._name, self._description, choices)
         if not placements[0].gpus:
             return self._fit_in_ram(len(placements))
@@ -98,6 +92,27 @@ class ModelCheckup:
                 self._fit_on_gpus(placements, choices)
             raise note
         return self._fit_on_gpus(placements, choices)
+
+    def _choices(self, placement: Placement) -> Choices:
+        def tokens(flag: str) -> int | None:
+            return flags.token_count(flag, self._flag_value(flag))
+
+        config, quantization = self._description.config, self._flag_value("--quantization")
+        is_full_attention = kv_bytes_per_token(config, "auto", "auto") is not None
+        unsized = unsized_flag(self._flags, is_full_attention=is_full_attention)
+        if quantization not in (None, "fp8") and not config.get("quantization_config"):
+            unsized = f"--quantization {quantization}"
+        return Choices(
+            None if self._has_auto_length else tokens("--max-model-len"),
+            placement.share or Choices.share,
+            self._flag_value("--dtype") or "auto",
+            self._flag_value("--kv-cache-dtype") or "auto",
+            quantization,
+            tokens("--max-num-batched-tokens"),
+            tokens("--block-size") or BLOCK_TOKENS,
+            self._flag_value("--mamba-ssm-cache-dtype") or "auto",
+            unsized or unsized_variable(self._environment),
+        )
 
     def _fit_on_gpus(self, placements: Sequence[Placement], choices: Choices) -> str:
         if not (card := gpu_specs.smallest_of(placements[0].gpus)):
@@ -136,18 +151,6 @@ class ModelCheckup:
         return None
 
     def _fit_on(self, card: Card, placement: Placement, choices: Choices) -> str:
-        unsized = [flag for flag in _UNSIZABLE_FLAGS if self._flag_value(flag)]
-        if choices.quantization not in (None, "fp8"):
-            is_prequantized = bool(self._description.config.get("quantization_config"))
-            if not is_prequantized:
-                unsized.append(f"--quantization {choices.quantization}")
-        if flags.data_parallel_ranks(self._flags) > 1:
-            unsized.append("--data-parallel-size")
-        if unsized:
-            raise Note(
-                f"kvgate can't estimate a worker's memory with {unsized[0]}.",
-                "Start it to find out.",
-            )
         gpu_count = len(placement.gpus)
         hints = []
         if placement.sharers > 1 and not placement.swaps:
@@ -157,7 +160,8 @@ class ModelCheckup:
         except Unsizable as error:
             room_bytes = gpu_count * card.memory_bytes * choices.share
             weights = weight_bytes(self._description, choices)
-            if weights < room_bytes:
+            # An unsized flag may change the weights' memory too, as --cpu-offload-gb does.
+            if choices.unsized or weights < room_bytes:
                 raise Note(error.cause, error.hint) from None
             cause = (
                 f"Its weights take {weights / GIB:.1f} GiB, "

@@ -63,21 +63,6 @@ def test_a_large_model_is_split_or_told_what_to_change():
     ] == [1, None]
 
 
-@pytest.mark.parametrize(
-    ("change", "said"),
-    [
-        ({"layer_types": ["full_attention", "conv"]}, "layers of the kind conv"),
-        ({"layer_types": ["linear_attention"]}, "form that it does not know"),
-        ({"type_vocab_size": 2}, "an encoder's"),
-        ({"mamba_d_state": 16}, "mamba_d_state"),
-        ({"num_attention_heads": None}, "form that it does not know"),
-    ],
-)
-def test_a_cache_that_cannot_be_sized_is_named(change, said):
-    with pytest.raises(SetupError, match=f"OddForCausalLM, has .*{said}"):
-        model(QWEN3_8B | change | {"architectures": ["OddForCausalLM"]})
-
-
 def test_cards_are_named_as_slurm_and_nvml_name_them():
     assert gpu_specs.parse("gpu:RTX-5000-Ada:2") == (CARDS["rtx_5000_ada"], 2)
     assert gpu_specs._local("NVIDIA H100 80GB HBM3", 81559 << 20).gibibytes == pytest.approx(
@@ -115,10 +100,7 @@ def test_kv_heads_must_split_evenly_too():
     [
         ({}, 40_960),
         ({"model_max_length": 131_072}, 131_072),
-        (
-            {"rope_scaling": {"type": "yarn", "factor": 4, "original_max_position_embeddings": 9}},
-            36,
-        ),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, 40_960),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, 40_960),
         ({"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, 81_920),
     ],

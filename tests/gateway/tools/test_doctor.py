@@ -170,3 +170,32 @@ def test_a_recurrent_model_with_too_few_states_is_told_its_max_num_seqs():
     with pytest.raises(Note, match=r"Add --max-num-seqs \d+") as note:
         fit(*words)
     assert fit(*words, *note.value.hint.rstrip(".").split()[1:]).startswith("room for")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--hf-overrides.num_key_value_heads 1",
+        "--kv-cache-dtype nvfp4",
+        "--kv-cache-dtype-skip-layers 0",
+        "--num-gpu-blocks-override 9",
+        "--spec-model draft",
+        "--pipeline-parallel-size 2",
+        "--decode-context-parallel-size 2",
+        "--disable-hybrid-kv-cache-manager",
+        "--kv-cache-m 1G",
+    ],
+)
+def test_a_flag_that_changes_the_cache_is_named_in_place_of_a_figure(words):
+    with pytest.raises(Note, match=f"because of {words.split()[0].partition('.')[0]}"):
+        fit(folder(SHAPES["gemma3"]), *(f"--engine-arg={word}" for word in words.split()))
+
+
+def test_flags_that_are_understood_change_the_figure_and_harmless_ones_do_not(monkeypatch):
+    usual = fit(folder(SHAPES["qwen3.5"]))
+    assert fit("m", "--enforce-eager", "--tool-call-parser", "hermes", "-O1") == usual
+    for words in ("--max-num-batched-tokens 64k", "--mamba-ssm-cache-dtype float16"):
+        assert fit("m", *words.split()) != usual
+    monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
+    with pytest.raises(Note, match="because of VLLM_MLA_DISABLE"):
+        fit("m")

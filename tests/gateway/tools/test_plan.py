@@ -7,9 +7,8 @@ from engines.errors import SetupError
 from engines.host import gpu_specs
 from engines.models.hf_config import require_well_formed
 from engines.models.hub import Description
-from engines.models.kv_layout import KvLayout
 from engines.models.parsers import parser_flags
-from engines.models.sizing import Choices, weight_bytes
+from engines.models.sizing import Choices, Model, weight_bytes
 from engines.vllm.diagnosis import diagnose
 from gateway.tools.plan import make_plan
 from loadtests.gpu.kv_layouts import SHAPES, planned_tokens
@@ -20,6 +19,7 @@ QWEN3_235B = QWEN3_8B | BLOCK_FP8 | {"num_hidden_layers": 94, "num_attention_hea
 QWEN3_235B |= {"num_key_value_heads": 4, "moe_intermediate_size": 1536}
 QWEN3_235B |= {"num_experts": 128, "num_experts_per_tok": 8}
 LATENT = QWEN3_8B | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_hidden_layers": 1}
+LATENT |= {"model_type": "deepseek_v3"}
 
 
 def plan(config, weights, gpus, **choices):
@@ -38,10 +38,20 @@ def test_each_kind_of_layer_is_sized_as_vllm_reports_it():
     }
 
 
-@pytest.mark.parametrize(("cache_dtype", "expected"), [("auto", 1152 + 132), ("fp8", 656 + 132)])
-def test_sparse_attention_adds_its_index_and_is_not_split(cache_dtype, expected):
-    config = LATENT | {"index_topk": 2048, "index_head_dim": 128}
-    assert KvLayout(config, "auto", cache_dtype, width=8).token_bytes == expected
+@pytest.mark.parametrize(
+    ("gpu", "cache_dtype", "latent_bytes"),
+    [
+        ("h200", "auto", 1152),
+        ("h200", "fp8", 656),
+        ("b200", "auto", 1152),
+        ("b200", "fp8", 576),
+        ("rtx_pro_6000_blackwell", "auto", 656),
+    ],
+)
+def test_sparse_attention_adds_its_index_and_is_not_split(gpu, cache_dtype, latent_bytes):
+    config = LATENT | {"model_type": "deepseek_v32", "index_topk": 2048, "index_head_dim": 128}
+    model = Model("m", Description(config, 1 << 30), Choices(kv_cache_dtype=cache_dtype))
+    assert model.layout(gpu_specs.CARDS[gpu], width=8).token_bytes == latent_bytes + 132
 
 
 def test_experts_that_cannot_be_cut_eight_ways_get_expert_parallelism():
