@@ -126,7 +126,7 @@ def _announce_key(service: Service, siblings: Siblings | None) -> None:
     key, key_file = service.authenticator.key_to_announce, service.run_dir.key_file
     if key and (not siblings or siblings.is_first_to_announce(key_file)):
         # Other users can often read a redirected output, such as a job's.
-        where = f"The API key is in {key_file}"
+        where = f"API key file: {key_file}"
         with suppress(OSError):
             print(f"API key: {key}" if os.isatty(1) else where, flush=True)
 

@@ -21,6 +21,7 @@ from gateway.config import Settings
 from gateway.config.live import LiveSettings
 from gateway.config.revocation import follow_revocations
 from gateway.fleet.adapters import Adapters
+from gateway.fleet.addresses import Addresses
 from gateway.fleet.backend_keys import BackendKeys
 from gateway.fleet.builder import LaunchPlanner, launches_any
 from gateway.fleet.names import ModelNames
@@ -233,6 +234,7 @@ class Service:
             await self.usage_sharing.catch_up_briefly()
             tasks.append(start("Redis reconnection", self.redis.run))
             tasks.append(start("Redis prefix index", self.redis_index.run))
+            tasks.append(start("Redis engine addresses", Addresses(self.redis, self.workers).run))
             tasks.append(start("Redis sleep sync", self._sleep_sync.run))
             tasks.append(start("Redis rate limits", self.rate_limiter.run))
             tasks.append(start("Redis usage", self.usage_sharing.run))

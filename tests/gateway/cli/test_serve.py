@@ -226,7 +226,7 @@ def test_uvicorn_workers_share_one_set_of_engines_and_one_key(kvgate):
     gateway = kvgate("--workers", "3", program=UVICORN, key=None)
     gateway.expect(r"(?s)(waits as a standby.*){2}", 45)
     gateway.expect("Application startup complete", 45)
-    [key_file] = re.findall(r"API key is in (\S+)", gateway.output)
+    [key_file] = re.findall(r"API key file: (\S+)", gateway.output)
     gateway.key = Path(key_file).read_text()
     assert gateway.key not in gateway.output
     descendants = gateway.descendants

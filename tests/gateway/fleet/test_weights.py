@@ -2,14 +2,21 @@
 
 import asyncio
 import os
+import socket
+from contextlib import aclosing
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from engines.errors import SetupError
 from engines.models.identity import weights_digest
+from engines.tasks import background
+from engines.vllm.endpoint import Endpoint
 from engines.workers import weights
 from engines.workers.phases import Phase
+from gateway.fleet.addresses import Addresses
+from gateway.redis_client import RedisClient
 from tests.support.cluster import chat, until
 from tests.support.processes import SIM
 
@@ -115,3 +122,20 @@ async def test_a_front_gateway_tells_hosts_apart_by_their_content(cluster):
 async def test_settings_that_give_one_name_to_two_models_are_refused(cluster, second):
     with pytest.raises(SetupError, match="The name a would stand for both"):
         await cluster.gateway(models=[{"model": "a"}, second], engine_command=SIM)
+
+
+@pytest.mark.parametrize("other", [{"root": "other"}, {"host": "other"}, {}])
+async def test_engines_with_one_url_share_their_keys_in_redis_only_if_they_are_one(
+    redis_server, monkeypatch, other
+):
+    url, identities = "http://localhost:8001", []
+    async with aclosing(RedisClient(redis_server.url)) as redis:
+        await redis.check()
+        for traits in ({}, other):
+            monkeypatch.setattr(socket, "gethostname", lambda t=traits: t.get("host", "here"))
+            models = {"sim": {"id": "sim", "root": traits.get("root", "folder")}}
+            worker = Mock(endpoint=Endpoint(url), models=models, launch=None, identity=None)
+            async with background(Addresses(redis, [worker]).run()):
+                await until(lambda w=worker: w.identity)
+            identities.append(worker.identity)
+    assert (identities[0], identities[1] == url) == (url, not other)

@@ -84,7 +84,7 @@ def started(gateway):
 
 
 def keys_of(program):
-    return [Path(path).read_text() for path in re.findall(r"API key is in (\S+)", program.output)]
+    return [Path(path).read_text() for path in re.findall(r"API key file: (\S+)", program.output)]
 
 
 def engines_of(gateway):
