@@ -9,6 +9,8 @@ import re
 from engines.models import families
 from engines.models.families import Config
 
+MAX_NAMED_KEYS = 12
+
 # These keys mean the same in every family.
 COMMON_KEYS = """
 num_hidden_layers hidden_size num_attention_heads num_key_value_heads head_dim layer_types
@@ -94,7 +96,9 @@ def require_understood(config: Config) -> None:
         raise UnknownLayout("an encoder's attention, which keeps no KV cache")
     unknown = [key for key in config if not (key in known or _is_harmless(key, config[key]))]
     if unknown:
-        raise UnknownLayout(", ".join(sorted(unknown, key=_is_not_about_attention)[:5]))
+        raise UnknownLayout(
+            ", ".join(sorted(unknown, key=_is_not_about_attention)[:MAX_NAMED_KEYS])
+        )
 
 
 def cache_dtype_of_checkpoint(config: Config) -> str:

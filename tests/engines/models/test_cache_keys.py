@@ -58,7 +58,7 @@ def without(config, *keys):
         ({"layer_types": [FULL, "conv"]}, "layers of the kind conv"),
         ({"layer_types": [FULL]}, "a list of layers that"),
         ({"layer_types": [LINEAR] * 36}, "the lack of linear_num_value_heads"),
-        ({"model_type": "gemma4_text", "per_layer_config": {"3": {"head_dim": 8}}}, "per_layer_c"),
+        (SHAPES["gemma4"] | {"per_layer_config": {"3": {"head_dim": 8}}}, "per_layer_config"),
         ({"type_vocab_size": 2}, "an encoder's"),
         ({"is_causal": False}, "an encoder's"),
         ({"num_attention_heads": None}, "a config of a form"),
