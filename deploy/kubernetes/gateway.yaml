@@ -1,5 +1,15 @@
-# The gateways share usage through Redis, and have no volume. To keep usage when all of them and Redis
-# restart, and to use the Batches API, mount a ReadWriteMany volume and set KVGATE_DATA_DIR to it.
+# The gateways keep usage, files and batches on one volume, so that either can answer for them.
+# That needs a ReadWriteMany storage class whose file locks work, such as NFS 4; name it below if it
+# is not the default. Without one, set replicas to 1, the strategy to {type: Recreate}, and the
+# access mode to ReadWriteOnce.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: gateway-data}
+spec:
+  accessModes: [ReadWriteMany]
+  # storageClassName: nfs
+  resources: {requests: {storage: 100Gi}}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: gateway}
@@ -17,6 +27,7 @@ spec:
         runAsNonRoot: true
         runAsUser: 10001
         fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
         - maxSkew: 1
@@ -39,9 +50,11 @@ spec:
           resources:
             requests: {cpu: "1", memory: 256Mi}
             limits: {memory: 4Gi}
+          volumeMounts: [{name: data, mountPath: /data}]
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
+      volumes: [{name: data, persistentVolumeClaim: {claimName: gateway-data}}]
 ---
 apiVersion: v1
 kind: Service

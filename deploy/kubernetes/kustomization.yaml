@@ -17,6 +17,7 @@ configMapGenerator:
     literals:
       - KVGATE_SERVICE_DISCOVERY=dns
       - KVGATE_STATIC_BACKENDS=http://workers:8000
+      - KVGATE_DATA_DIR=/data
       - KVGATE_REDIS_URL=redis://redis:6379
       - KVGATE_LOG_FORMAT=json
       - KVGATE_DRAIN_TIMEOUT=100

@@ -91,14 +91,19 @@ def test_a_real_api_server_takes_the_manifests_and_kvgate_their_settings():
             "apply", "-k", "deploy/kubernetes", "--validate=strict", "--warnings-as-errors"
         )
         assert applied.returncode == 0, applied.stderr
-        found = json.loads(
-            kubectl("-n", "kvgate", "get", "configmaps,statefulsets", "-o", "json").stdout
-        )
-    *maps, workers = found["items"]
+        kinds = "configmaps,statefulsets,persistentvolumeclaims,deployments"
+        found = json.loads(kubectl("-n", "kvgate", "get", kinds, "-o", "json").stdout)
+    *maps, workers, claim, gateways, _redis = found["items"]
     gateway, worker = (settings_from(each["data"]) for each in maps)
     assert gateway.service_discovery == "dns"
     assert gateway.static_backends == [f"http://{workers['spec']['serviceName']}:{worker.port}"]
     assert worker.engine_args[:2] == ["--max-model-len", "16384"]
+
+    pod = gateways["spec"]["template"]["spec"]
+    [volume], [mount] = pod["volumes"], pod["containers"][0]["volumeMounts"]
+    assert (mount["name"], Path(mount["mountPath"])) == (volume["name"], gateway.data_folder)
+    assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+    assert (gateways["spec"]["replicas"], claim["spec"]["accessModes"]) == (2, ["ReadWriteMany"])
 
 
 def test_compose_takes_its_file_and_kvgate_its_settings():
