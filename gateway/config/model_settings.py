@@ -40,7 +40,7 @@ class ModelSettings(BaseModel):
         "static", description="With dns, each address of a backend's host name is an engine."
     )
     backend_api_key: Key | None = Field(
-        None, description="The attached engines' key, if it is not the gateway's."
+        None, description="The attached engines' key. Default: VLLM_API_KEY, if one asks."
     )
     workers: Count | None = Field(
         None, description="How many workers to launch. Default: one per GPU, or two on a CPU."

@@ -111,6 +111,18 @@ def test_the_check_tries_every_command_that_the_source_sends():
     assert {"EVAL", "ZMSCORE", "HINCRBY", "GETEX"} <= commands
 
 
+async def test_a_service_that_enforces_slots_behind_one_address_works(tmp_path):
+    server = RedisServer(tmp_path)
+    hidden = ("--rename-command", "CLUSTER", "HIDDEN", "--cluster-port", str(free_port()))
+    server.start("--cluster-enabled", "yes", *hidden)
+    try:
+        server.client.execute_command("HIDDEN", "ADDSLOTS", *range(16384))
+        wait_for(lambda: b"cluster_state:ok" in server.client.execute_command("HIDDEN", "INFO"))
+        assert await verdict_on(server.url) is None
+    finally:
+        server.stop()
+
+
 async def test_each_server_of_a_cluster_is_tried_and_a_lost_one_is_replaced(redis_cluster):
     first, second, third = redis_cluster
     url, *_ = [with_acl(server, *MANUALS_ACL) for server in redis_cluster]

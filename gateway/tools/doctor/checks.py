@@ -17,12 +17,12 @@ from engines.host.resources import GIB, Host
 from engines.versions import CUDA_MAJOR
 from engines.vllm.client import EngineClient, EngineFault
 from engines.vllm.command import find_program, inherited_environment
-from engines.vllm.endpoint import Endpoint
 from engines.vllm.install import default_root, installed_program
 from engines.vllm.packages import inspect
 from gateway import redis_client
 from gateway.config import ModelSettings, Settings
 from gateway.config.lmcache import cache_options
+from gateway.fleet.backend_keys import BackendKeys
 from gateway.fleet.builder import demand_of
 from gateway.fleet.engine_choice import choose_engines
 from gateway.redis_client import RedisClient
@@ -151,8 +151,7 @@ class Doctor:
 
     def _backend(self, entry: ModelSettings, url: str) -> str:
         async def probe() -> str:
-            key = entry.backend_api_key or next(iter(self._settings.api_key), None)
-            endpoint = Endpoint(url, key=key.get_secret_value() if key else None)
+            endpoint = BackendKeys(self._settings).endpoint(url, entry)
             async with aclosing(EngineClient(endpoint)) as client:
                 return ", ".join(card["id"] for card in (await client.probe()).models)
 
