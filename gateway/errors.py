@@ -109,6 +109,16 @@ class OverQuota(RequestError):
         self.headers = {"retry-after": str(retry_seconds)}
 
 
+class BudgetSpent(OverQuota):
+    """The SDKs are told not to retry, since Anthropic's would sleep until the next day."""
+
+    code = "insufficient_quota"
+
+    def __init__(self, message: str, retry_seconds: int) -> None:
+        super().__init__(message, retry_seconds)
+        self.headers = {**self.headers, "x-should-retry": "false"}
+
+
 class HeadTooLarge(RequestError):
     status, code = 431, "headers_too_large"
 

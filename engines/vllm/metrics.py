@@ -35,6 +35,7 @@ class EngineMetrics:
     kv_usage: float = 0.0
     # Counts prompt and generated tokens together, and so shows whether the engine computes.
     tokens_done: float | None = None
+    generated_tokens: float | None = None
     prompt_tokens: float = 0
     gpu_hits: float = 0
     # Counts the tokens that were loaded through a KV connector, such as LMCache.
@@ -72,7 +73,8 @@ class EngineMetrics:
                     sleep_level = _SLEEP_LEVELS.get(dict(_LABEL.findall(labels)).get("sleep_state"))
                 if name == "prompt_tokens_by_source_total":
                     by_source[dict(_LABEL.findall(labels)).get("source", "")] += value
-        tokens = values["prompt_tokens_total"] + values["generation_tokens_total"]
+        generated = values["generation_tokens_total"]
+        tokens = values["prompt_tokens_total"] + generated
         external = values["external_prefix_cache_hits_total"]
         external_queries = values["external_prefix_cache_queries_total"]
         is_cache_off = {cache.get("enable_prefix_caching") for cache in caches} == {"False"}
@@ -93,6 +95,7 @@ class EngineMetrics:
             waiting=int(sum(values["num_requests_waiting"])),
             kv_usage=max(values["kv_cache_usage_perc"], default=0.0),
             tokens_done=sum(tokens) if tokens else None,
+            generated_tokens=sum(generated) if generated else None,
             external_hits=sum(external) if external else None,
             external_queries=sum(external_queries) if external_queries else None,
             has_prefix_cache=not is_cache_off,

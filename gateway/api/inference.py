@@ -3,22 +3,26 @@
 This is a plain ASGI handler, so that these requests do not pay for FastAPI's routing.
 """
 
-from contextlib import nullcontext
+from contextlib import AsyncExitStack
 from functools import partial
+from urllib.parse import quote
 
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope
 
+from engines.tasks import first_of, now
+from engines.workers.worker import Worker
 from gateway.api.responses import Responder
 from gateway.config.keys import NamedKey
 from gateway.config.live import LiveSettings
 from gateway.errors import BadRequest, WrongMethod
 from gateway.fleet.registry import Fleet
 from gateway.ingress.admission import Admission
+from gateway.ingress.body import until_client_leaves
 from gateway.ingress.budget import ByteBudget, Claim
 from gateway.ingress.cache_privacy import CachePrivacy
 from gateway.ingress.parse import ParsedRequest
-from gateway.ingress.priority import priority_of, sender_of, without_raised_priority
+from gateway.ingress.priority import is_batch_line, priority_of, sender_of, without_raised_priority
 from gateway.ingress.rate_limits import RateLimiter
 from gateway.ingress.reader import RequestReader
 from gateway.ingress.relayed_routes import DELETE_RESPONSE, RouteMatch
@@ -30,12 +34,12 @@ from gateway.proxy.relay import Relay
 from gateway.proxy.request import RelayRequest
 from gateway.proxy.sse import Dialect
 from gateway.proxy.tier_params import with_tier_params
-from gateway.proxy.upstream import Call
+from gateway.proxy.upstream import Call, Headers
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.priority import Priority
-from gateway.usage.ledger import Ledger
-
-_UNLIMITED = nullcontext(0.0)
+from gateway.usage.billing import Bill, Billing
+from gateway.usage.budgets import Reservation
+from gateway.usage.grants import Demand
 
 
 class InferenceHandler:
@@ -46,7 +50,7 @@ class InferenceHandler:
         admission: Admission,
         budget: ByteBudget,
         rate_limiter: RateLimiter,
-        ledger: Ledger,
+        billing: Billing,
         cache_privacy: CachePrivacy,
         reader: RequestReader,
         fleet: Fleet,
@@ -57,7 +61,7 @@ class InferenceHandler:
         self._admission = admission
         self._budget = budget
         self._rate_limiter = rate_limiter
-        self._ledger = ledger
+        self._billing = billing
         self._cache_privacy = cache_privacy
         self._reader = reader
         self._fleet = fleet
@@ -75,25 +79,28 @@ class InferenceHandler:
         if scope["method"] != match.route.method:
             raise WrongMethod(f"{match.route.path} takes {match.route.method}.")
         key: NamedKey = scope["key"]
-        has_limits = key.max_concurrent or key.requests_per_minute or key.tokens_per_day
         record.priority = scope["priority"] = priority_of(key, scope["headers"])
-        sender = sender_of(scope)
-        with self._admission.in_background() if sender.is_background else self._admission:
-            async with self._rate_limiter.slot(key) if has_limits else _UNLIMITED as seconds:
-                record.queue = seconds
-                try:
-                    with Claim(self._budget, *sender) as claim:
-                        await self._serve(match, record, scope, receive, send, claim)
-                finally:
-                    self._ledger.add(record)
-                # The worker and the body are free by now. The request still counts against its
-                # key, and a drain still waits for it.
-                await send.flush()
+        sender, bill = sender_of(scope), Bill(self._billing, record, scope["current_key"])
+        async with AsyncExitStack() as places:
+            admission = self._admission
+            places.enter_context(admission.in_background() if sender.is_background else admission)
+            if key.max_concurrent or key.requests_per_minute:
+                slot = self._rate_limiter.slot(bill.key, record.priority, bool(match.response_id))
+                record.queue = await places.enter_async_context(slot)
+                scope["key"] = bill.key()
+            try:
+                with Claim(self._budget, *sender) as claim:
+                    await self._serve(match, bill, scope, receive, send, claim)
+            finally:
+                self._billing.close(bill, places)
+            # The worker and the body are free by now. The request still counts against its key,
+            # and a drain still waits for it.
+            await send.flush()
 
     async def _serve(
         self,
         match: RouteMatch,
-        record: RequestRecord,
+        bill: Bill,
         scope: Scope,
         receive: Receive,
         send: Responder,
@@ -105,27 +112,27 @@ class InferenceHandler:
             await JSONResponse(deleted)(scope, receive, send)
             return
         body = await self._reader.read(scope, receive, claim)
-        request = await self._prepare(match, record, scope, receive, body, claim)
+        request = await self._prepare(match, bill, scope, receive, body, claim)
 
         async def for_new_model() -> RelayRequest | None:
-            if not record.model or self._fleet.serving(record.model):
+            if not bill.record.model or self._fleet.serving(bill.record.model):
                 return None
             # A reload removed the model while the request waited. If the client named an alias,
             # that may now stand for another model.
-            return await self._prepare(match, record, scope, receive, body, claim)
+            return await self._prepare(match, bill, scope, receive, body, claim)
 
         await self._relay.serve(request, receive, send, for_new_model)
 
     async def _prepare(
         self,
         match: RouteMatch,
-        record: RequestRecord,
+        bill: Bill,
         scope: Scope,
         receive: Receive,
         body: bytes,
         claim: Claim,
     ) -> RelayRequest:
-        route, response_id = match
+        (route, response_id), record = match, bill.record
         key: NamedKey = scope["key"]
         on_first_output = None
         added: dict[str, object] = {}
@@ -159,6 +166,11 @@ class InferenceHandler:
         forwarded.append((b"x-request-id", record.id.encode()))
         record.streamed = parsed.streamed
         use = self._tier_use(parsed, record.model)
+        bill.demand, output_cap = parsed.demand, None
+        if key.tokens_per_day and parsed.demand:
+            parsed.demand.check()
+            if output_cap := await self._reserve(bill, parsed.demand, scope, receive):
+                added |= parsed.demand.fields_for(output_cap)
         if use and use.new_salt:
             added["cache_salt"] = use.new_salt
         if must_lower_priority:
@@ -182,8 +194,10 @@ class InferenceHandler:
                 takes_tags=takes_tags,
             )
         settings = self._settings.current
+        is_batch = claim.sender.is_background and is_batch_line(forwarded)
         return RelayRequest(
             record=record,
+            work_log=bill,
             call=Call(route.method, path, forwarded, body),
             dialect=route.dialect,
             prompt=parsed.prompt,
@@ -205,7 +219,47 @@ class InferenceHandler:
             run_parser=partial(self._reader.run_parser, sender=claim.sender),
             route_needs=route.needs,
             is_from_admin=key.role == "admin",
+            labels_for=partial(self._labels, record.model or "", output_cap, is_batch)
+            if output_cap or is_batch
+            else None,
         )
+
+    async def _reserve(
+        self, bill: Bill, demand: Demand, scope: Scope, receive: Receive
+    ) -> int | None:
+        """Reserve the request's tokens, and return the limit that its output needs, if any."""
+        budgets, record, began = self._billing.budgets, bill.record, now()
+        if bill.reservation:
+            budgets.release(bill.reservation)
+        reservation = bill.reservation = Reservation(
+            bill.key,
+            scope["key"].name,
+            demand,
+            self._context_tokens(record.model or ""),
+            record.priority,
+            is_batch=is_batch_line(scope["headers"]),
+        )
+        if not await budgets.try_reserve(reservation):
+            waiting = budgets.wait_to_reserve(reservation, self._settings.current.queue_timeout)
+            await first_of(waiting, until_client_leaves(receive))
+            record.queue += now() - began
+        return reservation.grant.output_limit if reservation.grant else None
+
+    def _context_tokens(self, model: str) -> int | None:
+        """Return the longest context among the model's workers, if they all say theirs."""
+        cards = [worker.models.get(model, {}) for worker in self._fleet.serving(model)]
+        lengths = [each for card in cards if isinstance(each := card.get("max_model_len"), int)]
+        return max(lengths) if cards and len(lengths) == len(cards) else None
+
+    def _labels(
+        self, model: str, output_cap: int | None, is_batch: bool, worker: Worker
+    ) -> Headers:
+        labels = [(b"x-kvgate-output-cap", b"%d" % output_cap)] if output_cap else []
+        # A batch must not mix the answers of two sets of weights, even in a reload.
+        weights = worker.models.get(model, {}).get("weights") or self._fleet.weights_of(model)
+        if is_batch and weights:
+            labels.append((b"x-kvgate-weights", quote(str(weights)).encode()))
+        return labels
 
     def _tier_use(self, parsed: ParsedRequest, model: str | None) -> TierUse | None:
         """Return how the request may use the KV tiers, or None if its model has no KV connector."""

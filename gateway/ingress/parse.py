@@ -15,6 +15,7 @@ from gateway.errors import BadRequest, TooManyValues
 from gateway.fleet.names import ModelNames
 from gateway.ingress import form, media, presets
 from gateway.ingress.cache_groups import salt_for
+from gateway.ingress.demand import RequestDemand, demand_of
 from gateway.ingress.priority import raises_engine_priority
 from gateway.ingress.relayed_routes import Route
 from gateway.ingress.tier_use import TierUse, tier_use_of
@@ -70,6 +71,8 @@ class ParsedRequest:
     raises_priority: bool = False
     # Only its own cache group may hit the request's KV.
     is_private: bool = False
+    # This is None if the request does not run the model.
+    demand: RequestDemand | None = None
 
 
 def parse_json_request(
@@ -82,7 +85,6 @@ def parse_json_request(
         raise BadRequest("`model` must be a string.", "model")
     asked = _name(asked)
     model, preset = rules.names.target_of_request(asked, rules.sole_model or "")
-    is_empty = not fields
     parts = media.parts_of(fields)
     urls = media.remote_urls(parts, fields, route.url_lists) if rules.fetches_media else {}
     replaced: dict[Path, str] = media.own_ids(parts, rules.key_identity)
@@ -100,6 +102,8 @@ def parse_json_request(
         prompt = Fingerprint(tokens=len(raw) // BYTES_PER_TOKEN)
     parsed = ParsedRequest(asked, prompt, streamed=fields.get("stream") is True)
     parsed.is_private = bool(salt) and route.computes
+    if route.computes:
+        parsed.demand = demand_of(route, fields, prompt, len(raw))
     if route.has_optional_usage and parsed.streamed:
         parsed.hidden_usage = _ask_for_usage(fields.get("stream_options"), added)
     if route.dialect is Dialect.RESPONSES and fields:
@@ -119,7 +123,7 @@ def parse_json_request(
         parsed.remote_media = tuple((url, splices.pop(path)) for path, url in urls.items())
         parsed.splices = tuple(splices.values())
     if added:
-        parsed.splices += (add_fields(raw, added, is_empty=is_empty),)
+        parsed.splices += (add_fields(raw, added),)
     return parsed
 
 
@@ -150,6 +154,7 @@ def parse_form_request(
     asked = raw[span][:MAX_NAME_LENGTH].decode(errors="replace")
     parsed = ParsedRequest(asked, Fingerprint(tokens=MEDIA_TOKENS, media=1))
     parsed.is_private = rules.cache_group is not None
+    parsed.demand = demand_of(rules.route, {}, parsed.prompt, len(raw))
     if asked and (model := rules.names.target(asked).model) != asked:
         parsed.splices = (Splice(span.start, span.stop, model.encode()),)
     return parsed

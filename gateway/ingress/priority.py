@@ -11,6 +11,7 @@ from gateway.routing.priority import LEVELS, Priority
 
 # Background work is let in only while less than this share of a limit is in use.
 BACKGROUND_SHARE = 1 / 2
+_BATCH_HEADER = (b"x-kvgate-batch", b"1")
 
 
 class Sender(NamedTuple):
@@ -31,9 +32,13 @@ def priority_of(key: NamedKey, headers: Headers) -> Priority:
     for name, value in headers:
         if name == b"x-kvgate-priority":
             priority = max(priority, _named(value), key=LEVELS.__getitem__)
-        elif name == b"x-kvgate-batch" and value == b"1":
+        elif (name, value) == _BATCH_HEADER:
             priority = Priority.BACKGROUND
     return priority
+
+
+def is_batch_line(headers: Headers) -> bool:
+    return _BATCH_HEADER in headers
 
 
 def raises_engine_priority(value: object) -> bool:

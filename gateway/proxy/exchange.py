@@ -208,6 +208,7 @@ class Exchange:
         """Send the request to the leased worker. Return whether the client has been answered."""
         worker, request = worker_of(lease), self._request
         self._interruption = None
+        request.work_log.begin_attempt(worker)
         request.record.note_attempt(worker.name, self._reason(lease), lease.predicted_cached_tokens)
         try:
             with self._deadlines.after(request.timeout_seconds) as self._deadline:
@@ -221,8 +222,11 @@ class Exchange:
             lease.outcomes.note_error()
             self._note_failure(lease, failure)
         except TimeoutError:
-            if self._client_left:
+            # The key pays for a request that it gives up, or that runs for too long.
+            if self._client_left or self._interruption is None:
                 self._note_prompt(lease)
+                is_unseen = not request.streamed or self._meter.has_fallen_silent
+                request.work_log.has_unseen_output = is_unseen
             self._handle_interruption(lease, self._interruption or Interruption.TIMED_OUT)
         finally:
             self._deadline = None
@@ -256,6 +260,8 @@ class Exchange:
                 (b"x-kvgate-worker", worker.name.encode()),
                 (b"x-kvgate-route", self._reason(lease).encode()),
             ]
+            if request.labels_for:
+                response.labels += request.labels_for(worker)
             await response.read_opening(request.try_hold)
             if request.prompt.tokens:
                 self._compare_with_peers(lease, response)
@@ -275,6 +281,8 @@ class Exchange:
             # A continuation's counts describe two workers' work, so they say little about this one.
             if not splice:
                 lease.ticket.usage = usage
+        elif not request.streamed:
+            request.work_log.has_unseen_output = True
 
     def _compare_with_peers(self, lease: Lease, response: WorkerResponse) -> None:
         """Find out whether a refusal is the worker's fault, by what a peer does with the request.
@@ -299,6 +307,7 @@ class Exchange:
             if not self._continuation:
                 record.first_token = record.elapsed()
                 self._opening = response.opening
+                request.work_log.note_opening(response.opening)
                 self._note_prompt(lease)
             self._router.note_first_output(lease)
             # A reply to /tokenize and the like does not show that the engine's core works.
@@ -317,7 +326,7 @@ class Exchange:
         # Nothing in a request says how many tokens its recording has.
         is_recording = prompt.media and not prompt.hashes
         if not is_recording:
-            self._prompt_tokens = round(prompt.tokens * lease.load.estimates.ratio)
+            self._prompt_tokens = math.ceil(prompt.tokens * lease.load.estimates.ratio)
 
     def _reason(self, lease: Lease) -> str:
         if self._failures:

@@ -13,7 +13,7 @@ _NOT_TO_WORKER = _HOP_BY_HOP | frozenset(
     b"host authorization x-api-key cookie origin accept-encoding expect http2-settings".split()
 )
 _NOT_TO_CLIENT = _HOP_BY_HOP | frozenset(
-    b"date server x-accel-buffering x-kvgate-worker x-kvgate-route".split()
+    b"date server x-accel-buffering x-kvgate-worker x-kvgate-route x-kvgate-weights".split()
 )
 _FORWARDING = frozenset(
     b"forwarded via x-forwarded-for x-forwarded-host x-forwarded-proto x-real-ip".split()

@@ -2,21 +2,35 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from engines.workers.worker import Worker
 from gateway.proxy.continuation.continuation import RunParser
 from gateway.proxy.failover import Candidates
 from gateway.proxy.record import RequestRecord
 from gateway.proxy.sse import Dialect
-from gateway.proxy.upstream import Call
+from gateway.proxy.upstream import Call, Headers
 from gateway.proxy.usage import Hidden
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.lease import Lease
 
 
+class WorkLog(Protocol):
+    """Takes note of what engines do for a request, so that its key can be charged."""
+
+    # The engine may have generated more than the reply shows.
+    has_unseen_output: bool
+
+    def begin_attempt(self, worker: Worker) -> None:
+        """Raise the request's error if its key may no longer start it."""
+
+    def note_opening(self, opening: bytes) -> None: ...
+
+
 @dataclass(slots=True, kw_only=True)
 class RelayRequest:
     record: RequestRecord
+    work_log: WorkLog
     call: Call
     dialect: Dialect
     prompt: Fingerprint
@@ -42,5 +56,7 @@ class RelayRequest:
     run_parser: RunParser
     # Only an admin's errors may name workers and the causes of their failures.
     is_from_admin: bool
+    # Returns the headers that this request's reply gets besides the usual ones.
+    labels_for: Callable[[Worker], Headers] | None = None
     # The flag or variable without which vLLM lacks the route.
     route_needs: str | None = None

@@ -3,14 +3,17 @@
 Quotes inside a JSON string are escaped, so generated text can't imitate the `usage` key.
 """
 
+import math
 import re
 from enum import Enum, auto
+from time import monotonic
 
 from gateway.proxy import sse
 from gateway.proxy.system_fingerprint import FingerprintFramer
 from gateway.routing.ticket import Usage
 
 _MAX_USAGE_BYTES = 1024
+_SILENT_SECONDS = 1
 _COUNT = re.compile(
     rb'"(prompt|input|completion|output|total|cached|cache_read_input|cache_creation_input)_tokens"'
     rb": ?(\d{1,12})"
@@ -40,6 +43,7 @@ class Meter:
         self._hidden = hidden
         self._latest_with_usage = b""
         self._deltas = 0
+        self._read_at = math.inf
 
     def new_framer(self) -> sse.Framer:
         """Return what cuts one worker's stream into the events for `read_events`."""
@@ -50,6 +54,7 @@ class Meter:
 
     def read_events(self, events: bytes) -> bytes:
         """Take whole events, and return them without the counts that the client did not ask for."""
+        self._read_at = monotonic()
         # Nearly every read is one of vLLM's deltas, which ends with its counts and needs no regex.
         before, _, counts = events.partition(_RUNNING_COUNTS)
         is_one_delta = before.endswith(b"}]") and counts.partition(b"}")[2] in _AFTER_COUNTS
@@ -67,6 +72,11 @@ class Meter:
         if _NO_CHOICES.search(events):
             return b"".join(map(self._as_shown, sse.split(events)))
         return _USAGE_FIELD.sub(b"", events)
+
+    @property
+    def has_fallen_silent(self) -> bool:
+        """The model may be generating what a stream hides, such as reasoning or a tool call."""
+        return monotonic() - self._read_at > _SILENT_SECONDS
 
     @property
     def reported(self) -> Usage | None:

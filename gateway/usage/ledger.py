@@ -33,7 +33,7 @@ _REMEMBERED_DAYS = 4
 T = TypeVar("T")
 
 
-class _Day:
+class Day:
     """What this process knows of one day's usage."""
 
     def __init__(self, number: int) -> None:
@@ -62,7 +62,7 @@ class Ledger:
         # The tallies that the disk does not have yet, by their identities.
         self.unsaved: dict[tuple[int, str, str, str], Tally] = {}
         self._unsaved_position: RedisPosition | None = None
-        self._days: dict[int, _Day] = {}
+        self._days: dict[int, Day] = {}
         self._own_origins: set[str] = set()
         self._failure: str | None = None
         self._saving = asyncio.Lock()
@@ -84,7 +84,7 @@ class Ledger:
         was_served = record.first_token is not None or record.prompt_tokens is not None
         if not (was_served and record.key and record.model):
             return
-        day, names = self._today(), (record.key, record.model)
+        day, names = self.today(), (record.key, record.model)
         if not (tally := day.own.get(names)):
             tally = day.own[names] = Tally(day.number, day.origin, *names)
         tally.requests += 1
@@ -97,7 +97,7 @@ class Ledger:
 
     def tokens_today(self, key_name: str) -> int:
         """Return the key's input and output tokens of this day, on all gateways that are known."""
-        return self._today().tokens[key_name].total()
+        return self.today().tokens[key_name].total()
 
     def own_unsaved(self) -> list[Tally]:
         return [tally for tally in self.unsaved.values() if tally.origin in self._own_origins]
@@ -107,7 +107,7 @@ class Ledger:
         for tally in tallies:
             if tally.origin not in self._own_origins:
                 self.unsaved[tally.identity] = tally
-                self._today().note(tally)
+                self.today().note(tally)
         self._unsaved_position = position
 
     async def report(self, query: Query) -> list[dict[str, Any]]:
@@ -151,7 +151,7 @@ class Ledger:
                 self._saving_since = None
 
     async def _read_changes(self) -> None:
-        day, read = self._today(), self.store.changes_of_day
+        day, read = self.today(), self.store.changes_of_day
         tallies, day.last_change_read = await self.on_disk(read, day.number, day.last_change_read)
         for tally in tallies:
             day.note(tally)
@@ -168,12 +168,12 @@ class Ledger:
         if self._unsaved_position == position:
             self._unsaved_position = None
 
-    def _today(self) -> _Day:
+    def today(self) -> Day:
         """Return the day that the clock shows now, whichever way it has moved."""
         number = today()
         if number not in self._days:
             if len(self._days) == _REMEMBERED_DAYS:
                 del self._days[next(iter(self._days))]
-            day = self._days[number] = _Day(number)
+            day = self._days[number] = Day(number)
             self._own_origins.add(day.origin)
         return self._days[number]

@@ -33,12 +33,12 @@ async def clients(redis_server):
 @pytest.fixture
 def limiters(clients):
     settings = LiveSettings(Settings(model="m"))
-    return [RateLimiter(settings, lambda _: 0, client, Supervisor()) for client in clients]
+    return [RateLimiter(settings, client, Supervisor()) for client in clients]
 
 
 async def is_admitted(stack, limiter, key):
     try:
-        await stack.enter_async_context(limiter.slot(key))
+        await stack.enter_async_context(limiter.slot(lambda: key))
     except OverQuota:
         return False
     return True
