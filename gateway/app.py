@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from functools import lru_cache
+from functools import lru_cache, partial
 from traceback import clear_frames
 from typing import Any
 
@@ -86,7 +86,7 @@ class Gateway(FastAPI):
             admission=service.admission,
             budget=service.budget,
             rate_limiter=service.rate_limiter,
-            ledger=service.ledger,
+            billing=service.billing,
             cache_privacy=service.cache_privacy,
             reader=service.reader,
             fleet=service.fleet,
@@ -120,10 +120,12 @@ class Gateway(FastAPI):
             if scope["method"] == "GET":
                 refuse_websocket(scope)
             if "batch_key" in scope:
-                key = self._authenticator.named(scope["batch_key"])
+                current_key = partial(self._authenticator.named, scope["batch_key"])
             else:
-                key = self._authenticator.identify(path, scope["headers"])
-            scope["key"] = key
+                current_key = partial(self._authenticator.identify, path, scope["headers"])
+            # A request that has waited asks again, since its key may have been revoked meanwhile.
+            scope["current_key"] = current_key
+            key = scope["key"] = current_key()
             record.key = key.name
             if not match:
                 await self._serve_own_route(path, record, scope, receive, responder)
@@ -186,6 +188,7 @@ class Gateway(FastAPI):
 def _with_cors(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
     exposed = ["retry-after", "x-should-retry", "x-request-id"]
     exposed += ["x-kvgate-worker", "x-kvgate-route", "x-kvgate-hint", "x-kvgate-delivered"]
+    exposed += ["x-kvgate-output-cap"]
     allowed = [origin.rstrip("/") for origin in origins]
     return CORSMiddleware(app, allowed, ["GET", "POST", "DELETE"], ["*"], expose_headers=exposed)
 

@@ -29,7 +29,7 @@ def changes_by(preset: "Preset", fields: Json, route: Route) -> Json:
         # vLLM prefers one spelling to another, so each one that the request has is replaced.
         spellings = [route.limit_field, *(name for name in _LIMIT_SPELLINGS if name in fields)]
         changes |= dict.fromkeys(spellings, limit)
-        changes |= _thinking_within(limit, changed.get("thinking"))
+        changes |= thinking_within(limit, changed.get("thinking"))
     return {name: value for name, value in changes.items() if value != fields.get(name)}
 
 
@@ -51,7 +51,7 @@ def _limit_in(fields: Mapping[str, Any]) -> Any:
     return next((fields[name] for name in reversed(_LIMIT_SPELLINGS) if fields.get(name)), None)
 
 
-def _thinking_within(limit: Any, thinking: Any) -> Json:
+def thinking_within(limit: Any, thinking: Any) -> Json:
     """vLLM refuses a request for /v1/messages whose thinking may use all of its output tokens."""
     match thinking, limit:
         case {"budget_tokens": int(budget)}, int() if budget >= limit:

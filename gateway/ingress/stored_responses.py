@@ -15,10 +15,9 @@ from gateway.fleet.registry import Fleet
 from gateway.ingress.relayed_routes import RESPONSE_ID
 from gateway.ingress.response_affinity import ResponseAffinity
 from gateway.ingress.response_owners import ResponseOwners, id_for
+from gateway.usage.detached import id_in
 
 log = logging.getLogger(__name__)
-
-_FIRST_ID = re.compile(rb'"id": ?"([^"\\]{1,200})"')
 
 
 class Location(NamedTuple):
@@ -51,8 +50,7 @@ class StoredResponses:
 
     def note_reply(self, key: NamedKey, worker: Worker, opening: bytes) -> None:
         """Record whose response this is and where it is, from the first bytes of its reply."""
-        if match := _FIRST_ID.search(opening, 0, 1024):
-            response_id = match[1].decode(errors="replace")
+        if response_id := id_in(opening):
             self._affinity.record(response_id, worker)
             self._owners.record(response_id, key)
 

@@ -54,6 +54,7 @@ from gateway.runtime.status_report import StatusReport
 from gateway.telemetry import tracing
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.observer import Observer
+from gateway.usage.billing import Billing
 from gateway.usage.ledger import Ledger
 from gateway.usage.sharing import UsageSharing
 
@@ -97,13 +98,14 @@ class Service:
 
         # These parts count what each key has used.
         self.ledger = ledger = Ledger(settings.data_folder)
+        self.billing = Billing(live, ledger, workers, redis, supervisor)
         self.usage_sharing = UsageSharing(redis, ledger) if redis else None
 
         # These parts check and parse a request before it is routed.
         self.authenticator = Authenticator(live, run_dir.generated_key)
         self.admission = Admission(live)
         self.budget = ByteBudget(live)
-        self.rate_limiter = RateLimiter(live, ledger.tokens_today, redis, supervisor)
+        self.rate_limiter = RateLimiter(live, redis, supervisor)
         self.cache_privacy = CachePrivacy()
         self.reader = RequestReader(live, fleet, deadlines)
         self.response_affinity = ResponseAffinity()
@@ -226,6 +228,7 @@ class Service:
         stack.push_async_callback(self._response_owners.close)
         if self.usage_sharing:
             stack.push_async_callback(self.usage_sharing.catch_up_briefly)
+        stack.push_async_callback(self.billing.aclose)
         stack.push_async_callback(self.jobs.aclose)
         stack.push_async_callback(cancel, tasks)
         if self.redis and self.redis_index and self._sleep_sync and self.usage_sharing:
@@ -244,6 +247,7 @@ class Service:
             follow = partial(follow_revocations, self.live_settings, keys_file)
             tasks.append(start("key revocations", follow, essential=True))
         tasks.append(start("usage ledger", self.ledger.run))
+        tasks.append(start("budget renewal", self.billing.budgets.run))
         tasks.append(start("batch jobs", self.jobs.run))
         tasks.append(start("dashboard sampler", self.observer.run))
         tasks.append(start("DNS discovery", self.reloader.follow_dns))
