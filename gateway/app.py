@@ -119,8 +119,8 @@ class Gateway(FastAPI):
         try:
             if scope["method"] == "GET":
                 refuse_websocket(scope)
-            if "batch_key" in scope:
-                current_key = partial(self._authenticator.named, scope["batch_key"])
+            if "batch_owner" in scope:
+                current_key = partial(self._authenticator.by_identity, scope["batch_owner"])
             else:
                 current_key = partial(self._authenticator.identify, path, scope["headers"])
             # A request that has waited asks again, since its key may have been revoked meanwhile.

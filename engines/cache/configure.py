@@ -22,7 +22,8 @@ from engines.cache.tier import Tier
 from engines.errors import SetupError
 from engines.host.resources import GIB, Host
 from engines.models import hub
-from engines.models.hf_config import kv_bytes_per_token, resolve_dtype
+from engines.models.hf_config import resolve_dtype
+from engines.models.kv_layout import kv_bytes_per_token
 from engines.versions import CPU_SET, GPU_SET, OLD_GPU_SET, Mode, best_mode, look_up, release
 from engines.vllm import flags as vllm_flags
 from engines.vllm import kvcached

@@ -12,7 +12,7 @@ from engines.cache.connector import Connector
 from engines.cache.manifest import CacheIdentity, Layout, Store
 from engines.cache.s3 import S3Store
 from engines.errors import SetupError, StartError
-from engines.models.hf_config import kv_bytes_per_token
+from engines.models.kv_layout import kv_bytes_per_token
 from engines.tasks import background, first_of, now, until_set
 from engines.vllm.client import ProbeResult
 from engines.workers.launched import LaunchedWorker, WorkerHook, hook_of

@@ -1,7 +1,5 @@
 """Reads a model's dimensions from its config.json, in the same way as vLLM."""
 
-import math
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -14,12 +12,6 @@ from engines.models.families import with_defaults
 CONFIG_ERRORS = (LookupError, TypeError, ValueError, ArithmeticError, AttributeError)
 _DTYPE_NAMES = {"half": "float16", "float": "float32"}
 DTYPE_BYTES = {"float32": 4, "float": 4, "float16": 2, "bfloat16": 2}
-# A model whose config.json has one of these keys has layers other than plain full attention.
-_UNUSUAL_KEYS = re.compile(
-    r"mamba|ssm_|state_size|linear_(attn|conv|key)|hybrid|attn_layer_|layers_block_type|block_types"
-    r"|attention_chunk_size|is_encoder_decoder|cross_attention_layers|num_kv_shared|multi_query"
-    r"|index_topk|block_configs|attn_type_list|num_kv_heads"
-)
 _LENGTH_KEYS = """
 max_position_embeddings n_positions max_seq_len seq_length max_target_positions max_sequence_length
 max_seq_length seq_len
@@ -64,43 +56,12 @@ def resolve_dtype(asked: str | None, config: Mapping[str, Any]) -> str | None:
     return f"auto from {stored}" if config else None
 
 
-def _is_plain_attention(config: Mapping[str, Any]) -> bool:
-    """Return whether every layer keeps the keys and values of every token."""
-    is_encoder = "type_vocab_size" in config
-    if is_encoder or unusual_keys(config):
-        return False
-    if kinds := config.get("layer_types"):
-        return all(kind == "full_attention" for kind in kinds)
-    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
-    longest = config.get("max_position_embeddings") or math.inf
-    return not (isinstance(window, int) and 0 < window < longest)
-
-
-def unusual_keys(config: Mapping[str, Any]) -> list[str]:
-    return [name for name, value in config.items() if value and _UNUSUAL_KEYS.match(name)]
-
-
 def kv_heads(config: Mapping[str, Any]) -> tuple[int, int]:
     """Return the number of KV heads and the dimension of each head."""
     config = with_defaults(config)
     heads = int(config["num_attention_heads"])
     size = config.get("head_dim") or config["hidden_size"] // heads
     return int(config.get("num_key_value_heads") or heads), int(size)
-
-
-def kv_bytes_per_token(config: Mapping[str, Any], dtype: str, cache_dtype: str) -> int | None:
-    """Return what a KV tier stores for one token, or None unless all layers are full attention."""
-    element_bytes = 1 if cache_dtype.startswith("fp8") else DTYPE_BYTES.get(dtype, 2)
-    try:
-        if not _is_plain_attention(config):
-            return None
-        if config.get("kv_lora_rank"):
-            per_layer = config["kv_lora_rank"] + config["qk_rope_head_dim"]
-        else:
-            per_layer = 2 * math.prod(kv_heads(config))
-        return max(0, int(config["num_hidden_layers"]) * int(per_layer) * element_bytes) or None
-    except CONFIG_ERRORS:
-        return None
 
 
 def longest_context(config: Mapping[str, Any]) -> int | None:

@@ -64,7 +64,7 @@ def _exit(status: int, said: bytes) -> Exit:
 @asynccontextmanager
 async def _serving_as(batch: Batch, app: ASGIApp, socket: Path) -> AsyncIterator[None]:
     async def as_key(scope: Scope, receive: Receive, send: Send) -> None:
-        await app({**scope, "batch_key": batch.key_name, "batch_owner": batch.owner}, receive, send)
+        await app({**scope, "batch_owner": batch.owner}, receive, send)
 
     config = uvicorn.Config(
         as_key,

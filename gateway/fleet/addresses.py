@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 from engines.workers.pool import WorkerPool
 from engines.workers.worker import Worker
-from gateway.fleet.sleep_sync import _ELECT as ELECT
+from gateway.fleet.sleep_sync import ELECT
 from gateway.redis_client import PREFIX, RedisClient
 
 SYNC_SECONDS = 0.5

@@ -26,7 +26,7 @@ GRACE_SECONDS = 5 * SYNC_SECONDS
 _ELECTION_MS = 3000
 _NOTICE_MS = 2000
 _BUSY_MS = 500
-_ELECT = """
+ELECT = """
 local elected = redis.call('GET', KEYS[1])
 if elected and elected ~= ARGV[1] then return 0 end
 redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
@@ -95,7 +95,7 @@ class SleepSync(Peers):
         pipeline = self._client.redis.pipeline(transaction=False)
         for worker in workers:
             election_key = _key("warden", self._first_of_model(worker))
-            pipeline.eval(_ELECT, 1, election_key, self._gateway_id, str(_ELECTION_MS))
+            pipeline.eval(ELECT, 1, election_key, self._gateway_id, str(_ELECTION_MS))
             pipeline.get(_key("sleep", worker))
             pipeline.exists(_key("busy", worker))
         for worker, notice in notices.items():

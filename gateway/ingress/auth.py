@@ -45,12 +45,6 @@ class Authenticator:
             raise Forbidden(f"The key {key.name} is only for /metrics.")
         return key
 
-    def named(self, name: str) -> NamedKey:
-        """Return the key of a batch job. Raise Unauthorized if it is revoked or has expired."""
-        if name not in self._keys_by_name:
-            raise Unauthorized(f"The key {name} has been revoked.")
-        return _unexpired(self._keys_by_name[name])
-
     def by_identity(self, identity: str) -> NamedKey:
         """Return a key as it is now. Raise Unauthorized if it is revoked or has expired."""
         if identity not in self._keys_by_identity:
@@ -79,7 +73,6 @@ class Authenticator:
         # A batch does not record which of the two made it, so it gets the lesser rights.
         owners = (*settings.keys, for_inference, for_front)
         self._keys_by_identity = {key.identity: key for key in owners}
-        self._keys_by_name = {key.name: key for key in self._keys.values()}
         self._is_off = settings.no_auth
         self._open_paths = OPEN_PATHS | {"/metrics"} if settings.open_metrics else OPEN_PATHS
         self.admin_key = None if settings.no_auth else plain_keys[0]

@@ -13,7 +13,7 @@ from engines.cache.disk import DiskStore
 from engines.cache.manifest import CacheIdentity
 from engines.errors import SetupError
 from engines.models.files import ModelFiles
-from engines.models.hf_config import kv_bytes_per_token
+from engines.models.kv_layout import kv_bytes_per_token
 from engines.versions import Mode, Versions
 from engines.vllm import flags
 
