@@ -43,7 +43,7 @@ class _Findings:
     examining: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def lacks(self, route: str) -> bool:
-        return route not in self.by_route or self.by_route[route].expires_at < now()
+        return route not in self.by_route or self.by_route[route].expires_at <= now()
 
 
 class CachePrivacy:

@@ -2,7 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NamedTuple
 
 from engines.tasks import now
@@ -15,13 +16,12 @@ MARK = "kvgate tests cache_salt"
 REPLY_SECONDS = 300
 ASSUMED_CONTEXT_TOKENS = 4096
 # A prompt hits nothing until it fills a block, which has thousands of tokens in some models.
-_PROMPT_LENGTHS = (2000, 8000, 32000)
+_PROMPT_LENGTHS = (2000, 16000)
 _TEMPLATE_TOKENS = 200
 _MAX_QUOTE_BYTES = 300
 # If a prompt takes this long, a hit would show in its time, so no longer one is needed.
-_LONG_ENOUGH_SECONDS = 0.5
+_LONG_ENOUGH_SECONDS = 0.2
 _NOISE_SECONDS = 0.02
-# A busy engine's times vary by chance, so they must show a hit this often in a row.
 _TIMED_TRIALS = 3
 # A KV connector stores a prompt after the reply has been sent.
 _STORE_SECONDS = 1.0
@@ -55,14 +55,8 @@ class ProbeRefused(Exception):
 class _Reply(NamedTuple):
     seconds: float
     cached_tokens: int | None
-    # The tokens that the engine's KV connector has supplied to anybody so far, if it has one.
-    external_hits: float | None
-
-    def hits(self, cold: "_Reply") -> bool:
-        if self.cached_tokens is not None:
-            return self.cached_tokens > (cold.cached_tokens or 0)
-        is_faster = self.seconds < cold.seconds / 2 - _NOISE_SECONDS
-        return is_faster or (self.external_hits or 0) > (cold.external_hits or 0)
+    # The tokens that the engine's KV connector has supplied to anybody so far.
+    external_hits: float
 
 
 class SaltProbe:
@@ -78,25 +72,38 @@ class SaltProbe:
     async def finds_leak(self) -> bool:
         """Raise EngineFault if the engine fails, or ProbeRefused if it refuses the requests."""
         for length in self._lengths:
-            for _ in range(_TIMED_TRIALS):
-                cold, same_salt, other_salt = await self._trial(length)
-                if not other_salt.hits(cold):
-                    break
-                if other_salt.cached_tokens:
-                    return True
-            else:
+            cold, other_salt, ask_again = await self._trial(length)
+            if cold.cached_tokens is None:
+                return await self._is_faster_under_another_salt(cold)
+            if (other_salt.cached_tokens or 0) > cold.cached_tokens:
                 return True
-            if same_salt.hits(cold) or cold.seconds > _LONG_ENOUGH_SECONDS:
+            if ((await ask_again()).cached_tokens or 0) > cold.cached_tokens:
                 break
         return False
 
-    async def _trial(self, length: int) -> tuple[_Reply, _Reply, _Reply]:
-        text, salt = f"{MARK} {secrets.token_hex(length)}"[:length], secrets.token_hex(16)
-        cold = await self._ask(text, salt)
-        if cold.external_hits is not None:
+    async def _is_faster_under_another_salt(self, first: _Reply) -> bool:
+        """An engine that reports no hits shows them in its connector's metrics, or in its times."""
+        length = self._lengths[0] if first.seconds > _LONG_ENOUGH_SECONDS else self._lengths[-1]
+        colds, others, _ = zip(
+            *[await self._trial(length) for _ in range(_TIMED_TRIALS)], strict=True
+        )
+        if all(
+            other.external_hits > cold.external_hits
+            for cold, other in zip(colds, others, strict=True)
+        ):
+            return True
+        # Other requests can only add to a time, so the shortest is the truest.
+        cold_seconds, other_seconds = (min(r.seconds for r in each) for each in (colds, others))
+        return other_seconds < cold_seconds / 2 - _NOISE_SECONDS
+
+    async def _trial(self, length: int) -> tuple[_Reply, _Reply, Callable[[], Awaitable[_Reply]]]:
+        """Send a new prompt under two salts. The third result sends it under the first again."""
+        text = f"{MARK} {secrets.token_hex(length)}"[:length]
+        ask = partial(self._ask, text, secrets.token_hex(16))
+        cold = await ask()
+        if (await self._client.stats()).external_queries:
             await asyncio.sleep(_STORE_SECONDS)
-        other_salt = await self._ask(text, secrets.token_hex(16))
-        return cold, await self._ask(text, salt), other_salt
+        return cold, await self._ask(text, secrets.token_hex(16)), ask
 
     async def _ask(self, text: str, salt: str) -> _Reply:
         body = _BODIES[self._route](text) | {"model": self._model, "cache_salt": salt}
@@ -108,5 +115,4 @@ class SaltProbe:
         if status != 200:
             raise ProbeRefused(status, reply)
         usage, stats = find_usage(reply), await self._client.stats()
-        external_hits = (stats.external_hits or 0) if stats.external_queries else None
-        return _Reply(seconds, usage.cached_tokens if usage else None, external_hits)
+        return _Reply(seconds, usage.cached_tokens if usage else None, stats.external_hits or 0)

@@ -2,15 +2,20 @@ import math
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from pathlib import Path
 
 import anthropic
 import openai
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from engines.errors import SetupError
 from engines.process.tree import is_alive
+from engines.vllm.client import EngineClient
 from engines.vllm.config_file import is_vllm_key
+from engines.vllm.endpoint import Endpoint
 from gateway.cli.arguments import FIELDS, read_settings
 from tests.real.conftest import MODEL, START_SECONDS
 from tests.support.cluster import chat
@@ -76,6 +81,21 @@ def test_responses_messages_and_the_tokenizer(real_gateway):
     tokens = real_gateway.post({"prompt": "Hello there"}, "/tokenize").json["tokens"]
     assert real_gateway.post({"tokens": tokens}, "/detokenize").json["prompt"] == "Hello there"
     assert real_gateway.post(ask(max_tokens=10**6)).status == 400
+
+
+async def test_a_deleted_response_leaves_the_engine(real_gateway):
+    client = openai.OpenAI(base_url=f"{real_gateway.url}/v1", api_key=real_gateway.key)
+    made = client.responses.with_raw_response.create(input="I am Ann.", max_output_tokens=2)
+    [worker] = [
+        e for e in real_gateway.engines if e["engine_id"] == made.headers["x-kvgate-worker"]
+    ]
+    command = psutil.Process(worker["pid"]).cmdline()
+    engine = EngineClient(Endpoint(socket=Path(command[command.index("--uds") + 1])))
+    async with aclosing(engine):
+        path = f"/v1/responses/{made.parse().id}"
+        assert (await engine.call("GET", path))[0] == 200
+        client.responses.delete(made.parse().id)
+        assert (await engine.call("GET", path))[0] == 404
 
 
 def test_tools_are_taken_and_a_named_one_is_called(real_gateway):
