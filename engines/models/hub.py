@@ -44,6 +44,11 @@ def describe(
             return Description(
                 config, weight_bytes, is_downloaded=weight_bytes > 0, is_folder=is_folder
             )
+    if files and is_folder and (files.folder / "config.json").is_file():
+        raise SetupError(
+            f"The config.json of {model} is not a valid JSON object.",
+            "Correct the file, or download it again.",
+        )
     if is_folder or model.startswith(("/", ".", "~")):
         raise SetupError(f"{model} is not a folder with a model's config.json.", "Check the path.")
     try:
