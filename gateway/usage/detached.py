@@ -18,6 +18,7 @@ _FIRST_ID = re.compile(rb'"id": ?"([^"\\]{1,200})"')
 class _Response(msgspec.Struct):
     id: str
     status: str
+    background: bool | None = None
 
 
 _decode = msgspec.json.Decoder(_Response).decode
@@ -68,7 +69,10 @@ class DetachedResponses:
             return
         with suppress(msgspec.DecodeError):
             response = _decode(body)
-            if response.status not in ("queued", "in_progress"):
+            if response.background is False:
+                # Another response has taken its id, perhaps through another gateway.
+                self._end(worker, response.id, None)
+            elif response.status not in ("queued", "in_progress"):
                 self._end(worker, response.id, body)
 
     def _end(self, worker: Worker, response_id: str, body: bytes | None) -> None:

@@ -7,15 +7,17 @@ from pathlib import Path
 import anthropic
 import openai
 import pytest
-from aiohttp import web
+from aiohttp import test_utils, web
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.fleet.names import ModelNames
 from gateway.ingress import relayed_routes
 from gateway.ingress.parse import ParseRules, parse_json_request
+from gateway.proxy import usage
 from gateway.usage import budgets, grants, peers
 from gateway.usage.grants import Balance, Demand
+from loadtests.engine import dialects
 from tests.support.cluster import CHAT, FOREVER, chat, named_key, text, until
 
 RESPONSES = "/v1/responses"
@@ -155,7 +157,7 @@ async def test_a_burst_on_any_number_of_gateways_stays_within_the_budget(
     bodies = (chat(text(number, 400), max_tokens=20) for number in range(30))
     answers = await asyncio.gather(*map(lambda c, body: c.post(body), clients * 30, bodies))
     served = [answer.json["usage"] for answer in answers if answer.status == 200]
-    used = sum(usage["total_tokens"] for usage in served)
+    used = sum(each["total_tokens"] for each in served)
     assert 1000 <= used <= 1000 + served[0]["prompt_tokens"]
     refusals = {answer.json["error"]["code"] for answer in answers if answer.status != 200}
     assert refusals == {"insufficient_quota"}
@@ -215,6 +217,21 @@ async def test_output_that_nobody_waited_for_is_charged_as_the_engine_counted_it
     assert row["output_tokens"] == pytest.approx(sequence.generated, abs=2)
 
 
+async def test_output_that_a_stream_hides_is_charged(cluster, monkeypatch):
+    gateway, engine, ann = await start(cluster, 10**6, {"cache_group": "default"})
+    delta = dialects.Chat.delta
+    monkeypatch.setattr(
+        dialects.Chat, "delta", lambda *each: delta(*each) if each[0].streamed_tokens < 3 else b""
+    )
+    monkeypatch.setattr(usage, "_SILENT_SECONDS", 0.05)
+    async with ann.holding([chat()]):
+        [sequence] = engine.engine.core.batcher.running
+        await until(lambda: sequence.generated > 50)
+    await until(lambda: spent(gateway))
+    [row] = (await ann.get("/usage")).json["rows"]
+    assert row["output_tokens"] == pytest.approx(sequence.generated, abs=2)
+
+
 async def test_a_spent_budget_fails_both_sdks_at_once_and_blocks_nothing_else(cluster):
     gateway, _, ann = await start(cluster, 1)
     stored = (await ann.post({"input": "hi"}, RESPONSES)).json["id"]
@@ -234,7 +251,7 @@ async def test_a_spent_budget_fails_both_sdks_at_once_and_blocks_nothing_else(cl
 
 
 @pytest.fixture
-async def detaching(cluster, aiohttp_app):
+async def detaching(cluster):
     """An engine that answers `background: true` as vLLM does, and the responses that it holds."""
     stored = {}
 
@@ -250,27 +267,17 @@ async def detaching(cluster, aiohttp_app):
     async def models(_request):
         return web.json_response({"data": [{"id": "sim"}]})
 
-    routes = [web.post(RESPONSES, create), web.get(RESPONSES + "/{id}", fetch)]
-    url = await aiohttp_app([*routes, web.get("/v1/models", models)])
+    app = web.Application()
+    app.add_routes([web.post(RESPONSES, create), web.get(RESPONSES + "/{id}", fetch)])
+    app.add_routes([web.get("/v1/models", models)])
     key = named_key("ann", tokens_per_day=1000, max_concurrent=1, cache_group="default")
-    gateway = await cluster.gateway(static_backends=[url], keys=[key])
-    return gateway, await cluster.client(gateway.url, "ann"), stored
+    async with test_utils.TestServer(app) as engine:
+        url = f"http://127.0.0.1:{engine.port}"
+        gateway = await cluster.gateway(static_backends=[url], keys=[key])
+        yield gateway, await cluster.client(gateway.url, "ann"), stored
 
 
-@pytest.fixture
-async def aiohttp_app():
-    async def serve(routes):
-        app.add_routes(routes)
-        await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        return f"http://127.0.0.1:{runner.addresses[0][1]}"
-
-    runner = web.AppRunner(app := web.Application())
-    yield serve
-    await runner.cleanup()
-
-
-@pytest.mark.parametrize("ending", ["fetched", "never fetched", "gone", "gateway stops"])
+@pytest.mark.parametrize("ending", ["fetched", "never fetched", "gone", "replaced", "stop"])
 async def test_a_background_response_holds_its_place_until_it_ends_and_is_charged(
     detaching, ending
 ):
@@ -280,13 +287,14 @@ async def test_a_background_response_holds_its_place_until_it_ends_and_is_charge
     assert "may run 1 at once" in (await ann.post(body, RESPONSES)).message
     assert (await ann.get(f"{RESPONSES}/{response_id}")).json["status"] == "queued"
     assert spent(gateway) == 0
-    if ending == "gateway stops":
+    if ending == "stop":
         await gateway.stop()
     elif ending == "gone":
         stored.clear()
     else:
-        usage = {"input_tokens": 5, "output_tokens": 70}
-        stored[response_id] |= {"status": "completed", "usage": usage}
+        counts = {"input_tokens": 5, "output_tokens": 70}
+        stored[response_id] |= {"status": "completed", "usage": counts}
+        stored[response_id]["background"] = ending != "replaced"
     if ending == "fetched":
         await ann.get(f"{RESPONSES}/{response_id}")
         assert (await ann.post(body, RESPONSES)).status == 200
