@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope
 
 from engines.tasks import first_of, now
+from engines.vllm import running_counts
 from engines.workers.worker import Worker
 from gateway.api.responses import Responder
 from gateway.config.keys import NamedKey
@@ -35,6 +36,7 @@ from gateway.proxy.request import RelayRequest
 from gateway.proxy.sse import Dialect
 from gateway.proxy.tier_params import with_tier_params
 from gateway.proxy.upstream import Call, Headers
+from gateway.proxy.usage import Hidden
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.priority import Priority
 from gateway.usage.billing import Bill, Billing
@@ -171,6 +173,9 @@ class InferenceHandler:
             parsed.demand.check()
             if output_cap := await self._reserve(bill, parsed.demand, scope, receive):
                 added |= parsed.demand.fields_for(output_cap)
+        elif parsed.hidden_usage is not Hidden.NOTHING and self._has_dear_counts(record.model):
+            # Without a budget, estimates will do for a stream that is abandoned or continued.
+            added["stream_options"] = {"include_usage": True}
         if use and use.new_salt:
             added["cache_salt"] = use.new_salt
         if must_lower_priority:
@@ -250,6 +255,10 @@ class InferenceHandler:
         cards = [worker.models.get(model, {}) for worker in self._fleet.serving(model)]
         lengths = [each for card in cards if isinstance(each := card.get("max_model_len"), int)]
         return max(lengths) if cards and len(lengths) == len(cards) else None
+
+    def _has_dear_counts(self, model: str | None) -> bool:
+        workers = self._fleet.serving(model or "")[:1]
+        return any(each.launch and running_counts.are_dear(each.launch.command) for each in workers)
 
     def _labels(
         self, model: str, output_cap: int | None, is_batch: bool, worker: Worker

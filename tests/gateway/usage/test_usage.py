@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from engines.vllm.command import Launch
 from gateway.proxy.record import RequestRecord
 from gateway.usage import ledger
 from gateway.usage.query import Query
@@ -80,6 +81,25 @@ async def test_an_abandoned_stream_counts_what_it_got(cluster, path):
     [row] = await rows(gateway)
     assert 20 <= row["output_tokens"] <= sequence.generated
     assert row["input_tokens"] == pytest.approx(sequence.prompt_tokens, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("parser", "key", "asks"),
+    [("qwen3", "free", True), ("deepseek_r1", "free", False), ("deepseek_r1", "budgeted", True)],
+)
+async def test_an_engine_that_would_recount_at_each_step_gives_only_final_counts(
+    cluster, monkeypatch, parser, key, asks
+):
+    keys = [named_key("free"), named_key("budgeted", tokens_per_day=1000)]
+    gateway, [engine] = await cluster.start(1, keys=keys)
+    command = ("vllm", "serve", "sim", f"--reasoning-parser={parser}")
+    launch = Launch(command, {}, Path("socket"), Path("log"))
+    with monkeypatch.context() as patch:
+        patch.setattr(gateway.worker(engine), "launch", launch)
+        answer = await gateway.post(chat(stream=True), headers=using(key))
+    options = json.loads(engine.received[-1].body)["stream_options"]
+    assert ("continuous_usage_stats" in options, b"usage" in answer.body) == (asks, False)
+    assert (await rows(gateway))[0]["output_tokens"] == 2
 
 
 async def test_a_refused_request_or_one_that_computes_nothing_adds_no_tokens(cluster):
