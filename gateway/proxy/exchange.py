@@ -225,8 +225,8 @@ class Exchange:
             # The key pays for a request that it gives up, or that runs for too long.
             if self._client_left or self._interruption is None:
                 self._note_prompt(lease)
-                is_unseen = not request.streamed or self._meter.has_fallen_silent
-                request.work_log.has_unseen_output = is_unseen
+                shows_output = request.streamed and not self._meter.has_fallen_silent
+                request.work_log.note_missing_counts(shows_output=shows_output)
             self._handle_interruption(lease, self._interruption or Interruption.TIMED_OUT)
         finally:
             self._deadline = None
@@ -281,8 +281,8 @@ class Exchange:
             # A continuation's counts describe two workers' work, so they say little about this one.
             if not splice:
                 lease.ticket.usage = usage
-        elif not request.streamed:
-            request.work_log.has_unseen_output = True
+        else:
+            request.work_log.note_missing_counts(shows_output=request.streamed)
 
     def _compare_with_peers(self, lease: Lease, response: WorkerResponse) -> None:
         """Find out whether a refusal is the worker's fault, by what a peer does with the request.
@@ -322,11 +322,7 @@ class Exchange:
             raise route_not_served(record.model, record.route, request.route_needs)
 
     def _note_prompt(self, lease: Lease) -> None:
-        prompt = self._request.prompt
-        # Nothing in a request says how many tokens its recording has.
-        is_recording = prompt.media and not prompt.hashes
-        if not is_recording:
-            self._prompt_tokens = math.ceil(prompt.tokens * lease.load.estimates.ratio)
+        self._prompt_tokens = math.ceil(self._request.prompt.tokens * lease.load.estimates.ratio)
 
     def _reason(self, lease: Lease) -> str:
         if self._failures:

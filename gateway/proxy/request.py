@@ -18,13 +18,13 @@ from gateway.routing.lease import Lease
 class WorkLog(Protocol):
     """Takes note of what engines do for a request, so that its key can be charged."""
 
-    # The engine may have generated more than the reply shows.
-    has_unseen_output: bool
-
     def begin_attempt(self, worker: Worker) -> None:
         """Raise the request's error if its key may no longer start it."""
 
     def note_opening(self, opening: bytes) -> None: ...
+
+    def note_missing_counts(self, *, shows_output: bool) -> None:
+        """The reply ends without its final counts, and through no fault of a worker's."""
 
 
 @dataclass(slots=True, kw_only=True)

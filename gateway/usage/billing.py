@@ -51,6 +51,11 @@ class Bill:
         if self.demand.is_detached:
             self.opening = opening
 
+    def note_missing_counts(self, *, shows_output: bool) -> None:
+        # A stream's running counts are those of only one of its answers.
+        has_several = self.demand is not None and self.demand.sequences > 1
+        self.has_unseen_output = has_several or not shows_output
+
 
 class Billing:
     def __init__(
@@ -90,7 +95,10 @@ class Billing:
         await self.budgets.aclose()
 
     def _charge(self, bill: Bill) -> None:
-        self._ledger.add(bill.record)
+        record, demand = bill.record, bill.demand
+        if record.tokens_estimated and demand and demand.prompts > 1:
+            record.prompt_tokens = max(record.prompt_tokens or 0, demand.prompt_tokens)
+        self._ledger.add(record)
         if bill.reservation:
             self.budgets.release(bill.reservation)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from pathlib import Path
 
 import anthropic
@@ -230,6 +231,22 @@ async def test_output_that_a_stream_hides_is_charged(cluster, monkeypatch):
     await until(lambda: spent(gateway))
     [row] = (await ann.get("/usage")).json["rows"]
     assert row["output_tokens"] == pytest.approx(sequence.generated, abs=2)
+
+
+async def test_an_abandoned_stream_is_charged_for_all_of_its_prompts(cluster, monkeypatch):
+    gateway, _, ann = await start(cluster, 10**6, {"cache_group": "default"})
+    chunk = dialects.Chat._chunk
+    # vLLM's running counts are those of the one prompt to which a chunk belongs.
+    monkeypatch.setattr(
+        dialects.Chat,
+        "_chunk",
+        lambda *each: re.sub(rb'"prompt_tokens": \d+', b'"prompt_tokens": 100', chunk(*each)),
+    )
+    body = {"prompt": [text(n, 400) for n in range(5)], "max_tokens": FOREVER, "stream": True}
+    async with ann.open("POST", "/v1/completions", body) as reply:
+        await reply.content.readuntil(b"tok ")
+    await until(lambda: spent(gateway))
+    assert (await ann.get("/usage")).json["rows"][0]["input_tokens"] == 500
 
 
 async def test_a_spent_budget_fails_both_sdks_at_once_and_blocks_nothing_else(cluster):
