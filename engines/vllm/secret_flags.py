@@ -18,7 +18,7 @@ SECRET_TEXT = re.compile(
 )
 
 
-def without_secrets(command: Sequence[str], file: Path) -> list[str]:
+def without_secrets(command: Sequence[str], file: Path) -> tuple[str, ...]:
     """Return a `vllm serve` command that takes any such flags from a private config file.
 
     This blocks. The file's name must end in .yaml.
@@ -28,7 +28,7 @@ def without_secrets(command: Sequence[str], file: Path) -> list[str]:
     names = {_base_name(flag) for flag in flags if SECRET_TEXT.search("=".join(flag.words))}
     moved = [flag for flag in flags if _base_name(flag) in names and flag.name.startswith("--")]
     if not moved:
-        return list(command)
+        return tuple(command)
     # vLLM takes only one config file, and puts its flags before the command line's.
     users_file = vllm_flags.value_of(flags, "--config")
     settings = (yaml.safe_load(Path(users_file).read_bytes()) if users_file else None) or {}
@@ -39,7 +39,7 @@ def without_secrets(command: Sequence[str], file: Path) -> list[str]:
     with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as output:
         yaml.safe_dump(settings, output, sort_keys=False)
     kept = (flag for flag in flags if flag not in moved and flag.name != "--config")
-    return [*command[:3], "--config", str(file), *(word for flag in kept for word in flag.words)]
+    return (*command[:3], "--config", str(file), *(word for flag in kept for word in flag.words))
 
 
 def _base_name(flag: Flag) -> str:

@@ -14,6 +14,7 @@ from redis.asyncio.connection import parse_url
 from engines.errors import SetupError
 from gateway.config.field_types import RedisUrl
 from gateway.redis_client import COMMANDS, RedisClient
+from tests.support.cluster import chat, named_key, text, until, using
 from tests.support.processes import ROOT, RedisServer, free_port, wait_for
 
 NEEDED = sorted({"EVAL", "TIME", *(command.split()[0] for command in COMMANDS)})
@@ -109,6 +110,21 @@ def test_the_check_tries_every_command_that_the_source_sends():
     commands = {name for name in names if hasattr(redis.commands.CoreCommands, name.lower())}
     assert {name.replace("DELETE", "DEL") for name in commands} <= set(NEEDED)
     assert {"EVAL", "ZMSCORE", "HINCRBY", "GETEX"} <= commands
+
+
+async def test_gateways_share_everything_through_a_cluster(cluster, redis_cluster):
+    keys = [named_key("ann", requests_per_minute=3, max_concurrent=2, tokens_per_day=10**6)]
+    engines = await cluster.engines(2)
+    gateways = [
+        await cluster.gateway(engines, keys=keys, redis_url=server.url, data_dir=str(server.port))
+        for server in redis_cluster[:2]
+    ]
+    answers = [await gateway.post(chat(text(1)), headers=using("ann")) for gateway in gateways * 3]
+    assert [answer.status for answer in answers] == [200] * 3 + [429] * 3
+    ledgers = [gateway.service.ledger for gateway in gateways]
+    await until(lambda: ledgers[0].tokens_today("ann") == ledgers[1].tokens_today("ann") > 0)
+    await until(lambda: any(server.client.keys("kvgate:v1:blocks:*") for server in redis_cluster))
+    assert [gateway.service.redis.problem for gateway in gateways] == [None, None]
 
 
 async def test_a_service_that_enforces_slots_behind_one_address_works(tmp_path):

@@ -10,7 +10,7 @@ FILE = Path("worker.yaml")
 
 def test_an_ordinary_command_is_unchanged():
     command = [*SERVE, "--hf-overrides", '{"eos_token": 1, "path": "/run/secrets/a", "b": 2}']
-    assert (without_secrets(command, FILE), FILE.exists()) == (command, False)
+    assert (without_secrets(command, FILE), FILE.exists()) == (tuple(command), False)
 
 
 def test_flags_with_secrets_move_to_a_private_file_after_the_users_own():
@@ -18,7 +18,7 @@ def test_flags_with_secrets_move_to_a_private_file_after_the_users_own():
     flags = ["--config", "mine.yaml", "--dtype=auto", "--otlp-traces-endpoint=http://a:b@c"]
     flags += ["--model-loader-extra-config.uri", "u"]
     flags += ["--model-loader-extra-config.s3_secret_access_key", "0123"]
-    assert without_secrets([*SERVE, *flags], FILE) == [
+    assert list(without_secrets([*SERVE, *flags], FILE)) == [
         *SERVE,
         "--config",
         str(FILE),
