@@ -77,8 +77,9 @@ def filled(named: Iterable[tuple[str, Any]], ignored: Collection[str]) -> dict[s
         is_blank = value is None or (isinstance(value, str) and not value.strip())
         if name in ignored or (is_blank and (value is None or name not in OPTIONS)):
             continue
-        if fields.setdefault(name, value) != value:
+        if name in fields and fields[name] != value:
             raise BadLine(f"two of its fields are named {name[:40]}")
+        fields[name] = value
     return fields
 
 

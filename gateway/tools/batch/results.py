@@ -75,8 +75,8 @@ class Results:
         name = f"{self._prefix}{request.number}"
         self.require_weights(request.model, outcome.weights)
         if outcome.problem is None:
-            if outcome.weights:
-                name += f"_{_hash(request.model)}_{_hash(outcome.weights)}"
+            if weights_hash := self._weights_hashes.get(model_hash := _hash(request.model)):
+                name += f"_{model_hash}_{weights_hash}"
             self._files[0].add(name, request, outcome)
         else:
             self._files[-1].add(name, request, outcome)
