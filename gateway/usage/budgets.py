@@ -6,12 +6,13 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
 
 from engines.supervisor import Supervisor
-from engines.tasks import until_set
+from engines.tasks import now, until_set
 from gateway.config.keys import NamedKey
 from gateway.errors import BudgetSpent, OverQuota
 from gateway.redis_client import RedisClient
@@ -24,7 +25,7 @@ from gateway.usage.tally import DAY_SECONDS
 
 # Another gateway does not announce that it has freed tokens, so a waiting request asks this often.
 _POLL_SECONDS = 0.1
-# A request waits this long for reserved tokens to come free, unless it has a reason for patience.
+# A waiting request gives up once none of its key's waiting requests has started for this long.
 WAIT_SECONDS = 10
 _TOKENS = attrgetter("tokens")
 
@@ -52,6 +53,7 @@ class _Account:
         default_factory=lambda: defaultdict(asyncio.Lock)
     )
     freed: asyncio.Event = field(default_factory=asyncio.Event)
+    last_wait_ended_at: float = -math.inf
 
     def has_waiters_above(self, priority: Priority) -> bool:
         turns = self.turns.items()
@@ -92,17 +94,22 @@ class Budgets:
         # Background work is meant to wait, and must not get another request refused.
         priorities = {each.priority for each in (reservation, *account.reservations)}
         is_patient = reservation.key().queue or Priority.BACKGROUND in priorities
-        seconds = queue_seconds if is_patient else min(queue_seconds, WAIT_SECONDS)
-        try:
-            async with asyncio.timeout(seconds), account.turns[reservation.priority]:
+        patience_seconds = math.inf if is_patient else WAIT_SECONDS
+        began = now()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(queue_seconds), account.turns[reservation.priority]:
                 while not await self.try_reserve(reservation):
+                    if now() - max(began, account.last_wait_ended_at) > patience_seconds:
+                        break
                     # Two gateways that gave way to each other must not try again in step.
                     await until_set(account.freed, random.uniform(0.5, 1) * _POLL_SECONDS)
                     await self._peers.exchange(name)
-        except TimeoutError:
-            cause = f"The running requests of the key {name} have reserved the rest of its tokens"
-            hint = "A request reserves as many as its limit on the output allows."
-            raise OverQuota(f"{cause} of this day. {hint}", 1) from None
+                else:
+                    account.last_wait_ended_at = now()
+                    return
+        cause = f"The running requests of the key {name} have reserved the rest of its tokens"
+        hint = "A request reserves as many as its limit on the output allows."
+        raise OverQuota(f"{cause} of this day. {hint}", 1)
 
     def release(self, reservation: Reservation) -> None:
         """Free the tokens. What the request has used must be in the ledger by now."""

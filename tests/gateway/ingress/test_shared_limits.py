@@ -14,10 +14,11 @@ from gateway.config import Settings
 from gateway.config.keys import NamedKey
 from gateway.config.live import LiveSettings
 from gateway.errors import OverQuota
-from gateway.ingress import rate_limits
+from gateway.ingress import rate_limits, shared_counts
 from gateway.ingress.rate_limits import RateLimiter
 from gateway.redis_client import MAX_CONNECTIONS, RedisClient
-from tests.support.cluster import chat, named_key, until, using
+from gateway.usage import budgets
+from tests.support.cluster import CHAT, FOREVER, chat, named_key, until, using
 
 
 @pytest.fixture
@@ -103,3 +104,19 @@ async def test_more_calls_than_connections_wait_their_turn(clients):
 
     count = 3 * MAX_CONNECTIONS
     assert set(await asyncio.gather(*(call() for _ in range(count)))) == set(range(1, count + 1))
+
+
+async def test_a_long_request_keeps_its_slot_and_its_tokens(cluster, redis_server, monkeypatch):
+    monkeypatch.setattr(shared_counts, "RENEW_SECONDS", 0.05)
+    monkeypatch.setattr(budgets, "POST_SECONDS", 0.25)
+    keys = [named_key("ann", max_concurrent=2, tokens_per_day=10**6)]
+    gateway, _ = await cluster.start(1, keys=keys, redis_url=redis_server.url)
+    redis, endless = redis_server.client, chat(stream=True, max_tokens=FOREVER)
+    async with gateway.open("POST", CHAT, endless, using("ann") | {"x-kvgate-batch": "1"}):
+        names = [f"kvgate:v1:{kind}:ann" for kind in ("running", "background-running")]
+        [slot] = redis.zrange(names[0], 0, -1)
+        first = redis.zscore(names[0], slot)
+        redis.delete("kvgate:v1:reserved:ann")
+        await until(lambda: all(redis.zscore(name, slot) > first for name in names))
+        await until(lambda: redis.exists("kvgate:v1:reserved:ann"))
+    await until(lambda: not redis.exists(*names))
