@@ -253,7 +253,7 @@ class Jobs:
             if key.max_concurrent:
                 limits.append(key.max_concurrent // (2 * claims.MAX_RUNNING_PER_KEY))
             if key.requests_per_minute:
-                limits.append(key.requests_per_minute)
+                limits.append(key.requests_per_minute // 2)
         return JobPlan(
             batch_id=batch.id,
             data_folder=str(self._disk.store.data_folder),

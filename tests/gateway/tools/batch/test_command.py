@@ -41,8 +41,8 @@ def test_a_killed_job_goes_on_and_a_failed_line_sets_the_status():
 
 
 def test_a_line_for_another_model_is_named_before_any_engine_starts():
-    Path("in.jsonl").write_text('"a"\n{"prompt": "b", "model": "gpt-4o"}')
-    command = [BIN / "kvgate", "batch", *LAUNCH, *FILES, "--workers", "1"]
+    Path("in.jsonl").write_text('"a"\n{"prompt": "b", "model": "gpt-4o", "by": "c", "at": 1}')
+    command = [BIN / "kvgate", "batch", *LAUNCH, *FILES, "--workers", "1", "--ignore-fields=by,at"]
     refused = subprocess.run(command, capture_output=True, text=True)
     assert 'line 2: its model, "gpt-4o", is not served' in refused.stderr
     assert (refused.returncode, "worker" in refused.stderr) == (1, False)
