@@ -53,7 +53,12 @@ async def run(
             service = await stack.enter_async_context(running)
             attach(service)
             stopping = stack.enter_context(_stop_signals())
-            await first_of(service.until_started(), stopping.wait())
+            if not (worker and worker.server.should_exit):
+                await first_of(service.until_started(), stopping.wait())
+            if worker and worker.server.should_exit:
+                # The connections that are waiting are left for the process that takes over.
+                await stack.aclose()
+                worker.exit_before_start()
             await stack.enter_async_context(background(_end_reloads(service, stopping)))
             if read_settings:
                 sighup = handling_sighup(service.reloader, service.supervisor, _stop_server)

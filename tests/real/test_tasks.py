@@ -1,7 +1,6 @@
 """Every kind of model that vLLM serves, started on demand, and LoRA adapters at run time."""
 
 import io
-import json
 import math
 import re
 import struct
@@ -9,19 +8,17 @@ import subprocess
 import time
 import wave
 from contextlib import ExitStack
-from pathlib import Path
 
 import httpx2
-import numpy as np
 import openai
 import psutil
 import pytest
 import yaml
-from safetensors.numpy import save_file
 
 from gateway.api.wrong_routes import REFUSED_ROUTES
 from loadtests.gpu.harness import token_ids
 from tests.real.conftest import MODEL, START_SECONDS
+from tests.real.test_adapters import train
 from tests.support.processes import Kvgate, wait_for
 
 pytestmark = pytest.mark.real
@@ -94,18 +91,7 @@ def test_a_chat_model(gateway):
 
 
 def test_an_adapter_changes_the_answer_also_after_a_wake_and_a_restart(gateway):
-    folder, random = Path("adapter").absolute(), np.random.default_rng(0)
-    folder.mkdir()
-    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    weights = {
-        f"base_model.model.model.layers.{layer}.self_attn.o_proj.lora_{half}.weight": (
-            random.normal(0, 0.2, shape).astype(np.float32)
-        )
-        for layer in range(30)
-        for half, shape in (("A", (8, 576)), ("B", (576, 8)))
-    }
-    save_file(weights, folder / "adapter_model.safetensors")
+    folder = train(0)
 
     def complete(model):
         fields = {"prompt": "The Nile is", "max_tokens": 6, "temperature": 0}
@@ -115,7 +101,7 @@ def test_an_adapter_changes_the_answer_also_after_a_wake_and_a_restart(gateway):
         {"lora_name": "x", "lora_path": "/nowhere"}, "/v1/load_lora_adapter", 600
     )
     assert missing.status == 400, missing.body
-    call(gateway, "/v1/load_lora_adapter", lora_name="noise", lora_path=str(folder))
+    call(gateway, "/v1/load_lora_adapter", lora_name="noise", lora_path=folder)
     changed = complete("noise")
     assert changed != complete("chat")
     for command in ("sleep", "restart"):

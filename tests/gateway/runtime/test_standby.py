@@ -70,7 +70,8 @@ def configure(*models, **settings):
 @pytest.fixture
 def uvicorn(kvgate):
     def start(app="gateway.app:app", **options):
-        flags = "--workers", "2", "--timeout-worker-healthcheck", "60"
+        # uvicorn also waits this long whenever it pings a process that is just exiting.
+        flags = "--workers", "2", "--timeout-worker-healthcheck", "20"
         environment = {"KVGATE_CONFIG": "kvgate.yaml"} if Path("kvgate.yaml").exists() else {}
         return kvgate(*flags, program=("uvicorn", app), env=environment, **options)
 

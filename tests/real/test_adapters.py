@@ -1,0 +1,75 @@
+"""A LoRA adapter that is retrained at the same path, on a real vLLM."""
+
+import asyncio
+import json
+from contextlib import aclosing
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from engines.vllm.adapter_files import respelled
+from engines.vllm.client import EngineClient
+from engines.vllm.endpoint import Endpoint
+from engines.vllm.lora import Adapter
+from tests.real.conftest import MODEL, START_SECONDS
+
+pytestmark = pytest.mark.real
+LOAD = "/v1/load_lora_adapter"
+
+
+def train(seed):
+    folder, random = Path("adapter").absolute(), np.random.default_rng(seed)
+    folder.mkdir(exist_ok=True)
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    weights = {
+        f"base_model.model.model.layers.{layer}.self_attn.o_proj.lora_{half}.weight": (
+            random.normal(0, 0.2, shape).astype(np.float32)
+        )
+        for layer in range(30)
+        for half, shape in (("A", (8, 576)), ("B", (576, 8)))
+    }
+    save_file(weights, folder / "adapter_model.safetensors")
+    return str(folder)
+
+
+async def load_as_if_attached(socket, adapter):
+    body = {"lora_name": adapter.name, "lora_path": respelled(adapter).engine_path}
+    async with aclosing(EngineClient(Endpoint(socket=socket))) as client:
+        status, reply = await client.call("POST", LOAD, body | {"load_inplace": True}, 600)
+    assert status == 200, reply
+
+
+def test_a_retrained_adapter_gets_none_of_its_old_kv(vllm, kvgate):
+    folder = train(0)
+    flags = "--install-engine", "--workers", "1", "--runtime-lora", "--max-model-len", "1024"
+    gateway = kvgate(MODEL, *flags, "--lora-modules", f"fixed={folder}").ready(START_SECONDS)
+    command = gateway.workers[0].cmdline()
+    socket = Path(command[command.index("--uds") + 1])
+
+    def complete(model):
+        body = {"model": model, "prompt": "The Nile is long. " * 60, "max_tokens": 6}
+        answer = gateway.post(body | {"temperature": 0}, "/v1/completions", 600)
+        return answer.json["choices"][0]["text"], answer.cached_tokens > 0
+
+    def load():
+        body = {"lora_name": "sql", "lora_path": folder, "load_inplace": True}
+        assert gateway.post(body, LOAD, 600).status == 200
+
+    load()
+    old, _ = complete("sql")
+    train(1)
+    # vLLM keeps one adapter in memory, so it reads each of these from the disk again.
+    assert [complete("fixed"), complete("sql")] == [(old, False), (old, True)]
+    load()
+    new, was_cached = complete("sql")
+    assert (new != old, was_cached) == (True, False)
+
+    train(0)
+    asyncio.run(load_as_if_attached(socket, Adapter("sql", folder)))
+    assert complete("sql") == (old, False)
+    train(1)
+    asyncio.run(load_as_if_attached(socket, Adapter("sql", folder)))
+    assert complete("sql") == (new, False)
