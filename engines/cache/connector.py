@@ -1,4 +1,4 @@
-"""The interface to a KV connector, which LMCache's modes and vLLM's own offload implement."""
+"""The interface to a KV connector, which LMCache and vLLM's own offload implement."""
 
 import asyncio
 import json
@@ -14,30 +14,22 @@ from engines.cache.disk import DiskStore
 from engines.cache.options import CacheOptions
 from engines.errors import SetupError
 from engines.versions import Mode
-from engines.vllm.command import RUNNER_VARIABLE, Launch
+from engines.vllm.command import Launch
 from engines.workers.launched import LaunchedWorker
 from engines.workers.worker import Worker
 
-# After LMCache fails to write a chunk, the KV tiers are reported as degraded for this long.
+# After the plugin fails to write a chunk, the KV tiers are reported as degraded for this long.
 FAILED_WRITE_SECONDS = 60
-_FAILED_WRITE = re.compile(r"Failed to upload|S3 PUT failed|Failed to write file")
+_FAILED_WRITE = re.compile("Failed to upload")
 
 
-def safe_environment(launch: Launch, mode: Mode, *, has_plugin: bool = False) -> dict[str, str]:
-    """Return a launch's environment, with the variables that a process with LMCache in it needs."""
-    environment = {
+def safe_environment(launch: Launch) -> dict[str, str]:
+    """Return a launch's environment, with the variables that a KV connector needs."""
+    return {
         "LMCACHE_TRACK_USAGE": "false",  # Otherwise LMCache reports usage to its makers.
         **launch.environment,
         "PYTHONHASHSEED": "0",  # vLLM seeds the chain of chunk hashes from this variable.
     }
-    if mode is Mode.IN_PROCESS:
-        # With the V2 runner, in-process LMCache reports a hit on a prompt of whole chunks, and
-        # loads nothing.
-        environment[RUNNER_VARIABLE] = "0"
-    elif not (has_plugin and launch.gpus):
-        # The V2 runner has been checked only with kvgate's plugin on a GPU.
-        environment.setdefault(RUNNER_VARIABLE, "0")
-    return environment
 
 
 @dataclass(frozen=True)
@@ -48,20 +40,22 @@ class TierConfig:
     ram_bytes: int
     disk: DiskStore | None
     log: Path
+    # Why kvgate chose the connector.
+    reason: str = ""
 
 
 class Connector(ABC):
-    """Connects one model's workers to LMCache, and controls LMCache while they run.
+    """Connects one model's workers to their KV tiers, and controls those while they run.
 
     Only this class writes these attributes:
     - `ram_generation` advances whenever the RAM tier is emptied, except by a worker's restart.
-    - `problem` says why LMCache is not working.
+    - `problem` says why the connector is not working.
     - `is_starting` says that the problem is only a server which is on its way up.
     """
 
     mode: Mode
     ram_is_shared: bool
-    # Whether kvgate's LMCache plugin is in use. The plugin chooses between loading and recomputing
+    # Whether kvgate's plugin is in use. The plugin chooses between loading and recomputing
     # from the cost of a prefill, which the gateway sends with each request.
     takes_prices = False
 
@@ -82,12 +76,12 @@ class Connector(ABC):
         return False
 
     def writes_failed_since(self, since: float) -> bool:
-        """Return whether LMCache logged a failed write recently, and after the time `since`."""
+        """Return whether the plugin logged a failed write recently, and after the time `since`."""
         return self._failed_write_at > max(since, time.monotonic() - FAILED_WRITE_SECONDS)
 
     @abstractmethod
     def attach(self, launch: Launch, workers: int) -> Launch:
-        """Add LMCache to a worker's command and environment. The model has `workers` workers."""
+        """Add the connector to the launch of a worker, of which the model has `workers`."""
 
     async def run(self) -> SetupError:
         """Keep LMCache's server running, if there is one. If it can't start, return the error."""
@@ -128,7 +122,7 @@ class Connector(ABC):
 
         kvgate has already read that file, and LMCache would log the credentials in it.
         """
-        environment = safe_environment(launch, self.mode, has_plugin=self.takes_prices)
+        environment = safe_environment(launch)
         environment.pop("LMCACHE_CONFIG_FILE", None)
         s3 = self.config.options.s3
         if s3 and s3.credentials:
@@ -137,19 +131,14 @@ class Connector(ABC):
             environment |= s3.credentials
         return environment
 
-    def _connected(
-        self,
-        launch: Launch,
-        names: dict[str, str],
-        extra: dict[str, Any],
-        environment: dict[str, str],
-    ) -> Launch:
+    def _connected(self, launch: Launch, module: str, name: str, extra: dict[str, Any]) -> Launch:
         config = {
-            **names,
+            "kv_connector": name,
+            "kv_connector_module_path": module,
             "kv_role": "kv_both",
             # By default vLLM fails a request whose KV cache can't be loaded.
             "kv_load_failure_policy": "recompute",
             "kv_connector_extra_config": extra,
         }
         command = (*launch.command, "--kv-transfer-config", json.dumps(config))
-        return replace(launch, command=command, environment=self._environment(launch) | environment)
+        return replace(launch, command=command, environment=self._environment(launch))

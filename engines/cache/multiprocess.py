@@ -5,13 +5,11 @@ import json
 import logging
 import re
 import time
-from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any
 
-from prometheus_client.parser import text_string_to_metric_families
-
-from engines.cache.connector import Connector, TierConfig
+from engines.cache.connector import TierConfig
+from engines.cache.steered import POLL_SECONDS, Steered, call_plugin
 from engines.errors import SetupError, StartError
 from engines.host.resources import GIB
 from engines.process.backoff import RestartBackoff
@@ -20,9 +18,8 @@ from engines.process.tree import run_process
 from engines.tasks import first_of
 from engines.versions import Mode
 from engines.vllm import diagnosis
-from engines.vllm.client import EngineClient, EngineFault
-from engines.vllm.command import Launch
-from engines.vllm.endpoint import Endpoint
+from engines.vllm.client import EngineFault
+from engines.vllm.command import RUNNER_VARIABLE, Launch, has_sleep_flag
 from engines.workers.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -33,12 +30,10 @@ HEARTBEAT_SECONDS = 4
 # A worker registers with a restarted LMCache server only after one of its heartbeats has gone
 # unanswered, so the server stays down for this long.
 DOWN_SECONDS = 2 * HEARTBEAT_SECONDS + 1
-_POLL_SECONDS = 0.5
 _KEY = re.compile("LMCACHE_(HTTP_)?API_KEY")
-_LOADED = "lmcache_mp_l2_prefetch_load_completed"
 
 
-class Multiprocess(Connector):
+class Multiprocess(Steered):
     mode = Mode.MULTIPROCESS
     ram_is_shared = True
 
@@ -47,20 +42,21 @@ class Multiprocess(Connector):
         super().__init__(config)
         self._set_starting()
         self._program = program
-        self._endpoint = Endpoint(socket=socket)
+        self._socket = socket
         # LMCache appends ":" and the port to this host, which completes the socket's path.
         self._zmq_host = f"ipc://{socket}"
         self._server_environment: dict[str, str] = {}
-        self._restart = asyncio.Event()
-        self._s3_disabled = False
+        self._is_silent = False
 
     @property
     def is_down(self) -> bool:
-        return self.problem is not None
+        return self.problem is not None or self._is_silent
 
     def attach(self, launch: Launch, workers: int) -> Launch:
         extra = {
             "lmcache.mp.heartbeat_interval": HEARTBEAT_SECONDS,
+            # Sleep mode's memory can't be shared in CUDA's ordinary way.
+            "lmcache.mp.use_vmm_api": has_sleep_flag(launch.command),
             **{k: v for k, v in self.config.options.other.items() if k.startswith("lmcache.")},
             "lmcache.mp.host": self._zmq_host,
             "lmcache.mp.port": 0,
@@ -69,7 +65,7 @@ class Multiprocess(Connector):
         seen = self._server_environment.get("CUDA_VISIBLE_DEVICES", "").split(",")
         gpus = ",".join(gpu for gpu in dict.fromkeys([*seen, *launch.gpus]) if gpu)
         self._server_environment = self._environment(launch) | {"CUDA_VISIBLE_DEVICES": gpus}
-        return self._connected(launch, self._connector_names(), extra, {})
+        return self._connected(launch, "kvgate_lmcache.connector", "KvgateConnector", extra)
 
     def command(self) -> list[str]:
         command = [*self._program, "server"]
@@ -79,15 +75,16 @@ class Multiprocess(Connector):
                 command.append(f"--{flag}" if value else f"--no-{flag}")
             else:
                 command.append(f"--{flag}={value}")
-        return command + self._store_arguments()
+        config = {"stores": self._adapters(), "eviction": self._server_flags()["eviction_policy"]}
+        module = {"module_path": "kvgate_lmcache.server", "config": config}
+        return [*command, "--server-module", json.dumps(module)]
 
     def _environment(self, launch: Launch) -> dict[str, str]:
-        """The server's sockets are private, so it must not ask the gateway for a key."""
         environment = super()._environment(launch)
+        if not launch.gpus:
+            environment.setdefault(RUNNER_VARIABLE, "0")  # V2 has been checked only on a GPU.
+        # The server's sockets are private, so it must not ask the gateway for a key.
         return {name: value for name, value in environment.items() if not _KEY.match(name)}
-
-    def _connector_names(self) -> dict[str, str]:
-        return {"kv_connector": "LMCacheMPConnector"}
 
     def _server_flags(self) -> dict[str, Any]:
         options = self.config.options
@@ -97,12 +94,16 @@ class Multiprocess(Connector):
             "eviction_policy": "LRU",
             "supported_transfer_mode": "auto",
             "chunk_size": options.chunk_tokens,
+            # The plugin evicts when it needs room, so LMCache must not evict ahead of it.
+            "eviction_trigger_watermark": 1.0,
+            # The plugin's report replaces LMCache's statistics, which slow each lookup.
+            "disable_observability": True,
         }
         for name, value in options.other.items():
-            if not name.startswith(("extra_config.", "lmcache.")):
+            if not name.startswith("lmcache."):
                 flags[name.replace("-", "_")] = value
         # plugin/sitecustomize.py lets the server listen on these Unix sockets.
-        return flags | {"host": self._zmq_host, "port": 0, "http_host": self._endpoint.socket}
+        return flags | {"host": self._zmq_host, "port": 0, "http_host": self._socket}
 
     def _adapters(self) -> dict[str, dict[str, Any]]:
         """Return the settings of LMCache's adapter for each shared tier, nearest first."""
@@ -112,17 +113,7 @@ class Multiprocess(Connector):
             adapters["disk"] = {"type": "fs", "base_path": disk.location}
         if s3 := options.s3:
             adapters["s3"] = {"type": "s3", "s3_endpoint": s3.url, **s3.lmcache_keys()}
-            for name, value in options.other.items():
-                if name.startswith("extra_config."):
-                    adapters["s3"][name.removeprefix("extra_config.")] = value
         return adapters
-
-    def _store_arguments(self) -> list[str]:
-        arguments = [f"--l2-adapter={json.dumps(one)}" for one in self._adapters().values()]
-        if self.config.options.keeps_ram and "l2_prefetch_policy" not in self._server_flags():
-            # By default a chunk that was loaded from a store does not stay in RAM.
-            arguments.append("--l2-prefetch-policy=retain")
-        return arguments
 
     async def run(self) -> SetupError:
         try:
@@ -173,55 +164,31 @@ class Multiprocess(Connector):
         raise diagnosis.diagnose(output.tail, status)
 
     async def _until_up(self) -> None:
-        self._restart.clear()
-        while not await self._read_status():
-            await asyncio.sleep(_POLL_SECONDS)
+        while not await self._read_report():
+            await asyncio.sleep(POLL_SECONDS)
 
     async def _until_broken(self) -> str:
         answered = time.monotonic()
         while time.monotonic() - answered < SILENT_SECONDS:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_POLL_SECONDS):
-                    await self._restart.wait()
-                return "had switched S3 off"
-            if await self._read_status():
+            await asyncio.sleep(POLL_SECONDS)
+            if await self._read_report():
                 answered = time.monotonic()
         return "stopped answering"
 
-    async def _read_status(self) -> bool:
-        """Return whether the server answers, and note whether it has switched S3 off.
-
-        The server's /healthcheck says healthy even with S3 off, so this reads /status.
-        """
+    async def _read_report(self) -> bool:
+        """Return whether the server answers."""
         try:
-            details = json.loads(await self._call("GET", "/status"))
+            self._take_report(json.loads(await call_plugin(self._socket, "GET", "/kvgate")))
         except (EngineFault, ValueError):
-            return False
-        adapters = details.get("storage_manager", {}).get("l2_adapters", [])
-        self._s3_disabled = any(adapter.get("connection_disabled") for adapter in adapters)
-        return True
+            self._is_silent = True
+        else:
+            self._is_silent = False
+        return not self._is_silent
 
     async def clear_ram(self, worker: Worker) -> None:
-        await self._call("POST", "/cache/clear")
+        await call_plugin(self._socket, "POST", "/cache/clear")
         self.ram_generation += 1
 
     async def chunks_loaded(self) -> float:
-        families = text_string_to_metric_families(await self._call("GET", "/metrics"))
-        return sum(
-            sample.value
-            for family in families
-            for sample in family.samples
-            if sample.name.startswith(_LOADED) and sample.name.endswith("_total")
-        )
-
-    async def resume_s3(self) -> None:
-        if not self.problem and await self._read_status() and self._s3_disabled:
-            self._set_problem("the cache server has switched S3 off")
-            self._restart.set()
-
-    async def _call(self, method: str, path: str) -> str:
-        async with aclosing(EngineClient(self._endpoint)) as client:
-            status, body = await client.call(method, path)
-        if status != 200:
-            raise EngineFault(f"the cache server answers {path} with {status}")
-        return body.decode(errors="replace")
+        await self._read_report()
+        return float(sum(tier.get("loaded_objects", 0) for tier in self.report.values()))

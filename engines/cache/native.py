@@ -6,6 +6,7 @@ from engines.cache.connector import Connector
 from engines.host.resources import GIB
 from engines.versions import Mode
 from engines.vllm.command import Launch
+from engines.workers.phases import RUNNING
 from engines.workers.worker import Worker
 
 
@@ -14,9 +15,11 @@ class Native(Connector):
     ram_is_shared = False
 
     def attach(self, launch: Launch, workers: int) -> Launch:
-        gibibytes = self.config.ram_bytes / workers / GIB
+        gibibytes = self.config.ram_bytes / (workers * launch.ranks) / GIB
         flags = ("--kv-offloading-size", f"{gibibytes:g}", "--kv-offloading-backend", "native")
         return replace(launch, command=(*launch.command, *flags))
 
     async def clear_ram(self, worker: Worker) -> None:
-        """Do nothing. RAM is emptied only to check a tier under it, and here there is none."""
+        if worker.phase in RUNNING:
+            await worker.client.call("POST", "/reset_prefix_cache?reset_external=true")
+            self.ram_generation += 1

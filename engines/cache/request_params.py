@@ -48,6 +48,7 @@ _ALLOWED = {
     "max_load_tokens": _COUNT,
     "max_offload_tokens": _COUNT,
 }
+_STORE_LIMITS = ("lmcache.max_offload_tokens", "max_offload_tokens")
 
 
 def fault_in(params: object) -> str | None:
@@ -69,6 +70,17 @@ def fault_in(params: object) -> str | None:
         if not is_valid(value):
             return f"In `kv_transfer_params`, {name} must be {expected}."
     return None
+
+
+def for_every_connector(params: Params) -> Params:
+    """Return a client's limits under each connector's name, since kvgate chooses the connector."""
+    limits = [params[name] for name in _STORE_LIMITS if name in params]
+    if params.get("lmcache.skip_save"):
+        limits = [0]
+    added: Params = dict.fromkeys(_STORE_LIMITS, min(limits)) if limits else {}
+    if params.get("lmcache.skip_load") or params.get("max_load_tokens") == 0:
+        added |= {"lmcache.skip_load": True, "max_load_tokens": 0}
+    return added
 
 
 def unsafe_tags(params: Params) -> list[str]:

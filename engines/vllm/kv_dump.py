@@ -119,10 +119,16 @@ class Dumper:
         block = self.block_tokens
         if (
             self.on_gpu
-            and stored.shape == (tokens, 2, heads, head_dim)
             and self.vllm.startswith("0.25.")
+            and stored.shape == (tokens, 2, heads, head_dim)
         ):
             return stored[:, 0], stored[:, 1]
+        if (
+            self.on_gpu
+            and self.vllm.startswith("0.33.")
+            and stored.shape == (tokens, heads, 2 * head_dim)
+        ):
+            return stored[..., :head_dim], stored[..., head_dim:]
         checked = (
             self.vllm.startswith("0.32.") and platform.machine() == "x86_64" and dtype == "float32"
         )

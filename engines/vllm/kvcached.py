@@ -38,11 +38,6 @@ def attach(model: str, launch: Launch, installed: Installed) -> Launch:
     )
 
 
-def needs_v2_runner(launch: Launch) -> bool:
-    variables = launch.environment
-    return "ENABLE_KVCACHED" in variables and variables.get(RUNNER_VARIABLE) == "1"
-
-
 def _refuse_misfits(model: str, launch: Launch, installed: Installed) -> None:
     if not launch.gpus:
         raise SetupError(f"{model} is set to use kvcached, which needs a GPU.", "Drop kvcached.")

@@ -12,7 +12,7 @@ from engines.versions import Versions, release
 
 _LIST_SCRIPT = """
 import importlib.metadata as m, json
-names = ("vllm", "lmcache", "boto3", "kvcached", "nvidia-cuda-runtime", "nvidia-cuda-runtime-cu12")
+names = "vllm lmcache awscrt kvcached nvidia-cuda-runtime nvidia-cuda-runtime-cu12".split()
 print(json.dumps({n: d.version for n in names for d in list(m.distributions(name=n))[:1]}))
 """
 _LIST_SECONDS = 30

@@ -15,7 +15,7 @@ def with_tier_params(call: Call, lease: Lease, own: Params, tags: Params) -> Cal
     `own` holds the client's own parameters. kvgate's replace any that have the same name.
     """
     tier = lease.load.tiers.tier if lease.load.tiers else None
-    added = tags
+    added = tags | request_params.for_every_connector(own)
     if lease.ticket.bypasses_tiers or (tier and tier.is_bypassed):
         added = request_params.bypass()
     elif tier and tier.connector.takes_prices and (price := lease.recompute_price):
@@ -23,7 +23,7 @@ def with_tier_params(call: Call, lease: Lease, own: Params, tags: Params) -> Cal
         # Convert the prefill speed to seconds per real token.
         seconds_per_token = price.seconds_per_token / lease.load.estimates.ratio
         fields = {"weight": price.weight, "wait_seconds": price.wait_seconds}
-        added = {PRICE_PARAM: {"seconds_per_token": seconds_per_token, **fields}}
+        added |= {PRICE_PARAM: {"seconds_per_token": seconds_per_token, **fields}}
     if not added:
         return call
     return replace(call, body=append_fields(call.body, {"kv_transfer_params": own | added}))

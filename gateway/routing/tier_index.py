@@ -11,7 +11,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from engines.cache.tier import Tier
-from engines.versions import Mode
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.prefix_index import PrefixIndex
 from gateway.routing.schedulable import Schedulable
@@ -42,8 +41,7 @@ class TierPlan:
 
     ram_tokens: int = 0
     shared_tokens: int = 0
-    # The GPU time that loading saves, in tokens of prefill. It is negative if in-process LMCache,
-    # which stops the GPU while it loads, is slower than recomputing.
+    # The GPU time that loading saves, in tokens of prefill.
     saved_tokens: float = 0.0
     # The request waits this long for its KV from the tiers, while the GPU serves others.
     load_seconds: float = 0.0
@@ -80,8 +78,7 @@ class TierIndex:
     @property
     def ram_capacity_tokens(self) -> int:
         """The tokens that fit in the RAM of all the model's workers together."""
-        config = self.tier.config
-        return config.ram_bytes // self.bytes_per_token if config.options.keeps_ram else 0
+        return self.tier.config.ram_bytes // self.bytes_per_token
 
     @property
     def ram_used_tokens(self) -> int:
@@ -113,11 +110,8 @@ class TierIndex:
         shared_end = self._expected_in_store(prompt)
         ram_tokens = ram_end - gpu_tokens
         shared_tokens = max(0, shared_end - ram_end)
-        if tier.identity.mode is Mode.IN_PROCESS:
-            saved = ram_tokens * (1 - prices.ram) + shared_tokens * (1 - prices.shared)
-            return TierPlan(ram_tokens, shared_tokens, saved_tokens=saved)
-        shared_seconds = shared_tokens * price.seconds_per_token * prices.shared
-        if shared_tokens and tier.connector.takes_prices:
+        shared_seconds = 0.0
+        if shared_tokens:
             queue_seconds = max(0.0, self._link_free_at - now)
             shared_seconds = queue_seconds + self._transfer_seconds(shared_tokens)
             budget = price.wait_seconds + price.weight * price.seconds_per_token * shared_tokens
@@ -129,7 +123,7 @@ class TierIndex:
 
     def begin(self, plan: TierPlan, now: float) -> None:
         """Add a request's download from disk or S3 to the estimated queue of such downloads."""
-        if plan.shared_tokens and self.tier.connector.takes_prices:
+        if plan.shared_tokens:
             start = max(now, self._link_free_at)
             self._link_free_at = start + self._transfer_seconds(plan.shared_tokens)
 
@@ -155,8 +149,8 @@ class TierIndex:
             self._shared.add(prompt)
 
     def note_lost_gpu_cache(self, worker: Schedulable) -> None:
-        # vLLM's native offload to RAM is emptied along with the GPU's cache when a worker sleeps.
-        if self.tier.identity.mode is Mode.NATIVE:
+        # Without kvgate's plugin, vLLM empties its offload to RAM when a worker sleeps.
+        if not self.tier.connector.takes_prices:
             self._ram.pop(worker, None)
 
     def _expected_in_store(self, prompt: Fingerprint) -> int:

@@ -8,7 +8,8 @@ folder or the bucket, which are real and hold a few bytes for each chunk.
 import argparse
 import asyncio
 import json
-from collections.abc import Hashable
+from collections.abc import AsyncIterator, Hashable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from engines.cache.plugin.kvgate_lmcache.interfaces import Store
 from engines.cache.plugin.kvgate_lmcache.lookup import Check, Lookup, Price
 from engines.cache.plugin.kvgate_lmcache.policy import Policy
 from engines.cache.plugin.kvgate_lmcache.s3 import S3Store
+from engines.cache.plugin.kvgate_lmcache.stores import open_stores
 from engines.host.resources import GIB
 from engines.versions import CPU_SET
 from loadtests.engine.tiers import Buffer, SimulatedRam, SlowLink
@@ -27,8 +29,8 @@ BYTES_PER_TOKEN = 144 << 10  # the size of one token's KV in an 8B model
 
 
 def pose_as_lmcache(folder: Path) -> None:
-    """Fill a folder that, on PYTHONPATH, passes for an install of vLLM, LMCache and boto3."""
-    for name, version in {"vllm": CPU_SET.vllm, "lmcache": CPU_SET.lmcache, "boto3": "1"}.items():
+    """Fill a folder that, on PYTHONPATH, passes for an install of vLLM and LMCache."""
+    for name, version in {"vllm": CPU_SET.vllm, "lmcache": CPU_SET.lmcache}.items():
         metadata = folder / f"{name}-{version}.dist-info" / "METADATA"
         metadata.parent.mkdir(parents=True, exist_ok=True)
         metadata.write_text(f"Name: {name}\nVersion: {version}\n")
@@ -60,24 +62,36 @@ class FolderStore:
 
 
 class CacheServer:
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(
+        self, stores: Mapping[str, Store], ram_bytes: int, args: argparse.Namespace
+    ) -> None:
         self._chunk_tokens: int = args.chunk_size
         self._object_bytes = self._chunk_tokens * BYTES_PER_TOKEN
-        self._ram = SimulatedRam(int(args.l1_size_gb * GIB), self._object_bytes)
+        self._ram = SimulatedRam(ram_bytes, self._object_bytes)
         speed = args.sim_bytes_per_second, args.sim_latency_seconds
-        stores = {
-            name: SlowLink(_store(settings), self._object_bytes, *speed)
-            for name, settings in json.loads(args.server_module)["config"]["stores"].items()
-        }
+        stores = {name: SlowLink(one, self._object_bytes, *speed) for name, one in stores.items()}
         self._policy = Policy(self._ram, stores)
         self._ram.on_written = lambda key: self._note_written([key], is_check=False)
 
-    def application(self) -> web.Application:
+    @asynccontextmanager
+    async def listening(self, *paths: str) -> AsyncIterator[None]:
         app = web.Application()
         app.router.add_get("/kvgate", self._report)
+        app.router.add_post("/cache/clear", self._clear)
         app.router.add_post("/load", self._load)
         app.router.add_post("/store", self._store)
-        return app
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.01)
+        await runner.setup()
+        try:
+            for path in paths:
+                await web.UnixSite(runner, path).start()
+            yield
+        finally:
+            await runner.cleanup()
+
+    async def _clear(self, _request: web.Request) -> web.Response:
+        self._ram.evict(list(self._ram.objects))
+        return web.json_response(None)
 
     async def _report(self, _request: web.Request) -> web.Response:
         return web.json_response(self._policy.report())
@@ -116,15 +130,37 @@ def _store(settings: dict[str, Any]) -> Store:
     return FolderStore(Path(settings["base_path"]))
 
 
+def as_offload(extra: Mapping[str, Any], ranks: int) -> AbstractAsyncContextManager[None]:
+    """Stand in for the tiers under vLLM's own offload, which run inside the engine."""
+    settings = extra["kvgate"]
+    # The link is fast and patient, so that a busy machine does not turn a hit into a miss.
+    words = f"--chunk-size={settings['chunk_tokens']}", "--sim-bytes-per-second=1e11"
+    args, link.STALL_MARGIN_SECONDS = _parser().parse_args(words), 5
+    stores = {name: _OfBuffers(one) for name, one in open_stores(settings["stores"], str).items()}
+    server = CacheServer(stores, extra["cpu_bytes_to_use"] * ranks, args)
+    return server.listening(*(f"{settings['socket']}{rank}" for rank in range(ranks)))
+
+
+class _OfBuffers:
+    def __init__(self, store: Any) -> None:
+        self.has, self._store = store.has, store
+
+    async def get(self, key: Hashable, buffer: Buffer) -> bool:
+        return bool(await self._store.get(key, memoryview(buffer.byte_array)))
+
+    async def put(self, key: Hashable, buffer: Buffer) -> None:
+        await self._store.put(key, memoryview(buffer.byte_array))
+
+
 async def _serve(args: argparse.Namespace) -> None:
-    runner = web.AppRunner(CacheServer(args).application(), access_log=None)
-    await runner.setup()
-    for path in (f"{args.host.removeprefix('ipc://')}:{args.port}", args.http_host):
-        await web.UnixSite(runner, path).start()
-    await asyncio.Future()
+    settings = json.loads(args.server_module)["config"]["stores"]
+    stores = {name: _store(one) for name, one in settings.items()}
+    server = CacheServer(stores, int(args.l1_size_gb * GIB), args)
+    async with server.listening(f"{args.host.removeprefix('ipc://')}:{args.port}", args.http_host):
+        await asyncio.Future()
 
 
-def main() -> None:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--host")
     parser.add_argument("--port", type=int)
@@ -135,6 +171,10 @@ def main() -> None:
     parser.add_argument("--sim-bytes-per-second", type=float, default=2e9)
     parser.add_argument("--sim-latency-seconds", type=float, default=0.002)
     parser.add_argument("--sim-stall-margin-seconds", type=float, default=link.STALL_MARGIN_SECONDS)
-    args, _ = parser.parse_known_args()
+    return parser
+
+
+def main() -> None:
+    args, _ = _parser().parse_known_args()
     link.STALL_MARGIN_SECONDS = args.sim_stall_margin_seconds
     asyncio.run(_serve(args))

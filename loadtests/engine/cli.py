@@ -17,7 +17,7 @@ from aiohttp import ClientSession, UnixConnector, web
 from engines.tasks import first_of
 from loadtests.engine.batching import Card
 from loadtests.engine.cache_client import CacheClient
-from loadtests.engine.lmcache import LMCache
+from loadtests.engine.cache_server import as_offload
 from loadtests.engine.server import Engine, Options
 
 _IGNORED_VALUES = (
@@ -72,7 +72,6 @@ def _parser() -> argparse.ArgumentParser:
         "--sim-no-memory-while", type=Path, help="wakes fail while this file exists"
     )
     parser.add_argument("--sim-wrong-restores", action="store_true", help="LMCache loads garbage")
-    parser.add_argument("--sim-old-lmcache", action="store_true", help="LMCache has no control API")
     return parser
 
 
@@ -108,16 +107,19 @@ def _bind(args: argparse.Namespace) -> socket.socket:
     return listener
 
 
-async def _connect(args: argparse.Namespace, stack: AsyncExitStack) -> LMCache | CacheClient:
+async def _connect(
+    args: argparse.Namespace, ranks: int, stack: AsyncExitStack
+) -> CacheClient | None:
     extra = json.loads(args.kv_transfer_config).get("kv_connector_extra_config", {})
     if host := extra.get("lmcache.mp.host"):
-        connector = UnixConnector(f"{host.removeprefix('ipc://')}:{extra['lmcache.mp.port']}")
-        session = await stack.enter_async_context(ClientSession(connector=connector))
-        return CacheClient(args.model, args.dtype, session)
-    lmcache = LMCache(args.model, args.dtype, partial(_log, level="ERROR"))
-    if not args.sim_old_lmcache:
-        await stack.enter_async_context(lmcache.api())
-    return lmcache
+        path = f"{host.removeprefix('ipc://')}:{extra['lmcache.mp.port']}"
+    elif "kvgate" in extra:
+        await stack.enter_async_context(as_offload(extra, ranks))
+        path = f"{extra['kvgate']['socket']}0"
+    else:
+        return None
+    session = await stack.enter_async_context(ClientSession(connector=UnixConnector(path)))
+    return CacheClient(args.model, args.dtype, session)
 
 
 async def _serve(args: argparse.Namespace, engine: Engine, listener: socket.socket) -> int:
@@ -132,7 +134,7 @@ async def _serve(args: argparse.Namespace, engine: Engine, listener: socket.sock
     _log(f"GPU KV cache size: {args.sim_kv_tokens:,} tokens")
     async with AsyncExitStack() as stack:
         if args.kv_transfer_config:
-            engine.lmcache = await _connect(args, stack)
+            engine.lmcache = await _connect(args, len(engine.cores), stack)
         site = partial(web.SockSite, sock=listener, backlog=2048)
         await stack.enter_async_context(engine.serving(site))
         print("INFO:     Application startup complete.", flush=True)

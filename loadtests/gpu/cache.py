@@ -74,7 +74,7 @@ def check_disk(serve: list[str]) -> None:
         with corrupting(Path(folder)):
             result = gateway.call("/cache/verify?tokens=1024", method="POST")
         gaps = [round(check["deviation"], 2) for check in result["checks"]]
-        require("wrongly" in (result["failure"] or ""), f"corrupted chunks fail it, by {gaps}")
+        require("missed" in (result["failure"] or ""), f"corrupted chunks miss, and move {gaps}")
 
 
 def main() -> None:

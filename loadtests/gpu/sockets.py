@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import psutil
 
-from loadtests.gpu.harness import require, serving, token_ids
+from loadtests.gpu.harness import Gateway, require, serving, token_ids
 
 NOBODY = 65534
 # The NVIDIA driver opens this in every process that uses CUDA, and has no setting for it.
@@ -94,17 +94,21 @@ def _has_open_modes(path: Path) -> bool:
     return all(step.stat().st_mode & others for step in (path, *path.parents))
 
 
+def check_doors(gateway: Gateway) -> None:
+    assert gateway.pid
+    doors = doors_of(gateway.pid)
+    exposed = open_to_others(doors)
+    for door in doors:
+        print("OPEN   " if door in exposed else "private", *door)
+    require(any(door.kind == "unix" for door in doors), "the engine's sockets are listed")
+    unexpected = [door for door in exposed if not door.address.startswith(DRIVER_SOCKET)]
+    require(not unexpected, "only the driver's own socket is open to other users")
+
+
 def main() -> None:
     with serving(*sys.argv[1:]) as gateway:
-        assert gateway.pid
         gateway.complete(token_ids(600))
-        doors = doors_of(gateway.pid)
-        exposed = open_to_others(doors)
-        for door in doors:
-            print("OPEN   " if door in exposed else "private", *door)
-        require(any(door.kind == "unix" for door in doors), "the engine's sockets are listed")
-        unexpected = [door for door in exposed if not door.address.startswith(DRIVER_SOCKET)]
-        require(not unexpected, "only the driver's own socket is open to other users")
+        check_doors(gateway)
 
 
 if __name__ == "__main__":

@@ -4,17 +4,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from engines.cache import choice
 from engines.cache import configure as planning
-from engines.cache.connector import TierConfig
-from engines.cache.in_process import InProcess
 from engines.cache.multiprocess import Multiprocess
 from engines.cache.native import Native
+from engines.cache.offload import Offload, merged
 from engines.cache.options import CacheOptions, S3Options, s3_endpoint
-from engines.cache.steered import Steered
 from engines.errors import SetupError
 from engines.host.resources import GIB, Host
 from engines.versions import Mode
-from engines.vllm import kvcached
 from engines.vllm.command import Launch
 from engines.vllm.packages import Installed
 from tests.engines.models.test_sizing import QWEN3_8B
@@ -22,23 +20,38 @@ from tests.engines.models.test_sizing import QWEN3_8B
 SECRET = {"AWS_ACCESS_KEY_ID": "the-id-0123", "AWS_SECRET_ACCESS_KEY": "the-secret-0123"}
 
 
+DISK = {"folder": Path("kv")}
+SLEEP = {"words": ["--enable-sleep-mode"]}
+NO_LMCACHE = {"vllm": "0.36.0", "lmcache": None}
+OLD_SET = {"vllm": "0.25.1", "lmcache": "0.5.2"}
+HYBRID = {"config": {"layer_types": ["linear_attention"]}}
+
+
 @pytest.fixture
 def plan(monkeypatch):
-    def plan(*words, vllm="0.25.1", lmcache="0.5.2", gpus=("0", "1"), **options):
-        packages = {"vllm": vllm, "boto3": "1"} | ({"lmcache": lmcache} if lmcache else {})
+    def plan(*given, words=(), config=QWEN3_8B, gpus=("0", "1"), variables=(), **options):
+        packages = {"vllm": "0.33.0", "lmcache": "0.5.7.post1", "awscrt": "1"}
+        packages = {name: one for name in packages if (one := options.pop(name, packages[name]))}
         monkeypatch.setattr(planning, "inspect", lambda *_: Installed("python", packages))
-        command = ("vllm", "serve", "m", *words)
+        usage = SimpleNamespace(free=options.pop("shm_gib", 200) * GIB)
+        monkeypatch.setattr(choice.shutil, "disk_usage", lambda _: usage)
+        shares = options.pop("shares_handles", True)
+        monkeypatch.setattr(choice, "can_share_sleeping_memory", lambda _: shares)
+        if config:
+            Path("m").mkdir(exist_ok=True)
+            Path("m/config.json").write_text(json.dumps(QWEN3_8B | config))
+        command = ("vllm", "serve", "m", *given, *words)
+        environment = {"PYTHONHASHSEED": "7", **dict(variables)}
         launches = [
-            Launch(command, {"PYTHONHASHSEED": str(n)}, Path(f"{n}.sock"), Path(f"{n}.log"), gpus)
-            for n in range(2)
+            Launch(command, environment, Path(f"{n}.sock"), Path(f"{n}.log"), gpus) for n in "01"
         ]
         return planning.plan("m", launches, CacheOptions(**options), 100 * GIB)
 
     return plan
 
 
-def config_of(launch):
-    return json.loads(Path(launch.environment["LMCACHE_CONFIG_FILE"]).read_text())
+def extra_of(launch):
+    return json.loads(launch.command[-1])["kv_connector_extra_config"]
 
 
 @pytest.mark.parametrize(
@@ -57,51 +70,121 @@ def test_a_url_that_lmcache_cannot_address_is_explained(url, said):
         s3_endpoint(url)
 
 
-def test_workers_agree_on_hashes_and_split_the_hosts_ram(plan):
-    for launch in plan()[1]:
-        assert launch.environment["PYTHONHASHSEED"] == "0"
-        assert launch.environment["VLLM_USE_V2_MODEL_RUNNER"] == "0"
-        assert config_of(launch)["pre_caching_hash_algorithm"] == "sha256_cbor"
-        assert config_of(launch)["max_local_cpu_size"] == 25
-
-
-@pytest.mark.parametrize("mode", [Mode.IN_PROCESS, Mode.MULTIPROCESS])
-def test_credentials_travel_in_the_environment_alone(plan, mode):
-    tier, [launch, _] = plan(mode=mode, s3=S3Options("kv.host", credentials=SECRET))
-    elsewhere = config_of(launch) if mode is Mode.IN_PROCESS else tier.connector.command()
-    assert "s3://kv.host" in str(elsewhere)
-    assert SECRET.items() <= launch.environment.items()
-    assert "0123" not in str((launch.command, elsewhere, tier.config))
+@pytest.mark.parametrize(
+    ("case", "connector", "reason"),
+    [
+        ({}, Native, "only a RAM tier"),
+        (NO_LMCACHE, Native, "only a RAM tier"),
+        (OLD_SET, Native, "does not support vLLM 0.25.1"),
+        (HYBRID, Native, "only a RAM tier"),
+        (SLEEP, Offload, "only a RAM tier"),
+        (SLEEP | NO_LMCACHE | {"awscrt": None}, Native, "only a RAM tier"),
+        ({"shm_gib": 1}, Multiprocess, "/dev/shm"),
+        ({"ram_bytes": 300 * GIB}, Multiprocess, "/dev/shm"),
+        ({"other": {"save_decode_cache": True}}, Multiprocess, "shared"),
+        ({"vllm": "0.32.0+cpu", "gpus": ()}, Multiprocess, "needs a GPU"),
+        (DISK, Multiprocess, "shared"),
+        (DISK | SLEEP, Multiprocess, "shared"),
+        (DISK | {"mode": Mode.IN_PROCESS}, Multiprocess, "shared"),
+        (DISK | {"mode": Mode.NATIVE}, Offload, "--cache-mode"),
+        (DISK | SLEEP | {"shares_handles": False}, Offload, "can't share"),
+        (DISK | NO_LMCACHE, Offload, "has no LMCache"),
+        (DISK | {"vllm": "0.34.0"}, Offload, "does not support vLLM 0.34.0"),
+        (DISK | {"config": None}, Offload, "can't be read"),
+        (DISK | HYBRID | {"force": True}, Offload, "recurrent"),
+        (DISK | {"config": {"mamba_d_state": 8}}, Offload, "recurrent"),
+        (DISK | {"config": {"state_size": 16}}, Offload, "recurrent"),
+        (DISK | {"config": {"layer_group_size": 5}}, Offload, "recurrent"),
+        (DISK | {"words": ["--enable-lo"]}, Offload, "LoRA"),
+        (DISK | {"words": ["--lora_modules", "a=b"]}, Offload, "LoRA"),
+        (DISK | {"words": ["--config", "lora.yaml"]}, Offload, "LoRA"),
+    ],
+)
+def test_the_connector_is_one_that_gives_the_model_right_answers(plan, case, connector, reason):
+    Path("lora.yaml").write_text("enable_lora: true")
+    tier, _ = plan(**case)
+    assert type(tier.connector) is connector
+    assert reason in tier.config.reason
 
 
 @pytest.mark.parametrize(
-    "words", [("--enable-lora",), ("--lora_modules", "a=b"), ("--enable-lo",), ("--config", "c")]
+    ("case", "said"),
+    [
+        (DISK | OLD_SET, "does not support vLLM 0.25.1 .* offers only RAM"),
+        (DISK | NO_LMCACHE | {"awscrt": None}, "needs awscrt"),
+        (DISK | SLEEP | {"shares_handles": False, "shm_gib": 1}, "--shm-size"),
+        (DISK | {"words": ["--enable-lora"], "gpus": ()}, "can't tell LoRA adapters apart"),
+        (HYBRID | {"mode": Mode.MULTIPROCESS, "force": True}, "recurrent layers wrongly"),
+        ({"mode": Mode.NATIVE, "gpus": ()}, "needs a GPU"),
+    ],
 )
-def test_lora_is_refused(plan, words):
-    Path("c").write_text("enable_lora: true")
-    with pytest.raises(SetupError, match="can't tell adapters apart"):
-        plan(*words)
+def test_tiers_that_no_connector_can_serve_are_refused_with_the_causes(plan, case, said):
+    with pytest.raises(SetupError, match=said):
+        plan(**case)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"config": {"type_vocab_size": 2}},
+        HYBRID | {"gpus": ()},
+        {"variables": {"ENABLE_KVCACHED": "true"}},
+    ],
+)
+def test_a_model_that_cannot_use_a_tier_is_served_without_one_even_by_force(plan, case, caplog):
+    tier, [launch, _] = plan(**DISK, **case, force=True)
+    assert (tier, launch.command) == (None, ("vllm", "serve", "m"))
+    assert "is served without KV tiers" in caplog.text
+
+
+def test_workers_agree_on_hashes_and_split_the_hosts_ram(plan):
+    assert "--kv-offloading-size 50 " in " ".join(plan()[1][0].command)
+    for launch in plan(**DISK, mode=Mode.NATIVE)[1]:
+        assert launch.environment["PYTHONHASHSEED"] == "0"
+        assert extra_of(launch)["cpu_bytes_to_use"] == 50 * GIB
+        assert not planning.may_ignore_salt(launch.command)
+
+
+def test_only_a_worker_that_sleeps_shares_its_memory_by_descriptor(plan):
+    launches = [plan(**DISK, **case)[1][0] for case in ({}, SLEEP)]
+    assert [extra_of(one)["lmcache.mp.use_vmm_api"] for one in launches] == [False, True]
+
+
+@pytest.mark.parametrize("mode", [Mode.NATIVE, Mode.MULTIPROCESS])
+def test_credentials_travel_in_the_environment_alone(plan, mode):
+    tier, [launch, _] = plan(mode=mode, s3=S3Options("kv.host", credentials=SECRET))
+    commands = launch.command, tier.connector.command() if mode is Mode.MULTIPROCESS else ()
+    assert "kv.host" in str(commands)
+    assert SECRET.items() <= launch.environment.items()
+    assert "0123" not in str((commands, tier.config))
+
+
+def test_no_option_takes_the_plugins_place_or_opens_a_port(plan, caplog):
+    other = {
+        "l2_adapter": "{}",
+        "separate-object-groups": True,
+        "host": "0.0.0.0",
+        "max_workers": 2,
+    }
+    command = " ".join(plan(**DISK, other=other)[0].connector.command())
+    assert "--max-workers=2" in command
+    assert not any(word in command for word in ("l2-adapter", "separate", "0.0.0.0"))
+    assert caplog.text.count("is ignored") == 2
+
+
+def test_the_reports_of_a_models_workers_add_up_but_their_speeds_do_not():
+    reports = [{"s3": {"hits": n, "bytes_per_second": n, "stalled": n == 1}} for n in (1, 3)]
+    assert merged(reports) == {"s3": {"hits": 4, "bytes_per_second": 2, "stalled": False}}
 
 
 def test_the_guides_connector_flag_is_replaced_and_another_is_refused(plan):
     guides = '{"kv_connector":"LMCacheConnectorV1", "kv_role":"kv_both"}'
-    assert plan("--kv-transfer-config", guides)[1][0].command.count("--kv-transfer-config") == 1
+    assert (
+        plan("--kv-transfer-config", guides, **DISK)[1][0].command.count("--kv-transfer-config")
+        == 1
+    )
     with pytest.raises(SetupError, match="collides"):
         plan("--kv-transfer-config", '{"kv_connector": "NixlConnector"}')
-
-
-def test_version_sets_are_tested_bad_or_unknown(plan, caplog):
-    assert plan()[0].identity.mode is Mode.IN_PROCESS
-    assert plan(vllm="0.32.0+cpu", lmcache="0.5.7.post1", gpus=())[0].connector.ram_is_shared
-    assert not caplog.text
-    with pytest.raises(SetupError, match="answers wrongly on every restore"):
-        plan(vllm="0.28.1", mode=Mode.IN_PROCESS)
-    with pytest.raises(SetupError, match="need LMCache"):
-        plan(lmcache=None, s3=S3Options("kv.host"))
-    plan(vllm="0.26.0", mode=Mode.IN_PROCESS, force=True)
-    plan(vllm="0.13.0", lmcache="0.3.12")
-    assert ["known to fail" in line for line in caplog.messages] == [True, False]
-    assert "has not been tested" in caplog.messages[1]
 
 
 def test_more_ram_than_the_host_has_is_refused():
@@ -111,80 +194,11 @@ def test_more_ram_than_the_host_has_is_refused():
         planning.ram_per_gpu(CacheOptions(ram_bytes_per_gpu=100 * GIB), 2, host)
 
 
-def test_kvcached_keeps_the_runner_that_it_needs(monkeypatch):
-    launch = Launch(("vllm", "serve", "m"), {}, Path("0.sock"), Path("0.log"), ("0",))
-    installed = Installed("python", {"vllm": "0.30.0", "kvcached": "0.1.6", "lmcache": "0.5.7"})
-    monkeypatch.setattr(planning, "inspect", lambda *_: installed)
-    with pytest.raises(SetupError, match="V2 model runner"):
-        planning.plan("m", [kvcached.attach("m", launch, installed)], CacheOptions(), GIB)
-
-
-NEW_SET = {"vllm": "0.33.0", "lmcache": "0.5.7.post1"}
-
-
-def model_with(**config):
-    Path("m").mkdir()
-    Path("m/config.json").write_text(json.dumps(QWEN3_8B | config))
-
-
-@pytest.mark.parametrize(
-    ("options", "shared_memory_gib", "connector"),
-    [
-        ({}, 200, Native),
-        ({"vllm": "0.35.0", "lmcache": None}, 200, Native),
-        ({}, 1, Steered),
-        ({"ram_bytes": 300 * GIB}, 200, Steered),
-        ({"other": {"save_decode_cache": True}}, 200, Steered),
-        ({"ram_bytes_per_gpu": GIB}, 200, Steered),
-        ({"s3": S3Options("kv.host")}, 200, Steered),
-        ({"s3": S3Options("kv.host"), "other": {"local_cpu": False}}, 200, Multiprocess),
-        ({"vllm": "0.26.0", "lmcache": "0.5.2"}, 200, Multiprocess),
-        ({"vllm": "0.25.1", "lmcache": "0.5.2"}, 200, InProcess),
-    ],
-)
-def test_the_best_connector_is_chosen(plan, monkeypatch, options, shared_memory_gib, connector):
-    usage = SimpleNamespace(free=shared_memory_gib * GIB)
-    monkeypatch.setattr(planning.shutil, "disk_usage", lambda _: usage)
-    tier, [launch, _] = plan(**NEW_SET | options)
-    assert type(tier.connector) is connector
-    if connector is Native:
-        assert "--kv-offloading-size 50 " in " ".join(launch.command)
-    else:
-        assert launch.environment["LMCACHE_TRACK_USAGE"] == "false"
-        assert ("VLLM_USE_V2_MODEL_RUNNER" in launch.environment) == (connector is not Steered)
-    assert ("ram" in tier.names) == options.get("other", {}).get("local_cpu", True)
-
-
-@pytest.mark.parametrize(
-    "config", [{"layer_types": ["linear_attention"]}, {"mamba_d_state": 8}, {"type_vocab_size": 2}]
-)
-def test_a_model_that_cannot_use_a_tier_is_served_without_one(plan, config, caplog):
-    model_with(**config)
-    tier, [launch, _] = plan(s3=S3Options("kv.host"))
-    assert (tier, launch.command) == (None, ("vllm", "serve", "m"))
-    assert "is served without KV tiers" in caplog.text
-
-
-def test_without_the_plugin_a_loaded_chunk_still_stays_in_ram(plan):
-    tier, _ = plan(vllm="0.26.0", s3=S3Options("kv.host"))
-    assert "--l2-prefetch-policy=retain" in tier.connector.command()
-
-
-def test_in_process_loads_fit_in_ram_and_may_fail_safely(plan):
-    model_with()
-    command = plan(s3=S3Options("kv.host"))[1][0].command
-    limit = json.loads(command[-1])["kv_connector_extra_config"]["lmcache.max_tokens_per_load"]
-    assert 25 * GIB < limit * (144 << 10) < 50 * GIB
-    assert "--no-async-scheduling" in command
-
-
-@pytest.mark.parametrize("chosen", ["0", "1"])
-@pytest.mark.parametrize("kind", [Steered, Multiprocess])
-def test_a_multiprocess_tier_keeps_the_runner_that_was_chosen(kind, chosen):
-    connector = kind(TierConfig(CacheOptions(), GIB, None, Path("lmcache.log")), [], Path("s"))
-    variables = {"VLLM_USE_V2_MODEL_RUNNER": chosen}
-    launch = Launch(("vllm",), variables, Path("0.sock"), Path("0.log"), gpus=("0",))
-    assert connector.attach(launch, 1).environment["VLLM_USE_V2_MODEL_RUNNER"] == chosen
+@pytest.mark.parametrize(("gpus", "runner"), [(("0",), None), ((), "0")])
+def test_lmcache_gets_the_runner_that_it_was_checked_with_unless_one_is_chosen(plan, gpus, runner):
+    name = "VLLM_USE_V2_MODEL_RUNNER"
+    assert plan(**DISK, gpus=gpus)[1][0].environment.get(name) == runner
+    assert plan(**DISK, gpus=gpus, variables={name: "1"})[1][0].environment[name] == "1"
 
 
 def test_a_connector_of_the_users_own_gets_the_safe_runner_too():

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import pytest
 
 from engines.cache.connector import TierConfig
-from engines.cache.in_process import InProcess
+from engines.cache.multiprocess import Multiprocess
+from engines.cache.offload import Offload
 from engines.cache.options import CacheOptions, S3Options
-from engines.cache.steered import Steered
 from engines.cache.tier import Tier
 from engines.versions import Mode
 from gateway.routing.ticket import Usage
@@ -28,9 +28,7 @@ class Worker:
 
 def index_of(mode, ram_tokens=0, bytes_per_second=None):
     config = TierConfig(CacheOptions(s3=S3Options("b.h")), ram_tokens * TOKEN_BYTES, None, Path())
-    connector = (
-        InProcess(config, None) if mode is Mode.IN_PROCESS else Steered(config, [], Path("s"))
-    )
+    connector = Offload(config) if mode is Mode.NATIVE else Multiprocess(config, [], Path("s"))
     connector.problem = None
     link = {"bytes_per_second": bytes_per_second, "latency_seconds": 0.001, "stalled": False}
     connector.report = {"s3": link}
@@ -43,22 +41,23 @@ def harness_with(index):
     return harness
 
 
-def test_in_process_entries_live_as_long_as_their_tier_and_are_priced_as_measured():
+def test_a_workers_own_ram_lasts_through_its_sleep_but_not_through_its_restart():
     writer, other = Worker(), Worker()
-    index = index_of(Mode.IN_PROCESS, ram_tokens=1 << 20)
+    index = index_of(Mode.NATIVE, ram_tokens=1 << 20, bytes_per_second=1e12)
     index.tier.workers += [writer, other]
-    index.tier.record_price("s3", 3)
     index.add(writer, PROMPT, 0, NO_LOADS)
 
-    def saved(worker, gpu_tokens=0):
-        return index.plan(worker, PROMPT, gpu_tokens, IDLE, 0).saved_tokens / STORED
+    def loads(worker, gpu_tokens=0):
+        plan = index.plan(worker, PROMPT, gpu_tokens, IDLE, 0)
+        return plan.ram_tokens, plan.shared_tokens
 
-    assert (saved(writer, STORED), saved(writer), saved(other)) == (0, 0.75, -2)
+    assert (loads(writer, STORED), loads(other)) == ((0, 0), (0, STORED))
+    index.note_lost_gpu_cache(writer)
+    assert loads(writer) == (STORED, 0)
     writer.incarnation += 1
-    index.tier.record_price("s3", 0.5)
-    assert saved(writer) == 0.5
+    assert loads(writer) == (0, STORED)
     index.tier.record_check("it missed")
-    assert saved(writer) == 0
+    assert loads(writer) == (0, 0)
 
 
 def test_a_load_is_planned_only_while_the_link_and_its_queue_beat_recomputing():

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from lmcache.integration.vllm.lmcache_mp_connector import LMCacheMPConnector
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.v1.kv_cache_interface import MambaSpec
 
 from .copies import Copies, take_succeeded
 from .lookup import Check
 from .poller import LookupPoller
+from .worker import WorkerAdapter
 
 ANSWER_SECONDS = 0.008
 _POLL_SECONDS = 0.0003
@@ -18,6 +20,27 @@ _POLL_SECONDS = 0.0003
 
 class KvgateConnector(LMCacheMPConnector):  # type: ignore[misc]
     """An engine step may be another request's whole prefill, so each one that is spared counts."""
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        if any(isinstance(g.kv_cache_spec, MambaSpec) for g in kv_cache_config.kv_cache_groups):
+            raise ValueError(
+                "This model has recurrent layers, whose state LMCache would store wrongly. "
+                "Give kvgate --cache-mode native, or on a CPU --no-cache."
+            )
+        super().__init__(vllm_config, role, kv_cache_config)
+
+    def create_lmcache_mp_worker_adapter(self, **arguments: Any) -> WorkerAdapter:
+        return WorkerAdapter(**arguments)
+
+    def unregister_kv_caches(self) -> None:
+        self.worker_adapter.sleep()
+
+    def restore_kv_caches(self) -> None:
+        self.worker_adapter.wake()
+
+    def reset_cache(self) -> bool:
+        """Keep the RAM that replicas share. vLLM 0.33 calls this at every sleep."""
+        return True
 
     @cached_property
     def _poller(self) -> LookupPoller:
@@ -34,6 +57,19 @@ class KvgateConnector(LMCacheMPConnector):  # type: ignore[misc]
         return None  # `torch.cuda.stream(None)` does nothing.
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> Any:
+        """Look a request up, and store none of the chunks that it found in the GPU's cache.
+
+        A sliding-window layer has no KV there for the tokens that have left its window. LMCache
+        would store those chunks too, with such layers empty, if the lookup was skipped or failed.
+        """
+        found = self._look_up(request, num_computed_tokens)
+        tracker = self.request_trackers[request.request_id]
+        chunk_tokens = self.scheduler_adapter.lmcache_tokens_per_chunk
+        on_gpu = num_computed_tokens - num_computed_tokens % chunk_tokens
+        tracker.num_stored_tokens = max(tracker.num_stored_tokens, on_gpu)
+        return found
+
+    def _look_up(self, request: Any, num_computed_tokens: int) -> Any:
         """Look a request up in the tiers, and wait a moment for the answer if it is new.
 
         LMCache's connector sends a lookup and returns at once, so even a miss sits out a step. The

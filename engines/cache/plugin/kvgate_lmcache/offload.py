@@ -1,0 +1,183 @@
+"""vLLM's own offload to RAM, with kvgate's disk and S3 tiers and its load policy under it."""
+
+import asyncio
+import logging
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
+from vllm.v1.kv_cache_interface import MambaSpec
+
+from .bounded import MAX_KEYS
+from .lookup import Check, Price
+from .offload_ram import OffloadRam
+from .stores import open_stores
+from .windows import Group, Prompt, WindowPolicy
+
+log = logging.getLogger(__name__)
+
+# A new request waits this long for the policy, so that a miss does not sit out an engine step.
+ANSWER_SECONDS = 0.008
+_GROUP_BYTES = 4  # A key is a block's hash, followed by the number of its KV cache group.
+
+
+class KvgateOffload(OffloadingConnector):  # type: ignore[misc]
+    """The policy first brings into RAM what is worth loading, and vLLM then finds it there."""
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        extra = vllm_config.kv_transfer_config.kv_connector_extra_config
+        settings = extra["kvgate"]
+        groups = kv_cache_config.kv_cache_groups
+        block_tokens = max(group.kv_cache_spec.block_size for group in groups)
+        extra["blocks_per_chunk"] = max(1, settings["chunk_tokens"] // block_tokens)
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._is_recurrent = any(isinstance(group.kv_cache_spec, MambaSpec) for group in groups)
+        if not self.connector_scheduler:
+            return
+        # Every process has mapped the RAM by now. Its file would outlive an engine that is killed.
+        engine_id = vllm_config.kv_transfer_config.engine_id
+        for file in Path("/dev/shm").glob(f"vllm_offload_{engine_id}.mmap*"):
+            file.unlink()
+        socket = f"{settings['socket']}{vllm_config.parallel_config.data_parallel_index}"
+        self._tiers = Tiers(self.connector_scheduler.manager, settings["stores"], socket)
+        self._preparing: dict[str, Future[None]] = {}
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> Any:
+        with self._hashes_for_tiers(request):
+            if not (preparing := self._preparing.get(request.request_id)):
+                prompt = self._describe(request, num_computed_tokens)
+                preparing = self._tiers.prepare(prompt, request.kv_transfer_params)
+                self._preparing[request.request_id] = preparing
+                wait([preparing], ANSWER_SECONDS)
+            if not preparing.done():
+                return None, False
+            return super().get_num_new_matched_tokens(request, num_computed_tokens)
+
+    @contextmanager
+    def _hashes_for_tiers(self, request: Any) -> Iterator[None]:
+        """Let a tier check, which has a new salt, find the chunks that it stored without one.
+
+        The salt makes it miss the GPU's cache. If it must miss RAM too, it keeps its own hashes,
+        and they only stand for the stored chunks' names.
+        """
+        if not (check := Check.of(request.kv_transfer_params)):
+            yield
+            return
+        own, salt = request.block_hashes, request.cache_salt
+        request.block_hashes, request.cache_salt = [], None
+        request.update_block_hashes()
+        names = [check.salt + block_hash.hex() for block_hash in request.block_hashes]
+        if check.skip_ram:
+            request.block_hashes = own
+        self._tiers.rename(dict(zip(request.block_hashes, names, strict=True)))
+        try:
+            yield
+        finally:
+            request.block_hashes, request.cache_salt = own, salt
+
+    def _describe(self, request: Any, gpu_tokens: int) -> Prompt:
+        groups = []
+        for config in self.connector_scheduler.config.kv_group_configs:
+            step, suffix = config.hashes_per_chunk, config.group_idx.to_bytes(_GROUP_BYTES, "big")
+            keys = [block_hash + suffix for block_hash in request.block_hashes[step - 1 :: step]]
+            groups.append(
+                Group(keys, config.tokens_per_chunk, config.sliding_window_size_in_chunks)
+            )
+        # vLLM always computes the last token, which takes a recurrent state from before it.
+        max_tokens = request.num_tokens - self._is_recurrent
+        limit = (request.kv_transfer_params or {}).get("max_load_tokens", max_tokens)
+        if request.skip_reading_prefix_cache or not limit:
+            max_tokens = 0
+        return Prompt(groups, gpu_tokens, min(max_tokens, gpu_tokens + limit))
+
+    def request_finished(self, request: Any, block_ids: Any) -> Any:
+        self._forget(request.request_id)
+        return super().request_finished(request, block_ids)
+
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> Any:
+        self._forget(request.request_id)
+        return super().request_finished_all_groups(request, block_ids)
+
+    def _forget(self, request_id: str) -> None:
+        if preparing := self._preparing.pop(request_id, None):
+            preparing.cancel()
+
+    def reset_cache(self) -> bool:
+        """Keep RAM through a sleep, at which vLLM 0.33 calls this whatever it is told."""
+        return True
+
+    def shutdown(self) -> None:
+        if self.connector_scheduler:
+            self._tiers.close()
+        super().shutdown()
+
+
+class Tiers:
+    """Runs the policy on an event loop of its own, and answers the gateway on a Unix socket."""
+
+    def __init__(self, manager: Any, stores: dict[str, Any], socket: str) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._ram = OffloadRam(manager, self._on_written)
+        # The names under which the blocks of tier checks are stored, by their hashes.
+        self._check_names: OrderedDict[bytes, str] = OrderedDict()
+        self._stores = open_stores(stores, self._name_of)
+        self._policy = WindowPolicy(self._ram, self._stores)
+        self._last_price = Price()
+        threading.Thread(target=self._loop.run_forever, name="kvgate-policy", daemon=True).start()
+        asyncio.run_coroutine_threadsafe(self._listen(socket), self._loop).result()
+
+    def prepare(self, prompt: Prompt, params: dict[str, Any] | None) -> Future[None]:
+        return asyncio.run_coroutine_threadsafe(self._prepare(prompt, params), self._loop)
+
+    def rename(self, names: dict[bytes, str]) -> None:
+        self._check_names.update(names)
+        while len(self._check_names) > MAX_KEYS:
+            self._check_names.popitem(last=False)
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        for store in self._stores.values():
+            store.close()
+        self._ram.close()
+
+    async def _prepare(self, prompt: Prompt, params: dict[str, Any] | None) -> None:
+        if price := Price.of(params):
+            self._last_price = replace(price, wait_seconds=0.0)
+        lookup = prompt.lookup(self._ram.object_bytes, price or self._last_price)
+        try:
+            await self._policy.prepare_prompt(prompt, replace(lookup, check=Check.of(params)))
+        except Exception:
+            log.exception("The load policy failed, so this request gets only what RAM holds")
+
+    def _name_of(self, key: bytes) -> str:
+        block_hash, group = key[:-_GROUP_BYTES], key[-_GROUP_BYTES:]
+        return f"{self._check_names.get(block_hash) or block_hash.hex()}@{group.hex()}"
+
+    def _on_written(self, keys: list[Any]) -> None:
+        if keys:
+            is_check = keys[0][:-_GROUP_BYTES] in self._check_names
+            note = partial(self._policy.note_written, is_check=is_check)
+            self._loop.call_soon_threadsafe(note, keys, self._ram.object_bytes)
+
+    async def _listen(self, socket: str) -> None:
+        app = web.Application()
+        app.router.add_get("/kvgate", self._report)
+        app.router.add_post("/cache/clear", self._clear)
+        runner = web.AppRunner(app, access_log=None)
+        await runner.setup()
+        await web.UnixSite(runner, socket).start()
+
+    async def _report(self, _request: web.Request) -> web.Response:
+        return web.json_response(self._policy.report())
+
+    async def _clear(self, _request: web.Request) -> web.Response:
+        self._ram.clear()
+        return web.json_response({})

@@ -1,0 +1,93 @@
+"""A worker's link to the cache server, which lets go of GPU memory while the worker sleeps."""
+
+import logging
+import threading
+import time
+from functools import partial
+from typing import Any
+
+from lmcache.integration.vllm.vllm_multi_process_adapter import LMCacheMPWorkerAdapter, send_ping
+
+from .handles import offering
+
+log = logging.getLogger(__name__)
+
+# A sleep or a wake waits this long for a cache server that may be gone.
+SERVER_SECONDS = 5
+REGISTER_SECONDS = 60
+_PING_SECONDS = 1
+_POLL_SECONDS = 0.001
+
+
+class WorkerAdapter(LMCacheMPWorkerAdapter):  # type: ignore[misc]
+    """The server maps the worker's KV cache, and so would keep a sleep from freeing it.
+
+    After a wake the same addresses hold new memory, which the server must map afresh.
+    """
+
+    def __init__(self, **arguments: Any) -> None:
+        self._is_asleep = False
+        self._is_registered = False
+        # LMCache's heartbeat registers from its own thread, after the server has restarted.
+        self._registration = threading.RLock()
+        super().__init__(**arguments)
+        client = self.req_client
+        client.register_kv_cache = partial(self._register_with_handles, client.register_kv_cache)
+
+    @property
+    def is_healthy(self) -> bool:
+        """While this is false, LMCache skips stores and has vLLM recompute what it would load."""
+        return self._is_registered and super().is_healthy
+
+    def register_kv_caches(self, *args: Any, **kwargs: Any) -> None:
+        super().register_kv_caches(*args, **kwargs)
+        # LMCache would start it at the first transfer, and miss a restart of the server until then.
+        self._ensure_heartbeat_started()
+
+    def sleep(self) -> None:
+        with self._registration:
+            self._is_asleep = True
+            if not self._is_registered:
+                return
+            self._is_registered = False
+            # The server handles this before any later registration, even if it answers late.
+            if not self.transfer_ctx.unregister().wait(SERVER_SECONDS):
+                log.warning("The cache server does not answer, and may still hold GPU memory")
+
+    def wake(self) -> None:
+        """Register again. If the server is down, the worker serves without it until it is back."""
+        self._is_asleep = False
+        registering = threading.Thread(target=self._keep_registering, daemon=True)
+        registering.start()
+        registering.join(SERVER_SECONDS if super().is_healthy else 0)
+
+    def _keep_registering(self) -> None:
+        while not (self._is_asleep or self._is_registered):
+            if send_ping(self.req_client, _PING_SECONDS):
+                self._reregister_kv_caches_callback()
+            time.sleep(0 if self._is_registered else _PING_SECONDS)
+
+    def _send_register_kv_caches_request(self, kv_caches: Any) -> bool:
+        with self._registration:
+            if self._is_asleep:
+                return True
+            self._is_registered = bool(super()._send_register_kv_caches_request(kv_caches))
+            return self._is_registered
+
+    def _register_with_handles(self, register: Any, instance: int, tensors: Any, *rest: Any) -> Any:
+        exported = [one for one in tensors if hasattr(one, "fd_payload") and one.fd_payload()]
+        if not exported:
+            return register(instance, tensors, *rest)
+        try:
+            with offering(dict(one.fd_payload() for one in exported)) as serve:
+                reply = register(instance, tensors, *rest)
+                deadline = time.monotonic() + REGISTER_SECONDS
+                while not reply.query():
+                    if time.monotonic() > deadline:
+                        raise TimeoutError
+                    serve(_POLL_SECONDS)
+                return reply
+        finally:
+            # An open descriptor would keep the memory allocated through a sleep.
+            for one in exported:
+                one.close()
