@@ -69,7 +69,7 @@ def capture(
         captured.save(path)
         print(f"{path}: {len(captured.keys)} layers of {list(captured.keys[0].shape)}", flush=True)
 
-    settings = install_engine(arguments.read_settings(context.args), for_capture=True)
+    settings = install_engine(arguments.read_settings(context.args))
     uvloop.run(capture_each(settings, wanted, save))
 
 

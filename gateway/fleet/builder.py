@@ -141,7 +141,7 @@ class LaunchPlanner:
     ) -> None:
         on_gpu = bool(placements[0].gpus)
         ram_bytes = 0 if entry.no_cache else draft.ram_bytes_per_gpu * _gpu_count(placements)
-        if on_gpu and gets_sleep_mode(entry, placements, has_tiers=bool(ram_bytes)):
+        if on_gpu and gets_sleep_mode(entry, placements):
             recipe = replace(recipe, arguments=with_sleep_flag(recipe.arguments))
         has_sleep_mode = on_gpu and has_sleep_flag(recipe.arguments)
         # A worker that may be stopped sleeps only while RAM allows, so it needs no reservation.
@@ -213,16 +213,13 @@ def demand_of(entry: ModelSettings) -> Demand:
     return Demand(str(entry.model), gpus_per_worker, entry.workers, gpus, share, entry.on_demand)
 
 
-def gets_sleep_mode(
-    entry: ModelSettings, placements: Sequence[Placement], *, has_tiers: bool
-) -> bool:
+def gets_sleep_mode(entry: ModelSettings, placements: Sequence[Placement]) -> bool:
     """Return whether kvgate turns on vLLM's sleep mode for a model on GPUs."""
     if entry.idle_sleep:
         return True
     if not any(placement.swaps for placement in placements):
         return False
-    # Sleep with KV tiers needs an older vLLM, so such a model is stopped instead if it may be.
-    return not (entry.may_stop and (has_tiers or refuses_sleep_mode(entry.engine_args)))
+    return not (entry.may_stop and refuses_sleep_mode(entry.engine_args))
 
 
 def _footprint(launch: Launch, host: Host, tier_bytes: int) -> Footprint:

@@ -30,7 +30,7 @@ class Choice(NamedTuple):
     reason: str | None = None
 
 
-def install_engine(settings: Settings, *, for_capture: bool = False) -> Settings:
+def install_engine(settings: Settings) -> Settings:
     """Install vLLM if the settings ask for that, and return settings that use it.
 
     The first installation of each pair of vLLM and LMCache versions takes minutes.

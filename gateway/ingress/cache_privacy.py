@@ -10,7 +10,6 @@ from weakref import WeakKeyDictionary
 from engines.cache import configure
 from engines.cache.tier import tier_of
 from engines.tasks import now
-from engines.versions import Mode
 from engines.vllm.client import EngineFault
 from engines.vllm.salt_support import SaltSupport
 from engines.workers.worker import Worker
@@ -60,8 +59,8 @@ class CachePrivacy:
         if findings.lacks(route):
             await _examine(worker, findings, model, route)
         fault = findings.by_route[route].fault
-        if worker.has_kv_connector and not (takes_tags or _tiers_read_salt(worker)):
-            fault = "has in-process LMCache, which ignores the salt of such a request"
+        if worker.has_kv_connector and not (takes_tags or tier_of(worker)):
+            fault = "has an LMCache connector that ignores the salt of such a request"
         if fault:
             log.warning("A named key's request is refused: %s %s", worker.name, fault)
             raise CacheNotPrivate(
@@ -101,8 +100,3 @@ async def _fault(worker: Worker, support: SaltSupport, model: str, route: str) -
     if await SaltProbe(worker.client, route, model, context_tokens).finds_leak():
         return "serves cached KV whatever the `cache_salt`"
     return None
-
-
-def _tiers_read_salt(worker: Worker) -> bool:
-    tier = tier_of(worker)
-    return tier is not None and tier.identity.mode is not Mode.IN_PROCESS

@@ -33,7 +33,7 @@ def capture(model: str, prompts: Sequence[Prompt], **settings: Any) -> list[Capt
     if isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in prompts):
         raise TypeError("`prompts` is a list of prompts, each a text or a list of messages")
     captures: list[Capture] = []
-    installed = install_engine(Settings(model=model, **settings), for_capture=True)
+    installed = install_engine(Settings(model=model, **settings))
     work = capture_each(installed, prompts, captures.append)
     try:
         asyncio.get_running_loop()

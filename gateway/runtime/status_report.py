@@ -180,6 +180,7 @@ class StatusReport:
 def _describe_tier(tier: Tier) -> dict[str, Any]:
     return {
         "mode": tier.identity.mode,
+        "reason": tier.config.reason,
         "tiers": tier.names,
         "state": "degraded" if tier.problem else "ok",
         "detail": tier.problem or "",

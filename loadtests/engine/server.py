@@ -28,7 +28,6 @@ from loadtests.engine.batching import TOKEN_BYTES, Card, Sequence
 from loadtests.engine.cache_client import CacheClient
 from loadtests.engine.core import Core, EngineDead
 from loadtests.engine.dialects import Json
-from loadtests.engine.lmcache import LMCache
 from loadtests.engine.prompts import next_number, render, token_ids
 from loadtests.engine.sleep import Sleep
 
@@ -97,7 +96,7 @@ class Engine:
         # A test's hook that answers POSTs in the engine's place. If the hook returns None, the
         # engine handles the request as usual.
         self.fault: Callable[[web.Request], Awaitable[web.StreamResponse | None]] | None = None
-        self.lmcache: LMCache | CacheClient | None = None
+        self.lmcache: CacheClient | None = None
         self.prompts: WeakKeyDictionary[Sequence, bytes] = WeakKeyDictionary()
         self._core_of: WeakKeyDictionary[Sequence, Core] = WeakKeyDictionary()
         self._restored: dict[Sequence, bool] = {}

@@ -157,7 +157,7 @@ def test_only_known_connectors_are_trusted(connector, is_unsafe):
     assert may_ignore_salt(flags) == is_unsafe
 
 
-@pytest.mark.parametrize("mode", ["in-process", "multiprocess"])
+@pytest.mark.parametrize("mode", ["native", "multiprocess"])
 def test_groups_stay_apart_in_a_tier(kvgate, tmp_path, mode):
     (tmp_path / "kvgate.yaml").write_text(json.dumps({"keys": KEYS}))
     flags = ("--config", "kvgate.yaml", "--workers", "1", "--cache-dir", "kv", "--cache-mode", mode)
