@@ -84,16 +84,12 @@ class SaltProbe:
     async def _is_faster_under_another_salt(self, first: _Reply) -> bool:
         """An engine that reports no hits shows them in its connector's metrics, or in its times."""
         length = self._lengths[0] if first.seconds > _LONG_ENOUGH_SECONDS else self._lengths[-1]
-        colds, others, _ = zip(
-            *[await self._trial(length) for _ in range(_TIMED_TRIALS)], strict=True
-        )
-        if all(
-            other.external_hits > cold.external_hits
-            for cold, other in zip(colds, others, strict=True)
-        ):
+        trials = [await self._trial(length) for _ in range(_TIMED_TRIALS)]
+        if all(other.external_hits > cold.external_hits for cold, other, _ in trials):
             return True
         # Other requests can only add to a time, so the shortest is the truest.
-        cold_seconds, other_seconds = (min(r.seconds for r in each) for each in (colds, others))
+        cold_seconds = min(cold.seconds for cold, _, _ in trials)
+        other_seconds = min(other.seconds for _, other, _ in trials)
         return other_seconds < cold_seconds / 2 - _NOISE_SECONDS
 
     async def _trial(self, length: int) -> tuple[_Reply, _Reply, Callable[[], Awaitable[_Reply]]]:
