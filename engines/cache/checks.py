@@ -36,7 +36,7 @@ async def check_at_start(tier: Tier, awake: KeepAwake) -> None:
         async with tier.checking, awake(tier.workers[:2]):
             result = await verify(tier.workers[:2], tier, tokens, ram=True)
     except EngineFault as fault:
-        tier.record_check(f"it could not be checked: {fault}")
+        await tier.record_check(f"it could not be checked: {fault}")
     else:
         if any(check.wrong for check in result.checks):
             raise SetupError(
@@ -60,8 +60,9 @@ async def check_at_start(tier: Tier, awake: KeepAwake) -> None:
 async def keep_checking(tier: Tier, awake: KeepAwake) -> None:
     """Check a failed tier until it passes, and check a working tier every RECHECK_SECONDS.
 
-    A working tier is left alone if its check would have to empty the GPU's or the RAM's cache.
-    These checks use prompts of one chunk, and leave out workers that are asleep. A model that
+    A working tier is left alone if its check would have to empty the GPU's cache, as it does
+    without kvgate's plugin.
+    These checks use the shortest prompts, and leave out workers that are asleep. A model that
     starts on demand gets the start-up check here, and bypasses its tiers until then.
     """
     checked_at = healthy_at = first_check_at = now()
@@ -70,29 +71,23 @@ async def keep_checking(tier: Tier, awake: KeepAwake) -> None:
     while True:
         await asyncio.sleep(_POLL_SECONDS)
         workers = [worker for worker in tier.workers if worker.accepts_requests][:2]
-        if tier.checking.locked() or not workers or tier.connector.is_down:
+        if tier.checking.locked() or not workers or tier.connector.is_down or tier.ram_is_stale:
             continue
         if tier.awaits_first_check:
             # A check that empties a cache must wait for a moment with no request.
             is_idle = not any(worker.activity.in_flight for worker in workers)
-            is_due = now() >= first_check_at and (is_idle or _empties_nothing(tier, workers))
+            is_due = now() >= first_check_at and (is_idle or tier.connector.takes_prices)
         elif tier.failed_check:
             is_due = now() - max(checked_at, healthy_at) >= retry_seconds
         else:
             healthy_at = now()
             retry_seconds = FIRST_RETRY_SECONDS
-            is_due = now() - checked_at >= period_seconds and _empties_nothing(tier, workers)
+            is_due = now() - checked_at >= period_seconds and tier.connector.takes_prices
         if is_due:
             await _recheck(tier, workers, awake)
             checked_at = now()
             first_check_at = checked_at + retry_seconds
             retry_seconds = min(2 * retry_seconds, RECHECK_SECONDS)
-
-
-def _empties_nothing(tier: Tier, workers: Sequence[Worker]) -> bool:
-    connector = tier.connector
-    has_other_reader = len(workers) > 1 and not connector.ram_is_shared
-    return connector.takes_prices or (tier.shared is not None and has_other_reader)
 
 
 async def _recheck(tier: Tier, workers: Sequence[Worker], awake: KeepAwake) -> None:
@@ -123,7 +118,9 @@ async def verify(
     except (LookupError, TypeError, ValueError) as error:
         raise EngineFault(f"its replies lack tokens, usage or logprobs ({error!r})") from error
     if tier:
-        tier.record_check(result.failure, is_wrong=any(check.wrong for check in result.checks))
+        await tier.record_check(
+            result.failure, is_wrong=any(check.wrong for check in result.checks)
+        )
     if tier and sets_prices:
         tier.record_prefill(result.checks[0].tokens, result.recompute_seconds)
         # A price divides a load's time by the time to recompute a prompt of the first check's

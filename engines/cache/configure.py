@@ -12,10 +12,10 @@ from typing import Any
 from engines.cache import layout_flags
 from engines.cache.choice import Needs, NoTiers, choose
 from engines.cache.connector import Connector, TierConfig, safe_environment
-from engines.cache.disk import DiskStore, manifests_under
 from engines.cache.manifest import CacheIdentity
 from engines.cache.multiprocess import Multiprocess
 from engines.cache.options import SERVER_OPTION_NAMES, CacheOptions
+from engines.cache.stores import Stores
 from engines.cache.tier import Tier
 from engines.errors import SetupError
 from engines.host.resources import GIB, Host
@@ -93,13 +93,9 @@ def plan(
         "gpu" if first.gpus else "cpu",
         kind.mode,
         options.chunk_tokens,
-        "naive",
     )
-    disk = None
-    if options.folder:
-        name = _folder_name(identity, options.folder)
-        disk = DiskStore(options.folder, name, options.folder_bytes)
-    config = TierConfig(options, ram_bytes, disk, first.log.with_suffix(".lmcache.log"), reason)
+    stores = Stores(identity, options, first.socket.parent)
+    config = TierConfig(options, ram_bytes, stores, first.log.with_suffix(".lmcache.log"), reason)
     connector: Connector
     if kind is Multiprocess:
         program = _server_command(Path(first.command[0]), installed)
@@ -161,14 +157,6 @@ def _connector_settings(arguments: Sequence[str]) -> str:
         if flag.name.startswith(("--kv-transfer-config", "--kv-offloading-backend"))
         for value in flag.values
     )
-
-
-def _folder_name(identity: CacheIdentity, root: Path) -> str:
-    """Name the disk tier's subfolder. If kvgate 0.1.0 made one under an older name, reuse it."""
-    old_name = identity.folder_name_without_other_flags
-    if any(b'"other_flags"' not in manifest for manifest in manifests_under(root, old_name)):
-        return old_name
-    return identity.folder_name
 
 
 def choose_mode(installed: Installed, device: str, options: CacheOptions) -> Mode:

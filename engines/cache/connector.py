@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from engines.cache.disk import DiskStore
 from engines.cache.options import CacheOptions
+from engines.cache.stores import Stores
 from engines.errors import SetupError
 from engines.versions import Mode
 from engines.vllm.command import Launch
@@ -34,11 +34,11 @@ def safe_environment(launch: Launch) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class TierConfig:
-    """The settings, the RAM budget, the folder and the log file of one model's tiers."""
+    """The settings, the RAM budget, the stores and the log file of one model's tiers."""
 
     options: CacheOptions
     ram_bytes: int
-    disk: DiskStore | None
+    stores: Stores
     log: Path
     # Why kvgate chose the connector.
     reason: str = ""
@@ -96,12 +96,6 @@ class Connector(ABC):
         Where workers share RAM, only this count proves that a hit came from disk or S3.
         """
         return None
-
-    async def pause_s3(self) -> None:  # noqa: B027
-        """Keep requests from waiting for S3 while it is down."""
-
-    async def resume_s3(self) -> None:  # noqa: B027
-        """Make LMCache use S3 again. After three failures it would otherwise never retry."""
 
     async def before_start(self, worker: LaunchedWorker) -> None:  # noqa: B027
         pass

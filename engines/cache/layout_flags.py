@@ -32,7 +32,38 @@ _UNLISTED = (
     "--quantization-config",
     "--model-impl",
     "--code-revision",
+    # A draft model's layers are stored with the others.
+    "--spec-method",
+    "--spec-model",
+    "--spec-tokens",
+    # These group the layers, or shape a sliding or a recurrent layer's state.
+    "--disable-hybrid-kv-cache-manager",
+    "--swa-bounded-replay",
+    "--kv-sharing-fast-prefill",
+    "--mamba-cache-dtype",
+    "--mamba-ssm-cache-dtype",
+    "--mamba-block-size",
+    "--mamba-cache-mode",
+    "--use-replayssm",
+    "--replayssm-buffer-len",
+    "--prefix-match-unit",
+    "--cp-kv-cache-interleave-size",
+    "--dcp-kv-cache-interleave-size",
+    # These change what the model computes, from the same tokens or the same image.
+    "--config-format",
+    "--model-class-overrides",
+    "--additional-config",
+    "--diffusion-config",
+    "--engram-config",
+    "--mm-processor-kwargs",
+    "--media-io-kwargs",
+    "--video-pruning-rate",
+    "--video-pruning-method",
+    "--lora-target-modules",
+    "--default-mm-loras",
 )
+# For these switches, vLLM's default depends on the model or on its version.
+_SWITCHED_OFF = ("--no-disable-hybrid-kv-cache-manager", "--no-swa-bounded-replay")
 _SHORT = {"-ac": "--attention-config", "-sc": "--speculative-config", "-dcp": "--decode-context"}
 _LORA = ("--enable-lora", "--lora-modules")
 
@@ -43,7 +74,7 @@ def uses_lora(flags: Sequence[Flag]) -> bool:
 
 def unlisted(flags: Sequence[Flag], model_config: Mapping[str, Any]) -> str:
     """Describe the settings that change a chunk's bytes but have no manifest entry of their own."""
-    names = [*LISTED, *RESOLVED_LATER, *_UNLISTED]
+    names = [*LISTED, *RESOLVED_LATER, *_UNLISTED, *_SWITCHED_OFF]
     # A LongRoPE model chooses its rotation by the length of the context.
     rope = model_config.get("rope_parameters") or model_config.get("rope_scaling")
     if re.search(r"'(longrope|su)'", str(rope)):
@@ -64,6 +95,6 @@ def _full_name(flag: Flag, names: Sequence[str]) -> str | None:
     stem = _SHORT.get(stem, stem)
     if stem in names:
         return stem
-    if len(stem) < len("--xx") or stem == "--model":
+    if len(stem) < len("--xx") or stem in ("--model", "--config"):
         return None
     return next((name for name in names if name.startswith(stem)), None)

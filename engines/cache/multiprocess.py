@@ -75,7 +75,8 @@ class Multiprocess(Steered):
                 command.append(f"--{flag}" if value else f"--no-{flag}")
             else:
                 command.append(f"--{flag}={value}")
-        config = {"stores": self._adapters(), "eviction": self._server_flags()["eviction_policy"]}
+        eviction = self._server_flags()["eviction_policy"]
+        config = {"stores": self.config.stores.settings(), "eviction": eviction}
         module = {"module_path": "kvgate_lmcache.server", "config": config}
         return [*command, "--server-module", json.dumps(module)]
 
@@ -104,16 +105,6 @@ class Multiprocess(Steered):
                 flags[name.replace("-", "_")] = value
         # plugin/sitecustomize.py lets the server listen on these Unix sockets.
         return flags | {"host": self._zmq_host, "port": 0, "http_host": self._socket}
-
-    def _adapters(self) -> dict[str, dict[str, Any]]:
-        """Return the settings of LMCache's adapter for each shared tier, nearest first."""
-        options = self.config.options
-        adapters: dict[str, dict[str, Any]] = {}
-        if disk := self.config.disk:
-            adapters["disk"] = {"type": "fs", "base_path": disk.location}
-        if s3 := options.s3:
-            adapters["s3"] = {"type": "s3", "s3_endpoint": s3.url, **s3.lmcache_keys()}
-        return adapters
 
     async def run(self) -> SetupError:
         try:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
-from urllib.parse import quote
 
 from engines.cache.steered import POLL_SECONDS, Report, Steered, call_plugin
 from engines.errors import SetupError
@@ -34,23 +33,10 @@ class Offload(Steered):
             "kvgate": {
                 "chunk_tokens": self.config.options.chunk_tokens,
                 "socket": _socket_prefix(launch),
-                "stores": self._interim_stores(launch),
+                "stores": self.config.stores.settings(),
             },
         }
         return self._connected(launch, "kvgate_lmcache.offload", "KvgateOffload", extra)
-
-    def _interim_stores(self, launch: Launch) -> dict[str, Any]:
-        places = launch.socket.with_suffix(".places")
-        settings: dict[str, Any] = {"places": str(places)}
-        if disk := self.config.disk:
-            settings["disk"] = disk.location
-        if s3 := self.config.options.s3:
-            settings["s3"] = {"endpoint": s3.endpoint, "root": "/", "region": s3.region}
-            settings["s3"] |= {"tls": s3.tls, "ca_file": None, "connections": s3.threads}
-            settings["s3"] |= {"uses": "_kvgate/uses/"}
-        place = {"chunks": f"native-{quote(launch.model, safe='')[-80:]}-", "v1_chunks": None}
-        places.write_text(json.dumps({"disk": place, "s3": place}))
-        return settings
 
     async def run(self) -> SetupError:
         while True:

@@ -1,13 +1,10 @@
 """The user's options for the KV tiers, from kvgate's settings or an LMCache config file."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
-from engines.errors import SetupError
 from engines.versions import Mode
 
 # Maps the keys of in-process LMCache's config file to their names in multiprocess mode. A key that
@@ -22,28 +19,30 @@ SERVER_OPTION_NAMES = {
 
 @dataclass(frozen=True)
 class S3Options:
-    endpoint: str  # The endpoint has the form BUCKET.HOST[:PORT].
+    endpoint: str  # HOST[:PORT]
     region: str = "us-east-1"
     tls: bool = True
-    threads: int = 64
-    http2: bool = False  # Most S3 servers other than AWS's fail with HTTP/2.
-    express: bool = False
+    connections: int = 64  # For loads, and as many for uploads.
+    # The bucket, unless it is in the host's name, and then a prefix. Both may be missing.
+    path: str = ""
+    max_bytes: int = 1 << 40
+    ca_file: str | None = None
+    uses_sign_on: bool = False
     # The credentials are keyed by the names of the AWS_* environment variables.
     credentials: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     @property
-    def url(self) -> str:
-        return f"s3://{self.endpoint}"
+    def scheme(self) -> str:
+        return "https" if self.tls else "http"
 
-    def lmcache_keys(self) -> dict[str, Any]:
-        """Return the S3 settings under the names that in-process and multiprocess LMCache share."""
-        return {
-            "s3_region": self.region,
-            "disable_tls": not self.tls,
-            "s3_num_io_threads": self.threads,
-            "s3_prefer_http2": self.http2,
-            "s3_enable_s3express": self.express,
-        }
+    @property
+    def root(self) -> str:
+        """What comes before a key in a request's path."""
+        return f"/{self.path}/" if self.path else "/"
+
+    @property
+    def url(self) -> str:
+        return f"{self.scheme}://{self.endpoint}{self.root}".removesuffix("/")
 
 
 @dataclass(frozen=True)
@@ -68,49 +67,3 @@ class CacheOptions:
         """Whether only RAM is asked for, with no setting that only LMCache understands."""
         is_tuned = self.ram_bytes_per_gpu or self.chunk_tokens != CacheOptions.chunk_tokens
         return not (self.folder or self.s3 or self.mode or self.other or is_tuned)
-
-    @property
-    def keeps_ram(self) -> bool:
-        """Whether chunks stay in RAM. Otherwise RAM only buffers transfers to and from a store."""
-        is_buffer = self.other.get("l2_store_policy") == "skip_l1"
-        return bool(self.other.get("local_cpu", True)) and not is_buffer
-
-    @property
-    def in_process_options(self) -> list[str]:
-        """The options that were given for in-process LMCache, and that its server does not take."""
-        if self.mode is Mode.MULTIPROCESS:
-            return []
-        return sorted(self.other.keys() - SERVER_OPTION_NAMES.keys() - {"local_cpu"})
-
-
-def s3_endpoint(url: str) -> str:
-    """Return the BUCKET.HOST[:PORT] of an S3 URL, or raise if LMCache can't address that URL.
-
-    LMCache always puts the bucket in the host name, and takes no key prefix.
-    """
-    try:
-        parts = urlsplit(url if "://" in url else f"s3://{url}")
-    except ValueError:
-        parts = urlsplit("")
-    if "@" in parts.netloc:
-        raise SetupError(
-            "The S3 URL holds credentials.", "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-        )
-    if parts.scheme not in ("s3", "http", "https") or not re.fullmatch(
-        r"[\w.-]+(:\d{1,5})?", parts.netloc, re.ASCII
-    ):
-        raise SetupError("The S3 URL is not valid.", "Write it as s3://BUCKET.HOST[:PORT].")
-    host, _, _ = parts.netloc.partition(":")
-    if first := parts.path.strip("/").partition("/")[0]:
-        raise SetupError(
-            f"{url} is a path-style URL, but LMCache needs the bucket in the host name, and takes "
-            "no key prefix.",
-            f"If the bucket is {first}, write s3://{first}.{parts.netloc}, and make that name "
-            "resolve (for MinIO, set MINIO_DOMAIN too).",
-        )
-    if "." not in host:
-        raise SetupError(
-            f"{url} must name both a bucket and a host.",
-            f"Write s3://BUCKET.HOST; on AWS that is s3://{host}.s3.REGION.amazonaws.com.",
-        )
-    return parts.netloc

@@ -2,27 +2,26 @@
 
 import asyncio
 import logging
-import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from engines.cache import manifest
 from engines.cache.connector import Connector
-from engines.cache.manifest import CacheIdentity, Layout, Store
-from engines.cache.s3 import S3Store
+from engines.cache.manifest import CacheIdentity, Layout
 from engines.errors import SetupError, StartError
 from engines.models.kv_layout import kv_bytes_per_token
 from engines.tasks import background, first_of, now, until_set
-from engines.vllm.client import ProbeResult
+from engines.trust import UntrustedPath
+from engines.vllm.client import EngineFault, ProbeResult
 from engines.workers.launched import LaunchedWorker, WorkerHook, hook_of
-from engines.workers.phases import RUNNING, WITHOUT_PROCESS
+from engines.workers.phases import AWAKE, RUNNING, WITHOUT_PROCESS
 from engines.workers.worker import Worker
 
 log = logging.getLogger(__name__)
 
 WATCH_SECONDS = 2
-TRIM_SECONDS = 5
 # The cache server outlives its model's last process by this long, so that a restart keeps its RAM.
 LINGER_SECONDS = 2
 _POLL_SECONDS = 0.1
@@ -48,6 +47,9 @@ class Tier(WorkerHook):
         self.connector = connector
         self.workers = connector.workers
         self.prices = Prices()
+        self.began_at = time.monotonic()
+        # The prompt tokens served since then, by where their KV came from.
+        self.tokens: dict[str, float] = {}
         self.bytes_per_token: int | None = None
         # Each tier check measures the prefill speed. Until the first one, a CPU engine needs its
         # own guess, because the router's default assumes a GPU.
@@ -61,14 +63,16 @@ class Tier(WorkerHook):
         self._worker_is_starting = asyncio.Event()
         self.checking = asyncio.Lock()
         self.config = connector.config
-        options = self.config.options
-        self.disk = self.config.disk
-        self.s3 = S3Store(options.s3) if options.s3 else None
-        self._stores: list[Store] = [store for store in (self.disk, self.s3) if store]
+        self.stores = self.config.stores
+        self.disk, self.s3 = self.stores.disk, self.stores.s3
         self._layout: Layout | None = None
-        self._outages: dict[Store, str] = {}
-        self._last_outage_at = -math.inf
-        self._trim_problem: str | None = None
+        # The workers whose current process has been found to have that layout, or an older one.
+        self._validated: set[Worker] = set()
+        # Whether RAM may still hold KV that must not mix with today's.
+        self.ram_is_stale = False
+        self._ram_was_cleared = False
+        self._s3_was_stalled = False
+        self._tending = asyncio.Lock()
 
     @property
     def shared(self) -> str | None:
@@ -80,13 +84,13 @@ class Tier(WorkerHook):
     @property
     def names(self) -> list[str]:
         """The tiers that keep chunks, nearest first."""
-        present = {"ram": self.config.options.keeps_ram, "disk": self.disk, "s3": self.s3}
-        return [name for name in present if present[name]]
+        return ["ram", *self.stores.by_name]
 
     @property
     def is_bypassed(self) -> bool:
         """Whether requests are told neither to load from the tiers nor to store in them."""
-        return self._answers_wrongly or self.awaits_first_check or self.connector.is_down
+        is_unproven = self._answers_wrongly or self.awaits_first_check
+        return is_unproven or self.ram_is_stale or self.connector.is_down
 
     @property
     def problem(self) -> str | None:
@@ -95,24 +99,45 @@ class Tier(WorkerHook):
         if all(w.starts_on_demand and w.phase not in RUNNING for w in self.workers):
             return None
         # Count only the writes that failed after the latest outage of S3 or the disk had ended.
-        writes_fail = self.connector.writes_failed_since(self._last_outage_at + WATCH_SECONDS)
+        writes_fail = self.connector.writes_failed_since(self.stores.last_outage_at + WATCH_SECONDS)
         return (
-            next(iter(self._outages.values()), None)
+            next(iter(self.stores.outages.values()), None)
             or self.connector.problem
             or self.failed_check
-            or self._trim_problem
-            or ("LMCache fails to store chunks; see its log" if writes_fail else None)
+            or next(iter(self.stores.problems.values()), None)
+            or ("it is dropping its older chunks" if self.ram_is_stale else None)
+            or (
+                "chunks can't be stored; see the engine's or the cache server's log"
+                if writes_fail
+                else None
+            )
         )
 
-    def record_check(self, failure: str | None, *, is_wrong: bool = False) -> None:
+    async def record_check(self, failure: str | None, *, is_wrong: bool = False) -> None:
         """Keep the verdict of the latest check. None means that it passed.
 
-        After a wrong answer the tiers are bypassed, until a later check passes.
+        After a wrong answer the tiers are bypassed, until a later check passes. That check tests
+        only new chunks, so those that are stored by now are never read again.
         """
         self.awaits_first_check = False
+        was_wrong = self._answers_wrongly
         if is_wrong or failure is None or not self._answers_wrongly:
             self.failed_check = failure
             self._answers_wrongly = is_wrong
+        if is_wrong and not was_wrong:
+            self.stores.retire_chunks()
+            await self._start_afresh()
+
+    async def clear(self) -> dict[str, int]:
+        """Remove the model's chunks from every tier. Return the bytes freed in each store."""
+        try:
+            return await self.stores.clear()
+        finally:
+            await self._start_afresh()
+
+    def record_tokens(self, by_source: Mapping[str, float]) -> None:
+        for source, count in by_source.items():
+            self.tokens[source] = self.tokens.get(source, 0) + count
 
     def record_prefill(self, tokens: int, seconds: float) -> None:
         self.prefill_seconds_per_token = seconds / tokens
@@ -124,30 +149,14 @@ class Tier(WorkerHook):
             self.prices.shared = price
 
     async def prepare(self) -> None:
-        """Probe the stores and compare their manifests, before any engine starts."""
-        planned = await asyncio.to_thread(self.identity.planned)
-        for store in self._stores:
-            await store.probe()
-            known = await manifest.compare(store, self.identity, planned)
-            forced = self.config.options.force
-            if not known and not forced and await store.holds(self.identity.chunk_prefix):
-                raise SetupError(
-                    f"{store.location} holds chunks of {self.identity.model} but no manifest, so "
-                    "they may come from an engine with another dtype, layout or revision.",
-                    "Use an empty one; or add --cache-force if they come from these very settings.",
-                )
-        if self.s3 and await manifest.has_in_process_chunks(self.s3, self.identity):
+        """Probe the stores, before any engine starts."""
+        await self.stores.probe()
+        is_unseen = await asyncio.to_thread(lambda: self.identity.has_unseen_weights)
+        if self.shared and is_unseen and not self.config.options.force:
             log.warning(
-                "%s also holds chunks of %s from in-process LMCache, which this engine can't read. "
-                "docs/cache.md says how to go on using them, or to move on.",
-                self.s3.location,
+                "kvgate can't read the weights of %s, so only this gateway uses the chunks that it "
+                "stores. If that name never gets new weights, add --cache-force.",
                 self.identity.model,
-            )
-        if self.s3 and not await self.s3.expires():
-            log.warning(
-                "%s shows no expiry rule, and LMCache never deletes: an 8B model adds about "
-                "144 KiB a token. docs/cache.md has a rule.",
-                self.s3.location,
             )
 
     def attach(self, worker: LaunchedWorker) -> None:
@@ -163,6 +172,9 @@ class Tier(WorkerHook):
                 raise StartError("Its cache server does not start.", f"read {self.config.log}.")
             await asyncio.sleep(_POLL_SECONDS)
 
+    def after_exit(self, worker: LaunchedWorker) -> None:
+        self._validated.discard(worker)
+
     def restart_reason(self, worker: LaunchedWorker) -> str | None:
         return self.connector.restart_reason(worker)
 
@@ -172,25 +184,34 @@ class Tier(WorkerHook):
     async def validate(
         self, worker: LaunchedWorker, report: ProbeResult, output: Sequence[str]
     ) -> None:
-        """Compare a worker's KV layout with the stores' manifests.
+        """Give the chunks of this worker's weights and KV layout their own place in the stores.
 
         This runs at every start, since the weights behind a model's name can change at any time.
         """
         layout = await asyncio.to_thread(
-            self.identity.actual, report.stats.block_tokens, list(output)
+            self.identity.layout,
+            worker.weights,
+            report.stats.block_tokens,
+            list(output),
+            force=self.config.options.force,
         )
-        try:
-            if self._layout:
-                manifest.require_same("The cache", self.identity, self._layout, layout)
-            else:
-                for store in self._stores:
-                    await manifest.claim(store, self.identity, layout)
-        except SetupError as error:
-            raise StartError(error.cause, error.hint) from None
-        self._layout = layout
+        async with self._tending:
+            if worker.is_outdated:
+                return  # Another replica has loaded newer weights meanwhile.
+            if self._layout and self._layout != layout:
+                self._require_new_weights(self._layout, layout)
+                log.info("%s has changed, so its KV tiers start afresh", self.identity.model)
+                self.ram_is_stale, self._ram_was_cleared = True, False
+            self._layout = layout
+            self._validated.add(worker)
+            try:
+                await self._tend(is_urgent=True)
+            except UntrustedPath as error:
+                raise StartError(error.cause, error.hint) from None
         if files := await asyncio.to_thread(self.identity.files):
             dtypes = layout["dtype"], layout["kv_cache_dtype"]
-            self.bytes_per_token = kv_bytes_per_token(files.config, *dtypes)
+            config = await asyncio.to_thread(lambda: files.config)
+            self.bytes_per_token = kv_bytes_per_token(config, *dtypes)
 
     async def run(self) -> None:
         """Run and watch the tiers, except while all of their workers are stopped."""
@@ -215,7 +236,8 @@ class Tier(WorkerHook):
                 in_use_at = now()
 
     async def _serve(self) -> None:
-        async with background(self._watch(), self._trim()):
+        trims = [self.stores.keep_trimming(name, self._uploaded) for name in self.stores.by_name]
+        async with background(self._watch(), *trims):
             self.gave_up = await self.connector.run()
             await asyncio.Future()
 
@@ -225,14 +247,9 @@ class Tier(WorkerHook):
             await asyncio.sleep(WATCH_SECONDS)
             if not self._layout:
                 continue
-            for store in self._stores:
-                await self._check(store, self._layout)
-            if self.s3:
-                if self.s3 in self._outages:
-                    await self.connector.pause_s3()
-                else:
-                    await self.connector.resume_s3()
-            if self.connector.is_starting and not self._outages:
+            async with self._tending:
+                await self._tend(is_urgent=self._has_new_s3_trouble())
+            if self.connector.is_starting and not self.stores.outages:
                 continue
             problem = self.problem
             if problem and problem != reported:
@@ -241,25 +258,56 @@ class Tier(WorkerHook):
                 log.info("The KV tier of %s works again", self.identity.model)
             reported = problem
 
-    async def _check(self, store: Store, layout: Layout) -> None:
-        """Test a bucket or folder by writing its manifest if missing, and reading it back."""
-        try:
-            await manifest.claim(store, self.identity, layout)
-        except SetupError as error:
-            self._outages[store] = error.cause
-            self._last_outage_at = time.monotonic()
-        else:
-            self._outages.pop(store, None)
+    def _has_new_s3_trouble(self) -> bool:
+        was_stalled = self._s3_was_stalled
+        self._s3_was_stalled = bool(self.connector.report.get("s3", {}).get("stalled"))
+        has_failed_write = self.connector.writes_failed_since(time.monotonic() - 2 * WATCH_SECONDS)
+        return has_failed_write or (self._s3_was_stalled and not was_stalled)
 
-    async def _trim(self) -> None:
-        while self.disk:
-            try:
-                await self.disk.trim()
-            except SetupError as error:
-                self._trim_problem = error.cause
-            else:
-                self._trim_problem = None
-            await asyncio.sleep(TRIM_SECONDS)
+    async def _start_afresh(self) -> None:
+        async with self._tending:
+            self.ram_is_stale, self._ram_was_cleared = True, False
+            await self._tend(is_urgent=True)
+
+    async def _tend(self, *, is_urgent: bool) -> None:
+        """Follow the stores' manifests. After a change they stay closed until RAM is empty.
+
+        Otherwise RAM would upload its older chunks to the new place.
+        """
+        if self.ram_is_stale:
+            await self.stores.close()
+        if self._layout and await self.stores.check(self._layout, is_urgent=is_urgent):
+            self.ram_is_stale, self._ram_was_cleared = True, False
+            await self.stores.close()
+        # A replica with older weights stores their KV until its last request has ended.
+        is_draining = any(worker.is_outdated and worker.phase in AWAKE for worker in self.workers)
+        if self.ram_is_stale and not is_draining:
+            await self._empty_ram()
+        if not self.ram_is_stale:
+            await self.stores.open()
+
+    async def _empty_ram(self) -> None:
+        """Clear RAM until it reports that it is empty, since a chunk in use survives a clearing."""
+        if self._ram_was_cleared and not self.connector.report.get("ram", {}).get("used_bytes"):
+            self.ram_is_stale = False
+            return
+        holders = [worker for worker in self.workers if worker.phase in RUNNING]
+        with suppress(EngineFault):
+            for worker in self.workers[:1] if self.connector.ram_is_shared else holders:
+                await self.connector.clear_ram(worker)
+            self._ram_was_cleared = True
+
+    def _require_new_weights(self, before: Layout, layout: Layout) -> None:
+        """Refuse a replica that differs from the running ones in a way that no restart can end."""
+        if self._validated and before["weights"] == layout["weights"]:
+            raise StartError(
+                f"It would misread the KV of {self.identity.model}'s other replicas: "
+                f"{'; '.join(manifest.differences(before, layout))}.",
+                "give all replicas the same kind of GPU, or set no_cache.",
+            )
+
+    def _uploaded(self, name: str) -> int:
+        return int(self.connector.report.get(name, {}).get("uploaded_bytes", 0))
 
 
 def tier_of(worker: Worker) -> Tier | None:

@@ -15,7 +15,7 @@ from typing import Any
 
 from engines.cache.request_params import CHECK_PARAM, bypass
 from engines.cache.tier import Tier
-from engines.versions import OLD_GPU_SET, Mode, release
+from engines.versions import Mode
 from engines.vllm.client import EngineFault
 from engines.vllm.logprobs import FIRST_TOKEN, TOLERANCE, Logprobs, deviation, of_first_token
 from engines.workers.worker import Worker
@@ -97,15 +97,18 @@ class Verifier:
         self._writer, self._reader = workers[0], workers[-1]
         self._tier = tier
         self._model = model
-        self._chunk = tier.identity.chunk_tokens if tier else 256
+        # A model with recurrent layers has blocks of up to thousands of tokens, each one a chunk.
+        usual_tokens = tier.identity.chunk_tokens if tier else 256
+        self._chunk = max(usual_tokens, self._reader.stats.block_tokens or 0)
         # The names of the chunks that this check writes end with this random text, so that they can
-        # be found and removed from the disk afterwards.
+        # be found and removed from the stores afterwards.
         self._mark = f"kvgate{secrets.token_hex(8)}"
-        # A check must miss the GPU's cache and RAM to reach a lower tier. kvgate's LMCache plugin
-        # arranges both for a single request. Without the plugin, the check empties RAM.
+        # A check must miss the GPU's cache and RAM to reach a lower tier. kvgate's plugin arranges
+        # both for a single request. Without the plugin, the GPU's cache has to be emptied.
         self._has_plugin = tier is not None and tier.connector.takes_prices
-        # A busy engine refuses to empty the GPU's cache, so use a new `cache_salt` where possible.
-        self._empties_gpu_cache = not (self._has_plugin or _ignores_salt(tier))
+        # For a sliding window or a recurrent state, vLLM's offload keeps only the last chunk that
+        # ends before the prompt's last token.
+        self._loads_last_chunk = not (tier and tier.identity.mode is Mode.NATIVE)
 
     async def run(self, tokens: int, *, ram: bool = False) -> Verification:
         """Check the KV tier that the workers share.
@@ -113,10 +116,11 @@ class Verifier:
         With `ram`, also check the RAM tier. Doing so may empty one worker's GPU prefix cache.
         """
         limit = self._writer.models[self._model].get("max_model_len") or tokens + self._chunk
-        aligned = min(max(tokens, self._chunk), limit - UNALIGNED_EXTRA - 1)
+        min_chunks = 1 if self._loads_last_chunk else 2
+        aligned = min(max(tokens, min_chunks * self._chunk), limit - UNALIGNED_EXTRA - 1)
         aligned -= aligned % self._chunk
-        if aligned <= 0:
-            raise EngineFault(f"its context of {limit} tokens is too short for a chunk")
+        if aligned < min_chunks * self._chunk:
+            raise EngineFault(f"its context of {limit} tokens is too short for a check")
         result = Verification(self._writer.name, self._reader.name)
         result.bytes_per_token = self._tier.bytes_per_token if self._tier else None
         for worker in dict.fromkeys([self._writer, self._reader]):
@@ -134,28 +138,25 @@ class Verifier:
                     break
         if ram:
             result.checks.append(await self._through_ram(aligned))
-        if self._tier and self._tier.disk:
-            await self._tier.disk.remove_marked(self._mark)
+        if self._tier:
+            await self._tier.stores.remove_marked(self._mark)
         return result
 
     async def _through_shared(self, lengths: Sequence[int], wait: float) -> list[Check]:
         written = [await self._write(length) for length in lengths]
         await asyncio.sleep(wait)
         tier = self._tier
-        alone = self._reader is self._writer
-        if alone and self._empties_gpu_cache:
+        if self._reader is self._writer and not self._has_plugin:
             await self._writer.clear_gpu_cache()
-        if tier and not self._has_plugin and (alone or tier.connector.ram_is_shared):
-            await tier.connector.clear_ram(self._reader)
         if tier and tier.disk and tier.s3:
-            await tier.disk.remove_marked(self._mark)
+            await tier.stores.remove_marked(self._mark, ["disk"])
         name = tier.shared if tier and tier.shared else "external"
         return [await self._read(name, self._reader, *prompt) for prompt in written]
 
     async def _through_ram(self, length: int) -> Check:
         prompt = await self._write(length)
         await asyncio.sleep(UPLOAD_WAIT_SECONDS[0] / 3)
-        if self._empties_gpu_cache:
+        if not self._has_plugin:
             await self._writer.clear_gpu_cache()
         return await self._read("ram", self._writer, *prompt)
 
@@ -168,9 +169,12 @@ class Verifier:
     ) -> Check:
         before = await self._counters(reader)
         loaded = await self._ask(reader, prompt, self._fields_to_read(tier), source="loaded")
-        chunks = len(prompt) // self._chunk
+        chunks = (len(prompt) - (0 if self._loads_last_chunk else 1)) // self._chunk
         # vLLM always computes a prompt's last token, and can recompute that token's whole block.
-        expected = max(1, chunks * self._chunk - (reader.stats.block_tokens or 16))
+        block_tokens = reader.stats.block_tokens or 16
+        expected = max(
+            1, min(chunks * self._chunk, (len(prompt) - 1) // block_tokens * block_tokens)
+        )
         hit = loaded.cached >= expected and await self._counters_rise(
             reader, before, expected, 0 if tier == "ram" else chunks
         )
@@ -181,13 +185,10 @@ class Verifier:
 
     def _fields_to_read(self, tier_name: str) -> dict[str, Any]:
         """Return the request fields that skip the GPU's cache, and RAM unless RAM is under test."""
-        fields: dict[str, Any] = {}
-        if not self._empties_gpu_cache:
-            fields["cache_salt"] = secrets.token_hex(8)
-        if self._has_plugin:
-            check = {"salt": self._mark, "skip_ram": tier_name != "ram"}
-            fields["kv_transfer_params"] = {CHECK_PARAM: check}
-        return fields
+        if not self._has_plugin:
+            return {}
+        check = {"salt": self._mark, "skip_ram": tier_name != "ram"}
+        return {"cache_salt": secrets.token_hex(8), "kv_transfer_params": {CHECK_PARAM: check}}
 
     async def _counters_rise(
         self, reader: Worker, before: tuple[float | None, ...], *amounts: float
@@ -221,9 +222,6 @@ class Verifier:
         body = {"prompt": prompt, **FIRST_TOKEN}
         if self._has_plugin:
             body["kv_transfer_params"] = {CHECK_PARAM: {"salt": self._mark}}
-        elif self._tier and self._tier.disk:
-            body["cache_salt"] = self._mark
-            body["kv_transfer_params"] = {"lmcache.tag.check": self._mark}
         began = time.perf_counter()
         reply = await self._post(worker, "/v1/completions", {**body, **(extra or {})})
         seconds = time.perf_counter() - began
@@ -238,10 +236,3 @@ class Verifier:
             said = reply[:300].decode(errors="replace")
             raise EngineFault(f"{worker.name} answers {path} with {status}: {said}")
         return json.loads(reply)
-
-
-def _ignores_salt(tier: Tier | None) -> bool:
-    """Return whether LMCache finds a prompt's chunks whatever the request's `cache_salt`."""
-    if tier is None or tier.identity.mode is not Mode.IN_PROCESS:
-        return False
-    return release(tier.identity.versions.lmcache) <= release(OLD_GPU_SET.lmcache)

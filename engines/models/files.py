@@ -1,20 +1,15 @@
 """Finds and measures the files that vLLM would load from this host. Nothing is downloaded."""
 
 import json
-import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from engines.models.hub_cache import find_snapshot, hub_cache
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
-_SAMPLES_PER_FILE = 16
-_SAMPLE_BYTES = 64 << 10
 # A training run leaves files of its own state, which have the same suffixes as weight files.
 _TRAINER_FILES = re.compile("training_args|optimizer|scheduler|rng_state")
 _SHARD_COUNT = re.compile(r"-of-(\d+)\.")
@@ -79,24 +74,6 @@ class ModelFiles:
             if len(sizes) >= shards and max(sizes.values(), default=0) > _LFS_POINTER_BYTES:
                 return sum(sizes.values())
         return 0
-
-    def revision(self) -> str:
-        """Identify the weights: by a snapshot's commit, or by a digest of a plain folder.
-
-        The digest reads 1 MiB spread over each weight file, so a copy of the folder has the same
-        digest and a fine-tuned model has another. Cache manifests store it, so it must not change.
-        """
-        if self.commit:
-            return self.commit
-        digest = xxhash.xxh3_128(json.dumps(self.config, sort_keys=True).encode())
-        for path in self.weights:
-            with path.open("rb") as file:
-                size = os.fstat(file.fileno()).st_size
-                digest.update(f"{path.name}:{size}".encode())
-                for sample in range(_SAMPLES_PER_FILE):
-                    offset = size * sample // _SAMPLES_PER_FILE
-                    digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
-        return digest.hexdigest()
 
 
 def read_config(read: Callable[[str], bytes]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -138,16 +139,17 @@ def _is_as_downloaded(snapshot: ModelFiles) -> bool:
 
     Each downloaded file is a link to a blob that is named by its hash, and small ones are checked.
     """
-    for file in _loaded_files(snapshot.folder).values():
-        if not file.is_symlink():
-            return False
-        blob = file.resolve()
-        if len(blob.name) == _GIT_HASH_LENGTH:
-            content = blob.read_bytes()
-            as_in_git = b"blob %d\0%b" % (len(content), content)
-            if hashlib.sha1(as_in_git, usedforsecurity=False).hexdigest() != blob.name:
-                return False
-    return True
+    files = _loaded_files(snapshot.folder).values()
+    return all(file.is_symlink() and _has_its_hash(Stamp.of(file)) for file in files)
+
+
+@lru_cache(maxsize=1024)
+def _has_its_hash(stamp: Stamp) -> bool:
+    blob = Path(stamp.path)
+    if len(blob.name) != _GIT_HASH_LENGTH:
+        return True
+    as_in_git = b"blob %d\0%b" % (stamp.size_bytes, blob.read_bytes())
+    return hashlib.sha1(as_in_git, usedforsecurity=False).hexdigest() == blob.name
 
 
 def _digests_of(files: list[Stamp], stop: threading.Event) -> dict[Stamp, str]:

@@ -1,6 +1,7 @@
-"""The routes that check whether a shared KV tier gives right answers, and whether it pays."""
+"""The routes that check a shared KV tier, say whether it pays, and empty it."""
 
 import asyncio
+from collections import Counter
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -9,6 +10,7 @@ from fastapi import APIRouter, Query
 from engines.cache.checks import verify
 from engines.cache.tier import tier_of
 from engines.cache.verify import Verification
+from engines.errors import SetupError
 from engines.vllm.client import EngineFault
 from engines.vllm.logprobs import TOLERANCE
 from gateway.api.dependencies import AdmissionDep, FleetDep, RouterDep
@@ -23,6 +25,22 @@ MAX_TOKENS = 131_072
 async def cache_report(router: RouterDep) -> list[dict[str, Any]]:
     """For each model's tiers: their fill, their hits, and the prefill time saved or lost."""
     return tier_reports(router.scheduler.loads.values())
+
+
+@routes.post("/cache/clear")
+async def clear_cache(fleet: FleetDep, model: str | None = None) -> dict[str, Any]:
+    """Remove a model's chunks from RAM, the disk and S3, whatever their weights or versions."""
+    model = fleet.resolve(model)
+    tiers = [tier for tier in dict.fromkeys(map(tier_of, fleet.candidates(model))) if tier]
+    if not tiers:
+        raise BadRequest(f"{model} has no KV tier to clear.")
+    freed_bytes: Counter[str] = Counter()
+    try:
+        for tier in tiers:
+            freed_bytes.update(await tier.clear())
+    except SetupError as error:
+        raise Unavailable(f"Not everything was removed: {error}") from None
+    return {"model": model, "freed_bytes": freed_bytes}
 
 
 @routes.post("/cache/verify")

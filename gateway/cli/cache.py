@@ -1,6 +1,7 @@
-"""The commands `kvgate cache verify` and `kvgate cache report`."""
+"""The commands `kvgate cache verify`, `report` and `clear`."""
 
 import json
+from datetime import timedelta
 from typing import Annotated, Any
 
 import typer
@@ -13,11 +14,11 @@ from gateway.cli.common_options import JsonOption, UrlOption
 from gateway.tools.client import GatewayClient
 from gateway.tools.terminal import table, text
 
-commands = typer.Typer(no_args_is_help=True, help="Check the KV tiers of a running gateway.")
+commands = typer.Typer(no_args_is_help=True, help="Check or empty a running gateway's KV tiers.")
 
 _AFTER_WRONG_ANSWER = (
-    "\nRequests to launched workers now bypass the tiers until a check passes, but chunks that are "
-    "stored may still be wrong. Stop the gateway, and start it with an empty tier or none."
+    "\nRequests to launched workers now bypass the tiers until a check passes, and the chunks that "
+    "are stored by now will not be read again."
 )
 
 
@@ -58,11 +59,15 @@ def report(url: UrlOption = None, as_json: JsonOption = False) -> None:
         console.print("No model has a KV tier. Add --cache-ram, --cache-dir or --s3-url.")
     for one in reports:
         figures = "estimated" if one["estimated"] else "counted"
-        console.print(text(f"{one['model']} ({one['mode']}, {figures})", "bold"))
+        period = timedelta(seconds=round(one["period_seconds"]))
+        console.print(text(f"{one['model']} ({one['mode']}, {figures} over {period})", "bold"))
         if one["problem"]:
             console.print(text(f"Degraded: {one['problem']}", "red"))
-        headings = "tier", "fill", "hits", "tokens", "passed over", "saved", "speed"
+        headings = "tier", "fill", "hit rate", "hits", "tokens", "passed over", "saved"
         console.print(table(headings, [_tier_row(*item) for item in one["tiers"].items()]))
+        for name, tier in one["tiers"].items():
+            if tier["uploaded_bytes"] is not None:
+                console.print(text(_traffic(name, tier)))
         rates = ", ".join(
             f"{size['hit_rate']:.0%} with {size['ram_bytes'] / GIB:.3g} GiB"
             for size in one["hit_rate_by_ram"]
@@ -70,16 +75,39 @@ def report(url: UrlOption = None, as_json: JsonOption = False) -> None:
         console.print(text(f"Estimated share of prompt tokens on the GPU or in RAM: {rates}."))
 
 
+@commands.command()
+def clear(
+    url: UrlOption = None,
+    model: Annotated[
+        str | None, typer.Option(help="The model to clear, if there are several.")
+    ] = None,
+) -> None:
+    """Remove a model's chunks from RAM, the disk and S3, also for gateways that share them."""
+    client = GatewayClient.find(url)
+    with Console(stderr=True).status("Deleting chunks"):
+        result = client.call("POST", "/cache/clear", model=model)
+    freed = [f"{size / GIB:.1f} GiB from {name}" for name, size in result["freed_bytes"].items()]
+    Console(highlight=False).print(
+        text(f"Cleared {result['model']}: {', '.join(['RAM', *freed])}.")
+    )
+
+
 def _tier_row(name: str, tier: dict[str, Any]) -> list[object]:
-    fill = speed = ""
+    fill = ""
     if tier["used_bytes"] is not None:
         fill = f"{tier['used_bytes'] / GIB:.1f} of {tier['capacity_bytes'] / GIB:.1f} GiB"
-    elif tier["uploaded_bytes"] is not None:
-        fill = f"{tier['uploaded_bytes'] / GIB:.1f} GiB uploaded"
+    hits = f"{tier['hit_rate']:.0%}", tier["hits"], f"{tier['hit_tokens']:,}"
+    return [name, fill, *hits, tier["passed_over"], f"{tier['saved_seconds']:+.1f} s"]
+
+
+def _traffic(name: str, tier: dict[str, Any]) -> str:
+    line = f"{name}: {tier['loaded_bytes'] / GIB:.1f} GiB read"
     if tier["bytes_per_second"]:
-        speed = f"{tier['bytes_per_second'] / 1e6:,.0f} MB/s"
-    saved = f"{tier['saved_seconds']:+.1f} s"
-    return [name, fill, tier["hits"], f"{tier['hit_tokens']:,}", tier["passed_over"], saved, speed]
+        line += f" at {tier['bytes_per_second'] / 1e6:,.0f} MB/s"
+    line += f", {tier['uploaded_bytes'] / GIB:.1f} GiB written"
+    if tier["damaged_objects"]:
+        line += f", {tier['damaged_objects']} damaged chunks found"
+    return f"{line}."
 
 
 def _table(result: dict[str, Any]) -> Table:

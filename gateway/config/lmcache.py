@@ -11,7 +11,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from engines.cache.options import CacheOptions, S3Options, s3_endpoint
+from engines.cache.aws_profile import AwsProfile
+from engines.cache.options import CacheOptions, S3Options
+from engines.cache.s3_address import s3_address
 from engines.errors import SetupError
 from engines.host.resources import GIB
 from gateway.config.settings import Settings
@@ -29,9 +31,9 @@ class _ExtraConfig(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     s3_region: str | None = None
-    s3_num_io_threads: int = Field(S3Options.threads, ge=1)
-    s3_prefer_http2: bool = S3Options.http2
-    s3_enable_s3express: bool = S3Options.express
+    s3_num_io_threads: int = Field(S3Options.connections, ge=1)
+    s3_prefer_http2: bool = False
+    s3_enable_s3express: bool = False
     save_chunk_meta: bool = False
     disable_tls: bool = False
     aws_access_key_id: str | None = None
@@ -81,8 +83,6 @@ def cache_options(settings: Settings) -> CacheOptions | None:
         local_device = ""
     folder = settings.cache_dir or _folder(managed.local_disk or local_device)
     folder_gib = settings.cache_dir_size or managed.max_local_disk_size or DEFAULT_FOLDER_GIB
-    if folder and re.search(r"[,?#]", str(folder.absolute())):
-        raise SetupError("LMCache misreads a folder with , ? or # in its path.", "Choose another.")
     return CacheOptions(
         ram_bytes=_bytes(settings.cache_ram),
         ram_bytes_per_gpu=_bytes(managed.max_local_cpu_size),
@@ -181,30 +181,21 @@ def _s3(settings: Settings, managed: _Managed) -> S3Options | None:
         "AWS_ACCESS_KEY_ID": extra.aws_access_key_id,
         "AWS_SECRET_ACCESS_KEY": extra.aws_secret_access_key,
     }
-    endpoint = s3_endpoint(url)
-    region = (
-        settings.s3_region
-        or extra.s3_region
-        or _region_in(endpoint)
-        or os.environ.get("AWS_REGION")
-        or os.environ.get("AWS_DEFAULT_REGION")
-        or S3Options.region
-    )
+    if extra.s3_enable_s3express:
+        raise SetupError("kvgate can't sign in to S3 Express.", "Use a general purpose bucket.")
+    profile = AwsProfile.read()
+    address = s3_address(url, settings.s3_region or extra.s3_region, profile)
     return S3Options(
-        endpoint,
-        region=region,
-        tls=not (settings.s3_disable_tls or extra.disable_tls or url.startswith("http://")),
-        threads=settings.s3_threads or extra.s3_num_io_threads,
-        http2=extra.s3_prefer_http2,
-        express=extra.s3_enable_s3express,
+        address.endpoint,
+        region=address.region,
+        tls=address.tls and not (settings.s3_disable_tls or extra.disable_tls),
+        connections=settings.s3_threads or extra.s3_num_io_threads,
+        path=address.path,
+        max_bytes=_bytes(settings.s3_size) or S3Options.max_bytes,
+        ca_file=profile.ca_file,
+        uses_sign_on=profile.uses_sign_on,
         credentials={name: value for name, value in credentials.items() if value},
     )
-
-
-def _region_in(endpoint: str) -> str | None:
-    """Return the region in an AWS bucket's host name, or None for any other host."""
-    match = re.search(r"[.-]([a-z]{2}(?:-gov)?-[a-z]+-\d+)\.(?:vpce\.)?amazonaws\.com$", endpoint)
-    return match[1] if match else None
 
 
 def _folder(local_disk: str | None) -> Path | None:

@@ -110,21 +110,27 @@ class Settings(ModelSettings):
         None, description="The cache folder's limit in GiB. [50]"
     )
     s3_url: str | None = Field(
-        None, repr=False, description="Share KV cache through this bucket: s3://BUCKET.HOST."
+        None,
+        repr=False,
+        description="Share KV cache through s3://BUCKET/PREFIX or http(s)://HOST/BUCKET/PREFIX.",
+    )
+    s3_size: Gibibytes | None = Field(
+        None, description="The limit in GiB of kvgate's chunks in the bucket. [1024]"
     )
     s3_region: str | None = Field(
-        None, description="The bucket's region. Default: AWS_REGION, or us-east-1."
+        None, description="The bucket's region. Default: AWS's settings, or us-east-1."
     )
     s3_disable_tls: bool = Field(False, description="Use plain HTTP for S3.")
     s3_threads: Annotated[int, Field(ge=1, le=4096)] | None = Field(
-        None, description="LMCache's threads for S3. [64]"
+        None, description="The most connections that load from S3. [64]"
     )
     cache_mode: Mode | None = Field(
         None, description="in-process, multiprocess or native. Default: what suits the engine."
     )
     cache_options: Pairs = Field({}, description="Any other LMCache option: NAME=VALUE.")
     cache_force: bool = Field(
-        False, description="Accept a known bad version set, or chunks that have no manifest."
+        False,
+        description="Accept unsupported versions, or chunks whose weights can't be proved.",
     )
     no_cache_verify: bool = Field(False, description="Skip the check of the tiers at start-up.")
 

@@ -1,5 +1,6 @@
 """Says for each KV tier how full it is, what it has supplied, and whether that saved time."""
 
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +10,8 @@ from gateway.routing.worker_load import WorkerLoad
 
 _LINK_FIELDS = (
     "bytes_per_second",
+    "loaded_bytes",
+    "damaged_objects",
     "uploaded_bytes",
     "upload_waiting_bytes",
     "upload_dropped_bytes",
@@ -28,13 +31,16 @@ def _report(index: TierIndex, load: WorkerLoad) -> dict[str, Any]:
     rows = {}
     for name in tier.names:
         row = _counted(index, name) if is_counted else _estimated(index, name, seconds_per_token)
-        rows[name] = _fill(index, name) | row
+        hit_rate = tier.tokens.get(name, 0) / (sum(tier.tokens.values()) or 1)
+        rows[name] = _fill(index, name) | row | {"hit_rate": hit_rate}
     return {
         "model": tier.identity.model,
         "mode": tier.identity.mode,
         "problem": tier.problem,
         "bypassed": tier.is_bypassed,
         "estimated": not is_counted,
+        "period_seconds": time.monotonic() - tier.began_at,
+        "tokens": tier.tokens,
         "tiers": rows,
         "hit_rate_by_ram": [
             {"factor": factor, "ram_bytes": int(factor * tier.config.ram_bytes), "hit_rate": rate}
@@ -44,16 +50,14 @@ def _report(index: TierIndex, load: WorkerLoad) -> dict[str, Any]:
 
 
 def _fill(index: TierIndex, name: str) -> dict[str, int | None]:
-    """Return a tier's used and total bytes. Both are None for S3, whose bucket is not listed."""
+    """Return a tier's used and total bytes. A store's use is None until it is listed."""
     tier = index.tier
     if name == "ram":
         estimate = index.ram_used_tokens * index.bytes_per_token
         used_bytes = tier.connector.report.get(name, {}).get("used_bytes", estimate)
         return {"used_bytes": used_bytes, "capacity_bytes": tier.config.ram_bytes}
-    if name == "disk" and tier.disk:
-        capacity_bytes = tier.config.options.folder_bytes
-        return {"used_bytes": tier.disk.used_bytes, "capacity_bytes": capacity_bytes}
-    return {"used_bytes": None, "capacity_bytes": None}
+    capacity_bytes = tier.stores.by_name[name].max_bytes
+    return {"used_bytes": tier.stores.used_bytes.get(name), "capacity_bytes": capacity_bytes}
 
 
 def _counted(index: TierIndex, name: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ It reads the engines' own counters, which also cover the replies that report no 
 
 from collections import Counter, defaultdict
 
+from engines.cache.tier import tier_of
 from engines.vllm.metrics import EngineMetrics
 from engines.workers.pool import WorkerPool
 from engines.workers.worker import Worker, WorkerListener
@@ -48,10 +49,12 @@ class TokenSources(WorkerListener):
             recomputed = prompt_tokens - gpu_tokens - loaded_tokens
             counted = {"gpu": gpu_tokens, "loaded": loaded_tokens, "recomputed": recomputed}
             served = self._without_checks(worker, counted)
-            tokens["gpu"] += served["gpu"]
-            tokens["recomputed"] += served["recomputed"]
-            for tier_name, share in self._tier_shares(worker).items():
-                tokens[tier_name] += served["loaded"] * share
+            loaded = served.pop("loaded")
+            served |= {name: loaded * share for name, share in self._tier_shares(worker).items()}
+            for source, count in served.items():
+                tokens[source] += count
+            if tier := tier_of(worker):
+                tier.record_tokens(served)
         return tokens
 
     def _without_checks(self, worker: Worker, counted: dict[str, float]) -> dict[str, float]:

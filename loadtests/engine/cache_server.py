@@ -19,11 +19,10 @@ from engines.cache.plugin.kvgate_lmcache import link
 from engines.cache.plugin.kvgate_lmcache.interfaces import Store
 from engines.cache.plugin.kvgate_lmcache.lookup import Check, Lookup, Price
 from engines.cache.plugin.kvgate_lmcache.policy import Policy
-from engines.cache.plugin.kvgate_lmcache.s3 import S3Store
 from engines.cache.plugin.kvgate_lmcache.stores import open_stores
 from engines.host.resources import GIB
 from engines.versions import CPU_SET
-from loadtests.engine.tiers import Buffer, SimulatedRam, SlowLink
+from loadtests.engine.tiers import SimulatedRam, SlowLink
 
 BYTES_PER_TOKEN = 144 << 10  # the size of one token's KV in an 8B model
 
@@ -36,29 +35,6 @@ def pose_as_lmcache(folder: Path) -> None:
         metadata.write_text(f"Name: {name}\nVersion: {version}\n")
     (folder / "lmcache/cli").mkdir(parents=True, exist_ok=True)
     (folder / "lmcache/cli/main.py").write_text(f"from {__name__} import main\n")
-
-
-class FolderStore:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    async def has(self, key: Hashable) -> bool:
-        return self._file(key).exists()
-
-    async def get(self, key: Hashable, buffer: Buffer) -> bool:
-        try:
-            buffer.byte_array[:] = self._file(key).read_bytes()
-        except FileNotFoundError:
-            return False
-        return True
-
-    async def put(self, key: Hashable, buffer: Buffer) -> None:
-        draft = self._folder / "draft"
-        draft.write_bytes(buffer.byte_array)
-        draft.replace(self._file(key))
-
-    def _file(self, key: Hashable) -> Path:
-        return self._folder / f"{key}.data"
 
 
 class CacheServer:
@@ -109,7 +85,7 @@ class CacheServer:
         for key in keys[on_gpu:]:
             if not self._ram.holds(key):
                 break
-            contents.append(self._ram.objects[key].byte_array.hex())
+            contents.append(self._ram.objects[key].hex())
         return web.json_response(contents)
 
     async def _store(self, request: web.Request) -> web.Response:
@@ -124,37 +100,20 @@ class CacheServer:
         self._policy.note_written(keys, self._object_bytes, is_check=is_check)
 
 
-def _store(settings: dict[str, Any]) -> Store:
-    if settings["type"] == "s3":
-        return S3Store(settings, name_of=str)
-    return FolderStore(Path(settings["base_path"]))
-
-
 def as_offload(extra: Mapping[str, Any], ranks: int) -> AbstractAsyncContextManager[None]:
     """Stand in for the tiers under vLLM's own offload, which run inside the engine."""
     settings = extra["kvgate"]
     # The link is fast and patient, so that a busy machine does not turn a hit into a miss.
     words = f"--chunk-size={settings['chunk_tokens']}", "--sim-bytes-per-second=1e11"
     args, link.STALL_MARGIN_SECONDS = _parser().parse_args(words), 5
-    stores = {name: _OfBuffers(one) for name, one in open_stores(settings["stores"], str).items()}
+    stores = open_stores(settings["stores"], str)
     server = CacheServer(stores, extra["cpu_bytes_to_use"] * ranks, args)
     return server.listening(*(f"{settings['socket']}{rank}" for rank in range(ranks)))
 
 
-class _OfBuffers:
-    def __init__(self, store: Any) -> None:
-        self.has, self._store = store.has, store
-
-    async def get(self, key: Hashable, buffer: Buffer) -> bool:
-        return bool(await self._store.get(key, memoryview(buffer.byte_array)))
-
-    async def put(self, key: Hashable, buffer: Buffer) -> None:
-        await self._store.put(key, memoryview(buffer.byte_array))
-
-
 async def _serve(args: argparse.Namespace) -> None:
     settings = json.loads(args.server_module)["config"]["stores"]
-    stores = {name: _store(one) for name, one in settings.items()}
+    stores = open_stores(settings, str)
     server = CacheServer(stores, int(args.l1_size_gb * GIB), args)
     async with server.listening(f"{args.host.removeprefix('ipc://')}:{args.port}", args.http_host):
         await asyncio.Future()

@@ -7,7 +7,7 @@ Simulating gigabytes therefore takes almost no memory.
 import asyncio
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from typing import Any
 
 from engines.cache.plugin.kvgate_lmcache.interfaces import Store
 from engines.tasks import now
@@ -15,18 +15,13 @@ from engines.tasks import now
 CONTENT_BYTES = 64
 
 
-@dataclass
-class Buffer:
-    byte_array: bytearray = field(default_factory=lambda: bytearray(CONTENT_BYTES))
-
-
 class SimulatedRam:
     """Evicts the least recently used object that is not pinned."""
 
     def __init__(self, capacity_bytes: int, object_bytes: int) -> None:
-        self.objects: OrderedDict[Hashable, Buffer] = OrderedDict()
+        self.objects: OrderedDict[Hashable, memoryview] = OrderedDict()
         self.pins: Counter[Hashable] = Counter()
-        self.unfinished: dict[Hashable, Buffer] = {}
+        self.unfinished: dict[Hashable, memoryview] = {}
         self.on_written: Callable[[Hashable], None] = lambda _: None
         self._capacity_bytes = capacity_bytes
         self._object_bytes = object_bytes
@@ -52,10 +47,10 @@ class SimulatedRam:
         """Store a KV chunk from an engine. Return False if it is already in RAM or does not fit."""
         if self.holds(key) or not self._make_room():
             return False
-        self.objects[key] = Buffer(bytearray(content))
+        self.objects[key] = memoryview(bytearray(content))
         return True
 
-    def begin_read(self, key: Hashable) -> Buffer | None:
+    def begin_read(self, key: Hashable) -> memoryview | None:
         if key in self.objects:
             self.pins[key] += 1
         return self.objects.get(key)
@@ -63,10 +58,10 @@ class SimulatedRam:
     def end_read(self, key: Hashable) -> None:
         self.pins -= Counter([key])
 
-    def begin_write(self, key: Hashable) -> Buffer | None:
+    def begin_write(self, key: Hashable) -> memoryview | None:
         if self.holds(key) or key in self.unfinished or not self._make_room():
             return None
-        return self.unfinished.setdefault(key, Buffer())
+        return self.unfinished.setdefault(key, memoryview(bytearray(CONTENT_BYTES)))
 
     def end_write(self, key: Hashable, *, keep: bool) -> None:
         buffer = self.unfinished.pop(key)
@@ -95,18 +90,32 @@ class SlowLink:
         self._object_bytes = object_bytes
         self._free_at = {"down": 0.0, "up": 0.0}
 
+    @property
+    def place(self) -> Any:
+        return self._store.place
+
+    @property
+    def damaged_objects(self) -> int:
+        return self._store.damaged_objects
+
+    def distrust(self, key: Hashable) -> None:
+        self._store.distrust(key)
+
+    def touch(self, key: Hashable) -> None:
+        self._store.touch(key)
+
     async def has(self, key: Hashable) -> bool:
         await asyncio.sleep(self.latency_seconds)
         return await self._store.has(key)
 
-    async def get(self, key: Hashable, buffer: Buffer) -> bool:
+    async def get(self, key: Hashable, buffer: memoryview) -> bool:
         await asyncio.sleep(self.latency_seconds)
         found = await self._store.get(key, buffer)
         if found:
             await self._transfer("down")
         return found
 
-    async def put(self, key: Hashable, buffer: Buffer) -> None:
+    async def put(self, key: Hashable, buffer: memoryview) -> None:
         await asyncio.sleep(self.latency_seconds)
         await self._transfer("up")
         await self._store.put(key, buffer)

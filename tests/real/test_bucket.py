@@ -1,22 +1,25 @@
 """A real S3 server, under simulated engines."""
 
-import base64
-import hashlib
+import asyncio
 import os
 import socket
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from engines.cache import eviction
 from engines.cache.options import S3Options
+from engines.cache.plugin.kvgate_lmcache import stores as engine_side
 from engines.cache.s3 import S3Store
 from engines.errors import SetupError
 from loadtests.routers import free_port
 from tests.support.cluster import chat, text
-from tests.support.processes import LAUNCH, ROOT, Minio, wait_for
+from tests.support.processes import LAUNCH, Minio, wait_for
 
 pytestmark = pytest.mark.real
+
+VERSIONING = b"<VersioningConfiguration><Status>Enabled</Status></VersioningConfiguration>"
 
 
 def bucket(server, **changes):
@@ -24,13 +27,24 @@ def bucket(server, **changes):
     return S3Store(replace(options, **changes))
 
 
-async def test_the_probe_leaves_nothing_and_create_never_overwrites(start_minio):
-    server = start_minio()
-    await bucket(server).probe()
-    assert not await bucket(server).holds("")
+@pytest.mark.parametrize(
+    ("server", "path"),
+    [
+        ({}, ""),
+        ({}, "team a/é+1"),
+        ({"domain": "", "bucket": "kvs"}, "kvs"),
+        ({"domain": "", "bucket": "kvs"}, "kvs/team a/é+1"),
+    ],
+)
+async def test_a_bucket_in_the_host_or_the_path_is_probed_written_and_listed(
+    start_minio, server, path
+):
+    store = bucket(start_minio(**server), path=path)
+    await store.probe()
     for content in (b"first", b"second"):
-        await bucket(server).create("a/key", content)
-    assert await bucket(server).read("a/key") == b"first"
+        await store.write("_kvgate/v2/a/key", content, replace=False)
+    assert (await store.read("_kvgate/v2/a/key")).content == b"first"
+    assert [entry[:2] for entry in await store.entries("_kvgate")] == [("_kvgate/v2/a/key", 5)]
 
 
 @pytest.mark.parametrize(
@@ -38,6 +52,7 @@ async def test_the_probe_leaves_nothing_and_create_never_overwrites(start_minio)
     [
         ({"domain": ""}, {}, "reads the bucket from the path"),
         ({"bucket": "other"}, {}, "no such bucket"),
+        ({"domain": ""}, {"path": "other/prefix"}, "no such bucket"),
         ({}, {"tls": True}, "does not speak TLS"),
         ({}, {"endpoint": f"127.0.0.1:{free_port()}"}, "can't be reached"),
         ({}, {"credentials": dict(Minio.CREDENTIALS, AWS_ACCESS_KEY_ID="x")}, "does not know the"),
@@ -47,6 +62,12 @@ async def test_the_probe_leaves_nothing_and_create_never_overwrites(start_minio)
 async def test_the_probe_names_the_cause(start_minio, server, client, said):
     with pytest.raises(SetupError, match=said):
         await bucket(start_minio(**server), **client).probe()
+
+
+async def test_the_probe_names_the_buckets_region(start_minio, monkeypatch):
+    monkeypatch.setenv("MINIO_REGION", "eu-west-3")
+    with pytest.raises(SetupError, match="Set --s3-region eu-west-3"):
+        await bucket(start_minio()).probe()
 
 
 async def test_the_probe_names_dns(start_minio, monkeypatch):
@@ -68,46 +89,56 @@ def test_missing_credentials_stop_the_start_before_any_engine(start_minio, kvgat
     assert "sim-0" not in output
 
 
-async def test_the_manuals_expiry_rule_is_accepted_and_seen(start_minio):
-    store = bucket(start_minio())
-    assert not await store.expires()
-    rule = (ROOT / "docs/cache.md").read_text().split("```xml")[1].split("```")[0].encode()
-    digest = {"content-md5": base64.b64encode(hashlib.md5(rule).digest()).decode()}
-    await store.call("PUT", "", "lifecycle=", rule, headers=digest)
-    assert await store.expires()
+@pytest.mark.parametrize("keeps_versions", [False, True])
+async def test_eviction_frees_room_and_keeps_what_was_used(
+    start_minio, monkeypatch, keeps_versions
+):
+    monkeypatch.setattr(engine_side, "USE_SECONDS", 0)
+    store = bucket(start_minio(domain="", bucket="kvs"), path="kvs/a", max_bytes=50_000)
+    if keeps_versions:
+        await store.client.call("PUT", "/kvs/", {"versioning": ""}, VERSIONING)
+    await store.probe()
+    await store.write("theirs", bytes(99_000), replace=True)
+    Path("places").write_text('{"s3": {"chunks": "_kvgate/v2/m/0-", "v1_chunks": null}}')
+    engine = engine_side.open_stores({"places": "places", "s3": store.settings()}, str)["s3"]
+    # The listing takes two pages.
+    for key in [*range(1010), 1009]:
+        await engine.put(key, memoryview(bytes(992)))
+    await asyncio.sleep(2)  # The record of uses is in whole seconds.
+    engine.touch(0)
+    await engine._recording
+    assert await eviction.trim(store) == eviction.size_of(await store.entries("")) <= 45_000
+    assert [await engine.has(key) for key in (0, 1, 900, 1009)] == [True, False, False, True]
+    assert await store.read("theirs")
+    engine.close()
 
 
-async def test_chunks_of_unknown_origin_are_refused_and_left_alone(start_minio, kvgate):
-    server = start_minio()
-    await bucket(server).create("sim@abc", b"theirs")
-    assert "but no manifest" in kvgate(*LAUNCH, *server.flags).failure()
-    assert "no expiry rule" in kvgate(*LAUNCH, *server.flags, "--cache-force").ready().output
-    assert await bucket(server).read("sim@abc") == b"theirs"
-
-
-@pytest.mark.parametrize(
-    ("flags", "restarts"),
-    [((), False), (("--sim-old-lmcache",), True)],
-    ids=["told-to-reconnect", "rolled"],
-)
-def test_in_process_workers_come_through_an_outage(start_minio, kvgate, flags, restarts):
-    server = start_minio()
-    gateway = kvgate(*LAUNCH, *server.flags, *flags).ready()
+def test_a_gateway_at_an_address_and_a_prefix_comes_through_an_outage_and_is_cleared(
+    start_minio, kvgate
+):
+    server = start_minio(domain="", bucket="kvs")
+    url = f"http://127.0.0.1:{server.port}/kvs/team"
+    gateway = kvgate(*LAUNCH, "--s3-url", url, "--cache-ram", "2").ready()
     sent = iter(range(10_000))
 
     def traffic_until(state):
         def reached():
-            with ThreadPoolExecutor(4) as pool:
-                bodies = [chat(text(next(sent), 5000)) for _ in range(8)]
-                assert {answer.status for answer in pool.map(gateway.post, bodies)} == {200}
-            ready = all(engine["state"] == "ready" for engine in gateway.engines)
-            return ready and gateway.tier_states == {state}
+            assert gateway.post(chat(text(next(sent), 1500))).status == 200
+            return gateway.tier_states == {state}
 
         wait_for(reached, 60, lambda: gateway.output)
+
+    def chunks():
+        return list(server.objects.glob("team/_kvgate/v2/*/*.data"))
 
     server.stop()
     traffic_until("degraded")
     server.start()
     traffic_until("ok")
-    assert [engine["restarts"] for engine in gateway.engines] == [restarts] * 2
+    assert [engine["restarts"] for engine in gateway.engines] == [0, 0]
     assert gateway.command("cache", "verify", "--tokens", "512").returncode == 0
+    wait_for(lambda: gateway.call("/cache/report").json[0]["tiers"]["s3"]["used_bytes"])
+    assert chunks()
+    assert "from s3" in gateway.command("cache", "clear").stdout
+    assert not chunks()
+    traffic_until("ok")

@@ -3,17 +3,19 @@
 import random
 import ssl
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from http.client import HTTPSConnection
+from pathlib import Path
 
 import pytest
 import trustme
 
 from engines.cache import s3 as probe
 from engines.cache.options import S3Options
-from engines.cache.plugin.kvgate_lmcache import s3 as plugin
+from engines.cache.plugin.kvgate_lmcache import bucket as plugin
 from engines.cache.plugin.kvgate_lmcache.interfaces import StoreError
+from engines.cache.plugin.kvgate_lmcache.stores import open_stores
 from engines.errors import SetupError
-from loadtests.engine.tiers import Buffer
 from tests.support.forward_proxy import forward_proxy
 from tests.support.processes import Minio
 
@@ -71,23 +73,25 @@ def server(scheme, stack, tmp_path, monkeypatch):
 
 @pytest.fixture
 def clients(server, scheme, stack):
-    def clients():
-        options = S3Options(server.url.removeprefix("s3://"), tls=scheme == "https", threads=3)
-        store = plugin.S3Store({"s3_endpoint": server.url, **options.lmcache_keys()}, str)
+    def clients(**changes):
+        options = S3Options(server.url.removeprefix("s3://"), tls=scheme == "https", connections=3)
+        bucket = probe.S3Store(replace(options, **changes))
+        Path("places").write_text('{"s3": {"chunks": "0-", "v1_chunks": null}}')
+        store = open_stores({"places": "places", "s3": bucket.settings()}, str)["s3"]
         stack.callback(store.close)
-        return probe.S3Store(options), store
+        return bucket, store
 
     return clients
 
 
 async def round_trip(store, key=KEY):
-    buffer = Buffer(bytearray(len(CONTENT)))
+    buffer = memoryview(bytearray(len(CONTENT)))
     assert not await store.has(key)
     assert not await store.get(key, buffer)
-    await store.put(key, Buffer(bytearray(CONTENT)))
+    await store.put(key, memoryview(bytearray(CONTENT)))
     assert await store.has(key)
     assert await store.get(key, buffer)
-    assert buffer.byte_array == CONTENT
+    assert buffer == CONTENT
 
 
 async def test_chunks_come_back_whole_also_after_the_server_restarts(server, clients):
@@ -100,13 +104,26 @@ async def test_chunks_come_back_whole_also_after_the_server_restarts(server, cli
 
 
 @pytest.mark.parametrize("scheme", ["https"])
-async def test_both_refuse_an_unknown_authority(clients, monkeypatch):
+async def test_both_refuse_an_unknown_authority_unless_aws_names_it(server, clients, monkeypatch):
     monkeypatch.delenv("SSL_CERT_FILE")
     bucket, store = clients()
     with pytest.raises(SetupError, match="not trusted"):
         await bucket.probe()
     with pytest.raises(StoreError, match="CERTIFICATE_VERIFY_FAILED"):
         await store.has(KEY)
+    bucket, store = clients(ca_file=server.authority_file)
+    await bucket.probe()
+    await round_trip(store)
+
+
+async def test_a_damaged_chunk_is_a_miss_and_is_replaced(clients):
+    bucket, store = clients()
+    await round_trip(store)
+    [entry] = await bucket.entries("0-")
+    for content in (bytes(entry.size_bytes), b"short", b""):
+        await bucket.write(entry.key, content, replace=True)
+        assert not await store.get(KEY, memoryview(bytearray(len(CONTENT))))
+        await round_trip(store)
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def stop(gateway):
     assert gateway.process.wait(60) == 0
 
 
-def test_s3_across_workers_an_outage_and_a_restart_but_not_across_dtypes(start_minio, kvgate):
+def test_s3_across_workers_an_outage_and_a_restart(start_minio, kvgate):
     server, prompt = start_minio(), token_ids(300, seed=1)
     gateway = kvgate(*SERVE, *server.flags).ready(START_SECONDS)
     assert gateway.tier_states == {"ok"}, gateway.output
@@ -59,24 +59,26 @@ def test_s3_across_workers_an_outage_and_a_restart_but_not_across_dtypes(start_m
     ]
     stop(gateway)
 
-    assert "dtype is float32 there and bfloat16 here" in (
-        kvgate(*SERVE, *server.flags, "--dtype", "bfloat16").failure()
-    )
-
     gateway = kvgate(*SERVE, *server.flags, "--workers", "1", "--no-cache-verify")
     again = complete(gateway.ready(START_SECONDS), prompt)
     assert again.cached_tokens == 256
     assert again.json["choices"][0]["text"] == first.json["choices"][0]["text"]
 
 
-def test_verify_on_one_worker_passes_a_folder_and_fails_corrupted_chunks(kvgate, tmp_path):
+def test_verify_on_one_worker_passes_a_folder_and_misses_corrupted_chunks(kvgate, tmp_path):
     flags = ("--cache-dir", tmp_path / "kv", "--workers", "1", "--no-cache-verify")
     gateway = kvgate(*SERVE, *flags).ready(START_SECONDS)
     assert verified(gateway)[0] == 0
     with corrupting(tmp_path / "kv"):
         status, result = verified(gateway)
     assert status == 1
-    assert "answered wrongly" in result["failure"]
+    assert "missed" in result["failure"]
+    assert gateway.call("/cache/report").json[0]["tiers"]["disk"]["damaged_objects"]
+    complete(gateway, token_ids(300, seed=1))
+    wait_for(lambda: list((tmp_path / "kv").rglob("*.data")))
+    assert gateway.command("cache", "clear").returncode == 0
+    wait_for(lambda: not gateway.engines[0]["cache"]["bypassed"])
+    assert gateway.call("/cache/report").json[0]["tiers"]["ram"]["used_bytes"] == 0
 
 
 def test_clients_that_leave_during_loads_do_not_kill_the_worker(kvgate):
@@ -93,12 +95,13 @@ def test_clients_that_leave_during_loads_do_not_kill_the_worker(kvgate):
 
 
 def test_a_second_gateway_finds_the_chunks_and_survives_a_lost_one(start_minio, kvgate):
-    server = start_minio()
-    flags = (*SERVE, *server.flags, "--workers", "1", "--no-cache-verify")
+    server = start_minio(domain="", bucket="kvs")
+    url = f"http://127.0.0.1:{server.port}/kvs/team"
+    flags = (*SERVE, "--s3-url", url, "--workers", "1", "--no-cache-verify")
     loaded, skipped, damaged = (token_ids(520, seed) for seed in range(3))
 
     def chunks():
-        return {path.parent for path in server.objects.glob("HuggingFaceTB/*/xl.meta")}
+        return {path.parent for path in server.objects.glob("team/_kvgate/v2/*/*.data/xl.meta")}
 
     first, texts, stored = kvgate(*flags).ready(START_SECONDS), [], []
     for prompt in (loaded, skipped, damaged):

@@ -24,6 +24,7 @@ class Handler(BaseHTTPRequestHandler):
         name = unquote(path[1:])
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
         server.calls.append((self.command, name))
+        server.tokens.add(self.headers["x-amz-security-token"])
         content, headers = server.objects.get(name), {}
         if status := server.status or server.fails_at.get(len(server.calls)):
             content = b"<Error><Code>SlowDown</Code></Error>"
@@ -67,6 +68,7 @@ class S3Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.objects, self.written_at, self.puts, self.calls = {}, {}, [], []
+        self.tokens = set()
         self.status = self.cuts_after_bytes = None
         self.fails_at = {}  # The status with which to answer the nth call.
         self.drops_connections = False

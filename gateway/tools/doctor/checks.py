@@ -144,9 +144,6 @@ class Doctor:
                 raise Note(cause, "Lower --cache-dir-size, unless cached chunks fill the rest.")
         if not bucket:
             return "fine"
-        if not asyncio.run(bucket.expires()):
-            cause = f"S3 works, but {bucket.location} has no expiry rule."
-            raise Note(cause, "See docs/cache.md.")
         return f"S3 at {bucket.location} accepts a write, a read and a delete"
 
     def _backend(self, entry: ModelSettings, url: str) -> str:

@@ -34,6 +34,7 @@ def test_a_working_tier_is_checked_every_hour(monkeypatch):
         checking=asyncio.Lock(),
         awaits_first_check=False,
         failed_check=None,
+        ram_is_stale=False,
     )
 
     async def idle_for_hours():

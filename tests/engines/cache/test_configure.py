@@ -9,7 +9,7 @@ from engines.cache import configure as planning
 from engines.cache.multiprocess import Multiprocess
 from engines.cache.native import Native
 from engines.cache.offload import Offload, merged
-from engines.cache.options import CacheOptions, S3Options, s3_endpoint
+from engines.cache.options import CacheOptions, S3Options
 from engines.errors import SetupError
 from engines.host.resources import GIB, Host
 from engines.versions import Mode
@@ -52,22 +52,6 @@ def plan(monkeypatch):
 
 def extra_of(launch):
     return json.loads(launch.command[-1])["kv_connector_extra_config"]
-
-
-@pytest.mark.parametrize(
-    ("url", "said"),
-    [
-        ("s3://minio.lan:9000/kv", r"path-style .* write s3://kv\.minio\.lan:9000"),
-        ("https://minio:9000/kv/prefix", "path-style"),
-        ("s3://kv", "both a bucket and a host"),
-        ("s3://id:secret@kv.host", "^The S3 URL holds credentials"),
-        ("redis://kv.host", "not valid"),
-        ("s3://[kv.host", "not valid"),
-    ],
-)
-def test_a_url_that_lmcache_cannot_address_is_explained(url, said):
-    with pytest.raises(SetupError, match=said):
-        s3_endpoint(url)
 
 
 @pytest.mark.parametrize(
@@ -240,15 +224,3 @@ def test_only_the_in_process_connector_overrules_the_users_runner(connector, run
 def test_disaggregated_prefill_is_told_from_caching(config, is_cache):
     arguments = ["--kv-transfer-config", json.dumps(config)]
     assert planning.uses_lmcache_only_as_cache(arguments) == is_cache
-
-
-@pytest.mark.parametrize(("layout", "is_kept"), [({}, True), ({"other_flags": ""}, False)])
-def test_another_flag_gets_its_own_folder_unless_the_first_release_made_one(plan, layout, is_kept):
-    def folder(*words):
-        return plan(*words, folder=Path("kv"))[0].config.disk.path
-
-    first = folder()
-    first.mkdir(parents=True)
-    (first / "manifest.json").write_text(json.dumps({"layout": layout}))
-    assert folder() == first
-    assert (folder("--speculative-config", "{}") == first) == is_kept

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from loadtests.engine.cache_server import pose_as_lmcache
+from engines.cache.plugin.kvgate_lmcache.stores import _trailer_of
+from loadtests.engine.cache_server import BYTES_PER_TOKEN, pose_as_lmcache
+from loadtests.engine.tiers import CONTENT_BYTES
 from loadtests.gpu.harness import token_ids
 from tests.support.processes import LAUNCH, wait_for
 
@@ -47,7 +49,7 @@ def store_prompt(serve, s3):
     first = serve("--no-cache-verify")
     assert complete(first).cached_tokens == 0
     assert "degraded" not in first.output
-    chunks = wait_for(lambda: len(names := [n for n in s3.puts if "sim@" in n]) == 16 and names)
+    chunks = wait_for(lambda: len(names := s3.chunks) == 16 and names)
     first.kill()
     return chunks
 
@@ -69,6 +71,11 @@ def test_a_second_gateway_loads_the_first_ones_chunks_and_says_what_that_saved(s
     # The check at start-up has sent many more tokens, and none of them is counted.
     expected = {"s3": 4096, "gpu": 4096, "recomputed": 16}
     wait_for(lambda: gateway.call("/status").json["tokens"] == expected)
+    counted = report(gateway, "s3")
+    assert counted["hit_rate"] == 4096 / sum(expected.values())
+    assert counted["capacity_bytes"] == 1 << 40
+    assert counted["used_bytes"] >= sum(len(s3.objects[chunk]) for chunk in chunks)
+    assert counted["loaded_bytes"] >= 4096 * BYTES_PER_TOKEN
 
 
 def test_no_speed_is_reported_before_the_first_load(serve):
@@ -106,22 +113,30 @@ def test_salts_that_are_no_file_names_still_keep_tenants_apart(serve):
     assert [complete(gateway, cache_salt=salt).cached_tokens for salt in salts] == [0, 0, 4096]
 
 
+def miscopied(name, content):
+    """Give a chunk wrong KV under a right checksum, as an engine that copies wrongly would."""
+    if not name.endswith(".data"):
+        return content
+    kv = content[:CONTENT_BYTES][::-1]
+    return kv + _trailer_of(name, memoryview(kv))
+
+
 def test_a_tier_that_answers_wrongly_is_bypassed_until_it_passes_again_by_itself(serve, s3):
     store_prompt(serve, s3)
     gateway = serve("--no-cache-verify")
 
     class Corrupting(dict):
         def __setitem__(self, name, content):
-            super().__setitem__(name, content[::-1])
+            super().__setitem__(name, miscopied(name, content))
 
     s3.objects = Corrupting(s3.objects)
     assert "wrongly" in json.loads(gateway.command("cache", "verify", "--json").stdout)["failure"]
     assert gateway.engines[0]["cache"]["bypassed"]
     other = partial(complete, gateway, token_ids(600, seed=2))
-    uploads = len(s3.puts)
+    uploads = s3.chunks
     assert (complete(gateway).cached_tokens, other().cached_tokens) == (0, 0)
     time.sleep(0.3)
-    assert len(s3.puts) == uploads
+    assert s3.chunks == uploads
 
     s3.objects = dict(s3.objects)
     wait_for(lambda: gateway.tier_states == {"ok"}, 60)

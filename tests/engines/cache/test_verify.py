@@ -1,15 +1,22 @@
 """The tiers as a user meets them, with simulated engines and a folder."""
 
+import os
+import signal
 from pathlib import Path
 
 import pytest
 
 from engines.vllm.logprobs import TOLERANCE, deviation
-from loadtests.gpu.cache import corrupting
+from loadtests.engine.cache_server import pose_as_lmcache
 from tests.support.cluster import chat, text
-from tests.support.processes import LAUNCH
+from tests.support.processes import LAUNCH, wait_for
 
 DISK = (*LAUNCH, "--cache-dir", "kv")
+ONE_WORKER = (*DISK, "--workers", "1", "--no-cache-verify")
+
+
+def chunks():
+    return {path: path.read_bytes() for path in Path("kv").glob("*/*/0-*.data")}
 
 
 def test_small_shifts_pass_and_other_tokens_do_not():
@@ -20,22 +27,66 @@ def test_small_shifts_pass_and_other_tokens_do_not():
 
 
 @pytest.mark.parametrize("workers", ["1", "2"])
-def test_verify_passes_sound_chunks_and_fails_corrupted_ones(kvgate, workers):
+def test_verify_passes_a_folder_and_leaves_no_chunk(kvgate, workers):
     gateway = kvgate(*DISK, "--workers", workers, "--no-cache-verify").ready()
     good = gateway.command("cache", "verify")
     assert good.returncode == 0
     assert "512 from disk" in good.stdout
     assert "recomputing here" in good.stdout
-    assert not list(Path("kv").rglob("*.data"))
-    with corrupting(Path("kv")):
-        bad = gateway.command("cache", "verify")
-    assert bad.returncode == 1
-    assert "answered wrongly" in bad.stdout
-    assert "Stop the gateway" in bad.stdout
-    assert gateway.tier_states == {"degraded"}
+    assert not chunks()
 
 
-def test_a_check_of_in_process_lmcache_leaves_the_gpus_cache_alone(kvgate):
+def test_damaged_chunks_are_replaced_and_clear_removes_them(kvgate):
+    def ask(gateway):
+        answer = gateway.post(chat(text(1, 2200)))
+        assert answer.json["choices"][0]["message"]["content"] == "tok tok "
+        return answer.cached_tokens
+
+    first = kvgate(*ONE_WORKER).ready()
+    ask(first)
+    sound = wait_for(lambda: len(found := chunks()) == 2 and found)
+    first.kill()
+    for path, content in sound.items():
+        path.write_bytes(bytes(16) + content[16:])
+    second = kvgate(*ONE_WORKER).ready()
+    assert ask(second) == 0
+    wait_for(lambda: chunks() == sound)
+    wait_for(lambda: "2 damaged chunks" in second.command("cache", "report").stdout)
+    assert "from disk" in second.command("cache", "clear").stdout
+    assert not chunks()
+    wait_for(lambda: second.tier_states == {"ok"})
+    assert second.call("/cache/report").json[0]["tiers"]["ram"]["used_bytes"] == 0
+
+
+def test_weights_that_change_under_a_running_gateway_get_none_of_the_old_kv(kvgate):
+    pose_as_lmcache(Path("site"))
+    Path("m").mkdir()
+    Path("m/config.json").write_text("{}")
+    Path("m/model.safetensors").write_bytes(bytes(4 << 20))
+    flags = "m", *ONE_WORKER[1:], "--cache-ram", "1", "--sim-speed", "0.3"
+    paths = os.pathsep.join([str(Path("site").absolute()), os.environ.get("PYTHONPATH", "")])
+    gateway = kvgate(*flags, env={"PYTHONPATH": paths}).ready()
+    body = {"prompt": text(1, 2200), "max_tokens": 1}
+
+    def cached_after_restart():
+        restarts = gateway.engines[0]["restarts"]
+        os.kill(gateway.engines[0]["pid"], signal.SIGKILL)
+        wait_for(lambda: gateway.engines[0]["restarts"] > restarts)
+        wait_for(lambda: gateway.engines[0]["state"] == "ready")
+        wait_for(lambda: gateway.tier_states == {"ok"})
+        return gateway.post(body, "/v1/completions").cached_tokens
+
+    wait_for(lambda: gateway.tier_states == {"ok"})
+    assert gateway.post(body, "/v1/completions").cached_tokens == 0
+    wait_for(lambda: len(chunks()) == 2)
+    assert cached_after_restart() == 512
+    with Path("m/model.safetensors").open("r+b") as weights:
+        os.pwrite(weights.fileno(), b"merged", 100_000)
+    assert cached_after_restart() == 0
+    wait_for(lambda: len(chunks()) == 4)
+
+
+def test_a_check_leaves_the_gpus_cache_alone(kvgate):
     gateway = kvgate(*DISK, "--workers", "1", "--no-cache-verify").ready()
     body = chat(text(1, 2800))
     _, on_gpu = (gateway.post(body).cached_tokens for _ in range(2))
@@ -43,18 +94,19 @@ def test_a_check_of_in_process_lmcache_leaves_the_gpus_cache_alone(kvgate):
     assert gateway.post(body).cached_tokens == on_gpu > 512
 
 
-@pytest.mark.parametrize("tier", [("--cache-dir", "kv"), ("--cache-ram", "0.1")])
+@pytest.mark.parametrize("tier", [("--cache-dir", "kv"), ("--cache-ram", "0.5")])
 def test_a_wrong_answer_stops_the_start(kvgate, tier):
     assert "can't be trusted" in kvgate(*LAUNCH, *tier, "--sim-wrong-restores").failure()
 
 
 def test_a_folder_outlives_the_gateway_and_keeps_dtypes_apart(kvgate):
-    cached = []
-    for dtype in ("float32", "float16", "float32"):
+    cached, dtypes = [], ("float32", "float16", "float32")
+    for dtype in dtypes:
         gateway = kvgate(*DISK, "--dtype", dtype, "--workers", "1", "--no-cache-verify").ready()
         answer = gateway.post(chat(text(1, 2200)))
         assert answer.json["choices"][0]["message"]["content"] == "tok tok "
         cached.append(answer.cached_tokens)
+        wait_for(lambda: len(chunks()) == 2 * len(set(dtypes[: len(cached)])))
         gateway.kill()
     assert cached == [0, 0, 512]
 

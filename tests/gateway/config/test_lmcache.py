@@ -43,7 +43,7 @@ def test_lmcaches_variables_beat_the_file_and_stay_in_the_environment():
 
 def test_flags_beat_the_file():
     read = options(s3_url="s3://b.s3.example", s3_threads="8", cache_options=["chunk_size=512"])
-    assert (read.s3.endpoint, read.s3.threads, read.chunk_tokens) == ("b.s3.example", 8, 512)
+    assert (read.s3.endpoint, read.s3.connections, read.chunk_tokens) == ("b.s3.example", 8, 512)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import asyncio
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -7,6 +8,7 @@ from engines.cache.connector import TierConfig
 from engines.cache.multiprocess import Multiprocess
 from engines.cache.offload import Offload
 from engines.cache.options import CacheOptions, S3Options
+from engines.cache.stores import Stores
 from engines.cache.tier import Tier
 from engines.versions import Mode
 from gateway.routing.ticket import Usage
@@ -27,12 +29,15 @@ class Worker:
 
 
 def index_of(mode, ram_tokens=0, bytes_per_second=None):
-    config = TierConfig(CacheOptions(s3=S3Options("b.h")), ram_tokens * TOKEN_BYTES, None, Path())
+    identity = SimpleNamespace(mode=mode, device="gpu", chunk_tokens=256)
+    options = CacheOptions(s3=S3Options("b.h"))
+    stores = Stores(identity, options, Path())
+    config = TierConfig(options, ram_tokens * TOKEN_BYTES, stores, Path())
     connector = Offload(config) if mode is Mode.NATIVE else Multiprocess(config, [], Path("s"))
     connector.problem = None
     link = {"bytes_per_second": bytes_per_second, "latency_seconds": 0.001, "stalled": False}
     connector.report = {"s3": link}
-    return TierIndex(Tier(SimpleNamespace(mode=mode, device="gpu", chunk_tokens=256), connector))
+    return TierIndex(Tier(identity, connector))
 
 
 def harness_with(index):
@@ -56,7 +61,7 @@ def test_a_workers_own_ram_lasts_through_its_sleep_but_not_through_its_restart()
     assert loads(writer) == (STORED, 0)
     writer.incarnation += 1
     assert loads(writer) == (0, STORED)
-    index.tier.record_check("it missed")
+    asyncio.run(index.tier.record_check("it missed"))
     assert loads(writer) == (0, 0)
 
 
@@ -71,7 +76,7 @@ def test_a_load_is_planned_only_while_the_link_and_its_queue_beat_recomputing():
     assert planned == [STORED, STORED, 0]
     assert index.plan(worker, PROMPT, 0, RecomputePrice(30e-6, 2, 0), now=0).shared_tokens
     assert index.plan(worker, PROMPT, 0, IDLE, now=1).shared_tokens
-    index.tier.record_check("it answered wrongly", is_wrong=True)
+    asyncio.run(index.tier.record_check("it answered wrongly", is_wrong=True))
     assert index.plan(worker, PROMPT, 0, IDLE, now=1) == NO_LOADS
 
 

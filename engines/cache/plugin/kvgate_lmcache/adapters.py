@@ -1,11 +1,7 @@
-"""LMCache's RAM tier and its storage adapters, behind the interfaces that the policy uses."""
+"""LMCache's RAM tier, behind the interface that the policy uses."""
 
-import argparse
-import asyncio
-import json
-import math
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from lmcache.utils import get_size_bytes
@@ -13,11 +9,6 @@ from lmcache.v1.distributed.config import EvictionConfig
 from lmcache.v1.distributed.error import L1Error
 from lmcache.v1.distributed.eviction import L1EvictionPolicy
 from lmcache.v1.distributed.eviction_policy import CreateEvictionPolicy
-from lmcache.v1.distributed.l2_adapters import create_l2_adapter
-from lmcache.v1.distributed.l2_adapters.config import parse_args_to_l2_adapters_config
-from lmcache.v1.platform.event_notifier import consume_fd
-
-from .interfaces import StoreError
 
 # LMCache tags each unfinished write to RAM with its writer's name. This is the plugin's name.
 _WRITER = "kvgate"
@@ -62,17 +53,17 @@ class LMCacheRam(L1EvictionPolicy):  # type: ignore[misc]
     def evict(self, keys: Sequence[Hashable]) -> None:
         self._l1.delete(list(keys))
 
-    def begin_read(self, key: Hashable) -> Any | None:
-        return self._l1.reserve_read([key])[key][1]
+    def begin_read(self, key: Hashable) -> memoryview | None:
+        return _bytes_of(self._l1.reserve_read([key])[key][1])
 
     def end_read(self, key: Hashable) -> None:
         self._l1.finish_read([key])
 
-    def begin_write(self, key: Hashable) -> Any | None:
+    def begin_write(self, key: Hashable) -> memoryview | None:
         with self._allocating:
             self._make_room([key])
             error, buffer = self._l1.reserve_write([key], [False], self.layout, tag=_WRITER)[key]
-        return buffer if error == L1Error.SUCCESS else None
+        return _bytes_of(buffer) if error == L1Error.SUCCESS else None
 
     def end_write(self, key: Hashable, *, keep: bool) -> None:
         finish = self._l1.finish_write if keep else self._l1.finish_write_and_delete
@@ -98,64 +89,5 @@ class LMCacheRam(L1EvictionPolicy):  # type: ignore[misc]
                 return
 
 
-class LMCacheStore:
-    """One of LMCache's L2 adapters as coroutines, so objects keep LMCache's names and bytes."""
-
-    def __init__(self, config: Mapping[str, Any], loop: asyncio.AbstractEventLoop) -> None:
-        arguments = argparse.Namespace(l2_adapter=[json.dumps(config)])
-        [parsed] = parse_args_to_l2_adapters_config(arguments).adapters
-        self._adapter = adapter = create_l2_adapter(parsed)
-        # The S3 adapter would switch itself off for ever after three failed connections.
-        adapter.max_connection_failures = math.inf
-        self._loop = loop
-        self._lookups: dict[int, asyncio.Future[Any]] = {}
-        self._loads: dict[int, asyncio.Future[Any]] = {}
-        self._stores: dict[int, asyncio.Future[Any]] = {}
-        self._watch(adapter.get_lookup_and_lock_event_fd(), self._collect_lookups)
-        self._watch(adapter.get_load_event_fd(), self._collect_loads)
-        self._watch(adapter.get_store_event_fd(), self._collect_stores)
-
-    async def has(self, key: Hashable) -> bool:
-        task_id = self._adapter.submit_lookup_and_lock_task([key], {})
-        found = await self._result(self._lookups, task_id)
-        self._adapter.submit_unlock([key])
-        return bool(found.test(0))
-
-    async def get(self, key: Hashable, buffer: Any) -> bool:
-        loaded = await self._result(self._loads, self._adapter.submit_load_task([key], [buffer]))
-        return bool(loaded.test(0))
-
-    async def put(self, key: Hashable, buffer: Any) -> None:
-        stored = await self._result(self._stores, self._adapter.submit_store_task([key], [buffer]))
-        if not stored.is_successful():
-            raise StoreError("LMCache's adapter failed to store a chunk")
-
-    def close(self) -> None:
-        self._adapter.close()
-
-    def _watch(self, fd: int, collect: Callable[[], None]) -> None:
-        def on_readable() -> None:
-            consume_fd(fd)
-            collect()
-
-        self._loop.add_reader(fd, on_readable)
-
-    async def _result(self, waiting: dict[int, "asyncio.Future[Any]"], task_id: int) -> Any:
-        waiting[task_id] = self._loop.create_future()
-        return await asyncio.shield(waiting[task_id])
-
-    def _collect_lookups(self) -> None:
-        _collect(self._lookups, self._adapter.query_lookup_and_lock_result)
-
-    def _collect_loads(self) -> None:
-        _collect(self._loads, self._adapter.query_load_result)
-
-    def _collect_stores(self) -> None:
-        _collect(self._stores, self._adapter.pop_completed_store_tasks().get)
-
-
-def _collect(waiting: dict[int, "asyncio.Future[Any]"], result_of: Callable[[int], Any]) -> None:
-    for task_id in list(waiting):
-        result = result_of(task_id)
-        if result is not None:
-            waiting.pop(task_id).set_result(result)
+def _bytes_of(buffer: Any) -> memoryview | None:
+    return None if buffer is None else memoryview(buffer.byte_array).cast("B")

@@ -14,12 +14,12 @@ class Ram(Protocol):
 
     def evict(self, keys: Sequence[Hashable]) -> None: ...
 
-    def begin_read(self, key: Hashable) -> Any | None:
+    def begin_read(self, key: Hashable) -> memoryview | None:
         """Pin an object and return its buffer, or return None if it has been evicted."""
 
     def end_read(self, key: Hashable) -> None: ...
 
-    def begin_write(self, key: Hashable) -> Any | None:
+    def begin_write(self, key: Hashable) -> memoryview | None:
         """Return an empty buffer for an object, or None if RAM has the object or has no room."""
 
     def end_write(self, key: Hashable, *, keep: bool) -> None: ...
@@ -32,12 +32,25 @@ class StoreError(Exception):
 class Store(Protocol):
     """A bucket or a folder. Any call may raise StoreError, or take many seconds."""
 
+    @property
+    def place(self) -> Any:
+        """Where the chunks are now. What was known of the store ends when this changes."""
+
+    @property
+    def damaged_objects(self) -> int: ...
+
+    def distrust(self, key: Hashable) -> None:
+        """Count an object as missing until it is written again."""
+
+    def touch(self, key: Hashable) -> None:
+        """Note that a request has used an object, so that eviction leaves it for later."""
+
     async def has(self, key: Hashable) -> bool: ...
 
-    async def get(self, key: Hashable, buffer: Any) -> bool:
-        """Fill the buffer. Return False if the object is missing or has another size."""
+    async def get(self, key: Hashable, buffer: memoryview) -> bool:
+        """Fill the buffer. Return False if the object is missing or damaged."""
 
-    async def put(self, key: Hashable, buffer: Any) -> None: ...
+    async def put(self, key: Hashable, buffer: memoryview) -> None: ...
 
 
 class WrongSize(Exception):

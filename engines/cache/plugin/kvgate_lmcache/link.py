@@ -1,6 +1,7 @@
 """The link to one shared store: what the store holds, how fast it is, and the queue of loads."""
 
 import asyncio
+import itertools
 import logging
 import math
 from collections.abc import Coroutine, Hashable, Sequence
@@ -12,10 +13,13 @@ from .interfaces import Ram, Store, StoreError
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# At most this many bytes are in flight to a store, and as many from it. That fills the network even
-# if each connection is slow, yet wastes little when a request stops waiting for its load.
-WINDOW_BYTES = 256 << 20
-MAX_WINDOW_OBJECTS = 32
+# The bytes in flight from a store are what it delivers in this time. One connection to AWS reads a
+# range in about half of that, so the window grows until the network is full. Yet little is wasted
+# when a request stops waiting for its load.
+WINDOW_SECONDS = 0.25
+MIN_WINDOW_BYTES = 256 << 20
+MAX_WINDOW_BYTES = 1 << 30
+MAX_WINDOW_OBJECTS = 64
 MAX_SEARCHES = 64
 MAX_LATENCY_SECONDS = 0.5
 # A store counts as stalled once an answer takes twice its expected time, plus this margin.
@@ -35,10 +39,6 @@ def now() -> float:
     return asyncio.get_running_loop().time()
 
 
-def window_objects(object_bytes: int) -> int:
-    return max(1, min(MAX_WINDOW_OBJECTS, WINDOW_BYTES // object_bytes))
-
-
 class Link:
     """The store itself is the record of what it holds, so a restart or another host loses nothing.
 
@@ -53,12 +53,14 @@ class Link:
         self.hit_rate = 0.5
         self.queued_bytes = 0
         self.loaded_objects = 0
+        self.loaded_bytes = 0
+        self._place = store.place
         self._measured_at = -math.inf
         self._is_speed_doubtful = False
         self._ram = ram
         # The store's speed is bytes over seconds. The first real load replaces this 1 GB/s guess.
-        self._loaded_bytes = 1e9
-        self._loading_seconds = 1.0
+        self._recent_bytes = 1e9
+        self._recent_seconds = 1.0
         self._loads: dict[Hashable, asyncio.Task[bool]] = {}
         self._loading_bytes = 0
         self._last_arrival = 0.0
@@ -69,7 +71,7 @@ class Link:
 
     @property
     def bytes_per_second(self) -> float:
-        return self._loaded_bytes / self._loading_seconds
+        return self._recent_bytes / self._recent_seconds
 
     @property
     def is_loading(self) -> bool:
@@ -79,6 +81,11 @@ class Link:
     def is_stalled(self) -> bool:
         """Whether the store has failed or is late to answer. Its next timely answer clears this."""
         return not self._is_answering or self.seconds_until_stalled() <= 0
+
+    def window_objects(self, object_bytes: int) -> int:
+        window_bytes = max(MIN_WINDOW_BYTES, self.bytes_per_second * WINDOW_SECONDS)
+        objects = int(min(MAX_WINDOW_BYTES, window_bytes) // object_bytes)
+        return max(1, min(MAX_WINDOW_OBJECTS, objects))
 
     def seconds_until_stalled(self) -> float:
         silent_seconds = now() - self._last_arrival if self._loads else 0.0
@@ -103,6 +110,8 @@ class Link:
 
     async def search(self, keys: Sequence[Hashable]) -> int:
         """Return how many leading keys the store holds. Finding nothing new costs one request."""
+        if self._place != (place := self.store.place):
+            self._place, self.stored = place, RecentKeys()
         remembered = self.count_remembered(keys)
         if remembered == len(keys) or self._searches >= MAX_SEARCHES:
             return remembered
@@ -138,13 +147,24 @@ class Link:
 
         If this is cancelled, the loads in flight still finish, because they own RAM buffers.
         """
+        damaged_before = self.store.damaged_objects
+        try:
+            await self._load_in_order(keys, object_bytes)
+        finally:
+            # Damage seldom hits one chunk alone. The rest is recomputed now, so it is all replaced.
+            if self.store.damaged_objects > damaged_before:
+                for key in itertools.filterfalse(self._ram.holds, keys):
+                    self.store.distrust(key)
+                    self.stored.discard(key)
+
+    async def _load_in_order(self, keys: Sequence[Hashable], object_bytes: int) -> None:
         loads: list[asyncio.Task[bool]] = []
         unsent = len(keys)
         self.queued_bytes += unsent * object_bytes
         try:
             async with self._turn:
                 for key in keys:
-                    while len(self._loads) >= window_objects(object_bytes):
+                    while len(self._loads) >= self.window_objects(object_bytes):
                         await asyncio.wait(self._loads.values(), return_when="FIRST_COMPLETED")
                     if any(load.done() and not load.result() for load in loads):
                         break
@@ -166,7 +186,7 @@ class Link:
         self._measured_at = -math.inf
         self._is_speed_doubtful = False
         # Load the end of the prompt, which the request's own prefill will compute last.
-        self.spawn(self.load(keys[-2 * window_objects(object_bytes) :], object_bytes))
+        self.spawn(self.load(keys[-2 * self.window_objects(object_bytes) :], object_bytes))
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         """Run work that may outlive the request which asked for it."""
@@ -230,8 +250,9 @@ class Link:
         # Cap the measured time, so that one long stall does not make the store seem very slow.
         seconds = min(now() - self._last_arrival, 2 * self.patience_seconds()) + _TICK_SECONDS
         kept = math.exp((self._measured_at - now()) / SPEED_MEMORY_SECONDS)
-        self._loaded_bytes = self._loaded_bytes * kept + size_bytes
-        self._loading_seconds = self._loading_seconds * kept + seconds
+        self._recent_bytes = self._recent_bytes * kept + size_bytes
+        self._recent_seconds = self._recent_seconds * kept + seconds
         self._last_arrival = self._measured_at = now()
         self.loaded_objects += 1
+        self.loaded_bytes += size_bytes
         self._is_answering = True

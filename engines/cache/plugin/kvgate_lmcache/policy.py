@@ -119,6 +119,8 @@ class SharedTier:
             "hit_rate": self.link.hit_rate,
             "stalled": self.link.is_stalled,
             "loaded_objects": self.link.loaded_objects,
+            "loaded_bytes": self.link.loaded_bytes,
+            "damaged_objects": self.link.store.damaged_objects,
             "uploaded_bytes": self.uploader.uploaded_bytes,
             "upload_waiting_bytes": self.uploader.waiting_bytes,
             "upload_dropped_bytes": self.uploader.dropped_bytes,

@@ -21,10 +21,10 @@ from lmcache.v1.multiprocess.request_handler import HandlerType, request_handler
 from lmcache.v1.platform.devices.cuda.ipc_wrapper import set_vmm_fd_resolver
 
 from . import handles
-from .adapters import LMCacheRam, LMCacheStore
+from .adapters import LMCacheRam
 from .lookup import Check, Lookup, Price
 from .policy import Policy
-from .s3 import S3Store
+from .stores import open_stores
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class PolicyLookup(lmcache_lookup.LookupModule):  # type: ignore[misc]
         set_vmm_fd_resolver(handles.take)
         self._loop = asyncio.new_event_loop()
         self._ram = LMCacheRam(context.storage_manager, config["eviction"], self._on_written)
-        self._stores = {name: self._store(settings) for name, settings in config["stores"].items()}
+        self._stores = open_stores(config["stores"], encode_storage_key)
         self._policy = Policy(self._ram, self._stores)
         self._last_price = Price()
         # The lookups that the load policy is still working on, by request id.
@@ -79,12 +79,6 @@ class PolicyLookup(lmcache_lookup.LookupModule):  # type: ignore[misc]
         self._loop.call_soon_threadsafe(self._loop.stop)
         for store in self._stores.values():
             store.close()
-
-    def _store(self, settings: Mapping[str, Any]) -> S3Store | LMCacheStore:
-        # S3 Express signs with sessions, which only LMCache's adapter can do.
-        if settings["type"] == "s3" and not settings["s3_enable_s3express"]:
-            return S3Store(settings, encode_storage_key)
-        return LMCacheStore(settings, self._loop)
 
     async def _serve_report(self) -> Any:
         return await asyncio.wrap_future(

@@ -75,6 +75,7 @@ class ChunkStore:
         self._name_of = name_of
         self._damaged = RecentKeys()
         self._used_at: dict[Hashable, float] = {}
+        self._recorded_uses = 0
         self._recording: asyncio.Task[None] | None = None
 
     @property
@@ -116,6 +117,10 @@ class ChunkStore:
         await self._medium.write(name, buffer, await asyncio.to_thread(_trailer_of, name, buffer))
         self._damaged.discard(name)
 
+    def distrust(self, key: Hashable) -> None:
+        if place := self.place:
+            self._damaged.add(self._name_in(place, key))
+
     def touch(self, key: Hashable) -> None:
         if len(self._used_at) < MAX_KEYS:
             self._used_at[key] = time.time()
@@ -126,13 +131,12 @@ class ChunkStore:
         self._medium.close()
 
     async def _record_uses(self) -> None:
-        recorded = 0
         while self._used_at:
-            await asyncio.sleep(max(USE_SECONDS, recorded * _SECONDS_PER_USE))
+            await asyncio.sleep(max(USE_SECONDS, self._recorded_uses * _SECONDS_PER_USE))
             used_at, self._used_at = self._used_at, {}
             if place := self.place:
                 uses = {self._name_in(place, key): at for key, at in used_at.items()}
-                recorded = await self._medium.record_uses(uses)
+                self._recorded_uses = await self._medium.record_uses(uses)
 
     def _name_in(self, place: Any, key: Hashable) -> str:
         """A digest has a safe length and safe characters, whatever the model's path or the salt."""
@@ -151,5 +155,5 @@ class ChunkStore:
 
 
 def _trailer_of(name: str, content: memoryview) -> bytes:
-    checksum = crc32c(content, crc32c(name.encode()))  # type: ignore[arg-type]
+    checksum = crc32c(content, crc32c(name.encode()))
     return _TRAILER.pack(_FORMAT_MARK, checksum)

@@ -7,15 +7,22 @@ RAM fills up, and lookups then wait for room. Here an object that waits pins not
 
 import asyncio
 import logging
+import math
 from collections.abc import Hashable
 
 from .bounded import RecentKeys
 from .interfaces import Ram, StoreError
-from .link import Link, window_objects
+from .link import Link, now
 
 log = logging.getLogger(__name__)
 
-MAX_IN_FLIGHT = 6
+# One connection to AWS carries about 90 MB/s, so 25 Gbit takes 35. More are used only while each
+# stays nearly as fast as the fastest has been, since on a full link they would delay lookups.
+MIN_IN_FLIGHT = 6
+MAX_IN_FLIGHT = 48
+MAX_SLOWDOWN = 2
+# An upload pins its chunk, so the uploads in flight may hold only this share of RAM.
+MAX_RAM_SHARE = 0.25
 RETRY_SECONDS = 1
 
 
@@ -35,13 +42,18 @@ class Uploader:
         self._reused = RecentKeys()
         self._fresh = RecentKeys()
         self._in_flight: set[Hashable] = set()
+        self._connections = MIN_IN_FLIGHT
+        self._fastest_seconds = math.inf
 
     @property
     def waiting_bytes(self) -> int:
         return (len(self._reused) + len(self._fresh) + len(self._in_flight)) * self._object_bytes
 
     def offer(self, key: Hashable, size_bytes: int, *, is_reused: bool) -> None:
-        if key in self._link.stored or key in self._in_flight or key in self._reused:
+        if key in self._link.stored:
+            self._link.store.touch(key)
+            return
+        if key in self._in_flight or key in self._reused:
             return
         self._object_bytes = size_bytes
         if is_reused:
@@ -62,9 +74,11 @@ class Uploader:
                 self.dropped_bytes += self._object_bytes
 
     def _limit(self) -> int:
-        if self._link.is_loading or self._link.is_stalled:
+        if self._link.is_stalled:
             return 1
-        return min(MAX_IN_FLIGHT, window_objects(self._object_bytes))
+        wanted = self._connections // MIN_IN_FLIGHT if self._link.is_loading else self._connections
+        _, capacity_bytes = self._ram.usage_bytes()
+        return max(1, min(wanted, int(MAX_RAM_SHARE * capacity_bytes // self._object_bytes)))
 
     async def _upload(self, key: Hashable) -> None:
         try:
@@ -85,9 +99,16 @@ class Uploader:
         if buffer is None:
             self.dropped_bytes += self._object_bytes
             return
+        began, is_at_limit = now(), len(self._in_flight) >= self._connections
         try:
             await self._link.store.put(key, buffer)
         finally:
             self._ram.end_read(key)
         self._link.stored.add(key)
         self.uploaded_bytes += self._object_bytes
+        seconds = now() - began
+        self._fastest_seconds = min(self._fastest_seconds, seconds)
+        if seconds > MAX_SLOWDOWN * self._fastest_seconds:
+            self._connections = max(MIN_IN_FLIGHT, self._connections - 1)
+        elif is_at_limit:
+            self._connections = min(MAX_IN_FLIGHT, self._connections + 1)

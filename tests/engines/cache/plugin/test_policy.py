@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 
+from engines.cache.plugin.kvgate_lmcache.bucket import RANGE_BYTES
 from engines.cache.plugin.kvgate_lmcache.interfaces import StoreError
 from engines.cache.plugin.kvgate_lmcache.link import REMEASURE_SECONDS
 from engines.cache.plugin.kvgate_lmcache.lookup import Check, Lookup, Price
@@ -23,6 +24,11 @@ BREAK_EVEN = CHUNKS * OBJECT_BYTES / PREFILL_SECONDS  # bytes a second
 
 
 class Bucket:
+    place, damaged_objects = "here", 0
+
+    def touch(self, key):
+        pass
+
     def __init__(self):
         self.objects, self.puts, self.fault = set(), [], None
 
@@ -92,6 +98,29 @@ def in_virtual_time(test):
         virtual_time.run(test(**arguments))
 
     return run
+
+
+class SlowConnections(SlowLink):
+    """Like AWS, a connection carries 90 MB/s. A load has one for each range, and an upload one."""
+
+    async def _transfer(self, direction):
+        connection_bytes = RANGE_BYTES if direction == "down" else OBJECT_BYTES
+        await asyncio.gather(super()._transfer(direction), asyncio.sleep(connection_bytes / 90e6))
+
+
+@in_virtual_time
+async def test_slow_connections_fill_25_gbit_each_way():
+    host, chunks, link_speed = Host(1, ram_prompts=200), 1000, 25e9 / 8
+    link = SlowConnections(host.bucket, OBJECT_BYTES, link_speed, 0.03)
+    host.policy = Policy(host.ram, {"s3": link})
+    await host.ask("prompt", chunks)
+    began = now()
+    while len(host.bucket.puts) < chunks:
+        await asyncio.sleep(0.1)
+    upload_seconds = now() - began
+    cached, load_seconds = await host.ask("prompt", chunks, Check("mark", skip_ram=True))
+    assert cached == chunks
+    assert max(upload_seconds, load_seconds) < 1.15 * chunks * OBJECT_BYTES / link_speed
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,70 @@
+"""Turns an S3 URL, in any of the ways that people write one, into a host and a path."""
+
+import re
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from engines.cache.aws_profile import AwsProfile
+from engines.errors import SetupError
+
+DEFAULT_REGION = "us-east-1"
+# S3 allows a key 1,024 bytes and MinIO a part of it 255, and kvgate's own names take about 170.
+MAX_PATH_BYTES = 255
+_FORMS = "Write s3://BUCKET/PREFIX, or http(s)://HOST:PORT/BUCKET/PREFIX."
+_HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?", re.ASCII)
+_AWS_REGION = re.compile(r"[.-]([a-z]{2}(?:-gov)?-[a-z]+-\d+)\.(?:vpce\.)?amazonaws\.com(\.cn)?$")
+# A bucket's name can have dots, but no port, and it is not an address or an S3 server's name.
+_SURELY_A_HOST = re.compile(r":|^[\d.]+$|(^|\.)s3[.-].*\.")
+
+
+class S3Address(NamedTuple):
+    """The bucket is the host's first label or the path's first part. Only a listing must know."""
+
+    endpoint: str
+    path: str
+    region: str
+    tls: bool
+
+
+def s3_address(url: str, region: str | None, profile: AwsProfile) -> S3Address:
+    scheme, host, path = _split(url, "The S3 URL", "s3")
+    is_bucket = not _SURELY_A_HOST.search(host) and (path or "." not in host)
+    if scheme == "s3" and is_bucket:
+        bucket = host
+        if profile.endpoint_url:
+            scheme, host, base = _split(profile.endpoint_url, "AWS's endpoint URL", "https")
+            is_in_host = profile.has_bucket_in_host
+        else:
+            region = region or profile.region or DEFAULT_REGION
+            host, base = f"s3.{region}.amazonaws.com{'.cn' * region.startswith('cn-')}", ""
+            is_in_host = "." not in bucket  # AWS's certificate covers only one label.
+        host = f"{bucket}.{host}" if is_in_host else host
+        path = "/".join(filter(None, [base, "" if is_in_host else bucket, path]))
+    elif not path and "." not in host:
+        raise SetupError(f"{url} names no bucket.", _FORMS)
+    if named := _AWS_REGION.search(host):
+        region = region or named[1]
+    return S3Address(host, path, region or profile.region or DEFAULT_REGION, scheme != "http")
+
+
+def _split(url: str, what: str, default_scheme: str) -> tuple[str, str, str]:
+    url = url.strip()
+    try:
+        parts = urlsplit(url if "://" in url else f"{default_scheme}://{url}")
+        parts.port  # noqa: B018 - This raises for a port that is out of range.
+    except ValueError:
+        parts = urlsplit("")
+    if "@" in url:
+        raise SetupError(
+            f"{what} holds credentials.", "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        )
+    is_plain = _HOST.fullmatch(parts.netloc) and not (parts.query or parts.fragment)
+    if parts.scheme not in ("s3", "http", "https") or not is_plain:
+        raise SetupError(f"{what} is not valid.", _FORMS)
+    steps = [step for step in parts.path.split("/") if step]
+    if {".", ".."} & set(steps) or len(parts.path.encode()) > MAX_PATH_BYTES:
+        raise SetupError(
+            f"{what} has a path with . or .. in it, or of over {MAX_PATH_BYTES} bytes.",
+            "Choose another prefix.",
+        )
+    return parts.scheme, parts.netloc, "/".join(steps)
