@@ -105,7 +105,8 @@ def test_every_route_and_error_is_there():
     assert served <= set(routes)
     listed = re.findall(r"(?m)^\| (\d+) \| `(\w+)`", page("api"))
     kinds = errors.RequestError.__subclasses__()
-    assert sorted(listed) == sorted((str(kind.status), kind.code) for kind in kinds)
+    kinds += [each for kind in kinds for each in kind.__subclasses__()]
+    assert sorted(listed) == sorted({(str(kind.status), kind.code) for kind in kinds})
 
 
 async def test_every_metric_and_field_of_a_worker_is_there(cluster):

@@ -41,14 +41,14 @@ class Weights(WorkerHook):
         """All models share `dormant_reading`, so those that nobody waits for are read in turn."""
         self._dormant_reading = dormant_reading
         self._reading = asyncio.Lock()
-        self._workers: WeakSet[LaunchedWorker] = WeakSet()
+        self._replicas: WeakSet[LaunchedWorker] = WeakSet()
         self._stamps: WeakKeyDictionary[LaunchedWorker, dict[str, Stamp]] = WeakKeyDictionary()
         # The process of each of these workers has loaded its weights.
         self._loaded: set[LaunchedWorker] = set()
         self._latest = _Version(None, {})
 
     def attach(self, worker: LaunchedWorker) -> None:
-        self._workers.add(worker)
+        self._replicas.add(worker)
         worker.note_weights(*self._latest)
 
     async def accompany(self, worker: LaunchedWorker) -> None:
@@ -118,7 +118,7 @@ class Weights(WorkerHook):
         if version == self._latest:
             return
         self._latest = version
-        for worker in list(self._workers):
+        for worker in list(self._replicas):
             if worker in self._loaded:
                 log.warning("%s restarts, because its model's files have changed", worker.name)
                 worker.note_outdated()

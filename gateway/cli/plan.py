@@ -15,11 +15,11 @@ from engines.host.gpu_specs import Card
 from engines.host.placement import USUAL_SHARE
 from engines.host.resources import GIB, Host
 from engines.models import hub
-from engines.models.cache_flags import unsized_variable
 from engines.models.hf_config import require_well_formed
 from engines.models.sizing import Choices, require_context
 from engines.text import printable
 from engines.vllm import flags
+from engines.vllm.cache_flags import unsized_variable
 from gateway.cli.common_options import JsonOption
 from gateway.config import load_env_file
 from gateway.tools.plan import Plan, make_plan

@@ -125,7 +125,7 @@ class Settings(ModelSettings):
         None, description="The most connections that load from S3. [64]"
     )
     cache_mode: Mode | None = Field(
-        None, description="in-process, multiprocess or native. Default: what suits the engine."
+        None, description="multiprocess or native. Default: what suits the engine."
     )
     cache_options: Pairs = Field({}, description="Any other LMCache option: NAME=VALUE.")
     cache_force: bool = Field(

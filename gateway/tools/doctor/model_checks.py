@@ -12,7 +12,6 @@ from engines.host.gpu_specs import Card
 from engines.host.placement import Placement
 from engines.host.resources import GIB, Host
 from engines.models import hub
-from engines.models.cache_flags import unsized_flag, unsized_variable
 from engines.models.hf_config import CONFIG_ERRORS, require_well_formed
 from engines.models.hub_cache import hub_cache
 from engines.models.kv_layout import BLOCK_TOKENS, kv_bytes_per_token
@@ -20,6 +19,7 @@ from engines.models.parameters import needs_expert_parallelism, splits_over
 from engines.models.sizing import Choices, Model, Unsizable, require_context, weight_bytes
 from engines.sleep.footprint import CPU_PROCESS_BYTES
 from engines.vllm import flags
+from engines.vllm.cache_flags import unsized_flag, unsized_variable
 from engines.vllm.config_file import with_config_file
 from gateway.config import ModelSettings
 from gateway.fleet.builder import arguments_of
