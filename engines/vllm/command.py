@@ -140,7 +140,7 @@ class Recipe:
             # vLLM must store responses, or a request's `previous_response_id` finds nothing.
             STORE_VARIABLE: "1",
             "PYTHONUNBUFFERED": "1",
-            # PyTorch would keep compiled code in the temporary folder, which lasts only one run.
+            # PyTorch would run compiled code from a folder in /tmp, which another user can make.
             "TORCHINDUCTOR_CACHE_DIR": str(cache_home() / "torchinductor"),
         }
         if not placement.gpus:

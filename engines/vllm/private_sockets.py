@@ -1,4 +1,4 @@
-"""The variables that put an engine's sockets and temporary files in the private run folder.
+"""The variables that put an engine's sockets in the private run folder.
 
 engines/cache/plugin/sitecustomize.py moves the sockets that no variable can.
 """
@@ -11,9 +11,6 @@ def private_variables(run_folder: Path) -> dict[str, str]:
     return {
         # vLLM's processes talk to each other through ZMQ sockets in this folder.
         "VLLM_RPC_BASE_PATH": str(run_folder),
-        # vLLM's ranks exchange their addresses and NCCL's secret in a temporary file that
-        # everybody may read.
-        "TMPDIR": str(run_folder),
         # A worker lives on one host, whatever a cluster's settings say for jobs that span several.
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",

@@ -1,6 +1,7 @@
 """What another user of the host can open of real vLLM and real LMCache."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -38,6 +39,11 @@ def test_another_user_can_open_nothing_of_an_engine_or_its_cache_server(kvgate, 
     names = {door.address.rpartition("/")[2] for door in doors}
     assert {"0.sock", "0.lmcache", "0.lmcache:0"} < names
     assert open_to_others(doors) == []
+    run_folder = Path(
+        next(door.address for door in doors if door.address.endswith("/0.sock"))
+    ).parent
+    # The ranks have met through a file there.
+    assert any(file.is_file() for file in run_folder.glob("[0-9a-f]" * 32))
 
 
 def test_ranks_that_meet_at_a_port_work_together_and_leave_none_open(vllm, tmp_path):

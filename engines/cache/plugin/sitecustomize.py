@@ -16,6 +16,16 @@ from datetime import timedelta
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
+
+
+def _in_run_folder(name: str) -> str:
+    return f"{os.environ['VLLM_RPC_BASE_PATH']}/{name}"
+
+
+def confine_vllm(network_utils: Any) -> None:
+    """vLLM's ranks would exchange NCCL's secret in a temporary file that everybody may read."""
+    network_utils.get_file_store_init_method = lambda: f"file://{_in_run_folder(uuid4().hex)}"
 
 
 def confine_torch(distributed: Any) -> None:
@@ -58,7 +68,7 @@ def _store_in_run_folder(file_store: type) -> type:
                 port = self._holder.getsockname()[1]
             self.host, self.port = host_name, port
             # Each start of a worker is a session of its own, so it never reads an earlier file.
-            super().__init__(f"{os.environ['VLLM_RPC_BASE_PATH']}/store-{os.getsid(0)}-{port}")
+            super().__init__(_in_run_folder(f"store-{os.getsid(0)}-{port}"))
             self.set_timeout(timeout)
 
     return RunFolderStore
@@ -144,6 +154,7 @@ def _run_hidden_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     sys.meta_path[:0] = [
+        AfterImport("vllm.utils.network_utils", confine_vllm),
         AfterImport("torch.distributed", confine_torch),
         AfterImport("lmcache.v1.multiprocess.http_server", confine_cache_server),
     ]

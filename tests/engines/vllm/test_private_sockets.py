@@ -30,9 +30,9 @@ def environment_of(inherited, **own):
 
 
 def test_only_a_models_own_variables_can_move_its_sockets():
-    cluster = {"NCCL_SOCKET_IFNAME": "ib0", "VLLM_RPC_BASE_PATH": "/tmp", "TMPDIR": "/scratch"}
+    cluster = {"NCCL_SOCKET_IFNAME": "ib0", "VLLM_RPC_BASE_PATH": "/tmp"}
     environment = environment_of(cluster)
-    assert [environment[name] for name in cluster] == ["lo", "/run", "/run"]
+    assert [environment[name] for name in cluster] == ["lo", "/run"]
     assert environment_of({}, NCCL_SOCKET_IFNAME="ib0")["NCCL_SOCKET_IFNAME"] == "ib0"
 
 
