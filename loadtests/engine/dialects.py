@@ -166,7 +166,7 @@ class Response(Chat):
         }
 
     def opening(self) -> bytes:
-        return self._event("response.created", response=self.whole())
+        return self._event("response.created", response=self.whole() | {"usage": None})
 
     def delta(self, text: str) -> bytes:
         start = b""

@@ -1,8 +1,11 @@
 """Simulates vLLM's chat template and tokenizer."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
+from gateway.proxy.continuation.messages_as_chat import Rules, as_chat
+from gateway.proxy.continuation.splice import CannotContinue, expecting_shape
 from loadtests.engine.batching import TOKEN_BYTES
 from loadtests.engine.dialects import Json
 
@@ -19,6 +22,13 @@ def render(body: Json) -> bytes:
         elif turn:
             text += str(turn)
     return (text + continued).encode(errors="replace")
+
+
+def render_messages(body: Json) -> bytes:
+    """Like vLLM, run /v1/messages as a chat. tests/real compares this conversion with vLLM's."""
+    with suppress(CannotContinue), expecting_shape("the request"):
+        return render(as_chat(body, Rules()))
+    return render(body)
 
 
 def token_ids(prompt: bytes) -> list[int]:

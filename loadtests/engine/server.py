@@ -5,6 +5,7 @@ headers are sent before the first token is computed.
 """
 
 import json
+import math
 import os
 import time
 from collections import deque
@@ -28,7 +29,7 @@ from loadtests.engine.batching import TOKEN_BYTES, Card, Sequence
 from loadtests.engine.cache_client import CacheClient
 from loadtests.engine.core import Core, EngineDead
 from loadtests.engine.dialects import Json
-from loadtests.engine.prompts import next_number, render, token_ids
+from loadtests.engine.prompts import next_number, render, render_messages, token_ids
 from loadtests.engine.sleep import Sleep
 
 _GENERATING = {
@@ -41,7 +42,13 @@ _GENERATING = {
 # A reply to a request without a limit has this many tokens.
 _NATURAL_TOKENS = 4
 _ACKNOWLEDGED = (
-    *("/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score", "/v1/messages/count_tokens"),
+    *(
+        "/v1/rerank",
+        "/v2/rerank",
+        "/rerank",
+        "/v1/score",
+        "/score",
+    ),
     *("/v1/audio/transcriptions", "/v1/audio/translations"),
     *("/pooling", "/classify", "/v2/embed", "/generative_scoring", "/v1/chat/completions/batch"),
     *("/v1/decisions", "/v1/systemone", "/cohere/v2/chat", "/cohere/v2/chat/render"),
@@ -136,6 +143,7 @@ class Engine:
             app.router.add_post("/reset_prefix_cache", self._reset_cache)
             self.sleep.add_routes(app.router)
         app.router.add_post("/tokenize", self._tokenize)
+        app.router.add_post("/v1/messages/count_tokens", self._count_tokens)
         app.router.add_post("/detokenize", self._detokenize)
         app.router.add_post("/v1/chat/completions/render", self._render_chat)
         for path, dialect in _GENERATING.items():
@@ -175,7 +183,7 @@ class Engine:
         wanted = int(limits[0]) if limits else _NATURAL_TOKENS
         salt = body.get("cache_salt") if self.options.reads_salt else None
         scope = ascii((model if model in self.adapters else "", salt))
-        prompt = render(body)
+        prompt = render_messages(body) if dialect is dialects.Message else render(body)
         sequence = Sequence.of(prompt, scope, wanted, self.options.card)
         self.prompts[sequence] = prompt
         core = self._core_of[sequence] = self._choose_core(request)
@@ -216,7 +224,7 @@ class Engine:
             is_stored = False
             async for count in tokens:
                 if self.lmcache and not is_stored:
-                    await self.lmcache.store(render(reply.body), reply.body)
+                    await self.lmcache.store(self.prompts[reply.sequence], reply.body)
                     is_stored = True
                 restored = not reply.sequence.loaded or self._restored[reply.sequence]
                 reply.sound = restored and self.sleep.has_weights
@@ -261,6 +269,10 @@ class Engine:
         pieces = (text[at : at + TOKEN_BYTES] for at in range(0, len(text), TOKEN_BYTES))
         tokens = [int.from_bytes(piece) for piece in pieces]
         return web.json_response({"count": len(tokens), "tokens": tokens})
+
+    async def _count_tokens(self, request: web.Request) -> web.Response:
+        prompt = render_messages(json.loads(await request.read()))
+        return web.json_response({"input_tokens": math.ceil(len(prompt) / TOKEN_BYTES)})
 
     async def _detokenize(self, request: web.Request) -> web.Response:
         tokens = json.loads(await request.read()).get("tokens", [])

@@ -23,7 +23,8 @@ from gateway.proxy import sse
 from gateway.proxy.client_reply import ClientReply
 from gateway.proxy.continuation import requests
 from gateway.proxy.continuation.continuation import APIS
-from gateway.proxy.continuation.splice import CannotContinue, Output, Seam
+from gateway.proxy.continuation.output import Output
+from gateway.proxy.continuation.splice import CannotContinue, Seam
 from gateway.proxy.continuation.transcript import Transcript
 from gateway.proxy.json_splice import add_fields, append_fields, apply, replace_values
 from gateway.proxy.response import WorkerResponse
@@ -172,8 +173,8 @@ def event_stream(data):
     with suppress(CannotContinue):
         for events in transcript.batches():
             splice.observe(events)
-        assert isinstance(splice.output.text, str)
-        splice.seam = Seam(tokens=2, trimmed="\n", is_at_end=len(second) % 5 == 0)
+        assert isinstance(splice.output().text, str)
+        splice.seam = Seam(tokens=2, repeated="\n", stops=["ab"], is_at_end=len(second) % 5 == 0)
         sent, _, _ = loop().run_until_complete(relay_stream(pieces_of(second), dialect, splice))
         assert is_between_events(sent)
         for event in sse.split(sent):
@@ -204,7 +205,7 @@ def json_splice(data):
     for api in APIS.values():
         plan = requests.plan(data, api.build, Output("Text", "Hm" * (len(data) % 2)))
         if not isinstance(plan, str):
-            assert b"Text" in plan.body or plan.prompt_ids
+            assert b"Text" in plan.body or plan.prompt_ids or plan.echo
             assert json.loads(append_fields(plan.body, added))["new"] == added["new"]
 
 

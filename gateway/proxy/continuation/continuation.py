@@ -4,21 +4,29 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
-from gateway.proxy.continuation import requests
+from gateway.proxy.continuation import messages_rules, requests
 from gateway.proxy.continuation.chunks import ChunkSplice
 from gateway.proxy.continuation.messages import MessageSplice
+from gateway.proxy.continuation.messages_as_chat import Rules
+from gateway.proxy.continuation.output import Output
 from gateway.proxy.continuation.requests import Builder, Plan
 from gateway.proxy.continuation.responses import ResponseSplice
+from gateway.proxy.continuation.seam import measure
 from gateway.proxy.continuation.splice import CannotContinue, Json, Seam, Splice
-from gateway.proxy.continuation.tokenizer import NoTokenizer, Tokenizer
+from gateway.proxy.continuation.tokenizer import Tokenizer
 from gateway.proxy.continuation.transcript import Transcript
 from gateway.proxy.json_splice import append_fields
 from gateway.proxy.upstream import Call
 
-# Applies a function to a request's body, away from the event loop if the body is large.
-RunParser = Callable[[Callable[[bytes], Plan | str], bytes], Awaitable[Plan | str]]
+T = TypeVar("T")
+
+
+class RunParser(Protocol):
+    """Applies a function to a request's body, away from the event loop if the body is large."""
+
+    def __call__(self, parser: Callable[[bytes], T], body: bytes, /) -> Awaitable[T]: ...
 
 
 class _Api(NamedTuple):
@@ -39,8 +47,11 @@ APIS = {
 @dataclass(slots=True)
 class Continuation:
     splice: Splice
+    output: Output
     plan: Plan
+    # The client's body, addressed to the second worker's route.
     call: Call
+    run_parser: RunParser
 
     @classmethod
     async def prepare(
@@ -57,56 +68,58 @@ class Continuation:
             await asyncio.sleep(0)
         if splice.is_reasoning:
             raise CannotContinue("it broke during reasoning")
-        build = partial(requests.plan, build=api.build, output=splice.output)
-        plan = await run_parser(build, call.body)
-        if isinstance(plan, str):
-            raise CannotContinue(plan)
-        return cls(splice, plan, replace(call, target=api.path))
+        output = splice.output(is_flushed=transcript.was_closing)
+        # If only the closing events are missing, the request as it was gives those.
+        plan = await _plan(api.build, Output() if splice.has_finished else output, call, run_parser)
+        return cls(splice, output, plan, replace(call, target=api.path), run_parser)
 
     async def call_for(self, tokenizer: Tokenizer) -> Call:
         """Return the request for the worker that has this tokenizer, and ready the splice."""
-        fields = dict(self.splice.request_fields)
-        if self.plan.prompt_ids is None:
-            seam = await self._measure(tokenizer)
-        else:
-            ids = await self._output_ids(tokenizer)
-            seam = Seam(tokens=len(ids))
-            fields["prompt"] = self.plan.prompt_ids + ids
-        fields |= self._limits_after(seam)
-        self.splice.seam = seam
+        await self._follow_rules_of(tokenizer)
+        plan, fields = self.plan, dict(self.splice.request_fields)
+        seam = self.splice.seam = await measure(plan, self.output, tokenizer)
+        if self.splice.has_finished:
+            seam.tokens = self.output.steps[-1].tokens or self.output.text_events
+            seam.is_at_end = True
+        if plan.prompt_ids is not None:
+            fields["prompt"] = plan.prompt_ids + await tokenizer.tokenize(plan.after)
         # Only one copy of the body is kept. If this worker can't be reached, the next one's fields
         # are appended after these, and take their place.
-        self.plan.body = append_fields(self.plan.body, fields)
-        return replace(self.call, body=self.plan.body)
+        plan.body = append_fields(plan.body, fields | self._limits_after(seam))
+        return replace(self.call, body=plan.body)
 
-    async def _measure(self, tokenizer: Tokenizer) -> Seam:
-        output = self.splice.output
-        if not output.text:
-            return Seam()
-        try:
-            return await tokenizer.measure(self.plan, output)
-        except NoTokenizer:
-            if output.reasoning:
-                raise CannotContinue("it has no /tokenize to check the reasoning with") from None
-            # Most events hold one token.
-            return Seam(tokens=self.splice.text_events)
-
-    async def _output_ids(self, tokenizer: Tokenizer) -> list[int]:
-        try:
-            return await tokenizer.tokenize(self.plan.after)
-        except NoTokenizer:
-            raise CannotContinue("it has no /tokenize for a prompt of token ids") from None
+    async def _follow_rules_of(self, tokenizer: Tokenizer) -> None:
+        """Plan a request for /v1/messages again, if its prompt depends on the worker's rules."""
+        plan, rules = self.plan, Rules()
+        if plan.has_later_system_message:
+            merges = await messages_rules.merges_system_messages(tokenizer)
+            rules = replace(rules, merges_system_messages=merges)
+        if (variables := plan.variables_without_thinking) is not None:
+            effort = await messages_rules.effort_without_thinking(tokenizer, variables)
+            rules = replace(rules, effort_without_thinking=effort)
+        if plan.has_later_system_message or variables is not None:
+            build = partial(requests.messages, rules=rules)
+            self.plan = await _plan(build, self.output, self.call, self.run_parser)
 
     def _limits_after(self, seam: Seam) -> Json:
         """Return what is left of the client's limits, and mark the seam if nothing is."""
-        left = {name: limit - seam.tokens for name, limit in self.plan.limits.items()}
-        minimum = left.pop("min_tokens", 0)
-        if "max_completion_tokens" in left:
-            # vLLM ignores `max_tokens` beside this field.
-            left.pop("max_tokens", None)
-        if self.splice.has_finished or min(left.values(), default=1) <= 0:
-            seam.is_at_end = True
-            return dict.fromkeys(left or ["max_tokens"], 1)
-        if minimum > 0:
-            left["min_tokens"] = minimum
-        return left
+        plan, limits = self.plan, {}
+        max_tokens = plan.max_tokens
+        if seam.tokens and self.splice.max_tokens:
+            # This is the limit that the first worker applied, which may be the model's own.
+            max_tokens = self.splice.max_tokens
+        if max_tokens is not None:
+            limits[plan.limit_field] = max_tokens - seam.tokens
+            seam.is_at_end |= max_tokens <= seam.tokens
+        if seam.is_at_end:
+            return {plan.limit_field: 1}
+        if plan.min_tokens > seam.tokens:
+            limits["min_tokens"] = plan.min_tokens - seam.tokens
+        return limits
+
+
+async def _plan(build: Builder, output: Output, call: Call, run_parser: RunParser) -> Plan:
+    plan = await run_parser(partial(requests.plan, build=build, output=output), call.body)
+    if isinstance(plan, str):
+        raise CannotContinue(plan)
+    return plan

@@ -9,6 +9,13 @@ from typing import Any
 
 from gateway.proxy.continuation.splice import CannotContinue, Json, Splice, encode, reasoning_in
 
+# Anthropic's API counts the prompt's tokens that a cache gave or took apart from the rest.
+_CACHE_COUNTS = {
+    "cached_tokens": "cache_read_input_tokens",
+    "created_cache_tokens": "cache_creation_input_tokens",
+}
+_PROMPT_COUNTS = ("input_tokens", *_CACHE_COUNTS.values())
+
 
 class MessageSplice(Splice):
     def __init__(self) -> None:
@@ -21,6 +28,8 @@ class MessageSplice(Splice):
 
     def _observe(self, event: Json) -> None:
         match event["type"]:
+            case "message_start" if usage := event["message"].get("usage"):
+                self.prompt_tokens = sum(usage.get(name) or 0 for name in _PROMPT_COUNTS) or None
             case "content_block_start":
                 self._open_block_type = event["content_block"]["type"]
                 if self._open_block_type == "thinking":
@@ -32,12 +41,14 @@ class MessageSplice(Splice):
                 self._note_reasoning(event["delta"].get("thinking", ""))
             case "content_block_stop":
                 self._index, self._open_block_type = event["index"] + 1, None
-            case "message_delta":
-                self.has_finished = True
 
     def _rewrite(self, event: Json) -> Iterator[bytes]:
         if self.has_finished:
             return
+        if "error" in event:
+            raise CannotContinue("it refused the request")
+        if usage := event.get("usage"):
+            self._correct_usage(usage, "prompt_tokens", "completion_tokens")
         for choice in event["choices"]:
             if not self.seam.is_at_end:
                 yield from self._content(choice["delta"])
@@ -45,7 +56,7 @@ class MessageSplice(Splice):
                 self._ending = self._stop_reason(choice)
         if not event["choices"]:
             yield from self._close_block()
-            yield _event("message_delta", delta=self._ending, usage=self._usage(event["usage"]))
+            yield _event("message_delta", delta=self._ending, usage=_usage(event["usage"]))
             self.has_finished = True
 
     def _end(self) -> Iterator[bytes]:
@@ -92,16 +103,14 @@ class MessageSplice(Splice):
         reason = "tool_use" if self._has_called_tool else "end_turn"
         return {"stop_reason": reason, "stop_sequence": None}
 
-    def _usage(self, usage: Json) -> Json:
-        self._correct_usage(usage, "prompt_tokens", "completion_tokens")
-        counts = {
-            "input_tokens": usage["prompt_tokens"],
-            "output_tokens": usage["completion_tokens"],
-        }
-        if cached := (usage.get("prompt_tokens_details") or {}).get("cached_tokens"):
-            counts["input_tokens"] -= cached
-            counts["cache_read_input_tokens"] = cached
-        return counts
+
+def _usage(usage: Json) -> Json:
+    details = usage.get("prompt_tokens_details") or {}
+    cache = {
+        new: details[old] for old, new in _CACHE_COUNTS.items() if details.get(old) is not None
+    }
+    input_tokens = usage["prompt_tokens"] - sum(cache.values())
+    return {"input_tokens": input_tokens, "output_tokens": usage["completion_tokens"], **cache}
 
 
 def _event(name: str, **fields: Any) -> bytes:

@@ -24,6 +24,7 @@ class ResponseSplice(Splice):
         self._items: list[Json] = []
         # The id of the message that was cut off, until the client has been sent its end.
         self._open_message_id: str | None = None
+        self._logprobs: list[Json] = []
 
     def _observe(self, event: Json) -> None:
         kind = event["type"]
@@ -33,6 +34,7 @@ class ResponseSplice(Splice):
             case "created":
                 response = event["response"]
                 self._identity = {key: response[key] for key in _IDENTITY_FIELDS if key in response}
+                self.max_tokens = response.get("max_output_tokens")
                 # vLLM gives the response this id, and stores it under that.
                 self.request_fields["request_id"] = response["id"]
             case "output_item.added" if event["item"]["type"] == "message":
@@ -47,7 +49,9 @@ class ResponseSplice(Splice):
                 self._note_reasoning(event["delta"])
             case "output_text.delta":
                 self._open_message_id = event.get("item_id", "")
-                self._note_text(event["delta"])
+                logprobs = event.get("logprobs") or []
+                self._note_text(event["delta"], scored=[each["token"] for each in logprobs])
+                self._logprobs += logprobs
             case "output_text.done":
                 raise CannotContinue("its message has been closed")
 
@@ -58,7 +62,10 @@ class ResponseSplice(Splice):
                 event["response"] |= self._identity
                 yield self._numbered(event)
         elif kind in _FINAL_EVENTS:
-            yield from self._close_message()
+            is_cut_off = self.seam.is_at_end or event["response"].get("status") == "incomplete"
+            yield from self._close_message("incomplete" if is_cut_off else "completed")
+            if self.seam.is_at_end:
+                event["type"] = "response.incomplete"
             self._rewrite_final(event["response"])
             yield self._numbered(event)
         elif self.seam.is_at_end:
@@ -74,15 +81,13 @@ class ResponseSplice(Splice):
             case "content_part.added" if event["type"] not in self._seen_types:
                 yield self._numbered(event | self._position())
             case "output_text.delta":
-                if text := self._new_text(event["delta"]):
-                    self._text.append(text)
-                    yield self._numbered(event | self._position() | {"delta": text})
+                yield from self._add_text(event["delta"], event.get("logprobs") or [])
             case "output_item.done":
-                yield from self._close_message()
+                yield from self._close_message(event["item"].get("status") or "completed")
             case "output_item.added" if event["item"]["type"] != "message":
                 if event["item"]["type"] == "reasoning":
                     self._check_no_reasoning_yet()
-                yield from self._close_message()
+                yield from self._close_message("completed")
                 yield self._next_item_event(event)
             case "error":
                 yield self._numbered(event)
@@ -94,13 +99,23 @@ class ResponseSplice(Splice):
             self._items.append(event["item"])
         return self._numbered(event)
 
-    def _close_message(self) -> Iterator[bytes]:
+    def _add_text(self, text: str, logprobs: list[Json]) -> Iterator[bytes]:
+        del logprobs[: self._count_rescored([each["token"] for each in logprobs])]
+        if (text := self._new_text(text)) or logprobs:
+            self._text.append(text)
+            self._logprobs += logprobs
+            delta = {"delta": text, "logprobs": logprobs}
+            yield self._event("response.output_text.delta", **delta, **self._position())
+
+    def _close_message(self, status: str) -> Iterator[bytes]:
         if self._open_message_id is None:
             return
-        text, position = self.output.text, self._position()
-        part: Json = {"type": "output_text", "text": text, "annotations": [], "logprobs": None}
+        yield from self._add_text("", [])
+        text, position = "".join(self._text), self._position()
+        logprobs = [_with_bytes(each) for each in self._logprobs] or None
+        part: Json = {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
         item = {"id": self._open_message_id, "type": "message", "role": "assistant"}
-        message = item | {"status": "completed", "content": [part]}
+        message = item | {"status": status, "content": [part]}
         yield self._event("response.output_text.done", text=text, logprobs=[], **position)
         yield self._event("response.content_part.done", part=part, **position)
         yield self._event("response.output_item.done", item=message, output_index=len(self._items))
@@ -130,3 +145,11 @@ class ResponseSplice(Splice):
     def _numbered(self, event: Json) -> bytes:
         self._sequence_number += 1
         return encode(event | {"sequence_number": self._sequence_number}, event["type"])
+
+
+def _with_bytes(logprob: Json) -> Json:
+    """A finished message lists each token's bytes, which its deltas leave out."""
+    result = logprob | {"bytes": list(logprob["token"].encode(errors="replace"))}
+    if "top_logprobs" in logprob:
+        result["top_logprobs"] = [_with_bytes(each) for each in logprob["top_logprobs"] or ()]
+    return result

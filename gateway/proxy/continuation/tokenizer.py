@@ -1,4 +1,4 @@
-"""Asks the second worker how the output so far would enter its prompt.
+"""Asks the second worker how a request would become its prompt.
 
 The gateway has neither tokenizer nor chat template, and one event of a stream can hold many tokens.
 """
@@ -6,8 +6,7 @@ The gateway has neither tokenizer nor chat template, and one event of a stream c
 import json
 from typing import Any
 
-from gateway.proxy.continuation.requests import Plan
-from gateway.proxy.continuation.splice import CannotContinue, Json, Output, Seam, expecting_shape
+from gateway.proxy.continuation.splice import CannotContinue, Json, expecting_shape
 from gateway.proxy.upstream import Call, Upstream, UpstreamError
 
 MAX_REPLY_BYTES = 16 << 20
@@ -15,8 +14,20 @@ MAX_REPLY_BYTES = 16 << 20
 _JSON = [(b"content-type", b"application/json")]
 
 
-class NoTokenizer(Exception):
+class NoTokenizer(CannotContinue):
     """The worker does not serve the route, as when a proxy in front of it allows only /v1."""
+
+
+class TemplateRefuses(CannotContinue):
+    """The worker answers 400, as it does if its chat template raises an error."""
+
+
+def template_variables(request: Json, effort: str | None) -> Json:
+    """/tokenize has no `reasoning_effort`, so set the variables that vLLM would from it."""
+    variables = request.get("chat_template_kwargs") or {}
+    if not effort:
+        return variables
+    return {"enable_thinking": effort != "none"} | variables | {"reasoning_effort": effort}
 
 
 class Tokenizer:
@@ -27,22 +38,15 @@ class Tokenizer:
     async def tokenize(self, request: Json) -> list[int]:
         return list(await self._ask("/tokenize", request, "tokens"))
 
-    async def measure(self, plan: Plan, output: Output) -> Seam:
-        """Count the output's tokens. Raise CannotContinue if the chat template would change it."""
-        before, after = await self.tokenize(plan.before), await self.tokenize(plan.after)
-        seam = Seam(tokens=max(0, len(after) - len(before)))
-        if "messages" in plan.after:
-            prompt = await self._detokenize(after)
-            _check_template(await self._detokenize(before), prompt, output)
-            if not prompt[-1:].isspace():
-                seam.trimmed = output.text[len(output.text.rstrip()) :]
-        if output.reasoning:
-            request = {"prompt": output.reasoning, "add_special_tokens": False}
-            seam.reasoning_tokens = len(await self.tokenize(request))
-        return seam
+    async def tokenize_text(self, text: str) -> list[int]:
+        return await self.tokenize({"prompt": text, "add_special_tokens": False}) if text else []
 
-    async def _detokenize(self, tokens: list[int]) -> str:
+    async def detokenize(self, tokens: list[int]) -> str:
         return str(await self._ask("/detokenize", {"tokens": tokens}, "prompt"))
+
+    async def count_messages(self, request: Json) -> int:
+        """Return the prompt tokens of a request for /v1/messages."""
+        return int(await self._ask("/v1/messages/count_tokens", request, "input_tokens"))
 
     async def _ask(self, path: str, request: Json, field: str) -> Any:
         call = Call("POST", path, _JSON, json.dumps({"model": self._model} | request).encode())
@@ -54,10 +58,10 @@ class Tokenizer:
         if status >= 500:
             raise UpstreamError(f"its {path} answers {status}", delivered=False)
         if status == 400:
-            raise CannotContinue("its chat template can't continue a message")
+            raise TemplateRefuses("its chat template can't continue a message")
         with expecting_shape(f"its reply to {path}"):
             if status != 200 or field not in (reply := json.loads(body)):
-                raise NoTokenizer
+                raise NoTokenizer(f"it has no {path}")
             return reply[field]
 
     async def _fetch(self, call: Call) -> tuple[int, bytes]:
@@ -71,19 +75,3 @@ class Tokenizer:
             return connection.status, bytes(body)
         finally:
             connection.close()
-
-
-def _check_template(prompt_before: str, prompt_after: str, output: Output) -> None:
-    """Check that the new prompt is the old one followed by the output, white space aside.
-
-    Some templates close the assistant's turn anyway, and the model would then start again. Others
-    drop the reasoning, or put an empty reasoning block before the text.
-    """
-    before, after, text, reasoning = (
-        "".join(each.split())
-        for each in (prompt_before, prompt_after, output.text, output.reasoning)
-    )
-    between = after.removeprefix(before).removesuffix(text)
-    is_faithful = after == before + between + text and reasoning in between
-    if not is_faithful or (between and not output.reasoning):
-        raise CannotContinue("its chat template would change the output so far")

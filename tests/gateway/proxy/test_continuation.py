@@ -12,6 +12,7 @@ from aiohttp import web
 from gateway.proxy import sse
 from loadtests.engine import dialects
 from loadtests.engine.dialects import event, numbers
+from loadtests.engine.prompts import render, render_messages
 from tests.support import faults
 from tests.support.cluster import CHAT, KEY, chat, until
 from tests.support.processes import LAUNCH
@@ -91,6 +92,7 @@ async def core_dies(engine):
 
 
 async def aborts(engine):
+    engine.engine.core.batcher.paused = True
     engine.engine.core.abort_all()
 
 
@@ -101,8 +103,6 @@ async def hangs(engine):
 @pytest.mark.parametrize("read", READERS)
 @pytest.mark.parametrize("fail", [crash, core_dies, aborts, hangs])
 async def test_the_client_gets_what_an_unbroken_stream_gives(cluster, read, fail):
-    if (read, fail) == (read_response, aborts):
-        pytest.skip("vLLM reports an aborted response as completed")
     stall_timeout = 1 if fail is hangs else 60
     gateway, [first, second] = await start(cluster, tokens_per_event=3, stall_timeout=stall_timeout)
     reading = asyncio.create_task(read(gateway))
@@ -125,9 +125,6 @@ async def test_a_stream_can_break_after_any_event(cluster, read, monkeypatch):
     unbroken = await read(gateway)
     sent = engine.received[0]
     events = sse.split((await gateway.post(sent.body, sent.path)).body)
-    if read is read_response:
-        # Once the message has been closed, nothing can be added to it.
-        del events[-3:]
     for count in range(1, len(events)):
         engine.engine.fault = once(faults.stream(b"".join(events[:count]), then="abort"))
         assert await read(gateway) == unbroken, count
@@ -220,8 +217,7 @@ TOOL_CALL = chunk(tool_calls=[{"index": 0, "id": "c", "function": {"name": "f"}}
         (TEXT, {"response_format": {"type": "json_object"}}, "a grammar"),
         (TEXT, {"structured_outputs": {"regex": ".*"}}, "a grammar"),
         (TEXT, {"tools": TOOLS, "tool_choice": "required"}, "a grammar"),
-        (TEXT, {"echo": True}, "`echo`"),
-        (TEXT, {"stop": ["x", "01 002"]}, "start of a stop string"),
+        (TEXT, {"return_token_ids": True}, "`return_token_ids`"),
         (TEXT, {"messages": 7}, "unknown form"),
         ([b"data: what\n\n"], {}, "unknown form"),
     ],
@@ -232,6 +228,25 @@ async def test_what_cannot_be_continued_ends_in_an_error(cluster, caplog, events
     assert (before, sent) == (events, [])
     assert json.loads(sse.data_of(last))["error"]["code"] == "worker_failed"
     assert reason in caplog.text
+
+
+async def test_a_stop_string_across_the_break_is_not_passed_over(cluster):
+    answer, _ = await break_after(cluster, TEXT, chat(max_tokens=5, stop=["x", "01 002"]))
+    assert b" 002" not in answer.body
+    assert "across the break" in events_of(answer)[-1]["error"]["message"]
+
+
+async def test_the_mere_start_of_a_stop_string_is_no_obstacle(cluster):
+    answer, _ = await break_after(cluster, TEXT, chat(max_tokens=5, stop=["01 x"]))
+    assert text_of(answer).startswith(numbers(0, 5))
+
+
+@pytest.mark.parametrize(
+    "fields", [{"include_reasoning": False}, {"response_format": {"type": "json_object"}}]
+)
+async def test_a_stream_without_text_simply_starts_again(cluster, fields):
+    answer, [sent] = await break_after(cluster, TEXT[:1], chat(max_tokens=5, **fields))
+    assert (text_of(answer), sent["messages"]) == (numbers(0, 5), chat()["messages"])
 
 
 async def test_the_setting_turns_it_off(cluster):
@@ -300,14 +315,14 @@ async def test_events_are_counted_if_the_worker_has_no_tokenizer(cluster):
     assert text_of(answer) == numbers(0, 5)
 
 
-def with_template(render, **other_replies):
+def with_template(template, **other_replies):
     """An engine with this chat template, for which each character is a token."""
 
     async def tokenize(request):
         body = await request.json()
         text = body.get("prompt") or "<user>Hi<assistant>"
         if body.get("continue_final_message"):
-            text += render(body["messages"][-1])
+            text += template(body["messages"][-1])
         return web.json_response({"tokens": list(map(ord, text))})
 
     async def detokenize(request):
@@ -372,11 +387,15 @@ async def test_text_that_the_second_worker_takes_for_reasoning_is_an_error(clust
 
 async def test_a_message_goes_on_as_a_chat_and_can_end_in_a_tool_call(cluster):
     gateway, [first, second] = await start(cluster)
-    usage = {"prompt_tokens": 500, "completion_tokens": 5}
     rest = [chunk(content="!"), TOOL_CALL]
     rest += [chunk("tool_calls", tool_calls=[{"index": 0, "function": {"arguments": '{"a": 1}'}}])]
-    rest += [event({"choices": [], "usage": usage}), sse.DONE]
-    second.engine.fault = replies(completions=faults.stream(*rest))
+
+    async def go_on(request):
+        usage = {"prompt_tokens": len(render(await request.json())) // 4, "completion_tokens": 5}
+        usage["prompt_tokens_details"] = {"cached_tokens": 3, "created_cache_tokens": 9999}
+        return await faults.stream(*rest, event({"choices": [], "usage": usage}), sse.DONE)(request)
+
+    second.engine.fault = replies(completions=go_on)
     use = {"type": "tool_use", "id": "t", "name": "f", "input": {}}
     result = {"type": "tool_result", "tool_use_id": "t", "content": "42"}
     client = anthropic.AsyncAnthropic(base_url=gateway.url, api_key=KEY, max_retries=0)
@@ -396,6 +415,9 @@ async def test_a_message_goes_on_as_a_chat_and_can_end_in_a_tool_call(cluster):
         message = await stream.get_final_message()
     text, call = message.content
     assert (message.stop_reason, call.name, call.input) == ("tool_use", "f", {"a": 1})
+    assert (message.usage.input_tokens, message.usage.cache_read_input_tokens) == (0, 3)
+    first_prompt = render_messages(generation_requests(first)[0])
+    assert message.usage.cache_creation_input_tokens == len(first_prompt) // 4 - 3
     [sent] = generation_requests(second)
     assert [(each["role"], each.get("content")) for each in sent["messages"]] == [
         ("system", "Be kind."),

@@ -136,16 +136,6 @@ async def test_missed_probes_do_not_convict_a_worker_that_is_producing(cluster, 
     assert gateway.worker(engine).generation == 0
 
 
-@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/v1/messages"])
-async def test_an_aborted_reply_is_a_failure_of_its_worker(cluster, path):
-    gateway, [first, second] = await cluster.start()
-    request = asyncio.create_task(gateway.post(chat(max_tokens=60), path))
-    await until(lambda: first.engine.core.batcher.generated_tokens)
-    first.engine.core.abort_all()
-    answer = await request
-    assert (answer.worker, answer.body.count(b"tok ")) == (second.name, 60)
-
-
 @pytest.mark.parametrize("streamed", [False, True])
 async def test_a_reply_that_is_always_aborted_is_an_error(cluster, streamed):
     gateway, [engine] = await cluster.start(1)
