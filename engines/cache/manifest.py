@@ -61,7 +61,8 @@ class CacheIdentity:
         """Whether vLLM gets its weights from a place where kvgate can't read them."""
         uses_modelscope = self.environment.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
         is_elsewhere = uses_modelscope or bool(_FETCHED_OTHERWISE.search(self.model))
-        return is_elsewhere and self.files() is None
+        names_tensors = any("tensorizer_" in " ".join(flag.words) for flag in self.flags)
+        return names_tensors or (is_elsewhere and self.files() is None)
 
     def layout(
         self, weights: str | None, block_tokens: int | None, log: Sequence[str], *, force: bool
@@ -75,7 +76,12 @@ class CacheIdentity:
             weights = _THIS_RUN
         elif files is None:
             weights = self._flag("--revision")
-        return self._declared() | {
+        layout = self._declared()
+        # That folder's config.json replaces the model's own, and can be edited just as well.
+        path = vllm_flags.value_of(with_config_file(self.flags), "--hf-config-path")
+        if path and (other := ModelFiles.find(path, self.environment)):
+            layout["hf_config"] = xxhash.xxh3_128_hexdigest(other.read("config.json"))
+        return layout | {
             "mode": self.mode.value,
             "dtype": resolve_dtype(self._flag("--dtype"), config) or "auto",
             "other_flags": layout_flags.unlisted(self.flags, config),

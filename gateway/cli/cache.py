@@ -86,8 +86,8 @@ def clear(
     client = GatewayClient.find(url)
     with Console(stderr=True).status("Deleting chunks"):
         result = client.call("POST", "/cache/clear", model=model)
-    freed = [f"{size / GIB:.1f} GiB from {name}" for name, size in result["freed_bytes"].items()]
-    Console(highlight=False).print(
+    freed = [f"{size / GIB:.2f} GiB from {name}" for name, size in result["freed_bytes"].items()]
+    Console(highlight=False, soft_wrap=True).print(
         text(f"Cleared {result['model']}: {', '.join(['RAM', *freed])}.")
     )
 
@@ -101,10 +101,10 @@ def _tier_row(name: str, tier: dict[str, Any]) -> list[object]:
 
 
 def _traffic(name: str, tier: dict[str, Any]) -> str:
-    line = f"{name}: {tier['loaded_bytes'] / GIB:.1f} GiB read"
+    line = f"{name}: {tier['loaded_bytes'] / GIB:.2f} GiB read"
     if tier["bytes_per_second"]:
         line += f" at {tier['bytes_per_second'] / 1e6:,.0f} MB/s"
-    line += f", {tier['uploaded_bytes'] / GIB:.1f} GiB written"
+    line += f", {tier['uploaded_bytes'] / GIB:.2f} GiB written"
     if tier["damaged_objects"]:
         line += f", {tier['damaged_objects']} damaged chunks found"
     return f"{line}."

@@ -86,10 +86,15 @@ def test_record_the_keys_and_redis(release, kvgate, redis_server):
 
 
 def test_record_the_disk_tier(release, kvgate):
-    gateway = scenarios.serve_with_disk_tier(kvgate)
+    gateway = scenarios.serve_with_cache_server(kvgate)
     assert ask(gateway, scenarios.CACHED_PROMPT).status == 200
-    write_json(release / "chunk-settings.json", scenarios.chunk_settings(gateway))
-    shutil.copytree("kv/kvgate-v1", release / "kvgate-v1")
+
+    def is_uploaded():
+        disk = gateway.call("/cache/report").json[0]["tiers"]["disk"]
+        return disk["uploaded_bytes"] and not disk["upload_waiting_bytes"]
+
+    wait_for(is_uploaded)
+    shutil.copytree("kv/kvgate-v1", release / "kvgate-v1-multiprocess")
 
 
 def test_record_a_connection_file(release, kvgate):

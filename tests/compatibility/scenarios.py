@@ -4,14 +4,14 @@ Recorded releases depend on these values. Add to them, but do not change them.
 """
 
 import json
+import os
 import time
 from pathlib import Path
 
-import psutil
-
+from loadtests.engine.cache_server import pose_as_lmcache
 from tests.compatibility.support import output_of, read_json, write_model
 from tests.support.cluster import CHAT
-from tests.support.processes import SIM
+from tests.support.processes import SIM, wait_for
 
 MAX_CONCURRENT = 2
 REQUESTS_PER_MINUTE = 10
@@ -96,17 +96,15 @@ def serve_with_disk_tier(kvgate):
     return kvgate(write_model(), "--engine-command", SIM, "--workers", "1", *flags).ready()
 
 
-def chunk_settings(gateway):
-    """Return the settings by which the real LMCache names and encodes chunks."""
-    environment = psutil.Process(gateway.engines[0]["pid"]).environ()
-    config = read_json(environment["LMCACHE_CONFIG_FILE"])
-    return {
-        "PYTHONHASHSEED": environment["PYTHONHASHSEED"],
-        "chunk_size": config["chunk_size"],
-        "pre_caching_hash_algorithm": config["pre_caching_hash_algorithm"],
-        "remote_serde": config["remote_serde"],
-        "save_chunk_meta": config["extra_config"]["save_chunk_meta"],
-    }
+def serve_with_cache_server(kvgate):
+    """Run the simulated `lmcache server`, with a link so fast that every hit is loaded."""
+    pose_as_lmcache(Path("site"))
+    paths = os.pathsep.join([str(Path("site").absolute()), os.environ.get("PYTHONPATH", "")])
+    flags = ("--cache-dir", "kv", "--cache-ram", "1", "--no-cache-verify", "--sim-speed", "0.3")
+    flags += ("--cache-option", "sim_stall_margin_seconds=5", "--workers", "1")
+    gateway = kvgate("sim", "--engine-command", SIM, *flags, env={"PYTHONPATH": paths}).ready()
+    wait_for(lambda: gateway.tier_states == {"ok"})
+    return gateway
 
 
 BATCH_IDS = ["openai", "line-2", "7", "chat", "responses", "line-6"]

@@ -66,6 +66,7 @@ FOR_SOME_GATEWAYS = {
     "cache_dir": "kv",
     "cache_dir_size": "20",
     "s3_url": "s3://bucket.s3.example.com",
+    "s3_size": "500",
     "s3_region": "eu-west-1",
     "s3_disable_tls": True,
     "s3_threads": "8",

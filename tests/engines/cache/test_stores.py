@@ -176,6 +176,15 @@ async def test_new_weights_never_get_the_old_ones_chunks(start):
 
 
 @only_disk
+async def test_a_config_in_another_folder_is_known_by_its_content(start):
+    Path("config.json").write_text("{}")
+    await (await start("--hf-config-path", ".")).put()
+    assert await (await start("--hf-config-path", ".")).loads()
+    Path("config.json").write_text('{"rope_theta": 1}')
+    assert not await (await start("--hf-config-path", ".")).loads()
+
+
+@only_disk
 async def test_weights_that_cannot_be_read_are_trusted_for_one_run_unless_forced(start, caplog):
     await (await start(model="s3://models/m", force=True)).put()
     assert await (await start(model="s3://models/m", force=True)).loads()

@@ -41,6 +41,10 @@ def test_lmcaches_variables_beat_the_file_and_stay_in_the_environment():
     assert {name: os.environ[name] for name in MANAGED_VARIABLES & os.environ.keys()} == variables
 
 
+def test_the_buckets_size_is_a_tebibyte_unless_it_is_set():
+    assert [options(**flag).s3.max_bytes / GIB for flag in ({}, {"s3_size": "2"})] == [1024, 2]
+
+
 def test_flags_beat_the_file():
     read = options(s3_url="s3://b.s3.example", s3_threads="8", cache_options=["chunk_size=512"])
     assert (read.s3.endpoint, read.s3.connections, read.chunk_tokens) == ("b.s3.example", 8, 512)

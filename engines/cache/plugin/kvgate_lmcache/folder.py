@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import tempfile
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from .interfaces import StoreError, WrongSize
 T = TypeVar("T")
 
 THREADS = 16
+_BEFORE_RANK = re.compile("@(?=[0-9a-f]{8}@)")
 
 
 class Folder:
@@ -46,8 +48,7 @@ class Folder:
 
     def v1_name(self, name: str) -> str:
         """LMCache spelled MODEL@RANK@GROUP@HASH otherwise for a file than for an object."""
-        model, _, rest = name.partition("@")
-        return f"{model.replace('/', '-SEP-')}@0x{rest}.data"
+        return _BEFORE_RANK.sub("@0x", name, count=1).replace("/", "-SEP-") + ".data"
 
     def close(self) -> None:
         for threads in (self._asking, self._reading, self._writing):
