@@ -18,13 +18,14 @@ from gateway.errors import (
     WorkerFailed,
     route_not_served,
 )
-from gateway.proxy import engine_errors, headers, sse
+from gateway.proxy import aborts, engine_errors, headers, sse
 from gateway.proxy.client_reply import ClientReply
 from gateway.proxy.continuation.continuation import Continuation
 from gateway.proxy.continuation.splice import CannotContinue
 from gateway.proxy.continuation.tokenizer import Tokenizer
 from gateway.proxy.deadlines import Deadline, Deadlines
 from gateway.proxy.failover import Failure, Failures, HealthChecks
+from gateway.proxy.prompt_count import count_prompt
 from gateway.proxy.request import RelayRequest
 from gateway.proxy.response import EngineError, WorkerResponse
 from gateway.proxy.sse import Dialect
@@ -76,6 +77,7 @@ class Exchange:
         self._meter = Meter(request.hidden_usage)
         # A guess at the prompt's real tokens, from when a worker has begun to compute them.
         self._prompt_tokens: int | None = None
+        self._computed_by: Worker | None = None
         # An engine's own error reply is kept, and the client gets it if no other worker succeeds.
         self._engine_error: WorkerResponse | None = None
 
@@ -95,6 +97,9 @@ class Exchange:
                         return
                 workers = await self._workers_for_retry()
             await self._give_up()
+        except ClientLeft:
+            await self._count_prompt()
+            raise
         finally:
             self._deadlines.at_next_tick.discard(self._start_listening)
             if self._listener:
@@ -253,8 +258,9 @@ class Exchange:
             call = replace(call, headers=[*call.headers, (_RANK_HEADER, b"%d" % rank)])
         connection = await upstream.send(call, new_connection=bool(self._failures))
         try:
+            engine = worker.client if aborts.are_hidden(call) else None
             response = WorkerResponse(
-                connection, worker.activity, request.dialect, self._meter, splice
+                connection, worker.activity, request.dialect, self._meter, splice, engine
             )
             response.labels = [
                 (b"x-kvgate-worker", worker.name.encode()),
@@ -322,7 +328,15 @@ class Exchange:
             raise route_not_served(record.model, record.route, request.route_needs)
 
     def _note_prompt(self, lease: Lease) -> None:
+        self._computed_by = worker_of(lease)
         self._prompt_tokens = math.ceil(self._request.prompt.tokens * lease.load.estimates.ratio)
+
+    async def _count_prompt(self) -> None:
+        """Replace the guess at the prompt's tokens, in the API whose streams do not count them."""
+        request, worker = self._request, self._computed_by
+        if worker and request.dialect is Dialect.RESPONSES and request.call.body:
+            count = await count_prompt(worker.client, request.call.body, request.run_parser)
+            self._prompt_tokens = count or self._prompt_tokens
 
     def _reason(self, lease: Lease) -> str:
         if self._failures:
