@@ -332,10 +332,11 @@ class Exchange:
         self._prompt_tokens = math.ceil(self._request.prompt.tokens * lease.load.estimates.ratio)
 
     async def _count_prompt(self) -> None:
-        """Replace the guess at the prompt's tokens, in the API whose streams do not count them."""
+        """Replace the guess at the prompt's tokens, unless a reply has given their count."""
         request, worker = self._request, self._computed_by
-        if worker and request.dialect is Dialect.RESPONSES and request.call.body:
-            count = await count_prompt(worker.client, request.call.body, request.run_parser)
+        if worker and request.call.body and not self._meter.reported:
+            route, body = request.record.route, request.call.body
+            count = await count_prompt(worker.client, route, body, request.run_parser)
             self._prompt_tokens = count or self._prompt_tokens
 
     def _reason(self, lease: Lease) -> str:

@@ -59,7 +59,7 @@ async def apply(splices: Sequence[Splice], body: bytes) -> bytes:
     return copy.getvalue()
 
 
-def add_fields(raw: bytes, fields: Mapping[str, object], *, is_empty: bool = False) -> Splice:
+def add_fields(raw: bytes, fields: Mapping[str, object]) -> Splice:
     """Return the splice that adds last fields to a valid JSON object.
 
     If the object has such a field already, the engine's JSON parser keeps the last one.

@@ -14,6 +14,7 @@ import pytest
 from tests.compatibility import scenarios
 from tests.compatibility.faulty_engine import faulty_engine
 from tests.compatibility.support import (
+    RELEASES,
     ask,
     attach,
     each_release,

@@ -42,6 +42,8 @@ class Store:
         self._totals: Counter[str] = Counter()
         serving.msg_store = _Watched(self._count)
         serving.response_store = _Watched(self._count)
+        self._generate = serving.responses_full_generator
+        serving.responses_full_generator = self._generate_and_check
 
     def delete(self, response_id: str) -> bool:
         serving = self._serving
@@ -51,6 +53,16 @@ class Store:
         serving.event_store.pop(response_id, None)
         serving.response_store.pop(response_id, None)
         return serving.msg_store.pop(response_id, None) is not None
+
+    async def _generate_and_check(
+        self, request: Any, params: Any, results: Any, context: Any, *more: Any, **options: Any
+    ) -> Any:
+        """vLLM stores a response that its engine has aborted as completed."""
+        response = await self._generate(request, params, results, context, *more, **options)
+        stored = self._serving.response_store.get(request.request_id)
+        if stored and stored.status == "completed" and _finish_reason(context) == "abort":
+            self._serving.response_store[stored.id] = stored.model_copy(update={"status": "failed"})
+        return response
 
     def _count(self, response_id: str) -> None:
         serving = self._serving
@@ -74,6 +86,13 @@ class Store:
             sizes[response_id] = size
         elif not sizes:
             del self._sizes[owner], self._totals[owner]
+
+
+def _finish_reason(context: Any) -> str | None:
+    """vLLM has one kind of context for plain text, and others for models with parsers."""
+    if output := getattr(context, "final_output", None):
+        context = output.outputs[0]
+    return getattr(context, "finish_reason", None)
 
 
 class BoundedResponses:

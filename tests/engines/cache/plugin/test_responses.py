@@ -1,8 +1,10 @@
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import BaseModel
 
 from engines.cache.plugin.kvgate_responses import Store
 from gateway.config.keys import NamedKey
@@ -13,7 +15,9 @@ KEYS = {name: NamedKey(**named_key(name)) for name in ("ann", "bob")}
 
 
 def vllms_store(max_bytes):
-    serving = SimpleNamespace(event_store={}, background_tasks={})
+    serving = SimpleNamespace(
+        event_store={}, background_tasks={}, responses_full_generator=AsyncMock()
+    )
     return serving, Store(serving, max_bytes)
 
 
@@ -39,6 +43,22 @@ def test_a_response_that_is_deleted_while_it_runs_stops_and_does_not_come_back()
     assert task.cancel.called
     assert serving.response_store == serving.msg_store == serving.event_store == {}
     assert not store.delete("a")
+
+
+class Response(BaseModel):
+    id: str = "a"
+    status: str = "completed"
+
+
+@pytest.mark.parametrize(("reason", "status"), [("abort", "failed"), ("stop", "completed")])
+async def test_an_aborted_response_is_stored_as_failed(reason, status):
+    serving, _ = vllms_store(10**6)
+    with_parser = SimpleNamespace(finish_reason=reason)
+    plain = SimpleNamespace(final_output=SimpleNamespace(outputs=[with_parser]))
+    for context in (with_parser, plain):
+        serving.msg_store["a"], serving.response_store["a"] = [], Response()
+        await serving.responses_full_generator(SimpleNamespace(request_id="a"), None, None, context)
+        assert serving.response_store["a"].status == status
 
 
 @settings(derandomize=True, deadline=None)
