@@ -55,8 +55,8 @@ async def was_aborted(engine: EngineClient, reply: bytes) -> bool:
     with suppress(ValueError, RecursionError):
         decoded = msgspec.json.decode(reply, type=_Response)
         response = decoded.response or decoded
-        # Only gpt-oss has this status, and only if it has written something.
-        if response.status == "cancelled":
+        # vLLM says the first only for gpt-oss. A launched engine's middleware says the second.
+        if response.status in ("cancelled", "failed"):
             return True
         limit, usage = response.max_output_tokens, response.usage
         if response.status == "queued" or (limit and usage and usage.output_tokens >= limit):

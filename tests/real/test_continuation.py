@@ -1,13 +1,18 @@
-"""A real worker is killed in the middle of streams, which end as if it had not been."""
+"""A real worker fails in the middle of streams, which end as if it had not been."""
 
+import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, contextmanager
+from pathlib import Path
 
 import anthropic
 import openai
 import psutil
 import pytest
 
+from engines.vllm.client import EngineClient
+from engines.vllm.endpoint import Endpoint
 from tests.real.conftest import START_SECONDS
 from tests.support.processes import wait_for
 
@@ -40,6 +45,18 @@ def chat(gateway, seen):
     return text, chunks[-1].choices[0].finish_reason, usage.prompt_tokens, usage.completion_tokens
 
 
+def chat_with_logprobs(gateway, seen):
+    create = sdk(gateway).chat.completions.create
+    # vLLM holds text back for a stop string, but sends its logprobs at once.
+    options = {"max_tokens": TOKENS, "logprobs": True, "stop": ["ZZZZZZ"]}
+    *chunks, last = collect(create(messages=QUESTION, **options, **GREEDY, **STREAM), seen)
+    choices = [chunk.choices[0] for chunk in chunks]
+    tokens = [each.token for c in choices if c.logprobs for each in c.logprobs.content]
+    text = "".join(choice.delta.content or "" for choice in choices)
+    assert "".join(tokens) == text
+    return tokens, last.usage.prompt_tokens, last.usage.completion_tokens
+
+
 def completion(gateway, seen):
     create = sdk(gateway).completions.create
     stream = create(prompt="Once upon a time", max_tokens=TOKENS, **GREEDY, **STREAM)
@@ -59,8 +76,11 @@ def message(gateway, seen):
         messages=[
             {"role": "user", "content": "Pick a topic."},
             {"role": "assistant", "content": [{"type": "text", "text": "I will."}, call]},
-            {"role": "user", "content": [result, {"type": "text", "text": PROMPT}]},
+            {"role": "user", "content": [result]},
+            {"role": "system", "content": "Use long words."},
+            {"role": "user", "content": PROMPT},
         ],
+        thinking={"type": "disabled"},
         tools=[{"name": "topic", "input_schema": {"type": "object"}}],
         max_tokens=TOKENS,
         extra_body={"temperature": 0},
@@ -82,7 +102,7 @@ def response(gateway, seen):
     return text, final.status, final.usage.input_tokens, final.usage.output_tokens
 
 
-READERS = [chat, completion, message, response]
+READERS = [chat, chat_with_logprobs, completion, message, response]
 
 
 @pytest.fixture(scope="module")
@@ -91,26 +111,75 @@ def unbroken(real_gateway):
         return list(pool.map(lambda read: read(real_gateway, []), READERS))
 
 
-@pytest.mark.parametrize("victim", ["api-server", "core"])
-def test_the_text_is_that_of_an_unbroken_run(real_gateway, unbroken, victim):
-    gateway = real_gateway
+def kill_core(server):
+    [core] = [each for each in server.children(recursive=True) if "EngineCor" in each.name()]
+    core.kill()
+
+
+def post_to_engine(server, path):
+    async def post():
+        command = server.cmdline()
+        engine = EngineClient(Endpoint(socket=Path(command[command.index("--uds") + 1])))
+        async with aclosing(engine):
+            assert (await engine.call("POST", path, seconds=120))[0] == 200
+
+    asyncio.run(post())
+
+
+def put_to_sleep(server):
+    """This aborts the engine's requests, and so does SIGTERM."""
+    post_to_engine(server, "/sleep?level=0")
+
+
+@contextmanager
+def one_worker_fails(gateway, fail, streams):
+    """Send the block's streams to one worker, and yield a function that makes it fail."""
     wait_for(lambda: {engine["state"] for engine in gateway.engines} == {"ready"}, START_SECONDS)
     doomed, spare = gateway.engines
-    process = psutil.Process(doomed["pid"])
-    if victim == "core":
-        [process] = [p for p in process.children(recursive=True) if "EngineCor" in p.name()]
-    seen, began = [[] for _ in READERS], time.time()
+    server, began = psutil.Process(doomed["pid"]), time.time()
     gateway.post({}, f"/drain?id={spare['engine_id']}")
-    with ThreadPoolExecutor(len(READERS)) as pool:
+
+    def fail_now():
+        gateway.post({}, f"/resume?id={spare['engine_id']}")
+        fail(server)
+
+    def outcomes():
+        recent = gateway.call("/status").json["recent"]
+        return [(each["attempts"], each["error"]) for each in recent if each["time"] > began]
+
+    yield fail_now
+    wait_for(lambda: len(outcomes()) == streams)
+    assert outcomes() == [(2, None)] * streams
+    if fail is put_to_sleep:
+        post_to_engine(server, "/wake_up")
+        assert gateway.command("wake").returncode == 0
+
+
+@pytest.mark.parametrize(
+    "fail", [put_to_sleep, psutil.Process.terminate, psutil.Process.kill, kill_core]
+)
+def test_the_text_is_that_of_an_unbroken_run(real_gateway, unbroken, fail):
+    gateway, seen = real_gateway, [[] for _ in READERS]
+    with (
+        one_worker_fails(gateway, fail, len(READERS)) as fail_now,
+        ThreadPoolExecutor(len(READERS)) as pool,
+    ):
         results = pool.map(lambda read, events: read(gateway, events), READERS, seen)
         wait_for(lambda: min(map(len, seen)) > 10, 300)
-        gateway.post({}, f"/resume?id={spare['engine_id']}")
-        process.kill()
+        fail_now()
         assert list(results) == unbroken
 
-    def attempts():
-        recent = gateway.call("/status").json["recent"]
-        return [record["attempts"] for record in recent if record["time"] > began]
 
-    wait_for(lambda: len(attempts()) == len(READERS))
-    assert attempts() == [2] * len(READERS)
+def test_the_sdks_plainest_streamed_chat_arrives_whole(real_gateway):
+    question = [{"role": "user", "content": "What is a lighthouse for? Answer in a few sentences."}]
+    with one_worker_fails(real_gateway, psutil.Process.kill, 1) as fail_now:
+        create = sdk(real_gateway).chat.completions.create
+        stream = create(model="smol", messages=question, stream=True)
+        chunks = [next(stream) for _ in range(3)]
+        fail_now()
+        chunks += stream
+    *earlier, last = [chunk.choices[0] for chunk in chunks]
+    assert len({chunk.id for chunk in chunks}) == 1
+    assert ({choice.finish_reason for choice in earlier}, last.finish_reason) == ({None}, "stop")
+    text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert len(text.split()) > 3

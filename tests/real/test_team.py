@@ -91,8 +91,7 @@ async def test_a_batch_runs_beside_a_chat_and_usage_equals_the_engines_counts(cl
         by_engines = minus(await engine_counts(admin), before)
         by_gateway = minus(await counted(admin), counted_before)
         print("abandoned", path, by_engines, by_gateway)
-        # The estimate for /v1/responses lacks the chat template's own tokens.
-        assert by_gateway[0] == pytest.approx(by_engines[0], abs=35 * (path == "/v1/responses"))
+        assert by_gateway[0] == by_engines[0]
         # The engine computes a few more tokens before it learns that the client has left.
         assert by_gateway[1] == pytest.approx(by_engines[1], abs=4)
 

@@ -161,7 +161,8 @@ def stream_request(path, rng):
     share = rng.choice([0, 0.3, 0.7, 1])
     body = {name: rng.choice(each) for name, each in OPTIONAL[path].items() if rng.random() < share}
     if path == "/v1/messages":
-        body["max_tokens"] = rng.choice(LIMITS)
+        has_budget = "budget_tokens" in (body.get("thinking") or ())
+        body["max_tokens"] = 2000 if has_budget else rng.choice(LIMITS)
     if path == "/v1/responses" and body.get("include"):
         # vLLM itself loses the logprobs of a token whose text it holds back there.
         body.pop("stop", None)
