@@ -133,7 +133,7 @@ class S3Store:
             if page is None:
                 rights = "s3:ListBucketVersions and s3:DeleteObjectVersion"
                 raise self.client.problem(
-                    "can't be listed, so nothing keeps it under --s3-size",
+                    "can't be listed",
                     f"Allow {rights if self._keeps_versions else 's3:ListBucket'}.",
                 )
             entries += page[0]

@@ -165,7 +165,7 @@ class Stores:
                 self.used_bytes[name] = await eviction.trim(store)
                 self.problems.pop(name, None)
             except SetupError as error:
-                self.problems[name] = str(error)
+                self.problems[name] = f"Old chunks can't be evicted, though loads go on: {error}"
                 idle_seconds = _RETRY_TRIM_SECONDS
             busy_seconds = (now() - began) / _LISTING_SHARE
             while now() - began < max(idle_seconds, busy_seconds):

@@ -5,6 +5,7 @@
 - `test_interface.py` runs each probe in `probes/` against today's product. A probe lists facts, one
   a line. Every line that the release gave must still be there, and new lines are allowed.
 - `test_formats.py` gives today's product the files and Redis keys that the release wrote.
+- `test_chunks.py` gives it their disk tiers. That of 0.2.0 is in `samples-0.2.0/`.
 
 These tests use only the command line, HTTP, Redis and documented Python, so that internal modules
 may move. They never compare the wording of a message.

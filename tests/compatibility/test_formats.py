@@ -14,7 +14,6 @@ import pytest
 from tests.compatibility import scenarios
 from tests.compatibility.faulty_engine import faulty_engine
 from tests.compatibility.support import (
-    RELEASES,
     ask,
     attach,
     each_release,
@@ -123,33 +122,6 @@ def test_the_sleep_keys_of_an_older_gateway_in_redis_are_obeyed(release, kvgate,
     assert client.get(warden) == older_gateway
     client.delete(warden)
     wait_for(lambda: client.get(warden), 10)
-
-
-def contents(folder):
-    files = (path for path in folder.rglob("*") if path.is_file())
-    return {path.relative_to(folder): path.read_bytes() for path in files}
-
-
-@pytest.mark.parametrize("stored", sorted(RELEASES.parent.rglob("kvgate-v1-multiprocess")))
-def test_the_disk_tier_is_found_loaded_from_and_left_as_it_is(stored, kvgate):
-    folder = shutil.copytree(stored, Path("kv/kvgate-v1"))
-    gateway = scenarios.serve_with_cache_server(kvgate)
-
-    chunks = len(list(folder.glob("*/*.data")))
-    assert chunks
-    assert ask(gateway, scenarios.CACHED_PROMPT).cached_tokens == chunks * 256
-    assert gateway.tier_states == {"ok"}
-    assert contents(folder).items() >= contents(stored).items()
-
-
-def test_chunks_of_in_process_lmcache_are_neither_misread_nor_changed(kvgate):
-    stored = RELEASES / "0.1.0/kvgate-v1"
-    folder = shutil.copytree(stored, Path("kv/kvgate-v1"))
-    gateway = scenarios.serve_with_disk_tier(kvgate)
-
-    assert ask(gateway, scenarios.CACHED_PROMPT).cached_tokens == 0
-    assert gateway.tier_states == {"ok"}
-    assert contents(folder).items() >= contents(stored).items()
 
 
 def test_a_command_finds_its_gateway_and_key_in_an_older_connection_file(release, kvgate, engine):

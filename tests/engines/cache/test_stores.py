@@ -399,6 +399,18 @@ async def test_eviction_takes_the_least_recently_used_chunks_and_nothing_else(
 
 
 @only_s3
+async def test_a_bucket_that_cannot_be_listed_says_so_and_still_serves(start, s3):
+    host = await start()
+    s3.listing = lambda _: b"<html/>"
+    async with background(host.stores.keep_trimming("s3", lambda _: 0)):
+        await until(lambda: host.tier.problem)
+    assert "can't be evicted" in host.tier.problem
+    assert "s3:ListBucket" in host.tier.problem
+    await host.put()
+    assert await host.loads()
+
+
+@only_s3
 def test_an_idle_gateway_makes_a_few_s3_calls_a_minute_and_a_busy_one_evicts(start, monkeypatch):
     calls, uploaded = [], {"uploaded_bytes": 0}
 
