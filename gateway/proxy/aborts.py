@@ -22,7 +22,7 @@ STEP_SECONDS = 60
 _ABORT = re.compile(rb'"finish_reason": ?"abort"')
 _MESSAGE_END = re.compile(rb'"type": ?"message(_delta)?"')
 _STOP_REASON = re.compile(rb'"stop_reason": ?"')
-_COUNTED_ABORT = re.compile(rb'finished_reason="abort"[^\n]*\} [1-9]')
+_COUNTED_ABORT = re.compile(rb'request_success_total\{[^\n]*"abort"[^\n]*\} [1-9]')
 
 
 class _Usage(msgspec.Struct):
@@ -55,7 +55,7 @@ async def was_aborted(engine: EngineClient, reply: bytes) -> bool:
     with suppress(ValueError, RecursionError):
         decoded = msgspec.json.decode(reply, type=_Response)
         response = decoded.response or decoded
-        # vLLM says the first only for gpt-oss. A launched engine's middleware says the second.
+        # vLLM calls an aborted response cancelled only for gpt-oss.
         if response.status in ("cancelled", "failed"):
             return True
         limit, usage = response.max_output_tokens, response.usage
