@@ -81,6 +81,11 @@ class TierIndex:
         return self.tier.config.ram_bytes // self.bytes_per_token
 
     @property
+    def _is_usable(self) -> bool:
+        """Whether chunks can be stored and loaded. They can even while their eviction fails."""
+        return self.tier.problem is None or self.tier.problem in self.tier.stores.problems.values()
+
+    @property
     def ram_used_tokens(self) -> int:
         return sum(index.tokens for _, index in self._ram.values())
 
@@ -143,7 +148,7 @@ class TierIndex:
         ram_tiers = 1 if tier.connector.ram_is_shared else len(tier.workers)
         ram.capacity_tokens = self.ram_capacity_tokens // ram_tiers
         ram.add(prompt)
-        if tier.shared and not tier.problem:
+        if tier.shared and self._is_usable:
             disk_tokens = tier.config.options.folder_bytes // self.bytes_per_token
             self._shared.capacity_tokens = _UNLIMITED_TOKENS if tier.s3 else disk_tokens
             self._shared.add(prompt)
@@ -156,7 +161,7 @@ class TierIndex:
     def _expected_in_store(self, prompt: Fingerprint) -> int:
         """Return how many of the prompt's tokens the folder or the bucket probably holds."""
         tier = self.tier
-        if tier.problem:
+        if not self._is_usable:
             return 0
         # After a restart, or on a new host, the store holds prompts that this gateway has not seen.
         # The cache server reports how often it has lately found such a prompt there.

@@ -1,6 +1,6 @@
 """Tries the requests and events that make an unguarded LMCache crash, stall or answer wrongly.
 
-Most of them were found with in-process LMCache, so run this on both engine sets.
+Run this with each --cache-mode.
 """
 
 import json

@@ -61,6 +61,8 @@ def test_a_workers_own_ram_lasts_through_its_sleep_but_not_through_its_restart()
     assert loads(writer) == (STORED, 0)
     writer.incarnation += 1
     assert loads(writer) == (0, STORED)
+    index.tier.stores.problems["s3"] = "The bucket can't be listed."
+    assert loads(writer) == (0, STORED)
     asyncio.run(index.tier.record_check("it missed"))
     assert loads(writer) == (0, 0)
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from lmcache.integration.vllm.lmcache_mp_connector import LMCacheMPConnector
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
-from vllm.v1.kv_cache_interface import MambaSpec
 
 from .copies import Copies, take_succeeded
 from .lookup import Check
@@ -22,7 +21,7 @@ class KvgateConnector(LMCacheMPConnector):  # type: ignore[misc]
     """An engine step may be another request's whole prefill, so each one that is spared counts."""
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
-        if any(isinstance(g.kv_cache_spec, MambaSpec) for g in kv_cache_config.kv_cache_groups):
+        if kv_cache_config.has_mamba_layers:
             raise ValueError(
                 "This model has recurrent layers, whose state LMCache would store wrongly. "
                 "Give kvgate --cache-mode native, or on a CPU --no-cache."

@@ -14,7 +14,6 @@ from typing import Any
 
 from aiohttp import web
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
-from vllm.v1.kv_cache_interface import MambaSpec
 
 from .bounded import MAX_KEYS
 from .lookup import Check, Price
@@ -34,12 +33,14 @@ class KvgateOffload(OffloadingConnector):  # type: ignore[misc]
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         extra = vllm_config.kv_transfer_config.kv_connector_extra_config
-        settings = extra["kvgate"]
+        # vLLM 0.36 refuses an entry that it does not know, so ours is hidden while it reads them.
+        settings = extra.pop("kvgate")
         groups = kv_cache_config.kv_cache_groups
-        block_tokens = max(group.kv_cache_spec.block_size for group in groups)
+        # vLLM 0.36 has moved the block size from a group's spec to the group.
+        block_tokens = max(getattr(group, "kv_cache_spec", group).block_size for group in groups)
         extra["blocks_per_chunk"] = max(1, settings["chunk_tokens"] // block_tokens)
         super().__init__(vllm_config, role, kv_cache_config)
-        self._is_recurrent = any(isinstance(group.kv_cache_spec, MambaSpec) for group in groups)
+        extra["kvgate"] = settings
         if not self.connector_scheduler:
             return
         # Every process has mapped the RAM by now. Its file would outlive an engine that is killed.
@@ -49,6 +50,10 @@ class KvgateOffload(OffloadingConnector):  # type: ignore[misc]
         socket = f"{settings['socket']}{vllm_config.parallel_config.data_parallel_index}"
         self._tiers = Tiers(self.connector_scheduler.manager, settings["stores"], socket)
         self._preparing: dict[str, Future[None]] = {}
+
+    def on_new_request(self, request: Any) -> None:
+        with self._hashes_for_tiers(request):
+            super().on_new_request(request)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> Any:
         with self._hashes_for_tiers(request):
@@ -92,11 +97,10 @@ class KvgateOffload(OffloadingConnector):  # type: ignore[misc]
                 Group(keys, config.tokens_per_chunk, config.sliding_window_size_in_chunks)
             )
         # vLLM always computes the last token, which takes a recurrent state from before it.
-        max_tokens = request.num_tokens - self._is_recurrent
+        is_recurrent = self.connector_scheduler._mamba_align_size is not None
+        max_tokens = request.num_tokens - is_recurrent
         limit = (request.kv_transfer_params or {}).get("max_load_tokens", max_tokens)
-        if request.skip_reading_prefix_cache or not limit:
-            max_tokens = 0
-        return Prompt(groups, gpu_tokens, min(max_tokens, gpu_tokens + limit))
+        return Prompt(groups, gpu_tokens, min(max_tokens, gpu_tokens + limit if limit else 0))
 
     def request_finished(self, request: Any, block_ids: Any) -> Any:
         self._forget(request.request_id)
