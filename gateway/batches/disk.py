@@ -9,6 +9,7 @@ from typing import TypeVar
 from gateway.batches.store import BatchStore
 from gateway.config.keys import NamedKey
 from gateway.database import StorageError, storage_errors
+from gateway.fleet.registry import Fleet
 
 THREADS = 4
 CALL_SECONDS = 60
@@ -17,7 +18,8 @@ T = TypeVar("T")
 
 
 class Disk:
-    def __init__(self, data_folder: Path) -> None:
+    def __init__(self, data_folder: Path, fleet: Fleet) -> None:
+        self._fleet = fleet
         self.store = BatchStore(data_folder)
         self._threads = ThreadPoolExecutor(THREADS, "batches")
         self._adopters: set[str] = set()
@@ -26,11 +28,14 @@ class Disk:
         """Return what a key's files and batches are kept under.
 
         Format 1 knew only names. What it stored goes to the first key of the name that comes for
-        it, so a gateway that merely starts takes nothing from another.
+        it, on a gateway that serves a model of its batches, so that an unrelated one takes nothing.
         """
         if key.identity not in self._adopters:
-            await self.call(self.store.adopt, key.name, key.identity)
-            self._adopters.add(key.identity)
+            batches = await self.call(self.store.batches, key.name)
+            models = {self._fleet.target(name).model for each in batches for name in each.models}
+            if not models or any(map(self._fleet.serving, models)):
+                await self.call(self.store.adopt, key.name, key.identity)
+                self._adopters.add(key.identity)
         return key.identity
 
     async def call(self, function: Callable[..., T], *arguments: object) -> T:

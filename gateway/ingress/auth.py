@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from engines.paths import expand
 from gateway.config import Settings
 from gateway.config.keys import (
     DEFAULT_NAME,
@@ -29,11 +28,15 @@ class Authenticator:
     # A request that uses a plain `api_key`, or that needs no key, is attributed to this named key.
     default_key: NamedKey
 
-    def __init__(self, settings: LiveSettings, generated_key: str) -> None:
-        """`generated_key` is the API key that kvgate made up, for use if `api_key` is not set."""
+    def __init__(self, settings: LiveSettings, generated_key: str, owner: str) -> None:
+        """`generated_key` is the API key that kvgate made up, for use if `api_key` is not set.
+
+        `owner` stands in for the hash of whichever plain keys are in force.
+        """
         self._generated_key = generated_key
-        # A generated key is new at each start, and must still find the last start's batches.
-        self._gateway_name = _name_of_gateway(settings.current)
+        self.default_key = NamedKey(name=DEFAULT_NAME, hash=owner, role="admin")
+        self._for_inference = NamedKey(name=DEFAULT_NAME, hash=owner)
+        self._for_front = FrontKey(name=DEFAULT_NAME, hash=fingerprint_of(owner.encode()))
         settings.subscribe(self._use_settings)
 
     def identify(self, path: str, headers: Iterable[tuple[bytes, bytes]]) -> NamedKey:
@@ -59,19 +62,14 @@ class Authenticator:
             return False
 
     def _use_settings(self, settings: Settings) -> None:
-        own_keys = [key.get_secret_value() for key in settings.api_key]
-        plain_keys = own_keys or [self._generated_key]
-        owner = fingerprint_of((own_keys[0] if own_keys else self._gateway_name).encode())
-        self.default_key = NamedKey(name=DEFAULT_NAME, hash=owner, role="admin")
-        for_inference = NamedKey(name=DEFAULT_NAME, hash=owner)
-        for_front = FrontKey(name=DEFAULT_NAME, hash=fingerprint_of(owner.encode()))
+        plain_keys = [key.get_secret_value() for key in settings.api_key] or [self._generated_key]
         self._keys = {key.hash: key for key in settings.keys}
         for secret in plain_keys:
-            self._keys[fingerprint_of(front_key_of(secret).encode())] = for_front
-            self._keys[fingerprint_of(inference_key_of(secret).encode())] = for_inference
+            self._keys[fingerprint_of(front_key_of(secret).encode())] = self._for_front
+            self._keys[fingerprint_of(inference_key_of(secret).encode())] = self._for_inference
             self._keys[fingerprint_of(secret.encode())] = self.default_key
         # A batch does not record which of the two made it, so it gets the lesser rights.
-        owners = (*settings.keys, for_inference, for_front)
+        owners = (*settings.keys, self._for_inference, self._for_front)
         self._keys_by_identity = {key.identity: key for key in owners}
         self._is_off = settings.no_auth
         self._open_paths = OPEN_PATHS | {"/metrics"} if settings.open_metrics else OPEN_PATHS
@@ -97,13 +95,6 @@ class Authenticator:
         raise MissingKey(
             "No API key was given. Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
         )
-
-
-def _name_of_gateway(settings: Settings) -> str:
-    """Tell a gateway from its owner's others, by its config file or else by what it serves."""
-    if settings.config:
-        return ascii(str(expand(settings.config).absolute()))
-    return ascii([entry.model or entry.static_backends for entry in settings.deployments])
 
 
 def _unexpired(key: NamedKey) -> NamedKey:

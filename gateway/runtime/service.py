@@ -34,6 +34,7 @@ from gateway.ingress.allocator import return_large_blocks
 from gateway.ingress.auth import Authenticator
 from gateway.ingress.budget import ByteBudget
 from gateway.ingress.cache_privacy import CachePrivacy
+from gateway.ingress.default_owner import DefaultOwner
 from gateway.ingress.rate_limits import RateLimiter
 from gateway.ingress.reader import RequestReader
 from gateway.ingress.response_affinity import ResponseAffinity
@@ -70,6 +71,7 @@ class Service:
         run_dir: RunDir,
         *,
         backend_keys: BackendKeys,
+        default_owner: DefaultOwner,
         read_settings: Callable[[], Settings] | None,
         connection_file: ConnectionFile | None,
         siblings: Peers | None,
@@ -102,7 +104,12 @@ class Service:
         self.usage_sharing = UsageSharing(redis, ledger) if redis else None
 
         # These parts check and parse a request before it is routed.
-        self.authenticator = Authenticator(live, run_dir.generated_key)
+        self.authenticator = Authenticator(live, run_dir.generated_key, default_owner.hash)
+        live.subscribe(
+            lambda changed: supervisor.start_once(
+                "key rotation", asyncio.to_thread(default_owner.link, changed)
+            )
+        )
         self.admission = Admission(live)
         self.budget = ByteBudget(live)
         self.rate_limiter = RateLimiter(live, redis, supervisor)
@@ -113,7 +120,7 @@ class Service:
         self.stored_responses = StoredResponses(fleet, self.response_affinity, owners)
 
         # These parts serve the Files and Batches API.
-        self.disk = Disk(settings.data_folder)
+        self.disk = Disk(settings.data_folder, fleet)
         self.transfers = Transfers(live, self.disk)
         self.jobs = Jobs(
             live,
@@ -269,10 +276,13 @@ async def run_service(
     async with AsyncExitStack() as stack:
         run_dir = await asyncio.to_thread(RunDir, siblings.next_key_file() if siblings else None)
         stack.push_async_callback(asyncio.to_thread, run_dir.close)
+        default_owner = await asyncio.to_thread(DefaultOwner, settings, run_dir.generated_key)
+        stack.push_async_callback(asyncio.to_thread, default_owner.close)
         service = Service(
             settings,
             run_dir,
             backend_keys=await asyncio.to_thread(BackendKeys, settings),
+            default_owner=default_owner,
             read_settings=read_settings,
             connection_file=connection_file,
             siblings=None if launches_any(settings) else siblings,

@@ -1,9 +1,12 @@
+from contextlib import chdir, closing
+from pathlib import Path
+from secrets import token_hex
+
 import pytest
 
 from gateway.config import Settings
 from gateway.config.keys import front_key_of, inference_key_of
-from gateway.config.live import LiveSettings
-from gateway.ingress.auth import Authenticator
+from gateway.ingress.default_owner import DefaultOwner
 from gateway.ingress.relayed_routes import ROUTES
 from tests.support.cluster import KEY, chat, using
 
@@ -52,14 +55,37 @@ async def test_a_plain_key_has_a_twin_without_an_admins_rights(cluster):
     assert (await gateway.post(chat(), headers=using(inference_key_of("another")))).status == 401
 
 
-def test_the_default_key_is_known_by_its_secret_or_else_by_its_gateway():
-    def identity(generated, **given):
-        return Authenticator(LiveSettings(Settings(**given)), generated).default_key.identity
+def owner(generated="", **given):
+    return DefaultOwner(Settings(**{"model": "a"} | given), generated)
 
-    assert identity("first start", model="a") == identity("second start", model="a")
-    assert identity("", model="a") != identity("", model="b")
-    assert identity("", model="a", api_key="one") == identity("", model="b", api_key="one")
-    assert identity("", model="a", api_key="one") != identity("", model="a", api_key="two")
+
+def test_the_default_key_keeps_what_it_owns_through_a_rotation():
+    running = owner(api_key="old")
+    assert (
+        owner(api_key=["new", "old"]).hash == owner(api_key="new", model="b").hash == running.hash
+    )
+    running.link(Settings(model="a", api_key="by reload"))
+    assert owner(api_key="by reload").hash == running.hash != owner(api_key="unrelated").hash
+
+
+def test_a_generated_key_succeeds_an_ended_gateway_and_never_joins_a_running_one():
+    first, sibling, second = owner("1"), owner("1"), owner("2")
+    assert first.hash == sibling.hash != second.hash
+    second.close()
+    assert owner("3", model="b").hash not in (first.hash, second.hash)
+    assert owner("4").hash == second.hash
+
+    def after_one_run(**given):
+        with closing(owner(token_hex(), **given)) as ended:
+            return ended.hash
+
+    jobs = {after_one_run(model=None, static_backends=f"http://node{n}:1") for n in range(2)}
+    folders = set()
+    for name in "xy":
+        Path(name, "model").mkdir(parents=True)
+        with chdir(name):
+            folders.add(after_one_run(model="./model"))
+    assert (len(jobs), len(folders)) == (1, 2)
 
 
 async def test_a_refusal_does_not_wait_for_the_body(cluster):

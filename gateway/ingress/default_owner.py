@@ -1,0 +1,89 @@
+"""Decides whose files, batches and responses the default key finds.
+
+That key's secret is rotated, or made anew at each start, so it can't stand for itself as a named
+key's does. The data folder's `owners-v1` keeps the link:
+
+    key-DIGEST     a link that names the owner that a plain `api_key` has stood for
+    slot-NAME-N    locked by the gateway whose generated key stands for this slot's owner
+"""
+
+import fcntl
+import hashlib
+import itertools
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from engines.errors import SetupError
+from engines.paths import expand
+from engines.trust import make_private_folder
+from gateway.config import Settings
+from gateway.config.keys import fingerprint_of
+
+
+class DefaultOwner:
+    """The constructor and `link` block."""
+
+    def __init__(self, settings: Settings, generated_key: str) -> None:
+        self._folder = settings.data_folder / "owners-v1"
+        self._held = ExitStack()
+        secrets = [key.get_secret_value() for key in settings.api_key]
+        name = _name_of_gateway(settings)
+        # The owner has the form of a key's hash. It stays the same until the gateway exits.
+        self.hash = fingerprint_of((secrets[0] if secrets else f"slot-{name}-0").encode())
+        # A gateway serves without its data folder too, and /status then says what is wrong.
+        with suppress(OSError, SetupError):
+            make_private_folder(self._folder)
+            if not secrets:
+                self.hash = fingerprint_of(self._take_slot(name, generated_key).name.encode())
+            elif linked := [note for note in map(self._note_of, secrets) if note.is_symlink()]:
+                self.hash = str(linked[0].readlink())
+        self.link(settings)
+
+    def link(self, settings: Settings) -> None:
+        """Have these plain keys stand for this owner at later starts too."""
+        for key in settings.api_key:
+            with suppress(OSError):
+                self._note_of(key.get_secret_value()).symlink_to(self.hash)
+
+    def close(self) -> None:
+        self._held.close()
+
+    def _note_of(self, secret: str) -> Path:
+        return self._folder / f"key-{_digest(secret)}"
+
+    def _take_slot(self, name: str, generated_key: str) -> Path:
+        """Succeed the gateway of this name that began last, of those that have ended.
+
+        Gateways that run at the same time get different slots, unless they have one key, as the
+        processes of `uvicorn --workers` do.
+        """
+        with (self._folder / "choosing").open("a") as choosing:
+            fcntl.flock(choosing, fcntl.LOCK_EX)
+            known = sorted(self._folder.glob(f"slot-{name}-*"), key=lambda s: -s.stat().st_mtime_ns)
+            own = [slot for slot in known if slot.read_text() == _digest(generated_key)]
+            new = (self._folder / f"slot-{name}-{number}" for number in itertools.count(len(known)))
+            slot = next(itertools.chain(own, filter(_is_free, known), new))
+            slot.write_text(_digest(generated_key))
+            fcntl.flock(self._held.enter_context(slot.open()), fcntl.LOCK_SH)
+            return slot
+
+
+def _is_free(slot: Path) -> bool:
+    with slot.open("a") as file, suppress(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def _name_of_gateway(settings: Settings) -> str:
+    """Tell a gateway from its user's others, by its config file or else by the model it launches.
+
+    Attached engines do not count, since a job's hosts and ports are new each time.
+    """
+    given = [settings.config] if settings.config else [e.model or "" for e in settings.deployments]
+    paths = [expand(each).resolve() if each and expand(each).exists() else each for each in given]
+    return _digest(ascii(list(map(str, paths))))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(f"owner:{text}".encode()).hexdigest()[:32]
