@@ -41,7 +41,7 @@ async def check_at_start(tier: Tier, awake: KeepAwake) -> None:
         if any(check.wrong for check in result.checks):
             raise SetupError(
                 f"The KV cache of {model} can't be trusted: {result.failure}.",
-                f"This is {tier.identity.versions}; docs/cache.md lists the sets that work.",
+                f"This is {tier.identity.versions}; --install-engine installs versions that work.",
             )
     if tier.failed_check:
         log.warning("The KV tier of %s is degraded: %s", model, tier.failed_check)

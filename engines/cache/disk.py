@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import secrets
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -70,9 +71,14 @@ class DiskStore:
             # Prompts can be recovered from chunks, so other users must not read them either.
             make_private_folder(self.path)
             make_private_folder(path.parent)
-            with tempfile.TemporaryDirectory(dir=path.parent) as drafts, suppress(FileExistsError):
-                (draft := Path(drafts, "draft")).write_bytes(content)
-                (os.replace if replace else os.link)(draft, path)
+            # Some file systems, such as AFS, link only within one folder.
+            draft = path.with_name(f".draft-{secrets.token_hex(8)}")
+            try:
+                draft.write_bytes(content)
+                with suppress(FileExistsError):
+                    (os.replace if replace else os.link)(draft, path)
+            finally:
+                draft.unlink(missing_ok=True)
 
         await self._in_thread(write)
 

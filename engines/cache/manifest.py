@@ -7,11 +7,13 @@ that may be read. Starting a new generation retires all older chunks, for every 
 """
 
 import json
+import logging
 import re
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import xxhash
 
@@ -22,10 +24,16 @@ from engines.models.files import ModelFiles
 from engines.models.hf_config import resolve_dtype
 from engines.versions import Mode, Versions
 from engines.vllm import flags as vllm_flags
-from engines.vllm.command import model_files
+from engines.vllm.command import Launch, model_files
 from engines.vllm.config_file import with_config_file
 
+log = logging.getLogger(__name__)
+
 FORMAT = 2
+UNSEEN_WEIGHTS = (
+    "kvgate can't read the weights of %s, so only this gateway uses the chunks that it stores. If "
+    "that name never gets new weights, add --cache-force."
+)
 FIRST_GENERATION = "0"
 
 Layout = dict[str, str]
@@ -35,6 +43,7 @@ _VARIABLES = ("VLLM_ATTENTION_BACKEND", "VLLM_KV_CACHE_LAYOUT", "VLLM_SSM_CONV_S
 _LOGGED_LAYOUT = re.compile(r"Using (\w+) KV cache layout")
 # vLLM streams such weights from a URL, or fetches one GGUF file as REPO:QUANT or REPO/FILE.
 _FETCHED_OTHERWISE = re.compile(r":|\.gguf$")
+_COMMIT = re.compile("[0-9a-f]{40}")
 _THIS_RUN = f"unknown-{secrets.token_hex(8)}"
 
 
@@ -65,7 +74,13 @@ class CacheIdentity:
         return names_tensors or (is_elsewhere and self.files() is None)
 
     def layout(
-        self, weights: str | None, block_tokens: int | None, log: Sequence[str], *, force: bool
+        self,
+        launch: Launch,
+        weights: str | None,
+        block_tokens: int | None,
+        output: Sequence[str],
+        *,
+        force: bool,
     ) -> Layout:
         """Describe a running engine. With `force`, unseen weights are taken by their name."""
         files = self.files()
@@ -75,7 +90,12 @@ class CacheIdentity:
         elif self.has_unseen_weights and not force:
             weights = _THIS_RUN
         elif files is None:
+            # The engine has found weights that kvgate can't, as behind a wrapper.
             weights = self._flag("--revision")
+            is_simulated = Path(launch.command[0]).name == "kvgate-sim"
+            if not (force or is_simulated or _COMMIT.fullmatch(weights or "")):
+                log.warning(UNSEEN_WEIGHTS, self.model)
+                weights = _THIS_RUN
         layout = self._declared()
         # That folder's config.json replaces the model's own, and can be edited just as well.
         path = vllm_flags.value_of(with_config_file(self.flags), "--hf-config-path")
@@ -87,7 +107,9 @@ class CacheIdentity:
             "other_flags": layout_flags.unlisted(self.flags, config),
             "weights": weights or "unknown",
             "block_size": str(block_tokens or ""),
-            "kv_layout": next((match[1] for match in map(_LOGGED_LAYOUT.search, log) if match), ""),
+            "kv_layout": next(
+                (match[1] for match in map(_LOGGED_LAYOUT.search, output) if match), ""
+            ),
         }
 
     def _declared(self) -> Layout:

@@ -10,6 +10,7 @@ import logging
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
@@ -119,7 +120,11 @@ async def _has_same_weights(
     # The first weights to prove their claim leave their whole digest, and no others can follow.
     owner_key, own = f"{place.manifest}.weights", layout["weights"].encode()
     is_older = await asyncio.to_thread(_changed_at, files) < stored.written_at
-    if force or (is_older and written_by != "unknown"):
+    # A relative path or a mount point may lead to another old folder than it did then.
+    is_same_folder = Path(identity.model).is_absolute() and not await asyncio.to_thread(
+        files.folder.is_mount
+    )
+    if force or (is_older and is_same_folder and written_by != "unknown"):
         await store.write(owner_key, own, replace=False)
     if (owner := await store.read(owner_key)) is None:
         log.warning(

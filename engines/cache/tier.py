@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from engines.cache import manifest
 from engines.cache.connector import Connector
-from engines.cache.manifest import CacheIdentity, Layout
+from engines.cache.manifest import UNSEEN_WEIGHTS, CacheIdentity, Layout
 from engines.errors import SetupError, StartError
 from engines.models.kv_layout import kv_bytes_per_token
 from engines.tasks import background, first_of, now, until_set
@@ -154,8 +154,7 @@ class Tier(WorkerHook):
         is_unseen = await asyncio.to_thread(lambda: self.identity.has_unseen_weights)
         if self.shared and is_unseen and not self.config.options.force:
             log.warning(
-                "kvgate can't read the weights of %s, so only this gateway uses the chunks that it "
-                "stores. If that name never gets new weights, add --cache-force.",
+                UNSEEN_WEIGHTS,
                 self.identity.model,
             )
 
@@ -190,6 +189,7 @@ class Tier(WorkerHook):
         """
         layout = await asyncio.to_thread(
             self.identity.layout,
+            worker.launch,
             worker.weights,
             report.stats.block_tokens,
             list(output),

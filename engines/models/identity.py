@@ -39,7 +39,9 @@ _LOADED = re.compile(
     r"|.*\.model\.v\d+"
 )
 # A training run or an evaluation leaves these beside the weights, and no engine reads them.
-_NOT_LOADED = re.compile(r"\.|train(ing|er)_|optimizer|scheduler|rng_state|.*results.*\.json")
+_NOT_LOADED = re.compile(
+    r"\.|train(ing|er)_|optimizer|scheduler|rng_state|.*(results|metrics|eval|report|log).*\.json"
+)
 _SHARD_NUMBER = re.compile(r"-\d+(?=-of-\d+\.)")
 _GIT_HASH_LENGTH = 40
 
@@ -137,17 +139,31 @@ def _loaded_files(path: Path) -> dict[str, Path]:
 def _is_as_downloaded(snapshot: ModelFiles) -> bool:
     """People edit a snapshot's config.json, or save over its weights, and the commit stays.
 
-    Each downloaded file is a link to a blob that is named by its hash, and small ones are checked.
+    Each downloaded file is a link to a blob that is named by its hash.
     """
     files = _loaded_files(snapshot.folder).values()
-    return all(file.is_symlink() and _has_its_hash(Stamp.of(file)) for file in files)
+    return all(file.is_symlink() and _is_unchanged(file) for file in files)
+
+
+def _is_unchanged(link: Path) -> bool:
+    stamp = Stamp.of(link)
+    if len(Path(stamp.path).name) == _GIT_HASH_LENGTH:
+        return _has_its_git_hash(stamp)
+    # A download makes the link last, so a large blob is read only if it has been touched since.
+    if stamp.ctime_ns <= link.lstat().st_ctime_ns:
+        return True
+    noted = stamp._replace(path=f"{stamp.path}#sha256")
+    if not (digest := _recall(noted)):
+        with link.open("rb") as blob:
+            digest = hashlib.file_digest(blob, "sha256").hexdigest()
+        if stamp.ctime_ns / 1e9 < time.time() - SETTLED_SECONDS:
+            _remember(noted, digest)
+    return digest == Path(stamp.path).name
 
 
 @lru_cache(maxsize=1024)
-def _has_its_hash(stamp: Stamp) -> bool:
+def _has_its_git_hash(stamp: Stamp) -> bool:
     blob = Path(stamp.path)
-    if len(blob.name) != _GIT_HASH_LENGTH:
-        return True
     as_in_git = b"blob %d\0%b" % (stamp.size_bytes, blob.read_bytes())
     return hashlib.sha1(as_in_git, usedforsecurity=False).hexdigest() == blob.name
 

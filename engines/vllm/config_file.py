@@ -55,4 +55,5 @@ def with_config_file(flags: Sequence[Flag]) -> list[Flag]:
         settings = {}
     # Cache manifests store these words, so their spelling must not change.
     words = [f"--{name}={value}" for name, value in settings.items() if value is not False]
+    words += [f"--no-{name}" for name, value in settings.items() if value is False]
     return [*vllm_flags.group(words), *flags]

@@ -13,7 +13,10 @@ from engines.vllm.flags import Flag
 # Matches a password in a URL, or a secret's name before its value, in JSON or in an option.
 SECRET_TEXT = re.compile(
     r"""(?ix) ://[^\s"']*@
-    | (secret|password|(api|access)[_-]key|(hf|auth|access|session)[_-]token) [\w-]* ["']? \s* [=:]
+    | (
+        (secret|passw(or)?d|credential|(api|access)[_-]key|(hf|auth|access|session)[_-]token) [\w-]*
+        | \btoken
+    ) ["']? \s* [=:]
     """
 )
 

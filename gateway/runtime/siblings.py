@@ -11,6 +11,7 @@ import os
 import shutil
 import tempfile
 import time
+import zlib
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -41,8 +42,9 @@ class Siblings(Peers):
 
     @staticmethod
     def of(worker: UvicornWorker) -> "Siblings":
-        is_own = worker.has_own_backlog
-        name = f"pid{os.getppid()}" if is_own else os.fstat(worker.listener.fileno()).st_ino
+        name = str(os.fstat(worker.listener.fileno()).st_ino)
+        if worker.has_own_backlog:
+            name = f"pid{os.getppid()}-{zlib.crc32(ascii(worker.listener.getsockname()).encode())}"
         return _siblings_in(Path(tempfile.gettempdir(), f"kvgate-{os.getuid()}-{name}"))
 
     def next_key_file(self) -> Path:

@@ -21,11 +21,9 @@ SYSTEM_NAMES = ("system", "system_prompt")
 # These two go before the prompt, as in the rows of Alpaca, Dolly and SQuAD.
 INSTRUCTION = "instruction"
 CONTEXT = "context"
-# Data sets keep the right answer and their own records beside a question. Neither is part of it.
+# Data sets keep the right answer and their own records beside a question.
 ANSWER_NAMES = ("output", "answer", "answers", "response", "completion", "solution", "label")
-NOT_ASKED = frozenset(
-    (*ANSWER_NAMES, *ID_NAMES, "category", "split", "index", "idx", "note", "notes", "metadata")
-)
+RECORD_NAMES = (*ID_NAMES, "category", "split", "index", "idx", "note")
 
 
 @dataclass(slots=True)

@@ -11,6 +11,7 @@ import re
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -116,7 +117,9 @@ class OutputFile:
         self._file = copy
 
     def _lock(self, path: Path) -> BinaryIO:
-        file = self._files.enter_context(path.open("a+b"))
+        # Results hold what the prompts do, so a new file is private.
+        opener = partial(os.open, mode=0o600)
+        file = self._files.enter_context(open(path, "a+b", opener=opener))  # noqa: SIM115
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return file
 

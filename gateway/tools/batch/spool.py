@@ -13,7 +13,14 @@ import xxhash
 from engines.errors import SetupError
 from gateway.routing.fingerprint import fingerprint
 from gateway.tools.batch.input_file import OnFault, listed, stop_at_fault
-from gateway.tools.batch.input_line import CHAT, NOT_ASKED, BadLine, Entry, has_system_turn
+from gateway.tools.batch.input_line import (
+    ANSWER_NAMES,
+    CHAT,
+    RECORD_NAMES,
+    BadLine,
+    Entry,
+    has_system_turn,
+)
 
 # Requests are sorted by this many prefix blocks, about 40,000 tokens. Requests that share a longer
 # prefix keep the file's order.
@@ -124,7 +131,9 @@ class Spool:
             yield Request(number, json.loads(custom_id), url, body, json.loads(model or '""'))
 
     def _add(self, entry: Entry, defaults: Defaults) -> None:
-        if dropped := listed(set(entry.unused) - NOT_ASKED):
+        # A system prompt may ask about the answer, as when it is to be graded.
+        answers = () if entry.system or defaults.system else ANSWER_NAMES
+        if dropped := listed(set(entry.unused).difference(RECORD_NAMES, answers)):
             raise BadLine(
                 f"the model would not get its {dropped}",
                 hint=f"Put that in the prompt, or leave it out with --ignore-fields {dropped}.",

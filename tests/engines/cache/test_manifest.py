@@ -1,4 +1,5 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +9,7 @@ from engines.cache.manifest import CacheIdentity, Manifest
 from engines.models.files import ModelFiles
 from engines.models.kv_layout import kv_bytes_per_token
 from engines.versions import Mode, Versions
+from engines.vllm.flags import group
 
 
 def test_format_2_keeps_its_names_and_opens_whole():
@@ -53,3 +55,19 @@ def test_an_8b_model_has_144_kib_a_token():
     config = {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8}
     assert kv_bytes_per_token(config | {"head_dim": 128}, "bfloat16", "auto") == 144 << 10
     assert kv_bytes_per_token(config | {"layer_types": ["mamba"]}, "bfloat16", "auto") is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "force", "is_shared"),
+    [
+        ([], False, False),
+        (["--revision=main"], False, False),
+        ([], True, True),
+        (["--revision", "c" * 40], False, True),
+    ],
+)
+def test_weights_that_only_the_engine_can_find_are_shared_only_if_known(flags, force, is_shared):
+    versions, launch = Versions("0.33.0", "0.5.7"), SimpleNamespace(command=["wrapper"])
+    identity = CacheIdentity("/absent", group(flags), {}, versions, "gpu", Mode.NATIVE, 256)
+    weights = identity.layout(launch, "/absent", 16, [], force=force)["weights"]
+    assert weights.startswith("unknown-") != is_shared

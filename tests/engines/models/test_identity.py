@@ -7,6 +7,7 @@ from concurrent.futures import CancelledError
 import pytest
 
 from engines.models import identity
+from engines.models.files import ModelFiles
 from engines.models.identity import WeightsChanged, weights_digest
 
 COMMIT = "c" * 40
@@ -120,3 +121,15 @@ def test_a_snapshot_is_known_by_its_commit_until_it_is_edited(model, edit):
         (snapshot / edit).unlink()
     (snapshot / edit).write_text("edited")
     assert weights_digest("org/m", environment) == weights_digest(snapshot) != COMMIT
+
+
+def test_weights_that_are_saved_through_a_snapshots_link_are_other_weights(model):
+    snapshot = model.parent / "hub/models--org--m/snapshots" / COMMIT
+    snapshot.mkdir(parents=True)
+    blob = shutil.copy(model / "model.safetensors", model / hashlib.sha256(bytes(150)).hexdigest())
+    (link := snapshot / "model.safetensors").symlink_to(blob)
+    while link.stat().st_ctime_ns <= link.lstat().st_ctime_ns:
+        link.chmod(0o600)
+    assert weights_digest(ModelFiles(snapshot, COMMIT)) == COMMIT
+    overwrite(link, 0)
+    assert weights_digest(ModelFiles(snapshot, COMMIT)) != COMMIT

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import pytest
 import yaml
 
 from engines.vllm.secret_flags import without_secrets
@@ -31,3 +32,10 @@ def test_flags_with_secrets_move_to_a_private_file_after_the_users_own():
         ("model-loader-extra-config.uri", ["u"]),
         ("model-loader-extra-config.s3_secret_access_key", ["0123"]),
     ]
+
+
+@pytest.mark.parametrize("name", ["token", "passwd", "credentials", "api_key"])
+def test_a_secret_is_known_by_any_usual_name(name):
+    assert "0123" not in str(
+        without_secrets([*SERVE, "--additional-config", f'{{"{name}": "0123"}}'], FILE)
+    )

@@ -74,12 +74,17 @@ def test_each_fault_has_its_fix(redis_server, monkeypatch):
     monkeypatch.setattr(model_checks, "SPARE_DISK_BYTES", 1 << 60)
     found = failures(
         *("m", "--port", str(redis_server.port), "--gpu-memory-utilization", "0.4"),
-        *("--redis-url", f"redis://127.0.0.1:{free_port()}", "--s3-url", "s3://host/bucket"),
+        *(
+            "--redis-url",
+            f"redis://127.0.0.1:{free_port()}",
+            "--s3-url",
+            "http://127.0.0.1:9/kv/../x",
+        ),
     )
     expected = {
         "port": "--port",
         "nvcc": "CUDA_HOME",
-        "KV tiers": "path-style",
+        "KV tiers": "another prefix",
         "engine for m": "--install-engine",
         "disk for m": "HF_HOME",
         "fit of m": "lower --max-model-len",

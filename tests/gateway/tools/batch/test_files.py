@@ -421,3 +421,15 @@ def test_other_weights_make_another_job_and_other_capacity_does_not():
     first = identity("a/m", "--revision", "v1", "--dtype", "half")
     same = identity("a/m/", "--dtype=half", "--revision=v1", "--max-model-len", "9", "-dp", "3")
     assert same == first != identity("a/m", "--revision", "v2", "--dtype", "half")
+
+
+@pytest.mark.parametrize(
+    ("line", "system", "said"),
+    [
+        ({"instruction": "Summarize the notes.", "notes": "a"}, None, "its notes"),
+        ({"question": "2+2?", "response": "five"}, "Grade the response.", "its response"),
+    ],
+)
+def test_nothing_that_may_be_part_of_the_question_is_dropped(line, system, said):
+    with pytest.raises(SetupError, match=said):
+        requests("in.jsonl", json.dumps(line), system=system)
