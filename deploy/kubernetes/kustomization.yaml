@@ -6,8 +6,8 @@ namespace: kvgate
 resources: [namespace.yaml, gateway.yaml, workers.yaml, redis.yaml, network-policy.yaml]
 
 images:
-  - {name: kvgate, newName: registry.example.com/kvgate, newTag: 0.2.0}
-  - {name: kvgate-gpu, newName: registry.example.com/kvgate-gpu, newTag: 0.2.0}
+  - {name: kvgate, newName: registry.example.com/kvgate, newTag: 0.3.0}
+  - {name: kvgate-gpu, newName: registry.example.com/kvgate-gpu, newTag: 0.3.0}
 
 secretGenerator:
   - {name: secrets, envs: [secrets.env]}

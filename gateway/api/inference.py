@@ -4,6 +4,7 @@ This is a plain ASGI handler, so that these requests do not pay for FastAPI's ro
 """
 
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 from urllib.parse import quote
 
@@ -17,11 +18,12 @@ from gateway.api.responses import Responder
 from gateway.config.keys import NamedKey
 from gateway.config.live import LiveSettings
 from gateway.errors import BadRequest, WrongMethod
-from gateway.fleet.registry import Fleet
+from gateway.fleet.registry import Fleet, context_of
 from gateway.ingress.admission import Admission
 from gateway.ingress.body import until_client_leaves
 from gateway.ingress.budget import ByteBudget, Claim
 from gateway.ingress.cache_privacy import CachePrivacy
+from gateway.ingress.demand import RequestDemand
 from gateway.ingress.parse import ParsedRequest
 from gateway.ingress.priority import is_batch_line, priority_of, sender_of, without_raised_priority
 from gateway.ingress.rate_limits import RateLimiter
@@ -32,13 +34,15 @@ from gateway.ingress.tier_use import TierUse
 from gateway.proxy import headers, json_splice
 from gateway.proxy.record import RequestRecord
 from gateway.proxy.relay import Relay
-from gateway.proxy.request import RelayRequest
+from gateway.proxy.request import Adapter, RelayRequest
 from gateway.proxy.sse import Dialect
 from gateway.proxy.tier_params import with_tier_params
 from gateway.proxy.upstream import Call, Headers
 from gateway.proxy.usage import Hidden
 from gateway.routing.fingerprint import Fingerprint
+from gateway.routing.lease import Lease
 from gateway.routing.priority import Priority
+from gateway.routing.router import worker_of
 from gateway.usage.billing import Bill, Billing
 from gateway.usage.budgets import Reservation
 from gateway.usage.grants import Demand
@@ -147,8 +151,6 @@ class InferenceHandler:
             parsed = await self._reader.parse(route, scope, receive, body)
             record.model = self._fleet.resolve(parsed.model, key.models)
             candidates = partial(self._fleet.candidates, record.model)
-            if parsed.remote_media:
-                parsed.splices = await self._reader.with_media(parsed, body, record.model, claim)
             if route.dialect is Dialect.RESPONSES:
                 if response_id := parsed.previous_response_id:
                     param = "previous_response_id"
@@ -165,17 +167,28 @@ class InferenceHandler:
         if record.priority is not Priority.HIGH:
             forwarded = without_raised_priority(forwarded)
         must_lower_priority = parsed.raises_priority and record.priority is not Priority.HIGH
+        if key.priority is Priority.BACKGROUND:
+            # The worker may be another gateway, which decides there whose model gives way.
+            forwarded.append((b"x-kvgate-priority", b"background"))
         forwarded.append((b"x-request-id", record.id.encode()))
         record.streamed = parsed.streamed
         use = self._tier_use(parsed, record.model)
+        adapters: list[Adapter] = (
+            [partial(with_tier_params, own=use.own_params, tags=use.tags)] if use else []
+        )
         bill.demand, output_cap = parsed.demand, None
         if key.tokens_per_day and parsed.demand:
             parsed.demand.check()
             if output_cap := await self._reserve(bill, parsed.demand, scope, receive):
                 added |= parsed.demand.fields_for(output_cap)
+                adapters.append(
+                    partial(_within_context, record.model or "", parsed.demand, output_cap)
+                )
         elif parsed.hidden_usage is not Hidden.NOTHING and self._has_dear_counts(record.model):
             # Without a budget, estimates will do for a stream that is abandoned or continued.
             added["stream_options"] = {"include_usage": True}
+        if parsed.remote_media:
+            parsed.splices = await self._reader.with_media(parsed, body, record.model or "", claim)
         if use and use.new_salt:
             added["cache_salt"] = use.new_salt
         if must_lower_priority:
@@ -214,9 +227,7 @@ class InferenceHandler:
             heartbeat_seconds=settings.heartbeat,
             may_continue_stream=not settings.no_stream_continuation,
             bypasses_tiers=use is not None and use.must_bypass,
-            adapt_call=partial(with_tier_params, own=use.own_params, tags=use.tags)
-            if use
-            else None,
+            adapters=adapters,
             try_hold=claim.try_add,
             session=parsed.session,
             route_reason="response-id" if response_id else None,
@@ -240,7 +251,7 @@ class InferenceHandler:
             bill.key,
             scope["key"].name,
             demand,
-            self._context_tokens(record.model or ""),
+            self._fleet.context_tokens(record.model or ""),
             record.priority,
             is_batch=is_batch_line(scope["headers"]),
         )
@@ -249,12 +260,6 @@ class InferenceHandler:
             await first_of(waiting, until_client_leaves(receive))
             record.queue += now() - began
         return reservation.grant.output_limit if reservation.grant else None
-
-    def _context_tokens(self, model: str) -> int | None:
-        """Return the longest context among the model's workers, if they all say theirs."""
-        cards = [worker.models.get(model, {}) for worker in self._fleet.serving(model)]
-        lengths = [each for card in cards if isinstance(each := card.get("max_model_len"), int)]
-        return max(lengths) if cards and len(lengths) == len(cards) else None
 
     def _has_dear_counts(self, model: str | None) -> bool:
         workers = self._fleet.serving(model or "")[:1]
@@ -280,3 +285,11 @@ class InferenceHandler:
         if use.fault:
             raise BadRequest(*use.fault)
         return use
+
+
+def _within_context(model: str, demand: RequestDemand, cap: int, call: Call, lease: Lease) -> Call:
+    """vLLM refuses a limit above its context, which a model that was stopped had not yet told."""
+    context_tokens = context_of(worker_of(lease), model)
+    if demand.output_limit is not None or not context_tokens or cap < context_tokens:
+        return call
+    return replace(call, body=json_splice.append_fields(call.body, {demand.limit_field: None}))

@@ -118,6 +118,11 @@ class Fleet(WorkerListener):
             card["max_tokens"] = preset.max_tokens
         return card
 
+    def context_tokens(self, model: str) -> int | None:
+        """Return the longest context among the model's workers, if they all say theirs."""
+        lengths = [context_of(worker, model) for worker in self.serving(model)]
+        return None if None in lengths else max(filter(None, lengths), default=None)
+
     def weights_of(self, name: str) -> str:
         """Identify the weights that a name stands for, or return "" while they are unknown.
 
@@ -126,7 +131,12 @@ class Fleet(WorkerListener):
         model = self.target(name).model
         cards = [worker.models[model] for worker in self.serving(model)]
         field = "weights" if any("weights" in card for card in cards) else "root"
-        return min((card[field] for card in cards if isinstance(card.get(field), str)), default="")
+        found = min((card[field] for card in cards if isinstance(card.get(field), str)), default="")
+        # An adapter's answers depend on the model under it too.
+        parent = next((card.get("parent") for card in cards), None)
+        if found and field == "root" and isinstance(parent, str) and parent != model:
+            return f"{self.weights_of(parent) or parent}+{found}"
+        return found
 
     async def until_settled(self, workers: Sequence[Worker]) -> None:
         """Wait until each launched worker is ready or given up, and each attached one is probed.
@@ -195,6 +205,15 @@ class Fleet(WorkerListener):
 
     def _listing(self, allowed: Collection[str]) -> str:
         return f"Known models: {', '.join(self.cards(allowed))}."
+
+
+def context_of(worker: Worker, model: str) -> int | None:
+    """Return the context that a worker reports for a model. An adapter has its parent's."""
+    card = worker.models.get(model, {})
+    tokens = card.get("max_model_len") or worker.models.get(str(card.get("parent")), {}).get(
+        "max_model_len"
+    )
+    return tokens if isinstance(tokens, int) else None
 
 
 def _is_settled(worker: Worker) -> bool:

@@ -14,6 +14,7 @@ from engines.vllm.client import EngineFault
 from engines.vllm.salt_support import SaltSupport
 from engines.workers.worker import Worker
 from gateway.errors import CacheNotPrivate
+from gateway.fleet.registry import context_of
 from gateway.ingress import salt_probe
 from gateway.ingress.salt_probe import ProbeRefused, SaltProbe
 from gateway.proxy.upstream import UpstreamError
@@ -94,9 +95,7 @@ async def _fault(worker: Worker, support: SaltSupport, model: str, route: str) -
         if await asyncio.to_thread(configure.may_ignore_salt, worker.launch.command):
             return "has a KV connector that kvgate did not set up, which may ignore `cache_salt`"
         return None
-    context_tokens = worker.models.get(model, {}).get("max_model_len")
-    if not isinstance(context_tokens, int):
-        context_tokens = salt_probe.ASSUMED_CONTEXT_TOKENS
+    context_tokens = context_of(worker, model) or salt_probe.ASSUMED_CONTEXT_TOKENS
     if await SaltProbe(worker.client, route, model, context_tokens).finds_leak():
         return "serves cached KV whatever the `cache_salt`"
     return None

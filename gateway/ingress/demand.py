@@ -15,7 +15,18 @@ from gateway.usage.grants import Demand
 TEMPLATE_TOKENS = 128
 MAX_MEDIA_TOKENS = 16_384
 
-_LISTS_OF_TEXTS = ("input", "texts", "inputs", "documents", "items", "text_2", "data_2")
+_LISTS_OF_TEXTS = (
+    "input",
+    "texts",
+    "inputs",
+    "documents",
+    "items",
+    "text_2",
+    "data_2",
+    "questions",
+)
+# Each prompt of a request that has several repeats these.
+_SHARED_TEXTS = ("query", "queries", "text_1", "data_1", "state", "input", "instructions")
 # With one of these, the prompt's length can't be told from the body's.
 _UNSEEN_PROMPT = frozenset({"previous_response_id", "chat_template"})
 _UNSEEN_PROMPT_TOKENS = 1 << 20
@@ -46,8 +57,13 @@ def demand_of(
     route: Route, fields: dict[str, Any], prompt: Fingerprint, body_bytes: int
 ) -> RequestDemand:
     demand = RequestDemand(prompt.tokens, prompts=_count_prompts(route, fields))
+    if demand.prompts > 1:
+        # Routing reads only so much of a body, and only one of the fields that may hold a prompt.
+        demand.prompt_tokens = max(
+            prompt.tokens, demand.prompts, _all_prompts_tokens(fields, demand.prompts)
+        )
     # No token is shorter than a byte. The bytes of media say nothing of their tokens.
-    text_bytes = max(prompt.tokens * BYTES_PER_TOKEN, 0 if prompt.media else body_bytes)
+    text_bytes = max(demand.prompt_tokens * BYTES_PER_TOKEN, 0 if prompt.media else body_bytes)
     demand.max_prompt_tokens = (
         text_bytes + demand.prompts * TEMPLATE_TOKENS + prompt.media * MAX_MEDIA_TOKENS
     )
@@ -78,7 +94,28 @@ def _count_prompts(route: Route, fields: dict[str, Any]) -> int:
         return max(1, _length(fields.get("messages")))
     if route.limit_field:
         return 1
+    if isinstance(questions := fields.get("questions"), dict):
+        return max(1, len(questions))
     return max(1, *(_length(fields.get(name)) for name in _LISTS_OF_TEXTS))
+
+
+def _all_prompts_tokens(fields: dict[str, Any], prompts: int) -> int:
+    total = 0
+    for name in {*_LISTS_OF_TEXTS, *_SHARED_TEXTS, "prompt", "messages"} & fields.keys():
+        is_repeated = name in _SHARED_TEXTS and _length(fields[name]) == 1
+        total += _text_bytes(fields[name]) * (prompts if is_repeated else 1)
+    return total // BYTES_PER_TOKEN
+
+
+def _text_bytes(value: object) -> int:
+    match value:
+        case str():
+            return 0 if value.startswith("data:") and ";base64," in value[:100] else len(value)
+        case dict():
+            return sum(map(_text_bytes, value.values()))
+        case list():
+            return sum(map(_text_bytes, value))
+    return BYTES_PER_TOKEN
 
 
 def _length(prompts: object) -> int:

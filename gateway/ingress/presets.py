@@ -30,6 +30,8 @@ def changes_by(preset: "Preset", fields: Json, route: Route) -> Json:
         spellings = [route.limit_field, *(name for name in _LIMIT_SPELLINGS if name in fields)]
         changes |= dict.fromkeys(spellings, limit)
         changes |= thinking_within(limit, changed.get("thinking"))
+    elif "thinking" in changes:
+        changes |= thinking_within(_limit_in(fields), changed["thinking"])
     return {name: value for name, value in changes.items() if value != fields.get(name)}
 
 

@@ -58,7 +58,7 @@ class ResponseOwners:
         return stored_id if owner is None else None
 
     def record(self, response_id: str, key: NamedKey) -> None:
-        if key.name == DEFAULT_NAME or _tag(key) in response_id:
+        if id_for(key, response_id) == response_id or _tag(key) in response_id:
             return
         _remember(self._owners, response_id, key.identity)
         if self._redis:

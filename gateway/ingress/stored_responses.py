@@ -1,5 +1,6 @@
 """Lets a key reach its own stored responses of the Responses API, and no others."""
 
+import asyncio
 import logging
 import re
 from collections.abc import Callable
@@ -40,13 +41,12 @@ class StoredResponses:
         if not own_id:
             return None if key.name == DEFAULT_NAME else id_for(key, f"resp_{token_hex(12)}")
         stored_id = id_for(key, own_id)
-        if stored_id == own_id and key.name == DEFAULT_NAME:
-            return None
-        if not re.fullmatch(RESPONSE_ID, stored_id) or await self._owners.is_deleted(stored_id):
+        is_malformed = stored_id != own_id and not re.fullmatch(RESPONSE_ID, stored_id)
+        if is_malformed or await self._owners.is_deleted(stored_id):
             raise BadRequest(
                 "`request_id` is malformed or was deleted. Leave it out.", "request_id"
             )
-        return stored_id
+        return None if stored_id == own_id else stored_id
 
     def note_reply(self, key: NamedKey, worker: Worker, opening: bytes) -> None:
         """Record whose response this is and where it is, from the first bytes of its reply."""
@@ -89,3 +89,9 @@ class StoredResponses:
             log.warning("A response can't be deleted from %s: %s", worker.name, fault)
             raise Unavailable("The worker that has that response can't delete it now.") from None
         await self._owners.delete(stored_id)
+        # An id that a client has chosen twice may be on other workers too.
+        others = (each for each in self._fleet.available if each is not worker and each.has_started)
+        deletions = (
+            delete_response(w.client, stored_id, may_compute=w.accepts_requests) for w in others
+        )
+        await asyncio.gather(*deletions, return_exceptions=True)

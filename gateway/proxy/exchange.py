@@ -252,8 +252,8 @@ class Exchange:
         if self._continuation:
             call = await self._continuation.call_for(Tokenizer(upstream, request.record.model))
             splice = self._continuation.splice
-        if request.adapt_call and worker.has_kv_connector:
-            call = request.adapt_call(call, lease)
+        for adapt in request.adapters:
+            call = adapt(call, lease)
         if rank is not None:
             call = replace(call, headers=[*call.headers, (_RANK_HEADER, b"%d" % rank)])
         connection = await upstream.send(call, new_connection=bool(self._failures))

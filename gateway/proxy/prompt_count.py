@@ -50,7 +50,7 @@ def _question(route: str, body: bytes) -> _Question | None:
             return _Question("/v1/messages/count_tokens", request)
         if route == "/v1/responses":
             return _Question(_TOKENIZE, as_chat(request), request.get("previous_response_id"))
-        if "messages" in request:
+        if "messages" in request and route != "/v1/completions":
             chat = {name: request[name] for name in _CHAT_FIELDS if name in request}
             variables = template_variables(request, request.get("reasoning_effort"))
             return _Question(_TOKENIZE, chat | {"chat_template_kwargs": variables})

@@ -1,6 +1,6 @@
 """What the relay needs to know about one request."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,6 +13,9 @@ from gateway.proxy.upstream import Call, Headers
 from gateway.proxy.usage import Hidden
 from gateway.routing.fingerprint import Fingerprint
 from gateway.routing.lease import Lease
+
+# Changes the HTTP request in a way that depends on the chosen worker.
+Adapter = Callable[[Call, Lease], Call]
 
 
 class WorkLog(Protocol):
@@ -45,8 +48,7 @@ class RelayRequest:
     bypasses_tiers: bool
     # Counts this many bytes of the reply against the memory budget, or returns False if it is full.
     try_hold: Callable[[int], bool]
-    # Adds `kv_transfer_params` to the HTTP request, if the chosen worker has a KV connector.
-    adapt_call: Callable[[Call, Lease], Call] | None
+    adapters: Sequence[Adapter]
     # Raises the request's error if the chosen worker must not be sent it.
     check_worker: Callable[[Worker], Awaitable[None]] | None
     # If only one worker can serve the request, this is the reason that x-kvgate-route reports.

@@ -7,6 +7,7 @@ from engines.cache.request_params import PRICE_PARAM, Params
 from gateway.proxy.json_splice import append_fields
 from gateway.proxy.upstream import Call
 from gateway.routing.lease import Lease
+from gateway.routing.router import worker_of
 
 
 def with_tier_params(call: Call, lease: Lease, own: Params, tags: Params) -> Call:
@@ -14,6 +15,8 @@ def with_tier_params(call: Call, lease: Lease, own: Params, tags: Params) -> Cal
 
     `own` holds the client's own parameters. kvgate's replace any that have the same name.
     """
+    if not worker_of(lease).has_kv_connector:
+        return call
     tier = lease.load.tiers.tier if lease.load.tiers else None
     added = tags | request_params.for_every_connector(own)
     if lease.ticket.bypasses_tiers or (tier and tier.is_bypassed):

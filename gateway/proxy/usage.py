@@ -62,8 +62,9 @@ class Meter:
             self._deltas += 1
             self._latest_with_usage = events
             return before + _EVENT_END
-        # A completion's chunk has text and no delta.
-        self._deltas += events.count(b'"delta":') or events.count(b'"text":')
+        # A completion's chunk has text and no delta. A response's opening has text too.
+        is_chunk = b'"choices":' in events
+        self._deltas += events.count(b'"delta":') or is_chunk * events.count(b'"text":')
         if not _HAS_USAGE.search(events):
             return events
         self._latest_with_usage = events
@@ -100,9 +101,10 @@ class Meter:
 
 def find_usage(reply: bytes) -> Usage | None:
     at = reply.rfind(b'"usage":')
-    # Some servers put `"usage": null` in the chunks that have no counts.
+    # An event or a response without counts may have `"usage": null`. Only an earlier event is read
+    # then, because a response repeats its request's tools, in which anything may stand.
     while at >= 0 and not _HAS_USAGE.match(reply, at):
-        at = reply.rfind(b'"usage":', 0, at)
+        at = reply.rfind(b'"usage":', 0, max(0, reply.rfind(b"\n", 0, at)))
     if at < 0:
         # Cohere's embeddings have their counts under this name.
         at = reply.rfind(b'"billed_units":')

@@ -52,8 +52,9 @@ def is_affordable(demand: Demand, balance: Balance) -> bool:
 
 def is_better_tomorrow(demand: Demand, balance: Balance, context_tokens: int | None) -> bool:
     """Return whether the day's last tokens would cut short an answer that a new day would not."""
-    tomorrow = _spare(demand, Balance(balance.budget), 0) // 4
-    enough = min(_wanted(demand, context_tokens), AMPLE_OUTPUT_TOKENS, tomorrow)
+    tomorrow, enough = _spare(demand, Balance(balance.budget), 0), _wanted(demand, context_tokens)
+    if demand.output_limit is None or enough > tomorrow:
+        enough = min(enough, AMPLE_OUTPUT_TOKENS, tomorrow // 4)
     spare = _spare(demand, Balance(balance.budget, balance.spent), 0)
     today = _output_tokens(demand, spare, context_tokens)
     return bool(demand.sequences) and today < enough

@@ -123,6 +123,11 @@ def test_values_are_translated_too(path, written, sent):
     assert changes(path, overrides=written) == sent
 
 
+def test_a_presets_thinking_fits_in_the_clients_limit():
+    sent = changes("/v1/messages", {"max_tokens": 2000}, defaults={"thinking_token_budget": 4096})
+    assert sent == {"thinking": {"type": "enabled", "budget_tokens": 1999}}
+
+
 async def test_a_key_that_has_only_the_preset_cannot_get_around_it(cluster):
     keys = [named_key("ann", models=["fast"])]
     gateway, _ = await cluster.start(1, presets=[PRESET], keys=keys, aliases={"claude-*": "fast"})

@@ -82,3 +82,10 @@ def test_key_new_stores_the_priority():
     command = [BIN / "kvgate", "key", "new", "nightly", "--priority", "background"]
     subprocess.run([*command, "--config", "keys.yaml"], check=True, capture_output=True)
     assert "priority: background" in Path("keys.yaml").read_text()
+
+
+async def test_a_background_key_stays_background_behind_another_gateway(cluster):
+    inner, _ = await cluster.start(1)
+    front = await cluster.gateway([inner], keys=[named_key("night", priority="background")])
+    await front.post(chat(), headers=using("night"))
+    assert (await inner.get("/status")).json["recent"][0]["priority"] == "background"

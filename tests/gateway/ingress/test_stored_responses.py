@@ -124,8 +124,19 @@ async def test_keys_stay_apart_through_two_gateways(cluster, inner_key):
     front = await cluster.gateway([inner], keys=KEYS[:1], api_key="own", backend_api_key=inner_key)
     made = await make(front, "ann")
     assert [await statuses(front, key, made) for key in ("ann", "own")] == [{200}, {404}]
+    assert await statuses(front, "own", await make(front, "own")) == {200}
     assert (await delete(front, "ann", made)).status == 200
     assert await statuses(inner, inner_key, made) == {404}
+
+
+@pytest.mark.parametrize("key", ["ann", KEY])
+async def test_an_id_that_was_chosen_twice_is_deleted_everywhere_and_for_good(cluster, key):
+    gateway, engines = await cluster.start(keys=KEYS, routing_logic="roundrobin")
+    for _ in engines:
+        await make(gateway, key, request_id="job")
+    assert (await delete(gateway, key, "job")).status == 200
+    assert await statuses(await cluster.gateway(engines, keys=KEYS), key, "job") == {404}
+    assert (await gateway.post({"input": "a", "request_id": "job"}, PATH, using(key))).status == 400
 
 
 async def test_an_engine_that_cannot_delete_is_given_a_blank_instead(cluster):

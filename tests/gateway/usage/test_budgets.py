@@ -317,3 +317,57 @@ async def test_a_background_response_holds_its_place_until_it_ends_and_is_charge
         assert (await ann.post(body, RESPONSES)).status == 200
     await until(lambda: spent(gateway))
     assert spent(gateway) == (75 if "fetched" in ending else 1 + 300)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": [text(1, 400)] * 50, "messages": chat()["messages"]}),
+        (
+            CHAT + "/batch",
+            {"messages": [chat(text(1, 400))["messages"]] * 50, "truncate_prompt_tokens": 100},
+        ),
+        ("/v1/embeddings", {"input": [""] * 10_000 + [text(1, 400)] * 50}),
+        (
+            "/v1/score",
+            {"query": "a", "documents": "b", "text_1": text(1, 400), "text_2": ["c"] * 50},
+        ),
+        ("/v1/systemone", {"state": text(1, 400), "questions": {n: {} for n in range(50)}}),
+    ],
+)
+def test_every_prompt_of_a_request_counts_whatever_else_its_body_holds(path, body):
+    rules = ParseRules(relayed_routes.find(path, "POST").route, ModelNames())
+    assert parse_json_request(json.dumps(body).encode(), rules).demand.prompt_tokens >= 50 * 100
+
+
+def test_counts_that_a_response_only_repeats_from_its_request_are_none():
+    tools = [{"parameters": {"examples": [{"usage": {"input_tokens": 1}}]}}]
+    running = json.dumps({"tools": tools, "usage": None}).encode()
+    assert usage.find_usage(running) is None
+    assert usage.find_usage(b'data: {"usage":{"input_tokens":7}}\n\n' + running).prompt_tokens == 7
+
+
+async def test_a_line_of_a_batch_waits_for_a_day_that_has_its_whole_limit(cluster):
+    _, _, ann = await start(cluster, 400)
+    await ann.post(chat(text(1, 1000)))
+    answer = await ann.post(chat(max_tokens=200), headers={"x-kvgate-batch": "1"})
+    assert answer.json["error"]["code"] == "insufficient_quota"
+
+
+async def test_an_adapter_has_its_parents_context(cluster):
+    gateway, engine, ann = await start(cluster, 2_000_000, runtime_lora=True)
+    Path("files").mkdir()
+    await gateway.post({"lora_name": "sql", "lora_path": "files"}, "/v1/load_lora_adapter")
+    async with ann.open("POST", CHAT, chat(model="sql", max_tokens=None, stream=True)) as reply:
+        assert reply.status == 200
+    assert json.loads(engine.received[-1].body)["max_tokens"] is None
+    fleet = gateway.service.fleet
+    assert fleet.weights_of("sql").startswith(fleet.weights_of("sim") + "+")
+
+
+async def test_a_cap_above_a_context_that_was_not_yet_known_is_not_sent(cluster, monkeypatch):
+    gateway, engine, ann = await start(cluster, 2_000_000)
+    monkeypatch.setattr(gateway.service.fleet, "context_tokens", lambda _: None)
+    async with ann.open("POST", CHAT, chat(max_tokens=None, stream=True)) as reply:
+        assert reply.status == 200
+    assert json.loads(engine.received[-1].body)["max_tokens"] is None
