@@ -27,7 +27,7 @@ async def test_a_client_that_leaves_frees_the_engine(cluster, streamed, frozen):
     await until(lambda: engine.busy and (frozen or engine.engine.core.batcher.generated_tokens > 2))
     request.cancel()
     await until(lambda: not engine.busy and gateway.is_idle)
-    assert len(engine.received) == 1
+    assert [each.path for each in engine.received if each.path != "/tokenize"] == [CHAT]
 
 
 async def test_events_in_the_middle_of_a_stream_are_written_as_they_are_read(cluster, monkeypatch):
