@@ -259,7 +259,8 @@ def _attention_layer(config: Config, kind: str, stored: _Format, width: int) -> 
             # The index has one fp8 key for each token, with a 4-byte scale for each 128 values.
             token_bytes += config["index_head_dim"] + config["index_head_dim"] // 32
     else:
-        if "num_key_value_heads" not in config and family not in families.MULTI_HEAD:
+        # A family may have a default of its own, such as Mistral's 8.
+        if "num_key_value_heads" not in config and family not in (None, *families.MULTI_HEAD):
             raise KeyError("num_key_value_heads")
         # With more GPUs than KV heads, each GPU has a copy of one.
         heads, size = attention_shape(config, kind)
