@@ -57,6 +57,8 @@ def _fault(fields: Mapping[str, Any]) -> tuple[str, str] | None:
     params = fields.get(_FIELD)
     if params is not None and (fault := request_params.fault_in(params)):
         return fault, _FIELD
+    if params and fields.get("use_beam_search") and request_params.for_every_connector(params):
+        return f"vLLM ignores `{_FIELD}` in a beam search, so it can't skip the KV tiers.", _FIELD
     extra_arguments = fields.get("vllm_xargs")
     if isinstance(extra_arguments, dict) and _FIELD in extra_arguments:
         return f"Give `{_FIELD}` as a field of the request, not in `vllm_xargs`.", "vllm_xargs"

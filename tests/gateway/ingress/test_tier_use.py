@@ -42,6 +42,13 @@ def test_what_could_kill_a_worker_is_a_fault(fields, said):
     assert said in tier_use_of(fields).fault[0]
 
 
+@pytest.mark.parametrize("params", [{"lmcache.skip_save": True}, {"max_load_tokens": 0}])
+def test_a_beam_search_is_refused_if_it_would_use_a_tier_against_its_clients_wish(params):
+    fields = {"kv_transfer_params": params}
+    assert tier_use_of(fields).fault is None
+    assert "can't skip the KV tiers" in tier_use_of(fields | {"use_beam_search": True}).fault[0]
+
+
 def test_known_params_are_kept():
     params = {"lmcache.skip_save": True, "lmcache.max_offload_tokens": 0, "lmcache.tag.user": "a-1"}
     use = tier_use_of({"kv_transfer_params": params})
