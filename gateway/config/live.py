@@ -10,12 +10,12 @@ class LiveSettings:
 
     def __init__(self, settings: Settings) -> None:
         self.current = settings
-        self._listeners: list[Callable[[Settings], None]] = []
+        self._listeners: list[Callable[[Settings], object]] = []
         self._keys_as_read = settings.keys
         # A reload that read the file before a revocation must not bring the key back.
         self._revoked_hashes: set[str] = set()
 
-    def subscribe(self, listener: Callable[[Settings], None]) -> None:
+    def subscribe(self, listener: Callable[[Settings], object]) -> None:
         """Call `listener` with the settings now, and again whenever they are replaced."""
         self._listeners.append(listener)
         listener(self.current)

@@ -15,7 +15,13 @@ vllm:generation_tokens_total{engine="0"} 8.0
 vllm:cache_config_info{block_size="128",kv_cache_size_tokens="None",num_gpu_blocks="91"} 1.0
 """
     assert EngineMetrics.parse(page) == EngineMetrics(
-        1798182092.98, engines=2, running=5, tokens_done=8, kv_tokens=11648, block_tokens=128
+        1798182092.98,
+        engines=2,
+        running=5,
+        tokens_done=8,
+        generated_tokens=8,
+        kv_tokens=11648,
+        block_tokens=128,
     )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from gateway.batches.records import unix_time
 from gateway.config.keys import fingerprint_of
 from tests.support.batches import ids, line, results, submit, until_batch
-from tests.support.cluster import CHAT, named_key
+from tests.support.cluster import CHAT, named_key, until
 
 # The release after 0.1.0 wrote this folder, and listed what is in listed.json for each key.
 SAMPLE = Path(__file__).parent / "format-1"
@@ -105,4 +105,6 @@ async def test_format_1_opens_whole_and_its_half_finished_batch_resumes(cluster)
     assert all(json.loads(each) in done + failed for each in earlier)
     assert len(engine.received) <= 12 - len(earlier)
     assert then["ann"]["files"][0] in (await listed(ann))["files"]
+    # Until its next look at the folder, the stranger reports a waiting batch that nobody owns.
+    await until(lambda: not stranger.service.jobs.problems)
     await assert_sees_nothing(cluster, stranger, batch)

@@ -107,7 +107,7 @@ def test_an_alias_changes_the_models_name_and_nothing_else(before, after, indent
         return (bom + json.dumps(fields, indent=indent, ensure_ascii=False)).encode(encoding)
 
     raw = body("alias")
-    [(start, end, replacement)] = parse_json_request(raw, RULES).splices
+    [(start, end, replacement, _)] = parse_json_request(raw, RULES).splices
     assert raw[:start] + replacement + raw[end:] == body("real")
 
 

@@ -1,5 +1,6 @@
 """The gateway reads a body's booleans and numbers as vLLM's pydantic models do."""
 
+import asyncio
 import json
 
 import pytest
@@ -10,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from gateway.fleet.names import ModelNames
 from gateway.ingress import relayed_routes
 from gateway.ingress.parse import ParseRules, parse_json_request
+from gateway.proxy.json_splice import apply
 from gateway.proxy.usage import Hidden
 from tests.support.cluster import CHAT, chat
 
@@ -36,9 +38,7 @@ def parsed(raw, path=CHAT):
 
 
 def as_forwarded(raw):
-    for start, end, replacement in reversed(parsed(raw).splices):
-        raw = raw[:start] + replacement + raw[end:]
-    return json.loads(raw)
+    return json.loads(asyncio.run(apply(parsed(raw).splices, raw)))
 
 
 @given(VALUES, VALUES, VALUES)
