@@ -180,7 +180,8 @@ class Engine:
         if (previous := body.get("previous_response_id")) and previous not in self._responses:
             return _refuse(404, f"Response with id '{previous}' not found.")
         limits = [body[name] for name in dialect.limit_fields if body.get(name) is not None]
-        wanted = int(limits[0]) if limits else _NATURAL_TOKENS
+        unlimited = self.options.max_model_len if body.get("ignore_eos") else _NATURAL_TOKENS
+        wanted = int(limits[0]) if limits else unlimited
         salt = body.get("cache_salt") if self.options.reads_salt else None
         scope = ascii((model if model in self.adapters else "", salt))
         prompt = render_messages(body) if dialect is dialects.Message else render(body)

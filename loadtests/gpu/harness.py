@@ -77,13 +77,14 @@ class Gateway:
     timeout_seconds: float = 600
     pid: int | None = None
     config: Path | None = None
+    key: str | None = None
 
     def call(self, path: str, body: object = None, method: str | None = None) -> Any:
-        with self._open(path, body, method) as reply:
+        with self.open(path, body, method) as reply:
             return json.loads(reply.read() or "null")
 
     def read(self, path: str) -> str:
-        with self._open(path, None) as reply:
+        with self.open(path, None) as reply:
             return str(reply.read().decode())
 
     @property
@@ -95,7 +96,7 @@ class Gateway:
         body |= {"stream": True, "stream_options": {"include_usage": True}, **fields}
         began, first, text, cached = time.perf_counter(), 0.0, "", 0
         logprobs: Logprobs = {}
-        with self._open("/v1/completions", body) as reply:
+        with self.open("/v1/completions", body) as reply:
             for line in reply:
                 if not line.startswith(b"data: {"):
                     continue
@@ -131,9 +132,10 @@ class Gateway:
     def command(self, *arguments: str) -> int:
         return subprocess.run([*KVGATE, *arguments, "--url", self.url], check=False).returncode
 
-    def _open(self, path: str, body: object, method: str | None = None) -> Any:
+    def open(self, path: str, body: object, method: str | None = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, _JSON_HEADERS, method=method)
+        headers = _JSON_HEADERS | ({"authorization": f"Bearer {self.key}"} if self.key else {})
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         return opener.open(request, timeout=self.timeout_seconds)
 
@@ -167,14 +169,15 @@ class S3Server:
 
 
 @contextmanager
-def serving(*arguments: str, seconds: float = 900) -> Iterator[Gateway]:
+def serving(*arguments: str, seconds: float = 900, key: str | None = None) -> Iterator[Gateway]:
     port = free_port()
-    command = [*KVGATE, "serve", *arguments, "--no-auth", "--port", str(port)]
+    command = [*KVGATE, "serve", *arguments, "--port", str(port)]
+    environment = os.environ | ({"KVGATE_API_KEY": key} if key else {"KVGATE_NO_AUTH": "1"})
     with (
         tempfile.TemporaryDirectory() as data_folder,
-        subprocess.Popen(command, env=os.environ | {"KVGATE_DATA_DIR": data_folder}) as child,
+        subprocess.Popen(command, env=environment | {"KVGATE_DATA_DIR": data_folder}) as child,
     ):
-        gateway = Gateway(f"http://127.0.0.1:{port}", pid=child.pid)
+        gateway = Gateway(f"http://127.0.0.1:{port}", pid=child.pid, key=key)
 
         def is_healthy() -> bool:
             if child.poll() is not None:
