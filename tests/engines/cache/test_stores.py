@@ -14,7 +14,7 @@ import pytest
 
 from engines.cache import disk, eviction, s3_client, stores
 from engines.cache.disk import DiskStore
-from engines.cache.manifest import CacheIdentity
+from engines.cache.manifest import CacheIdentity, readable_digest
 from engines.cache.options import CacheOptions, S3Options
 from engines.cache.plugin.kvgate_lmcache import stores as engine_side
 from engines.cache.plugin.kvgate_lmcache.lookup import Check, Lookup, Price
@@ -51,6 +51,7 @@ only_disk = pytest.mark.parametrize("name", ["disk"])
 
 class Worker:
     phase, is_outdated, starts_on_demand = Phase.READY, False, False
+    launch = SimpleNamespace(command=["kvgate-sim"])
 
 
 class Host:
@@ -323,16 +324,25 @@ async def test_one_request_replaces_all_of_a_prompts_damaged_chunks(start):
     assert [await ask(), await ask()] == [0, 20]
 
 
-async def store_in_format_1(start, name, **layout):
+def v1_keys(name, model):
+    """Return the keys of a model's manifest and chunk, in the form of V1_KEYS."""
+    manifest, chunk = V1_KEYS[name]
+    manifest = manifest.replace("org-model-7b7789db15416674", readable_digest(f"{model}@"))
+    chunk = chunk.replace("org/model", model).replace("org-SEP-model", model.replace("/", "-SEP-"))
+    return manifest, chunk
+
+
+async def store_in_format_1(start, name, model="org/model", **layout):
     """Leave a manifest and a chunk as LMCache's server did under an earlier kvgate."""
     store = (await start(model="another")).store
     manifest = V1_MANIFEST | {"layout": V1_MANIFEST["layout"] | layout}
-    for key, content in zip(V1_KEYS[name], (json.dumps(manifest).encode(), KV), strict=True):
+    for key, content in zip(v1_keys(name, model), (json.dumps(manifest).encode(), KV), strict=True):
         await store.write(key, content, replace=True)
     return store
 
 
 async def test_format_1_is_read_by_the_same_engine_for_as_long_as_its_manifest_stays(start, name):
+    assert v1_keys(name, "org/model") == V1_KEYS[name]
     store = await store_in_format_1(start, name)
     for words in ("--dtype half", "--revision decade", "--spec-method eagle"):
         assert not await (await start(*words.split(), force=True)).loads()
@@ -343,22 +353,27 @@ async def test_format_1_is_read_by_the_same_engine_for_as_long_as_its_manifest_s
     assert not await host.loads()
 
 
-@pytest.mark.parametrize("merged", [False, True])
+@pytest.mark.parametrize(("merged", "is_absolute"), [(False, True), (True, True), (False, False)])
 async def test_format_1_of_a_folder_is_read_only_by_weights_that_predate_it(
-    start, name, s3, merged
+    start, name, s3, merged, is_absolute
 ):
+    async def loads(**options):
+        return await (await start(model=model, **options)).loads(KEY.replace("org/model", model))
+
     write_weights(merged)
+    # A relative path may have led to another folder when the chunks were stored.
+    model = str(Path("org/model").absolute()) if is_absolute else "org/model"
     layout = {"weights": "d34eed871b99f141ff6e11f45d8cbc83", "other_flags": ""}
-    await store_in_format_1(start, name, **layout)
-    manifest, written_at = V1_KEYS[name][0], time.time() + (-60 if merged else 60)
+    await store_in_format_1(start, name, model, **layout)
+    manifest, written_at = v1_keys(name, model)[0], time.time() + (-60 if merged else 60)
     s3.written_at[manifest] = written_at
     if name == "disk":
         os.utime(Path("kv/kvgate-v1", manifest), (written_at, written_at))
-    assert await (await start()).loads() != merged
-    assert await (await start(force=True)).loads()
-    assert await (await start()).loads()
+    assert await loads() == (is_absolute and not merged)
+    assert await loads(force=True)
+    assert await loads()
     write_weights(not merged)
-    assert not await (await start(force=True)).loads()
+    assert not await loads(force=True)
 
 
 async def test_clear_removes_one_models_chunks_of_every_layout_and_format(start, name):

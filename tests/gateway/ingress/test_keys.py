@@ -63,13 +63,13 @@ async def test_without_redis_each_gateway_still_keeps_the_limit(cluster, redis_s
 
 
 async def test_a_flood_neither_starves_another_key_nor_keeps_it_out_of_the_queue(cluster):
-    gateway, _ = await cluster.start(1, keys=[named_key("ann")], max_queue=12)
-    bodies = (chat(text(number, 12_000), stream=True) for number in range(20))
+    gateway, _ = await cluster.start(1, keys=[named_key("ann")], max_queue=24)
+    bodies = (chat(text(number, 12_000), stream=True) for number in range(32))
     flood = [asyncio.create_task(gateway.post(body)) for body in bodies]
-    await until(lambda: len(gateway.service.router.scheduler.queued) >= 11)
+    await until(lambda: len(gateway.service.router.scheduler.queued) >= 23)
     dearer = await gateway.post(chat(text("ann", 30_000), stream=True), headers=using("ann"))
     assert dearer.status == 200
-    assert sum(not task.done() for task in flood) > 5
+    assert sum(not task.done() for task in flood) > 12
     await asyncio.gather(*flood)
 
 
