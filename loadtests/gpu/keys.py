@@ -78,11 +78,11 @@ def check_continuation(admin: Gateway, client: Gateway) -> None:
                     os.kill(pids[reply.headers["x-kvgate-worker"]], signal.SIGKILL)
                 yield json.loads(line[6:])
 
-    *_, last = events()
-    context = admin.call("/v1/models")["data"][0]["max_model_len"]
-    total = last.get("usage", {}).get("total_tokens")
-    claim = f"a chat whose worker is killed goes on to {total} of {context} tokens"
-    require(total == context, f"{claim} {last.get('error', '')}")
+    # The text so far is tokenized again, so the count need not add up to the context.
+    *_, closing, last = events()
+    is_whole = "usage" in last and closing["choices"][0]["finish_reason"] == "length"
+    ending = last.get("error") or last["usage"]
+    require(is_whole, f"a chat whose worker is killed runs until its context is full: {ending}")
     attempts = max(admin.call("/status")["recent"], key=lambda each: each["time"])["attempts"]
     require(attempts == 2, f"it took {attempts} attempts")
 
