@@ -56,4 +56,4 @@ def test_plan_reads_the_hub_and_doctor_the_engine(vllm, start_minio, monkeypatch
     doctor = kvgate("doctor", MODEL, "--install-engine", "--port", "0", *start_minio().flags)
     assert doctor.returncode == 0, doctor.stdout
     assert "lmcache 0.5.7.post1" in doctor.stdout
-    assert "S3 works" in doctor.stdout
+    assert "accepts a write, a read and a delete" in doctor.stdout
