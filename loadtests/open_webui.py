@@ -14,7 +14,8 @@ from contextlib import contextmanager, suppress
 
 from playwright.sync_api import Error, Page, expect
 
-from gateway.tools.client import GatewayClient
+from gateway.http.gateway_client import GatewayClient
+from gateway.tools.find_gateway import find_gateway
 from loadtests.browser import chromium
 from loadtests.gpu.harness import conclude, require, wait_for
 from loadtests.routers import free_port
@@ -74,7 +75,7 @@ def main() -> None:
     parser.add_argument("--url", help="the gateway, if it is not the one on this machine")
     parser.add_argument("--screenshot")
     args = parser.parse_args()
-    gateway = GatewayClient.find(args.url)
+    gateway = find_gateway(args.url)
     model = gateway.call("GET", "/v1/models")["data"][0]["id"]
     with open_webui(args.program, gateway) as url, chromium() as browser:
         page = browser.new_page()

@@ -3,10 +3,6 @@
 import sqlite3
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
-
-import httpx2
-import msgspec
 
 from engines.errors import SetupError, causes_of
 from gateway.batches.input_file import MAX_LINE_BYTES
@@ -17,18 +13,17 @@ from gateway.batches.spool import Spool
 from gateway.config.files import LineError, all_lines, numbered
 from gateway.errors import BadRequest, Unavailable, UnknownModel
 from gateway.fleet.names import ModelNames, Target
+from gateway.http.gateway_client import GatewayClient, Refusal
 
 MAX_ERRORS = 100
 MAX_MESSAGE_LENGTH = 1000
 MAX_MODELS = 100
-# Calls go to a Unix socket, so the host's name does not matter.
-URL = "http://gateway"
 _PASSING_FAILURES = Stalled, OSError, sqlite3.Error
 
 
 class ApiInput:
-    def __init__(self, batch: Batch, files_folder: Path, socket: str) -> None:
-        self._batch, self._socket = batch, socket
+    def __init__(self, batch: Batch, files_folder: Path, gateway: GatewayClient) -> None:
+        self._batch, self._gateway = batch, gateway
         self.spool = Spool(files_folder / batch.input_file_id)
         self.close = self.spool.close
         # Each model that the lines name has its entry of /v1/models here. "" is the default model.
@@ -87,23 +82,15 @@ class ApiInput:
             self.cards[name] |= self._fetch_card(self.cards[name]["id"])
 
     def _fetch_card(self, name: str) -> dict[str, Any]:
-        # A dot is escaped too, so that the name ".." stays in the path.
-        url = f"{URL}/v1/models/{quote(name, safe='').replace('.', '%2E')}"
         try:
-            with httpx2.Client(transport=httpx2.HTTPTransport(False, uds=self._socket)) as http:
-                reply = http.get(url, timeout=30)
-        except httpx2.HTTPError as error:
-            raise Stalled(Obstacle(Unavailable.code, f"The gateway fails: {error}")) from None
-        body = msgspec.json.decode(reply.content, type=dict[str, Any])
-        if reply.is_success:
-            return body
-        message = str(body["error"]["message"])
-        if reply.status_code not in (400, 404):
-            raise Stalled(Obstacle(Unavailable.code, message))
-        if self._batch.total or self._known_as(name) in self._batch.models:
-            # The model was served when the batch was made, so the batch waits for it to return.
-            return {}
-        raise _bad_model(message.rstrip("."))
+            return self._gateway.model(name)
+        except SetupError as error:
+            if not (isinstance(error, Refusal) and error.status in (400, 404)):
+                raise Stalled(Obstacle(Unavailable.code, error.cause)) from None
+            if self._batch.total or self._known_as(name) in self._batch.models:
+                # The model was served when the batch was made, so the batch waits for its return.
+                return {}
+            raise _bad_model(error.cause.rstrip(".")) from None
 
     def _known_as(self, name: str) -> str:
         """Return the name or the pattern that stood for a model when the batch was made."""

@@ -22,7 +22,7 @@ import uvloop
 
 from engines.errors import SetupError
 from engines.tasks import first_of
-from gateway.batches.api_input import MAX_MESSAGE_LENGTH, URL, ApiInput
+from gateway.batches.api_input import MAX_MESSAGE_LENGTH, ApiInput
 from gateway.batches.output_file import OutputFile, id_prefix
 from gateway.batches.output_format import Result
 from gateway.batches.records import Batch, BatchError, BatchStatus, Obstacle, StoredFile, unix_time
@@ -31,6 +31,7 @@ from gateway.batches.runner import KeyRefused, Runner, Stalled
 from gateway.batches.store import BatchStore
 from gateway.database import StorageError, storage_errors
 from gateway.errors import BudgetSpent, OverQuota, OverStorageLimit, Unauthorized
+from gateway.http.gateway_client import GatewayClient
 from gateway.usage.record import find_usage
 
 PROGRESS_SECONDS = 0.5
@@ -58,6 +59,8 @@ class ApiJob:
     def __init__(self, plan: JobPlan) -> None:
         self._plan = plan
         self._store = BatchStore(Path(plan.data_folder))
+        # The gateway takes every request on this socket as one of the batch's key.
+        self._gateway = GatewayClient("http://gateway", None, socket=plan.socket)
         self._update = partial(self._store.update, plan.batch_id)
         self._id = plan.batch_id.removeprefix("batch_")
         # Results go straight into the two files that the key will download.
@@ -89,7 +92,7 @@ class ApiJob:
             # A reply that can't be stored would cost the key its tokens for nothing.
             self._store.require_room()
         try:
-            with closing(ApiInput(batch, self._store.files_folder, self._plan.socket)) as source:
+            with closing(ApiInput(batch, self._store.files_folder, self._gateway)) as source:
                 if errors := source.read():
                     return self._stop(BatchStatus.FAILED, *errors)
                 batch = self._update(source.start)
@@ -113,11 +116,10 @@ class ApiJob:
             runner = Runner(
                 source.spool,
                 results,
+                self._gateway,
                 default_model=batch.default_model,
                 patience_seconds=PATIENCE_SECONDS,
                 usual_patience_seconds=USUAL_PATIENCE_SECONDS,
-                url=URL,
-                socket=self._plan.socket,
             )
             try:
                 sending = runner.run(self._plan.concurrency)

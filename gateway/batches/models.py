@@ -3,7 +3,9 @@
 import json
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from engines.errors import SetupError
@@ -16,9 +18,7 @@ from gateway.config import Settings
 from gateway.config.environment import current_variables
 from gateway.config.files import LineError
 from gateway.fleet.names import ModelNames
-
-# This is a model's entry in /v1/models. It is empty if the model is not served.
-Card = Mapping[str, Any]
+from gateway.http.gateway_client import GatewayClient, Refusal
 
 
 @dataclass(frozen=True)
@@ -67,16 +67,20 @@ class JobModels:
         )
 
     @classmethod
-    def served(
-        cls, cards: list[Card], card_of: Callable[[str], Card], chosen: str | None
-    ) -> "JobModels":
+    def served(cls, gateway: GatewayClient, chosen: str | None) -> "JobModels":
         """Describe the models of a running gateway. `chosen` is the command line's MODEL."""
+        cards = gateway.call("GET", "/v1/models")["data"]
         # In /v1/models, all of a model's names have the same root, and an adapter has a parent.
-        roots = {card["id"]: card.get("root") or card["id"] for card in cards}
+        listed = {card["id"]: card for card in cards}
+        roots = {name: card.get("root") or name for name, card in listed.items()}
         bases = {roots[card["id"]] for card in cards if not card.get("parent")}
 
-        def find(name: str) -> Card:
-            return next((card for card in cards if card["id"] == name), None) or card_of(name)
+        @cache
+        def find(name: str) -> Mapping[str, Any]:
+            """Return a model's card, which is empty if the model is not served."""
+            with suppress(Refusal):
+                return listed.get(name) or gateway.model(name)
+            return {}
 
         def look_up(name: str) -> str | None:
             return str(card.get("root") or name) if (card := find(name)) else None

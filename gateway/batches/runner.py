@@ -4,9 +4,8 @@ import asyncio
 import json
 import logging
 import math
-import ssl
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from urllib.parse import unquote
 
 import httpx2
@@ -19,6 +18,7 @@ from gateway.batches.records import Obstacle
 from gateway.batches.results import Results
 from gateway.batches.spool import Spool, SpooledRequest
 from gateway.errors import BudgetSpent, OverQuota, Unavailable, UnknownModel
+from gateway.http.gateway_client import GatewayClient
 from gateway.relay.aborts import says_aborted
 from gateway.request import relayed_routes
 
@@ -61,20 +61,20 @@ class Runner:
 
     spool: Spool
     results: Results
+    gateway: GatewayClient
     _: KW_ONLY
     default_model: str | None
     # The job stops when it has got only refusals for this long, by the refusal's error code.
     patience_seconds: Mapping[str, float]
     usual_patience_seconds: float
-    url: str
-    socket: str | None = None
-    tls: ssl.SSLContext | bool = False
-    credentials: Mapping[str, str] = field(default_factory=dict, repr=False)
     on_result: Callable[[], None] = lambda: None
     _in_flight: int = 0
     _deferred: int = 0
     _answered_at: float = 0.0
     _warned_at: float = -math.inf
+
+    def __post_init__(self) -> None:
+        self._tls = self.gateway.tls()
 
     async def run(self, concurrency: int) -> None:
         """Send the requests in up to three rounds, with fewer in flight each time.
@@ -99,8 +99,8 @@ class Runner:
     async def _send_each(self, requests: Iterator[SpooledRequest], max_deferred: int) -> None:
         # httpx2 scans its whole pool for each request, so each sender has a pool of its own.
         async with httpx2.AsyncClient(
-            transport=httpx2.AsyncHTTPTransport(self.tls, limits=_LIMITS, uds=self.socket),
-            headers={"content-type": "application/json", "x-kvgate-batch": "1", **self.credentials},
+            transport=httpx2.AsyncHTTPTransport(self._tls, limits=_LIMITS, uds=self.gateway.socket),
+            headers={"x-kvgate-batch": "1", **self.gateway.headers},
             timeout=_TIMEOUT,
             follow_redirects=True,
         ) as http:
@@ -123,10 +123,10 @@ class Runner:
             body = f'{{"model":{json.dumps(self.default_model)},'.encode() + body[1:]
         self._in_flight += 1
         try:
-            reply = await http.post(self.url + request.url, content=body)
+            reply = await http.post(self.gateway.url + request.url, content=body)
             return _judge(request, reply.status_code, reply.headers, reply.content)
         except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
-            return Obstacle(UNREACHABLE, f"Can't connect to {self.url}: {error}", 1)
+            return Obstacle(UNREACHABLE, f"Can't connect to {self.gateway.url}: {error}", 1)
         except httpx2.HTTPError as error:
             problem = f"No reply came ({type(error).__name__})."
             return Result(0, problem=problem, worker_crashed=True)

@@ -12,6 +12,8 @@ import typer
 from engines.errors import SetupError
 from gateway import __version__
 from gateway.cli.process_title import hide_secrets
+from gateway.database import StorageError
+from gateway.errors import BadRequest
 from gateway.telemetry import logs, streams
 
 # Only the module of the requested command is imported, so that the command starts quickly.
@@ -21,8 +23,8 @@ _MODULES = {
     **dict.fromkeys(
         ("logs", "reload", "restart", "drain", "resume", "sleep", "park", "wake", "stop"), "operate"
     ),
-    **{name: name for name in ("usage", "requests", "connect", "bench", "cache", "config")},
-    **{name: name for name in ("key", "kv")},
+    **dict.fromkeys(("usage", "requests"), "usage"),
+    **{name: name for name in ("connect", "bench", "cache", "config", "key", "kv")},
 }
 # These commands also accept kvgate's settings and vLLM's flags.
 _OPEN_ENDED = ("serve", "join", "run", "batch", "doctor")
@@ -71,7 +73,7 @@ def main() -> None:
         gc.freeze()
         gc.enable()
         cli(prog_name="kvgate")
-    except SetupError as error:
+    except (SetupError, StorageError, BadRequest) as error:
         logs.flush()
         sys.exit(f"kvgate: {error}")
     except KeyboardInterrupt:

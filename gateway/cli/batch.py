@@ -5,7 +5,6 @@ import logging
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,12 +17,13 @@ from engines.tasks import StopRequests, first_of
 from gateway.batches import runner
 from gateway.batches.file_job import FileJob
 from gateway.batches.input_line import Defaults
-from gateway.batches.models import Card, JobModels
+from gateway.batches.models import JobModels
 from gateway.batches.prompt_template import PromptTemplate
 from gateway.cli import arguments
 from gateway.cli.options import option
+from gateway.http.gateway_client import GatewayClient
 from gateway.telemetry import logs
-from gateway.tools.client import GatewayClient, Refusal
+from gateway.tools.find_gateway import find_gateway
 from gateway.tools.terminal import progress_bar, remark
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ def batch(
         if settings and all(map(settings.launches_here, settings.deployments)):
             job.open(JobModels.to_be_launched(settings))
         if url:
-            uvloop.run(run.on_running(GatewayClient.find(url), words[0] if words else None))
+            uvloop.run(run.on_running(find_gateway(url), words[0] if words else None))
         elif not job.is_open or job.results.left:
             # The server is slow to import, and a job with --url does not need it.
             from gateway.cli.serve import with_gateway
@@ -143,26 +143,17 @@ class _Run:
             await runner.Runner(
                 job.spool,
                 job.results,
+                client,
                 default_model=job.default_model,
                 patience_seconds={runner.UNREACHABLE: runner.STALL_SECONDS},
                 usual_patience_seconds=patience_seconds,
-                url=client.url,
-                tls=client.tls(),
-                credentials=client.credentials,
                 on_result=advance,
             ).run(self.concurrency or default)
         self.seconds = time.monotonic() - started_at
 
     def _check_models(self, client: GatewayClient, chosen: str | None) -> None:
         """Only a running gateway knows its LoRA adapters, and the weights that it downloaded."""
-
-        @cache
-        def card_of(name: str) -> Card:
-            with suppress(Refusal):
-                return client.model(name)
-            return {}
-
-        models = JobModels.served(client.call("GET", "/v1/models")["data"], card_of, chosen)
+        models = JobModels.served(client, chosen)
         if not self.job.is_open:
             self.job.open(models)
         self.job.check(models)

@@ -15,8 +15,9 @@ from rich.console import Console
 from engines.errors import SetupError
 from gateway.cli.options import argument, option, refuse_together
 from gateway.config.files import require_writable
+from gateway.http.gateway_client import GatewayClient
 from gateway.routing_logic import RoutingLogic
-from gateway.tools.client import GatewayClient
+from gateway.tools.find_gateway import find_gateway
 from gateway.tools.terminal import remark
 from loadtests import report
 from loadtests.engine.batching import Card
@@ -60,7 +61,7 @@ def bench(
         report.require_plotting()
         if plot.suffix.lower() not in _PLOT_SUFFIXES:
             raise SetupError(f"Can't draw {plot}.", f"End its name in {', '.join(_PLOT_SUFFIXES)}.")
-    gateway = None if simulate else GatewayClient.find(url, may_be_openai=True)
+    gateway = None if simulate else find_gateway(url, may_be_openai=True)
     served = _model_cards(gateway, model) if gateway else []
     contexts = [n for card in served if isinstance(n := card.get("max_model_len"), int)]
     fitting_tokens = min([Shape.max_prompt_tokens, *(int(n * _PROMPT_SHARE) for n in contexts)])

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from engines.host.resources import GIB
 from gateway.cli.options import JSON, URL, option
-from gateway.tools.client import GatewayClient
+from gateway.tools.find_gateway import find_gateway
 from gateway.tools.terminal import say, show, show_json, table, text
 
 cache = typer.Typer(no_args_is_help=True, help="Check or empty a running gateway's KV tiers.")
@@ -26,7 +26,7 @@ def verify(
 ) -> None:
     """Check that one worker correctly loads the KV cache of another. Exit with 1 if it does not."""
     with Console(stderr=True).status("Prefilling fresh prompts, and loading them again"):
-        result = GatewayClient.find(url).call("POST", "/cache/verify", model=model, tokens=tokens)
+        result = find_gateway(url).call("POST", "/cache/verify", model=model, tokens=tokens)
     if as_json:
         show_json(result)
     else:
@@ -41,7 +41,7 @@ def verify(
 @cache.command()
 def report(url: str | None = URL, as_json: bool = JSON) -> None:
     """Show what each tier holds, what it has supplied since the start, and whether that pays."""
-    reports = GatewayClient.find(url).call("GET", "/cache/report")
+    reports = find_gateway(url).call("GET", "/cache/report")
     if as_json:
         show_json(reports)
         return
@@ -61,7 +61,7 @@ def report(url: str | None = URL, as_json: bool = JSON) -> None:
         sizes = one["hit_rate_by_ram"]
         rates = (f"{size['hit_rate']:.0%} with {size['ram_bytes'] / GIB:.3g} GiB" for size in sizes)
         say(f"Estimated share of prompt tokens on the GPU or in RAM: {', '.join(rates)}.")
-        if fp8 := one.get("with_fp8_kv"):
+        if fp8 := one["with_fp8_kv"]:
             say(_fp8_gain(fp8))
 
 
@@ -69,7 +69,7 @@ def report(url: str | None = URL, as_json: bool = JSON) -> None:
 def clear(url: str | None = URL, model: str | None = _MODEL) -> None:
     """Remove a model's chunks from RAM, the disk and S3, also for gateways that share them."""
     with Console(stderr=True).status("Deleting chunks"):
-        result = GatewayClient.find(url).call("POST", "/cache/clear", model=model)
+        result = find_gateway(url).call("POST", "/cache/clear", model=model)
     freed = [f"{size / GIB:.2f} GiB from {name}" for name, size in result["freed_bytes"].items()]
     say(f"Cleared {result['model']}: {', '.join(['RAM', *freed])}.")
 

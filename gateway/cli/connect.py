@@ -1,6 +1,5 @@
 """The command `kvgate connect`."""
 
-import json
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -10,8 +9,9 @@ from engines.text import printable
 from gateway.api.client_settings import CLIENTS, ModelAccess
 from gateway.cli.options import URL, argument, option
 from gateway.config.keys import inference_key_of
+from gateway.http.gateway_client import GatewayClient, Refusal
 from gateway.tools.app_key import for_people
-from gateway.tools.client import GatewayClient, Refusal, local_record
+from gateway.tools.find_gateway import find_gateway, local_record
 from gateway.tools.terminal import remark
 
 
@@ -23,7 +23,7 @@ def connect(
     """Print the settings that make a coding agent or Open WebUI work with the gateway."""
     if not (app := CLIENTS.get(client)):
         raise SetupError(f"kvgate has no settings for {client!a}.", f"Name {', '.join(CLIENTS)}.")
-    gateway = GatewayClient.find(url)
+    gateway = find_gateway(url)
     gateway = for_people(gateway, client) if app.serves_people else _without_admin_rights(gateway)
     access = ModelAccess.to(gateway.url, gateway.key, _card(gateway, model))
     limits = f"{access.context_tokens:,} tokens, of which {access.output_tokens:,} for output"
@@ -66,7 +66,7 @@ def _card(gateway: GatewayClient, model: str | None) -> dict[str, Any]:
     if not card.get("max_model_len"):
         # A model that starts on demand tells its context length only once a request has started it.
         remark(f"Waiting for {name} to start.")
-        gateway.call("POST", "/tokenize", json.dumps({"model": name, "prompt": "Hi"}).encode())
+        gateway.call("POST", "/tokenize", {"model": name, "prompt": "Hi"})
         card = gateway.model(name)
     if not card.get("max_model_len"):
         cause = printable(f"The engine of {name} has not told its context length.")
@@ -79,9 +79,9 @@ def _lacks_tool_parser(gateway: GatewayClient, model: str) -> bool:
     function = {"name": "noop", "parameters": {"type": "object", "properties": {}}}
     tools = {"tools": [{"type": "function", "function": function}], "tool_choice": "auto"}
     chat = {"model": model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-    probing = replace(gateway, headers={"x-kvgate-probe": "1"})
+    probing = replace(gateway, more_headers={"x-kvgate-probe": "1"})
     try:
-        probing.call("POST", "/v1/chat/completions", json.dumps(chat | tools).encode())
+        probing.call("POST", "/v1/chat/completions", chat | tools)
     except Refusal as refusal:
         if "--tool-call-parser" in refusal.cause:
             return True

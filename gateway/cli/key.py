@@ -4,16 +4,16 @@ They ask a running gateway. Without one, `new`, `list` and `revoke` use the file
 """
 
 import getpass
+import inspect
 import json
 import os
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import typer
 import yaml
@@ -30,73 +30,81 @@ from gateway.config.key_file import KeyFile
 from gateway.config.keys import DEFAULT_NAME, NamedKey, fingerprint_of, inference_key_of, new_secret
 from gateway.config.revocation import confirm_revocation
 from gateway.database import StorageError
-from gateway.errors import BadRequest
+from gateway.http.gateway_client import GatewayClient, path_segment
 from gateway.priority import Priority
 from gateway.runtime import connection_file
-from gateway.tools.client import GatewayClient, require_local_record
-from gateway.tools.terminal import remark, say, show, show_json, table
+from gateway.tools.find_gateway import client_of, find_gateway, require_local_record
+from gateway.tools.terminal import local_time, remark, say, show, show_json, table
 
 key = typer.Typer(no_args_is_help=True, help="Make, edit, rotate, list, revoke and show API keys.")
 
 _NAME = argument(..., "The key's name, as shown in logs and metrics.")
 _CONFIG = option(None, "The config file. Default: KVGATE_CONFIG, your gateway's, or kvgate.yaml.")
-# `new` and `edit` share these options, which `_fields` reads.
-_ROLE = option(None, "inference, admin, metrics or host.")
-_MODEL = option([], "Allow only this model. May be repeated.")
-_MAX_CONCURRENT = option(None, "The most requests in flight.")
-_REQUESTS_PER_MINUTE = option(None, "The most requests in a minute.")
-_TOKENS_PER_DAY = option(None, "The most input and output tokens in a day, by UTC.")
-_TOKENS_PER_MONTH = option(None, "The most input and output tokens in a calendar month.")
-_QUEUE = option(False, "Let a request wait for the key's running ones.", "--queue")
-_PRIORITY = option(None, "The highest priority of the key's requests. Default: normal.")
-_CACHE_GROUP = option(None, "Share cached KV only with the keys of this group.")
-_EXPIRES = option(None, "A date, a time, or days from now, as in 30d.")
-_PER_USER = option(False, "Act for many people, whom the requests name.", "--per-user")
-_USER_LIMIT = option([], "Each person's limit, as in tokens_per_day=50000. May be repeated.")
+
+
+@dataclass
+class _KeyOptions:
+    """The options with which `new` and `edit` set a key's fields."""
+
+    role: str | None = option(None, "inference, admin, metrics or host.")
+    models: list[str] | None = option(None, "Allow only this model. May be repeated.", "--model")
+    max_concurrent: int | None = option(None, "The most requests in flight.")
+    requests_per_minute: int | None = option(None, "The most requests in a minute.")
+    tokens_per_day: int | None = option(None, "The most input and output tokens in a day, by UTC.")
+    tokens_per_month: int | None = option(None, "The same for a calendar month.")
+    queue: bool = option(False, "Let a request wait for the key's running ones.", "--queue")
+    priority: Priority | None = option(None, "The highest priority it may use. Default: normal.")
+    cache_group: str | None = option(None, "Share cached KV only with the keys of this group.")
+    expires: str | None = option(None, "A date, a time, or days from now, as in 30d.")
+    per_user: bool = option(False, "Act for many people, whom the requests name.", "--per-user")
+    user_limit: list[str] | None = option(
+        None, "Each person's limit, as in tokens_per_day=50000. May be repeated."
+    )
+
+    def fields(self) -> Fields:
+        given = asdict(self).items()
+        fields = {name: each for name, each in given if each is not None and each is not False}
+        if (limits := fields.pop("user_limit", [])) or self.per_user:
+            pairs = (limit.partition("=") for limit in limits)
+            fields["per_user"] = {name.replace("-", "_"): value for name, _, value in pairs}
+        return fields
+
+
+def _with_key_options(command: Any) -> Any:
+    """Typer reads a command's signature, so this puts those options in place of its `**options`."""
+    *own, _ = inspect.signature(command).parameters.values()
+    shared = inspect.signature(_KeyOptions).parameters.values()
+    command.__signature__ = inspect.Signature([own[0], *shared, *own[1:]])
+    return command
 
 
 @key.command()
+@_with_key_options
 def new(
-    context: typer.Context,
     name: str = _NAME,
     admin: bool = option(False, "Allow the control routes too.", "--admin"),
     metrics: bool = option(False, "Allow only /metrics.", "--metrics"),
-    role: str | None = _ROLE,
-    model: list[str] = _MODEL,
-    max_concurrent: int | None = _MAX_CONCURRENT,
-    requests_per_minute: int | None = _REQUESTS_PER_MINUTE,
-    tokens_per_day: int | None = _TOKENS_PER_DAY,
-    tokens_per_month: int | None = _TOKENS_PER_MONTH,
-    queue: bool = _QUEUE,
-    priority: Priority | None = _PRIORITY,
-    cache_group: str | None = _CACHE_GROUP,
-    expires: str | None = _EXPIRES,
-    per_user: bool = _PER_USER,
-    user_limit: list[str] = _USER_LIMIT,
     url: str | None = URL,
-    config: Path | None = option(
-        None, "Store the key beside this config file, and ask no gateway."
-    ),
-    only_print: bool = option(
-        False, "Print an entry for the config, and store nothing.", "--print"
-    ),
+    config: Path | None = option(None, "Store it beside this config file, and ask no gateway."),
+    only_print: bool = option(False, "Print an entry for the config; store nothing.", "--print"),
+    **options: Any,
 ) -> None:
     """Make a key, store its hash, and print the key once."""
     if name == DEFAULT_NAME:
         raise SetupError("default is the name of the plain api_key.", "Choose another.")
     refuse_together({"--admin": admin, "--metrics": metrics})
     refuse_together({"--url": url, "--config": config})
-    refuse_together({"--role": role, "--admin" if admin else "--metrics": admin or metrics})
-    role = "admin" if admin else "metrics" if metrics else role
-    fields, secret = _fields(context.params) | {"role": role}, new_secret()
-    with _as_setup_errors():
-        made = checked(fields, {"hash": fingerprint_of(secret.encode())})
-    if queue and not (max_concurrent or made.has_budget):
+    given = _KeyOptions(**options)
+    if role := "admin" if admin else "metrics" if metrics else None:
+        refuse_together({"--role": given.role, f"--{role}": True})
+        given.role = role
+    fields, secret = {"name": name, **given.fields()}, new_secret()
+    made = checked(fields, {"hash": fingerprint_of(secret.encode())})
+    if given.queue and not (given.max_concurrent or made.has_budget):
         remark("--queue has no effect without --max-concurrent or a budget.")
     if only_print:
-        entry = yaml.safe_dump(
-            [made.model_dump(mode="json", exclude_defaults=True)], sort_keys=False
-        )
+        described = made.model_dump(mode="json", exclude_defaults=True)
+        entry = yaml.safe_dump([described], sort_keys=False)
         print(f"Put this under `keys:` in the config file:\n\n{entry}", file=sys.stderr)
     elif not config and (gateway := _gateway(url, None)):
         secret = _call(gateway, "POST", "/keys", fields)["key"]
@@ -110,38 +118,25 @@ def new(
 
 
 @key.command()
+@_with_key_options
 def edit(
-    context: typer.Context,
     name: str = _NAME,
-    role: str | None = _ROLE,
-    model: list[str] = _MODEL,
-    max_concurrent: int | None = _MAX_CONCURRENT,
-    requests_per_minute: int | None = _REQUESTS_PER_MINUTE,
-    tokens_per_day: int | None = _TOKENS_PER_DAY,
-    tokens_per_month: int | None = _TOKENS_PER_MONTH,
-    queue: bool = _QUEUE,
-    priority: Priority | None = _PRIORITY,
-    cache_group: str | None = _CACHE_GROUP,
-    expires: str | None = _EXPIRES,
-    per_user: bool = _PER_USER,
-    user_limit: list[str] = _USER_LIMIT,
-    unset: list[str] = option(
-        [], "Clear a field, as in expires or per_user.queue. May be repeated."
-    ),
+    unset: list[str] = option([], "Clear a field, as in expires or per_user.queue. Repeatable."),
     url: str | None = URL,
+    **options: Any,
 ) -> None:
     """Change a key's limits in the running gateways, and leave the others as they are."""
-    client, fields = GatewayClient.find(url), _fields(context.params)
+    client, fields = find_gateway(url), _KeyOptions(**options).fields()
     for field in unset:
         section, _, inner = field.replace("-", "_").partition(".")
         # Clearing a field of a section that the key lacks would give it that section.
-        keys = client.call("GET", "/keys")["keys"] if inner and section not in fields else ()
-        if any(each["name"] == name and each.get(section) is None for each in keys):
+        keys = client.keys_named(name) if inner and section not in fields else ()
+        if any(each.get(section) is None for each in keys):
             raise SetupError(f"The key {name} has no {section}.", f"Leave out --unset {field}.")
         fields[section] = (fields.get(section) or {}) | {inner: None} if inner else None
-    if fields.keys() == {"name"}:
+    if not fields:
         raise SetupError("Nothing to change.", "See `kvgate key edit --help`.")
-    edited = _call(client, "PATCH", _path(name), fields)
+    edited = _call(client, "PATCH", f"/keys/{path_segment(name)}", fields)
     limits, expires = _settings(edited) or "none", _local(edited["expires"])
     say(f"Changed {name}. Role: {edited['role']}. Expires: {expires}. Settings: {limits}.")
 
@@ -153,11 +148,10 @@ def rotate(
     url: str | None = URL,
 ) -> None:
     """Give a key a new secret, and print it once. Its limits, usage and files stay."""
-    path, body = f"{_path(name)}/rotate", {"overlap_seconds": overlap}
-    rotated = _call(GatewayClient.find(url), "POST", path, body)
-    remark(
-        f"The old secret of {name} works until {_local(rotated['old_key_expires'])}. The new one:"
-    )
+    path, body = f"/keys/{path_segment(name)}/rotate", {"overlap_seconds": overlap}
+    rotated = _call(find_gateway(url), "POST", path, body)
+    until = _local(rotated["old_key_expires"])
+    remark(f"The old secret of {name} works until {until}. The new one:")
     say(rotated["key"])
 
 
@@ -181,11 +175,11 @@ def revoke(name: str = _NAME, url: str | None = URL, config: Path | None = _CONF
     is_in_file = not url and file.has(name)
     # A key can have a namesake in the other place, which must go too. But nothing that is wrong
     # there may keep a key in the file alive.
-    with suppress(*[SetupError] if is_in_file else []):
+    with suppress(*[SetupError, StorageError] if is_in_file else []):
         if not gateway:
             has_revoked = _revoke_stored(file, name)
-        elif not is_in_file or _has_stored(gateway, name):
-            has_revoked = _call(gateway, "DELETE", _path(name))["deleted"]
+        elif not is_in_file or any(each["source"] == "api" for each in gateway.keys_named(name)):
+            has_revoked = _call(gateway, "DELETE", f"/keys/{path_segment(name)}")["deleted"]
     if is_in_file or not has_revoked:
         _revoke_in_file(file, name)
     else:
@@ -202,17 +196,6 @@ def show_key(
     say(secret if admin else inference_key_of(secret))
 
 
-def _fields(options: dict[str, Any]) -> Fields:
-    """Return the key's fields that the command's options set."""
-    options = options | {"models": list(options["model"]) or None}
-    given = {name: options.get(name) for name in NamedKey.model_fields}
-    fields = {name: each for name, each in given.items() if each is not None and each is not False}
-    if options["per_user"] or options["user_limit"]:
-        pairs = (limit.partition("=") for limit in options["user_limit"])
-        fields["per_user"] = {name.replace("-", "_"): value for name, _, value in pairs}
-    return fields
-
-
 def _key_file(config: Path | None) -> KeyFile:
     load_env_file()
     in_use = {record.get("config") for record in connection_file.running_gateways()}
@@ -223,37 +206,26 @@ def _key_file(config: Path | None) -> KeyFile:
 def _gateway(url: str | None, config: Path | None) -> GatewayClient | None:
     """Return the gateway at `url`, or one that reads the config file, or else the only one."""
     if url:
-        return GatewayClient.find(url)
+        return find_gateway(url)
     path = str(_key_file(config).config.resolve())
     records = [record for record in connection_file.running_gateways() if record["key"]]
     if len(records) != 1 or config or os.environ.get("KVGATE_CONFIG"):
         records = [record for record in records if record.get("config") == path]
-    return GatewayClient.of(records[0]) if records else None
+    return client_of(records[0]) if records else None
 
 
 def _call(gateway: GatewayClient, method: str, path: str, body: Fields | None = None) -> Any:
-    reply = gateway.call(method, path, json.dumps(body).encode() if body else None)
+    reply = gateway.call(method, path, body)
     if reply["problem"]:
         remark(reply["problem"])
     return reply
-
-
-def _path(name: str) -> str:
-    # A dot is escaped too, so that the name ".." stays in the path.
-    return "/keys/" + quote(name, safe="", errors="replace").replace(".", "%2E")
-
-
-def _has_stored(gateway: GatewayClient, name: str) -> bool:
-    keys = gateway.call("GET", "/keys")["keys"]
-    return any((each["name"], each["source"]) == (name, "api") for each in keys)
 
 
 def _stored_keys(file: KeyFile, *, must_exist: bool) -> list[Fields]:
     has_config = must_exist or file.config.exists()
     folder = data_folder(file.config if has_config else None)
     used_at = {row["key"]: row["last_used"] for row in stored_usage(folder, "key")["rows"]}
-    with _as_setup_errors():
-        entries = {entry.id: entry for entry in KeyStore(expand(folder)).changes()[0]}
+    entries = {entry.id: entry for entry in KeyStore(folder).changes()[0]}
     return [
         each.model_dump(mode="json", exclude={"hash"}) | {"last_used": used_at.get(each.name)}
         for each in keys_in_force(file.in_force() if has_config else [], entries)
@@ -261,12 +233,11 @@ def _stored_keys(file: KeyFile, *, must_exist: bool) -> list[Fields]:
 
 
 def _revoke_stored(file: KeyFile, name: str) -> bool:
-    store = KeyStore(expand(data_folder(file.config if file.config.exists() else None)))
-    with _as_setup_errors():
-        own = (each for each in store.changes()[0] if not (each.amends_config or each.is_revoked))
-        if entries := [each for each in own if each.name == name]:
-            author = Author(f"{getpass.getuser()} (shell)")
-            store.save(after(each, "revoke", author, {}) for each in entries)
+    store = KeyStore(data_folder(file.config if file.config.exists() else None))
+    own = (each for each in store.changes()[0] if not (each.amends_config or each.is_revoked))
+    if entries := [each for each in own if each.name == name]:
+        author = Author(f"{getpass.getuser()} (shell)")
+        store.save(after(each, "revoke", author, {}) for each in entries)
     return bool(entries)
 
 
@@ -279,20 +250,10 @@ def _revoke_in_file(file: KeyFile, name: str) -> None:
     if is_confirmed:
         say("Every gateway that reads this file refuses it now.")
     elif paths := ", ".join(map(str, connection_file.files_of_gateways_that_read(file.config))):
-        cause = f"The gateway of {paths} has not confirmed that it refuses the key."
-        raise SetupError(
-            cause, "Run `kvgate reload` on its host. If it has ended, delete that file."
-        )
+        hint = "Run `kvgate reload` on its host. If it has ended, delete that file."
+        raise SetupError(f"The gateway of {paths} has not confirmed that it refuses the key.", hint)
     else:
         say("No running gateway reads this file. If one reads a copy, revoke the key there too.")
-
-
-@contextmanager
-def _as_setup_errors() -> Iterator[None]:
-    try:
-        yield
-    except (BadRequest, StorageError) as error:
-        raise SetupError(str(error), "") from None
 
 
 def _row(fields: Fields) -> tuple[str, ...]:
@@ -303,7 +264,7 @@ def _row(fields: Fields) -> tuple[str, ...]:
 
 def _local(moment: float | str | None) -> str:
     seconds = datetime.fromisoformat(moment).timestamp() if isinstance(moment, str) else moment
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds)) if seconds else "never"
+    return local_time(seconds, "%Y-%m-%d %H:%M") if seconds else "never"
 
 
 def _settings(fields: Fields) -> str:

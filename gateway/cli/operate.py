@@ -16,7 +16,8 @@ from engines.process.recent_lines import MAX_LINES
 from engines.process.tree import is_alive
 from engines.text import printable
 from gateway.cli.options import URL, argument, option
-from gateway.tools.client import GatewayClient, Refusal, require_local_record
+from gateway.http.gateway_client import GatewayClient, Refusal
+from gateway.tools.find_gateway import find_gateway, require_local_record
 from gateway.tools.terminal import remark, say
 
 MAX_WAIT_SECONDS = 3600
@@ -32,33 +33,31 @@ def sleep(
     url: str | None = URL,
 ) -> None:
     """Let running requests finish, then free the workers' GPU memory."""
-    _send(GatewayClient.find(url), "/sleep", target, "asleep", level)
+    _send(find_gateway(url), "/sleep", target, "asleep", level)
 
 
 def park(target: str | None = _TARGET, url: str | None = URL) -> None:
     """Let running requests finish, then free all of the workers' GPU memory, and their weights."""
-    client = GatewayClient.find(url)
-    stopped = [worker["engine_id"] for worker in client.workers() if worker["state"] == "stopped"]
-    _send(client, "/park", target, "parked", leave_out=stopped)
+    client = find_gateway(url)
+    _send(client, "/park", target, "parked", leave_out=_stopped(client.workers()))
 
 
 def wake(target: str | None = _TARGET, url: str | None = URL) -> None:
     """Wake or start workers now, without waiting for their next request."""
-    client = GatewayClient.find(url)
+    client = find_gateway(url)
     workers = client.workers()
     # Starting every stopped model in turn would only make each push out the one before.
-    stopped = [worker["engine_id"] for worker in workers if worker["state"] == "stopped"]
-    if target or len({tuple(worker["serving_models"][:1]) for worker in workers}) == 1:
-        stopped = []
+    models = {tuple(worker["serving_models"][:1]) for worker in workers}
+    stopped = _stopped(workers) if len(models) > 1 and not target else []
     for name in stopped:
         say(f"{name} is stopped; name it to start it.")
-    spares = [worker["engine_id"] for worker in workers if worker.get("spare")]
+    spares = [worker["engine_id"] for worker in workers if worker["spare"]]
     _send(client, "/wake_up", target, "awake", leave_out=stopped + spares)
 
 
 def drain(target: str | None = _TARGET, wait: bool = _WAIT, url: str | None = URL) -> None:
     """Send workers no new request until `kvgate resume`, and let their running ones finish."""
-    client = GatewayClient.find(url)
+    client = find_gateway(url)
     names = [worker["engine_id"] for worker in client.workers(target)]
     for name in names:
         client.call("POST", "/drain", id=name)
@@ -69,12 +68,12 @@ def drain(target: str | None = _TARGET, wait: bool = _WAIT, url: str | None = UR
 
 def resume(target: str | None = _TARGET, url: str | None = URL) -> None:
     """Put drained workers back in rotation."""
-    _send(GatewayClient.find(url), "/resume", target, "back in rotation")
+    _send(find_gateway(url), "/resume", target, "back in rotation")
 
 
 def restart(target: str | None = _TARGET, wait: bool = _WAIT, url: str | None = URL) -> None:
     """Restart workers one after another, each once its running requests have finished."""
-    client = GatewayClient.find(url)
+    client = find_gateway(url)
     workers = client.workers(target)
     # If all are attached, the gateway's refusal says why they can't be restarted.
     for worker in [worker for worker in workers if worker["log"]] or workers:
@@ -82,7 +81,7 @@ def restart(target: str | None = _TARGET, wait: bool = _WAIT, url: str | None = 
         if before["state"] == "stopped":
             say(f"{name} is stopped, and starts on demand.")
             continue
-        if before.get("spare") and before["state"] in ("asleep", "parked"):
+        if before["spare"] and before["state"] in ("asleep", "parked"):
             say(f"{name} is a spare, and stays {before['state']}.")
             continue
         client.call("POST", "/restart", id=name)
@@ -94,7 +93,7 @@ def restart(target: str | None = _TARGET, wait: bool = _WAIT, url: str | None = 
 
 def reload(url: str | None = URL) -> None:
     """Make the gateway read its settings again. If they are invalid, it keeps the old ones."""
-    client = GatewayClient.find(url, reads_env_file=False)
+    client = find_gateway(url, reads_env_file=False)
     has_ended = threading.Event()
     progress = threading.Thread(target=_show_starts, args=(client.url, has_ended), daemon=True)
     progress.start()
@@ -118,15 +117,13 @@ def stop(url: str | None = URL) -> None:
 
 
 def logs(
-    target: str | None = argument(
-        None, "An engine id, a model, or the word gateway. Default: all."
-    ),
+    target: str | None = argument(None, "An engine id, a model, or `gateway`. Default: all."),
     follow: bool = option(False, "Keep printing.", "--follow", "-f"),
     lines: int = option(100, "Begin with so many of each.", "--lines", "-n", min=1, max=MAX_LINES),
     url: str | None = URL,
 ) -> None:
     """Print the last lines of the gateway's log and of its workers'."""
-    client = GatewayClient.find(url)
+    client = find_gateway(url)
     # For each log, this is the number of the last line that has been printed.
     cursors: dict[str | None, int] = {}
     with suppress(KeyboardInterrupt):
@@ -141,16 +138,18 @@ def logs(
                         raise
                     continue  # A reload has just removed the worker.
                 cursors[name] = found["cursor"]
-                if (
-                    after is not None
-                    and (missed := cursors[name] - after - len(found["lines"])) > 0
-                ):
+                missed = 0 if after is None else found["cursor"] - after - len(found["lines"])
+                if missed > 0:
                     say(f"{prefix}[{missed} lines came too fast to be shown]")
                 for line in found["lines"]:
                     say(prefix + line)
             if not follow:
                 return
             time.sleep(2 * POLL_SECONDS)
+
+
+def _stopped(workers: list[dict[str, Any]]) -> list[str]:
+    return [worker["engine_id"] for worker in workers if worker["state"] == "stopped"]
 
 
 def _log_names(client: GatewayClient, target: str | None) -> list[str | None]:
@@ -170,7 +169,7 @@ def _show_starts(url: str, has_ended: threading.Event) -> None:
         # A reload may change the admin's key, so the key is looked up each time. A poll is refused
         # if it comes between that change and the new connection file.
         with suppress(SetupError):
-            for worker in GatewayClient.find(url, reads_env_file=False).call("GET", "/engines"):
+            for worker in find_gateway(url, reads_env_file=False).call("GET", "/engines"):
                 name = worker["engine_id"]
                 line = f"{name} {worker['state']}: {worker['detail']}".rstrip(": ")
                 is_of_interest = worker["state"] == "starting" or name in shown
@@ -182,7 +181,7 @@ def _show_starts(url: str, has_ended: threading.Event) -> None:
 
 
 def _is_back(before: dict[str, Any], now: dict[str, Any]) -> bool:
-    # The end of a frozen process counts as a failure, so only that of the next process is news.
+    # Killing a frozen process is itself recorded as a failure, which says nothing of the new one.
     is_expected = before["label"] == "not answering" and now["restarts"] <= before["restarts"] + 1
     if now["last_failure"] != before["last_failure"] and not is_expected:
         cause = printable(f"{now['engine_id']} has failed: {now['last_failure']['cause']}")
@@ -220,7 +219,7 @@ def _send(
     refusals = []
     for name in [target] if target else [name for name in ids if name not in leave_out]:
         try:
-            client.call("POST", path, None, level=level, **{"id" if name in ids else "model": name})
+            client.call("POST", path, level=level, **{"id" if name in ids else "model": name})
             say(f"{name} is {outcome}.")
         except Refusal as refusal:
             refusals.append(str(refusal))

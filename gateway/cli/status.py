@@ -9,14 +9,15 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, RenderableType, group
 from rich.live import Live
 
 from engines.errors import SetupError
 from gateway.cli.options import JSON, URL, argument, option
 from gateway.config.files import read_stream, read_text
-from gateway.tools.client import GatewayClient
-from gateway.tools.terminal import duration, say, show, show_json, table, text
+from gateway.http.gateway_client import GatewayClient
+from gateway.tools.find_gateway import find_gateway
+from gateway.tools.terminal import duration, local_time, say, show, show_json, table, text
 
 RECENT_REQUESTS = 10
 SPARKLINE_SAMPLES = 50
@@ -30,7 +31,7 @@ def status(
     as_json: bool = JSON,
 ) -> None:
     """Show the workers, the cache's effect, and recent requests."""
-    client = GatewayClient.find(url)
+    client = find_gateway(url)
     report = client.call("GET", "/status")
     with suppress(KeyboardInterrupt):
         if as_json:
@@ -39,11 +40,11 @@ def status(
                 time.sleep(1)
                 print(json.dumps(client.call("GET", "/status")), flush=True)
         elif watch and Console().is_terminal:
-            with Live(Group(*_screen(report)), auto_refresh=False) as live:
+            with Live(_screen(report), auto_refresh=False) as live:
                 while True:
                     live.update(_next_screen(client), refresh=True)
         else:
-            show(Group(*_screen(report)))
+            show(_screen(report))
             while watch:
                 show(_next_screen(client))
 
@@ -58,7 +59,7 @@ def explain(
         body = read_stream(request, sys.stdin.buffer, MAX_EXPLAINED_BYTES)
     else:
         body = read_text(request, MAX_EXPLAINED_BYTES)
-    result = GatewayClient.find(url).call("POST", "/explain", body.encode())
+    result = find_gateway(url).call("POST", "/explain", body.encode())
     if as_json:
         show_json(result)
         return
@@ -97,20 +98,21 @@ def _divergence(at: dict[str, Any]) -> str:
 def _next_screen(client: GatewayClient) -> RenderableType:
     time.sleep(1)
     try:
-        return Group(*_screen(client.call("GET", "/status")))
+        return _screen(client.call("GET", "/status"))
     except SetupError as error:
         return text(error.cause, "red")
 
 
+@group()
 def _screen(report: dict[str, Any]) -> Iterator[RenderableType]:
     yield from (text(problem, "red") for problem in report["problems"])
     tokens, history = report["tokens"], report["history"][-SPARKLINE_SAMPLES:]
     shares = ", ".join(f"{source} {n / sum(tokens.values()):.0%}" for source, n in tokens.items())
     yield text(f"Prompt tokens, last 5 minutes: {shares or 'none'}")
-    median = duration(report["ttft"]["p50"]) if report.get("ttft") else "none"
+    median = duration(report["ttft"]["p50"]) if report["ttft"] else "none"
     yield text(f"Median TTFT: {median:>9} {_sparkline([one['ttft_p50'] for one in history])}")
     yield text(f"Queue: {report['queued']:>15} {_sparkline([one['queued'] for one in history])}")
-    for priority, queue in report.get("priorities", {}).items():
+    for priority, queue in report["priorities"].items():
         if queue["queued"] or queue["mean_wait_seconds"]:
             mean_wait = duration(queue["mean_wait_seconds"]) or "none"
             yield text(f"  {priority}: {queue['queued']} waiting, recent mean wait {mean_wait}")
@@ -118,11 +120,11 @@ def _screen(report: dict[str, Any]) -> Iterator[RenderableType]:
     headings: tuple[str, ...] = "worker", "state", "GPU", "requests", "KV", "tiers"
     yield table(headings, map(_worker_row, report["workers"]))
     for worker in report["workers"]:
-        if failure := worker.get("last_failure"):
-            moment = time.strftime("%b %d at %H:%M:%S", time.localtime(failure["time"]))
+        if failure := worker["last_failure"]:
+            moment = local_time(failure["time"], "%b %d at %H:%M:%S")
             when = f"{moment} ({worker['restarts']} restart(s) so far)"
             yield text(f"{worker['engine_id']} last failed on {when}: {failure['cause']}")
-    if jobs := report.get("jobs"):
+    if jobs := report["jobs"]:
         yield ""
         yield table(("Slurm job", "model", "state", "time left"), map(_job_row, jobs))
     yield ""
@@ -134,7 +136,7 @@ def _worker_row(worker: dict[str, Any]) -> tuple[object, ...]:
     gpus, cache = worker["gpus"], worker["cache"]
     return (
         worker["engine_id"],
-        f"{worker.get('label', worker['state'])} {worker['detail']}".strip(),
+        f"{worker['label']} {worker['detail']}".strip(),
         ("attached" if worker["url"] else "") if gpus is None else ",".join(gpus) or "CPU",
         worker["load"],
         f"{worker['engine_load']['kv_usage']:.0%}",
@@ -144,15 +146,14 @@ def _worker_row(worker: dict[str, Any]) -> tuple[object, ...]:
 
 def _job_row(job: dict[str, Any]) -> tuple[object, ...]:
     state = f"{job['state']} ({job['reason']})" if job["reason"] else job["state"]
-    left = (
-        "" if job["left_seconds"] is None else timedelta(seconds=max(0, int(job["left_seconds"])))
-    )
-    return job["id"], job["model"], state, left
+    left = job["left_seconds"]
+    shown = None if left is None else timedelta(seconds=max(0, int(left)))
+    return job["id"], job["model"], state, shown
 
 
 def _request_row(request: dict[str, Any]) -> tuple[object, ...]:
     return (
-        time.strftime("%H:%M:%S", time.localtime(request["time"])),
+        local_time(request["time"], "%H:%M:%S"),
         request["status"],
         request["worker"],
         request["error"] or request["reason"],

@@ -4,7 +4,6 @@ The gateway shows a secret only once, and Open WebUI keeps the first that it is 
 is saved in the state folder, as `app-keys-v1/ID`, and a second `kvgate connect` prints the same.
 """
 
-import json
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from engines.atomic import replacing
 from engines.errors import SetupError
 from engines.paths import state_home
 from engines.trust import make_private_folder, require_trusted
-from gateway.tools.client import GatewayClient
+from gateway.http.gateway_client import GatewayClient
 from gateway.tools.terminal import remark
 
 
@@ -25,8 +24,7 @@ def for_people(gateway: GatewayClient, name: str) -> GatewayClient:
         remark("Warning: this gateway asks for no key, so it can't tell people apart.")
         return gateway
     if (key := gateway.call("GET", "/v1/me"))["role"] == "admin":
-        known = (each for each in gateway.call("GET", "/keys")["keys"] if each["name"] == name)
-        key = next(known, None) or _make(gateway, name)
+        key, *_ = gateway.keys_named(name) or [_make(gateway, name)]
         if key["role"] != "inference":
             raise SetupError(f"The key {name} is not for inference.", "Revoke it, and try again.")
         gateway = replace(gateway, key=key.get("key") or _saved_secret(key))
@@ -39,7 +37,7 @@ def for_people(gateway: GatewayClient, name: str) -> GatewayClient:
 
 
 def _make(gateway: GatewayClient, name: str) -> dict[str, Any]:
-    key = gateway.call("POST", "/keys", json.dumps({"name": name, "per_user": {}}).encode())
+    key = gateway.call("POST", "/keys", {"name": name, "per_user": {}})
     remark(f"Made the key {name}, which lasts until you revoke it.")
     try:
         make_private_folder(_file_of(key).parent)

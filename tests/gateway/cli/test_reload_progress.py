@@ -1,7 +1,7 @@
 from unittest.mock import Mock
 
 from gateway.cli import operate
-from gateway.tools.client import GatewayClient, Refusal
+from gateway.http.gateway_client import Refusal
 from tests.support.processes import wait_for
 
 
@@ -17,7 +17,7 @@ def test_progress_goes_on_after_a_poll_is_refused(monkeypatch, capsys):
             raise refusals.pop()
         return [{"engine_id": "slow-0", "state": "starting", "detail": "loading"}]
 
-    monkeypatch.setattr(GatewayClient, "find", Mock(return_value=Mock(call=call)))
+    monkeypatch.setattr(operate, "find_gateway", Mock(return_value=Mock(call=call)))
     monkeypatch.setattr(operate, "POLL_SECONDS", 0.01)
     operate.reload(None)
     assert capsys.readouterr().out == "Reloaded.\n"

@@ -19,7 +19,7 @@ import trustme
 
 from engines.errors import SetupError
 from engines.process.tree import is_alive
-from gateway.tools.client import GatewayClient
+from gateway.http.gateway_client import GatewayClient
 from tests.support.cluster import KEY, chat, text
 from tests.support.forked import run_kvgate
 from tests.support.processes import LAUNCH, SIM, wait_for

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from engines.errors import SetupError
-from gateway.tools.client import GatewayClient
+from gateway.http.gateway_client import GatewayClient
 from loadtests.routers import free_port
 from tests.support.cluster import chat
 from tests.support.forked import Forked

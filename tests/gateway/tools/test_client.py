@@ -10,7 +10,8 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from engines.errors import SetupError
-from gateway.tools.client import GatewayClient
+from gateway.http.gateway_client import GatewayClient
+from gateway.tools.find_gateway import find_gateway
 from loadtests.routers import free_port
 from tests.support.cluster import KEY, chat, named_key
 from tests.support.forked import run_kvgate
@@ -22,7 +23,7 @@ async def test_a_call_ignores_proxies_and_reports_the_gateways_own_error(cluster
     proxy = f"http://127.0.0.1:{free_port()}"
     os.environ.update(http_proxy=proxy, ALL_PROXY=proxy, no_proxy="", NO_PROXY="")
     os.environ["KVGATE_API_KEY"] = f"{KEY}\r"
-    client = GatewayClient.find(f"{gateway.url}/v1")
+    client = find_gateway(f"{gateway.url}/v1")
     assert len(await asyncio.to_thread(client.call, "GET", "/engines")) == 2
     with pytest.raises(SetupError, match="one of these engine ids"):
         await asyncio.to_thread(client.call, "POST", "/sleep", id="unknown", level=None)
@@ -50,7 +51,7 @@ async def test_an_error_of_several_lines_is_shown_as_one():
 def test_a_key_that_no_header_can_hold_is_not_printed():
     os.environ["KVGATE_API_KEY"] = "hunter2\nmore"
     with pytest.raises(SetupError, match=r"^KVGATE_API_KEY is not valid") as raised:
-        GatewayClient.find("http://127.0.0.1:1")
+        find_gateway("http://127.0.0.1:1")
     assert "hunter2" not in str(raised.value)
 
 
