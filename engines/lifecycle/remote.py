@@ -3,8 +3,9 @@
 A host's own controller and runners command its workers. The front only mirrors their reports.
 """
 
-import asyncio
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, NoReturn, Self
@@ -124,6 +125,8 @@ class Mirror(Worker):
     """A worker whose status is told to it. Requests wait for it as for a start on demand."""
 
     is_remote = may_stop = starts_on_demand = True
+    # The engine has started or woken, and the front has yet to load its adapters into it.
+    lacks_adapters = False
 
     def __init__(self, name: str, identity: str, endpoint: Endpoint, timeouts: Timeouts) -> None:
         super().__init__(name, identity, endpoint, timeouts)
@@ -153,6 +156,8 @@ class Mirror(Worker):
 class Vacancy(Mirror):
     """Stands in for a model that no host serves, so that requests can wait for one that does."""
 
+    is_vacancy = True
+
     def __init__(self, name: str, timeouts: Timeouts) -> None:
         super().__init__(name, name, Endpoint(), timeouts)
         self.sleeper.why_not_park = "no host runs it"
@@ -169,32 +174,36 @@ class Vacancy(Mirror):
 
 
 class RemoteWorker(Mirror):
-    # Whether its host's next report is overdue.
-    is_late = False
     # This mirrors the worker's KV tiers, and is read through `cache.remote_tier.tier_state_of`.
     tier: object = None
 
     def __init__(
-        self, host: str, report: WorkerReport, endpoint: Endpoint, timeouts: Timeouts
+        self,
+        host: str,
+        report: WorkerReport,
+        endpoint: Endpoint,
+        timeouts: Timeouts,
+        is_host_late: Callable[[], bool],
     ) -> None:
+        """Mirror the first report once the worker is in the pool, so that listeners hear of it."""
         super().__init__(f"{report.name}@{host}", report.identity, endpoint, timeouts)
         self.host, self.ranks, self.max_running = host, report.facts.ranks, report.facts.max_running
-        # The first report is mirrored once the worker is in the pool, so that listeners hear of it.
-        self.first_report, self.report = report, msgspec.structs.replace(report, probes=0)
-        self._lacks_adapters = False
+        self.report = report
+        self._is_host_late = is_host_late
+        self._mirrored_probes = 0
         self.expect_models(report.models)
 
     @property
     def accepts_requests(self) -> bool:
-        return super().accepts_requests and not self._lacks_adapters
+        return super().accepts_requests and not self.lacks_adapters
 
     @property
     def is_suspect(self) -> bool:
-        return self.is_late or self.report.is_suspect
+        return self.report.is_suspect or self._is_host_late()
 
     @property
     def is_silent(self) -> bool:
-        return self.is_late or self.report.is_silent
+        return self.report.is_silent or self._is_host_late()
 
     @property
     def can_sleep(self) -> bool:
@@ -210,7 +219,8 @@ class RemoteWorker(Mirror):
         if report.incarnation != before.incarnation:
             self.incarnation += 1
             self.adapters.note_new_process()
-        if report.probes != before.probes:
+        if report.probes != self._mirrored_probes:
+            self._mirrored_probes = report.probes
             self.note_probe(ProbeResult(report.models, report.stats, asked_at))
         _copy(report.facts, self)
         _copy(report.sleep, self.sleeper)
@@ -220,7 +230,7 @@ class RemoteWorker(Mirror):
         self.status = replace(self.status, last_failure=report.last_failure)
         self.adapters.note_cards(report.models, asked_at)
         if self.phase in AWAKE and not was_awake and not self.adapters.is_in_step:
-            self._lacks_adapters = True
+            self.lacks_adapters = True
             self.adapters.changed.set()
         self.list_models()
         if report.generation != before.generation:
@@ -240,29 +250,25 @@ class RemoteWorker(Mirror):
         self._lose_cache()
         self.announce_change()
 
-    async def keep_adapters_in_step(self) -> NoReturn:
-        """The front loads the adapters that it was asked for, as it does on an attached engine."""
-        while True:
-            await until_set(self.adapters.changed)
-            try:
-                if self.phase in AWAKE:
-                    await self.adapters.catch_up()
-            except EngineFault:
-                continue  # The next report asks for another try.
-            self._lacks_adapters = False
-            self.list_models()
-            self.announce_change()
-
     def _shown(self) -> tuple[object, ...]:
         return self.status, self.desired, self.generation, self.is_outdated
 
 
 class MirrorRunner(WorkerRunner):
+    _worker: Mirror
+
     async def _keep_serving(self) -> NoReturn:
-        if isinstance(self._worker, RemoteWorker):
-            await self._worker.keep_adapters_in_step()
-        await asyncio.Event().wait()
-        raise AssertionError("nothing sets that event")
+        """The front loads the adapters that it was asked for, as it does on an attached engine."""
+        worker = self._worker
+        while True:
+            await until_set(worker.adapters.changed)
+            # After a fault, the host's next report asks for another try.
+            with suppress(EngineFault):
+                if worker.phase in AWAKE:
+                    await worker.adapters.catch_up()
+                worker.lacks_adapters = False
+                worker.list_models()
+                worker.announce_change()
 
 
 def _copy(facts: Struct, target: object) -> None:

@@ -91,6 +91,8 @@ class Worker:
     # A remote worker gets no orders from this gateway's controller. `host` names where it runs.
     is_remote = False
     host: str | None = None
+    # A vacancy has no engine. It stands in for a model that no host serves.
+    is_vacancy = False
     sleep_policy = SleepPolicy()
     pid: int | None = None
     gpus: tuple[str, ...] = ()

@@ -13,7 +13,6 @@ from fastapi import APIRouter, Depends, Query
 from engines.errors import SetupError
 from engines.lifecycle.launched import LaunchedWorker
 from engines.lifecycle.phases import RUNNING, SLEEPING, Phase
-from engines.lifecycle.remote import Vacancy
 from engines.lifecycle.worker import Worker
 from engines.process.recent_lines import MAX_LINES
 from gateway.api.dependencies import ServiceDep
@@ -159,7 +158,7 @@ def _require_running(workers: list[Worker]) -> list[Worker]:
 
 def _require_hosts(workers: list[Worker]) -> list[Worker]:
     for worker in workers:
-        if isinstance(worker, Vacancy):
+        if worker.is_vacancy:
             raise BadRequest(f"{worker.name} has no worker now: {worker.status.detail}")
     return workers
 

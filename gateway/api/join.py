@@ -4,7 +4,6 @@ from fastapi import APIRouter, Request
 
 from gateway.access.auth import JOIN_PATH
 from gateway.api.dependencies import KeyDep, ServiceDep, read_body
-from gateway.hosts.followers import leader_for
 from gateway.hosts.protocol import MAX_HELLO_BYTES, Hello, Welcome
 
 routes = APIRouter()
@@ -14,5 +13,4 @@ routes = APIRouter()
 async def join(request: Request, service: ServiceDep, key: KeyDep) -> Welcome:
     """Give a host its settings, and begin to follow it. Only a key with the role `host` may."""
     hello = await read_body(Hello, request, MAX_HELLO_BYTES)
-    leader = leader_for(hello, key, service.settings, service.workers)
-    return service.capacity.members.welcome(hello, key, leader)
+    return service.capacity.welcome(hello, key)

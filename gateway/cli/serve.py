@@ -19,7 +19,6 @@ from rich.spinner import Spinner
 from rich.table import Table
 
 from engines.lifecycle.phases import Phase, State
-from engines.lifecycle.remote import Vacancy
 from engines.tasks import StopRequests, first_of
 from engines.text import printable
 from gateway.app import serving
@@ -124,7 +123,7 @@ def _banner(service: Service, url: str, file: ConnectionFile) -> Iterator[str]:
     replicas = {name: fleet.serving(fleet.target(name).model) for name in fleet.cards()}
     failed = [name for name in replicas if all(worker.status.error for worker in replicas[name])]
     models = [name for name in replicas if name not in failed]
-    real = [worker for worker in fleet.workers if not isinstance(worker, Vacancy)]
+    real = [worker for worker in fleet.workers if not worker.is_vacancy]
     available = [worker for worker in real if worker.is_available]
     dormant = sum(worker.phase is Phase.DORMANT for worker in available)
     workers = f"{len(available) - dormant} of {len(real)} workers up"

@@ -6,7 +6,7 @@ from contextlib import aclosing, asynccontextmanager
 from typing import NoReturn
 
 from engines.lifecycle.controller import WorkerController
-from engines.lifecycle.remote import RemoteWorker, Vacancy
+from engines.lifecycle.remote import RemoteWorker
 from engines.lifecycle.rights import WakeClaim
 from engines.lifecycle.traffic import Need
 from engines.lifecycle.worker import Worker
@@ -14,14 +14,17 @@ from engines.supervisor import Supervisor
 from engines.tasks import until_set
 from gateway.access.auth import Authenticator
 from gateway.config import Settings
+from gateway.config.keys import NamedKey
 from gateway.config.live import LiveSettings
-from gateway.errors import Unavailable
+from gateway.errors import Unavailable, UnknownModel
 from gateway.fleet.holds import holding_awake
 from gateway.fleet.registry import Fleet
 from gateway.fleet.roster import Roster
 from gateway.fleet.worker_spec import timeouts_of
 from gateway.hosts.hosted import HostedModel
 from gateway.hosts.members import Members
+from gateway.hosts.offer import leader_for
+from gateway.hosts.protocol import Hello, Welcome
 from gateway.hosts.slurm_jobs import SlurmJobs
 from gateway.redis_client import RedisClient
 from gateway.scheduler.router import Router
@@ -47,11 +50,10 @@ class Capacity:
         self._router = router
         self._controller = controller
         self._models: dict[str, HostedModel] = {}
-        self._remote: list[RemoteWorker] = []
         # Requests have waited for these models since the last review.
         self._awaited: set[str | None] = set()
         self._review_wanted = asyncio.Event()
-        self.members = Members(settings, authenticator, supervisor, redis, self._exchange)
+        self.members = Members(settings, authenticator, supervisor, redis, self._swap)
         self.slurm = SlurmJobs(settings, self._models, self.members, authenticator)
         controller.tell_hosts = self._note_demand
 
@@ -66,6 +68,14 @@ class Capacity:
     def wanted_replicas(self) -> dict[str, int]:
         return {name: model.wanted_replicas for name, model in self._models.items()}
 
+    def welcome(self, hello: Hello, key: NamedKey) -> Welcome:
+        """Answer a host's call to /join."""
+        # Nobody else would end a job that was submitted under other settings, before a restart.
+        if hello.job_name and hello.job_name not in self.slurm.models_by_job_name():
+            raise UnknownModel("The front's config no longer wants this Slurm job.")
+        leader = leader_for(hello, key, self._settings.current, self._fleet.workers)
+        return self.members.welcome(hello, key, leader)
+
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self.slurm.open()
@@ -77,8 +87,9 @@ class Capacity:
         while True:
             await until_set(self._review_wanted, REVIEW_SECONDS if self._models else None)
             awaited, self._awaited = self._awaited, set()
+            remote = [worker for host in self.members for worker in host.workers]
             for name, model in self._models.items():
-                workers = [worker for worker in self._remote if worker.main_model == name]
+                workers = [worker for worker in remote if worker.main_model == name]
                 is_short = bool(workers) and self._controller.is_short_of_replicas(workers[0])
                 model.observe(workers, is_awaited=name in awaited, is_short=is_short)
                 self._explain_vacancy(model)
@@ -111,15 +122,14 @@ class Capacity:
             model.entry = entry
             if model.vacancy:
                 model.vacancy.timeouts = timeouts_of(entry)
-        self._exchange((), ())
+        self._swap((), ())
         self._review_wanted.set()
 
-    def _exchange(self, gone: Sequence[RemoteWorker], new: Sequence[RemoteWorker]) -> None:
+    def _swap(self, gone: Sequence[RemoteWorker], new: Sequence[RemoteWorker]) -> None:
         """Change the pool in one step, so that a waiting request always has somewhere to go."""
-        self._remote = [worker for worker in self._remote if worker not in gone] + list(new)
         for worker in gone:
             self._roster.retire(worker)
-        served = {worker.main_model for worker in self._remote}
+        served = {worker.main_model for host in self.members for worker in host.workers}
         for name, model in self._models.items():
             if name in served:
                 self._close_vacancy(model)
@@ -128,7 +138,7 @@ class Capacity:
                 self._explain_vacancy(model)
         for worker in new:
             self._roster.add(worker)
-            worker.mirror(worker.first_report)
+            worker.mirror(worker.report)
         for worker in gone:
             self._router.requeue_waiters_of(worker)
             worker.leave()
@@ -149,5 +159,5 @@ class Capacity:
         self._awaited.update(need.workers[0].main_model for need in needs)
         for claim in claims:
             model = self._models.get(claim.worker.main_model or "")
-            if isinstance(claim.worker, Vacancy) and model and not model.wanted_replicas:
+            if model and claim.worker is model.vacancy and not model.wanted_replicas:
                 self._review_wanted.set()

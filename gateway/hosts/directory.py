@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -26,8 +26,6 @@ class Directory:
     def __init__(self, redis: RedisClient, key_by_identity: Callable[[str], NamedKey]) -> None:
         self._redis = redis
         self._key_by_identity = key_by_identity
-        # These are the entries of the last reading, by their field and the hash that opened them.
-        self._opened: dict[tuple[bytes, str], Hello] = {}
 
     def add(self, hello: Hello, key: NamedKey) -> None:
         sealed = _cipher(key).encrypt(hello.model_dump_json().encode())
@@ -36,18 +34,16 @@ class Directory:
     def remove(self, hello: Hello, key: NamedKey) -> None:
         self._redis.send_soon(("HDEL", _KEY, _field(hello, key)))
 
-    async def read(self) -> list[tuple[Hello, NamedKey]]:
+    async def read(self, but_for: Iterable[tuple[Hello, NamedKey]]) -> list[tuple[Hello, NamedKey]]:
         answers = await self._redis.send(("HGETALL", _KEY), ("EXPIRE", _KEY, EXPIRY_SECONDS))
-        return list(self._open(answers[0])) if answers else []
-
-    def _open(self, entries: dict[bytes, bytes]) -> Iterator[tuple[Hello, NamedKey]]:
-        before, self._opened = self._opened, {}
-        for field, sealed in entries.items():
-            for key in self._keys_for(field):
-                hello = before.get((field, key.hash)) or _unsealed(sealed, key)
-                if hello and hello.address:
-                    self._opened[field, key.hash] = hello
-                    yield hello, key
+        entries, known = answers[0] if answers else {}, {_field(*host) for host in but_for}
+        return [
+            (hello, key)
+            for field in entries
+            if field not in known
+            for key in self._keys_for(field)
+            if (hello := _unsealed(entries[field], key)) and hello.address
+        ]
 
     def _keys_for(self, field: bytes) -> list[NamedKey]:
         """A key that is being rotated has two secrets, and a host may have joined with either."""
@@ -66,9 +62,10 @@ def _unsealed(sealed: bytes, key: NamedKey) -> Hello | None:
     return None
 
 
-def _field(hello: Hello, key: NamedKey) -> str:
+def _field(hello: Hello, key: NamedKey) -> bytes:
     assert hello.address
-    return f"{key.identity}:{hashlib.sha256(hello.address.certificate.encode()).hexdigest()[:32]}"
+    digest = hashlib.sha256(hello.address.certificate.encode()).hexdigest()
+    return f"{key.identity}:{digest[:32]}".encode()
 
 
 def _cipher(key: NamedKey) -> "Fernet":

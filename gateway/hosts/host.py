@@ -16,21 +16,17 @@ from gateway.config.keys import NamedKey
 from gateway.fleet.worker_spec import reconfigure, timeouts_of
 from gateway.hosts.link import HostLost, Link
 from gateway.hosts.offer import entries_for
-from gateway.hosts.protocol import HEARTBEAT_SECONDS, MAX_WORKERS, Hello, Report
+from gateway.hosts.protocol import HEARTBEAT_SECONDS, MAX_WORKERS, Claim, Hello, Report, Waiting
+
+# This is called with the workers to take out of the pool, and those to put in.
+Swap = Callable[[Sequence[RemoteWorker], Sequence[RemoteWorker]], None]
 
 # A host counts as reloading for this long after it got new settings, or last said that it is.
 RELOAD_SECONDS = 3 * HEARTBEAT_SECONDS
 
 
 class Host:
-    def __init__(
-        self,
-        hello: Hello,
-        key: NamedKey,
-        link: Link,
-        exchange: Callable[[Sequence[RemoteWorker], Sequence[RemoteWorker]], None],
-    ) -> None:
-        """`exchange` is called with the workers to take out of the pool, and those to put in."""
+    def __init__(self, hello: Hello, key: NamedKey, link: Link, swap: Swap) -> None:
         self.hello, self.key, self.link = hello, key, link
         # If another host has this name, `Members` adds a number to it before the first report.
         self.name = hello.name
@@ -38,12 +34,11 @@ class Host:
         # A host may be replacing its workers until this time.
         self.reloading_until = 0.0
         self.problems: list[str] = []
-        self._exchange = exchange
+        self._swap = swap
         # These are the models that the host may serve, by their main name.
         self._entries: dict[str, ModelSettings] = {}
         self._reports: dict[str, WorkerReport] = {}
         self._mirrors: dict[str, RemoteWorker] = {}
-        self._ids: dict[Worker, str] = {}
         self._tiers: dict[str, TierReport] = {}
         # This has each tier's time of its last hit, on the host's clock.
         self._hit_times: dict[str, float] = {}
@@ -56,7 +51,7 @@ class Host:
 
     @property
     def state(self) -> str:
-        return "leaving" if self.is_leaving else "late" if self.link.is_late else "joined"
+        return "leaving" if self.is_leaving else "late" if self.link.is_late() else "joined"
 
     def use_settings(self, settings: Settings) -> None:
         """Mirror only the workers of the models that the settings and the host's key allow."""
@@ -78,14 +73,9 @@ class Host:
         if report.is_reloading:
             self.note_reload()
         self._mirror(list(self._mirrors if self.is_leaving else report.workers))
-        self.note_lateness()
 
     def note_reload(self) -> None:
         self.reloading_until = now() + RELOAD_SECONDS
-
-    def note_lateness(self) -> None:
-        for worker in self._mirrors.values():
-            worker.is_late = self.link.is_late
 
     def drop(self, cause: str | None) -> None:
         """Give up all the workers. With a `cause`, their running requests go elsewhere too."""
@@ -96,10 +86,19 @@ class Host:
                 worker.lose(f"its host is lost: {cause}")
 
     def tell(self, needs: Sequence[Need], claims: Sequence[WakeClaim]) -> None:
-        ids = self._ids
-        own_needs = (([ids[w] for w in need.workers if w in ids], need) for need in needs)
-        own_claims = [(ids[claim.worker], claim) for claim in claims if claim.worker in ids]
-        self.link.set_demand([each for each in own_needs if each[0]], own_claims)
+        """Pass on the needs and the claims that concern this host's workers."""
+        ids: dict[Worker, str] = {worker: each for each, worker in self._mirrors.items()}
+        own_needs = [
+            Waiting(own, need.since, need.wait_seconds, need.is_background)
+            for need in needs
+            if (own := [ids[worker] for worker in need.workers if worker in ids])
+        ]
+        own_claims = [
+            Claim(ids[claim.worker], claim.since, claim.right, claim.rival_load)
+            for claim in claims
+            if claim.worker in ids
+        ]
+        self.link.set_demand(own_needs, own_claims)
 
     def _note_tier(self, tier_id: str, newer: TierReport | None) -> None:
         if not newer:
@@ -119,26 +118,20 @@ class Host:
             entry = report and self._entries.get(str(report.models[0].get("id")))
             if report and entry and not self.is_leaving:
                 report = _only_of(entry, report)
-                if not worker:
-                    new.append(worker := self._new_mirror(worker_id, report, entry))
-                else:
+                if worker:
                     worker.mirror(report)
+                else:
+                    endpoint, timeouts = self.link.endpoint_of(worker_id), timeouts_of(entry)
+                    worker = RemoteWorker(self.name, report, endpoint, timeouts, self.link.is_late)
+                    worker.tier = self._tiers.get(report.tier or "")
+                    self._mirrors[worker_id] = worker
+                    new.append(worker)
                 reconfigure(worker, entry)
             elif worker:
                 gone.append(self._mirrors.pop(worker_id))
-                del self._ids[worker]
         if gone or new:
             self._departed = [w for w in self._departed if w.activity.in_flight] + gone
-            self._exchange(gone, new)
-
-    def _new_mirror(
-        self, worker_id: str, report: WorkerReport, entry: ModelSettings
-    ) -> RemoteWorker:
-        endpoint = self.link.endpoint_of(worker_id)
-        worker = RemoteWorker(self.name, report, endpoint, timeouts_of(entry))
-        worker.tier = self._tiers.get(report.tier or "")
-        self._mirrors[worker_id], self._ids[worker] = worker, worker_id
-        return worker
+            self._swap(gone, new)
 
 
 def _only_of(entry: ModelSettings, report: WorkerReport) -> WorkerReport:

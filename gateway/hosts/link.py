@@ -2,7 +2,7 @@
 
 import asyncio
 import ssl
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -10,8 +10,6 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from engines.lifecycle.rights import WakeClaim
-from engines.lifecycle.traffic import Need
 from engines.tasks import Changes, background, first_of, now, until_set
 from engines.text import printable
 from engines.vllm.client import BAD_JSON, EngineClient, EngineFault
@@ -46,13 +44,11 @@ class Link:
         self._query = f"?front={front_id}"
         self._silent_beats = 0
         self._is_open = True
-        self._needs: Sequence[tuple[list[str], Need]] = ()
-        self._claims: Sequence[tuple[str, WakeClaim]] = ()
+        self._demand = Demand()
         self._demand_changed = asyncio.Event()
-        self._sent_serial = self._reported_serial = 0
+        self._reported_serial = 0
         self._reports = Changes()
 
-    @property
     def is_late(self) -> bool:
         return self._silent_beats >= LATE_AFTER_BEATS
 
@@ -71,14 +67,14 @@ class Link:
             self._reports.notify()
             await self._client.aclose()
 
-    def set_demand(
-        self, needs: Sequence[tuple[list[str], Need]], claims: Sequence[tuple[str, WakeClaim]]
-    ) -> None:
-        """Take the needs and claims that concern this host, each with the host's ids of workers."""
-        before = self._outline()
-        self._needs, self._claims = needs, claims
-        if self._outline() != before:
+    def set_host_name(self, name: str) -> None:
+        self._demand.host_name = name
+        self._demand_changed.set()
+
+    def set_demand(self, needs: list[Waiting], claims: list[Claim]) -> None:
+        if _outline(needs, claims) != _outline(self._demand.needs, self._demand.claims):
             self._demand_changed.set()
+        self._demand.needs, self._demand.claims = needs, claims
 
     async def call(self, method: str, path: str, query: dict[str, object], seconds: float) -> Any:
         """Pass an operator's request on, and return its answer once the mirrors show its effect."""
@@ -94,7 +90,7 @@ class Link:
             kinds = {BadRequest.status: BadRequest, Unavailable.status: Unavailable}
             raise kinds.get(status, WorkerFailed)(message)
         if method != "GET":
-            self._sent_serial = serial = self._sent_serial + 1
+            self._demand.serial = serial = self._demand.serial + 1
             self._demand_changed.set()
             await self._reports.until(lambda: self._reported_serial >= serial or not self._is_open)
         return answer
@@ -135,36 +131,16 @@ class Link:
 
     async def _send_demand(self) -> NoReturn:
         """A host forgets a demand that is not repeated, in case the front is cut off."""
+        demand, target = self._demand, protocol.DEMAND_PATH + self._query
         while True:
-            has_demand = self._needs or self._claims or self._reported_serial < self._sent_serial
+            has_demand = demand.needs or demand.claims or self._reported_serial < demand.serial
             seconds = protocol.HEARTBEAT_SECONDS if has_demand else protocol.IDLE_DEMAND_SECONDS
             await until_set(self._demand_changed, seconds)
+            demand.time = now()
             with suppress(EngineFault):
-                await self._client.call("POST", protocol.DEMAND_PATH + self._query, self._demand())
+                await self._client.call("POST", target, demand.model_dump(mode="json"))
 
-    def _demand(self) -> dict[str, Any]:
-        time = now()
-        needs = [
-            Waiting(
-                workers=ids,
-                age_seconds=time - need.since,
-                wait_seconds=need.wait_seconds,
-                is_background=need.is_background,
-            )
-            for ids, need in self._needs
-        ]
-        claims = [
-            Claim(
-                worker=worker_id,
-                age_seconds=time - claim.since,
-                right=claim.right,
-                rival_load=claim.rival_load,
-            )
-            for worker_id, claim in self._claims
-        ]
-        return Demand(needs=needs, claims=claims, serial=self._sent_serial).model_dump(mode="json")
 
-    def _outline(self) -> list[tuple[object, ...]]:
-        """Return the part of the demand that the host must hear of at once."""
-        needs = [(ids, need.is_background) for ids, need in self._needs]
-        return [*needs, *((worker_id, claim.right) for worker_id, claim in self._claims)]
+def _outline(needs: list[Waiting], claims: list[Claim]) -> list[tuple[object, ...]]:
+    """Return the part of a demand that the host must hear of at once."""
+    return [(n.workers, n.is_background) for n in needs] + [(c.worker, c.right) for c in claims]

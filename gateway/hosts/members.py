@@ -6,8 +6,7 @@ import itertools
 import logging
 import secrets
 import ssl
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,7 +18,7 @@ from engines.lifecycle.traffic import Need
 from engines.lifecycle.worker import Worker
 from engines.supervisor import Supervisor
 from engines.tasks import cancel, now
-from engines.text import one_line, printable
+from engines.text import one_line
 from gateway.access.auth import Authenticator
 from gateway.config import Settings
 from gateway.config.keys import NamedKey
@@ -27,32 +26,18 @@ from gateway.config.live import LiveSettings
 from gateway.errors import BadRequest, Busy, Unavailable
 from gateway.fleet.leader import Leader
 from gateway.hosts.directory import Directory
-from gateway.hosts.host import Host
+from gateway.hosts.host import Host, Swap
 from gateway.hosts.link import HostLost, Link
+from gateway.hosts.losses import Losses
 from gateway.hosts.offer import offer_for, offer_of
-from gateway.hosts.protocol import Address, Hello, Report, Welcome
+from gateway.hosts.protocol import MAX_HOSTS, Address, Hello, Report, Welcome
 from gateway.redis_client import RedisClient
 
 log = logging.getLogger(__name__)
 
-MAX_HOSTS = 256
 DIRECTORY_SECONDS = 1.0
 # A host that can't be reached for this long is taken out of Redis, until it joins again.
 UNREACHED_SECONDS = 60
-# The status shows a lost host for this long, unless it comes back.
-LOSS_MEMORY_SECONDS = 600
-
-
-@dataclass
-class Loss:
-    """Why one run of `kvgate join` is out of use."""
-
-    name: str
-    job: str | None
-    cause: str
-    since: float
-    # The status leaves out a run that was told to stop, or whose name another run has now.
-    is_shown: bool
 
 
 class Members:
@@ -62,31 +47,22 @@ class Members:
         authenticator: Authenticator,
         supervisor: Supervisor,
         redis: RedisClient | None,
-        exchange: Callable[[Sequence[RemoteWorker], Sequence[RemoteWorker]], None],
+        swap: Swap,
     ) -> None:
+        self.losses = Losses()
         self._settings = settings
         self._authenticator = authenticator
         self._supervisor = supervisor
         self._directory = Directory(redis, authenticator.by_identity) if redis else None
-        self._exchange = exchange
+        self._swap = swap
         self._front_id = secrets.token_hex(8)
         self._hosts: dict[Address, Host] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        # A host that has failed before it had an address is here by its name.
-        self._losses: dict[Address | str, Loss] = {}
         self._is_closed = False
         settings.subscribe(self._use_settings)
 
     def __iter__(self) -> Iterator[Host]:
         return (host for host in self._hosts.values() if host.has_reported)
-
-    @property
-    def losses(self) -> list[Loss]:
-        """List the hosts that have lately failed or been lost, the latest last."""
-        recent = (
-            each for each in self._losses.values() if now() - each.since < LOSS_MEMORY_SECONDS
-        )
-        return [loss for loss in recent if loss.is_shown]
 
     @property
     def problems(self) -> Iterator[str]:
@@ -115,14 +91,15 @@ class Members:
         if leader and hello.follower:
             seat = leader.hear(hello.name, hello.follower, hello.failure)
         elif hello.failure:
-            self._note_loss(hello.name, hello, f"it has exited. {one_line(hello.failure)}")
+            cause = f"it has exited. {one_line(hello.failure)}"
+            self.losses.note(hello.name, hello, cause, is_shown=True)
         elif hello.address:
             self._admit(hello, key)
             if self._directory:
                 self._directory.add(hello, key)
         if hello.offer_digest and hello.offer_digest != digest and not self._may_reload(hello):
             digest = hello.offer_digest
-        loss = self._losses.get(hello.address) if hello.address else None
+        loss = self.losses.of(hello)
         return Welcome(
             offer_digest=digest,
             offer=None if digest == hello.offer_digest else offer,
@@ -150,7 +127,8 @@ class Members:
     async def follow_directory(self) -> None:
         """Link to the hosts that have joined other fronts."""
         while self._directory:
-            for hello, key in await self._directory.read():
+            linked = [(host.hello, host.key) for host in self._hosts.values()]
+            for hello, key in await self._directory.read(but_for=linked):
                 if len(self._hosts) < MAX_HOSTS:
                     self._admit(hello, key)
             await asyncio.sleep(DIRECTORY_SECONDS)
@@ -183,7 +161,7 @@ class Members:
             link = Link(hello.address, self._front_id)
         except (ssl.SSLError, ValueError):
             raise BadRequest("The certificate can't be read.", "address") from None
-        host = self._hosts[hello.address] = Host(hello, key, link, self._exchange)
+        host = self._hosts[hello.address] = Host(hello, key, link, self._swap)
         host.use_settings(self._settings.current)
         task = self._supervisor.start_once(f"host {host.name}", self._follow(host))
         self._tasks.add(task)
@@ -193,17 +171,19 @@ class Members:
         hello, key, cause = host.hello, host.key, None
         assert hello.address
         try:
-            await host.link.follow(partial(self._on_report, host), partial(self._on_beat, host))
+            await host.link.follow(partial(self._on_report, host), partial(self._check_key, host))
         except HostLost as error:
             cause = str(error)
         finally:
             del self._hosts[hello.address]
             if not self._is_closed:
                 host.drop(cause)
-        is_lost = cause and not host.is_leaving
+        is_lost = bool(cause) and not host.is_leaving
         # A late hello, or Redis, may name this run again. Only the first cause of its end counts.
-        if not (loss := self._losses.get(hello.address)):
-            loss = self._note_loss(host.name, hello, f"{cause}." if is_lost else None)
+        if not (loss := self.losses.of(hello)):
+            cause = f"{cause}." if is_lost else None
+            is_shown = is_lost and all(other.name != host.name for other in self)
+            loss = self.losses.note(host.name, hello, cause, is_shown=is_shown)
         may_return = is_lost and now() - loss.since < UNREACHED_SECONDS
         if self._directory and not (may_return and self._authenticator.host_key(key.hash)):
             self._directory.remove(hello, key)
@@ -214,33 +194,15 @@ class Members:
             taken = {other.name for other in self}
             names = itertools.chain([host.name], (f"{host.name}.{n}" for n in itertools.count(2)))
             host.name = next(name for name in names if name not in taken)
+            host.link.set_host_name(host.name)
             if not report.is_leaving:
                 log.info("The host %s has joined", host.name)
-                self._losses.pop(host.hello.address or host.name, None)
-                for loss in self._losses.values():
-                    loss.is_shown &= loss.name != host.name
+                self.losses.note_return(host.name, host.hello)
         host.note_report(report)
 
-    def _on_beat(self, host: Host) -> None:
-        host.note_lateness()
+    def _check_key(self, host: Host) -> None:
         if not (key := self._authenticator.host_key(host.key.hash)):
             raise HostLost("its key is revoked, has expired or has a new secret")
         if key is not host.key:
             host.key = key
             host.use_settings(self._settings.current)
-
-    def _note_loss(self, name: str, hello: Hello, cause: str | None) -> Loss:
-        """A host that was told to stop has no `cause`."""
-        if cause:
-            log.warning("The host %s is out of use: %s", name, cause := printable(cause))
-        else:
-            log.info("The host %s has left", name)
-        is_replaced = not hello.failure and any(host.name == name for host in self)
-        loss = Loss(
-            name, hello.job, cause or "it has left.", now(), bool(cause) and not is_replaced
-        )
-        self._losses.pop(run := hello.address or name, None)
-        self._losses[run] = loss
-        for oldest in list(self._losses)[:-MAX_HOSTS]:
-            del self._losses[oldest]
-        return loss

@@ -1,14 +1,17 @@
 """Chooses the models and settings that a front gives a host."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
+from engines.lifecycle.launched import hook_of
+from engines.lifecycle.worker import Worker
 from engines.vllm.install import default_root
 from gateway.config import ModelSettings, Settings
 from gateway.config.keys import NamedKey
 from gateway.config.source import SHARED_WITH_HOSTS
-from gateway.errors import UnknownModel
+from gateway.errors import BadRequest, UnknownModel
+from gateway.fleet.leader import Leader
 from gateway.hosts.protocol import Hello
 
 # `Settings.deployments` has turned data_parallel_size into other settings.
@@ -22,9 +25,31 @@ def entries_for(settings: Settings, key: NamedKey, asked: Collection[str]) -> li
     allowed = [
         entry
         for entry in settings.deployments
-        if entry.model and entry.nnodes == 1 and (not key.models or has_name(entry, key.models))
+        if entry.model and entry.nnodes == 1 and (not key.models or _has_name(entry, key.models))
     ]
-    return [entry for entry in allowed if (has_name(entry, asked) if asked else not entry.slurm)]
+    return [entry for entry in allowed if (_has_name(entry, asked) if asked else not entry.slurm)]
+
+
+def leader_for(
+    hello: Hello, key: NamedKey, settings: Settings, workers: Iterable[Worker]
+) -> Leader | None:
+    """Find the model with `nnodes` that a host names, or that is the only one there is for it."""
+    if hello.address or (not hello.models and entries_for(settings, key, ())):
+        return None
+    leaders = [
+        leader
+        for leader in filter(None, (hook_of(worker, Leader) for worker in workers))
+        if all(_has_name(leader.entry, names) for names in (key.models, hello.models) if names)
+    ]
+    if not leaders:
+        return None
+    # In a reload a model has two workers, and a follower stays with the old one until that ends.
+    seated = (each for each in leaders if hello.follower and each.has_seated(hello.follower.id))
+    leader = next(seated, leaders[-1])
+    if not {*hello.models, *(each.entry.names[0] for each in leaders)} <= {*leader.entry.names}:
+        cause = f"{leader.entry.names[0]} spans hosts, so a host that runs it can run no other."
+        raise BadRequest(f"{cause} Choose one model with --model.", "models")
+    return leader
 
 
 def offer_for(settings: Settings, key: NamedKey, hello: Hello) -> dict[str, Any]:
@@ -44,7 +69,7 @@ def offer_of(settings: Settings, entries: list[ModelSettings]) -> dict[str, Any]
     return shared | {"models": [_for_a_host(entry, settings) for entry in entries]}
 
 
-def has_name(entry: ModelSettings, names: Collection[str]) -> bool:
+def _has_name(entry: ModelSettings, names: Collection[str]) -> bool:
     return any(name in names for name in entry.names)
 
 

@@ -6,7 +6,7 @@ connects to the host. It reads a stream of `Report`s, and posts its `Demand` whe
 
 import struct
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -28,7 +28,10 @@ HEARTBEAT_SECONDS = 1.0
 IDLE_DEMAND_SECONDS = 30.0
 MAX_HELLO_BYTES = 64 << 10
 MAX_REPORT_BYTES = 16 << 20
+MAX_HOSTS = 256
 MAX_WORKERS = 1024
+# A front names its Slurm jobs after a digest of its URL, and after their model.
+JOB_NAME = r"^kvgate-[0-9a-f]{8}\.[!-~]{1,200}$"
 
 _LENGTH = struct.Struct("!I")
 
@@ -46,7 +49,9 @@ class Hello(BaseModel):
     name: str = Field(pattern=r"^[A-Za-z0-9.:_-]{1,100}$")
     # The host wants only these models, or all if there are none.
     models: list[str] = Field([], max_length=256)
+    # These describe the Slurm job that runs the host. Only a job that a front submitted has a name.
     job: str | None = Field(None, pattern=r"^[0-9]{1,20}$")
+    job_name: str | None = Field(None, pattern=JOB_NAME)
     # A host gives no address until it has its settings and listens.
     address: Address | None = None
     # A host that runs a rank of a model with `nnodes` gives this, and never an address.
@@ -77,20 +82,20 @@ class Report(Struct, omit_defaults=True):
     serial: int = 0
 
 
-class Waiting(BaseModel):
-    """A `Need`. It has an age and no time, since the clocks of hosts differ."""
+class Waiting(NamedTuple):
+    """A `Need`, with the host's ids for its workers."""
 
     workers: list[str]
-    age_seconds: float
+    since: float
     wait_seconds: float
     is_background: bool
 
 
-class Claim(BaseModel):
-    """A `WakeClaim`, likewise."""
+class Claim(NamedTuple):
+    """A `WakeClaim`, with the host's id for its worker."""
 
     worker: str
-    age_seconds: float
+    since: float
     right: Right
     rival_load: float
 
@@ -98,7 +103,11 @@ class Claim(BaseModel):
 class Demand(BaseModel):
     needs: list[Waiting] = []
     claims: list[Claim] = []
+    # The hosts' clocks differ, so each `since` counts back from this reading of the front's.
+    time: float = 0
     serial: int = 0
+    # The front shows the host under this name. It is None until the host has reported.
+    host_name: str | None = Field(None, max_length=200)
 
 
 def framed(report: Report) -> bytes:

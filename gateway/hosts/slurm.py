@@ -54,9 +54,10 @@ def parse_jobs(listing: str, name_prefixes: tuple[str, ...]) -> list[Job]:
     ]
 
 
-def submit(name: str, options: Sequence[str], arguments: Sequence[str], join_key: str) -> Job:
-    """Submit a job that runs kvgate with these arguments. Only its environment has the key."""
-    script = f"#!/bin/sh\nexec {shlex.join([sys.executable, '-P', '-m', 'gateway', *arguments])}\n"
+def submit(name: str, options: Sequence[str], url: str, flags: Sequence[str], join_key: str) -> Job:
+    """Submit a job that runs `kvgate join` with these flags. Only its environment has the key."""
+    command = [sys.executable, "-P", "-m", "gateway", "join", url, *flags]
+    script = f"#!/bin/sh\nexec {shlex.join(command)}\n"
     # The last of two like options wins, so the user's can't replace these.
     own = ["--parsable", "--no-requeue", "--export=ALL", f"--job-name={name}"]
     printed = _run(["sbatch", *options, *own], script, {"KVGATE_JOIN_KEY": join_key})

@@ -14,13 +14,12 @@ from engines.lifecycle.phases import RUNNING
 from engines.tasks import now, until_set
 from engines.trust import make_private_folder, require_trusted
 from gateway.access.auth import Authenticator
-from gateway.config import Settings
 from gateway.config.live import LiveSettings
 from gateway.fleet.run_dir import generated_key_in
 from gateway.fleet.worker_spec import safe_name
 from gateway.hosts import slurm
 from gateway.hosts.hosted import HostedModel
-from gateway.hosts.job_policy import JobPolicy, Limits
+from gateway.hosts.job_policy import Followed, JobPolicy, Limits
 from gateway.hosts.members import Members
 from gateway.hosts.slurm import Job, SlurmError
 
@@ -55,18 +54,21 @@ class SlurmJobs:
         self._problem: str | None = None
         self._submission: asyncio.Task[None] | None = None
         self._review_wanted = asyncio.Event()
-        settings.subscribe(self._forgive)
+        settings.subscribe_to_reloads(self._forgive)
 
     @property
     def problems(self) -> Iterator[str]:
         if self._problem:
             yield f"Slurm is unusable: {self._problem}"
-        for name, model in self._models_by_job_name().items():
+        for name, model in self.models_by_job_name().items():
             if failure := self._failure_of(self._policies[name]):
                 yield f"Slurm runs no new job of {model.name}: {failure}"
 
+    def models_by_job_name(self) -> dict[str, HostedModel]:
+        return {self._job_name(each): each for each in self._models.values() if each.entry.slurm}
+
     def describe(self) -> list[dict[str, Any]]:
-        models = self._models_by_job_name()
+        models = self.models_by_job_name()
         return [
             {
                 "id": each.job.id,
@@ -105,7 +107,8 @@ class SlurmJobs:
 
     async def run(self) -> NoReturn:
         while True:
-            await until_set(self._review_wanted)
+            # A job is followed to its end even after the last model for hosts has gone.
+            await until_set(self._review_wanted, LISTING_SECONDS[0] if self._jobs else None)
             try:
                 await self._review()
             except (SlurmError, SetupError) as error:
@@ -120,14 +123,17 @@ class SlurmJobs:
             log.info("Waiting for sbatch, so that its job can be cancelled")
             await asyncio.wait([self._submission])
         has_lasting_port = self._settings.current.port != 0
-        for policy in self._policies.values():
-            for each in policy.jobs.values():
-                if not (has_lasting_port and (each.job.is_running or each.is_serving)):
-                    await self._end(slurm.cancel, each.job, "the gateway is stopping")
+        for each in self._jobs:
+            if not (has_lasting_port and (each.job.is_running or each.is_serving)):
+                await self._end(slurm.cancel, each.job, "the gateway is stopping")
+
+    @property
+    def _jobs(self) -> list[Followed]:
+        return [each for policy in self._policies.values() for each in policy.jobs.values()]
 
     async def _review(self) -> None:
-        models = self._models_by_job_name()
-        if not (models or any(policy.jobs for policy in self._policies.values())):
+        models = self.models_by_job_name()
+        if not (models or self._jobs):
             return
         self._note_serving()
         if self._is_listing_due(models):
@@ -148,16 +154,14 @@ class SlurmJobs:
                 await asyncio.shield(self._submission)
 
     def _is_listing_due(self, models: Mapping[str, HostedModel]) -> bool:
-        jobs = [each for policy in self._policies.values() for each in policy.jobs.values()]
-        lacks_jobs = any(
-            policy.lacks_jobs(self._wanted_jobs(model, policy), self._limits(model), now())
-            for policy, model in ((self._policies[name], model) for name, model in models.items())
-        )
-        is_changing = lacks_jobs or any(each.ended_at or not each.is_serving for each in jobs)
+        is_changing = any(each.ended_at or not each.is_serving for each in self._jobs)
+        for name, model in models.items():
+            wanted = self._wanted_jobs(model, policy := self._policies[name])
+            is_changing |= policy.lacks_jobs(wanted, self._limits(model), now())
         age_seconds = now() - self._listed_at
         if is_changing or self._problem:
             return age_seconds >= LISTING_SECONDS[0]
-        return age_seconds >= LISTING_SECONDS[1] and (bool(jobs) or age_seconds == math.inf)
+        return age_seconds >= LISTING_SECONDS[1] and (bool(self._jobs) or age_seconds == math.inf)
 
     async def _list(self, models: Mapping[str, HostedModel]) -> None:
         prefixes = {name.partition(".")[0] for name in (*models, *self._policies)}
@@ -201,18 +205,12 @@ class SlurmJobs:
         entry, url = model.entry, self._join_url(model)
         assert entry.slurm
         seconds = max(ORPHAN_SECONDS, entry.idle_stop or 0)
-        arguments = [
-            "join",
-            url,
-            f"--model={model.name}",
-            "--port=0",
-            f"--orphan-timeout={seconds}",
-        ]
+        flags = f"--model={model.name}", "--port=0", f"--orphan-timeout={seconds}"
         key = await self._join_key()
         try:
             if not url:
                 raise SlurmError("under uvicorn, `slurm` needs a `join_url`")
-            job = await asyncio.to_thread(slurm.submit, name, entry.slurm.sbatch, arguments, key)
+            job = await asyncio.to_thread(slurm.submit, name, entry.slurm.sbatch, url, flags, key)
         except SlurmError as error:
             log.error("Can't submit a Slurm job for %s: %s", model.name, error)
             policy.note_failure(str(error), now())
@@ -246,16 +244,12 @@ class SlurmJobs:
         failure = f"{policy.failure}: {details}" if details else f"{policy.failure}."
         return f"{failure} The next try is after a wait, or after `kvgate reload`."
 
-    def _forgive(self, _: Settings) -> None:
+    def _forgive(self) -> None:
         for policy in self._policies.values():
             policy.forgive()
 
-    def _models_by_job_name(self) -> dict[str, HostedModel]:
-        return {
-            self._job_name(model): model for model in self._models.values() if model.entry.slurm
-        }
-
     def _job_name(self, model: HostedModel) -> str:
+        """A host knows by `protocol.JOB_NAME` that its job has a name of this form."""
         front, own = (_digest(text) for text in (self._join_url(model), model.name))
         return f"kvgate-{front}.{safe_name(model.name.rpartition('/')[2])}-{own[:4]}"
 

@@ -27,6 +27,10 @@ class Front:
     heard_at: float = field(default_factory=now)
     has_news: asyncio.Event = field(default_factory=asyncio.Event)
 
+    def local_time(self, time: float) -> float:
+        """Turn a time in the front's demand into one on this host's clock."""
+        return time - self.demand.time + self.heard_at
+
 
 class Fronts(Peers, WorkerListener):
     def __init__(self, on_loss: Callable[[], None]) -> None:
@@ -37,6 +41,8 @@ class Fronts(Peers, WorkerListener):
         self.workers: dict[str, Worker] = {}
         self._numbers = itertools.count()
         self._fronts: dict[str, Front] = {}
+        # This gets the name under which the first front to follow this host shows it.
+        self.given_name: asyncio.Future[str] = asyncio.Future()
 
     @property
     def is_followed(self) -> bool:
@@ -59,6 +65,8 @@ class Fronts(Peers, WorkerListener):
             if demand.serial != front.demand.serial:
                 front.has_news.set()
             front.demand, front.heard_at = demand, now()
+            if demand.host_name and not self.given_name.done():
+                self.given_name.set_result(demand.host_name)
             self.on_news()
 
     def report_soon(self) -> None:
@@ -69,7 +77,7 @@ class Fronts(Peers, WorkerListener):
         for front in self._heard_lately():
             for need in front.demand.needs:
                 if workers := [self.workers[each] for each in need.workers if each in self.workers]:
-                    since = front.heard_at - need.age_seconds
+                    since = front.local_time(need.since)
                     yield Need(workers, since, need.wait_seconds, need.is_background, True)
 
     def claims(self) -> Iterator[WakeClaim]:
@@ -77,7 +85,7 @@ class Fronts(Peers, WorkerListener):
             for claim in front.demand.claims:
                 worker = self.workers.get(claim.worker)
                 if worker and worker.is_resting and not worker.desired.drained_by_operator:
-                    since = max(front.heard_at - claim.age_seconds, worker.status.since)
+                    since = max(front.local_time(claim.since), worker.status.since)
                     yield WakeClaim(worker, since, claim.right, claim.rival_load)
 
     def worker_added(self, worker: Worker) -> None:

@@ -1,6 +1,5 @@
 """Runs a joined host: a gateway of its own, whose only clients are its fronts."""
 
-import asyncio
 import gc
 from collections.abc import Callable
 from contextlib import aclosing
@@ -47,8 +46,6 @@ async def _work(service: Service, fronts: Fronts, membership: Membership) -> NoR
     await service.until_started()
     fronts.report_soon()
     gc.freeze()
-    while not fronts.is_followed:
-        await asyncio.sleep(0.05)
-    workers, name = len(service.workers), membership.hello.name
+    name, workers = await fronts.given_name, len(service.workers)
     print(f"kvgate has joined {membership.url} as {name}, with {workers} worker(s).", flush=True)
     await service.until_failed()

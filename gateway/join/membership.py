@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import os
+import re
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
@@ -20,7 +21,7 @@ from engines.vllm.client import BAD_JSON, EngineClient, EngineFault
 from engines.vllm.endpoint import Endpoint
 from gateway.access.auth import JOIN_PATH
 from gateway.fleet.worker_spec import safe_name
-from gateway.hosts.protocol import Address, Hello, Welcome
+from gateway.hosts.protocol import JOB_NAME, Address, Hello, Welcome
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,8 @@ class Membership:
         name = safe_name((node or socket.gethostname()).partition(".")[0])[:64]
         job = job if job and job.isascii() and job.isdecimal() else None
         self.hello = Hello(format=1, name=f"{name}:{job}" if job else name, models=models, job=job)
+        if re.match(JOB_NAME, job_name := os.environ.get("SLURM_JOB_NAME", "")):
+            self.hello.job_name = job_name
         self.on_welcome: Callable[[Welcome], None] = lambda _: None
         # Setting this sends the hello at once.
         self.has_news = asyncio.Event()
@@ -74,16 +77,18 @@ class Membership:
         """Renew the membership. Raise SetupError after the orphan timeout without any front."""
         self.hello.address, followed_at = address, now()
         while True:
-            offer, has_answered = self.offer, False
+            offer, has_answered, is_wanted = self.offer, False, True
             try:
                 has_answered = await self._call()
             except Refused as refusal:
                 # The engines run on, since the front's settings may yet be put right.
                 self._note_problem(str(refusal))
+                # A job that a front has submitted, and now refuses, must not hold its node.
+                is_wanted = not self.hello.job_name
             if on_new_offer and self.offer is not offer:
                 log.info("The front's settings have changed")
                 await on_new_offer()
-            followed_at = now() if is_followed() else followed_at
+            followed_at = now() if is_wanted and is_followed() else followed_at
             if now() - followed_at > self._orphan_seconds:
                 raise self._orphaned()
             # A host that a front follows calls only to hear of new settings, and so less often.
@@ -95,18 +100,19 @@ class Membership:
         self.hello.failure = str(failure)[:4000]
         async with aclosing(self):
             with suppress(EngineFault):
-                await self._client.call("POST", JOIN_PATH, self.hello.model_dump(mode="json"))
+                await self._send_hello()
 
     async def aclose(self) -> None:
         """Close the connections, which belong to the running event loop."""
         await self._client.aclose()
 
+    async def _send_hello(self) -> tuple[int, bytes]:
+        return await self._client.call("POST", JOIN_PATH, self.hello.model_dump(mode="json"))
+
     async def _call(self) -> bool:
         """Return whether the front has answered, or raise Refused."""
         try:
-            status, body = await self._client.call(
-                "POST", JOIN_PATH, self.hello.model_dump(mode="json")
-            )
+            status, body = await self._send_hello()
         except EngineFault as fault:
             self._note_problem(f"Can't reach the front at {self.url}: {fault}. Trying on.")
             return False
@@ -121,10 +127,8 @@ class Membership:
         except ValueError:
             raise Refused(f"{self.url} is no kvgate.", "Check the URL.") from None
         if welcome.offer is not None:
-            self.offer, self.hello.offer_digest = (
-                _with_split_words(welcome.offer),
-                welcome.offer_digest,
-            )
+            self.offer = _with_split_words(welcome.offer)
+            self.hello.offer_digest = welcome.offer_digest
         hint = "If that lasts, open the port to the front, or give another --host or --port."
         self._note_problem(
             welcome.problem and f"The front has dropped this host: {welcome.problem} {hint}"
@@ -140,9 +144,8 @@ class Membership:
         self._problem = problem
 
     def _orphaned(self) -> SetupError:
-        cause = (
-            f"No front has followed this host for {self._orphan_seconds:g} s (--orphan-timeout)."
-        )
+        seconds = self._orphan_seconds
+        cause = f"No front has followed this host for {seconds:g} s (--orphan-timeout)."
         return SetupError(cause, self._problem or "")
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from engines.cache.remote_tier import tier_state_of
 from engines.lifecycle.phases import State
-from engines.lifecycle.remote import Vacancy
 from engines.lifecycle.worker import Worker
 from gateway.scheduler.router import Router
 
@@ -40,7 +39,7 @@ class Problem(NamedTuple):
 def of_workers(workers: Iterable[Worker], router: Router) -> Iterator[Problem]:
     for worker in workers:
         name = worker.name
-        if isinstance(worker, Vacancy):
+        if worker.is_vacancy:
             continue
         if worker.state is State.FAILED:
             yield Problem(Kind.WORKER_FAILED, f"{name} has failed: {worker.status.detail}", name)

@@ -10,7 +10,7 @@ from loadtests.engine.dialects import numbers
 from loadtests.routers import free_port
 from tests.slurm.conftest import slurm
 from tests.support.cluster import KEY, chat, text
-from tests.support.hosts import configure, problems, streaming
+from tests.support.hosts import configure, problems, start_front, streaming
 from tests.support.processes import wait_for
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(400)]
@@ -22,12 +22,12 @@ WHOLE_NODE = "--gpus=1 --exclusive"
 def start(kvgate):
     port = free_port()
 
-    def start_front(sbatch=WHOLE_NODE, jobs=None, **model):
+    def start_with(sbatch=WHOLE_NODE, jobs=None, **model):
         section = {"sbatch": sbatch, "join_url": f"http://127.0.0.1:{port}"} | (jobs or {})
         entry = {"model": "sim", "engine_args": "--sim-counts", "slurm": section} | model
         return kvgate(*configure(entry, drain_timeout=10), port=port).ready()
 
-    return start_front
+    return start_with
 
 
 def queue():
@@ -91,6 +91,20 @@ def test_a_restarted_front_adopts_its_job(start):
     assert front.post(chat()).status == 200
     front.expect("Adopted Slurm job")
     assert (queue(), front.engines[-1]["pid"]) == (jobs, before["pid"])
+
+
+def test_a_job_ends_by_itself_after_its_front_has_restarted_without_the_section(kvgate):
+    port = free_port()
+    section = {"sbatch": WHOLE_NODE, "min_jobs": 1, "join_url": f"http://127.0.0.1:{port}"}
+    flags = configure({"model": "sim", "slurm": section, "idle_stop": 30})
+    constants = {"gateway.hosts.slurm_jobs.ORPHAN_SECONDS": 30}
+    front = start_front(kvgate, *flags, port=port, constants=constants)
+    assert front.post(chat()).status == 200
+    [job] = queue()
+    front.kill()
+    start_front(kvgate, port=port)
+    wait_for(lambda: not queue(), 120)
+    assert "no longer wants this Slurm job" in Path(f"slurm-{job}.out").read_text()
 
 
 def test_a_pending_job_shows_its_reason_and_ends_with_its_front(start):

@@ -30,8 +30,8 @@ def start_front(kvgate, *arguments, constants=PATIENT, **options):
     return kvgate(*arguments or configure(), env=env, constants=constants, **options).ready()
 
 
-def start_host(kvgate, front, name, *arguments, key=JOIN_KEY, constants=EAGER):
-    env = {"KVGATE_JOIN_KEY": key, "SLURMD_NODENAME": name}
+def start_host(kvgate, front, name, *arguments, key=JOIN_KEY, constants=EAGER, **variables):
+    env = {"KVGATE_JOIN_KEY": key, "SLURMD_NODENAME": name} | variables
     options = {"program": ("kvgate", "join"), "env": env, "key": None, "constants": constants}
     return kvgate(front.url, *arguments, **options)
 

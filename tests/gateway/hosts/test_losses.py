@@ -165,6 +165,7 @@ def test_hosts_of_one_name_are_told_apart(kvgate):
     until_states(front, {"sim-0@a": "ready"})
     second = start_host(kvgate, front, "a")
     until_states(front, {"sim-0@a": "ready", "sim-0@a.2": "ready"})
+    second.expect(f"kvgate has joined {front.url} as a.2, with 1 worker")
     second.kill()
     until_states(front, {"sim-0@a": "ready"})
     assert problems(front) == ["The host a.2 is out of use: its connection broke."]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.hosts import configure, start_front
+from tests.support.hosts import PATIENT, configure, problems, start_front, start_host, until_states
 from tests.support.processes import wait_for
 
 # Each job stays pending. It is a file in `queue`, which has its name and then its options.
@@ -21,9 +21,9 @@ COMMANDS = {
     "squeue": """
         for id in $(ls queue); do echo "$id|$(head -1 queue/$id)|PENDING|10:00|10:00|Priority"; done
     """,
-    "scancel": "rm queue/$1",
+    "scancel": "for id; do :; done; rm queue/$id",
 }
-EAGER = {"gateway.hosts.slurm_jobs.LISTING_SECONDS": (1, 1)}
+EAGER = PATIENT | {"gateway.hosts.slurm_jobs.LISTING_SECONDS": (1, 1)}
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +49,15 @@ def until_queue(*job_ids):
     wait_for(lambda: queue() == list(job_ids))
 
 
+def start_job(kvgate, front, *arguments):
+    """Run the host of job 1. No signal from `scancel` reaches it."""
+    until_queue("1")
+    job = {"SLURM_JOB_ID": "1", "SLURM_JOB_NAME": Path("queue/1").read_text().split()[0]}
+    host = start_host(kvgate, front, "a", "--model=sim", *arguments, **job)
+    until_states(front, {"sim-0@a:1": "ready"})
+    return host
+
+
 def test_a_reload_replaces_a_pending_job_and_ends_it_with_its_section(kvgate):
     front = start_front(kvgate, *one_job("--partition=full"), constants=EAGER)
     until_queue("1")
@@ -59,6 +68,17 @@ def test_a_reload_replaces_a_pending_job_and_ends_it_with_its_section(kvgate):
     configure()
     assert front.call("/reload", {}).status == 200
     until_queue()
+
+
+def test_a_job_is_followed_to_its_end_after_the_last_model_for_hosts_has_gone(kvgate):
+    front = start_front(kvgate, *one_job("--gpus=1"), constants=EAGER)
+    until_queue("1")
+    Path("bin/scancel").write_text("#!/bin/sh\ntouch tried; exit 1\n")
+    configure(no_local_workers=False)
+    assert front.call("/reload", {}).status == 200
+    wait_for(Path("tried").exists)
+    Path("queue/1").unlink()
+    wait_for(lambda: front.call("/status").json["jobs"] == [])
 
 
 def test_a_front_that_stops_during_sbatch_cancels_that_job(kvgate):
@@ -83,3 +103,34 @@ def test_a_killed_fronts_pending_job_is_adopted(kvgate):
     front.process.terminate()
     assert (front.process.wait(30), queue()) == (0, [])
     assert "Submitted" not in front.output
+
+
+def test_a_front_that_restarts_without_its_section_takes_only_jobs_of_the_users_own(kvgate):
+    front = start_front(kvgate, *one_job("--gpus=1"), constants=EAGER)
+    job = start_job(kvgate, front)
+    front.kill()
+    front = start_front(kvgate, port=front.port)
+    job.expect("no longer wants this Slurm job")
+    start_host(kvgate, front, "b", SLURM_JOB_ID="2", SLURM_JOB_NAME="kvgate")
+    until_states(front, {"sim-0@b:2": "ready"})
+
+
+def test_a_job_that_is_no_longer_wanted_ends_by_itself_although_a_front_follows_it(kvgate):
+    front = start_front(kvgate, *one_job("--gpus=1"), constants=EAGER)
+    job = start_job(kvgate, front, "--orphan-timeout=5")
+    configure()
+    assert front.call("/reload", {}).status == 200
+    assert "no longer wants this Slurm job" in job.failure(60)
+
+
+def test_a_reload_ends_the_wait_after_a_failure_and_a_change_of_keys_does_not(kvgate):
+    Path("bin/sbatch").rename("sbatch")
+    Path("bin/sbatch").symlink_to("/bin/false")
+    front = start_front(kvgate, *one_job("--gpus=1"), constants=EAGER)
+    [problem] = wait_for(lambda: problems(front))
+    assert "sbatch exited with 1" in problem
+    Path("sbatch").replace("bin/sbatch")
+    assert front.call("/keys", {"name": "ann"}).json["key"]
+    assert (problems(front), queue()) == ([problem], [])
+    assert front.call("/reload", {}).status == 200
+    until_queue("1")
