@@ -4,19 +4,16 @@ import logging
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from gateway.batches import format_1, input_file
 from gateway.batches.input_line import CHAT, ID_NAMES, BadLine, Defaults, InputEntry, at_line
 from gateway.batches.models import JobModels
-from gateway.batches.output_format import Verdict, layout_for
-from gateway.batches.output_table import DELIMITERS, TableLayout
+from gateway.batches.output_csv import TableLayout, layout_for
+from gateway.batches.output_format import Verdict
 from gateway.batches.prompt_template import PromptTemplate
+from gateway.batches.reply_schema import ReplySchema
 from gateway.batches.results import Results
 from gateway.batches.spool import Spool
-
-if TYPE_CHECKING:
-    from gateway.batches.reply_schema import ReplySchema
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +35,12 @@ class FileJob(ExitStack):
         *,
         retry_failed: bool = False,
         template: PromptTemplate | None = None,
-        schema: "ReplySchema | None" = None,
+        schema: ReplySchema | None = None,
     ) -> None:
         super().__init__()
         self._template, self._schema = template, schema
-        delimiter = DELIMITERS.get(output.suffix.lower()) if template or schema else None
-        self._table = TableLayout(delimiter, schema) if delimiter else None
-        self._layout = self._table or layout_for(output, schema)
+        self._layout = layout_for(output, schema, has_template=bool(template))
+        self._table = self._layout if isinstance(self._layout, TableLayout) else None
         self.spool = self.enter_context(closing(Spool(source)))
         self.is_open = False
         self._output, self._retry_failed = output, retry_failed
@@ -118,7 +114,7 @@ class FileJob(ExitStack):
             yield "Add --retry-failed to send the failed requests again."
 
 
-def _ask_for(schema: "ReplySchema", entry: InputEntry) -> None:
+def _ask_for(schema: ReplySchema, entry: InputEntry) -> None:
     if entry.url not in (CHAT, "/v1/completions"):
         raise BadLine(f"--json-schema is for chats and completions, and it goes to {entry.url}")
     if own := [name for name in ("response_format", "structured_outputs") if entry.body.get(name)]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from engines.errors import SetupError
 from gateway.batches import input_table
-from gateway.batches.input_line import InputEntry, at_line, from_json, json_row, normalize_name
+from gateway.batches.input_line import InputEntry, Row, at_line, from_json, json_row, normalize_name
 from gateway.batches.prompt_template import PromptTemplate
 from gateway.config.files import all_lines, numbered
 
@@ -19,18 +19,23 @@ MAX_NAMED_FIELDS = 20
 _JSON_OBJECT = re.compile(r'\s*\{\s*".*\}\s*$')
 _JSON_ARRAY = re.compile(r'\s*\[\s*($|\{|")')
 
+# This makes a request of a line's number, its row, and the names of the fields to leave out.
+_Build = Callable[[int, Row, Collection[str]], InputEntry]
+
 
 def read(
     path: Path, ignored_fields: Collection[str] = (), template: PromptTemplate | None = None
 ) -> Iterator[InputEntry]:
     """Yield the requests in a file. The path "-" means standard input."""
     ignored = set(map(normalize_name, ignored_fields))
-    format_name, entries = _open(
-        Path("/dev/stdin") if str(path) == "-" else path, ignored, template
-    )
+    source = Path("/dev/stdin") if str(path) == "-" else path
+    format_name, rows, build = _open(source, template)
     count = 0
     unused: set[str] = set()
-    for entry in entries:
+    for line, row in rows:
+        with at_line(source, line):
+            entry = (template.entry if template else build)(line, row, ignored)
+        entry.row = row
         count += 1
         if len(unused) < MAX_NAMED_FIELDS:
             unused.update(entry.unused)
@@ -45,54 +50,34 @@ def listed(names: Collection[str]) -> str:
 
 
 def _open(
-    path: Path, ignored: Collection[str], template: PromptTemplate | None
-) -> tuple[str, Iterator[InputEntry]]:
-    """Return the name of the file's format, and the file's entries.
+    path: Path, template: PromptTemplate | None
+) -> tuple[str, Iterator[tuple[int, Row]], _Build]:
+    """Return the name of the file's format, its numbered rows, and how one becomes a request.
 
     The suffix decides the format, or else the first line does. The file is read only once, because
     it may be a pipe.
     """
-
-    def from_json_line(line: int, text: str) -> InputEntry:
-        if template:
-            return template.entry(line, json_row(text), ignored)
-        return from_json(line, text, ignored)
-
-    def from_text_line(line: int, text: str) -> InputEntry:
-        if template:
-            return template.entry(line, [("text", text)], ignored)
-        return InputEntry(line, f"line-{line}", text, row=[("text", text)])
-
-    suffix, rest = path.suffix.lower(), all_lines(path, MAX_LINE_BYTES)
+    rest = all_lines(path, MAX_LINE_BYTES)
     head = list(islice(rest, input_table.HEADER_WITHIN_LINES))
     lines = chain(head, rest)
-    number, first = next(numbered(head), (0, ""))
-    if suffix in (".jsonl", ".ndjson", ".json") or _JSON_OBJECT.match(first):
+    _, first = next(numbered(head), (0, ""))
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _JSON_OBJECT.match(first):
         if _JSON_ARRAY.match(first):
             hint = "Write an element on each line, as `jq -c '.[]'` does."
             raise SetupError(f"{path} is a JSON array.", hint)
-        return "JSON lines", _each_line(path, lines, from_json_line)
-    is_table = suffix in (".csv", ".tsv")
-    if template:
-        # In plain text, the one column is named `text`.
-        is_table = is_table or bool(template.missing_from(["text"]))
-        header = input_table.header_with(template, head if is_table else head[:number])
-        if is_table and not header:
-            raise input_table.missing_columns(path, template, head)
-        header = header if is_table or (header and not header.has_spaces) else None
-    else:
-        header = input_table.as_header(number, first)
-        is_table = is_table or bool(header and header.is_unmistakable)
-        header = input_table.find_header(path, head) if is_table else None
-    if header:
-        entries = input_table.read(path, lines, header, ignored, template)
-        return f"a table whose header is line {header.line}", entries
-    return "text, one prompt per line", _each_line(path, lines, from_text_line)
+        return "JSON lines", _json_rows(path, lines), from_json
+    if header := input_table.find_header(path, head, template):
+        return f"a table whose header is line {header.line}", header.rows(path, lines), header.entry
+    rows = ((line, [("text", text)]) for line, text in numbered(lines))
+    return "text, one prompt per line", rows, _from_text
 
 
-def _each_line(
-    path: Path, lines: Iterable[str], build: Callable[[int, str], InputEntry]
-) -> Iterator[InputEntry]:
-    for number, text in numbered(lines):
-        with at_line(path, number):
-            yield build(number, text)
+def _json_rows(path: Path, lines: Iterable[str]) -> Iterator[tuple[int, Row]]:
+    for line, text in numbered(lines):
+        with at_line(path, line):
+            yield line, json_row(text)
+
+
+def _from_text(line: int, row: Row, _ignored: Collection[str]) -> InputEntry:
+    [(_, text)] = row
+    return InputEntry(line, f"line-{line}", text)

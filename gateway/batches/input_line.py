@@ -71,11 +71,12 @@ class InputEntry:
     system: str | None = None
     url: str = CHAT
     body: dict[str, Any] = field(default_factory=dict)
-    # These are all the fields of the line, and the names of those that the model does not get.
-    fields: Mapping[str, Any] = field(default_factory=dict)
+    # These are the names of the line's fields that the model does not get.
     unused: Collection[str] = ()
-    is_table_row: bool = False
     row: Row = ()
+    # `format_1` needs these two, to build the request as an earlier release did.
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    is_table_row: bool = False
 
     def body_to_send(self, defaults: Defaults) -> dict[str, Any]:
         """Return the request's body with the defaults filled in, asking for one whole reply."""
@@ -134,17 +135,13 @@ def json_row(text: str) -> Row:
     return list(value.items())
 
 
-def from_json(line: int, text: str, ignored: Collection[str] = ()) -> InputEntry:
+def from_json(line: int, row: Row, ignored: Collection[str] = ()) -> InputEntry:
     """Build an entry from a JSON line: a prompt, an object with a prompt, or a full request."""
-    row = json_row(text)
     fields = filled(((normalize_name(name), member) for name, member in row), ignored)
     has_prompt = fields.keys() & {"messages", INSTRUCTION, *PROMPT_NAMES}
     if isinstance(fields.get("body"), dict) or (fields.keys() & {"url", "body"} and not has_prompt):
-        entry = _from_request(line, fields)
-    else:
-        entry = from_fields(line, fields)
-    entry.row = row
-    return entry
+        return _from_request(line, fields)
+    return from_fields(line, fields)
 
 
 def from_api_line(line: int, text: str, endpoint: str) -> InputEntry:
@@ -201,7 +198,7 @@ def id_of(line: int, row: Row, ignored: Collection[str]) -> str:
 
 
 def has_worked_example(fields: Mapping[str, Any]) -> bool:
-    """Return whether `text` is the whole row again, with its answer, as Alpaca has for training."""
+    """Alpaca's rows repeat their question and its answer as `text`, which must not be sent."""
     match fields:
         case {"text": str(text), "instruction": str(asked), "output": str(answer)}:
             has_question = asked in text or str(fields.get("input", asked)) in text

@@ -11,8 +11,9 @@ import msgspec
 
 from engines.errors import SetupError
 from gateway.batches import input_line, table_rows
-from gateway.batches.input_line import ID_NAMES, BadLine, InputEntry, at_line, normalize_name
+from gateway.batches.input_line import ID_NAMES, BadLine, InputEntry, Row, normalize_name
 from gateway.batches.prompt_template import BRACES_HINT, PromptTemplate, quoted
+from gateway.config.files import LineError, numbered
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class Header:
         self.labels = [label.strip() for label in next(reader, [])]
         self.last_line = line + reader.line_num - 1
         self.names = names = list(map(normalize_name, self.labels))
+        self._fields = [name or f"column_{number}" for number, name in enumerate(names, 1)]
         self.width = sum(map(bool, names))
         self.known_count = len(_KNOWN_NAMES.intersection(names))
         has_only_words = all(name in _KNOWN_NAMES or "_" not in name for name in names)
@@ -44,22 +46,66 @@ class Header:
         has_proof = "prompt" in names or (has_only_words and self.known_count > 1)
         self.is_unmistakable = has_proof and self.width > 1 and not self.is_prose
 
+    def rows(self, path: Path, lines: Iterable[str]) -> Iterator[tuple[int, Row]]:
+        """Yield each row below the header that is not blank, with its line's number."""
+        below, repeats = islice(enumerate(lines, 1), self.last_line, None), 0
+        for line, cells in table_rows.rows(path, below, self.delimiter, self.names):
+            if not any(map(str.strip, cells)):
+                continue
+            # Where two files were concatenated, the header comes again. It may also be a real row.
+            if len(cells) > 1 and [normalize_name(cell[:100]) for cell in cells] == self.names:
+                if (repeats := repeats + 1) <= table_rows.MAX_WARNINGS:
+                    log.warning("%s, line %d repeats the header, and is left out", path, line)
+            elif any(map(str.strip, cells[len(self.names) :])):
+                problem = f"it has more cells than the header's {len(self.names)}; quote its text"
+                raise LineError(path, line, problem, BadLine.hint)
+            else:
+                yield line, list(zip(self.labels, chain(cells, repeat("")), strict=False))
 
-def as_header(line: int, text: str) -> Header | None:
+    def entry(self, line: int, row: Row, ignored: Collection[str]) -> InputEntry:
+        cells = zip(self._fields, (cell for _, cell in row), strict=True)
+        values = ((name, _value(name, cell)) for name, cell in cells if name not in ignored)
+        entry = input_line.from_fields(line, input_line.filled(values, ignored))
+        entry.is_table_row = True
+        return entry
+
+
+def find_header(path: Path, head: Sequence[str], template: PromptTemplate | None) -> Header | None:
+    """Return the header among a file's first lines, or None if the file is plain text."""
+    is_table = path.suffix.lower() in (".csv", ".tsv")
+    line, first = next(numbered(head), (0, ""))
+    if not template:
+        header = _as_header(line, first)
+        if not (is_table or (header and header.is_unmistakable)):
+            return None
+        header = _header_with_a_prompt(path, head)
+        if doubled := [name for name in _KNOWN_NAMES if header.names.count(name) > 1]:
+            raise LineError(path, header.line, f"two columns are named {doubled[0]}", BadLine.hint)
+        return header
+    # In plain text, the one column is named `text`.
+    if not (is_table or template.missing_from(["text"])):
+        header = _header_with(template, head[:line])
+        return header if header and not header.has_spaces else None
+    if header := _header_with(template, head):
+        return header
+    raise _missing_columns(path, template, head)
+
+
+def _as_header(line: int, text: str) -> Header | None:
     """Read a line as a header with the best delimiter, or return None if no column is a prompt."""
     readings = (Header(line, text, delimiter) for delimiter in _DELIMITERS)
     headers = (header for header in readings if _PROMPT_NAMES.intersection(header.names))
     return max(headers, key=lambda header: (header.known_count, len(header.names)), default=None)
 
 
-def find_header(path: Path, head: Sequence[str]) -> Header:
+def _header_with_a_prompt(path: Path, head: Sequence[str]) -> Header:
     """Return the first line that can be the table's header.
 
     A line with the single cell "Prompts" may be a title, so it counts only if no header follows.
     """
     title: Header | None = None
     for line, (above, text) in enumerate(zip(["", *head], head, strict=False), 1):
-        if not (header := as_header(line, text)):
+        if not (header := _as_header(line, text)):
             continue
         # If the line above has at least as many cells, this line is probably data.
         is_under_a_row = Header(line - 1, above, header.delimiter).width >= header.width
@@ -76,7 +122,7 @@ def find_header(path: Path, head: Sequence[str]) -> Header:
     )
 
 
-def header_with(template: PromptTemplate, head: Sequence[str]) -> Header | None:
+def _header_with(template: PromptTemplate, head: Sequence[str]) -> Header | None:
     """Return the first line that has all the columns of a template."""
     headers = [each for each in _readings(head) if not template.missing_from(each.labels)]
     for header in headers:
@@ -87,7 +133,7 @@ def header_with(template: PromptTemplate, head: Sequence[str]) -> Header | None:
     return headers[0] if headers else None
 
 
-def missing_columns(path: Path, template: PromptTemplate, head: Sequence[str]) -> SetupError:
+def _missing_columns(path: Path, template: PromptTemplate, head: Sequence[str]) -> SetupError:
     def likeness(header: Header) -> tuple[int, int]:
         return -len(template.missing_from(header.labels)), header.width
 
@@ -103,41 +149,6 @@ def _readings(head: Sequence[str]) -> Iterator[Header]:
     for line, text in enumerate(head, 1):
         readings = (Header(line, text, delimiter, head[line:]) for delimiter in _DELIMITERS)
         yield from sorted(readings, key=lambda header: -len(header.labels))
-
-
-def read(
-    path: Path,
-    lines: Iterable[str],
-    header: Header,
-    ignored: Collection[str],
-    template: PromptTemplate | None = None,
-) -> Iterator[InputEntry]:
-    """Yield an entry for each row below the header that is not blank."""
-    names = [name or f"column_{number}" for number, name in enumerate(header.names, 1)]
-    with at_line(path, header.line):
-        if not template and (doubled := [name for name in _KNOWN_NAMES if names.count(name) > 1]):
-            raise BadLine(f"two columns are named {doubled[0]}")
-    below, repeats = islice(enumerate(lines, 1), header.last_line, None), 0
-    for number, cells in table_rows.rows(path, below, header.delimiter, names):
-        if not any(map(str.strip, cells)):
-            continue
-        # Where two files were concatenated, the header comes again. But it may also be a real row.
-        if len(cells) > 1 and [normalize_name(c[:100]) for c in cells] == header.names:
-            if (repeats := repeats + 1) <= table_rows.MAX_WARNINGS:
-                log.warning("%s, line %d repeats the header, and is left out", path, number)
-            continue
-        with at_line(path, number):
-            if any(map(str.strip, cells[len(names) :])):
-                raise BadLine(f"it has more cells than the header's {len(names)}; quote its text")
-            row = list(zip(header.labels, chain(cells, repeat("")), strict=False))
-            if template:
-                entry = template.entry(number, row, ignored)
-            else:
-                named = zip(names, cells, strict=False)
-                values = ((name, _value(name, cell)) for name, cell in named if name not in ignored)
-                entry = input_line.from_fields(number, input_line.filled(values, ignored))
-        entry.is_table_row, entry.row = True, row
-        yield entry
 
 
 def _value(name: str, cell: str) -> Any:

@@ -48,6 +48,10 @@ MAX_CRASHES = 3
 MAX_PROBLEMS = 10
 MAX_CONCURRENCY = 1024
 
+# This is a batch's id, and whether it may still send. What has kept a batch from sending must not
+# delay its cancellation or expiry, so each stage has its own pause.
+_Stage = tuple[str, bool]
+
 
 @dataclass
 class _Pause:
@@ -57,8 +61,6 @@ class _Pause:
     obstacle: Obstacle | None = None
     # The batch had this many results when that process started.
     results: int = 0
-    # This is false if that process only had to end the batch, as after a cancellation.
-    was_sending: bool = True
     retry_at: float = 0.0
     crashes: int = 0
 
@@ -74,7 +76,7 @@ class Jobs:
     socket_folder: Path
     _app: ASGIApp | None = None
     _running: dict[str, asyncio.Task[None]] = field(default_factory=dict)
-    _pauses: dict[str, _Pause] = field(default_factory=dict)
+    _pauses: dict[_Stage, _Pause] = field(default_factory=dict)
     # These are the batches that had not ended when the store was last read.
     _open: list[Batch] = field(default_factory=list)
     # These are the ids of those that other gateways were running then.
@@ -118,7 +120,7 @@ class Jobs:
         if batch.has_ended or batch.id in self._running or batch.id in self._running_elsewhere:
             return None
         storage = Obstacle.of_storage(self._storage_problem) if self._storage_problem else None
-        pause = self._pause_of(batch)
+        pause = self._pauses.get(_stage(batch))
         return self._lack(batch) or (pause.obstacle if pause else storage)
 
     async def run(self) -> None:
@@ -146,7 +148,7 @@ class Jobs:
         self._open = await call(store.open_batches)
         claimed = await call(claims.claimed_ids, store.jobs_folder) if self._open else set()
         self._running_elsewhere = claimed - self._running.keys()
-        self._pauses = {b.id: self._pauses[b.id] for b in self._open if b.id in self._pauses}
+        self._pauses = {s: self._pauses[s] for s in map(_stage, self._open) if s in self._pauses}
         ready = list(filter(self._is_ready, self._open))
         for key in (self._key_of(b) for b in ready if b.belongs_to_a_name and b.may_send):
             await call(store.adopt, key.name, key.identity)
@@ -159,13 +161,8 @@ class Jobs:
         return bool(won)
 
     def _is_ready(self, batch: Batch) -> bool:
-        is_pausing = (pause := self._pause_of(batch)) and now() < pause.retry_at
+        is_pausing = (pause := self._pauses.get(_stage(batch))) and now() < pause.retry_at
         return not (batch.id in self._running or is_pausing or self._lack(batch))
-
-    def _pause_of(self, batch: Batch) -> _Pause | None:
-        # What kept a batch from sending does not keep it from being cancelled or expiring.
-        pause = self._pauses.get(batch.id)
-        return pause if pause and pause.was_sending == batch.may_send else None
 
     def _end_pauses(self, _settings: Settings) -> None:
         for pause in self._pauses.values():
@@ -204,18 +201,16 @@ class Jobs:
         async def as_key(scope: Scope, receive: Receive, send: Send) -> None:
             await app({**scope, "batch_owner": batch.owner}, receive, send)
 
-        was_sending, plan = batch.may_send, self._plan(batch)
+        stage, plan = _stage(batch), self._plan(batch)
         try:
             try:
                 async with serving_on_unix_socket(as_key, Path(plan.socket)):
                     obstacle = await run_process(plan)
             except OSError as error:
                 obstacle = Obstacle(Unavailable.code, f"Its process can't start: {error.strerror}.")
-            if obstacle and self._pause(batch, obstacle, was_sending).crashes >= MAX_CRASHES:
-                crashed = BatchError(
-                    InternalError.code, f"Its process crashed {MAX_CRASHES} times."
-                )
-                fail = partial(Batch.stop, ending=BatchStatus.FAILED, errors=[crashed])
+            if obstacle and self._pause(batch, stage, obstacle).crashes >= MAX_CRASHES:
+                crash = BatchError(InternalError.code, f"Its process crashed {MAX_CRASHES} times.")
+                fail = partial(Batch.stop, ending=BatchStatus.FAILED, errors=[crash])
                 await self.disk.call(self.disk.store.update, batch.id, fail)
         except StorageError as error:
             self._storage_problem = str(error)
@@ -225,17 +220,16 @@ class Jobs:
             del self._running[batch.id]
             self.look_now()
 
-    def _pause(self, batch: Batch, obstacle: Obstacle, was_sending: bool) -> _Pause:
+    def _pause(self, batch: Batch, stage: _Stage, obstacle: Obstacle) -> _Pause:
         """Wait twice as long as the last time, unless the batch has moved on since."""
         first = _Pause(Backoff(FIRST_PAUSE_SECONDS, MAX_DOUBLED_PAUSE_SECONDS))
-        pause, results = self._pauses.setdefault(batch.id, first), batch.completed + batch.failed
-        if (pause.results, pause.was_sending) != (results, was_sending):
+        pause, results = self._pauses.setdefault(stage, first), batch.completed + batch.failed
+        if pause.results != results:
             pause.backoff.reset()
         if not pause.obstacle or pause.obstacle.code != obstacle.code:
             log.warning("%s is waiting. %s", batch.id, obstacle.message)
         seconds = max(pause.backoff.next_seconds(), min(obstacle.retry_seconds, MAX_PAUSE_SECONDS))
-        pause.obstacle, pause.results, pause.was_sending = obstacle, results, was_sending
-        pause.retry_at = now() + seconds
+        pause.obstacle, pause.results, pause.retry_at = obstacle, results, now() + seconds
         pause.crashes += obstacle.code == InternalError.code
         return pause
 
@@ -256,6 +250,10 @@ class Jobs:
             concurrency=max(1, min(limits)),
             max_key_storage=int(settings.max_key_storage),
         )
+
+
+def _stage(batch: Batch) -> _Stage:
+    return batch.id, batch.may_send
 
 
 async def run_process(plan: api_job.JobPlan) -> Obstacle | None:

@@ -20,7 +20,7 @@ from typing import BinaryIO, NamedTuple
 from engines.atomic import replacing
 from engines.errors import SetupError
 from engines.paths import expand
-from gateway.batches.output_format import Layout, Result, Verdict, layout_for
+from gateway.batches.output_format import JsonLayout, Layout, Result, Verdict
 from gateway.batches.spool import SpooledRequest
 
 _AFTER_PREFIX = r"(\d{1,12})(?:_([0-9a-f]+)_([0-9a-f]+))?"
@@ -51,7 +51,7 @@ class OutputFile:
     def __init__(
         self, path: Path, prefixes: Collection[str], count: int, layout: Layout | None = None
     ) -> None:
-        self._path, self._count, self._layout = path, count, layout or layout_for(path)
+        self._path, self._count, self._layout = path, count, layout or JsonLayout()
         self._header = self._layout.header
         self._starts = list(map(self._layout.start_of, prefixes))
         self._id_pattern = re.compile(f"({'|'.join(prefixes)}){_AFTER_PREFIX}")

@@ -1,29 +1,17 @@
-"""Encodes one result as a line of OpenAI's batch JSONL, or as a CSV row, and reads it back."""
+"""Defines a request's result, and how it is written as a line of OpenAI's batch JSONL."""
 
-import csv
-import io
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from engines.errors import SetupError
-from engines.text import spreadsheet_text
 from gateway.batches.spool import SpooledRequest
-from gateway.batches.table_rows import MAX_CELL_LENGTH
 
-if TYPE_CHECKING:
-    from gateway.batches.reply_schema import ReplySchema
-
-# Excel needs the byte order mark to read a file as UTF-8.
-BOM = "\ufeff".encode()
 CUT_SHORT = re.compile(
     rb'"(finish_reason|stop_reason|reason)": ?"(length|max_tokens|max_output_tokens)"', re.I
 )
-_UNSUPPORTED_SUFFIXES = (".tsv", ".xls", ".xlsx", ".parquet", ".gz", ".zst", ".zip")
 # A line starts with its id and then its success or failure, so resuming need not parse the rest.
 _JSON_START = re.compile(rb'\{"id": "(\w+)",( "error": null(, "schema_error")?)?')
 
@@ -96,28 +84,10 @@ class Layout(Protocol):
         """Return a record's id and verdict, or raise ValueError if it is no record."""
 
 
-def layout_for(path: Path, schema: "ReplySchema | None" = None) -> Layout:
-    if str(path) == "-" or path.suffix.lower() in _UNSUPPORTED_SUFFIXES:
-        raise SetupError(f"Results can't go to {path}.", "Name a .jsonl or .csv file.")
-    return CsvLayout() if path.suffix.lower() == ".csv" else JsonLayout(schema)
-
-
-def csv_row(cells: Iterable[str], delimiter: str = ",") -> bytes:
-    csv.writer(line := io.StringIO(), delimiter=delimiter, quoting=csv.QUOTE_ALL).writerow(cells)
-    return line.getvalue().encode(errors="backslashreplace")
-
-
-def csv_cells(row: bytes, delimiter: str = ",") -> list[str]:
-    csv.field_size_limit(MAX_CELL_LENGTH)
-    try:
-        return next(csv.reader([row.decode(errors="replace")], delimiter=delimiter))
-    except csv.Error as error:
-        raise ValueError(error) from None
-
-
-@dataclass
+@dataclass(frozen=True)
 class JsonLayout:
-    schema: "ReplySchema | None"
+    # This returns a reply's value, and the reason if it does not fit the job's schema.
+    check: Callable[[str], tuple[Any, str | None]] | None = None
     header = b""
     has_quotes = False
 
@@ -130,7 +100,7 @@ class JsonLayout:
         if result.problem is not None:
             code = result.code or (f"http_{status}" if status else "no_reply")
             record["error"] = {"code": code, "message": result.problem}
-        elif self.schema and (reason := self.schema.check(result.text)[1]):
+        elif self.check and (reason := self.check(result.text)[1]):
             record["schema_error"] = reason
         reply = {"status_code": status, "request_id": result.request_id, "body": result.body}
         record |= {"custom_id": request.custom_id, "response": reply if status else None}
@@ -141,25 +111,3 @@ class JsonLayout:
             raise ValueError("no id")
         served = Verdict.of(is_cut_off=bool(CUT_SHORT.search(content)), is_unfit=bool(start[3]))
         return start[1].decode(), served if start[2] else Verdict.FAILED
-
-
-class CsvLayout:
-    _COLUMNS = "id status custom_id text finish_reason prompt_tokens output_tokens error"
-    header = BOM + csv_row(_COLUMNS.split())
-    has_quotes = True
-
-    def start_of(self, id_prefix: str) -> bytes:
-        return f'"{id_prefix}'.encode()
-
-    def encode(self, name: str, request: SpooledRequest, result: Result) -> bytes:
-        # A resumed job treats a row with status 200 as a success, so a failure must not have it.
-        status = result.status if (result.status == 200) == (result.problem is None) else 0
-        usage = result.reply.get("usage") or {}
-        counts = usage.get("prompt_tokens"), usage.get("completion_tokens")
-        cells = name, status, request.custom_id, result.text, result.finish_reason, *counts
-        return csv_row(map(spreadsheet_text, (*cells, result.problem)))
-
-    def decode(self, content: bytes) -> tuple[str, Verdict]:
-        name, status, _, _, finish_reason, *_ = csv_cells(content)
-        served = Verdict.of(is_cut_off=finish_reason == "length")
-        return name, served if status == "200" else Verdict.FAILED

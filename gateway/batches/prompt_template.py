@@ -36,7 +36,7 @@ class PromptTemplate:
     def entry(self, line: int, row: Row, ignored: Collection[str]) -> InputEntry:
         """Build a row's request. No column is an option here: `model` may well be a car's."""
         labels = tuple(label for label, _ in row)
-        cells = {name: as_text(row[column_of(name, labels)][1]) for name in self.names}
+        cells = {name: as_text(row[_column_of(name, labels)][1]) for name in self.names}
         prompt = _BRACES.sub(lambda mark: cells[mark[1]] if mark[1] else mark[0][0], self._text)
         if not prompt.strip():
             raise BadLine(f"its {quoted(self.names)} is empty, so it has no prompt")
@@ -45,7 +45,7 @@ class PromptTemplate:
             self._empty_rows += 1
             if self._empty_rows <= MAX_WARNINGS:
                 log.warning("Line %d is sent with nothing in %s", line, quoted(self.names))
-        return InputEntry(line, id_of(line, row, ignored), prompt, row=row)
+        return InputEntry(line, id_of(line, row, ignored), prompt)
 
 
 def as_text(value: Any) -> str:
@@ -58,7 +58,7 @@ def quoted(names: Sequence[str]) -> str:
     return ", ".join(f'"{printable(name[:40])}"' for name in names[:MAX_NAMED_COLUMNS])
 
 
-def column_of(name: str, labels: Sequence[str]) -> int:
+def _column_of(name: str, labels: Sequence[str]) -> int:
     match _columns(name, labels):
         case [column]:
             return column

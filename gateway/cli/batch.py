@@ -19,6 +19,7 @@ from gateway.batches.file_job import FileJob
 from gateway.batches.input_line import Defaults
 from gateway.batches.models import JobModels
 from gateway.batches.prompt_template import PromptTemplate
+from gateway.batches.reply_schema import ReplySchema
 from gateway.cli import arguments
 from gateway.cli.options import option
 from gateway.http.gateway_client import GatewayClient
@@ -27,7 +28,6 @@ from gateway.tools.find_gateway import find_gateway
 from gateway.tools.terminal import progress_bar, remark
 
 if TYPE_CHECKING:
-    from gateway.batches.reply_schema import ReplySchema
     from gateway.http.server import Listener
     from gateway.runtime.service import Service
 
@@ -76,7 +76,7 @@ def batch(
     given = {**sampling, "top_k": top_k, "seed": seed, "stop": stop}
     defaults = Defaults(system, {name: value for name, value in given.items() if value is not None})
     template = None if prompt is None else PromptTemplate(prompt)
-    schema = _read_schema(json_schema) if json_schema else None
+    schema = ReplySchema(json_schema) if json_schema else None
     with FileJob(
         source, output, retry_failed=retry_failed, template=template, schema=schema
     ) as job:
@@ -100,13 +100,6 @@ def batch(
         if not job.is_open or job.results.left:
             raise typer.Exit(EXIT_INTERRUPTED)
         raise typer.Exit(EXIT_SOME_FAILED if job.results.failed else 0)
-
-
-def _read_schema(path: Path) -> "ReplySchema":
-    # jsonschema is slow to import, and every command imports this file.
-    from gateway.batches.reply_schema import ReplySchema
-
-    return ReplySchema(path)
 
 
 @dataclass

@@ -14,8 +14,16 @@ from hypothesis import strategies as st
 from engines.errors import SetupError
 from gateway.batches import input_file
 from gateway.batches.file_job import FileJob
-from gateway.batches.input_line import CHAT, Defaults, InputEntry, from_api_line, from_json
+from gateway.batches.input_line import (
+    CHAT,
+    Defaults,
+    InputEntry,
+    from_api_line,
+    from_json,
+    json_row,
+)
 from gateway.batches.models import JobModels
+from gateway.batches.output_csv import layout_for
 from gateway.batches.output_format import Result
 from gateway.batches.results import MixedWeights, Results
 from gateway.batches.spool import Spool, SpooledRequest
@@ -41,6 +49,10 @@ def opened(name, models, **defaults):
         job.read(Defaults(**defaults))
         job.open(models)
         yield job
+
+
+def results_in(name, job_id, count):
+    return Results([Path(name)], job_id, count, layout=layout_for(Path(name)))
 
 
 def prompts(name, content):
@@ -259,7 +271,11 @@ def test_an_instruction_is_sent_before_its_input_and_the_output_never(name, cont
 def test_azures_urls_get_their_version():
     line = {"custom_id": "a", "method": "POST", "url": "/chat/completions", "body": {"model": "m"}}
     line = json.dumps(line)
-    assert from_json(1, line).url == from_api_line(1, line, "/v1/chat/completions").url == CHAT
+    assert (
+        from_json(1, json_row(line)).url
+        == from_api_line(1, line, "/v1/chat/completions").url
+        == CHAT
+    )
 
 
 ALPACA = '{"instruction": "Do", "input": "a"}\n{"input": "b"}\n{"input": "c", "n": 2, "seed": 1}\n'
@@ -293,11 +309,11 @@ def test_results_never_mix_two_sets_of_weights_of_one_model(name):
     def answer(results, number, model, weights):
         results.add(SpooledRequest(number, "id", "", b"", model), Result(200, {}, weights=weights))
 
-    with closing(Results([Path(name)], "job", 3)) as results:
+    with closing(results_in(name, "job", 3)) as results:
         answer(results, 0, "a", "old")
         answer(results, 1, "b", "other")
     before = Path(name).read_bytes()
-    with closing(Results([Path(name)], "job", 3)) as results:
+    with closing(results_in(name, "job", 3)) as results:
         with pytest.raises(MixedWeights, match="weights of a"):
             answer(results, 2, "a", "other")
         assert (results.left, Path(name).read_bytes()) == (1, before)
@@ -353,7 +369,7 @@ def add(results, number):
 @pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
 def test_after_a_cut_at_any_byte_no_line_is_lost_or_doubled(name):
     def finish():
-        with closing(Results([Path(name)], "job", 3)) as results:
+        with closing(results_in(name, "job", 3)) as results:
             for number in range(3):
                 if not results.done[number]:
                     add(results, number)
@@ -368,30 +384,30 @@ def test_after_a_cut_at_any_byte_no_line_is_lost_or_doubled(name):
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
 def test_failures_can_be_forgotten_and_nothing_else_is(name):
-    with closing(Results([Path(name)], "job", 4)) as results:
+    with closing(results_in(name, "job", 4)) as results:
         for number in range(3):
             add(results, number)
     before = Path(name).read_bytes()
     Path(name).write_bytes(before + b"\n")  # as an editor may leave it
     Path(name).chmod(0o600)
-    with closing(Results([Path(name)], "job", 4)) as results:
+    with closing(results_in(name, "job", 4)) as results:
         results.discard(lambda record: not record.succeeded)
         assert (list(results.done), results.failed) == ([1, 0, 1, 0], 0)
         with pytest.raises(SetupError, match="Another kvgate"):
-            Results([Path(name)], "job", 4)
+            results_in(name, "job", 4)
         add(results, 1)
     assert sorted(Path(name).read_bytes().splitlines()) == sorted(before.splitlines())
     assert (Path(name).stat().st_mode & 0o777, list(Path().iterdir())) == (0o600, [Path(name)])
 
 
 def test_the_summary_of_a_failure_leaves_out_the_engines_words():
-    with closing(Results([Path("out.jsonl")], "job", 2)) as results:
+    with closing(results_in("out.jsonl", "job", 2)) as results:
         add(results, 1)
         assert results.first_failure == "@1: HTTP 400"
 
 
 def test_no_cell_can_become_a_formula():
-    with closing(Results([Path("out.csv")], "job", 2)) as results:
+    with closing(results_in("out.csv", "job", 2)) as results:
         add(results, 0)
         add(results, 1)
     with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
@@ -401,14 +417,14 @@ def test_no_cell_can_become_a_formula():
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
 def test_what_is_not_this_jobs_is_never_touched(name):
-    with closing(Results([Path(name)], "other", 1)) as results:
+    with closing(results_in(name, "other", 1)) as results:
         add(results, 0)
         with pytest.raises(SetupError, match="Another kvgate"):
-            Results([Path(name)], "other", 1)
+            results_in(name, "other", 1)
     for content in (Path(name).read_bytes(), b"notes", JSONL.encode()):
         Path(name).write_bytes(content)
         with pytest.raises(SetupError, match="other than this job's"):
-            Results([Path(name)], "job", 1)
+            results_in(name, "job", 1)
         assert Path(name).read_bytes() == content
 
 
