@@ -186,9 +186,8 @@ def layer_kinds(config: Config) -> list[str]:
         raise KeyError("layer_types")
     # A window matters only if it is switched on, and a request can outgrow it.
     is_off = config.get("use_sliding_window") is False and family not in hf_config.ALL_SLIDING
-    if is_off or not 0 < (config.get("sliding_window") or 0) < (
-        longest_context(config) or math.inf
-    ):
+    window_tokens = 0 if is_off else config.get("sliding_window") or 0
+    if not 0 < window_tokens < (longest_context(config) or math.inf):
         return [FULL] * count
     if family in hf_config.ALL_SLIDING:
         return [SLIDING] * count

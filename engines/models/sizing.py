@@ -4,7 +4,7 @@ from bisect import bisect
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from engines.errors import SetupError
@@ -12,7 +12,7 @@ from engines.host.gpu_specs import CARDS, Card
 from engines.host.placement import USUAL_SHARE
 from engines.host.resources import GIB
 from engines.models.cache_keys import UnknownLayout
-from engines.models.hf_config import CONFIG_ERRORS, DTYPE_BYTES, longest_context
+from engines.models.hf_config import CONFIG_ERRORS, DTYPE_BYTES, Config, longest_context
 from engines.models.hub import Description
 from engines.models.kv_layout import BLOCK_TOKENS, KvLayout
 from engines.models.parameters import Parameters, splits_over, widest_activation
@@ -53,100 +53,72 @@ class Choices:
     nodes: int = 1
 
 
-def weight_bytes(description: Description, choices: Choices) -> int:
-    """Return the size of the weights once vLLM has loaded them, or 0 if it is unknown.
-
-    If the size of the weight files is unknown, the parameters are counted from the config.
-    """
-    config = description.config
-    counted = Parameters.of(config)
-    if config.get("quantization_config"):
-        return description.weight_bytes or _quantized_bytes(config["quantization_config"], counted)
-    stored_bytes = DTYPE_BYTES.get(str(config.get("dtype") or config.get("torch_dtype")), 2)
-    total = counted.embeddings + counted.experts + counted.others
-    parameters = description.weight_bytes / stored_bytes or total
-    # Quantizing at load leaves the embeddings alone, and stores other parameters in one byte.
-    quantized = max(0, parameters - counted.embeddings) if choices.quantization == "fp8" else 0
-    return int((parameters - quantized) * DTYPE_BYTES.get(choices.dtype, 2) + quantized)
-
-
-def _quantized_bytes(quantization: object, counted: Parameters) -> int:
-    match quantization:
-        case {"quant_method": "fp8"}:
-            expert_bits = other_bits = 8.0
-        case {"quant_method": "mxfp4"}:
-            expert_bits, other_bits = 4 + _SCALE_BITS, 16
-        case {"bits": int(bits)}:
-            expert_bits = other_bits = bits + _SCALE_BITS
-        case _:
-            return 0
-    layers_bits = expert_bits * counted.experts + other_bits * counted.others
-    return int(2 * counted.embeddings + layers_bits / 8)
-
-
-def possible_widths(description: Description, gpus: int, nodes: int = 1) -> list[int]:
-    """List the tensor-parallel sizes that vLLM accepts, with up to this many GPUs on each host."""
-    widths = [width * nodes for width in _WIDTHS if width <= gpus]
-    with suppress(*CONFIG_ERRORS):
-        return [width for width in widths if splits_over(description.config, width)]
-    return widths
-
-
-def width_for_weights(
-    description: Description, choices: Choices, card: Card, gpus: int
-) -> int | None:
-    """Choose a tensor-parallel size by the weights alone, or return None if they do not fit."""
-    weights = weight_bytes(description, choices)
-    widths = possible_widths(description, gpus, choices.nodes)
-    room_bytes = card.memory_bytes * choices.share - FIXED_BYTES - COMMUNICATION_BYTES
-    return _smallest_with_room(weights, card, [w for w in widths if weights / w < room_bytes])
-
-
-def _smallest_with_room(weights: int, card: Card, widths: list[int]) -> int | None:
-    """On the same GPUs, many small workers serve more requests than a few large ones."""
-    roomy = (w for w in widths if weights / w <= MAX_WEIGHT_SHARE * card.memory_bytes)
-    return next(roomy, max(widths, default=None))
-
-
 class Unsizable(SetupError):
     """kvgate can't estimate this model's memory, although vLLM may be able to serve it."""
 
 
+@dataclass(frozen=True)
 class Model:
-    """The memory estimates for one model. A `width` is a tensor-parallel size."""
+    """The memory estimates for one model. A `width` is a tensor-parallel size.
 
-    def __init__(self, name: str, description: Description, choices: Choices) -> None:
-        self.name = name
-        self.description = description
-        self.choices = choices
-        self._config = config = description.config
-        self.weight_bytes = weight_bytes(description, choices)
-        try:
-            if choices.unsized:
-                raise UnknownLayout(choices.unsized)
-            self.layout(CARDS["h100"], 1)
-        except UnknownLayout as cause:
-            hint = "Start it once, and read the KV cache's size in the worker's log."
-            why = f"kvgate can't size the KV cache of {name}, because of {cause}."
-            raise Unsizable(why, hint) from None
-        if not self.weight_bytes:
-            raise Unsizable(f"The size of {name}'s weights is unknown.", "Download it first.")
-        self.context = choices.max_model_len or longest_context(config) or BATCH_TOKENS
+    Any estimate that involves the KV cache may raise Unsizable.
+    """
+
+    name: str
+    description: Description
+    choices: Choices
+
+    @property
+    def config(self) -> Config:
+        return self.description.config
+
+    @cached_property
+    def context(self) -> int:
+        return self.choices.max_model_len or longest_context(self.config) or BATCH_TOKENS
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        """Return the size of the weights once vLLM has loaded them, or 0 if it is unknown.
+
+        If the size of the weight files is unknown, the parameters are counted from the config.
+        """
+        config, choices, file_bytes = self.config, self.choices, self.description.weight_bytes
+        counted = Parameters.of(config)
+        if config.get("quantization_config"):
+            return file_bytes or _quantized_bytes(config["quantization_config"], counted)
+        stored_bytes = DTYPE_BYTES.get(str(config.get("dtype") or config.get("torch_dtype")), 2)
+        total = file_bytes / stored_bytes or counted.embeddings + counted.experts + counted.others
+        # Quantizing at load leaves the embeddings alone, and stores other parameters in one byte.
+        quantized = max(0, total - counted.embeddings) if choices.quantization == "fp8" else 0
+        return int((total - quantized) * DTYPE_BYTES.get(choices.dtype, 2) + quantized)
 
     def with_choices(self, **changes: Any) -> "Model":
-        return Model(self.name, self.description, replace(self.choices, **changes))
+        return replace(self, choices=replace(self.choices, **changes))
+
+    def require_context(self) -> None:
+        """Refuse a --max-model-len that is longer than the model supports."""
+        if (longest := longest_context(self.config)) and self.context > longest:
+            cause = f"{self.name} takes at most {longest} tokens."
+            raise SetupError(cause, "Lower --max-model-len.")
 
     def layout(self, card: Card, width: int) -> KvLayout:
         choices = self.choices
-        return KvLayout(
-            self._config,
-            choices.dtype,
-            choices.kv_cache_dtype,
-            width,
-            choices.block_size,
-            state_dtype=choices.mamba_ssm_cache_dtype,
-            capability=card.capability,
-        )
+        try:
+            if choices.unsized:
+                raise UnknownLayout(choices.unsized)
+            return KvLayout(
+                self.config,
+                choices.dtype,
+                choices.kv_cache_dtype,
+                width,
+                choices.block_size,
+                state_dtype=choices.mamba_ssm_cache_dtype,
+                capability=card.capability,
+            )
+        except UnknownLayout as why:
+            cause = f"kvgate can't size the KV cache of {self.name}, because of {why}."
+            hint = "Start it once, and read the KV cache's size in the worker's log."
+            raise Unsizable(cause, hint) from None
 
     def request_bytes(self, card: Card, width: int, context: int | None = None) -> int:
         """Return what one request of full length holds on each GPU."""
@@ -156,7 +128,8 @@ class Model:
 
     def kv_tokens(self, card: Card, width: int) -> int:
         """Estimate the number of tokens that vLLM will report for one worker's KV cache."""
-        return int(self._cache_bytes(card, width) / self.request_bytes(card, width) * self.context)
+        request_bytes = self.request_bytes(card, width)
+        return int(self._cache_bytes(card, width) / request_bytes * self.context)
 
     def fits_narrowly(self, card: Card, width: int) -> bool:
         """Return whether an error in the estimate could leave no room for a full-length request."""
@@ -177,11 +150,17 @@ class Model:
 
     def best_tensor_parallel_size(self, card: Card, gpus: int) -> int | None:
         """Return the smallest tensor-parallel size that fits well, or None if no size fits."""
-        return _smallest_with_room(self.weight_bytes, card, self._fitting_widths(card, gpus))
+        return self._smallest_with_room(card, self._fitting_widths(card, gpus))
+
+    def width_for_weights(self, card: Card, gpus: int) -> int | None:
+        """Do the same by the weights alone, for a model whose KV cache can't be sized."""
+        room_bytes = card.memory_bytes * self.choices.share - FIXED_BYTES - COMMUNICATION_BYTES
+        widths = [w for w in self._widths(gpus) if self.weight_bytes / w < room_bytes]
+        return self._smallest_with_room(card, widths)
 
     def break_even(self, card: Card, width: int) -> float | None:
         """Return the bytes per second at which loading a KV cache is as fast as recomputing it."""
-        counted = Parameters.of(self._config)
+        counted = Parameters.of(self.config)
         parameters = counted.others + counted.active_experts
         layout = self.layout(card, 1)
         if not (card.teraflops and parameters) or layout.has_state:
@@ -191,7 +170,7 @@ class Model:
 
     def hints(self, card: Card, gpus: int) -> Iterator[str]:
         """Suggest changes for a model that does not fit. Any one of the changes is enough."""
-        tokens = self.longest_fitting_context(card, possible_widths(self.description, gpus)[-1])
+        tokens = self.longest_fitting_context(card, max(self._widths(gpus), default=1))
         if tokens >= 1024:
             yield f"lower --max-model-len to {tokens // 1024 * 1024}"
         if widths := self._fitting_widths(card, max(_WIDTHS)):
@@ -207,7 +186,9 @@ class Model:
 
     def _cache_bytes(self, card: Card, width: int) -> float:
         """Return the memory that is left for the cache on each GPU."""
-        config = self._config
+        if not self.weight_bytes:
+            raise Unsizable(f"The size of {self.name}'s weights is unknown.", "Download it first.")
+        config = self.config
         values_per_token = 2 * config.get("hidden_size", 0) + 3 * widest_activation(config) / width
         batch_tokens = self.choices.max_num_batched_tokens or BATCH_TOKENS
         used_bytes = self.weight_bytes / width + FIXED_BYTES + 2 * batch_tokens * values_per_token
@@ -215,13 +196,31 @@ class Model:
         used_bytes += VISION_BYTES if config.get("vision_config") else 0
         return float(max(0, card.memory_bytes * self.choices.share - used_bytes))
 
+    def _widths(self, gpus: int) -> list[int]:
+        """List the sizes that vLLM accepts, with up to this many GPUs on each host."""
+        widths = [width * self.choices.nodes for width in _WIDTHS if width <= gpus]
+        with suppress(*CONFIG_ERRORS):
+            return [width for width in widths if splits_over(self.config, width)]
+        return widths
+
     def _fitting_widths(self, card: Card, gpus: int) -> list[int]:
-        widths = possible_widths(self.description, gpus, self.choices.nodes)
-        return [w for w in widths if self.kv_tokens(card, w) >= self.context]
+        return [w for w in self._widths(gpus) if self.kv_tokens(card, w) >= self.context]
+
+    def _smallest_with_room(self, card: Card, widths: list[int]) -> int | None:
+        """On the same GPUs, many small workers serve more requests than a few large ones."""
+        roomy = (w for w in widths if self.weight_bytes / w <= MAX_WEIGHT_SHARE * card.memory_bytes)
+        return next(roomy, max(widths, default=None))
 
 
-def require_context(name: str, description: Description, choices: Choices) -> None:
-    """Refuse a --max-model-len that is longer than the model supports."""
-    longest = longest_context(description.config)
-    if longest and choices.max_model_len and choices.max_model_len > longest:
-        raise SetupError(f"{name} takes at most {longest} tokens.", "Lower --max-model-len.")
+def _quantized_bytes(quantization: object, counted: Parameters) -> int:
+    match quantization:
+        case {"quant_method": "fp8"}:
+            expert_bits = other_bits = 8.0
+        case {"quant_method": "mxfp4"}:
+            expert_bits, other_bits = 4 + _SCALE_BITS, 16
+        case {"bits": int(bits)}:
+            expert_bits = other_bits = bits + _SCALE_BITS
+        case _:
+            return 0
+    layers_bits = expert_bits * counted.experts + other_bits * counted.others
+    return int(2 * counted.embeddings + layers_bits / 8)

@@ -79,13 +79,13 @@ class Doctor:
     def _checks_on(self, host: Host) -> Iterator[tuple[str, _Check]]:
         yield "nvcc", self._nvcc
         yield "KV tiers", self._tiers
-        for number, entry in enumerate(self._launched):
-            model = ModelCheckup(entry, partial(self._placements, number), host)
+        for entry in self._launched:
+            model = ModelCheckup(entry, partial(self._placements, entry), host)
             yield f"engine for {entry.names[0]}", partial(self._engine, entry)
             yield f"disk for {entry.names[0]}", model.disk
             yield f"fit of {entry.names[0]}", model.fit
-            if entry.may_rest or self._has_sleep_mode(number):
-                yield f"parking of {entry.names[0]}", partial(self._parking, number)
+            if entry.may_rest or self._has_sleep_mode(entry):
+                yield f"parking of {entry.names[0]}", partial(self._parking, entry)
 
     @cached_property
     def _host(self) -> Host:
@@ -95,25 +95,20 @@ class Doctor:
     def _cache(self) -> CacheOptions | None:
         return cache_options(self._settings)
 
-    def _placements(self, number: int) -> list[Placement]:
-        return placements_of(self._launched, self._host)[number]
+    def _placements(self, entry: ModelSettings) -> list[Placement]:
+        return placements_of(self._launched, self._host)[self._launched.index(entry)]
 
     @cached_property
     def _why_driver_cannot_park(self) -> str | None:
         return parking.why_driver_cannot_park(os.environ)
 
-    def _has_sleep_mode(self, number: int) -> bool:
-        entry = self._launched[number]
-        return gets_sleep_mode(entry, self._placements(number)) or has_sleep_flag(
-            arguments_of(entry)
-        )
+    def _has_sleep_mode(self, entry: ModelSettings) -> bool:
+        is_asked_for = has_sleep_flag(arguments_of(entry))
+        return gets_sleep_mode(entry, self._placements(entry)) or is_asked_for
 
-    def _parking(self, number: int) -> str:
-        reason = parking.why_not_park(
-            self._placements(number)[0].gpus,
-            has_sleep_mode=self._has_sleep_mode(number),
-            kvcached=self._launched[number].kvcached,
-        )
+    def _parking(self, entry: ModelSettings) -> str:
+        gpus, has_sleep_mode = self._placements(entry)[0].gpus, self._has_sleep_mode(entry)
+        reason = parking.why_not_park(gpus, has_sleep_mode=has_sleep_mode, kvcached=entry.kvcached)
         if reason := reason or self._why_driver_cannot_park:
             raise Note(f"It can't be parked, because {reason}.", "It sleeps or stops instead.")
         return "the driver can checkpoint its CUDA state"
@@ -124,7 +119,7 @@ class Doctor:
         return f"{listener.url} is free"
 
     def _gpus(self) -> str:
-        workers = sum(len(self._placements(number)) for number in range(len(self._launched)))
+        workers = sum(map(len, placements_of(self._launched, self._host)))
         if not self._host.gpus:
             raise Note(
                 f"None is visible, so {workers} worker(s) would run on the CPU.",

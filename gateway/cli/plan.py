@@ -10,7 +10,7 @@ from engines.host.placement import USUAL_SHARE
 from engines.host.resources import GIB, Host
 from engines.models import hub
 from engines.models.hf_config import require_well_formed
-from engines.models.sizing import Choices, require_context
+from engines.models.sizing import Choices, Model
 from engines.vllm import flags
 from engines.vllm.cache_flags import unsized_variable
 from gateway.cli.options import JSON, argument, option
@@ -42,8 +42,9 @@ def plan(
     choices = replace(choices, unsized=unsized_variable(os.environ))
     description = hub.describe(model, os.environ)
     require_well_formed(model, description.config)
-    require_context(model, description, choices)
-    planned = make_plan(model, description, choices, card, count)
+    sized = Model(model, description, choices)
+    sized.require_context()
+    planned = make_plan(sized, card, count)
     if as_json:
         show_json(asdict(planned))
         return

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from engines.models.files import hub_cache
 from engines.models.hf_config import CONFIG_ERRORS, require_well_formed
 from engines.models.kv_layout import BLOCK_TOKENS, kv_bytes_per_token
 from engines.models.parameters import needs_expert_parallelism, splits_over
-from engines.models.sizing import Choices, Model, Unsizable, require_context, weight_bytes
+from engines.models.sizing import Choices, Model, Unsizable
 from engines.paths import expand
 from engines.vllm import flags
 from engines.vllm.cache_flags import unsized_flag, unsized_variable
@@ -88,16 +89,13 @@ class ModelCheckup:
     def fit(self) -> str:
         require_well_formed(self._name, self._description.config)
         placements = self._placements()
-        choices = self._choices(placements[0])
+        model = Model(self._name, self._description, self._choices(placements[0]))
         changes_config = any(flag.name.startswith(("--hf-o", "--hf-c")) for flag in self._flags)
         if not (changes_config or self._environment.get(_ALLOW_LONG_VARIABLE)):
-            require_context(self._name, self._description, choices)
+            model.require_context()
         if not placements[0].gpus:
-            return self._fit_in_ram(len(placements))
-        config, width = (
-            self._description.config,
-            int(self._flag_value("--tensor-parallel-size") or 1),
-        )
+            return self._fit_in_ram(model, len(placements))
+        config, width = model.config, int(self._flag_value("--tensor-parallel-size") or 1)
         # The split is not checked if config.json does not give its heads in the usual form.
         with suppress(*CONFIG_ERRORS):
             if not splits_over(config, width):
@@ -105,10 +103,10 @@ class ModelCheckup:
                 cause = f"Its heads or quantized weights can't be split over {width} GPUs."
                 raise SetupError(cause, f"Make --tensor-parallel-size one of {sizes}.")
         if not needs_expert_parallelism(config, width) or flags.has_expert_parallelism(self._flags):
-            return self._fit_on_gpus(placements, choices)
+            return self._fit_on_gpus(model, placements)
         # The note below is given only if the model fits, and then in place of any other note.
         with suppress(Note):
-            self._fit_on_gpus(placements, choices)
+            self._fit_on_gpus(model, placements)
         cause = f"vLLM may refuse to split each of its quantized experts over {width} GPUs."
         raise Note(cause, "Add --enable-expert-parallel.")
 
@@ -133,15 +131,15 @@ class ModelCheckup:
             unsized or unsized_variable(self._environment),
         )
 
-    def _fit_in_ram(self, workers: int) -> str:
-        choices = Choices(dtype=self._flag_value("--dtype") or "float32")
-        needed_gib = workers * (weight_bytes(self._description, choices) + CPU_PROCESS_BYTES) / GIB
+    def _fit_in_ram(self, model: Model, workers: int) -> str:
+        model = replace(model, choices=Choices(dtype=self._flag_value("--dtype") or "float32"))
+        needed_gib = workers * (model.weight_bytes + CPU_PROCESS_BYTES) / GIB
         if needed_gib > (ram_gib := self._host.memory_bytes / GIB):
             cause = f"Its workers need about {needed_gib:.0f} GiB of RAM, more than there is."
             raise SetupError(cause, "Use a GPU, fewer --workers or a smaller model.")
         return f"about {needed_gib:.0f} of {ram_gib:.0f} GiB of RAM"
 
-    def _fit_on_gpus(self, placements: Sequence[Placement], choices: Choices) -> str:
+    def _fit_on_gpus(self, model: Model, placements: Sequence[Placement]) -> str:
         first, width = placements[0], len(placements[0].gpus) * self._nodes
         if not (card := gpu_specs.smallest_of(first.gpus)):
             raise Note("NVML can't describe the GPUs.", "Try `kvgate plan` with --gpus.")
@@ -153,16 +151,6 @@ class ModelCheckup:
                 raise SetupError(cause, hint)
         hints = ["put fewer workers on a GPU"] if first.sharers > 1 and not first.swaps else []
         try:
-            model = Model(self._name, self._description, choices)
-        except Unsizable as error:
-            room_gib = width * card.memory_bytes * choices.share / GIB
-            weights_gib = weight_bytes(self._description, choices) / GIB
-            # An unsized flag may change the weights' memory too, as --cpu-offload-gb does.
-            if choices.unsized or weights_gib < room_gib:
-                raise Note(error.cause, error.hint) from None
-            cause = f"Its weights take {weights_gib:.1f} GiB, and a worker has {room_gib:.1f} GiB."
-            hints += ["raise --tensor-parallel-size", "choose a more quantized checkpoint"]
-        else:
             if self._has_auto_length:
                 longest = model.longest_fitting_context(card, width)
                 model = model.with_choices(max_model_len=longest or 1)
@@ -171,6 +159,14 @@ class ModelCheckup:
                 return f"room for about {tokens:,} tokens a worker"
             cause = f"A worker holds {tokens:,} tokens, and a request may take {model.context:,}."
             hints += model.hints(card, width)
+        except Unsizable as error:
+            room_gib = width * card.memory_bytes * model.choices.share / GIB
+            weights_gib = model.weight_bytes / GIB
+            # An unsized flag may change the weights' memory too, as --cpu-offload-gb does.
+            if model.choices.unsized or weights_gib < room_gib:
+                raise Note(error.cause, error.hint) from None
+            cause = f"Its weights take {weights_gib:.1f} GiB, and a worker has {room_gib:.1f} GiB."
+            hints += ["raise --tensor-parallel-size", "choose a more quantized checkpoint"]
         raise SetupError(cause, f"Do one of these: {'; '.join(hints)}.")
 
     def _note_too_few_states(self, max_running: int | None) -> None:

@@ -1,16 +1,14 @@
 """Chooses the flags with which a model starts on some GPUs."""
 
 import shlex
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from engines.errors import SetupError
 from engines.host.gpu_specs import Card
 from engines.host.resources import GIB
-from engines.models.hub import Description
 from engines.models.parameters import needs_expert_parallelism
 from engines.models.parsers import parser_flags
-from engines.models.sizing import Choices, Model, Unsizable, weight_bytes, width_for_weights
+from engines.models.sizing import Model, Unsizable
 
 # If a model's own context does not fit, a shorter one is planned, but none shorter than this.
 MIN_CONTEXT_TOKENS = 4096
@@ -38,38 +36,35 @@ class ServePlan:
     notes: list[str] = field(default_factory=list)
 
 
-def make_plan(
-    name: str, description: Description, choices: Choices, card: Card, gpus: int
-) -> ServePlan:
+def make_plan(model: Model, card: Card, gpus: int) -> ServePlan:
     """Raise SetupError, with what to change, if the model does not fit on one host."""
     try:
-        return _plan(name, description, choices, card, gpus)
+        return _plan(model, card, gpus)
     except SetupError as error:
         for nodes in NODE_COUNTS:
-            with suppress(SetupError):
-                wider = _plan(name, description, replace(choices, nodes=nodes), card, gpus)
-                hint = (
-                    f"{error.hint}\nOr span {nodes} such hosts, which need a fast network. Run "
-                    f"`kvgate join URL` on all but the first, and there:\n\n{wider.command}"
-                )
-                break
-        else:
-            raise
-        raise SetupError(error.cause, hint) from None
+            try:
+                wider = _plan(model.with_choices(nodes=nodes), card, gpus)
+            except SetupError:
+                continue
+            hint = (
+                f"{error.hint}\nOr span {nodes} such hosts, which need a fast network. Run "
+                f"`kvgate join URL` on all but the first, and there:\n\n{wider.command}"
+            )
+            raise SetupError(error.cause, hint) from None
+        raise
 
 
-def _plan(
-    name: str, description: Description, choices: Choices, card: Card, gpus: int
-) -> ServePlan:
-    if choices.quantization and description.config.get("quantization_config"):
-        plan = _plan(name, description, replace(choices, quantization=None), card, gpus)
+def _plan(model: Model, card: Card, gpus: int) -> ServePlan:
+    choices = model.choices
+    if choices.quantization and model.config.get("quantization_config"):
+        plan = _plan(model.with_choices(quantization=None), card, gpus)
         plan.notes.append("The checkpoint is already quantized, so --quantization is left out.")
         return plan
-    plan = ServePlan(f"{card.name}:{gpus}", weight_bytes(description, choices))
+    plan = ServePlan(f"{card.name}:{gpus}", model.weight_bytes)
     try:
-        options = _size_cache(plan, Model(name, description, choices), card, gpus)
+        options = _size_cache(plan, model, card, gpus)
     except Unsizable as why:
-        options = _size_by_weights(plan, name, description, choices, card, gpus)
+        options = _size_by_weights(plan, model, card, gpus)
         plan.notes.append(f"{why.cause} So this plan goes by its weights alone. {why.hint}")
     width, nodes = plan.tensor_parallel_size, choices.nodes
     plan.workers, plan.unused_gpus = divmod(gpus * nodes, width)
@@ -82,10 +77,10 @@ def _plan(
         "--quantization": choices.quantization,
     }
     words = [word for flag, value in options.items() if value for word in (flag, str(value))]
-    if needs_expert_parallelism(description.config, width):
+    if needs_expert_parallelism(model.config, width):
         words.append("--enable-expert-parallel")
-    plan.command = shlex.join(["kvgate", "serve", name, *words])
-    plan.parser_flags = parser_flags(name, description.config)
+    plan.command = shlex.join(["kvgate", "serve", model.name, *words])
+    plan.parser_flags = parser_flags(model.name, model.config)
     if plan.parser_flags:
         plan.notes.append(f"For tool calls and reasoning, add: {shlex.join(plan.parser_flags)}")
     return plan
@@ -121,17 +116,15 @@ def _size_cache(plan: ServePlan, own: Model, card: Card, gpus: int) -> dict[str,
     return {"--max-model-len": length, "--max-num-seqs": model.max_running(card, width)}
 
 
-def _size_by_weights(
-    plan: ServePlan, name: str, description: Description, choices: Choices, card: Card, gpus: int
-) -> dict[str, object]:
+def _size_by_weights(plan: ServePlan, model: Model, card: Card, gpus: int) -> dict[str, object]:
     """Do the same for a model whose cache can't be sized."""
-    if not plan.weight_bytes:
-        raise SetupError(f"The size of {name}'s weights is unknown.", "Download it first.")
-    if not (width := width_for_weights(description, choices, card, gpus)):
-        enough = width_for_weights(description, choices, card, gpus=8)
+    if not model.weight_bytes:
+        raise SetupError(f"The size of {model.name}'s weights is unknown.", "Download it first.")
+    if not (width := model.width_for_weights(card, gpus)):
+        enough = model.width_for_weights(card, gpus=8)
         hint = f"Use {card.name}:{enough}." if enough else "Use larger GPUs, or quantized weights."
-        size = f"Its weights take {plan.weight_bytes / GIB:.1f} GiB."
-        raise SetupError(f"{name} does not fit on {plan.gpus}. {size}", hint)
-    plan.tensor_parallel_size, plan.max_model_len = width, choices.max_model_len
-    length = choices.max_model_len or "auto"
+        size = f"Its weights take {model.weight_bytes / GIB:.1f} GiB."
+        raise SetupError(f"{model.name} does not fit on {plan.gpus}. {size}", hint)
+    plan.tensor_parallel_size, plan.max_model_len = width, model.choices.max_model_len
+    length = plan.max_model_len or "auto"
     return {"--max-model-len": length, "--max-num-seqs": UNSIZED_BATCH_REQUESTS}

@@ -66,7 +66,8 @@ def without(config, *keys):
     ],
 )
 def test_what_keeps_a_cache_from_being_sized_is_named_and_no_figure_is_given(change, cause):
-    planned = make_plan("m", Description(LLAMA | change, 1 << 30), Choices(), CARDS["h100"], 1)
+    model = Model("m", Description(LLAMA | change, 1 << 30), Choices())
+    planned = make_plan(model, CARDS["h100"], 1)
     assert f"can't size the KV cache of m, because of {cause}" in planned.notes[0]
     assert (planned.kv_bytes_per_token, planned.kv_tokens_per_worker) == (None, None)
 

@@ -114,8 +114,9 @@ def test_a_config_with_a_list_for_a_size_gets_no_estimate():
         1,
         None,
     )
+    uncounted = model(QWEN3_8B | {"moe_intermediate_size": 768, "moe_num_experts": 64}, 0)
     with pytest.raises(SetupError, match="weights is unknown"):
-        model(QWEN3_8B | {"moe_intermediate_size": 768, "moe_num_experts": 64}, 0)
+        uncounted.kv_tokens(CARDS["h100"], 1)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from engines.host import gpu_specs
 from engines.models.hf_config import require_well_formed
 from engines.models.hub import Description
 from engines.models.parsers import parser_flags
-from engines.models.sizing import Choices, Model, weight_bytes
+from engines.models.sizing import Choices, Model
 from engines.vllm.diagnosis import diagnose
 from gateway.tools.plan import make_plan
 from loadtests.gpu.kv_layouts import SHAPES, planned_tokens
@@ -23,7 +23,8 @@ LATENT |= {"model_type": "deepseek_v3"}
 
 
 def plan(config, weights, gpus, **choices):
-    return make_plan("m", Description(config, weights), Choices(**choices), *gpu_specs.parse(gpus))
+    model = Model("m", Description(config, weights), Choices(**choices))
+    return make_plan(model, *gpu_specs.parse(gpus))
 
 
 def test_each_kind_of_layer_is_sized_as_vllm_reports_it():
@@ -55,7 +56,8 @@ def test_sparse_attention_adds_its_index_and_is_not_split(gpu, cache_dtype, late
 
 
 def test_experts_that_cannot_be_cut_eight_ways_get_expert_parallelism():
-    assert weight_bytes(Description(QWEN3_235B, 0), Choices()) == pytest.approx(236e9, rel=0.01)
+    counted = Model("m", Description(QWEN3_235B, 0), Choices())
+    assert counted.weight_bytes == pytest.approx(236e9, rel=0.01)
     eight, four = (plan(QWEN3_235B, 239 * 10**9, gpus) for gpus in ("h100:8", "h200:4"))
     assert (eight.tensor_parallel_size, "--enable-expert-parallel" in eight.command) == (8, True)
     assert (four.tensor_parallel_size, "--enable-expert-parallel" in four.command) == (4, False)
@@ -137,6 +139,13 @@ def test_a_model_that_cannot_be_sized_gets_a_line_by_its_weights():
     assert "layers of the kind conv" in planned.notes[0]
     with pytest.raises(SetupError, match="Use h100:2"):
         plan(odd, 100 << 30, "h100:1")
+
+
+def test_a_cache_that_cannot_be_sized_only_once_it_is_split_gets_a_line_by_its_weights():
+    config = SHAPES["gemma4"] | {"num_key_value_heads": 4, "head_dim": 96, "global_head_dim": 128}
+    config |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    assert plan(config, 1 << 30, "h100").kv_tokens_per_worker
+    assert "sizes do not divide each other" in plan(config, 100 << 30, "h100:2").notes[0]
 
 
 @pytest.mark.parametrize(
