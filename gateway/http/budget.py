@@ -7,6 +7,8 @@ it never causes their refusal.
 import ctypes
 from collections import defaultdict
 
+from msgspec import Struct
+
 from gateway.config import Settings
 from gateway.config.live import LiveSettings
 from gateway.errors import Busy
@@ -39,15 +41,12 @@ class ByteBudget:
         self.limit_bytes: int = max(settings.max_queue_size, settings.max_body_size)
 
 
-class MemoryClaim:
+class MemoryClaim(Struct, eq=False):
     """Counts the bytes that one request holds. As a `with` block, it releases them at the end."""
 
-    __slots__ = ("_budget", "_sender", "size")
-
-    def __init__(self, budget: ByteBudget, sender: Sender) -> None:
-        self.size = 0
-        self._sender = sender
-        self._budget = budget
+    _budget: ByteBudget
+    _sender: Sender
+    size: int = 0
 
     def __enter__(self) -> "MemoryClaim":
         return self
@@ -79,11 +78,12 @@ class MemoryClaim:
 
     def add(self, size: int) -> None:
         """Count bytes whether or not there is room. A negative size releases bytes."""
+        budget = self._budget
         self.size += size
-        self._budget.held_bytes += size
-        self._budget.held_by_sender[self._sender] += size
+        budget.held_bytes += size
+        budget.held_by_sender[self._sender] += size
         if self._sender.is_background:
-            self._budget.background_bytes += size
+            budget.background_bytes += size
 
     def _competing_bytes(self) -> int:
         budget = self._budget

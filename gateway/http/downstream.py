@@ -9,19 +9,20 @@ from contextlib import contextmanager
 from functools import partial
 from random import getrandbits
 
+from msgspec import Struct
 from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.http import h11_impl, httptools_impl
-from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 
 from gateway.config import Settings
 from gateway.errors import BadRequest, BodyTooLarge, ClientLeft, SlowRequest
 from gateway.http.budget import ByteBudget, MemoryClaim
+from gateway.http.cycle import MAX_UNREAD_BYTES, RequestCycle
 from gateway.http.headers import Headers
 from gateway.http.unsent_reply import MAX_WRITE_BYTES, Cycle, UnsentReply
 from gateway.priority import Sender
 
-_CYCLES = (httptools_impl.RequestResponseCycle, h11_impl.RequestResponseCycle)
-# uvicorn copies what it has read in one piece, which for more than this would block the event loop.
+_CYCLES = (RequestCycle, httptools_impl.RequestResponseCycle, h11_impl.RequestResponseCycle)
+# What has been read ahead is copied in one piece, and more than this would block the event loop.
 MAX_READ_AHEAD_BYTES = 16 << 20
 _LARGE_PIECE_BYTES = 64 << 10
 _SAFE_ID = re.compile(rb"[\w.:=+/@-]{1,128}")
@@ -33,7 +34,7 @@ _LOST_TO_UPGRADE = (
 )
 
 
-class Interruptible:
+class Interruptible(Struct, eq=False):
     """A reusable `with` block that a callback can end, by making it raise an exception.
 
     Cancellation alone would not say whether the client left, the worker hung or the request was
@@ -42,7 +43,7 @@ class Interruptible:
 
     _task: asyncio.Task[object] | None = None
     _interruption: type[Exception] | None = None
-    _has_client_left = False
+    _has_client_left: bool = False
 
     def __enter__(self) -> None:
         if self._has_client_left:
@@ -84,7 +85,6 @@ class Downstream:
     is_full = False
     # After `close`, this says whether the client was dropped because it did not read.
     has_timed_out = False
-    _is_chunked = False
     _unsent: UnsentReply | None = None
     _listener: asyncio.Task[None] | None = None
 
@@ -106,15 +106,15 @@ class Downstream:
         self._send = send
         self._budget = budget
         self.settings = settings
-        # uvicorn's `send` is a method of its cycle. Under another server or a user's middleware
-        # there is none, and every write goes through UnsentReply. kvgate's CORS middleware wraps
-        # `send` too, but never waits, so the application leaves the original in the scope.
+        # kvgate's and uvicorn's `send` are methods of a cycle. Under another server or a user's
+        # middleware there is none, and every write goes through UnsentReply. kvgate's CORS
+        # middleware wraps `send` too, but never waits, so the original is left in the scope.
         owner = getattr(scope.get("server_send", send), "__self__", None)
         self._cycle: Cycle | None = owner if isinstance(owner, _CYCLES) else None
         # kvgate's own server reports a departure. Under any other, a task must listen for it.
-        self._is_watched = hasattr(owner, "on_departure")
-        if self._is_watched:
-            owner.on_departure = self.interruptible.note_departure  # type: ignore[union-attr]
+        self._own_cycle = owner if isinstance(owner, RequestCycle) else None
+        if self._own_cycle:
+            self._own_cycle.on_departure = self.interruptible.note_departure
 
     @property
     def address(self) -> str | None:
@@ -136,12 +136,12 @@ class Downstream:
 
         A client's departure comes after its body, so it is not seen while reading is paused.
         """
-        cycle, size = self._cycle, int(self.header(b"content-length") or 0)
+        cycle, size = self._own_cycle, int(self.header(b"content-length") or 0)
         with self.new_claim() as claim:
-            is_worth_it = self._is_watched and HIGH_WATER_LIMIT < size <= MAX_READ_AHEAD_BYTES
+            is_worth_it = MAX_UNREAD_BYTES < size <= MAX_READ_AHEAD_BYTES
             if cycle and is_worth_it and claim.has_room_to_spare(size):
                 claim.add(size)
-                cycle.read_ahead_bytes = size  # type: ignore[attr-defined]
+                cycle.max_unread_bytes = size
                 cycle.flow.resume_reading()
             yield
 
@@ -153,32 +153,32 @@ class Downstream:
         max_bytes = min(max_bytes, self.settings.max_body_size)
         # A body whose length is declared is counted before it is read.
         _grow(claim, int(self.header(b"content-length") or 0), max_bytes)
-        # BytesIO hands over its buffer without a copy. Joining pieces would need the memory twice.
-        body, has_more = io.BytesIO(), True
-        while has_more:
-            # A small body has usually arrived with its head, and then needs no timer.
-            has_arrived = self._cycle and not self._cycle.more_body
-            message = await (self.receive() if has_arrived else self.receive_in_time())
-            if message["type"] == "http.disconnect":
-                raise ClientLeft
-            piece, has_more = message.get("body", b""), message.get("more_body", False)
-            if (size := body.tell() + len(piece)) > claim.size:
-                _grow(claim, size, max_bytes)
-            if len(piece) < _LARGE_PIECE_BYTES:
-                body.write(piece)
-            else:
-                await self._budget.copying_time.result_of(partial(body.write, piece), self.sender)
-        if not size and self.header(b"upgrade"):
+        body, has_more = await self._read_piece(claim, 0, max_bytes)
+        if has_more:
+            # BytesIO hands over its buffer without a copy. Joining would need the memory twice.
+            buffer, take_turn = io.BytesIO(body), self._budget.copying_time.result_of
+            buffer.seek(0, io.SEEK_END)
+            while has_more:
+                body, has_more = await self._read_piece(claim, buffer.tell(), max_bytes)
+                if len(body) < _LARGE_PIECE_BYTES:
+                    buffer.write(body)
+                else:
+                    await take_turn(partial(buffer.write, body), self.sender)
+            body = buffer.getvalue()
+        if not body and self.header(b"upgrade"):
             raise BadRequest(_LOST_TO_UPGRADE)
-        if self._cycle and self._is_watched:
-            # uvicorn stops reading after a large body, and would then not see the client leave.
-            self._cycle.flow.resume_reading()
+        if self._own_cycle:
+            # Reading may have paused in a large body, and the client's departure would go unseen.
+            self._own_cycle.flow.resume_reading()
         else:
             self._listener = asyncio.create_task(self._listen_for_departure())
-        return body.getvalue()
+        return body
 
     async def receive_in_time(self) -> Message:
         """Return the next ASGI message of the body, or raise SlowRequest after `body_timeout`."""
+        # A small body has usually arrived with its head, and then needs no timer.
+        if self._own_cycle and self._own_cycle.has_news:
+            return await self.receive()
         seconds = self.settings.body_timeout
         try:
             async with asyncio.timeout(seconds):
@@ -188,18 +188,15 @@ class Downstream:
             raise SlowRequest(cause) from None
 
     def begin(self, status: int, headers: Headers) -> None:
+        """Set the reply's head. The server may hold it back until the first `write`."""
         self.status = status
         headers = [*headers, (b"x-request-id", self.request_id)]
         self._put({"type": "http.response.start", "status": status, "headers": headers})
-        # Only the cycle of uvicorn's httptools protocol has this attribute.
-        self._is_chunked = getattr(self._cycle, "chunked_encoding", False)
 
     def write(self, body: bytes, *, is_last: bool = False) -> None:
         """Add to the reply's body. All of a body is written here, or queued here for later."""
-        if not is_last and self._is_chunked and (cycle := self._clear_cycle(len(body))):
-            # Framing a chunk here spares every token a message, a coroutine and uvicorn's checks.
-            if body and not (cycle.disconnected or cycle.transport.is_closing()):
-                cycle.transport.write(b"%x\r\n%b\r\n" % (len(body), body))
+        if self._own_cycle and self._is_clear_for(body):
+            self._own_cycle.write(body, is_last)
         else:
             self._put({"type": "http.response.body", "body": body, "more_body": not is_last})
 
@@ -233,25 +230,35 @@ class Downstream:
             # The task's traceback refers to this object, which would make a reference cycle.
             self._listener = None
 
-    def _clear_cycle(self, size_bytes: int) -> Cycle | None:
-        """Return uvicorn's cycle if a write of this size can go to its connection now."""
-        cycle, is_behind = self._cycle, self._unsent and self._unsent.is_writing
-        is_blocked = (
-            is_behind or size_bytes > MAX_WRITE_BYTES or (cycle and cycle.flow.write_paused)
-        )
-        return None if is_blocked else cycle
+    async def _read_piece(
+        self, claim: MemoryClaim, offset: int, max_bytes: int
+    ) -> tuple[bytes, bool]:
+        """Return the part of the body that follows `offset`, and whether there is more."""
+        message = await self.receive_in_time()
+        if message["type"] == "http.disconnect":
+            raise ClientLeft
+        piece = message.get("body", b"")
+        if (size := offset + len(piece)) > claim.size:
+            _grow(claim, size, max_bytes)
+        return piece, message.get("more_body", False)
+
+    def _is_clear_for(self, body: bytes) -> bool:
+        """Return whether these bytes can go to the connection now."""
+        if not self._cycle or self._cycle.flow.write_paused or len(body) > MAX_WRITE_BYTES:
+            return False
+        return not (self._unsent and self._unsent.is_writing)
 
     def _put(self, message: Message) -> None:
-        if not self._clear_cycle(len(message.get("body", b""))):
+        if not self._is_clear_for(message.get("body", b"")):
             self.is_full = not self._open_unsent().put(message)
             return
-        # uvicorn's `send` waits only while writing is paused, so here it runs to its end at once.
+        # A cycle's `send` waits only while writing is paused, so here it runs to its end at once.
         for _ in self._send(message).__await__():
-            raise RuntimeError("uvicorn's send waited, although writing was not paused")
+            raise RuntimeError("The server's send waited, although writing was not paused")
 
     def _open_unsent(self) -> UnsentReply:
         if not self._unsent:
-            # Only uvicorn's connection shows whether a slow client is still reading.
+            # Only the connection itself shows whether a slow client is still reading.
             seconds = self.settings.write_timeout if self._cycle else self.settings.request_timeout
             self._unsent = UnsentReply(self._send, self._cycle, self.new_claim(), seconds)
         return self._unsent

@@ -10,7 +10,6 @@ from contextlib import asynccontextmanager
 from email.utils import formatdate
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -81,7 +80,7 @@ def _tls_context(settings: Settings) -> ssl.SSLContext:
 
 
 class HttpServer:
-    """Runs uvicorn's protocol behind an accept loop that takes connections in batches.
+    """Accepts connections in batches, and hands each to a `ClientConnection`.
 
     uvloop accepts one connection a turn, so a burst of new clients would wait seconds behind the
     streams that are already running.
@@ -94,9 +93,7 @@ class HttpServer:
         settings: LiveSettings,
         has_valid_key: Callable[[Headers], bool],
     ) -> None:
-        self.connections = Connections(settings, has_valid_key)
-        self._config = _config(app, log_level="error")
-        self._state = ServerState()
+        self.connections = Connections(app, settings, has_valid_key)
         self._listener = listener
         self._loop = asyncio.get_running_loop()
 
@@ -110,15 +107,15 @@ class HttpServer:
         finally:
             self._loop.remove_reader(self._listener.socket.fileno())
             self._listener.socket.close()
-            for connection in list(self._state.connections):
-                connection.shutdown()
-            if handlers := self._state.tasks:
+            for connection in self.connections.open:
+                connection.close_when_idle()
+            if handlers := self.connections.tasks:
                 await asyncio.wait(handlers, timeout=STOP_SECONDS)
                 await cancel(handlers)
 
     async def _sweep(self) -> None:
         while True:
-            self._state.default_headers = [(b"date", formatdate(usegmt=True).encode())]
+            self.connections.date = formatdate(usegmt=True).encode()
             self.connections.enforce_limits()
             await asyncio.sleep(SWEEP_SECONDS)
 
@@ -144,15 +141,13 @@ class HttpServer:
                 log.warning("Can't accept connections: %s", error.strerror)
                 self._pause_listening(1)
                 return
-            ClientConnection(self._config, self._state, self.connections).take_over(
-                accepted, self._listener.tls
-            )
+            ClientConnection(self.connections, accepted, self._listener.tls)
 
 
 @asynccontextmanager
 async def serving_on_unix_socket(app: ASGIApp, path: Path) -> AsyncIterator[None]:
     """Serve a process of the gateway's own, whose connections need no limits."""
-    config = await asyncio.to_thread(_config, app, timeout_keep_alive=KEEP_ALIVE_SECONDS)
+    config = await asyncio.to_thread(_uvicorn_config, app)
     new_protocol = partial(HttpToolsProtocol, config, ServerState(), {})
     loop = asyncio.get_running_loop()
     server = await loop.create_unix_server(new_protocol, path, backlog=BACKLOG)
@@ -163,9 +158,14 @@ async def serving_on_unix_socket(app: ASGIApp, path: Path) -> AsyncIterator[None
         await asyncio.to_thread(path.unlink, missing_ok=True)
 
 
-def _config(app: ASGIApp, **options: Any) -> uvicorn.Config:
+def _uvicorn_config(app: ASGIApp) -> uvicorn.Config:
     config = uvicorn.Config(
-        app, ws="none", log_config=None, access_log=False, proxy_headers=False, **options
+        app,
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
     config.load()
     return config

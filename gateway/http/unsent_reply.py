@@ -25,10 +25,9 @@ CHECK_SECONDS = 0.5
 
 
 class Cycle(Protocol):
-    """uvicorn's object for one request. It shows the connection's state, which ASGI does not."""
+    """A server's object for one request. It shows the connection's state, which ASGI does not."""
 
     disconnected: bool
-    more_body: bool
     flow: FlowControl
     transport: asyncio.Transport
 
@@ -107,7 +106,7 @@ class UnsentReply:
             await (self._send(message) if self._cycle else self._send_in_time(message))
 
     async def _send_in_time(self, message: Message) -> None:
-        """Without uvicorn's connection, a `send` that hangs alone shows a client that is stuck."""
+        """Without the connection, only a `send` that hangs shows a client that is stuck."""
         try:
             if not self.has_timed_out:
                 await asyncio.wait_for(self._send(message), self._timeout_seconds)
