@@ -24,7 +24,6 @@ from gateway.api import (
     batches,
     cache,
     explain,
-    files,
     inference,
     join,
     keys,
@@ -61,7 +60,7 @@ from gateway.usage.record import CLIENT_LEFT, RequestRecord
 
 log = logging.getLogger(__name__)
 
-_OWN_ROUTES = (status, cache, admin, lora, explain, usage, keys, me, files, batches, join, ui)
+_OWN_ROUTES = (status, cache, admin, lora, explain, usage, keys, me, batches, join, ui)
 _CRASHED = "kvgate failed on this request; see its log."
 
 

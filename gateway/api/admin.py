@@ -16,7 +16,6 @@ from engines.lifecycle.phases import RUNNING, SLEEPING, Phase
 from engines.lifecycle.worker import Worker
 from engines.process.recent_lines import MAX_LINES
 from gateway.api.dependencies import ServiceDep
-from gateway.api.responses import SUCCESS
 from gateway.errors import BadRequest, Unavailable, WorkerFailed, unavailable
 from gateway.fleet.holds import holding_awake
 from gateway.runtime.service import Service
@@ -24,6 +23,7 @@ from gateway.telemetry import logs
 
 routes = APIRouter()
 
+SUCCESS = {"status": "success"}
 _STOPPED = (Phase.STOPPING, Phase.DORMANT)
 _NOT_AWAKE = SLEEPING | {Phase.SLEEPING_DEEPER, Phase.WAKING}
 
@@ -73,7 +73,7 @@ async def park(workers: ChosenWorkers, service: ServiceDep, wait: bool = True) -
 async def wake_up(workers: ChosenWorkers, service: ServiceDep, wait: bool = True) -> dict[str, str]:
     """Wake or start the workers, making room if need be, and answer when they are awake."""
     _refuse_gateways(workers)
-    # A model's spares wake only for its load, since they take other models' GPUs.
+    # Spare replicas take other models' GPUs, so waking a model leaves them asleep.
     workers = [worker for worker in workers if not worker.is_spare] or workers
     for worker in workers:
         if worker.desired.drained_by_operator:

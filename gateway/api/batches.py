@@ -1,15 +1,16 @@
-"""The routes of OpenAI's Batches API, and the list of all keys' batches for an admin."""
+"""The routes of OpenAI's Files and Batches API, and an admin's list of all keys' batches."""
 
 import re
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import APIRouter, Depends, Query, Request
+from fastapi.responses import JSONResponse, Response, StreamingResponse
 from pydantic import BaseModel, Field
 
 from gateway.api.dependencies import KeyDep, ServiceDep, read_body
-from gateway.api.pages import page_of
-from gateway.batches.records import Batch, unix_time
+from gateway.batches.records import Batch, StoredFile, unix_time
 from gateway.batches.transfers import kept_seconds
 from gateway.config.keys import NamedKey
 from gateway.errors import BadRequest, UnknownModel
@@ -22,6 +23,7 @@ MAX_BODY_BYTES = 128 << 10
 MAX_WINDOW_DAYS = 30
 SHOWN_TO_ADMIN = 100
 
+T = TypeVar("T", Batch, StoredFile)
 _Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
 
@@ -34,6 +36,12 @@ class _NewBatch(BaseModel):
 
 
 _BODY = {"application/json": {"schema": _NewBatch.model_json_schema()}}
+_FIELDS = {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": ["batch"]}}
+_FORM = {"multipart/form-data": {"schema": {"type": "object", "properties": _FIELDS}}}
+
+
+async def _own_file(id: str, key: KeyDep, service: ServiceDep) -> StoredFile:
+    return await service.disk.call(service.disk.store.file, id, await service.disk.owner(key))
 
 
 async def _shown_batch(id: str, key: KeyDep, service: ServiceDep) -> Batch:
@@ -46,7 +54,64 @@ async def _shown_batch(id: str, key: KeyDep, service: ServiceDep) -> Batch:
     return await service.disk.call(service.disk.store.batch, id, is_shown)
 
 
+_OwnFile = Annotated[StoredFile, Depends(_own_file)]
 _ShownBatch = Annotated[Batch, Depends(_shown_batch)]
+
+
+async def _download(request: Request, file: _OwnFile, service: ServiceDep) -> AsyncIterator[object]:
+    """Yield a reply that reads a file no faster than its client does. It is open until sent."""
+
+    async def pieces() -> AsyncIterator[bytes]:
+        while piece := await read():
+            yield piece
+            await request["downstream"].flush()
+
+    headers = {"content-length": str(file.bytes), "x-content-type-options": "nosniff"}
+    with service.admission:
+        async with service.transfers.download(file) as read:
+            yield StreamingResponse(pieces(), 200, headers, "application/octet-stream")
+
+
+@routes.post("/v1/files", openapi_extra={"requestBody": {"required": True, "content": _FORM}})
+async def upload_file(request: Request, key: KeyDep, service: ServiceDep) -> dict[str, Any]:
+    """Store the input of a batch."""
+    with service.admission:
+        return (await service.transfers.upload(key, request["downstream"])).describe()
+
+
+@routes.get("/v1/files")
+async def list_files(
+    key: KeyDep,
+    service: ServiceDep,
+    after: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+    order: Literal["asc", "desc"] = "desc",
+    purpose: str | None = None,
+) -> Response:
+    files = await service.disk.call(service.disk.store.files, await service.disk.owner(key))
+    files = files[::-1] if order == "asc" else files
+
+    def is_shown(file: StoredFile) -> bool:
+        return file.is_available and purpose in (None, file.purpose)
+
+    return JSONResponse(_page_of(files, after, limit, StoredFile.describe, is_shown))
+
+
+@routes.get("/v1/files/{id}")
+async def get_file(file: _OwnFile) -> dict[str, Any]:
+    return file.describe()
+
+
+@routes.get("/v1/files/{id}/content", response_class=Response)
+async def get_file_content(reply: Annotated[Response, Depends(_download)]) -> Response:
+    return reply
+
+
+@routes.delete("/v1/files/{id}")
+async def delete_file(file: _OwnFile, service: ServiceDep) -> dict[str, Any]:
+    """Delete a file. A batch that has it as its input still runs to its end."""
+    await service.disk.call(service.disk.store.delete_file, file)
+    return {"id": file.id, "object": "file", "deleted": True}
 
 
 @routes.post("/v1/batches", openapi_extra={"requestBody": {"required": True, "content": _BODY}})
@@ -84,7 +149,7 @@ async def list_batches(
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
 ) -> dict[str, Any]:
     batches = await service.disk.call(service.disk.store.batches, await service.disk.owner(key))
-    return page_of(batches, after, limit, lambda each: each.describe(service.jobs.obstacle(each)))
+    return _page_of(batches, after, limit, lambda each: each.describe(service.jobs.obstacle(each)))
 
 
 @routes.get("/v1/batches/{id}")
@@ -109,6 +174,30 @@ async def list_batches_of_all_keys(service: ServiceDep) -> list[dict[str, Any]]:
         more = {"key": batch.key_name, "obstacle": obstacle.message if obstacle else None}
         listed.append(batch.describe() | more)
     return listed
+
+
+def _page_of(
+    items: Sequence[T],
+    after: str | None,
+    limit: int,
+    describe: Callable[[T], dict[str, Any]],
+    is_shown: Callable[[T], bool] = bool,
+) -> dict[str, Any]:
+    """Return the items that follow the one with the id `after`.
+
+    A client that deletes files while it lists them names one that has gone. The list then starts
+    again from the top.
+    """
+    start = next((index + 1 for index, item in enumerate(items) if item.id == after), 0)
+    following = list(filter(is_shown, items[start:]))
+    shown = following[:limit]
+    return {
+        "object": "list",
+        "data": list(map(describe, shown)),
+        "first_id": shown[0].id if shown else None,
+        "last_id": shown[-1].id if shown else None,
+        "has_more": len(following) > limit,
+    }
 
 
 def _usable_names(fleet: Fleet, key: NamedKey) -> list[str]:

@@ -7,8 +7,6 @@ from starlette.types import Scope
 
 from gateway.errors import RequestError
 
-SUCCESS = {"status": "success"}
-
 _ANTHROPIC_ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",

@@ -16,22 +16,17 @@ from gateway.telemetry.metrics import CONTENT_TYPE
 routes = APIRouter()
 
 
+@routes.get("/ping")
+@routes.post("/ping")
 @routes.get("/health")
 @routes.head("/health", include_in_schema=False)
 async def health(service: ServiceDep) -> JSONResponse:
-    """Answer 200 once the launched workers have started. Scripts can poll this as with vLLM."""
+    """Answer 200 once the launched workers have started. SageMaker calls this /ping."""
     if service.fleet.is_lost and not service.reloader.is_reloading:
         return _unavailable("failed")
     if not (service.fleet.has_launched and service.admission.has_opened):
         return _unavailable("starting")
     return JSONResponse({"status": "healthy", "ready": not _why_unready(service)})
-
-
-@routes.get("/ping")
-@routes.post("/ping")
-async def ping(service: ServiceDep) -> JSONResponse:
-    """SageMaker's name for /health."""
-    return await health(service)
 
 
 @routes.get("/ready")

@@ -57,6 +57,7 @@ def describe_worker(service: Service, worker: Worker) -> dict[str, Any]:
     is_shutting_down = service.admission.is_draining and worker.state is State.READY
     state = State.DRAINING if is_shutting_down else worker.state
     outlier_cause, failure = load.outcomes.outlier_cause, worker.status.last_failure
+    outlier_note = "taken out for failing requests" if outlier_cause else ""
     sleep = {
         "level": sleeper.level or worker.sleep_policy.level,
         "wakes": sleeper.wakes,
@@ -69,8 +70,7 @@ def describe_worker(service: Service, worker: Worker) -> dict[str, Any]:
         "engine_version": worker.client.engine_version,
         "state": state,
         "label": _label(service, worker, state),
-        "detail": worker.status.detail
-        or ("taken out for failing requests" if outlier_cause else ""),
+        "detail": worker.status.detail or outlier_note,
         "last_failure": failure and {"time": failure.unix_time, "cause": failure.cause},
         "action": service.actions.describe(worker),
         "outlier": outlier_cause,

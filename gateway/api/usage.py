@@ -29,9 +29,8 @@ async def usage(
     query = Query.parse(by, since, None if is_admin else key.name)
     report = query.report(await _in_time(ledger.report(query)))
     limits = key.model_dump(mode="json", include=_LIMITS)
-    report["limits"] = (
-        None if is_admin else limits | {"tokens_today": ledger.tokens_today(key.name)}
-    )
+    limits["tokens_today"] = ledger.tokens_today(key.name)
+    report["limits"] = None if is_admin else limits
     report["problem"] = ledger.problem
     if ledger.problem and not is_admin:
         report["problem"] = "The latest usage is missing, because the gateway can't save it."

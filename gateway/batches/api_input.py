@@ -18,6 +18,7 @@ from gateway.http.gateway_client import GatewayClient, Refusal
 MAX_ERRORS = 100
 MAX_MESSAGE_LENGTH = 1000
 MAX_MODELS = 100
+# These are no fault of the input, so the batch waits and tries again.
 _PASSING_FAILURES = Stalled, OSError, sqlite3.Error
 
 
@@ -58,7 +59,7 @@ class ApiInput:
         return errors
 
     def start(self, batch: Batch) -> None:
-        """Put what the input has shown into the record of a batch that was waiting for it."""
+        """Record the input's models and length, and start the batch if it is still validating."""
         if batch.status is BatchStatus.VALIDATING:
             names = sorted({card["id"] for card in self.cards.values()})
             weights = {name: batch.weights.get(self._known_as(name)) for name in names}

@@ -35,8 +35,8 @@ from gateway.http.gateway_client import GatewayClient
 from gateway.usage.record import find_usage
 
 PROGRESS_SECONDS = 0.5
-# A batch gives up its place when nothing has been served for this long, and nothing is in flight.
-# A limit on requests per minute passes by itself, and reading the input again would cost more.
+# The process exits, and frees its place for another batch, after this long with only refusals. It
+# waits out a limit on requests per minute, since that is cheaper than reading the input again.
 PATIENCE_SECONDS = {BudgetSpent.code: 0.0, OverQuota.code: 90.0}
 USUAL_PATIENCE_SECONDS = 2.0
 

@@ -25,14 +25,14 @@ from gateway.request import relayed_routes
 log = logging.getLogger(__name__)
 
 CONCURRENCY_PER_WORKER = 256
-# Requests in flight may only be waiting in the gateway's queue, so a job does not give up on them
-# before this time.
+# While requests are in flight, a job waits at least this long for a result, because they may
+# just be in the gateway's queue.
 STALL_SECONDS = 600
 WARNING_INTERVAL_SECONDS = 60
 # At most this many requests whose worker crashed are left for the next round. Others are failures.
 MAX_DEFERRED = 4096
 # After a crash, wait this long for the gateway to notice the dead engine and stop sending to it.
-# If the gateway itself was killed, its job is gone by then, and so records no failure.
+# If the gateway itself was killed, its batch exits meanwhile, and so blames no request.
 CRASH_PAUSE_SECONDS = 1
 # A refused request waits no longer than this, since a reload may lift a limit before its time.
 RETRY_SECONDS = 10

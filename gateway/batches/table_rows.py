@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 MAX_CELL_LENGTH = 64 << 20
 MAX_WARNINGS = 5
-# This is the shape of an id such as 7 or q7.
+# This is what `_shape` returns for an id such as 7 or q7.
 _NUMBERED = True, True
 _QUOTES_ARE_TEXT = "%s, line %d: its quotes are read as part of the text"
 _QUOTING_HINT = 'Put a cell that begins with " in quotes as a whole, and double the quotes in it.'

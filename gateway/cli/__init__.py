@@ -28,7 +28,7 @@ _MODULES = {
 }
 # These commands also accept kvgate's settings and vLLM's flags.
 _OPEN_ENDED = ("serve", "join", "run", "batch", "doctor")
-# These commands print only messages, which are not worth stopping or waiting for.
+# These commands must go on even if their output is closed, or nobody reads it.
 _LONG_RUNNING = ("serve", "join", "run", "batch")
 
 

@@ -44,8 +44,7 @@ def connect(
 
 def _without_admin_rights(gateway: GatewayClient) -> GatewayClient:
     """Return a client whose key may be handed to other programs."""
-    # In the reply of /usage, `limits` is null only for an admin's key.
-    if not gateway.key or gateway.call("GET", "/usage", since="1d")["limits"] is not None:
+    if not gateway.key or gateway.call("GET", "/v1/me")["role"] != "admin":
         return gateway
     for key in filter(None, [gateway.key, (local_record(gateway.url) or {}).get("key")]):
         client = replace(gateway, key=inference_key_of(key))

@@ -56,9 +56,8 @@ def _front_in(words: list[str]) -> tuple[str, str, list[str]]:
     own = arguments.split(words[1:])[0]
     if refused := own.keys() - OF_A_HOST:
         name = "MODEL" if "model" in refused else flag_name(min(refused))
-        raise SetupError(
-            f"A host takes no {name}.", "Set that on the front, or narrow with --model."
-        )
+        hint = "Set that on the front, or narrow with --model."
+        raise SetupError(f"A host takes no {name}.", hint)
     if not (key := own.get("join_key") or current_variables().get("KVGATE_JOIN_KEY")):
         raise SetupError("KVGATE_JOIN_KEY is not set.", "Give it the same value as on the front.")
     with explained("The front's URL: "):

@@ -173,8 +173,8 @@ def revoke(name: str = _NAME, url: str | None = URL, config: Path | None = _CONF
     """Revoke a key, and wait until the gateways refuse it."""
     file, gateway, has_revoked = _key_file(config), _gateway(url, config), False
     is_in_file = not url and file.has(name)
-    # A key can have a namesake in the other place, which must go too. But nothing that is wrong
-    # there may keep a key in the file alive.
+    # The config file and the data folder may each have a key of this name, and both must go. A
+    # failure in the data folder must not leave the file's key working.
     with suppress(*[SetupError, StorageError] if is_in_file else []):
         if not gateway:
             has_revoked = _revoke_stored(file, name)

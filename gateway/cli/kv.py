@@ -11,6 +11,7 @@ import uvloop
 
 from engines.errors import SetupError
 from gateway.batches import input_file
+from gateway.batches.input_line import Defaults
 from gateway.cli import arguments
 from gateway.cli.options import argument, option
 from gateway.config.files import read_text, require_writable
@@ -99,12 +100,9 @@ def _read_prompts(path: Path) -> list[Any]:
         raise SetupError(f"{path} has over {MAX_PROMPTS} prompts.", "Split it.")
     prompts = []
     for entry in entries:
-        prompt = entry.prompt or entry.body.get("messages") or entry.body.get("prompt")
-        if entry.system:
-            turns = (
-                [{"role": "user", "content": prompt}] if entry.prompt else entry.body["messages"]
-            )
-            prompt = [{"role": "system", "content": entry.system}, *turns]
+        body = entry.body_to_send(Defaults())
+        is_raw_text = entry.prompt and not entry.system
+        prompt = entry.prompt if is_raw_text else body.get("messages") or body.get("prompt")
         if not prompt:
             raise SetupError(f"{path}, line {entry.line}: it has no prompt.", "Fix or remove it.")
         prompts.append(prompt)

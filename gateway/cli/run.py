@@ -20,6 +20,11 @@ from gateway.config.keys import fingerprint_of, inference_key_of
 from gateway.http.server import Listener
 from gateway.runtime.service import Service
 
+# These hold the gateway's own secrets, which the command has no use for.
+_WITHHELD_VARIABLES = [
+    f"KVGATE_{name}" for name in ("BACKEND_API_KEY", "JOIN_KEY", "REDIS_URL", "ALERT_WEBHOOK")
+]
+
 
 def run(context: typer.Context) -> None:
     """Serve while the command after `--` runs, with OpenAI's and Anthropic's variables set."""
@@ -62,12 +67,7 @@ def _environment(service: Service, listener: Listener) -> dict[str, str]:
     admins = {fingerprint_of(each.get_secret_value().encode()) for each in settings.api_key}
     admins |= {each.hash for each in settings.keys if each.role == "admin"}
     for name, value in os.environ.items():
-        if name.upper() not in (
-            "KVGATE_BACKEND_API_KEY",
-            "KVGATE_JOIN_KEY",
-            "KVGATE_REDIS_URL",
-            "KVGATE_ALERT_WEBHOOK",
-        ):
+        if name.upper() not in _WITHHELD_VARIABLES:
             is_admins = fingerprint_of(os.fsencode(value.strip())) in admins
             variables[name] = key if is_admins and re.search("(?i)KEY|TOKEN", name) else value
     # A cluster's HTTP proxy can't reach this node's loopback address.

@@ -104,7 +104,7 @@ class ModelCheckup:
                 raise SetupError(cause, f"Make --tensor-parallel-size one of {sizes}.")
         if not needs_expert_parallelism(config, width) or flags.has_expert_parallelism(self._flags):
             return self._fit_on_gpus(model, placements)
-        # The note below is given only if the model fits, and then in place of any other note.
+        # A model that does not fit fails here. Otherwise the missing flag is the note to give.
         with suppress(Note):
             self._fit_on_gpus(model, placements)
         cause = f"vLLM may refuse to split each of its quantized experts over {width} GPUs."
