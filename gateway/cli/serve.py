@@ -77,8 +77,7 @@ def with_gateway(
             run_service(settings, read_settings, file) as service,
             serving(service, listener, stop),
             aclosing(file),
-            aclosing(service.reloader),
-            handling_sighup(service.reloader, service.supervisor, stop.request),
+            handling_sighup(service, stop.request),
         ):
             await file.write(service.key)
             return await first_of(start_and_use(service), stop.wait())

@@ -7,10 +7,10 @@ from gateway.config.settings import Settings
 
 
 class LiveSettings:
-    """Holds the current settings. Only a reload replaces them, though keys change by themselves."""
+    """Holds the current settings. Keys change at any time, and all the rest only in a reload."""
 
     def __init__(self, settings: Settings) -> None:
-        self.current = self._as_read = settings
+        self.current = self._source_of_keys = settings
         self._listeners: list[Callable[[Settings], object]] = []
         self._reload_listeners: list[Callable[[], object]] = []
         # A reload that read the file before a revocation must not bring the key back.
@@ -18,7 +18,7 @@ class LiveSettings:
         self._entries: Mapping[str, KeyEntry] = {}
 
     def subscribe(self, listener: Callable[[Settings], object]) -> None:
-        """Call `listener` with the settings now, and again whenever they change."""
+        """Call `listener` with the settings now, and again whenever they or the keys change."""
         self._listeners.append(listener)
         listener(self.current)
 
@@ -26,25 +26,32 @@ class LiveSettings:
         self._reload_listeners.append(listener)
 
     def replace(self, settings: Settings) -> None:
-        self._as_read = settings
-        self._publish()
+        """Take everything but the keys from these settings."""
+        self._publish(settings)
         for listener in self._reload_listeners:
             listener()
 
+    def use_keys_of(self, settings: Settings) -> None:
+        self._source_of_keys = settings
+        self._publish(self.current)
+
     def use_key_entries(self, entries: Mapping[str, KeyEntry]) -> None:
         self._entries = entries
-        self._publish()
+        self._publish(self.current)
 
     def keep_keys(self, hashes: Set[str]) -> list[str]:
         """Revoke the config's keys that have none of these hashes, and return their names."""
-        before, listed = self._revoked_hashes, {key.hash: key.name for key in self._as_read.keys}
-        self._revoked_hashes = (before | listed.keys()) - hashes
-        if self._revoked_hashes != before:
-            self._publish()
-        return sorted(listed[each] for each in self._revoked_hashes - before)
+        before, listed = self._revoked_hashes, self._source_of_keys.keys
+        self._revoked_hashes = revoked = (before | {key.hash for key in listed}) - hashes
+        if revoked != before:
+            self._publish(self.current)
+        return [key.name for key in listed if key.hash in revoked and key.hash not in before]
 
-    def _publish(self) -> None:
-        keys = [key for key in self._as_read.keys if key.hash not in self._revoked_hashes]
-        self.current = self._as_read.model_copy(update={"keys": keys_in_force(keys, self._entries)})
+    def _publish(self, settings: Settings) -> None:
+        source = self._source_of_keys
+        listed = (key for key in source.keys if key.hash not in self._revoked_hashes)
+        keys = keys_in_force(listed, self._entries)
+        update = {"api_key": source.api_key, "join_key": source.join_key, "keys": keys}
+        self.current = settings.model_copy(update=update)
         for listener in self._listeners:
             listener(self.current)

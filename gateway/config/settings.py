@@ -141,14 +141,13 @@ class Settings(BaseSettings, ModelSettings):
         for number, entry in enumerate(self.models):
             if not (entry.model or entry.static_backends):
                 raise ValueError(f"models[{number}] needs a model to launch, or static_backends")
-        if not self.deployments:
+        if not (entries := self.deployments):
             raise ValueError(
                 "Nothing to serve: give a MODEL (first, before any flag), --static-backends or "
                 "--config; or set KVGATE_MODEL, KVGATE_STATIC_BACKENDS or KVGATE_CONFIG"
             )
-        if (self.on_demand or self.idle_stop) and not any(e.model for e in self.deployments):
+        if (self.on_demand or self.idle_stop) and not self.launches_any:
             raise ValueError("on_demand and idle_stop need a model to launch, not static_backends")
-        entries = self.deployments
         if any(e.prewarm for e in entries) and not any(e.prewarm and e.on_demand for e in entries):
             raise ValueError("prewarm is for models that start on demand, so it needs on_demand")
         if len({key.name for key in self.keys} - {DEFAULT_NAME}) < len(self.keys):
@@ -191,6 +190,15 @@ class Settings(BaseSettings, ModelSettings):
         own = {name: getattr(self, name) for name in ModelSettings.model_fields}
         first = [ModelSettings.model_construct(**own)] if self.model or self.static_backends else []
         return [entry.with_data_parallelism() for entry in (*first, *self.models)]
+
+    @property
+    def launches_any(self) -> bool:
+        """Return whether kvgate runs any of the engines, here or on other hosts."""
+        return any(entry.model for entry in self.deployments)
+
+    @property
+    def launched_here(self) -> list[ModelSettings]:
+        return list(filter(self.launches_here, self.deployments))
 
     def launches_here(self, entry: ModelSettings) -> bool:
         return bool(entry.model) and not (self.no_local_workers or entry.slurm)

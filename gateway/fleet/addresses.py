@@ -11,40 +11,28 @@ import asyncio
 import hashlib
 import ipaddress
 import socket
+from collections.abc import Iterable
 from contextlib import suppress
+from typing import NoReturn
 from urllib.parse import urlsplit
 
-from engines.lifecycle.pool import WorkerPool
 from engines.lifecycle.worker import Worker
-from gateway.fleet.sleep_sync import ELECT
+from gateway.fleet.sleep_sync import elect
 from gateway.redis_client import PREFIX, RedisClient
 
 SYNC_SECONDS = 0.5
 _CLAIM_MS = 10_000
 
 
-class Addresses:
-    """The only writer of an attached worker's identity."""
-
-    def __init__(self, client: RedisClient, workers: WorkerPool) -> None:
-        self._client = client
-        self._workers = workers
-
-    async def run(self) -> None:
-        while True:
-            if not self._client.problem:
-                async with self._client.attempt():
-                    await self._sync()
-            await asyncio.sleep(SYNC_SECONDS)
-
-    async def _sync(self) -> None:
-        digests = {w: _digest(w) for w in self._workers if w.has_started and w.is_attached}
-        pipeline = self._client.redis.pipeline(transaction=False)
-        for worker, digest in digests.items():
-            key = f"{PREFIX}:engine:{worker.endpoint.url}"
-            pipeline.eval(ELECT, 1, key, digest, str(_CLAIM_MS))
-        for (worker, digest), is_own in zip(digests.items(), await pipeline.execute(), strict=True):
-            worker.identity = worker.endpoint.url + ("" if is_own else f"#{digest}")
+async def keep_claiming(client: RedisClient, workers: Iterable[Worker]) -> NoReturn:
+    """This is the only writer of an attached worker's identity."""
+    while True:
+        digests = [(w, _digest(w)) for w in workers if w.has_started and w.is_attached]
+        claims = (elect(f"{PREFIX}:engine:{w.endpoint.url}", own, _CLAIM_MS) for w, own in digests)
+        if answers := await client.send(*claims):
+            for (worker, digest), is_own in zip(digests, answers, strict=True):
+                worker.identity = worker.endpoint.url + ("" if is_own else f"#{digest}")
+        await asyncio.sleep(SYNC_SECONDS)
 
 
 def _digest(worker: Worker) -> str:

@@ -87,10 +87,9 @@ class LaunchPlanner:
         """Plan the workers for these settings, or raise SetupError if they can't be met."""
         _require_one_model_per_name([entry for entry in settings.deployments if entry.model])
         _check_spanning_models(settings)
-        entries = list(filter(settings.launches_here, settings.deployments))
-        if not entries:
+        if not (entries := settings.launched_here):
             has_tiers = settings.s3_url or settings.cache_dir or settings.cache_ram
-            if has_tiers and not launches_any(settings):
+            if has_tiers and not settings.launches_any:
                 raise SetupError(
                     "KV tiers are set, but no engine is launched to use them.",
                     "Attached engines need LMCache in their own settings.",
@@ -176,11 +175,6 @@ class LaunchPlanner:
         name = draft.new_name(entry)
         spares = (launch(f"{name}-spare{number}") for number in range(placement.spares))
         return [launch(name), *(replace(spare, is_spare=True) for spare in spares)]
-
-
-def launches_any(settings: Settings) -> bool:
-    """Return whether kvgate runs any of the engines, here or on other hosts."""
-    return any(entry.model for entry in settings.deployments)
 
 
 def placements_of(entries: Sequence[ModelSettings], host: Host) -> list[list[Placement]]:

@@ -85,7 +85,7 @@ def _runs_the_vllm_extra() -> bool:
 
 
 def _refuse_versions_to_install(settings: Settings) -> None:
-    for entry in filter(settings.launches_here, settings.deployments):
+    for entry in settings.launched_here:
         is_at_hand = entry.engine_version == GPU_SET.vllm and _runs_the_vllm_extra()
         if entry.engine_version and not is_at_hand:
             raise SetupError("engine_version is the version to install.", "Add --install-engine.")

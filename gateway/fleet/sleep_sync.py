@@ -18,7 +18,7 @@ from engines.lifecycle.phases import AWAKE, Phase
 from engines.lifecycle.pool import WorkerPool
 from engines.lifecycle.worker import Worker
 from engines.tasks import now
-from gateway.redis_client import PREFIX, RedisClient
+from gateway.redis_client import PREFIX, RedisClient, RedisCommand
 
 SYNC_SECONDS = 0.2
 # After announcing a sleep, a gateway gives the others this long to hear of it.
@@ -26,7 +26,7 @@ GRACE_SECONDS = 5 * SYNC_SECONDS
 _ELECTION_MS = 3000
 _NOTICE_MS = 2000
 _BUSY_MS = 500
-ELECT = """
+_ELECT = """
 local elected = redis.call('GET', KEYS[1])
 if elected and elected ~= ARGV[1] then return 0 end
 redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
@@ -79,9 +79,7 @@ class SleepSync(Peers):
 
     async def run(self) -> None:
         while True:
-            if not self._client.problem:
-                async with self._client.attempt():
-                    await self._sync([worker for worker in self._workers.local if worker.can_sleep])
+            await self._sync([worker for worker in self._workers.local if worker.can_sleep])
             await asyncio.sleep(SYNC_SECONDS)
 
     @property
@@ -92,23 +90,22 @@ class SleepSync(Peers):
         """Read the other gateways' keys and renew this one's, in a single round trip."""
         began = now()
         notices = {worker: self._own_notice(worker) for worker in workers}
-        pipeline = self._client.redis.pipeline(transaction=False)
+        commands: list[RedisCommand] = []
         for worker in workers:
-            election_key = _key("warden", self._first_of_model(worker))
-            pipeline.eval(ELECT, 1, election_key, self._gateway_id, str(_ELECTION_MS))
-            pipeline.get(_key("sleep", worker))
-            pipeline.exists(_key("busy", worker))
+            warden = _key("warden", self._first_of_model(worker))
+            commands.append(elect(warden, self._gateway_id, _ELECTION_MS))
+            commands += ("GET", _key("sleep", worker)), ("EXISTS", _key("busy", worker))
         for worker, notice in notices.items():
             if worker.activity.is_busy or worker.activity.last_served_at > self._synced_at:
-                pipeline.set(_key("busy", worker), 1, px=_BUSY_MS)
+                commands.append(("SET", _key("busy", worker), 1, "PX", _BUSY_MS))
             if notice:
-                pipeline.set(_key("sleep", worker), f"{self._gateway_id} {notice}", px=_NOTICE_MS)
-        answers = await pipeline.execute()
+                entry = f"{self._gateway_id} {notice}"
+                commands.append(("SET", _key("sleep", worker), entry, "PX", _NOTICE_MS))
+        if (answers := await self._client.send(*commands)) is None:
+            return
 
         had_notices = any(self._others_notices.values())
-        self._elected_for = set()
-        self._others_notices = {}
-        self._busy = set()
+        self._elected_for, self._others_notices, self._busy = set(), {}, set()
         for number, worker in enumerate(workers):
             self._take_in(worker, *answers[3 * number : 3 * number + 3])
         self._announced_at = {
@@ -149,6 +146,11 @@ class SleepSync(Peers):
     def _first_of_model(self, worker: Worker) -> Worker:
         same_model = self._workers.same_model_as(worker)
         return min(same_model, key=lambda other: other.identity, default=worker)
+
+
+def elect(key: str, candidate: str, milliseconds: int) -> RedisCommand:
+    """Take or renew a key, unless another candidate holds it. The answer says whether it worked."""
+    return "EVAL", _ELECT, 1, key, candidate, milliseconds
 
 
 def _key(kind: str, worker: Worker) -> str:

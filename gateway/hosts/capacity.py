@@ -20,7 +20,6 @@ from gateway.errors import Unavailable, UnknownModel
 from gateway.fleet.holds import holding_awake
 from gateway.fleet.registry import Fleet
 from gateway.fleet.roster import Roster
-from gateway.fleet.worker_spec import timeouts_of
 from gateway.hosts.hosted import HostedModel
 from gateway.hosts.members import Members
 from gateway.hosts.offer import leader_for
@@ -114,14 +113,10 @@ class Capacity:
             for entry in settings.deployments
             if entry.model and not settings.launches_here(entry)
         }
-        for name, model in list(self._models.items()):
-            if name not in entries or entries[name].names != model.entry.names:
-                self._close_vacancy(self._models.pop(name))
+        for name in self._models.keys() - entries.keys():
+            self._close_vacancy(self._models.pop(name))
         for name, entry in entries.items():
-            model = self._models.setdefault(name, HostedModel(entry))
-            model.entry = entry
-            if model.vacancy:
-                model.vacancy.timeouts = timeouts_of(entry)
+            self._models.setdefault(name, HostedModel(entry)).use_entry(entry)
         self._swap((), ())
         self._review_wanted.set()
 
@@ -149,10 +144,10 @@ class Capacity:
             self._roster.retire(vacancy)
 
     def _explain_vacancy(self, model: HostedModel) -> None:
-        if model.entry.slurm:
-            self.slurm.explain_vacancy(model)
-        else:
-            model.explain_vacancy()
+        if model.vacancy and model.entry.slurm:
+            self.slurm.explain(model.vacancy, model)
+        elif model.vacancy:
+            model.explain(model.vacancy)
 
     def _note_demand(self, needs: Sequence[Need], claims: Sequence[WakeClaim]) -> None:
         self.members.tell(needs, claims)

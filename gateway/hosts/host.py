@@ -37,11 +37,10 @@ class Host:
         self._swap = swap
         # These are the models that the host may serve, by their main name.
         self._entries: dict[str, ModelSettings] = {}
+        # These have the workers by the host's ids for them.
         self._reports: dict[str, WorkerReport] = {}
         self._mirrors: dict[str, RemoteWorker] = {}
         self._tiers: dict[str, TierReport] = {}
-        # This has each tier's time of its last hit, on the host's clock.
-        self._hit_times: dict[str, float] = {}
         # These workers get no new request, and may still have running ones.
         self._departed: list[RemoteWorker] = []
 
@@ -63,10 +62,16 @@ class Host:
         self.has_reported = True
         self.problems = [printable(problem[:2000]) for problem in report.problems]
         for tier_id, tier in report.tiers.items():
-            self._note_tier(tier_id, tier)
+            if tier:
+                hit_at = tier.connector.last_shared_hit_at - report.time + now()
+                self._tiers.setdefault(tier_id, tier).update(tier, hit_at)
+            else:
+                self._tiers.pop(tier_id, None)
         for worker_id, worker in report.workers.items():
-            self._reports.pop(worker_id, None)
-            self._reports |= {worker_id: worker} if worker else {}
+            if worker:
+                self._reports[worker_id] = worker
+            else:
+                self._reports.pop(worker_id, None)
         if max(len(self._reports), len(self._tiers)) > MAX_WORKERS:
             raise HostLost(f"it has over {MAX_WORKERS} workers")
         self.is_leaving = report.is_leaving
@@ -99,17 +104,6 @@ class Host:
             if claim.worker in ids
         ]
         self.link.set_demand(own_needs, own_claims)
-
-    def _note_tier(self, tier_id: str, newer: TierReport | None) -> None:
-        if not newer:
-            self._tiers.pop(tier_id, None)
-            self._hit_times.pop(tier_id, None)
-            return
-        tier, hit_at = self._tiers.setdefault(tier_id, newer), newer.connector.last_shared_hit_at
-        is_new_hit = hit_at != self._hit_times.get(tier_id, hit_at)
-        before = tier.connector.last_shared_hit_at if tier_id in self._hit_times else 0
-        self._hit_times[tier_id] = hit_at
-        tier.update(newer, now() if is_new_hit else before)
 
     def _mirror(self, worker_ids: Iterable[str]) -> None:
         gone, new = [], []

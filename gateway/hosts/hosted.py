@@ -1,5 +1,6 @@
 """One model that a front leaves to its hosts: whether any serves it, and how many it wants."""
 
+import math
 from collections.abc import Sequence
 
 from engines.lifecycle.activity import ECHO_SECONDS
@@ -11,10 +12,33 @@ from gateway.config import ModelSettings
 from gateway.config.model_settings import HOST_IDLE_SECONDS
 from gateway.fleet.builder import names_of
 from gateway.fleet.worker_spec import safe_name, timeouts_of
-from gateway.hosts.replicas import WantedReplicas
 
 # After a front's start or a host's loss, requests wait this long for a host to join again.
 REJOIN_SECONDS = 10
+# A model gives up a replica only if the others would then be at most this full.
+TARGET_LOAD = 0.8
+
+
+class WantedReplicas:
+    """The wish rises at once, and falls only when fewer have been enough for a whole window."""
+
+    def __init__(self) -> None:
+        # This has the time at which each number of replicas was last needed.
+        self._needed_at: dict[int, float] = {}
+        # One replica was running this many requests when the model was last short of replicas.
+        self._limit_requests = 1.0
+
+    def observe(self, now: float, *, replicas: int, requests: int, is_short: bool) -> None:
+        """`requests` counts the running requests, and is at least 1 if the model is in use."""
+        if is_short:
+            self._limit_requests = max(1, requests / replicas) if replicas else self._limit_requests
+            self._needed_at[replicas + 1] = now
+        elif requests:
+            enough = math.ceil(requests / max(1, TARGET_LOAD * self._limit_requests))
+            self._needed_at[max(1, min(replicas, enough))] = now
+
+    def count(self, now: float, window_seconds: float) -> int:
+        return max((n for n, at in self._needed_at.items() if now - at < window_seconds), default=0)
 
 
 class HostedModel:
@@ -25,7 +49,7 @@ class HostedModel:
     def __init__(self, entry: ModelSettings) -> None:
         self.entry = entry
         self.name = entry.names[0]
-        self.wish = WantedReplicas()
+        self._wish = WantedReplicas()
         self._observed_at = now()
 
     @property
@@ -35,24 +59,28 @@ class HostedModel:
     @property
     def wanted_replicas(self) -> int:
         entry = self.entry
-        wished = self.wish.count(now(), self.idle_seconds)
+        wished = self._wish.count(now(), self.idle_seconds)
         return max(wished, entry.min_awake, 0 if entry.may_stop else 1)
 
     def open_vacancy(self) -> Vacancy:
-        entry, self._vacant_since = self.entry, now()
-        self.vacancy = vacancy = Vacancy(safe_name(self.name), timeouts_of(entry))
-        parents = {name: None if name in entry.names else self.name for name in names_of(entry)}
-        names = sorted(parents, key=lambda name: name not in entry.names)
-        vacancy.expect_models([{"id": name, "parent": parents[name]} for name in names])
-        vacancy.adapters.is_allowed = entry.runtime_lora
-        return vacancy
+        self.vacancy = Vacancy(safe_name(self.name), timeouts_of(self.entry))
+        self._vacant_since = now()
+        self.use_entry(self.entry)
+        return self.vacancy
 
-    def explain_vacancy(self) -> None:
+    def use_entry(self, entry: ModelSettings) -> None:
+        """The vacancy has the names that a worker would have, so that requests for them wait."""
+        self.entry = entry
+        if vacancy := self.vacancy:
+            parents = dict.fromkeys(entry.names)
+            parents |= {name: self.name for name in names_of(entry) if name not in parents}
+            vacancy.timeouts, vacancy.adapters.is_allowed = timeouts_of(entry), entry.runtime_lora
+            vacancy.expect_models([{"id": name, "parent": parents[name]} for name in parents])
+
+    def explain(self, vacancy: Vacancy) -> None:
         """Say how a model without `slurm` gets a host. If it may stop, one may be on its way."""
-        if self.vacancy:
-            may_wait = self.entry.may_stop or now() - self._vacant_since < REJOIN_SECONDS
-            detail = "no host serves it; run `kvgate join` on one"
-            self.vacancy.explain(detail, keeps_queue=may_wait)
+        may_wait = self.entry.may_stop or now() - self._vacant_since < REJOIN_SECONDS
+        vacancy.explain("no host serves it; run `kvgate join` on one", keeps_queue=may_wait)
 
     def observe(self, workers: Sequence[Worker], *, is_awaited: bool, is_short: bool) -> None:
         """`is_awaited` says that requests wait for the model, and `is_short` that they often do."""
@@ -68,7 +96,7 @@ class HostedModel:
         has_reserve = any(w.may_queue_for and w.phase is not Phase.READY for w in workers)
         replicas = sum(worker.phase in RUNNING or worker.may_queue_for for worker in workers)
         is_short = is_short and is_awaited and not has_reserve
-        self.wish.observe(
+        self._wish.observe(
             now(), replicas=replicas, requests=max(requests, is_used), is_short=is_short
         )
 

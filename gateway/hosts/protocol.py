@@ -80,6 +80,8 @@ class Report(Struct, omit_defaults=True):
     is_reloading: bool = False
     # The report was made after the front's demand with this number had arrived.
     serial: int = 0
+    # Clocks differ, so a time in the report counts back from this reading of the host's clock.
+    time: float = 0
 
 
 class Waiting(NamedTuple):
@@ -103,7 +105,7 @@ class Claim(NamedTuple):
 class Demand(BaseModel):
     needs: list[Waiting] = []
     claims: list[Claim] = []
-    # The hosts' clocks differ, so each `since` counts back from this reading of the front's.
+    # Clocks differ, so each `since` counts back from this reading of the front's clock.
     time: float = 0
     serial: int = 0
     # The front shows the host under this name. It is None until the host has reported.

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from engines.errors import SetupError
 from engines.lifecycle.phases import RUNNING
+from engines.lifecycle.remote import Vacancy
 from engines.tasks import now, until_set
 from engines.trust import make_private_folder, require_trusted
 from gateway.access.auth import Authenticator
@@ -82,9 +83,7 @@ class SlurmJobs:
             for each in policy.jobs.values()
         ]
 
-    def explain_vacancy(self, model: HostedModel) -> None:
-        if not (vacancy := model.vacancy):
-            return
+    def explain(self, vacancy: Vacancy, model: HostedModel) -> None:
         policy = self._policies[self._job_name(model)]
         jobs = [each.job for each in policy.jobs.values() if each.ended_at is None]
         if jobs:

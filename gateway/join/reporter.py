@@ -51,24 +51,21 @@ class Reporter(WorkerListener):
     async def stream(self, client: Downstream, front_id: str) -> None:
         """Report to one front, until it leaves or this host has drained."""
         admission, has_drained = self._service.admission, False
-        sent_workers: dict[str, WorkerReport] = {}
+        sent_workers: dict[str, bytes] = {}
         sent_tiers: dict[str, bytes] = {}
         with self._fronts.following(front_id) as front, client.interruptible:
             client.begin(200, [(b"content-type", b"application/octet-stream")])
             while not has_drained:
                 has_drained = self._is_leaving and admission.is_draining and not admission.in_flight
-                workers, tiers = self._workers(), self._tiers()
-                # A tier's report shares its dicts with the tier, so only its bytes can be kept.
-                packed_tiers = {each: msgspec.msgpack.encode(tiers[each]) for each in tiers}
                 report = Report(
-                    {each: workers.get(each) for each in _changed(sent_workers, workers)},
-                    {each: tiers.get(each) for each in _changed(sent_tiers, packed_tiers)},
+                    _take_changes(self._workers(), sent_workers),
+                    _take_changes(self._tiers(), sent_tiers),
                     self._problems(),
                     self._is_leaving,
                     self._service.reloader.is_reloading,
                     front.demand.serial,
+                    now(),
                 )
-                sent_workers, sent_tiers = workers, packed_tiers
                 client.write(framed(report), is_last=has_drained)
                 await client.flush()
                 if not has_drained:
@@ -118,5 +115,11 @@ class Reporter(WorkerListener):
         return list(filter(None, [service.reloader.problem, *service.supervisor.problems]))[:64]
 
 
-def _changed(before: Mapping[str, T], after: Mapping[str, T]) -> list[str]:
-    return [key for key in {**before, **after} if before.get(key) != after.get(key)]
+def _take_changes(current: Mapping[str, T], sent: dict[str, bytes]) -> dict[str, T | None]:
+    """Return what is new, or None for what is gone, and bring `sent` up to date."""
+    # A report shares its dicts with what it describes, so only its bytes can be compared later.
+    packed = {key: msgspec.msgpack.encode(current[key]) for key in current}
+    changes = {key: current.get(key) for key in sent | packed if sent.get(key) != packed.get(key)}
+    sent.clear()
+    sent.update(packed)
+    return changes

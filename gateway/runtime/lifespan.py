@@ -15,7 +15,6 @@ from engines.errors import SetupError
 from engines.supervisor import Supervisor
 from engines.tasks import background, first_of
 from gateway.config import Settings, load_env_file, load_settings
-from gateway.fleet.builder import launches_any
 from gateway.fleet.engine_choice import install_engine
 from gateway.http.uvicorn_worker import UvicornWorker
 from gateway.runtime.service import Service, run_service
@@ -61,8 +60,7 @@ async def run(
                 worker.exit_before_start()
             await stack.enter_async_context(background(_end_reloads(service, stopping)))
             if read_settings:
-                sighup = handling_sighup(service.reloader, service.supervisor, _stop_server)
-                await stack.enter_async_context(sighup)
+                await stack.enter_async_context(handling_sighup(service, _stop_server))
             await stack.enter_async_context(background(_stop_if_fatal(service.supervisor)))
             await asyncio.to_thread(_announce_key, service, siblings)
             await send({"type": "lifespan.startup.complete"})
@@ -85,7 +83,7 @@ async def _stand_by(worker: UvicornWorker, siblings: Siblings, settings: Setting
     uvicorn accepts no connection in this process until the start-up is complete. So during a
     takeover, new connections wait in the backlog of the socket.
     """
-    launches_engines = launches_any(settings)
+    launches_engines = settings.launches_any
     if launches_engines and worker.has_own_backlog:
         raise SetupError(
             "One process runs the engines, but SO_REUSEPORT would send clients to the others too.",

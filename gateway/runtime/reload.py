@@ -4,12 +4,12 @@ import asyncio
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from engines.errors import SetupError
 from engines.tasks import Changes, cancel, first_of
 from gateway.access.auth import Authenticator
-from gateway.config import Settings
+from gateway.config import ModelSettings, Settings
 from gateway.config.environment import changed_worker_variables
 from gateway.config.live import LiveSettings
 from gateway.errors import Unavailable
@@ -30,12 +30,9 @@ _FIXED = (
     *("no_auth", "no_cache_verify"),
 )
 _FIXED_PREFIXES = ("ssl_", "cache_", "s3_", "connection_", "exit_")
-# These settings take effect as soon as they are read, whatever becomes of the rest of the reload.
-_KEYS = ("api_key", "keys", "join_key")
 
 # A reload's result is the names of the changed settings that need a restart.
 _ReloadTask = asyncio.Task[list[str]]
-_Model = dict[str, Any]
 
 
 class Reloader:
@@ -168,15 +165,12 @@ class Reloader:
     async def _apply_keys(self) -> None:
         authenticator, file = self._authenticator, self._connection_file
         had_key_to_announce = authenticator.key_to_announce is not None
-        self._settings.replace(self._with_latest_keys(self._settings.current))
+        self._settings.use_keys_of(self._last_read)
         if file and not self._is_closed:
             await file.write(authenticator.admin_key)
         if authenticator.key_to_announce and not had_key_to_announce:
             where = file.path if file else self._key_file
             log.warning("No admin's key is set now, so one was made; it is in %s", where)
-
-    def _with_latest_keys(self, settings: Settings) -> Settings:
-        return settings.model_copy(update={name: getattr(self._last_read, name) for name in _KEYS})
 
     async def _finish(self) -> list[str]:
         await self._enabled.wait()
@@ -204,8 +198,7 @@ class Reloader:
         # the choice is made with their values from start-up.
         new = await asyncio.to_thread(install_engine, read.model_copy(update=old_values))
         # Compare the models as the user wrote them, since --install-engine adds engine_command.
-        models = zip(_launched(read), _launched(new), strict=True)
-        running = _launched(old)
+        models, running = zip(read.launched_here, new.launched_here, strict=True), old.launched_here
         added_models = [as_read for as_read, installed in models if installed not in running]
         async with self._adapters.reloading(old, new):
             try:
@@ -221,7 +214,7 @@ class Reloader:
 
     async def _apply(self, settings: Settings) -> None:
         plan = await self._reconciler.plan(settings)
-        self._settings.replace(self._with_latest_keys(settings))
+        self._settings.replace(settings)
         self._fleet.stage_names(ModelNames.of(settings))
         logs.configure(settings.log_level, settings.log_format)
         await self._reconciler.update_attached(settings)
@@ -229,11 +222,9 @@ class Reloader:
         self._fleet.set_names(ModelNames.of(settings))
         self._reconciler.retire_unwanted()
 
-    async def _until_taken_back(self, models: list[_Model]) -> NoReturn:
+    async def _until_taken_back(self, models: list[ModelSettings]) -> NoReturn:
         """Raise SetupError once a later reload no longer asks for one of these models."""
-        await self._reads.until(
-            lambda: any(one not in _launched(self._last_read) for one in models)
-        )
+        await self._reads.until(lambda: any(m not in self._last_read.launched_here for m in models))
         raise SetupError("A later reload has changed a model that this one was starting.", "")
 
     def _report_failure(self, task: _ReloadTask) -> None:
@@ -260,7 +251,3 @@ class Reloader:
 def _changed_fixed_settings(old: Settings, new: Settings) -> list[str]:
     fixed = [n for n in Settings.model_fields if n in _FIXED or n.startswith(_FIXED_PREFIXES)]
     return [name for name in fixed if getattr(new, name) != getattr(old, name)]
-
-
-def _launched(settings: Settings) -> list[_Model]:
-    return [entry.model_dump() for entry in filter(settings.launches_here, settings.deployments)]

@@ -31,9 +31,9 @@ from gateway.database import StorageError
 from gateway.errors import ShuttingDown
 from gateway.fleet.actions import Actions
 from gateway.fleet.adapters import Adapters
-from gateway.fleet.addresses import Addresses
+from gateway.fleet.addresses import keep_claiming
 from gateway.fleet.attached import Backends
-from gateway.fleet.builder import LaunchPlanner, launches_any
+from gateway.fleet.builder import LaunchPlanner
 from gateway.fleet.names import ModelNames
 from gateway.fleet.reconciler import Reconciler
 from gateway.fleet.registry import Fleet
@@ -265,7 +265,7 @@ class Service:
             await self.redis_index.sync()
             works["Redis reconnection"] = self.redis.run
             works["Redis prefix index"] = self.redis_index.run
-            works["Redis engine addresses"] = Addresses(self.redis, self.workers).run
+            works["Redis engine addresses"] = partial(keep_claiming, self.redis, self.workers)
             works["Redis hosts"] = self.capacity.members.follow_directory
             works["Redis sleep sync"] = self._sleep_sync.run
         stack.push_async_callback(self.alerts.aclose)
@@ -308,7 +308,7 @@ async def run_service(
             default_owner=default_owner,
             read_settings=read_settings,
             connection_file=connection_file,
-            siblings=None if launches_any(settings) else siblings,
+            siblings=None if settings.launches_any else siblings,
             fronts=fronts,
         )
         await service.start(stack)

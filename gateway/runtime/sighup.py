@@ -6,16 +6,13 @@ import signal
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
-from engines.supervisor import Supervisor
 from engines.tasks import cancel, until_set
-from gateway.runtime.reload import Reloader
+from gateway.runtime.service import Service
 
 
 @asynccontextmanager
-async def handling_sighup(
-    reloader: Reloader, supervisor: Supervisor, stop: Callable[[], None]
-) -> AsyncIterator[None]:
-    """Handle SIGHUP for the length of the block. `stop` is called if the terminal has closed."""
+async def handling_sighup(service: Service, stop: Callable[[], None]) -> AsyncIterator[None]:
+    """Handle SIGHUP in the block, whose end ends all reloads. A closed terminal calls `stop`."""
     loop = asyncio.get_running_loop()
     reload_wanted = asyncio.Event()
     # Under nohup, SIGHUP starts out ignored, and the gateway is meant to outlive its terminal.
@@ -24,7 +21,7 @@ async def handling_sighup(
     async def reload_on_request() -> None:
         while True:
             await until_set(reload_wanted)
-            await reloader.reload_for_signal()
+            await service.reloader.reload_for_signal()
 
     def on_signal(*_: object) -> None:
         if ends_with_terminal and not _has_terminal():
@@ -35,11 +32,12 @@ async def handling_sighup(
     # Python refuses a signal handler outside the main thread, where an ASGI server may run kvgate.
     with suppress(ValueError):
         signal.signal(signal.SIGHUP, on_signal)
-    task = supervisor.start("reload on SIGHUP", reload_on_request)
+    task = service.supervisor.start("reload on SIGHUP", reload_on_request)
     try:
         yield
     finally:
         await cancel([task])
+        await service.reloader.aclose()
 
 
 def _has_terminal() -> bool:

@@ -71,6 +71,7 @@ def test_a_reload_that_read_the_file_earlier_does_not_bring_the_key_back():
     as_read = Settings(config=FILE, model="m")
     live = LiveSettings(as_read)
     assert live.keep_keys({named_key("bob")["hash"]}) == ["ann"]
+    live.use_keys_of(as_read)
     live.replace(as_read)
     assert [key.name for key in live.current.keys] == ["bob"]
     live.keep_keys({key.hash for key in as_read.keys})

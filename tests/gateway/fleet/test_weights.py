@@ -15,7 +15,7 @@ from engines.lifecycle.phases import Phase
 from engines.models.identity import weights_digest
 from engines.tasks import background
 from engines.vllm.endpoint import Endpoint
-from gateway.fleet.addresses import Addresses
+from gateway.fleet.addresses import keep_claiming
 from gateway.redis_client import RedisClient
 from tests.support.cluster import chat, until
 from tests.support.processes import SIM
@@ -135,7 +135,7 @@ async def test_engines_with_one_url_share_their_keys_in_redis_only_if_they_are_o
             monkeypatch.setattr(socket, "gethostname", lambda t=traits: t.get("host", "here"))
             models = {"sim": {"id": "sim", "root": traits.get("root", "folder")}}
             worker = Mock(endpoint=Endpoint(url), models=models, launch=None, identity=None)
-            async with background(Addresses(redis, [worker]).run()):
+            async with background(keep_claiming(redis, [worker])):
                 await until(lambda w=worker: w.identity)
             identities.append(worker.identity)
     assert (identities[0], identities[1] == url) == (url, not other)

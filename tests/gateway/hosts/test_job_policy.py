@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gateway.hosts.hosted import WantedReplicas
 from gateway.hosts.job_policy import JobPolicy, Limits
-from gateway.hosts.replicas import WantedReplicas
 from gateway.hosts.slurm import Job, parse_jobs
 
 LIMITS = Limits(start_seconds=1800, drain_seconds=30, idle_seconds=600)

@@ -108,6 +108,19 @@ def test_a_model_without_a_host_is_refused_with_the_cause(kvgate):
         assert "has no worker now" in front.call(f"{path}?model=sim", {}).message
 
 
+def test_a_reload_gives_new_names_to_a_model_that_has_no_host(kvgate):
+    def listed():
+        return [(card["id"], card["parent"]) for card in front.call("/v1/models").json["data"]]
+
+    front = start_front(kvgate)
+    configure({"model": "sim", "engine_args": "--enable-lora --lora-modules sql=/adapters/sql"})
+    assert front.call("/reload", {}).status == 200
+    assert listed() == [("sim", None), ("sql", "sim")]
+    configure({"model": "sim", "served_model_name": "sim,other"})
+    assert front.call("/reload", {}).status == 200
+    assert listed() == [("sim", None), ("other", None)]
+
+
 def test_one_broken_model_takes_no_other_out(kvgate):
     broken = {
         "model": "bad",

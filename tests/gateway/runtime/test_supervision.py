@@ -145,7 +145,7 @@ async def test_sighup_works_after_a_failed_reload(cluster, error):
     gateway = await cluster.gateway([engine], read_settings)
     service, handler = gateway.service, signal.getsignal(signal.SIGHUP)
     try:
-        async with handling_sighup(service.reloader, service.supervisor, pytest.fail):
+        async with handling_sighup(service, pytest.fail):
             signal.raise_signal(signal.SIGHUP)
             await until(lambda: service.reloader.problem or service.supervisor.problems)
             assert str(error) in await problems(gateway)
