@@ -7,16 +7,13 @@ import asyncio
 import logging
 import random
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from engines.errors import SetupError
 from engines.tasks import until_set
 from gateway.syncer import patient_timeout
-
-if TYPE_CHECKING:
-    from redis.asyncio import Redis
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +45,7 @@ RedisCommand = tuple[object, ...]
 class RedisClient:
     """A client of one Redis server or of a Redis Cluster, whichever the URL leads to.
 
-    Use `redis` only inside `attempt()`, and do not keep it, since a check may replace it. Give a
-    command one key, and a script only keys that `in_one_slot` has named.
+    Give a command one key, and a script only keys that `in_one_slot` has named.
     """
 
     def __init__(self, url: str) -> None:
@@ -82,10 +78,6 @@ class RedisClient:
         self._unsent: list[RedisCommand] = []
         self._has_unsent = asyncio.Event()
 
-    @property
-    def redis(self) -> "Redis":
-        return self._cluster or self._server
-
     def in_one_slot(self, first: str, *others: str) -> tuple[str, ...]:
         """Name the keys of one script, which must have no braces of their own.
 
@@ -97,11 +89,8 @@ class RedisClient:
     async def send(self, *commands: RedisCommand) -> list[Any] | None:
         """Send commands in one round trip. Return their answers, or None if Redis is unusable."""
         if commands and not self.problem:
-            pipeline = self.redis.pipeline(transaction=False)
-            for command in commands:
-                pipeline.execute_command(*command)
             async with self.attempt():
-                return list(await pipeline.execute())
+                return await self._execute(commands)
         return None if self.problem else []
 
     def send_soon(self, command: RedisCommand) -> None:
@@ -150,16 +139,22 @@ class RedisClient:
         if self._cluster:
             await self._cluster.aclose()
 
+    async def _execute(self, commands: Iterable[RedisCommand]) -> list[Any]:
+        pipeline = (self._cluster or self._server).pipeline(transaction=False)
+        for command in commands:
+            pipeline.execute_command(*command)
+        return list(await pipeline.execute())
+
     async def _approve(self) -> None:
         """Mark Redis as usable once all that the gateway needs has worked, on every primary."""
         await self._find_cluster()
-        await self.redis.time()
-        pipeline = self.redis.pipeline(transaction=False)
+        await (self._cluster or self._server).time()
+        trials: list[RedisCommand] = []
         for key in self._trial_keys():
-            pipeline.eval("return cjson.encode(KEYS)", 2, *self.in_one_slot(key, _trial_key()))
-            for name, *arguments in map(str.split, COMMANDS):
-                pipeline.execute_command(name, key, *arguments)
-        await pipeline.execute()
+            keys = self.in_one_slot(key, _trial_key())
+            trials.append(("EVAL", "return cjson.encode(KEYS)", 2, *keys))
+            trials += ((name, key, *arguments) for name, *arguments in map(str.split, COMMANDS))
+        await self._execute(trials)
         if self.problem:
             log.info("Redis is connected; the prefix index is shared")
         self.problem = None

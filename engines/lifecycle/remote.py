@@ -48,7 +48,7 @@ class Facts(Struct):
 
 
 class SleepFacts(Struct):
-    """The same for a worker's `Sleeper`."""
+    """The attributes of a worker's `Sleeper` that its mirror copies as they are."""
 
     level: int | None
     is_parked: bool
@@ -83,7 +83,7 @@ class WorkerReport(Struct):
     gpus: tuple[str, ...]
     log: str
     stats: EngineMetrics
-    # This advances with each reading of the engine's metrics that is worth hearing of.
+    # This counts the readings of the engine's metrics, but for an idle engine's unchanged ones.
     probes: int = 0
     # While the worker rests, this ranks how soon it would serve. See `Claims.delay`.
     delays: dict[Right, tuple[float, ...]] = {}

@@ -33,7 +33,7 @@ _ANSI_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 class LogCapture:
     def __init__(self, path: Path, environment: Mapping[str, str]) -> None:
-        # The last lines of the current process, and those of this and the earlier ones together.
+        # `tail` has the last lines of the current process. `history` also has earlier processes'.
         self.tail: deque[str] = deque(maxlen=MAX_LINES)
         self.history = RecentLines()
         self._file = _LogFile(path)

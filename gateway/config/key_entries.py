@@ -53,7 +53,7 @@ class KeyEntry(msgspec.Struct, frozen=True):
 
 
 def keys_in_force(listed: Iterable[NamedKey], entries: Mapping[str, KeyEntry]) -> list[NamedKey]:
-    """`listed` has the config file's keys. `entries` is by id."""
+    """Apply the API's `entries`, which are by id, to the keys `listed` in the config file."""
     by_hash = {key.hash: key for key in listed}
     keys = [key for key in by_hash.values() if key.hash not in entries]
     for entry in entries.values():
@@ -61,9 +61,8 @@ def keys_in_force(listed: Iterable[NamedKey], entries: Mapping[str, KeyEntry]) -
         if not entry.is_revoked and (base or not entry.amends_config):
             kind = RotatedKey if "rotation" in entry.fields else NamedKey
             fields = (base.model_dump() if base else {}) | entry.fields
+            given = {name: value for name, value in fields.items() if value is not None}
             # A newer kvgate may have set a limit that this one can't keep, so the key is refused.
             with suppress(ValidationError):
-                keys.append(
-                    kind(**{name: each for name, each in fields.items() if each is not None})
-                )
+                keys.append(kind(**given))
     return keys

@@ -56,7 +56,7 @@ class KeyFile:
         return {_field(entry, "hash") for entry in self._entries()}
 
     def has(self, name: str) -> bool:
-        return expand(self.config).exists() and name in (_field(e, "name") for e in self._entries())
+        return expand(self.config).exists() and name in self._names()
 
     def listed_hashes(self, name: str) -> list[str]:
         """Return the hashes of the config file's own entries that have this name."""
@@ -68,8 +68,7 @@ class KeyFile:
             if not (config := expand(self.config)).exists():
                 with replacing(config) as draft:
                     draft.write_text(f"version: {CONFIG_VERSION}\n")
-            names = [_field(entry, "name") for entry in self._entries()]
-            if key.name in names:
+            if key.name in (names := self._names()):
                 cause = f"{self.config} has a key named {key.name}."
                 raise SetupError(cause, "Revoke it, or choose another name.")
             if len(names) >= MAX_KEYS:
@@ -84,7 +83,7 @@ class KeyFile:
         hint = f"Delete the entry of {name} by hand, and run `kvgate reload`."
         with ExitStack() as stack:
             with self._editing(hint) as store:
-                if name not in (_field(entry, "name") for entry in self._entries()):
+                if name not in self._names():
                     cause = f"{self.config} has no key named {name!a}."
                     raise SetupError(cause, "See `kvgate key list`.")
                 store.keys = [key for key in store.keys if key.name != name]
@@ -99,6 +98,9 @@ class KeyFile:
     def latest(self) -> Path:
         """Return the store, or the config file for as long as there is no store."""
         return self.path if self.path.exists() else expand(self.config)
+
+    def _names(self) -> list[str]:
+        return [_field(entry, "name") for entry in self._entries()]
 
     def _entries(self) -> list[Any]:
         return list(self.joined_with(self._listed()))

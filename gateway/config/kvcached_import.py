@@ -80,10 +80,7 @@ def convert(path: Path) -> tuple[dict[str, Any], list[str]]:
     notes = [where + note for where, one in sections.items() for note in _dropped(one.model_extra)]
     notes.append(f"changed: the gateway listens only on {host}, and clients need the API key.")
     if sleep.auto_sleep_enabled:
-        config |= {
-            "idle_sleep": sleep.idle_threshold_seconds,
-            "min_sleep": sleep.min_sleep_duration,
-        }
+        config.update(idle_sleep=sleep.idle_threshold_seconds, min_sleep=sleep.min_sleep_duration)
         notes.append(
             "sleep_manager: changed min_sleep_duration to min_sleep, which fails no request."
         )
@@ -92,6 +89,7 @@ def convert(path: Path) -> tuple[dict[str, Any], list[str]]:
 
     common = {name.upper(): value for name, value in file.kvcached.items()}
     served: set[str] = set()
+    models = []
     for number, instance in enumerate(file.instances, 1):
         label = str((instance.model_extra or {}).get("name") or f"instance{number}")
         if instance.engine.lower() != "vllm":
@@ -104,12 +102,10 @@ def convert(path: Path) -> tuple[dict[str, Any], list[str]]:
             changes.append(f"served as {name}, because another instance has the same model name.")
         served.update(entry["served_model_name"] or [instance.model])
         notes += [f"{label}: {change}" for change in changes]
-        config.setdefault("models", []).append(
-            {key: value for key, value in entry.items() if value}
-        )
+        models.append({key: value for key, value in entry.items() if value})
     if not served:
         raise SetupError(f"{path} has no vLLM instance.", "kvgate runs only vLLM.")
-    return config, notes
+    return config | {"models": models}, notes
 
 
 def _model(

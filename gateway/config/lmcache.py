@@ -9,13 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from engines.cache.aws_profile import AwsProfile
 from engines.cache.options import CacheOptions, S3Options
 from engines.cache.s3_address import s3_address
 from engines.errors import SetupError
 from engines.host.resources import GIB
+from gateway.config.field_types import problem_of
 from gateway.config.settings import Settings
 from gateway.config.yaml_file import read_yaml
 
@@ -25,10 +26,8 @@ DEFAULT_FOLDER_GIB = 50
 _EXTRA_PREFIX = "extra_config."
 
 
-class _ExtraConfig(BaseModel):
+class _ExtraConfig(BaseModel, coerce_numbers_to_str=True):
     """The options under LMCache's `extra_config` that kvgate must understand."""
-
-    model_config = ConfigDict(coerce_numbers_to_str=True)
 
     s3_region: str | None = None
     s3_num_io_threads: int = Field(S3Options.connections, ge=1)
@@ -68,20 +67,17 @@ def cache_options(settings: Settings) -> CacheOptions | None:
     """
     path = os.environ.get("LMCACHE_CONFIG_FILE")
     if not asks_for_tiers(settings):
-        unused = [name for name, value in settings if value and name.startswith(("cache_", "s3_"))]
-        if unused:
-            log.warning(
-                "%s has no effect without cache_ram, cache_dir or s3_url", ", ".join(unused)
-            )
+        given = (name for name, value in settings if value and name.startswith(("cache_", "s3_")))
+        if unused := ", ".join(given):
+            log.warning("%s has no effect without cache_ram, cache_dir or s3_url", unused)
         return None
     from_file = _flatten(read_yaml(Path(path))) if path else {}
     overrides = _flatten(_read_variables()) | _flatten(settings.cache_options)
     managed, other = _separate(from_file | overrides, path or "cache_options")
     # Older LMCache files name the disk tier in `local_device`, which may also be "cpu" or "cuda".
-    local_device = str(other.pop("local_device", ""))
-    if local_device in ("cpu", "cuda"):
-        local_device = ""
-    folder = settings.cache_dir or _folder(managed.local_disk or local_device)
+    device = str(other.pop("local_device", ""))
+    disk = managed.local_disk or (device not in ("cpu", "cuda") and device)
+    folder = settings.cache_dir or (Path(disk.removeprefix("file://")) if disk else None)
     folder_gib = settings.cache_dir_size or managed.max_local_disk_size or DEFAULT_FOLDER_GIB
     return CacheOptions(
         ram_bytes=_bytes(settings.cache_ram),
@@ -144,10 +140,8 @@ def _separate(options: dict[str, Any], source: str) -> tuple[_Managed, dict[str,
     try:
         return _Managed.model_validate({"extra_config": extra, **managed}), other
     except ValidationError as error:
-        first = error.errors()[0]
-        raise SetupError(
-            f"{source}: {first['loc'][-1]} is not valid.", f"{first['msg']}."
-        ) from None
+        wrong, problem = error.errors()[0]["loc"][-1], problem_of(error.errors()[0])
+        raise SetupError(f"{source}: {wrong} is not valid.", problem) from None
 
 
 def _typed(value: Any) -> Any:
@@ -196,10 +190,6 @@ def _s3(settings: Settings, managed: _Managed) -> S3Options | None:
         uses_sign_on=profile.uses_sign_on,
         credentials={name: value for name, value in credentials.items() if value},
     )
-
-
-def _folder(local_disk: str | None) -> Path | None:
-    return Path(local_disk.removeprefix("file://")) if local_disk else None
 
 
 def _bytes(gibibytes: float | None) -> int | None:

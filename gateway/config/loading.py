@@ -58,11 +58,9 @@ def _explain(error: ErrorDetails, source: LayeredSource) -> SetupError:
     if error["type"] != "extra_forbidden":
         problem = problem_of(error)
         return SetupError(f"{origin} is not valid.", problem[0].upper() + problem[1:])
-    sections = (_SECTIONS[part] for part in reversed(location[:-1]) if part in _SECTIONS)
-    if section_type := next(sections, None):
-        return SetupError(
-            f"{origin} is not a setting.", f"Use {', '.join(section_type.model_fields)}."
-        )
+    cause = f"{origin} is not a setting."
+    if sections := [_SECTIONS[part] for part in location[:-1] if part in _SECTIONS]:
+        return SetupError(cause, f"Use {', '.join(sections[-1].model_fields)}.")
     if name in Settings.model_fields:
         return SetupError(f"{origin} is not a model's setting.", "Move it to the top level.")
     section = Settings if len(location) == 1 else ModelSettings
@@ -72,8 +70,8 @@ def _explain(error: ErrorDetails, source: LayeredSource) -> SetupError:
     if flag and section is Settings and flag.replace("-", "_") not in section.model_fields:
         meant = flag
     if is_vllm_key(name) or not meant:
-        return SetupError(f"{origin} is not a setting.", "vLLM's own options go under engine_args.")
-    return SetupError(f"{origin} is not a setting.", f"Did you mean {meant}?")
+        return SetupError(cause, "vLLM's own options go under engine_args.")
+    return SetupError(cause, f"Did you mean {meant}?")
 
 
 def _origin(error: ErrorDetails, source: LayeredSource) -> str:

@@ -36,7 +36,7 @@ class Actions(WorkerListener):
             await work(workers)
             return
         for worker in workers:
-            # Another call may have begun one while this call waited.
+            # Another call may have begun an action while this one waited for the cancellation.
             self.worker_removed(worker)
             task = self._supervisor.start_once(route, self._run(worker, work))
             self._latest[worker] = _Action(route, task)
@@ -48,7 +48,7 @@ class Actions(WorkerListener):
         return None
 
     def worker_changed(self, worker: Worker) -> None:
-        # A failure is old news once the worker has moved on.
+        # A failed action is shown only until the worker's phase changes.
         action = self._latest.get(worker)
         if action and action.failed_in not in (None, worker.phase):
             del self._latest[worker]

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
 
@@ -31,8 +32,8 @@ class Adapters(WorkerListener):
         self._workers = fleet.workers
         self._fleet = fleet
         self._settings = settings
-        self._wanted: dict[str, WantedAdapters] = {}
-        # The copies in the run folder, and when each was last seen among the wanted adapters.
+        self._wanted: defaultdict[str, WantedAdapters] = defaultdict(WantedAdapters)
+        # This has each copy in the run folder, with the last time at which a model wanted it.
         self._copies: dict[Adapter, float] = {}
         # A reload that is under way is going to use these names.
         self._reserved_names: set[str] = set()
@@ -59,7 +60,7 @@ class Adapters(WorkerListener):
         self._require_one_process()
         async with self._changing:
             base = self._base_model(model)
-            wanted = self._wanted.setdefault(base, WantedAdapters())
+            wanted = self._wanted[base]
             previous = self._previous(asked.name, base, replace=replace)
             if not previous and len(wanted.loaded) >= MAX_ADAPTERS:
                 raise BadRequest(f"{base} has {MAX_ADAPTERS} adapters already; unload one.")
@@ -104,7 +105,7 @@ class Adapters(WorkerListener):
             del self._wanted[base]
 
     async def _load(self, base: str, adapter: Adapter, previous: Adapter | None) -> None:
-        wanted = self._wanted.setdefault(base, WantedAdapters())
+        wanted = self._wanted[base]
         # Only a running engine can tell whether the adapter is any good.
         expected = (worker for worker in self._fleet.candidates(base) if worker.may_queue_for)
         worker = min(expected, key=_distance_from_serving)
@@ -122,10 +123,8 @@ class Adapters(WorkerListener):
                 raise
 
     async def _unload(self, base: str, name: str) -> None:
-        wanted = self._wanted.setdefault(base, WantedAdapters())
-        if name not in wanted.loaded:
-            wanted.removed.add(name)
-        wanted.loaded.pop(name, None)
+        if not self._wanted[base].loaded.pop(name, None):
+            self._wanted[base].removed.add(name)
         await self._until_in_step(base, name)
 
     async def _copy(self, adapter: Adapter, base: str) -> Adapter | None:
@@ -163,10 +162,10 @@ class Adapters(WorkerListener):
             raise BadRequest("Adapters can be changed only in a gateway with a single process.")
 
     def _base_model(self, asked: str | None) -> str:
-        allowing = {_main_name(w) for w in self._workers if w.adapters.is_allowed and w.models}
+        allowing = {w.main_model for w in self._workers if w.adapters.is_allowed and w.models}
         if not asked and len(allowing) == 1:
             asked = allowing.pop()
-        base = _main_name(self._fleet.serving(self._fleet.resolve(asked))[0])
+        base = str(self._fleet.serving(self._fleet.resolve(asked))[0].main_model)
         self._require_allowed(base)
         return base
 
@@ -179,7 +178,7 @@ class Adapters(WorkerListener):
             if name in wanted.loaded and self._fleet.serving(base):
                 return base
         holders = (w for w in self._fleet.serving(name) if w.models[name].get("parent"))
-        return next(map(_main_name, holders), None)
+        return next((worker.main_model for worker in holders), None)
 
     def _previous(self, name: str, base: str, *, replace: bool) -> Adapter | None:
         """Return the adapter that has this name now. Raise BadRequest if it can't be replaced."""
@@ -238,7 +237,3 @@ def _require_first_load(adapter: Adapter, wanted: WantedAdapters, previous: Adap
             "another name, or give a folder whose path begins with / or ./.",
             "lora_path",
         )
-
-
-def _main_name(worker: Worker) -> str:
-    return next(iter(worker.models))

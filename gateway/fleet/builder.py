@@ -99,14 +99,10 @@ class LaunchPlanner:
         recipes = [self._recipe(entry) for entry in entries]
         _require_private_caches(settings, entries)
         placements = placements_of(entries, host)
-        all_placements = list(itertools.chain.from_iterable(placements))
         models = list(zip(entries, recipes, placements, strict=True))
         cached_gpus = sum(_gpu_count(own) for entry, _, own in models if not entry.no_cache)
-        ram_bytes_per_gpu = 0
-        if self._outfitter.cache_options and cached_gpus:
-            ram_bytes_per_gpu = configure.ram_per_gpu(
-                self._outfitter.cache_options, cached_gpus, host
-            )
+        options = self._outfitter.cache_options if cached_gpus else None
+        ram_bytes_per_gpu = configure.ram_per_gpu(options, cached_gpus, host) if options else 0
         host_memory = HostMemory(host.memory_bytes, ram_bytes_per_gpu * cached_gpus)
         draft = _Draft(host, host_memory, ram_bytes_per_gpu, running_names)
         for model in models:
@@ -114,7 +110,7 @@ class LaunchPlanner:
         if draft.plan.new:
             host_memory.require_room()
             on_demand = sum(len(own) for entry, _, own in models if entry.on_demand)
-            _log_placement(host, all_placements, on_demand, self._log_folder)
+            _log_placement(host, list(itertools.chain(*placements)), on_demand, self._log_folder)
         return draft.plan
 
     def _recipe(self, entry: ModelSettings) -> Recipe:
@@ -146,7 +142,7 @@ class LaunchPlanner:
 
         launches: dict[Signature, list[Launch]] = {}
         for placement in placements:
-            # A worker that starts on demand chooses its GPUs then, whichever it is placed on now.
+            # A worker that starts on demand chooses its GPUs then, so its present ones don't count.
             is_unplaced = entry.on_demand and placement.choices
             gpus = () if is_unplaced else placement.gpus, sorted(placement.choices)
             traits = recipe, entry.kvcached, gpus, placement.share, placement.spares, tier_traits
@@ -191,21 +187,16 @@ def demand_of(entry: ModelSettings) -> Demand:
             f"{model} has {width} GPU(s) in all, which {nodes} hosts can't share equally.",
             "Make --tensor-parallel-size times --pipeline-parallel-size a multiple of --nnodes.",
         )
-    gpus = tuple(entry.gpus)
-    return Demand(
-        model, width // nodes, workers, gpus, share, entry.on_demand, entry.may_rest, nodes
-    )
+    width, gpus = width // nodes, tuple(entry.gpus)
+    return Demand(model, width, workers, gpus, share, entry.on_demand, entry.may_rest, nodes)
 
 
 def gets_sleep_mode(entry: ModelSettings, placements: Sequence[Placement]) -> bool:
     """Return whether kvgate turns on vLLM's sleep mode for a model on GPUs."""
     if entry.idle_sleep or entry.idle_park:
         return True
-    if not (
-        any(placement.swaps for placement in placements) or (entry.prewarm and entry.on_demand)
-    ):
-        return False
-    return not (entry.may_stop and refuses_sleep_mode(entry.engine_args))
+    must_sleep = any(each.swaps for each in placements) or (entry.prewarm and entry.on_demand)
+    return must_sleep and not (entry.may_stop and refuses_sleep_mode(entry.engine_args))
 
 
 def arguments_of(entry: ModelSettings) -> list[str]:

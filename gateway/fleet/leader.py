@@ -42,7 +42,7 @@ class Seat(BaseModel, frozen=True):
     rank: int
     master_address: str
     master_port: int
-    # The engine has loaded its weights, so each host has them by now.
+    # The engine has loaded, so each host has the model's files, and should send their digest.
     wants_weights: bool = False
 
 
@@ -56,7 +56,7 @@ class FollowerReport(BaseModel):
     id: str = Field(max_length=64)
     address: IPvAnyAddress
     is_leaving: bool = False
-    # The follower is busy with this start. The other fields are about its process in that.
+    # The follower runs a rank in this start, and the fields below describe that rank's process.
     start_id: str | None = Field(None, max_length=64)
     failure: Failure | None = None
     weights: str | None = Field(None, max_length=4096)
@@ -76,7 +76,7 @@ class Leader(WorkerHook):
     def __init__(self, entry: ModelSettings) -> None:
         self.entry = entry
         self._followers: dict[str, _Follower] = {}
-        # The rest is about the current start. The first of the seated has rank 1.
+        # The attributes below describe the current start. `_seated` has ranks 1, 2 and so on.
         self._seated: list[_Follower] = []
         self._start_id = ""
         self._port_holder: socket.socket | None = None

@@ -12,7 +12,7 @@ class Namesakes:
     """If different weights claim one name, the first keep it for as long as a worker runs them."""
 
     def __init__(self) -> None:
-        # For each name that some workers are kept from serving, those workers.
+        # For each name, these are the workers that may not serve it, and the model that holds it.
         self._left_out: dict[str, list[Worker]] = {}
         self._holders: dict[str, ModelCard] = {}
 

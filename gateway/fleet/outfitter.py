@@ -63,7 +63,7 @@ class Outfitter:
         tier, launches = self._connect_caches(entry, launches, installed, ram_bytes)
         on_gpu = bool(launches[0].gpus)
         has_sleep_mode = on_gpu and has_sleep_flag(recipe.arguments)
-        # The hooks of a tier and of other hosts need to know the weights.
+        # This hook comes first, because the Leader and the tier need the digest that it finds.
         weights = self._weights_by_recipe.setdefault(repr(recipe), Weights(self._dormant_reading))
         hooks: list[WorkerHook] = [weights, Leader(entry)] if entry.nnodes > 1 else [weights]
         if has_sleep_mode and (entry.idle_sleep or not entry.may_stop):

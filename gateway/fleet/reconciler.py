@@ -41,7 +41,6 @@ class Reconciler:
         planner: LaunchPlanner,
         backends: Backends,
     ) -> None:
-        self._workers = fleet.workers
         self._planner = planner
         self._fleet = fleet
         self._roster = roster
@@ -50,7 +49,7 @@ class Reconciler:
         self._controller = controller
         self._supervisor = supervisor
         self._backends = backends
-        # The current workers, by the settings that they were made from. A worker is dropped from
+        # This has the workers by the settings that they were made from. A worker is dropped from
         # here when its removal begins, but stays in the pool until its requests have ended.
         self._current: dict[Signature, Worker] = {}
         # The latest settings no longer ask for these workers, but they serve until retired.
@@ -164,7 +163,7 @@ class Reconciler:
             self._roster.retire(self._current.pop(signature))
 
     async def _stop_unused(self, tiers: Iterable[Tier]) -> None:
-        unused = (self._tier_tasks.keys() & tiers) - set(_tiers_of(self._workers))
+        unused = (self._tier_tasks.keys() & tiers) - set(_tiers_of(self._fleet.workers))
         await cancel([self._tier_tasks.pop(tier) for tier in unused])
 
     async def _until_started(self, workers: Sequence[Worker], *, needs_all: bool) -> None:

@@ -181,9 +181,7 @@ class Fleet(WorkerListener):
             raise unavailable("No engine has answered yet", list(self.workers))
 
     def _rebuild(self) -> None:
-        self.staying = staying = [
-            worker for worker in self.workers if worker not in self._withdrawn
-        ]
+        self.staying = staying = [w for w in self.workers if w not in self._withdrawn]
         self.available = [worker for worker in staying if worker.is_available]
         if all(_is_settled(worker) for worker in staying if worker.launch):
             self.has_launched = True
@@ -210,9 +208,8 @@ class Fleet(WorkerListener):
 def context_of(worker: Worker, model: str) -> int | None:
     """Return the context that a worker reports for a model. An adapter has its parent's."""
     card = worker.models.get(model, {})
-    tokens = card.get("max_model_len") or worker.models.get(str(card.get("parent")), {}).get(
-        "max_model_len"
-    )
+    parent = worker.models.get(str(card.get("parent")), {})
+    tokens = card.get("max_model_len") or parent.get("max_model_len")
     return tokens if isinstance(tokens, int) else None
 
 

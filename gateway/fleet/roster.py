@@ -42,7 +42,7 @@ class Roster:
         self._runner_of = runner_of
         self._worker_tasks: dict[Worker, asyncio.Task[None]] = {}
         self._removal_tasks: dict[Worker, asyncio.Task[None]] = {}
-        # Each spare in the pool, with the worker that it has joined and its number there.
+        # This maps each spare in the pool to its owner, and to its index in the owner's `spares`.
         self._spares: dict[Worker, tuple[Worker, int]] = {}
         # The reconciler puts a function here, to be awaited after each removal.
         self.after_removal: Callable[[Worker], Awaitable[None]] = lambda _: asyncio.sleep(0)

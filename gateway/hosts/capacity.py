@@ -32,6 +32,8 @@ REVIEW_SECONDS = 0.5
 
 
 class Capacity:
+    """Follows the demand for each model that this gateway leaves to its hosts."""
+
     def __init__(
         self,
         settings: LiveSettings,

@@ -102,7 +102,7 @@ class HostedModel:
 
 
 def _last_asked_at(worker: Worker) -> float:
-    """A start counts as a use of a worker. Here it must not, or each job would ask for the next."""
+    """A start marks a worker as used. That is ignored here, or a host would keep itself wanted."""
     activity, ready_at = worker.activity, worker.status.ready_at
     is_of_the_start = ready_at is None or activity.last_used_at < ready_at + ECHO_SECONDS
     return activity.last_served_at if is_of_the_start else activity.last_used_at

@@ -14,7 +14,7 @@ RETRY_SECONDS = (60.0, 3600.0)
 PROVEN_SECONDS = 60
 # This stands for the time from `sbatch` to serving, until that has been measured.
 GUESSED_START_SECONDS = 300
-# A job's drain begins this long before it must, since listings and signals take time.
+# A drain begins this much earlier than the time limit requires, as squeue and scancel take time.
 MARGIN_SECONDS = 15
 
 
@@ -30,16 +30,16 @@ class Followed:
 
     job: Job
     listed_at: float
-    # When the job was submitted, or else found in the queue.
+    # The job was submitted at this time. If it is adopted, it was then found in the queue.
     known_since: float
     is_adopted: bool = False
     # The model's options for sbatch have changed since then.
     is_outdated: bool = False
-    # When the job was last seen to be pending or serving.
+    # The job was last seen to be pending or serving at this time.
     healthy_at: float = 0.0
     serving_since: float | None = None
     is_serving: bool = False
-    # When the job was first told to end.
+    # The job was last told to end at this time.
     ended_at: float | None = None
 
     def left_seconds(self, now: float) -> float:
@@ -131,8 +131,8 @@ class JobPolicy:
             reverse=True,
         )
         staying = self._staying(limits, now)
-        # An adopted job gets one idle time in which to be used. That asks for no further job, or
-        # two fronts would go on replacing each other's.
+        # An adopted job is kept for one idle time, in case it is needed. It is not replaced if it
+        # ends, or two fronts that share jobs would go on replacing each other's.
         on_trial = sum(e.is_adopted and now - e.known_since < limits.idle_seconds for e in staying)
         kept = [each for each in best_first if each in staying][: max(wanted, on_trial)]
         # A job near its time limit goes on until its successor serves.

@@ -63,8 +63,8 @@ class Follower:
         """Follow until a stop signal, and then let the engine drain. Raise SetupError."""
         allow_all_descriptors()
         membership, stop = self._membership, StopRequests()
+        renewing = membership.keep(None, self._is_in_touch, on_new_offer=None)
         async with aclosing(membership):
-            renewing = membership.keep(None, self._is_in_touch, on_new_offer=None)
             await first_of(first_of(renewing, self._take_seats()), self._until_drained(stop))
         await membership.say_farewell(SetupError("It was told to stop.", ""))
 
@@ -139,7 +139,7 @@ class Follower:
             except (SetupError, OSError) as error:
                 return Failure(cause=f"it can't read the model: {error}", hint="check its files.")
             finally:
-                # It has no state to save, and may be blocked in a call to the other ranks.
+                # The rank has no state to save, and may be blocked in a call to the other ranks.
                 tree.kill()
         return self._failure_of(status)
 
@@ -154,7 +154,7 @@ class Follower:
         return Failure(cause=f"{error.cause}{said} {see}", hint=error.hint, attempts=error.attempts)
 
     async def _report_weights(self, launch: Launch) -> None:
-        # Digests are cached, so reading beside the start saves the time after it.
+        # A digest is cached, so working it out during the start makes the second call quick.
         with suppress(SetupError, OSError):
             await weights_of(launch)
         await self._changes.until(lambda: self._seat and self._seat.wants_weights)

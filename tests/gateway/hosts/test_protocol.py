@@ -1,10 +1,27 @@
-"""Reports arrive whole, however the network cuts them."""
+"""Reports arrive whole, however the network cuts them, and mean the same on any clock."""
 
+import math
+
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.hosts.protocol import MAX_REPORT_BYTES, Report, ReportReader, framed
+from engines.cache.remote_tier import TierReport
+from engines.lifecycle.worker import Timeouts, Worker
+from engines.tasks import now
+from engines.vllm.endpoint import Endpoint
+from gateway.hosts.host import Host
+from gateway.hosts.protocol import (
+    MAX_REPORT_BYTES,
+    Demand,
+    Hello,
+    Report,
+    ReportReader,
+    Waiting,
+    framed,
+)
+from gateway.join.fronts import Fronts
 
 REPORTS = st.builds(
     Report,
@@ -34,3 +51,22 @@ def test_any_cutting_gives_the_same_reports(reports, size):
 def test_what_is_no_report_is_refused(stream, said):
     with pytest.raises(ValueError, match=said):
         list(ReportReader().feed(stream))
+
+
+@pytest.mark.parametrize("age_seconds", [40, math.inf])
+async def test_a_tiers_last_hit_has_the_same_age_at_the_front(age_seconds):
+    connector = msgspec.defstruct("Connector", ["last_shared_hit_at"])(1e9 - age_seconds)
+    tier = TierReport(**dict.fromkeys(TierReport.__struct_fields__) | {"connector": connector})
+    host, began = Host(Hello(format=1, name="a"), None, None, None), now()
+    host.note_report(Report(tiers={"0": tier}, time=1e9))
+    assert began - age_seconds <= tier.connector.last_shared_hit_at <= now() - age_seconds
+
+
+async def test_a_waiting_request_has_the_same_age_at_the_host():
+    fronts = Fronts(on_loss=lambda: None)
+    fronts.worker_added(worker := Worker("sim-0", "sim-0", Endpoint(), Timeouts(1, 1)))
+    demand = Demand(needs=[Waiting(["0"], 1e9 - 40, 5, is_background=False)], time=1e9)
+    with fronts.following("front") as front:
+        fronts.note_demand("front", Demand.model_validate_json(demand.model_dump_json()))
+        [need] = fronts.needs()
+    assert (need.workers, need.since) == ([worker], front.heard_at - 40)
