@@ -10,6 +10,8 @@ from contextlib import asynccontextmanager
 import aiohttp
 import msgspec
 import uvloop
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 from rich.console import Console
 from rich.table import Table
 
@@ -20,6 +22,8 @@ from loadtests.workloads import text
 
 # Each router is measured this many times. Its best result counts, since noise only slows it down.
 ROUNDS = 3
+_SINK_MODEL = "sink"
+_PIECE_BYTES = 256 << 10
 
 
 def _body(*turns: str, **fields: object) -> bytes:
@@ -58,10 +62,10 @@ class _Bench:
         self.router = router
         self._session = session
 
-    async def post(self, body: bytes) -> list[float]:
+    async def post(self, body: bytes | AsyncIterator[bytes], **headers: str) -> list[float]:
         """Send a request, and return the seconds until each chunk of the reply arrived."""
         url, began = f"{self.router.url}/v1/chat/completions", time.perf_counter()
-        async with self._session.post(url, data=body) as reply:
+        async with self._session.post(url, data=body, headers=headers) as reply:
             reply.raise_for_status()
             return [time.perf_counter() - began async for _ in reply.content.iter_any()]
 
@@ -81,17 +85,42 @@ class _Bench:
 
     async def stall(self, body: bytes) -> float:
         """Return the longest pause in a stream, in seconds, while the router handles `body`."""
+
+        async def pieces() -> AsyncIterator[bytes]:
+            # Copying the whole body at once would hold up this process's own reading of the stream.
+            for start in range(0, len(body), _PIECE_BYTES):
+                yield body[start : start + _PIECE_BYTES]
+                await asyncio.sleep(0)
+
         stream = asyncio.create_task(self.post(_body("Watch", stream=True, max_tokens=250)))
         await asyncio.sleep(0.2)
-        await self.post(body)
+        await self.post(pieces(), **{"content-length": str(len(body))})
         return max(later - earlier for earlier, later in itertools.pairwise(await stream))
 
 
 @asynccontextmanager
-async def _bench(name: str) -> AsyncIterator[_Bench]:
+async def _sink() -> AsyncIterator[str]:
+    """Serve an engine that discards each body as it arrives, and yield its URL.
+
+    A simulated engine copies and searches a whole body. It shares this process's event loop with
+    the stream that is timed, so it would stall that stream for much longer than the router does.
+    """
+
+    async def discard(request: web.BaseRequest) -> web.Response:
+        async for _ in request.content.iter_any():
+            pass
+        return web.json_response({"data": [{"id": _SINK_MODEL}]})
+
+    async with RawTestServer(discard) as server:
+        yield f"http://{server.host}:{server.port}"
+
+
+@asynccontextmanager
+async def _bench(name: str, *more_urls: str) -> AsyncIterator[_Bench]:
     headers = {"authorization": f"Bearer {routers.KEY}", "content-type": "application/json"}
     async with (
-        routers.in_front_of(instant_engines(2), name) as router,
+        routers.listening(instant_engines(2)) as urls,
+        routers.started(routers.command(name, [*urls, *more_urls])) as router,
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=headers) as session,
     ):
         yield _Bench(router, session)
@@ -115,7 +144,7 @@ async def _costs(name: str) -> dict[str, float]:
 
 
 async def _limits(prompts: int) -> None:
-    async with _bench("kvgate") as bench:
+    async with _sink() as sink, _bench("kvgate", sink) as bench:
         filler = text("filler", 2000)
         bodies = (_body(f"{number}{filler}") for number in itertools.count())
         for done, count in itertools.pairwise((0, prompts // 10, prompts // 2, prompts)):
@@ -123,7 +152,10 @@ async def _limits(prompts: int) -> None:
             print(
                 f"After {count:,} distinct 8 kB prompts: {bench.router.memory_bytes / 1e6:.0f} MB"
             )
-        shapes = {"text": _body("x" * 60_000_000), "numbers": _body("x", ids=[12345] * 10_000_000)}
+        shapes = {
+            "text": _body("x" * 60_000_000, model=_SINK_MODEL),
+            "numbers": _body("x", ids=[12345] * 10_000_000, model=_SINK_MODEL),
+        }
         for shape, body in shapes.items():
             print(f"60 MB of {shape} stalls a stream for {await bench.stall(body) * 1000:.0f} ms")
 

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from engines.lifecycle.pool import WorkerPool
@@ -15,6 +16,7 @@ from gateway.access.admission import Admission
 from gateway.access.budgets import Budgets, Reservation
 from gateway.access.limits import KeyLimiter, Slot
 from gateway.access.shared_limits import SharedLimits
+from gateway.config import Settings
 from gateway.config.keys import NamedKey, Person
 from gateway.config.live import LiveSettings
 from gateway.errors import BudgetSpent
@@ -72,7 +74,7 @@ class Gate:
         `current_key` looks the request's key up again, and raises once it is no longer valid.
         """
         self.admission.enter(record.priority is Priority.BACKGROUND)
-        return Permit(self, record, key, current_key)
+        return Permit(self, record, key, self.settings.current, current_key)
 
     def charge_later(self, charge: Coroutine[Any, Any, None]) -> None:
         self._late_charges.add(task := self._supervisor.start_once("late charge", charge))
@@ -86,25 +88,26 @@ class Gate:
             await self.budgets.shared.sweep()
 
 
-class Permit:
+class Permit(Struct):
     """Holds one request's places under the limits, and notes what engines have done for it."""
 
+    _gate: Gate
+    record: RequestRecord
+    # This is the key as it was under these settings.
+    _key: NamedKey
+    _key_settings: Settings
+    _current_key: Callable[[], NamedKey]
     demand: TokenDemand | None = None
     # A request for a person has two of each: the person's, and then the key's.
     _slots: tuple[Slot, ...] = ()
     _reservations: tuple[Reservation, ...] = ()
     # A response that goes on in the engine holds the request's places too, so there may be two.
-    _holders = 1
-    _opening = b""
-    _has_unseen_output = False
-
-    def __init__(
-        self, gate: Gate, record: RequestRecord, key: NamedKey, current_key: Callable[[], NamedKey]
-    ) -> None:
-        self._gate = gate
-        self.record = record
-        self._key, self._key_settings = key, gate.settings.current
-        self._current_key = current_key
+    _holders: int = 1
+    _opening: bytes = b""
+    _has_unseen_output: bool = False
+    # These are the last attempt's worker, and the reading of its output counter at the start.
+    _worker: Worker | None = None
+    _output_before: float = 0.0
 
     def __enter__(self) -> "Permit":
         return self
@@ -181,13 +184,13 @@ class Permit:
             self.key()
         self._worker, self._output_before = worker, self._gate.output_counters.reading(worker)
 
-    def note_opening(self, opening: bytes) -> None:
+    def note_opening(self, worker: Worker, opening: bytes) -> None:
         """Take the first bytes of a worker's successful reply."""
         # Only a request for a stored response has no demand.
         if self.demand is None:
-            self._gate.detached.note_fetched(self._worker, opening)
+            self._gate.detached.note_fetched(worker, opening)
             return
-        self._gate.detached.note_new(self._worker, opening)
+        self._gate.detached.note_new(worker, opening)
         if self.demand.is_detached:
             self._opening = opening
 
@@ -216,6 +219,7 @@ class Permit:
 
     async def _measure_and_charge(self, demand: TokenDemand) -> None:
         gate, record, worker = self._gate, self.record, self._worker
+        assert worker
         ending: bytes | None = b""
         measured = None
         try:

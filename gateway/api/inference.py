@@ -78,10 +78,10 @@ async def serve(
         if (key.max_concurrent or key.requests_per_minute) and not key.per_user:
             with client.reading_ahead(), client.interruptible:
                 await permit.take_slots(is_follow_up=bool(match.response_id))
-            scope["key"] = permit.key()
+            key = scope["key"] = permit.key()
         try:
             with client.new_claim() as claim:
-                await Inference(service, match, client, permit, claim).run()
+                await Inference(service, *match, client, key, record, permit, claim).run()
         finally:
             permit.charge()
         # The worker and the body are free by now. The request still counts against its key, and a
@@ -89,24 +89,17 @@ async def serve(
         await client.flush()
 
 
-class Inference:
+class Inference(Struct):
     """Takes one admitted request from its body to its answer."""
 
-    def __init__(
-        self,
-        service: Service,
-        match: RouteMatch,
-        client: Downstream,
-        permit: Permit,
-        claim: MemoryClaim,
-    ) -> None:
-        self._service = service
-        self._route, self._response_id = match
-        self._client = client
-        self._permit = permit
-        self._claim = claim
-        self._record = permit.record
-        self._key: NamedKey = client.scope["key"]
+    _service: Service
+    _route: Route
+    _response_id: str | None
+    _client: Downstream
+    _key: NamedKey
+    _record: RequestRecord
+    _permit: Permit
+    _claim: MemoryClaim
 
     async def run(self) -> None:
         client, service, record = self._client, self._service, self._record
@@ -120,13 +113,13 @@ class Inference:
         answer = _new_answer(request)
         try:
             try:
-                await Exchange(service.relay, request, answer).run()
+                await Exchange.of(service.relay, request, answer).run()
             except Unavailable:
                 if answer.has_output or not record.model or service.fleet.serving(record.model):
                     raise
                 # A reload removed the model while the request waited. If the client named an
                 # alias, that may now stand for another model.
-                await Exchange(service.relay, await self._prepare(raw), answer).run()
+                await Exchange.of(service.relay, await self._prepare(raw), answer).run()
         except RequestError as error:
             if client.status is None:
                 raise

@@ -29,14 +29,12 @@ class RequestCycle(Struct, eq=False):
     max_unread_bytes: int = MAX_UNREAD_BYTES
     on_departure: Callable[[], None] | None = None
     disconnected: bool = False
-    # `receive` has something to return without waiting.
-    has_news: bool = False
+    more_body: bool = True
     has_begun: bool = False
     has_ended: bool = False
 
     _pieces: list[bytes] = []
     _unread_bytes: int = 0
-    _more_body: bool = True
     _changed: asyncio.Event | None = None
     # The reply's head waits for the first write, so that one system call sends both.
     _head: bytes = b""
@@ -53,7 +51,7 @@ class RequestCycle(Struct, eq=False):
             return
         self._pieces.append(piece)
         self._unread_bytes += len(piece)
-        self._more_body = more_body
+        self.more_body = more_body
         if more_body and self._unread_bytes > self.max_unread_bytes:
             self.flow.pause_reading()
         self._announce()
@@ -65,7 +63,7 @@ class RequestCycle(Struct, eq=False):
             self.on_departure()
 
     async def receive(self) -> Message:
-        while not (self.has_news or self.disconnected or self.has_ended):
+        while not (self._pieces or self.disconnected or self.has_ended):
             if not self._changed:
                 self._changed = asyncio.Event()
                 self._invite_body()
@@ -75,8 +73,8 @@ class RequestCycle(Struct, eq=False):
         if self.disconnected or self.has_ended:
             return {"type": "http.disconnect"}
         body = b"".join(self._pieces)
-        self._pieces, self._unread_bytes, self.has_news = [], 0, False
-        return {"type": "http.request", "body": body, "more_body": self._more_body}
+        self._pieces, self._unread_bytes = [], 0
+        return {"type": "http.request", "body": body, "more_body": self.more_body}
 
     async def send(self, message: Message) -> None:
         """This never waits. The caller must watch `flow`, as `Downstream` does."""
@@ -115,13 +113,12 @@ class RequestCycle(Struct, eq=False):
             self._announce()
 
     def _announce(self) -> None:
-        self.has_news = True
         if self._changed:
             self._changed.set()
 
     def _invite_body(self) -> None:
         is_awaited = headers.value(self.scope["headers"], b"expect").lower() == b"100-continue"
-        if is_awaited and self._more_body and not (self.has_begun or self.transport.is_closing()):
+        if is_awaited and self.more_body and not (self.has_begun or self.transport.is_closing()):
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
 

@@ -177,7 +177,7 @@ class Downstream:
     async def receive_in_time(self) -> Message:
         """Return the next ASGI message of the body, or raise SlowRequest after `body_timeout`."""
         # A small body has usually arrived with its head, and then needs no timer.
-        if self._own_cycle and self._own_cycle.has_news:
+        if self._cycle and not self._cycle.more_body:
             return await self.receive()
         seconds = self.settings.body_timeout
         try:

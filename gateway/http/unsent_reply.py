@@ -28,6 +28,7 @@ class Cycle(Protocol):
     """A server's object for one request. It shows the connection's state, which ASGI does not."""
 
     disconnected: bool
+    more_body: bool
     flow: FlowControl
     transport: asyncio.Transport
 

@@ -9,6 +9,8 @@ import zlib
 from collections.abc import Iterator
 from time import monotonic
 
+from msgspec import Struct, field
+
 from gateway.errors import RequestError
 from gateway.http import headers, sse
 from gateway.http.downstream import Downstream
@@ -28,19 +30,18 @@ _EVENT_STREAM = (b"content-type", b"text/event-stream; charset=utf-8")
 _NO_CHECKSUM = -zlib.MAX_WBITS
 
 
-class Transcript:
+class Transcript(Struct):
     """Keeps a stream's events, in case it must be continued.
 
     Almost no stream breaks, so nothing is parsed until one does. Events repeat most of their bytes,
     and compressing them in batches costs less CPU time than extracting their text would.
     """
 
-    def __init__(self) -> None:
-        # The worker had begun to close the answer when it failed, and so had sent all of its text.
-        self.was_closing = False
-        self._recent = bytearray()
-        self._batches: list[bytes] = []
-        self._compressed_bytes = 0
+    # The worker had begun to close the answer when it failed, and so had sent all of its text.
+    was_closing: bool = False
+    _recent: bytearray = field(default_factory=bytearray)
+    _batches: list[bytes] = []
+    _compressed_bytes: int = 0
 
     @property
     def is_complete(self) -> bool:
@@ -65,27 +66,20 @@ class Transcript:
         yield bytes(self._recent)
 
 
-class Answer:
+class Answer(Struct):
+    client: Downstream
+    meter: Meter
+    transcript: Transcript | None
+    # This is None unless the user has set it.
+    _heartbeat_seconds: float | None
     # The reply is a stream of uncompressed events, to which the gateway can add its own.
-    takes_events = False
+    takes_events: bool = False
     # These are the last events with data that the client was sent.
-    last_events = b""
+    last_events: bytes = b""
     # These are the answer's first bytes. They hold its id, which a continuation's do not.
-    opening = b""
+    opening: bytes = b""
+    _written_at: float = 0.0
     _heartbeat: asyncio.TimerHandle | None = None
-
-    def __init__(
-        self,
-        client: Downstream,
-        meter: Meter,
-        transcript: Transcript | None,
-        heartbeat_seconds: float | None,
-    ) -> None:
-        """`heartbeat_seconds` is None unless the user has set it."""
-        self.client = client
-        self.meter = meter
-        self.transcript = transcript
-        self._heartbeat_seconds = heartbeat_seconds
 
     @property
     def has_output(self) -> bool:

@@ -2,7 +2,10 @@
 
 from urllib.parse import quote
 
+from msgspec import Struct
+
 from engines.cache import request_params
+from engines.lifecycle.worker import Worker
 from engines.text import printable
 from engines.vllm.diagnosis import hint_for
 from gateway.errors import ClientLeft, Requeued, TimedOut, UpstreamError, route_not_served
@@ -17,33 +20,23 @@ from gateway.relay.worker_reply import EngineError, WorkerReply, reply_on
 from gateway.request.rewrite import Body
 from gateway.request.tier_use import TierUse
 from gateway.scheduler.leases import Lease
-from gateway.scheduler.router import worker_of
+from gateway.usage.record import RequestRecord
 
 _RANK_HEADER = b"x-data-parallel-rank"
 
 
-class Attempt:
+class Attempt(Struct):
+    _relay: Relay
+    _request: RelayRequest
+    _record: RequestRecord
+    _answer: Answer
+    _failures: Failures
+    _continuation: Continuation | None
+    lease: Lease
+    worker: Worker
     reply: WorkerReply | None = None
     # The worker has done work on the prompt that the key must pay for.
-    is_chargeable = False
-
-    def __init__(
-        self,
-        relay: Relay,
-        request: RelayRequest,
-        answer: Answer,
-        failures: Failures,
-        lease: Lease,
-        continuation: Continuation | None,
-    ) -> None:
-        self.lease = lease
-        self.worker = worker_of(lease)
-        self._relay = relay
-        self._request = request
-        self._answer = answer
-        self._failures = failures
-        self._continuation = continuation
-        self._record = request.permit.record
+    is_chargeable: bool = False
 
     async def run(self) -> None:
         """Return once the client has been answered.
@@ -158,7 +151,7 @@ class Attempt:
             if not self._continuation:
                 record.first_token = record.elapsed()
                 answer.opening, self.is_chargeable = reply.opening, True
-                request.permit.note_opening(reply.opening)
+                request.permit.note_opening(self.worker, reply.opening)
             self._relay.router.note_first_output(self.lease)
             # A reply to /tokenize and the like does not show that the engine's core works.
             if request.parsed.prompt.tokens:

@@ -3,6 +3,8 @@
 import logging
 import math
 
+from msgspec import Struct
+
 from engines.lifecycle.worker import Worker
 from engines.tasks import now
 from gateway.errors import (
@@ -29,23 +31,27 @@ from gateway.relay.relay import Relay, RelayRequest
 from gateway.relay.worker_reply import EngineError, WorkerReply
 from gateway.scheduler.leases import Lease, Ticket
 from gateway.scheduler.router import worker_of
+from gateway.usage.record import RequestRecord
 
 log = logging.getLogger(__name__)
 
 
-class Exchange:
+class Exchange(Struct):
+    _relay: Relay
+    _request: RelayRequest
+    _record: RequestRecord
+    _answer: Answer
+    _failures: Failures
     _continuation: Continuation | None = None
     # The key pays for the prompt of this attempt, even if no reply counts its tokens.
     _charged: Attempt | None = None
     # The client gets an engine's own error reply if no other worker succeeds.
     _error_reply: WorkerReply | None = None
 
-    def __init__(self, relay: Relay, request: RelayRequest, answer: Answer) -> None:
-        self._relay = relay
-        self._request = request
-        self._answer = answer
-        self._record = request.permit.record
-        self._failures = Failures(request.destination, relay.health_checks)
+    @classmethod
+    def of(cls, relay: Relay, request: RelayRequest, answer: Answer) -> "Exchange":
+        failures = Failures(request.destination, relay.health_checks)
+        return cls(relay, request, request.permit.record, answer, failures)
 
     async def run(self) -> None:
         """Answer the client, or raise RequestError or ClientLeft."""
@@ -110,7 +116,16 @@ class Exchange:
     async def _try(self, lease: Lease) -> bool:
         """Make an attempt on the leased worker. Return whether the client has been answered."""
         request, answer = self._request, self._answer
-        attempt = Attempt(self._relay, request, answer, self._failures, lease, self._continuation)
+        attempt = Attempt(
+            self._relay,
+            request,
+            self._record,
+            answer,
+            self._failures,
+            self._continuation,
+            lease,
+            worker_of(lease),
+        )
         try:
             await attempt.run()
             return True

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Protocol
 
+from msgspec import Struct
+
 from engines.lifecycle.worker import Worker, WorkerListener
 from engines.tasks import now
 from engines.vllm.client import PROBE_SECONDS
@@ -61,16 +63,15 @@ class HealthChecks(WorkerListener):
             checked.set()
 
 
-class Failures:
+class Failures(Struct):
     """The workers on which one request has failed."""
 
-    def __init__(self, destination: Destination, health_checks: HealthChecks) -> None:
-        self._destination = destination
-        self._health_checks = health_checks
-        self.causes: list[tuple[Worker, Outcomes, str]] = []
-        self._delivered_to: list[Worker] = []
-        # A ruled-out worker is tried again only after a restart, which changes its `ready_at`.
-        self._ruled_out: dict[Worker, float | None] = {}
+    _destination: Destination
+    _health_checks: HealthChecks
+    causes: list[tuple[Worker, Outcomes, str]] = []
+    _delivered_to: list[Worker] = []
+    # A ruled-out worker is tried again only after a restart, which changes its `ready_at`.
+    _ruled_out: dict[Worker, float | None] = {}
 
     def __str__(self) -> str:
         return "; ".join(f"{worker.name}: {cause}" for worker, _, cause in self.causes)

@@ -7,6 +7,8 @@ import math
 import re
 from time import monotonic
 
+from msgspec import Struct
+
 from gateway.http import sse
 from gateway.request.parse import HiddenCounts
 from gateway.scheduler.estimates import Usage
@@ -23,14 +25,13 @@ _AFTER_COUNTS = (_EVENT_END, b"}" + _EVENT_END)
 _NO_CHOICES = re.compile(rb'"choices": ?\[\]')
 
 
-class Meter:
+class Meter(Struct):
     """Follows one answer's token counts, through all the workers that have a part in it."""
 
-    def __init__(self, hidden: HiddenCounts) -> None:
-        self._hidden = hidden
-        self._latest_with_usage = b""
-        self._deltas = 0
-        self._read_at = math.inf
+    _hidden: HiddenCounts
+    _latest_with_usage: bytes = b""
+    _deltas: int = 0
+    _read_at: float = math.inf
 
     def new_framer(self) -> sse.Framer:
         """Return what cuts one worker's stream into the events for `read_events`."""

@@ -2,9 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 from gateway.request.prompt import BYTES_PER_TOKEN, segments, size_of_pairs, template_options
@@ -18,11 +18,10 @@ _GROWTH_SHIFT = 3
 MAX_BLOCKS = 2048
 
 
-@dataclass(slots=True)
-class Fingerprint:
-    hashes: list[int] = field(default_factory=list)
+class Fingerprint(Struct):
+    hashes: list[int] = []
     # The position in the prompt, in tokens, at which each block ends.
-    ends: list[int] = field(default_factory=list)
+    ends: list[int] = []
     # The gateway has no tokenizer, so every count of tokens in routing is an estimate.
     tokens: int = 0
     # The number of images, sounds and videos. `tokens` includes a guess at their size.

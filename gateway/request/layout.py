@@ -6,6 +6,7 @@ messages and `responses/utils.py` for Responses. It accepts any JSON, as the eng
 
 import json
 from collections.abc import Container, Iterable, Iterator
+from functools import partial
 from itertools import compress, repeat
 from typing import Any
 
@@ -37,16 +38,15 @@ _RESPONSES_FIELDS = _FUNCTION_FIELDS | {"type"}
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
-class MessageLayout:
+class MessageLayout(msgspec.Struct):
     """Lays out the messages of one prompt, and counts their media."""
 
-    def __init__(self, bytes_per_media: int, is_anthropic: bool, media_options: bytes) -> None:
-        self.media = 0
-        self.tool_changes: list[dict[str, Any]] = []
-        self._bytes_per_media = bytes_per_media
-        self._is_anthropic = is_anthropic
-        self._media_options = media_options
-        self._allowance = repeat(True, MAX_PARTS)
+    _bytes_per_media: int
+    _is_anthropic: bool
+    _media_options: bytes
+    _allowance: Iterator[bool] = msgspec.field(default_factory=partial(repeat, True, MAX_PARTS))
+    media: int = 0
+    tool_changes: list[dict[str, Any]] = []
 
     def within_limit(self, members: list[Any]) -> Iterator[Any]:
         """Yield a list's items, and stop once the whole prompt has reached MAX_PARTS items."""

@@ -9,12 +9,11 @@ import gc
 import hashlib
 import re
 import sys
-from contextlib import suppress
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
-from pydantic_core import SchemaValidator, ValidationError, core_schema, from_json
+from pydantic_core import SchemaValidator, core_schema, from_json
 
 from gateway.errors import BadRequest, TooManyValues
 from gateway.http.sse import Dialect
@@ -49,9 +48,15 @@ _INTEGERS = """
     max_tokens max_completion_tokens max_output_tokens min_tokens budget_tokens n best_of priority
     truncate_prompt_tokens
 """
-_VALIDATORS = {
-    **dict.fromkeys(_BOOLEANS.split(), SchemaValidator(core_schema.bool_schema())),
-    **dict.fromkeys(_INTEGERS.split(), SchemaValidator(core_schema.int_schema())),
+_COERCIONS = {
+    name: SchemaValidator(
+        core_schema.union_schema([schema, core_schema.any_schema()], mode="left_to_right")
+    ).validate_python
+    for names, schema in (
+        (_BOOLEANS, core_schema.bool_schema()),
+        (_INTEGERS, core_schema.int_schema()),
+    )
+    for name in names.split()
 }
 
 
@@ -244,9 +249,8 @@ def _coerce(fields: Json) -> Json:
     For those, "false" is false and "64" is a number. A gateway that read them otherwise would await
     a stream that never comes, or miss a limit. A value that vLLM refuses stays as it is.
     """
-    for name in _VALIDATORS.keys() & fields.keys():
-        with suppress(ValidationError):
-            fields[name] = _VALIDATORS[name].validate_python(fields[name])
+    for name in _COERCIONS.keys() & fields.keys():
+        fields[name] = _COERCIONS[name](fields[name])
     for name in ("stream_options", "thinking"):
         if type(fields.get(name)) is dict:
             _coerce(fields[name])

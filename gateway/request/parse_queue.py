@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from traceback import clear_frames
 from typing import TypeVar
@@ -43,8 +43,10 @@ class ParseQueue:
         """Return `parser(body)`. On the loop, it is also given `max_values`."""
         if len(body) < LARGE_BYTES:
             job = partial(parser, body, max_values=MAX_VALUES_ON_LOOP)
-            with suppress(TooManyValues):
+            try:
                 return await self._on_loop.result_of(job, sender)
+            except TooManyValues:
+                pass
         # A parse can only be stopped by killing its helper, and the next body would then wait for
         # a new one to start. So it runs on if its client leaves, and that key's next body waits.
         return await asyncio.shield(await self._start_in_helper(parser, body, sender))

@@ -13,7 +13,7 @@ from operator import attrgetter
 
 from gateway.priority import Priority
 from gateway.scheduler.leases import Rank
-from gateway.scheduler.limits import backlog, idle_kv
+from gateway.scheduler.limits import LIMITS, backlog, idle_kv
 from gateway.scheduler.offer import Offer
 from gateway.scheduler.policy import RoutingPolicy, seconds_until_place, usable
 from gateway.scheduler.schedulable import Schedulable
@@ -119,7 +119,7 @@ class _Ranks:
         self.usable = usable(lane.loads, now)
         self.may_be_plain = policy.may_be_plain(self.usable)
         self.place_seconds = {
-            rank: seconds_until_place(rank, lane.priority, now) for rank in self.usable
+            rank: seconds_until_place(rank, LIMITS[lane.priority], now) for rank in self.usable
         }
         self.with_place = [rank for rank in self.usable if not self.place_seconds[rank]]
         self._now = now

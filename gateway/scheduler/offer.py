@@ -45,14 +45,24 @@ class Offer(Struct):
     def of(cls, ticket: Ticket, rank: Rank, now: float, reserved_seconds: float) -> Self:
         prompt, cache, ttft = ticket.prompt, rank.cache, rank.load.speed.ttft
         blocks = cache.match(prompt)
-        offer = cls(ticket, rank, ttft, now, rank.backlog.seconds(now) + reserved_seconds, blocks)
+        backlog_seconds = rank.backlog.seconds(now) + reserved_seconds
         gpu_tokens = cache.cached_tokens(prompt, blocks)
-        plan, missing_tokens = rank.plan_loads(ticket, gpu_tokens, now), prompt.tokens - gpu_tokens
-        offer.gpu_tokens, offer.cached_tokens = gpu_tokens, gpu_tokens + plan.tokens
-        offer.new_tokens = 0 if plan.is_most_of(missing_tokens) else missing_tokens - plan.tokens
-        offer.prefill_seconds = ttft.prefill_seconds(prompt.tokens, offer.cached_tokens)
-        offer.plan = plan
-        return offer
+        plan = rank.plan_loads(ticket, gpu_tokens, now)
+        cached_tokens = gpu_tokens + plan.tokens
+        is_loaded = plan.is_most_of(prompt.tokens - gpu_tokens)
+        return cls(
+            ticket,
+            rank,
+            ttft,
+            now,
+            backlog_seconds,
+            blocks,
+            gpu_tokens,
+            cached_tokens,
+            0 if is_loaded else prompt.tokens - cached_tokens,
+            ttft.prefill_seconds(prompt.tokens, cached_tokens),
+            plan,
+        )
 
     @property
     def wait_seconds(self) -> float:

@@ -6,16 +6,17 @@ from operator import attrgetter
 
 from xxhash import xxh3_64_intdigest
 
-from gateway.priority import Priority
 from gateway.routing_logic import RoutingLogic
 from gateway.scheduler.costs import COSTS
 from gateway.scheduler.leases import Lease, Rank, Ticket, WorkerLoad
-from gateway.scheduler.limits import LIMITS, PLACE_LIMITS, REQUEST_LIMITS
+from gateway.scheduler.limits import LIMITS, PLACE_LIMITS, REQUEST_LIMITS, Limits
 from gateway.scheduler.offer import Offer
 
 _PRICING_LOGICS = (RoutingLogic.KVAWARE, RoutingLogic.PREFIXAWARE)
 _HIDES_ENGINES = attrgetter("load.worker.hides_engines")
 _CACHED_TOKENS = attrgetter("cached_tokens")
+_COST_SECONDS = attrgetter("cost_seconds")
+_SECONDS_PER_TOKEN = attrgetter("ttft.seconds_per_token")
 
 
 def price(
@@ -34,31 +35,32 @@ def price(
 
 def apply_limits(offer: Offer) -> None:
     """Find out how long the offer's rank would hold the request, and add that to the cost."""
-    priority = offer.ticket.priority
-    offer.hold_seconds = seconds_until_place(offer.rank, priority, offer.now)
+    limits = LIMITS[offer.ticket.priority]
+    offer.hold_seconds = seconds_until_place(offer.rank, limits, offer.now)
     for limit in REQUEST_LIMITS:
-        if (seconds := limit(offer, LIMITS[priority])) > offer.hold_seconds:
+        if (seconds := limit(offer, limits)) > offer.hold_seconds:
             offer.hold_seconds, offer.held_by = seconds, limit
     if offer.hold_seconds:
         _add_up_cost(offer)
 
 
-def seconds_until_place(rank: Rank, priority: Priority, now: float) -> float:
-    seconds, limits = 0.0, LIMITS[priority]
+def seconds_until_place(rank: Rank, limits: Limits, now: float) -> float:
+    longest = 0.0
     for limit in PLACE_LIMITS:
-        seconds = max(seconds, limit(rank, limits, now))
-    return seconds
+        if (seconds := limit(rank, limits, now)) > longest:
+            longest = seconds
+    return longest
 
 
 def usable(loads: Iterable[WorkerLoad], now: float) -> list[Rank]:
     """List the ranks that take requests. Those that seem hung or broken are a last resort."""
-    accepting = [load for load in loads if load.worker.accepts_requests]
-    sound = [
-        load
-        for load in accepting
-        if not load.worker.is_suspect and load.outcomes.next_trial_at <= now
-    ]
-    return [rank for load in sound or accepting for rank in load.ranks]
+    sound: list[Rank] = []
+    doubtful: list[Rank] = []
+    for load in loads:
+        if load.worker.accepts_requests:
+            is_doubtful = load.worker.is_suspect or now < load.outcomes.next_trial_at
+            (doubtful if is_doubtful else sound).extend(load.ranks)
+    return sound or doubtful
 
 
 class RoutingPolicy:
@@ -121,7 +123,7 @@ def _add_up_cost(offer: Offer) -> None:
 
 def _compare(offers: Sequence[Offer]) -> None:
     """Fill in what depends on the other offers."""
-    fastest = min([offer.ttft.seconds_per_token for offer in offers])
+    fastest = min(map(_SECONDS_PER_TOKEN, offers))
     best = max(offers, key=_CACHED_TOKENS)
     for offer in offers:
         offer.relative_speed = fastest / offer.ttft.seconds_per_token
@@ -141,15 +143,16 @@ def _compare(offers: Sequence[Offer]) -> None:
 
 def _cheapest(offers: Sequence[Offer]) -> Offer:
     """Pick the offer with the lowest cost, and say why. Ranks whose costs are equal take turns."""
-    costs = [offer.cost_seconds for offer in offers]
-    least, computes = min(costs), bool(offers[0].ticket.prompt.tokens)
-    ties = [offer for offer in offers if offer.cost_seconds == least]
-    best = min(ties, key=lambda offer: offer.rank.last_turn[computes])
-    best.won_by_turn = len(ties) > 1
+    least = min(map(_COST_SECONDS, offers))
+    best, *equals = [offer for offer in offers if offer.cost_seconds == least]
+    if equals:
+        computes = bool(best.ticket.prompt.tokens)
+        best = min(best, *equals, key=lambda offer: offer.rank.last_turn[computes])
+    best.won_by_turn = bool(equals)
     if best.cached_tokens < max(map(_CACHED_TOKENS, offers)):
         best.reason = "spill"
     elif best.cached_tokens:
         best.reason = "prefix" if best.gpu_tokens else "tier"
     else:
-        best.reason = "round-robin" if len(ties) == len(offers) else "least-loaded"
+        best.reason = "round-robin" if len(equals) == len(offers) - 1 else "least-loaded"
     return best

@@ -94,15 +94,15 @@ class TtftModel:
         """
         limit = max(1, TRUSTED_SAMPLES / (1 + self.samples))
         error = math.log(max(seconds, 1e-4) / self.first_token_seconds(prefill))
-        return max(-limit, min(limit, error))
+        return error if abs(error) < limit else math.copysign(limit, error)
 
-    def learn(self, prefill: Prefill, seconds: float, weight: int = 1) -> None:
-        """Correct the model by a measured TTFT, which is the mean over `weight` requests.
+    def correct(self, prefill: Prefill, error: float, weight: int = 1) -> None:
+        """Correct the model by the `log_error` of a TTFT that is the mean of `weight` requests.
 
         The first samples scale all three costs alike, since a slow GPU is slow at each. Later ones
         correct each cost by its share of the prediction.
         """
-        error, expected = self.log_error(prefill, seconds), self.first_token_seconds(prefill)
+        expected = self.first_token_seconds(prefill)
         self.samples += weight
         common = error * weight / self.samples
         step = error * LEARNING_RATE * min(weight, 4) / expected
@@ -144,12 +144,12 @@ class Speed:
 
     def learn(self, prefill: Prefill, seconds: float, now: float, weight: int = 1) -> None:
         """Learn from a measured TTFT, which is the mean over `weight` requests."""
+        log_error = self.ttft.log_error(prefill, seconds)
         # Until the shared model is trusted, an error says more about it than about this worker.
         if self._shared.samples >= TRUSTED_SAMPLES:
-            log_error = self.ttft.log_error(prefill, seconds)
             self._log_slowdown.add(math.log(self.slowdown) + log_error, min(weight, 4))
         if self.ttft is self._shared:
-            self._shared.learn(prefill, seconds, weight)
+            self._shared.correct(prefill, log_error, weight)
         self.samples += weight
         self._sampled_at = now
 

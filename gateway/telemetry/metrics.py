@@ -7,8 +7,9 @@ import asyncio
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -24,7 +25,7 @@ from gateway.priority import Priority
 from gateway.scheduler.router import Router
 from gateway.telemetry import engine_metrics
 from gateway.telemetry.problems import Kind, Problem
-from gateway.usage.record import RequestRecord
+from gateway.usage.record import RequestRecord, first_token_times
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BUCKET_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, math.inf)
@@ -58,6 +59,13 @@ _HISTOGRAMS = {
     "request_duration": ("model", "From a request's arrival to the end of its reply."),
 }
 
+_LABELS = attrgetter("route", "model", "key", "status", "error", "priority")
+_TOKEN_COUNTS = {
+    "input": attrgetter("prompt_tokens"),
+    "cached": attrgetter("cached_tokens"),
+    "output": attrgetter("output_tokens"),
+}
+
 # This maps a metric's name to its values, by the values of their labels.
 _Series = defaultdict[str, dict[tuple[object, ...], float]]
 
@@ -67,9 +75,10 @@ class _Histogram:
         self.counts = [0] * len(_BUCKET_SECONDS)
         self.total_seconds = 0.0
 
-    def add(self, seconds: float) -> None:
-        self.counts[bisect_left(_BUCKET_SECONDS, seconds)] += 1
-        self.total_seconds += seconds
+    def add(self, seconds: list[float]) -> None:
+        self.total_seconds += sum(seconds)
+        for each in seconds:
+            self.counts[bisect_left(_BUCKET_SECONDS, each)] += 1
 
 
 class Metrics:
@@ -84,24 +93,27 @@ class Metrics:
         self._histograms = {name: defaultdict[str, _Histogram](_Histogram) for name in _HISTOGRAMS}
         self._histograms["priority_wait"].update((each, _Histogram()) for each in Priority)
 
-    def count(self, records: Iterable[RequestRecord]) -> None:
+    def count(self, records: list[RequestRecord]) -> None:
+        """Count the records that have the same labels together, which is much faster."""
+        groups = defaultdict[tuple[Any, ...], list[RequestRecord]](list)
+        for record in records:
+            groups[_LABELS(record)].append(record)
         ttft, queue_wait, priority_wait, duration = self._histograms.values()
         requests, tokens = self._counts["requests"], self._counts["tokens"]
-        for record in records:
-            model = record.model or ""
-            requests[record.route, model, record.key or "", record.status] += 1
-            if record.error:
-                self._counts["errors"][(record.error,)] += 1
-            if record.prompt_tokens:
-                tokens[model, "input"] += record.prompt_tokens
-                tokens[model, "cached"] += record.cached_tokens or 0
-                tokens[model, "output"] += record.output_tokens or 0
-            if record.worker:
-                queue_wait[model].add(record.queue)
-                priority_wait[record.priority].add(record.queue)
-                duration[model].add(record.total)
-            if record.streamed and record.first_token is not None:
-                ttft[model].add(record.first_token)
+        for (route, model, key, status, error, priority), group in groups.items():
+            model = model or ""
+            requests[route, model, key or "", status] += len(group)
+            if error:
+                self._counts["errors"][(error,)] += len(group)
+            if counted := [each for each in group if each.prompt_tokens]:
+                for kind, count_of in _TOKEN_COUNTS.items():
+                    tokens[model, kind] += sum(filter(None, map(count_of, counted)))
+            if sent := [each for each in group if each.worker]:
+                queue_wait[model].add(waits := [each.queue for each in sent])
+                priority_wait[priority].add(waits)
+                duration[model].add([each.total for each in sent])
+            if ttfts := first_token_times(group):
+                ttft[model].add(ttfts)
 
     def count_tokens(self, tokens: Mapping[str, float]) -> None:
         for source, count in tokens.items():

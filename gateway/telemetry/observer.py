@@ -19,7 +19,7 @@ from gateway.telemetry import logs
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.token_sources import TokenSources
 from gateway.usage.history import History
-from gateway.usage.record import RequestRecord
+from gateway.usage.record import RequestRecord, first_token_times
 
 log = logging.getLogger("gateway.requests")
 
@@ -106,11 +106,10 @@ class Observer:
         self.recent += records
         self._metrics.count(records)
         self._requests.add(records)
+        self._ttfts += first_token_times(records)
         for record in records:
             if record.worker:
                 self.waits[record.priority].append(record.queue)
-            if record.streamed and record.first_token is not None:
-                self._ttfts.append(record.first_token)
             if record.hint:
                 if record.hint not in self._hinted_at:
                     log.warning("%s", record.hint)

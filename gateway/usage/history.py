@@ -94,9 +94,12 @@ class HistoryStore:
         self._database = Database(data_folder / "history" / "requests.sqlite", _SCHEMA)
 
     def save(self, records: list[RequestRecord], max_requests: int) -> None:
+        by_table: dict[str, list[RequestRecord]] = {table: [] for table in _SHARES}
+        for record in records:
+            by_table[_table_of(record)].append(record)
         with self._database.writing() as connection:
             for table, share in _SHARES.items():
-                rows = msgspec.json.encode([each for each in records if _table_of(each) == table])
+                rows = msgspec.json.encode(by_table[table])
                 connection.execute(_INSERT.format(table=table), [rows.decode()])
                 connection.execute(_TRIM.format(table=table), [math.ceil(share * max_requests)])
 
@@ -139,7 +142,7 @@ class History:
     def add(self, records: Iterable[RequestRecord]) -> None:
         if self._settings.current.max_history:
             # Requests without a valid key are left out, or a stranger could push out all the rest.
-            self._unsaved += (record for record in records if record.key)
+            self._unsaved += [record for record in records if record.key]
 
     async def find(self, search: Search) -> list[dict[str, Any]]:
         await self.syncer.sync_briefly()

@@ -97,6 +97,11 @@ class RequestRecord(Struct):
         return f"{text} error={self.error}" if self.error else text
 
 
+def first_token_times(records: list[RequestRecord]) -> list[float]:
+    """Only a stream shows when its first token came."""
+    return [each.first_token for each in records if each.streamed and each.first_token is not None]
+
+
 def find_usage(reply: bytes) -> Usage | None:
     """Find a reply's token counts, in any of the APIs, without parsing the rest of it.
 

@@ -1,7 +1,8 @@
 """Runs the scheduler by itself, with the clock in the test's hands."""
 
-from dataclasses import replace
 from functools import cache
+
+from msgspec.structs import replace
 
 from engines.lifecycle.activity import Activity
 from engines.lifecycle.phases import State

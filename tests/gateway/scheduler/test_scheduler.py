@@ -11,7 +11,7 @@ from gateway.priority import Priority
 from gateway.routing_logic import RoutingLogic
 from gateway.scheduler.estimates import Usage
 from gateway.scheduler.limits import LIMITS
-from gateway.scheduler.ttft_model import TtftModel
+from gateway.scheduler.ttft_model import Speed
 from gateway.scheduler.wait_queue import AGING_RATE
 from tests.gateway.scheduler.harness import Harness, prompt_of
 
@@ -208,10 +208,11 @@ def test_any_cards_costs_are_learnt_quickly(slowdown):
     def truth(tokens):
         return slowdown * (0.03 + 25e-6 * tokens + 5e-10 * tokens**2)
 
-    ttft = TtftModel()
+    speed = Speed()
+    ttft = speed.ttft
     for tokens in [200, 3000, 800, 20_000, 6000] * 4:
-        ttft.learn(ttft.prefill(tokens, 0), truth(tokens))
-    ttft.learn(ttft.prefill(3000, 0), 1000 * truth(3000))  # one stall
+        speed.learn(ttft.prefill(tokens, 0), truth(tokens), now=0)
+    speed.learn(ttft.prefill(3000, 0), 1000 * truth(3000), now=0)  # one stall
     assert ttft.first_token_seconds(ttft.prefill(8000, 0)) == pytest.approx(truth(8000), rel=0.25)
 
 
