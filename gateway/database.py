@@ -1,20 +1,26 @@
 """Opens the SQLite databases in the data folder, which several processes may share.
 
-Every call here blocks, so the gateway makes it in a thread.
+Every use of a `Database` blocks, so the gateway makes it in a thread.
 """
 
 import asyncio
+import logging
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
 from engines.trust import UntrustedPath, make_private_folder, require_trusted
+from gateway.syncer import Syncer
+
+log = logging.getLogger(__name__)
 
 # A transaction waits this long for another process's transaction to end.
 LOCK_SECONDS = 10
+# A start, a stop and a request that needs the disk each wait this long for it.
+DISK_SECONDS = 5.0
 
 T = TypeVar("T")
 
@@ -42,6 +48,33 @@ class DiskThread:
 
     async def run(self, call: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._executor, call, *arguments)
+
+
+class DiskSyncer(Syncer):
+    """Keeps state in step with a database. It has a problem while `sync` stalls or fails."""
+
+    def __init__(
+        self, sync: Callable[[], Awaitable[None]], interval_seconds: float, consequence: str
+    ) -> None:
+        super().__init__(self._try_to_sync, interval_seconds, DISK_SECONDS)
+        self._sync_or_raise = sync
+        self._consequence = consequence
+        self.failure: str | None = None
+
+    @property
+    def problem(self) -> str | None:
+        cause = "The data folder does not answer." if self.is_late else self.failure
+        return cause and f"{self._consequence} {cause}"
+
+    async def _try_to_sync(self) -> None:
+        try:
+            await self._sync_or_raise()
+        except StorageError as error:
+            if not self.failure:
+                log.warning("%s %s", self._consequence, error)
+            self.failure = str(error)
+        else:
+            self.failure = None
 
 
 class Database:

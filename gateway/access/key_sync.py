@@ -1,7 +1,6 @@
 """Keeps the API's keys the same in all gateways that share a data folder or a Redis."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -9,15 +8,12 @@ from engines.supervisor import Supervisor
 from gateway.access.key_store import KeyStore, SharedKeys
 from gateway.config.key_entries import KeyEntry
 from gateway.config.live import LiveSettings
-from gateway.database import DiskThread, StorageError
+from gateway.database import DiskSyncer, DiskThread, StorageError
 from gateway.redis_client import RedisClient
 from gateway.syncer import Syncer
 
-log = logging.getLogger(__name__)
-
 POLL_SECONDS = 0.2
-# A start and a change each wait this long for the disk, and for Redis.
-DISK_SECONDS = 5.0
+# A start and a change each wait this long for Redis.
 REDIS_SECONDS = 2.0
 COMMIT_SECONDS = 30
 
@@ -35,14 +31,14 @@ class KeySync:
         self._published: set[str] = set()
         self._unsaved: list[KeyEntry] = []
         self._last_change_read = 0
-        self._failure: str | None = None
-        self._with_disk = Syncer(self._sync_disk, POLL_SECONDS, DISK_SECONDS)
+        self._with_disk = DiskSyncer(
+            self._sync_disk, POLL_SECONDS, "The stored keys may be out of date."
+        )
         self._with_redis = Syncer(self._sync_redis, POLL_SECONDS, REDIS_SECONDS)
 
     @property
     def problem(self) -> str | None:
-        cause = "The data folder does not answer." if self._with_disk.is_late else self._failure
-        return cause and f"The stored keys may be out of date. {cause}"
+        return self._with_disk.problem
 
     @asynccontextmanager
     async def running(self, supervisor: Supervisor) -> AsyncIterator[None]:
@@ -86,19 +82,12 @@ class KeySync:
         return news
 
     async def _sync_disk(self) -> None:
-        try:
-            changes = await self._disk.run(self._store.changes, self._last_change_read)
-            changed, self._last_change_read = changes
-            self._merge(changed)
-            if saving := list(self._unsaved):
-                await self._disk.run(self._store.save, saving)
-                del self._unsaved[: len(saving)]
-        except StorageError as error:
-            if not self._failure:
-                log.warning("The stored keys may be out of date: %s", error)
-            self._failure = str(error)
-        else:
-            self._failure = None
+        changes = await self._disk.run(self._store.changes, self._last_change_read)
+        changed, self._last_change_read = changes
+        self._merge(changed)
+        if saving := list(self._unsaved):
+            await self._disk.run(self._store.save, saving)
+            del self._unsaved[: len(saving)]
 
     async def _sync_redis(self) -> None:
         assert self._redis

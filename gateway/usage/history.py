@@ -1,7 +1,6 @@
 """Keeps the latest requests in the data folder, to be found later. They hold no prompt."""
 
 import heapq
-import logging
 import math
 import re
 import time
@@ -15,15 +14,11 @@ import msgspec
 from pydantic import BaseModel, BeforeValidator, Field
 
 from gateway.config.live import LiveSettings
-from gateway.database import Database, DiskThread, StorageError
+from gateway.database import Database, DiskSyncer, DiskThread, StorageError
 from gateway.priority import Priority
-from gateway.syncer import Syncer
 from gateway.usage.record import CLIENT_LEFT, RequestRecord
 
-log = logging.getLogger(__name__)
-
 SAVE_SECONDS = 1.0
-DISK_SECONDS = 5.0
 # While the disk fails or lags, this many requests wait in memory, and older ones are lost.
 MAX_UNSAVED = 20_000
 MAX_FOUND = 1000
@@ -126,18 +121,18 @@ class History:
     """Saves finished requests once a second. No request waits for that."""
 
     def __init__(self, settings: LiveSettings) -> None:
-        self.syncer = Syncer(self._save, SAVE_SECONDS, DISK_SECONDS)
+        self.syncer = DiskSyncer(
+            self._save, SAVE_SECONDS, "The history of requests is not being saved."
+        )
         self._settings = settings
         self._store = HistoryStore(settings.current.data_folder)
         self._unsaved: deque[RequestRecord] = deque(maxlen=MAX_UNSAVED)
-        self._failure: str | None = None
         self._disk = DiskThread("history")
         self._search_thread = DiskThread("history search")
 
     @property
     def problem(self) -> str | None:
-        cause = "The data folder does not answer." if self.syncer.is_late else self._failure
-        return cause and f"The history of requests is not being saved. {cause}"
+        return self.syncer.problem
 
     def add(self, records: Iterable[RequestRecord]) -> None:
         if self._settings.current.max_history:
@@ -154,10 +149,6 @@ class History:
         self._unsaved.clear()
         try:
             await self._disk.run(self._store.save, records, self._settings.current.max_history)
-        except StorageError as error:
-            if not self._failure:
-                log.warning("The history of requests is not being saved: %s", error)
-            self._failure = str(error)
+        except StorageError:
             self._unsaved = deque([*records, *self._unsaved], MAX_UNSAVED)
-        else:
-            self._failure = None
+            raise

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from engines.supervisor import Supervisor
 from gateway.config.keys import account_of
-from gateway.database import DiskThread, StorageError
+from gateway.database import DISK_SECONDS, DiskSyncer, DiskThread, StorageError
 from gateway.redis_client import RedisClient
 from gateway.syncer import Syncer
 from gateway.usage import shared_tallies
@@ -36,8 +36,7 @@ log = logging.getLogger(__name__)
 
 SAVE_SECONDS = 1.0
 SHARE_SECONDS = 0.5
-# A start, a stop and a report each wait this long for the disk, and for Redis.
-DISK_SECONDS = 5.0
+# A start, a stop and a report each wait this long for Redis.
 REDIS_SECONDS = 1.0
 PAGE_TALLIES = 500
 # While the disk fails, up to this many tallies wait in memory, and the rest stay in Redis.
@@ -123,8 +122,9 @@ class Ledger:
         self._unsaved: dict[TallyId, Tally] = {}
         self._position = RedisPosition()
         self._unsaved_position: RedisPosition | None = None
-        self._failure: str | None = None
-        self._saver = Syncer(self._save, SAVE_SECONDS, DISK_SECONDS)
+        self._saver = DiskSyncer(
+            self._save, SAVE_SECONDS, "Usage is not being saved, and is kept in memory meanwhile."
+        )
         self._sharer = Syncer(self._share, SHARE_SECONDS, REDIS_SECONDS)
         self._disk = DiskThread("usage")
         # Reports have a thread to themselves, so that they never hold up a save.
@@ -132,8 +132,7 @@ class Ledger:
 
     @property
     def problem(self) -> str | None:
-        cause = "The data folder does not answer." if self._saver.is_late else self._failure
-        return cause and f"Usage is not being saved, and is kept in memory meanwhile. {cause}"
+        return self._saver.problem
 
     @asynccontextmanager
     async def running(self, supervisor: Supervisor) -> AsyncIterator[None]:
@@ -179,28 +178,22 @@ class Ledger:
 
     def _report_loss(self) -> None:
         if self._own_unsaved():
-            log.error("Some usage could not be saved. %s", self._failure or "The disk is too slow.")
+            cause = self._saver.failure or "The disk is too slow."
+            log.error("Some usage could not be saved. %s", cause)
 
     async def _save(self) -> None:
         """Read what other processes have counted today, and write what is unsaved."""
-        try:
-            day = self.today()
-            changed, earlier, day.last_change_read = await self._disk.run(
-                self.store.changes_of_day, day.number, day.last_change_read
-            )
-            day.merge(changed)
-            if earlier:
-                day.merge_earlier(earlier)
-            # Requests go on adding to the tallies while the thread writes these copies.
-            tallies, position = list(map(copy, self._unsaved.values())), self._unsaved_position
-            if tallies or position:
-                await self._disk.run(self.store.save, tallies, position)
-        except StorageError as error:
-            if not self._failure:
-                log.warning("Usage is not being saved: %s", error)
-            self._failure = str(error)
-            return
-        self._failure = None
+        day = self.today()
+        changed, earlier, day.last_change_read = await self._disk.run(
+            self.store.changes_of_day, day.number, day.last_change_read
+        )
+        day.merge(changed)
+        if earlier:
+            day.merge_earlier(earlier)
+        # Requests go on adding to the tallies while the thread writes these copies.
+        tallies, position = list(map(copy, self._unsaved.values())), self._unsaved_position
+        if tallies or position:
+            await self._disk.run(self.store.save, tallies, position)
         for tally in tallies:
             if self._unsaved[tally.identity].requests == tally.requests:
                 del self._unsaved[tally.identity]
