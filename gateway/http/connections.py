@@ -174,7 +174,7 @@ class ClientConnection(asyncio.Protocol):
             accepted.close()
             return
         try:
-            while not (transport.is_closing() or self._task.cancelling()):
+            while not transport.is_closing():
                 if not self._cycles:
                     self._arrival = self._loop.create_future()
                     await self._arrival
@@ -188,6 +188,10 @@ class ClientConnection(asyncio.Protocol):
     async def _serve(self, cycle: RequestCycle) -> bool:
         """Return whether the connection should stay open."""
         await self._connections.app(cycle.scope, cycle.receive, cycle.send)
+        # A TaskGroup that fails in Python 3.11 leaves its task counted as cancelled, and the next
+        # request would mistake each of its interruptions for a cancellation.
+        while self._task.uncancel():
+            pass
         if not self._cycles:
             # The client has left, or has been refused and gets a moment to read that.
             return True

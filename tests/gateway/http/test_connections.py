@@ -11,6 +11,7 @@ import uvicorn
 from gateway.app import create_app
 from gateway.config import Settings
 from gateway.http.connections import MAX_HEADERS, MAX_PIPELINED_REQUESTS
+from gateway.http.cycle import reply_head
 from tests.support.cluster import FOREVER, KEY, chat, text, until
 from tests.support.sockets import connect, head, read_reply, request
 
@@ -199,3 +200,52 @@ async def test_reads_that_wait_for_their_turn_keep_their_order(cluster, monkeypa
     answers = await asyncio.gather(*map(gateway.post, bodies))
     assert {answer.status for answer in answers} == {200}
     assert sorted(received.body for received in engine.received) == sorted(bodies)
+
+
+async def test_trailers_do_not_become_headers(cluster):
+    gateway, [engine] = await cluster.start(1)
+    body = json.dumps(chat()).encode()
+    chunks = b"%x\r\n%b\r\n0\r\nx-late: 1\r\n\r\n" % (len(body), body)
+    async with connect(gateway) as (reader, writer):
+        writer.write(head({"transfer-encoding": "chunked"}) + chunks)
+        assert (await read_reply(reader)).status == 200
+    assert "x-late" not in engine.received[0].headers
+
+
+async def test_a_reply_to_head_has_no_body(cluster):
+    gateway, _ = await cluster.start(1)
+    async with connect(gateway) as (reader, writer):
+        writer.write(head({}, "HEAD", "/nowhere") + request(chat()))
+        assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 404 Not Found\r\ndate: ")
+        assert await reader.readline() == b"HTTP/1.1 200 OK\r\n"
+
+
+@pytest.mark.parametrize(
+    "last", [b"GET /health HTTP/1.0\r\n\r\n", HEALTH + b"connection: close\r\n\r\n"]
+)
+async def test_a_connection_ends_after_the_request_that_asks_for_that(cluster, last):
+    gateway, _ = await cluster.start(1)
+    async with connect(gateway) as (reader, writer):
+        writer.write(last + HEALTH + b"\r\n")
+        reply = await read_reply(reader)
+        assert (reply.status, reply.headers["connection"]) == (200, "close")
+        assert await reader.read() == b""
+
+
+@pytest.mark.parametrize("value", [b"a\r\nset-cookie: b", b"a\nb", b"a\0"])
+def test_a_header_cannot_hold_a_control_character(value):
+    assert reply_head(200, [(b"x", b"a\tb")]) == b"HTTP/1.1 200 OK\r\nx: a\tb\r\n\r\n"
+    with pytest.raises(ValueError, match="control character"):
+        reply_head(200, [(b"x", b"a"), (b"y", value)])
+
+
+async def test_a_reply_that_is_shorter_than_it_says_ends_its_connection(cluster, monkeypatch):
+    async def too_short(app, scope, receive, send):
+        await send({"status": 200, "headers": [(b"content-length", b"9")]})
+        await send({"body": b"1"})
+
+    gateway, _ = await cluster.start(1)
+    monkeypatch.setattr("gateway.app.Gateway.__call__", too_short)
+    async with connect(gateway) as (reader, writer):
+        writer.write(HEALTH + b"\r\n")
+        assert (await reader.read()).endswith(b"\r\n\r\n1")

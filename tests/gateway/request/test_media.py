@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from gateway.config.keys import inference_key_of
 from gateway.request import media_fetch
 from gateway.request.rewrite import replace_values
-from tests.support.cluster import CHAT, KEY, chat, named_key, using
+from tests.support.cluster import CHAT, FOREVER, KEY, chat, named_key, until, using
 from tests.support.processes import LAUNCH
+from tests.support.sockets import connect, read_reply, request
 
 KEYS = [named_key(name, cache_group="all") for name in ("ann", "bob")]
 PICTURE = bytes(range(256)) * 800
@@ -154,6 +155,18 @@ async def test_media_count_towards_the_size_of_a_body(cluster, site):
         await gateway.post(chat([part] * count), CHAT, using("ann")) for count in (1, 2, 300)
     ]
     assert [answer.status for answer in answers] == [200, 413, 400]
+
+
+async def test_a_failed_fetch_does_not_harm_the_connections_next_request(cluster):
+    gateway, [engine] = await start(cluster)
+    recent = gateway.service.observer.recent
+    async with connect(gateway) as (reader, writer):
+        writer.write(request(showing(f"http://127.0.0.1:{engine.port}/health"), key="ann"))
+        assert (await read_reply(reader)).status == 400
+        writer.write(request(chat(stream=True, max_tokens=FOREVER), key="ann"))
+        await reader.readuntil(b"data:")
+    await until(lambda: len(recent) == 2)
+    assert (recent[1].status, recent[1].error) == (499, None)
 
 
 def test_a_launched_engines_own_list_of_hosts_holds(kvgate):
