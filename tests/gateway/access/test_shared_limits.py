@@ -103,8 +103,8 @@ async def test_a_frozen_redis_refuses_nobody(clients, limiters, redis_server):
 
 async def test_more_calls_than_connections_wait_their_turn(clients):
     async def call():
-        async with clients[0].attempt():
-            return await clients[0].redis.incr("calls")
+        [answer] = await clients[0].send(("INCR", "calls"))
+        return answer
 
     count = 3 * MAX_CONNECTIONS
     assert set(await asyncio.gather(*(call() for _ in range(count)))) == set(range(1, count + 1))
