@@ -42,6 +42,12 @@ def test_the_tiers_under_vllms_own_offload(vllm, tmp_path):
     }
 
 
+def test_faster_uploads_give_the_same_weights(vllm):
+    command = [vllm.with_name("python"), Path(__file__).with_name("uploads.py")]
+    environment = os.environ | {"PYTHONPATH": str(PLUGIN_FOLDER)}
+    assert subprocess.run(command, env=environment, timeout=START_SECONDS).returncode == 0
+
+
 def test_lmcache_keeps_its_ram_through_a_sleep_and_keeps_salts_apart_on_every_route(kvgate):
     flags = ("--install-engine", "--max-model-len", "1024", "--workers", "1", "--no-cache-verify")
     gateway = kvgate(MODEL, *flags, "--cache-ram", "1").ready(START_SECONDS)

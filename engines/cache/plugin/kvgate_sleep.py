@@ -102,10 +102,12 @@ class WeightsInRam:
     def kvgate_reload_weights(self) -> None:
         """vLLM would first ask Hugging Face about each file, while a request waits."""
         from huggingface_hub import constants
+        from kvgate_upload import fast_uploads
 
         was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
         try:
-            self.reload_weights()
+            with fast_uploads():
+                self.reload_weights()
         finally:
             constants.HF_HUB_OFFLINE = was_offline
 

@@ -127,6 +127,13 @@ def confine_cache_server(_http_server: Any) -> None:
     zmq_socket.bind, config.__init__ = bind_to_path, configure_with_path
 
 
+def hasten_loading(default_loader: Any) -> None:
+    from kvgate_upload import fast_uploads
+
+    loader = default_loader.DefaultModelLoader
+    loader.load_weights = fast_uploads()(loader.load_weights)
+
+
 class AfterImport:
     """An import hook that calls a function with a module, once that module has been imported."""
 
@@ -160,6 +167,7 @@ if __name__ == "sitecustomize":
         AfterImport("vllm.utils.network_utils", confine_vllm),
         AfterImport("torch.distributed", confine_torch),
         AfterImport("lmcache.v1.multiprocess.http_server", confine_cache_server),
+        AfterImport("vllm.model_executor.model_loader.default_loader", hasten_loading),
     ]
     # A forked core inherits asyncio's signal pipe, which would pass its signals to the API server.
     os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
