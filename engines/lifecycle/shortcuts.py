@@ -28,8 +28,8 @@ _SIZE_FLAG = "--kv-cache-memory-bytes"
 # The first two of these flags set the cache's size themselves. With the others, vLLM subtracts room
 # for media from a given size, and the remembered size already allows for that.
 _OWN_SIZING = ("--kv-cache-memory", "--num-gpu-blocks", "--mm-ipc", "--media-io")
-# These name sockets, keys or GPUs, which differ between runs and do not change the cache's size.
-_VALUES_OF_ONE_RUN = ("--uds", "--kv-transfer-config")
+# These name sockets, keys, GPUs or the model, and do not change the cache's size.
+_VALUES_OF_ONE_RUN = ("--uds", "--kv-transfer-config", "--served-model-name")
 _VARIABLES_OF_ONE_RUN = ("VLLM_RPC_BASE_PATH", "VLLM_API_KEY", "CUDA_VISIBLE_DEVICES")
 _ENGINE_VARIABLES = ("VLLM_", "PYTORCH_", "TORCH", "CUDA_", "CUBLAS", "NCCL_", "FLASHINFER_")
 

@@ -1,15 +1,16 @@
 """Times and checks parking, swaps and starts, with copies of MODEL on one GPU.
 
-    python -m loadtests.gpu.parking MODEL {park,swap,start,many} [--cycles 20] [FLAGS]
+    python -m loadtests.gpu.parking MODEL {park,times} [--cycles 20] [FLAGS]
 
-FLAGS go to `kvgate serve`: give `park` a RAM and an S3 tier, or try another --load-format. `many`
-needs a host or job with too little RAM for all the weights. `start` needs warm compile caches.
+FLAGS go to `kvgate serve`: give `park` a RAM and an S3 tier. `times` needs a host or job with too
+little RAM for six copies of the weights. Run `vllm serve MODEL` once before, to compile it.
 """
 
 import argparse
 import subprocess
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from random import Random
 from statistics import median
 
@@ -21,6 +22,7 @@ from engines.vllm.logprobs import FIRST_TOKEN, Logprobs, deviation, of_first_tok
 from engines.vllm.metrics import EngineMetrics
 from loadtests.gpu.harness import (
     Gateway,
+    conclude,
     lists_models,
     require,
     serving_models,
@@ -32,6 +34,8 @@ from loadtests.gpu.sleep import free_gib
 from loadtests.routers import free_port
 
 TIMED = 5
+NAMES = "abcdef"
+PAUSE_SECONDS = 2
 # A worker uses this much idle time to pin the RAM for its weights.
 PIN_SECONDS = 15
 GROWTH_GIB = 0.1
@@ -76,7 +80,7 @@ def park(model: str, flags: Sequence[str], cycles: int) -> None:
             *(f"{n:.2f}" for n in ram_gib),
             f"; of the GPU: {gpu_gib[-1]:.2f}",
         )
-        require(report("From parked", seconds) <= 3, "a parked model answers in 3 s")
+        report("From parked", seconds)
         require(max(gaps) == 0, f"the logprobs are the same, off by {max(gaps):g} at most")
         require(not has_tiers or min(hits) >= 2048, "the tiers keep their chunks")
         require(gpu_gib[-1] - gpu_gib[0] < GROWTH_GIB, "no GPU memory is lost")
@@ -90,59 +94,67 @@ def park(model: str, flags: Sequence[str], cycles: int) -> None:
         require(free_gib() > free_at_first - TOLERANCE_GIB, "the GPU's memory is free again")
 
 
-def swap(model: str, flags: Sequence[str], _cycles: int) -> None:
-    with serving_models(copies(model, "ab"), "--on-demand", *flags) as gateway:
-        for name in "ab":
-            ttft(gateway, name)
-            time.sleep(PIN_SECONDS)
-        seconds = [ttft(gateway, name) for name in ("ab" * TIMED)[:TIMED]]
-        require(
-            max(report("Swaps", seconds), seconds[0]) <= 1.5, "a swap takes 1.5 s, the first too"
-        )
+def times(model: str, flags: Sequence[str], cycles: int) -> None:
+    """Six models take turns. The first two starts profile the GPU's memory for the others."""
+    with serving_models(copies(model, NAMES), "--on-demand", *flags) as gateway:
+        starts, kv_tokens = [], []
+
+        def start(name: str) -> None:
+            starts.append(ttft(gateway, name))
+            kv_tokens.append(kv_tokens_of(gateway, name))
+            print(f"{name} starts in {starts[-1]:.1f} s with {kv_tokens[-1]} tokens", flush=True)
+
+        start("a")
+        wakes = []
+        for _ in range(TIMED):
+            gateway.call("/park?model=a", method="POST")
+            wakes.append(ttft(gateway, "a"))
+        require(report("From parked", wakes) <= 3, "a parked model answers in 3 s")
+        time.sleep(PIN_SECONDS)
+        start("b")
+        time.sleep(PIN_SECONDS)
+        swaps = [ttft(gateway, NAMES[turn % 2]) for turn in range(TIMED)]
+        require(max(report("Swaps", swaps), swaps[0]) <= 1.5, "a swap takes 1.5 s, the first too")
+        for name in NAMES[2:]:
+            start(name)
+        require(min(kv_tokens[2:]) >= max(kv_tokens[:2]) > 0, "the cache is no smaller")
+        waits = []
+        for name in Random(0).choices(NAMES, k=cycles):
+            time.sleep(PAUSE_SECONDS)
+            waits.append(ttft(gateway, name))
+        report("In random order", waits)
+        print("They end", *states(gateway))
+        require(max(waits) <= 5, f"the longest wait is {max(waits):.1f} s")
+    ratio = report("Later starts", starts[2:]) / report("Plain vLLM", [plain_start_seconds(model)])
+    require(ratio <= 0.6, f"a start takes {ratio:.2f} of plain vLLM's")
+    conclude()
 
 
-def start(model: str, flags: Sequence[str], cycles: int) -> None:
-    """The first two starts profile the GPU's memory, and later ones use what they found."""
+def kv_tokens_of(gateway: Gateway, model: str) -> int:
+    lines = [line for line in gateway.read("/metrics").splitlines() if f'"{model}-0"' in line]
+    return EngineMetrics.parse("\n".join(lines)).kv_tokens or 0
+
+
+def plain_start_seconds(model: str) -> float:
     port = free_port()
     plain = Gateway(f"http://127.0.0.1:{port}")
-    command = ["vllm", "serve", model, "--served-model-name", "a", "--host", "127.0.0.1"]
+    command = ["vllm", "serve", model, "--host", "127.0.0.1", "--port", str(port)]
     began = time.perf_counter()
-    with subprocess.Popen([*command, "--port", str(port)], stdout=subprocess.DEVNULL) as engine:
+    with ExitStack() as stack:
+        stack.callback(stack.enter_context(subprocess.Popen(command)).terminate)
         wait_for(lambda: lists_models(plain), 900, "vLLM is up")
         plain.call("/v1/completions", {"prompt": token_ids(1000), "max_tokens": 1})
-        plain_seconds = report("Plain vLLM", [time.perf_counter() - began])
-        engine.terminate()
-    seconds, kv_tokens = [], []
-    for _ in range(max(3, cycles)):
-        with serving_models(copies(model, "a"), "--on-demand", *flags) as gateway:
-            seconds.append(ttft(gateway, "a"))
-            kv_tokens.append(EngineMetrics.parse(gateway.read("/metrics")).kv_tokens or 0)
-    report("Starts that profile", seconds[:2])
-    ratio = report("Later starts", seconds[2:]) / plain_seconds
-    require(ratio <= 0.6, f"a start takes {ratio:.2f} of plain vLLM's")
-    require(min(kv_tokens[2:]) >= max(kv_tokens[:2]) > 0, f"the cache is no smaller: {kv_tokens}")
-
-
-def many(model: str, flags: Sequence[str], cycles: int) -> None:
-    with serving_models(copies(model, "abcdef"), "--on-demand", *flags) as gateway:
-        report("Starts", [ttft(gateway, name) for name in "abcdef"])
-        seconds = []
-        for name in Random(0).choices("abcdef", k=cycles):
-            seconds.append(ttft(gateway, name))
-            time.sleep(2)
-        report("In random order", seconds)
-        print("They end", *states(gateway))
-        require(max(seconds) <= 5, f"the longest wait is {max(seconds):.1f} s")
+        return time.perf_counter() - began
 
 
 def main() -> None:
-    checks = {check.__name__: check for check in (park, swap, start, many)}
+    checks = {check.__name__: check for check in (park, times)}
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("model")
     parser.add_argument("check", choices=checks)
-    parser.add_argument("--cycles", type=int, help="default: 20, and 3 starts")
+    parser.add_argument("--cycles", type=int, default=20)
     args, flags = parser.parse_known_args()
-    checks[args.check](args.model, flags, args.cycles or (3 if args.check == "start" else 20))
+    checks[args.check](args.model, flags, args.cycles)
 
 
 if __name__ == "__main__":
