@@ -63,6 +63,8 @@ class Shortcuts(WorkerHook):
         self._path = Path()
         self._record = _Record()
         self._may_fork = self._may_skip_profiling = False
+        # A record that a failed start has corrected is newer than its file.
+        self._is_unsaved = False
         self._read(launch)
 
     def attach(self, worker: LaunchedWorker) -> None:
@@ -103,16 +105,18 @@ class Shortcuts(WorkerHook):
             first = record.kv_bytes[:1] if worker in self._began_warm else []
             record.kv_bytes = [*first, profiled_bytes]
         await asyncio.to_thread(_write, self._path, msgspec.json.encode(record))
+        self._is_unsaved = False
 
     def mends_start(self, worker: LaunchedWorker) -> bool:
         record, output = self._record, "\n".join(worker.output.tail)
         if self._may_fork and record.can_fork and _FAULT_OF_FORK.search(output):
             record.can_fork = False
-            return True
-        if len(record.kv_bytes) > 1 and _FAULT_OF_SIZE.search(output):
+        elif len(record.kv_bytes) > 1 and _FAULT_OF_SIZE.search(output):
             record.kv_bytes = []
-            return True
-        return False
+        else:
+            return False
+        self._is_unsaved = True
+        return True
 
     def after_exit(self, worker: LaunchedWorker) -> None:
         if worker.status.is_down:
@@ -128,6 +132,9 @@ class Shortcuts(WorkerHook):
         path = self._path_for(launch, flags, (config, weight_bytes))
         if path != self._path:
             self._path, self._record = path, _Record(can_fork=self._record.can_fork)
+            self._is_unsaved = False
+        # Another gateway, or the same weights under another name, may have added to the file.
+        if not self._is_unsaved:
             with suppress(OSError, msgspec.DecodeError):
                 self._record = msgspec.json.decode(path.read_bytes(), type=_Record)
         # Both shortcuts rest on what the source of this vLLM does.

@@ -77,3 +77,12 @@ def test_a_start_that_a_shortcut_has_broken_is_made_again_without_it(serve):
     again = serve(program=str(program))
     assert (shortcuts(again), again.post(chat(model="m")).status) == ((None, None), 200)
     assert again.output.count("starting Python") == 2
+
+
+def test_a_start_uses_what_others_have_profiled_since_the_gateway_began(serve):
+    waiting = serve("--on-demand", "--served-model-name", "late")
+    other = serve("--on-demand", "--served-model-name", "early")
+    assert other.post(chat(model="early")).status == 200
+    assert other.command("restart", "--url", other.url).returncode == 0
+    assert waiting.post(chat(model="late")).status == 200
+    assert shortcuts(waiting)[1]
