@@ -12,7 +12,7 @@ from engines.host.cgroup import available_memory_bytes
 from engines.lifecycle.footprint import footprint_of
 from engines.lifecycle.launched import LaunchedWorker, WorkerHook
 from engines.lifecycle.phases import RUNNING, WITHOUT_PROCESS
-from engines.lifecycle.ram import USABLE_SHARE
+from engines.lifecycle.ram import USABLE_SHARE, weight_bytes_of
 
 # The other half is left to the page cache, from which a start or a wake reads the weights.
 MAX_SHARE = 0.5
@@ -50,8 +50,7 @@ class SpareRam(WorkerHook):
         for worker in self._launched:
             if worker.phase in WITHOUT_PROCESS or not (footprint := footprint_of(worker)):
                 continue
-            keeps_weights = worker.sleep_policy.allowed and worker.sleep_policy.level == 1
-            weight_bytes = footprint.sleeping_weight_bytes if keeps_weights else 0
+            weight_bytes = weight_bytes_of(worker)
             needed_bytes += footprint.process_bytes + weight_bytes
             untaken_bytes += 0 if worker.phase in RUNNING else footprint.process_bytes
             untaken_bytes += 0 if worker.sleeper.has_pinned_weights else weight_bytes

@@ -55,7 +55,7 @@ class HostRam:
             if worker.may_stop and beats_a_stop(worker) and may_ask(worker)
             if worker.can_drop_weights or worker.phase is Phase.SLEEPING_DEEPER
         ]
-        return sleepers if sum(map(_weight_bytes_of, sleepers)) >= missing_bytes else []
+        return sleepers if sum(map(weight_bytes_of, sleepers)) >= missing_bytes else []
 
     def sleepers_to_stop(
         self, missing_bytes: float, may_ask: Callable[[Worker], bool]
@@ -86,12 +86,12 @@ def _bytes_of(worker: Worker, *, will_sleep: bool = False) -> int:
     footprint = footprint_of(worker)
     if not footprint:
         return 0
-    weight_bytes = _weight_bytes_of(worker, will_sleep=will_sleep)
+    weight_bytes = weight_bytes_of(worker, will_sleep=will_sleep)
     tier_bytes = footprint.parked_tier_bytes if worker.phase is Phase.PARKED else 0
     return footprint.process_bytes + weight_bytes + tier_bytes
 
 
-def _weight_bytes_of(worker: Worker, *, will_sleep: bool = False) -> int:
+def weight_bytes_of(worker: Worker, *, will_sleep: bool = False) -> int:
     """Return the RAM that the worker has pinned for its weights, or is about to."""
     policy, desired, footprint = worker.sleep_policy, worker.desired, footprint_of(worker)
     may_sleep_unchecked = policy.allowed and policy.level == 1 and not worker.may_stop

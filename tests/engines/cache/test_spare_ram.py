@@ -10,7 +10,7 @@ from engines.cache.offload import ElasticOffload
 from engines.cache.options import CacheOptions
 from engines.cache.spare_ram import SpareRam
 from engines.lifecycle.footprint import Footprint
-from engines.lifecycle.phases import Phase
+from engines.lifecycle.phases import Desired, Goal, Phase
 from engines.tasks import background
 from engines.vllm.command import Launch
 
@@ -18,11 +18,12 @@ from engines.vllm.command import Launch
 class Worker:
     launch = True
 
-    def __init__(self, phase=Phase.READY, level=None, is_pinned=False):
+    def __init__(self, phase=Phase.READY, level=None, is_pinned=False, may_stop=False, pins=False):
         self.phase, self.hooks = phase, [Footprint(host_bytes=1000)]
         self.hooks[0].process_bytes, self.hooks[0].sleeping_weight_bytes = 50, 300
         self.sleep_policy = SimpleNamespace(allowed=bool(level), level=level)
         self.sleeper = SimpleNamespace(has_pinned_weights=is_pinned)
+        self.may_stop, self.desired = may_stop, Desired(Goal.SERVE, pins_weights=pins)
 
 
 class Connector:
@@ -42,6 +43,9 @@ class Connector:
         ([Worker(level=1)], 600, 200),
         ([Worker(level=1, is_pinned=True)], 300, 200),
         ([Worker(level=2)], 400, 300),
+        # A model on demand keeps its weights only once it is given the room.
+        ([Worker(Phase.PARKED, level=1, may_stop=True)], 400, 300),
+        ([Worker(level=1, may_stop=True, pins=True)], 600, 200),
         # The kernel shows the whole machine to a job whose limit it does not enforce.
         ([Worker(level=1), Worker(level=1)], 9000, 200),
     ],
