@@ -106,7 +106,8 @@ def plan(
         connector = Multiprocess(config, program, first.socket.with_suffix(".lmcache"))
     else:
         connector = kind(config)
-    # These slices have been measured only on this vLLM, and not with recurrent layers.
+    # Slices have been measured only on this vLLM. With recurrent layers they served fewer turns,
+    # since launching a step's many kernels then takes longer than running a slice.
     may_slice = needs.on_gpu and has_elastic_offload(installed) and not needs.is_recurrent
     slices: Sequence[str] = ()
     if (

@@ -36,8 +36,8 @@ from loadtests.routers import free_port
 TIMED = 5
 NAMES = "abcdef"
 PAUSE_SECONDS = 2
-# A worker uses this much idle time to pin the RAM for its weights.
-PIN_SECONDS = 15
+# A worker on a slow host takes 20 idle seconds to pin the RAM for its weights and its tier.
+PIN_SECONDS = 30
 GROWTH_GIB = 0.1
 
 

@@ -2,7 +2,8 @@
 
 A loopback port is open to all of them, and these libraries have no setting that avoids one. So
 their listeners are replaced as they are imported. Python runs this file at the start of every
-process, also of those that vLLM spawns. It needs only the standard library.
+process, also of those that vLLM spawns, so it installs the faster loading of weights too. It needs
+only the standard library.
 """
 
 import importlib.util
@@ -128,10 +129,12 @@ def confine_cache_server(_http_server: Any) -> None:
 
 
 def hasten_loading(default_loader: Any) -> None:
-    from kvgate_upload import fast_uploads
+    """This is only for speed, so a vLLM that has no such loader starts as it would have."""
+    with suppress(AttributeError, ImportError):
+        from kvgate_upload import fast_uploads
 
-    loader = default_loader.DefaultModelLoader
-    loader.load_weights = fast_uploads()(loader.load_weights)
+        loader = default_loader.DefaultModelLoader
+        loader.load_weights = fast_uploads()(loader.load_weights)
 
 
 class AfterImport:
