@@ -19,7 +19,7 @@ from gateway.batches.results import Results
 from gateway.batches.spool import Spool, SpooledRequest
 from gateway.errors import BudgetSpent, OverQuota, Unavailable, UnknownModel
 from gateway.http.gateway_client import GatewayClient
-from gateway.relay.aborts import says_aborted
+from gateway.relay.engine_errors import says_aborted
 from gateway.request import relayed_routes
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,15 @@ from gateway.http import headers, sse
 from gateway.http.budget import MemoryClaim
 from gateway.http.sse import Dialect
 from gateway.http.upstream import WorkerConnection
-from gateway.relay import aborts, engine_errors
 from gateway.relay.answer import UNBUFFERED, Answer
 from gateway.relay.continuation.splice import Splice
+from gateway.relay.engine_errors import (
+    FAULT_STATUSES,
+    error_in,
+    is_crash_event,
+    says_aborted,
+    was_aborted,
+)
 from gateway.request.relayed_routes import Route
 
 # A reply that is longer than this is passed on as it arrives, and can no longer fail over.
@@ -84,7 +90,7 @@ class WorkerReply:
             ending = ending[-_ENDING_BYTES:] + body
             # On /v1/messages an abort shows only as a missing `stop_reason`, at the reply's end.
             is_judged = self._is_whole or dialect is Dialect.OPENAI
-            if is_judged and aborts.says_aborted(dialect, self.opening[:_ENDING_BYTES] + ending):
+            if is_judged and says_aborted(dialect, self.opening[:_ENDING_BYTES] + ending):
                 raise UpstreamError(_ABORTED)
         self._answer.meter.read_body(ending)
         client.write(body, is_last=True)
@@ -96,22 +102,22 @@ class WorkerReply:
 
     def _check_whole_body(self) -> None:
         if self.status == 200:
-            if aborts.says_aborted(self._route.dialect, self.opening):
+            if says_aborted(self._route.dialect, self.opening):
                 raise UpstreamError(_ABORTED)
             if not self.opening or self._content_type.startswith(b"text/html"):
                 self.refusal = "it sent an empty reply or a web page"
-        elif self.status in engine_errors.FAULT_STATUSES:
+        elif self.status in FAULT_STATUSES:
             raise EngineError(f"it reported an error of its own (HTTP {self.status})")
         elif self.status >= 300:
             self.refusal = f"it answered HTTP {self.status}"
 
     async def _ask_if_aborted(self, reply: bytes) -> None:
-        if await aborts.was_aborted(self._worker.client, reply):
+        if await was_aborted(self._worker.client, reply):
             raise UpstreamError(_ABORTED)
 
     def _as_error(self) -> RequestError:
         """Turn this reply into an error event, since the client has been sent status 200."""
-        message = engine_errors.error_in(self.opening).get("message")
+        message = error_in(self.opening).get("message")
         if not isinstance(message, str):
             message = (
                 f"The engine answered with HTTP {self.status}, and not with a stream of events."
@@ -206,8 +212,8 @@ class EventStream(WorkerReply):
     def _cut_at_failure(self, events: bytes) -> bytes:
         dialect, length = self._route.dialect, 0
         for event in sse.split(events):
-            is_abort = dialect is Dialect.OPENAI and aborts.says_aborted(dialect, event)
-            if is_abort or engine_errors.is_crash_event(event):
+            is_abort = dialect is Dialect.OPENAI and says_aborted(dialect, event)
+            if is_abort or is_crash_event(event):
                 self._failure_event = event
                 break
             length += len(event)
@@ -216,16 +222,16 @@ class EventStream(WorkerReply):
     async def _check_ending(self, ending: bytes) -> None:
         """Raise UpstreamError unless the events that end the stream may go to the client."""
         final = next(filter(sse.is_final, sse.split(ending)))
-        if engine_errors.is_crash_event(final):
+        if is_crash_event(final):
             self._failure_event = final
             raise self._reported_failure()
-        if aborts.says_aborted(self._route.dialect, ending):
+        if says_aborted(self._route.dialect, ending):
             raise UpstreamError(_ABORTED)
         if self._route.hides_aborts and not self._answer.has_final_event:
             await self._ask_if_aborted(sse.data_of(final))
 
     def _reported_failure(self) -> UpstreamError:
-        if not engine_errors.is_crash_event(self._failure_event):
+        if not is_crash_event(self._failure_event):
             return UpstreamError(_ABORTED)
         # If this reply is passed on after all, it consists of the engine's error event.
         self._is_whole = True

@@ -14,7 +14,7 @@ import pytest
 from engines.vllm.client import EngineClient
 from engines.vllm.endpoint import Endpoint
 from gateway.access.salt_probe import SaltProbe
-from gateway.relay.aborts import was_aborted
+from gateway.relay.engine_errors import was_aborted
 from loadtests.routers import free_port
 from tests.real.conftest import MODEL, START_SECONDS
 from tests.support.cluster import KEY, chat, named_key, text, using

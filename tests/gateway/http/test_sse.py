@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from gateway.errors import UpstreamError, WorkerFailed
 from gateway.http import sse
-from gateway.relay import aborts, engine_errors
+from gateway.relay import engine_errors
 from loadtests.engine.dialects import DEAD, error, event
 
 
@@ -38,7 +38,7 @@ def test_what_a_model_writes_is_never_taken_for_an_ending(said):
     chunk = event({"choices": [{"text": said}], "error": None})
     assert not sse.is_final(chunk)
     assert not engine_errors.is_crash_event(chunk)
-    assert not any(aborts.says_aborted(dialect, chunk) for dialect in sse.Dialect)
+    assert not any(engine_errors.says_aborted(dialect, chunk) for dialect in sse.Dialect)
 
 
 def test_only_the_engines_own_errors_count_as_a_crash():
