@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from weakref import WeakSet
 
+from engines.lifecycle import depth
 from engines.lifecycle.eviction import is_leaving
 from engines.lifecycle.phases import AWAKE, SINKING, SLEEPING, Phase
 from engines.lifecycle.pool import WorkerPool
@@ -149,7 +150,7 @@ def _is_prewarming_over(worker: Worker, traffic: Traffic) -> bool:
         return True
     if worker.phase in AWAKE:
         return not worker.can_sleep or worker.sleep_policy.min_awake > 0
-    is_to_be_parked = worker.phase is Phase.ASLEEP and worker.can_park
+    is_to_be_parked = depth.is_ready_to_park(worker)
     return not (_is_starting(worker) or worker.phase in SINKING or is_to_be_parked)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from engines.errors import SetupError
+from engines.lifecycle import depth
 from engines.lifecycle.claims import Claims
 from engines.lifecycle.eviction import Eviction
 from engines.lifecycle.gpu_memory import GpuMemory
@@ -42,8 +43,8 @@ class _ManualSleep(NamedTuple):
     def next_step(self, sleeper: Worker) -> Goal | None:
         """Return what is left to do once the worker is asleep."""
         if self.parks:
-            return Goal.PARK if _may_park(sleeper) else None
-        return Goal.DROP_WEIGHTS if self.level == 2 and sleeper.can_drop_weights else None
+            return Goal.PARK if depth.is_ready_to_park(sleeper) else None
+        return Goal.DROP_WEIGHTS if self.level == 2 and depth.can_drop_weights(sleeper) else None
 
 
 class WorkerController(WorkerListener):
@@ -178,7 +179,9 @@ class WorkerController(WorkerListener):
         policy, down = worker.sleep_policy, self._down
         may_sleep = worker.can_sleep and self._peers.may_idle(worker)
         # A worker that is going to be parked has no use for a copy of its weights.
-        level_to_park = 2 if worker.can_park and worker.can_do_without_weights else None
+        level_to_park = (
+            2 if depth.can_park(worker) and depth.can_do_without_weights(worker) else None
+        )
         if worker in self._manual_restarts:
             down.drain_for(worker, Goal.RESTART, f"restarting ({_BY_OPERATOR})")
         elif reason := worker.restart_reason():
@@ -199,7 +202,7 @@ class WorkerController(WorkerListener):
             down.put_to_sleep(worker, _IDLE, traffic, level_to_park)
         elif (
             may_sleep
-            and not worker.is_pinning
+            and not depth.is_pinning(worker)
             and self._is_idle(worker, policy.idle_seconds, traffic)
         ):
             self._claims.idle_sleepers.add(worker)
@@ -222,7 +225,7 @@ class WorkerController(WorkerListener):
             self._down.deepen(worker, Goal.STOP, "its model's files have changed")
         elif traffic.is_unused_for(worker, worker.sleep_policy.idle_stop_seconds):
             self._down.deepen(worker, Goal.STOP, _IDLE)
-        elif _may_park(worker) and (reason := self._reason_to_park(worker, traffic)):
+        elif depth.is_ready_to_park(worker) and (reason := self._reason_to_park(worker, traffic)):
             self._down.deepen(worker, Goal.PARK, reason)
 
     def _reason_to_park(self, worker: Worker, traffic: Traffic) -> str | None:
@@ -249,7 +252,3 @@ class WorkerController(WorkerListener):
         if not (traffic.is_unused_for(worker, seconds) and self._gpu_memory.is_quiet(worker)):
             return False
         return self._workers.awake_siblings(worker) >= worker.sleep_policy.min_awake
-
-
-def _may_park(worker: Worker) -> bool:
-    return worker.phase is Phase.ASLEEP and worker.can_park

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Collection
 from contextlib import AbstractAsyncContextManager, suppress
 
+from engines.lifecycle import depth
 from engines.lifecycle.launched import LaunchedWorker
 from engines.lifecycle.phases import Desired, Goal, Phase
 from engines.lifecycle.runner import WorkerRunner
@@ -30,7 +31,7 @@ class DeepSleepRunner(WorkerRunner):
 
     async def _sleep_deeper(self, order: Desired) -> None:
         worker, sleeper = self._worker, self._worker.sleeper
-        parks, drops_weights = order.goal is Goal.PARK, worker.can_drop_weights
+        parks, drops_weights = order.goal is Goal.PARK, depth.can_drop_weights(worker)
         step = "being parked" if parks else "freeing its weights' RAM"
         self._enter(Phase.SLEEPING_DEEPER, f"{step} ({order.reason})")
         try:
@@ -53,7 +54,7 @@ class DeepSleepRunner(WorkerRunner):
         worker, sleeper = self._worker, self._worker.sleeper
         await sleeper.ask_driver()
         while True:
-            await worker.until(lambda: worker.is_pinning)
+            await worker.until(lambda: depth.is_pinning(worker))
             idle_seconds = now() - worker.activity.last_used_at
             if not worker.activity.is_busy and idle_seconds >= PIN_AFTER_SECONDS:
                 # An engine that does not answer is left to the health checks.

@@ -45,13 +45,6 @@ class Eviction:
         return f"to make room for {self.successor.name}"
 
 
-def beats_a_stop(worker: Worker) -> bool:
-    """Return whether a deep sleep is quicker to undo than a stop, as far as that was measured."""
-    sleeper = worker.sleeper
-    wake_seconds = sleeper.seconds_by_level.get(2, 0) + (sleeper.restore_seconds or 0)
-    return not worker.may_stop or wake_seconds < worker.start_seconds
-
-
 def is_leaving(worker: Worker) -> bool:
     """Return whether the worker is already giving memory back, or has been told to."""
     if worker.phase in SLEEPING:

@@ -8,7 +8,8 @@ from contextlib import suppress
 from engines.host.nvml import free_bytes
 from engines.host.placement import fit_together
 from engines.host.resources import GIB
-from engines.lifecycle.eviction import MemoryObstacle, beats_a_stop
+from engines.lifecycle import depth
+from engines.lifecycle.eviction import MemoryObstacle
 from engines.lifecycle.footprint import footprint_of
 from engines.lifecycle.phases import AWAKE, RESTING, SLEEPING, WITHOUT_PROCESS, Goal, Phase
 from engines.lifecycle.pool import WorkerPool
@@ -50,8 +51,7 @@ def _is_steady(worker: Worker) -> bool:
 
 
 def _is_worth_parking(worker: Worker) -> bool:
-    is_asleep = worker.phase is Phase.ASLEEP and worker.is_resting
-    return is_asleep and worker.can_park and beats_a_stop(worker)
+    return worker.is_resting and depth.is_ready_to_park(worker) and depth.beats_a_stop(worker)
 
 
 class GpuMemory(WorkerListener):
@@ -135,7 +135,7 @@ class GpuMemory(WorkerListener):
             ]
             if parkable := list(filter(_is_worth_parking, sleepers)):
                 return MemoryObstacle(reason, parkable, Goal.PARK)
-            if stoppable := [other for other in sleepers if other.is_stoppable_sleeper]:
+            if stoppable := [other for other in sleepers if depth.is_stoppable_sleeper(other)]:
                 return MemoryObstacle(reason, stoppable, Goal.STOP)
             # A wake that runs out of memory leaves vLLM unusable until it is restarted. A start
             # that does so merely fails, and names the cause, unless it can go to another GPU.

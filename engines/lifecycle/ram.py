@@ -9,7 +9,8 @@ the RAM tiers that have no set size, in `cache/spare_ram.py`.
 
 from collections.abc import Callable
 
-from engines.lifecycle.eviction import MemoryObstacle, beats_a_stop
+from engines.lifecycle import depth
+from engines.lifecycle.eviction import MemoryObstacle
 from engines.lifecycle.footprint import footprint_of
 from engines.lifecycle.phases import WITHOUT_PROCESS, Goal, Phase
 from engines.lifecycle.pool import WorkerPool
@@ -52,8 +53,8 @@ class HostRam:
         sleepers = [
             worker
             for worker in self._workers.local
-            if worker.may_stop and beats_a_stop(worker) and may_ask(worker)
-            if worker.can_drop_weights or worker.phase is Phase.SLEEPING_DEEPER
+            if worker.may_stop and depth.beats_a_stop(worker) and may_ask(worker)
+            if depth.can_drop_weights(worker) or worker.phase is Phase.SLEEPING_DEEPER
         ]
         return sleepers if sum(map(weight_bytes_of, sleepers)) >= missing_bytes else []
 
@@ -61,7 +62,7 @@ class HostRam:
         self, missing_bytes: float, may_ask: Callable[[Worker], bool]
     ) -> list[Worker]:
         """List the sleepers that may be stopped, if stopping them all would free this much."""
-        sleepers = [w for w in self._workers.local if w.is_stoppable_sleeper and may_ask(w)]
+        sleepers = [w for w in self._workers.local if depth.is_stoppable_sleeper(w) and may_ask(w)]
         return sleepers if sum(map(_bytes_of, sleepers)) >= missing_bytes else []
 
     def _spare_bytes(self, *, starting: Worker | None, sleeping: Worker | None = None) -> float:

@@ -5,6 +5,7 @@ It also decides whose weights stay in RAM, since that is what makes a sleep quic
 
 from collections.abc import Callable
 
+from engines.lifecycle import depth
 from engines.lifecycle.eviction import choose_victim
 from engines.lifecycle.orders import amend, order
 from engines.lifecycle.peers import Peers
@@ -37,10 +38,10 @@ class StepDown:
         missing_bytes = 0 if is_pinned else self._ram.missing_bytes_to_sleep(worker, successor)
         # Pinning the RAM for level 1 takes ten seconds, for which no request should wait.
         would_delay = not is_pinned and successor in traffic.wanted
-        if not level and worker.can_do_without_weights and (missing_bytes or would_delay):
+        if not level and depth.can_do_without_weights(worker) and (missing_bytes or would_delay):
             level = 2
         # Level 2 discards LoRA adapters along with the weights, and does not reload the adapters.
-        level = 1 if worker.has_adapters else level or worker.sleep_policy.level
+        level = 1 if depth.has_adapters(worker) else level or worker.sleep_policy.level
         if level == 2 or not missing_bytes:
             self.drain_for(worker, Goal.REST, reason, level)
             return

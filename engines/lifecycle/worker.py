@@ -239,32 +239,6 @@ class Worker:
         return self.sleep_policy.allowed and self.sleeper.has_routes
 
     @property
-    def can_park(self) -> bool:
-        return self.can_sleep and not self.sleeper.why_not_park
-
-    @property
-    def has_adapters(self) -> bool:
-        return any(card.get("parent") for card in self.models.values())
-
-    @property
-    def can_do_without_weights(self) -> bool:
-        """Whether the worker may sleep at level 2, which discards LoRA adapters for good."""
-        return (self.sleeper.can_reload or self.sleep_policy.level == 2) and not self.has_adapters
-
-    @property
-    def is_pinning(self) -> bool:
-        """Whether the worker uses its idle moments to pin the RAM for its next sleep."""
-        sleeper = self.sleeper
-        return self.desired.pins_weights and sleeper.can_pin and not sleeper.is_fully_pinned
-
-    @property
-    def can_drop_weights(self) -> bool:
-        """Whether the worker is asleep, and holds RAM for its weights that it could free."""
-        is_held = self.phase is Phase.ASLEEP and self.sleeper.has_pinned_weights
-        is_needed = self.sleeper.level != 2 and not self.can_do_without_weights
-        return is_held and self.sleeper.can_pin and not is_needed
-
-    @property
     def may_stop(self) -> bool:
         """Whether the worker's process may be ended until a request needs it again."""
         return self.sleep_policy.on_demand or self.sleep_policy.idle_stop_seconds is not None
@@ -273,13 +247,6 @@ class Worker:
     def starts_on_demand(self) -> bool:
         """Whether a start waits for a request. With idle_stop alone, the first one does not."""
         return self.sleep_policy.on_demand or (self.may_stop and self.has_started)
-
-    @property
-    def is_stoppable_sleeper(self) -> bool:
-        """Whether the worker is asleep and may be stopped, or is being stopped already."""
-        if self.phase in SLEEPING:
-            return self.may_stop and self.is_resting
-        return self.phase is Phase.STOPPING
 
     def extra_wait_seconds(self, arrived: float) -> float:
         """Return for how long past the queue timeout a request may wait for this worker.
