@@ -2,18 +2,19 @@
 
 A loopback port is open to all of them, and these libraries have no setting that avoids one. So
 their listeners are replaced as they are imported. Python runs this file at the start of every
-process, also of those that vLLM spawns, so it installs the faster loading of weights too. It needs
-only the standard library.
+process, also of those that vLLM spawns, so it installs kvgate_start's hooks too. It needs only
+the standard library.
 """
 
 import importlib.util
 import os
+import re
 import select
 import signal
 import socket
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -128,34 +129,34 @@ def confine_cache_server(_http_server: Any) -> None:
     zmq_socket.bind, config.__init__ = bind_to_path, configure_with_path
 
 
-def hasten_loading(default_loader: Any) -> None:
-    """This is only for speed, so a vLLM that has no such loader starts as it would have."""
-    with suppress(AttributeError, ImportError):
-        from kvgate_upload import fast_uploads
+class OnImport:
+    """An import hook that runs the modules whose names match a pattern inside a context."""
 
-        loader = default_loader.DefaultModelLoader
-        loader.load_weights = fast_uploads()(loader.load_weights)
-
-
-class AfterImport:
-    """An import hook that calls a function with a module, once that module has been imported."""
-
-    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
-        self._name = name
-        self._action = action
+    def __init__(self, names: str, context: Callable[[Any], AbstractContextManager[None]]) -> None:
+        self._names = re.compile(names)
+        self._context = context
 
     def find_spec(self, name: str, path: Sequence[str] | None, _: Any = None) -> ModuleSpec | None:
-        if name != self._name or not (spec := PathFinder.find_spec(name, path)):
+        if not (self._names.fullmatch(name) and (spec := PathFinder.find_spec(name, path))):
             return None
         loader: Any = spec.loader
         execute = loader.exec_module
 
-        def execute_and_act(module: Any) -> None:
-            execute(module)
-            self._action(module)
+        def execute_in_context(module: Any) -> None:
+            with self._context(module):
+                execute(module)
 
-        loader.exec_module = execute_and_act
+        loader.exec_module = execute_in_context
         return spec
+
+
+def after_import(name: str, action: Callable[[Any], None]) -> OnImport:
+    @contextmanager
+    def then_act(module: Any) -> Iterator[None]:
+        yield
+        action(module)
+
+    return OnImport(re.escape(name), then_act)
 
 
 def _run_hidden_sitecustomize() -> None:
@@ -166,11 +167,14 @@ def _run_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
+    import kvgate_start
+
     sys.meta_path[:0] = [
-        AfterImport("vllm.utils.network_utils", confine_vllm),
-        AfterImport("torch.distributed", confine_torch),
-        AfterImport("lmcache.v1.multiprocess.http_server", confine_cache_server),
-        AfterImport("vllm.model_executor.model_loader.default_loader", hasten_loading),
+        after_import("vllm.utils.network_utils", confine_vllm),
+        after_import("torch.distributed", confine_torch),
+        after_import("lmcache.v1.multiprocess.http_server", confine_cache_server),
+        after_import(kvgate_start.LOADER, kvgate_start.hasten_loading),
+        OnImport(kvgate_start.LARGE_IMPORTS, kvgate_start.uncollected),
     ]
     # A forked core inherits asyncio's signal pipe, which would pass its signals to the API server.
     os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))

@@ -41,7 +41,7 @@ def test_the_environments_own_sitecustomize_still_runs(tmp_path):
     environment = environment_of({"PYTHONPATH": str(tmp_path)})
     script = "import sys; print(type(sys.meta_path[0]).__name__)"
     said = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert said.split() == ["own", "AfterImport"]
+    assert said.split() == ["own", "OnImport"]
 
 
 def test_a_closed_listener_keeps_its_connections_and_its_place_in_epoll():
