@@ -21,7 +21,7 @@ from uvicorn.protocols.http.flow_control import FlowControl
 
 from engines.tasks import now
 from gateway.config.live import LiveSettings
-from gateway.errors import BadRequest, HeadTooLarge, RequestError, SlowRequest
+from gateway.errors import BadRequest, HeadTooLarge, InternalError, RequestError, SlowRequest
 from gateway.http import headers
 from gateway.http.cycle import RequestCycle, reply_head
 from gateway.http.headers import Headers
@@ -113,6 +113,8 @@ class ClientConnection(asyncio.Protocol):
         # The client must have sent more by this time. It is infinite while a request is served.
         self.due_at = now() + self._settings.current.header_timeout
         self._is_in_head = self._is_refused = self._has_served = False
+        # This turns false after the connection's last reply, and when the server stops.
+        self._takes_requests = True
         self._url = b""
         self._headers: Headers = []
         # The parser calls `on_body` for each chunk, and one read can hold 40,000 tiny chunks.
@@ -144,6 +146,11 @@ class ClientConnection(asyncio.Protocol):
     def has_undelivered_bytes(self) -> bool:
         return self._transport is not None and undelivered_bytes(self._transport) > 0
 
+    @property
+    def _is_listening(self) -> bool:
+        """Return whether what the client sends should still be parsed."""
+        return not (self._is_refused or self._transport is None or self._transport.is_closing())
+
     def drop(self) -> None:
         self._connections.remove(self)
         if self._transport:
@@ -152,13 +159,14 @@ class ClientConnection(asyncio.Protocol):
             self._task.cancel()
 
     def close_when_idle(self) -> None:
+        self._takes_requests = False
         if self._cycles:
             self._cycles[0].keep_alive = False
         else:
             self._task.cancel()
 
     def time_out(self) -> None:
-        if self._is_in_head and not self._is_refused:
+        if self._is_in_head:
             seconds = self._settings.current.header_timeout
             self._refuse(SlowRequest(f"The headers took over {seconds:g} s (header_timeout)."))
         else:
@@ -174,37 +182,50 @@ class ClientConnection(asyncio.Protocol):
             accepted.close()
             return
         try:
-            while not transport.is_closing():
-                if not self._cycles:
-                    self._arrival = self._loop.create_future()
-                    await self._arrival
-                elif not await self._serve(self._cycles[0]):
-                    break
-        except Exception:
-            log.exception("A request's handler has crashed")
+            while self._takes_requests and not transport.is_closing():
+                await (self._serve(self._cycles[0]) if self._cycles else self._news())
         finally:
+            # The transport stays open until it has written all, so it needs a time limit too.
+            self._abandon_requests()
+            self._expect_client()
             transport.close()
 
-    async def _serve(self, cycle: RequestCycle) -> bool:
-        """Return whether the connection should stay open."""
-        await self._connections.app(cycle.scope, cycle.receive, cycle.send)
+    async def _serve(self, cycle: RequestCycle) -> None:
+        try:
+            await self._connections.app(cycle.scope, cycle.receive, cycle.send)
+            if not (cycle.has_begun or cycle.disconnected):
+                raise RuntimeError("The handler has returned without a reply")
+        except Exception:
+            log.exception("A request's handler has crashed")
+            if not (cycle.has_begun or cycle.disconnected):
+                self._refuse(InternalError("kvgate has no reply to this request; see its log."))
         # A TaskGroup that fails in Python 3.11 leaves its task counted as cancelled, and the next
         # request would mistake each of its interruptions for a cancellation.
         while self._task.uncancel():
             pass
         if not self._cycles:
             # The client has left, or has been refused and gets a moment to read that.
-            return True
+            return
         self._cycles.popleft()
         self._has_served = True
         self._expect_client()
         self._flow.resume_reading()
-        return cycle.leaves_connection_usable
+        if self._takes_requests and not cycle.leaves_connection_usable:
+            self._takes_requests = False
+            await self._discard_rest_of(cycle)
+
+    async def _discard_rest_of(self, cycle: RequestCycle) -> None:
+        """Wait for the body's end, since a close would reset a client that is still sending."""
+        if self._in_body is cycle and cycle.has_ended:
+            if cycle.transport.can_write_eof():
+                cycle.transport.write_eof()
+            while self._in_body is cycle:
+                await self._news()
 
     def _refuse(self, error: RequestError) -> None:
-        """Answer a request that can't reach the application, and read nothing more."""
-        transport = self._transport
-        if not transport or self._is_refused or (self._cycles and self._cycles[0].has_begun):
+        """Answer a request that the application can't, and read nothing more."""
+        transport, is_replying = self._transport, self._cycles and self._cycles[0].has_begun
+        if is_replying or not (transport and self._is_listening and self._takes_requests):
             self.drop()
             return
         self._is_refused = True
@@ -218,8 +239,14 @@ class ClientConnection(asyncio.Protocol):
         self.due_at = now() + LINGER_SECONDS
 
     def _abandon_requests(self) -> None:
+        self._in_body = None
         while self._cycles:
             self._cycles.pop().abandon()
+
+    def _news(self) -> "asyncio.Future[None]":
+        """Return a future for the end of the next head or body, or of the connection."""
+        self._arrival = self._loop.create_future()
+        return self._arrival
 
     def _wake(self) -> None:
         if self._arrival and not self._arrival.done():
@@ -233,7 +260,7 @@ class ClientConnection(asyncio.Protocol):
 
     def _parse_in_turn(self) -> None:
         data, self._unparsed = self._unparsed, b""
-        if self._transport and not self._transport.is_closing():
+        if self._is_listening:
             self._flow.resume_reading()
             self._parse(data)
 
@@ -341,7 +368,9 @@ class ClientConnection(asyncio.Protocol):
         self._flow.resume_writing()
 
     def data_received(self, data: bytes) -> None:
-        if self._unparsed:
+        if not self._is_listening:
+            self._flow.pause_reading()
+        elif self._unparsed:
             self._unparsed += data
             self._flow.pause_reading()
         elif len(data) < _LARGE_READ_BYTES:
@@ -392,3 +421,4 @@ class ClientConnection(asyncio.Protocol):
             self._pass_on_chunks(more_body=False)
             self._in_body = None
             self._expect_client()
+            self._wake()

@@ -77,7 +77,9 @@ class RequestCycle(Struct, eq=False):
         return {"type": "http.request", "body": body, "more_body": self.more_body}
 
     async def send(self, message: Message) -> None:
-        """This never waits. The caller must watch `flow`, as `Downstream` does."""
+        """This waits only while writing is paused, as uvicorn's does."""
+        if self.flow.write_paused:
+            await self.flow.drain()
         if self.has_begun:
             self.write(message.get("body", b""), not message.get("more_body"))
             return

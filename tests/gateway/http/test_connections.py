@@ -3,6 +3,9 @@ import json
 import resource
 import socket
 import ssl
+from collections import ChainMap
+from contextlib import suppress
+from random import Random
 
 import pytest
 import trustme
@@ -10,13 +13,27 @@ import uvicorn
 
 from gateway.app import create_app
 from gateway.config import Settings
-from gateway.http.connections import MAX_HEADERS, MAX_PIPELINED_REQUESTS
+from gateway.http.connections import MAX_HEADERS, MAX_PIPELINED_REQUESTS, ClientConnection
 from gateway.http.cycle import reply_head
+from gateway.http.unsent_reply import undelivered_bytes
 from tests.support.cluster import FOREVER, KEY, chat, text, until
 from tests.support.sockets import connect, head, read_reply, request
 
 HEALTH = b"GET /health HTTP/1.1\r\n"
 H2C = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAMAAABk"}
+
+
+@pytest.fixture
+def accepted(monkeypatch):
+    """The gateway's own transport of each client's connection."""
+    transports, connection_made = [], ClientConnection.connection_made
+
+    def note(connection, transport):
+        transports.append(transport)
+        connection_made(connection, transport)
+
+    monkeypatch.setattr(ClientConnection, "connection_made", note)
+    return transports
 
 
 async def is_closed(reader):
@@ -249,3 +266,163 @@ async def test_a_reply_that_is_shorter_than_it_says_ends_its_connection(cluster,
     async with connect(gateway) as (reader, writer):
         writer.write(HEALTH + b"\r\n")
         assert (await reader.read()).endswith(b"\r\n\r\n1")
+
+
+@pytest.mark.parametrize("error", [None, KeyError("a fault")])
+async def test_a_handler_that_gives_no_reply_is_a_500(cluster, monkeypatch, caplog, error):
+    async def no_reply(app, scope, receive, send):
+        if error:
+            raise error
+
+    gateway, _ = await cluster.start(1)
+    monkeypatch.setattr("gateway.app.Gateway.__call__", no_reply)
+    answer = await gateway.get("/health")
+    assert (answer.status, answer.json["error"]["code"]) == (500, "internal_error")
+    assert [record.levelname for record in caplog.records].count("ERROR") == 1
+
+
+async def test_a_client_that_asks_for_a_close_can_finish_sending_a_refused_body(cluster):
+    """Python's urllib does this, and would raise a reset and never show the refusal."""
+    gateway, _ = await cluster.start(1)
+    async with connect(gateway) as (reader, writer):
+        writer.write(request(bytes(16 << 20), {"connection": "close"}, key="wrong"))
+        await writer.drain()
+        assert (await read_reply(reader)).status == 401
+        assert await reader.read() == b""
+
+
+async def test_such_a_client_need_not_send_the_body_to_see_the_close(cluster):
+    gateway, _ = await cluster.start(1, header_timeout=600)
+    async with connect(gateway) as (reader, writer):
+        writer.write(head({"connection": "close", "content-length": 9}, key="wrong"))
+        assert (await read_reply(reader)).status == 401
+        assert await is_closed(reader)
+
+
+async def test_a_broken_body_gets_no_second_reply(cluster, caplog):
+    gateway, _ = await cluster.start(1)
+    async with connect(gateway) as (reader, writer):
+        writer.write(head({"connection": "close", "transfer-encoding": "chunked"}, key="wrong"))
+        assert (await read_reply(reader)).status == 401
+        writer.write(b"no chunk\r\n")
+        assert await is_closed(reader)
+        assert (await gateway.get("/health")).status == 200
+    assert "ERROR" not in [record.levelname for record in caplog.records]
+
+
+async def test_nothing_that_follows_a_refusal_is_served(cluster, accepted):
+    gateway, [engine] = await cluster.start(1, max_header_size="4KiB")
+    async with connect(gateway) as (reader, writer):
+        writer.write(b"\r\n" * 5000)
+        assert (await read_reply(reader)).status == 431
+        # A read that was waiting for its turn can arrive as late as this.
+        accepted[0].get_protocol().data_received(request(chat()))
+        await until(accepted[0].is_closing)
+    assert not engine.received
+
+
+async def test_replies_to_preflights_do_not_pile_up_unread(cluster, accepted):
+    gateway, _ = await cluster.start(1, cors_origins="*")
+    asked = {"origin": "http://a", "access-control-request-method": "POST"}
+    preflight = head(asked | {"access-control-request-headers": "a" * 15_000}, "OPTIONS")
+    async with connect(gateway) as (reader, writer):
+        await until(lambda: accepted)
+        for _ in range(1000):
+            writer.write(preflight)
+            await asyncio.sleep(0)
+            assert accepted[0].get_write_buffer_size() < 1 << 20
+        assert {(await read_reply(reader)).status for _ in range(1000)} == {200}
+
+
+async def test_a_reply_that_breaks_off_unread_does_not_hold_its_connection(
+    cluster, accepted, monkeypatch
+):
+    async def break_off(app, scope, receive, send):
+        await send({"status": 200, "headers": []})
+        await send({"body": bytes(16 << 20), "more_body": True})
+
+    gateway, _ = await cluster.start(1)
+    monkeypatch.setattr("gateway.app.Gateway.__call__", break_off)
+    monkeypatch.setattr("gateway.http.connections.KEEP_ALIVE_SECONDS", 0.1)
+    async with connect(gateway) as (reader, writer):
+        writer.write(2 * (HEALTH + b"\r\n"))
+        await reader.readline()
+        await until(lambda: not undelivered_bytes(accepted[0]))
+
+
+async def test_a_stop_ends_a_connection_that_is_refused_meanwhile(cluster, monkeypatch):
+    async def outlast_the_drain(app, scope, receive, send):
+        has_begun.set()
+        with suppress(asyncio.CancelledError):
+            await asyncio.Future()
+
+    def refuse_after(connection):
+        close_when_idle(connection)
+        writer.write(b"not HTTP\r\n\r\n")
+
+    gateway, _ = await cluster.start(1)
+    has_begun, close_when_idle = asyncio.Event(), ClientConnection.close_when_idle
+    monkeypatch.setattr("gateway.app.Gateway.__call__", outlast_the_drain)
+    monkeypatch.setattr(ClientConnection, "close_when_idle", refuse_after)
+    monkeypatch.setattr("gateway.http.server.STOP_SECONDS", 0.1)
+    async with connect(gateway) as (reader, writer):
+        writer.write(HEALTH + b"\r\n")
+        await has_begun.wait()
+        async with asyncio.timeout(10):
+            await gateway.stop()
+        assert await is_closed(reader)
+
+
+def random_request(random, name):
+    """Return a valid request, the status that it should get, and the padding that is relayed."""
+    fields = {"x-request-id": name} | random.choice([{}, {}, H2C])
+    if random.random() < 0.3:
+        method, path, status = random.choice([("GET", "/health", 200), ("HEAD", "/none", 404)])
+        return head(fields, method, path), status, None
+    padding = text(name, random.choice([0, 500, 30_000, 300_000]))
+    body = json.dumps(chat(name, padding=padding, stream=random.random() < 0.3)).encode()
+    key, status = random.choice([(KEY, 200), (KEY, 200), ("wrong", 401)])
+    if random.random() < 0.5:
+        sent = request(body, fields, key=key)
+    else:
+        chunks = (b"%x\r\n%b\r\n" % (len(each), each) for each in [*cut(random, body), b""])
+        sent = head(fields | {"transfer-encoding": "chunked"}, key=key) + b"".join(chunks)
+    return sent, status, padding if status == 200 else None
+
+
+def cut(random, data):
+    start = 0
+    while start < len(data):
+        size = random.choice([1, 2, 30, 200, 5000, 100_000])
+        yield data[start : start + size]
+        start += size
+
+
+@pytest.mark.parametrize("slice_seconds", [0, 1])
+async def test_however_pipelined_requests_are_cut_each_gets_its_reply_in_order(
+    cluster, monkeypatch, slice_seconds
+):
+    monkeypatch.setattr("gateway.http.loop_time.SLICE_SECONDS", slice_seconds)
+    gateway, [engine] = await cluster.start(1)
+
+    async def converse(seed):
+        random, names = Random(seed), [f"{seed}-{number}" for number in range(8)]
+        requests, statuses, paddings = zip(*(random_request(random, n) for n in names), strict=True)
+        async with connect(gateway) as (reader, writer):
+            for piece in cut(random, b"".join(requests)):
+                writer.write(piece)
+                await asyncio.sleep(random.choice([0, 0, 0.002]))
+            for name, status in zip(names, statuses, strict=True):
+                if status == 404:
+                    # This is the reply to a HEAD, and has no body.
+                    assert f"id: {name}\r\n".encode() in await reader.readuntil(b"\r\n\r\n")
+                else:
+                    reply = await read_reply(reader)
+                    assert (reply.headers["x-request-id"], reply.status) == (name, status)
+        return {name: each for name, each in zip(names, paddings, strict=True) if each is not None}
+
+    async with asyncio.timeout(60):
+        expected = await asyncio.gather(*map(converse, range(25)))
+    received = {each.headers["x-request-id"]: json.loads(each.body) for each in engine.received}
+    assert {name: body["padding"] for name, body in received.items()} == ChainMap(*expected)
+    await until(lambda: gateway.is_idle and not gateway.service.budget.held_bytes)
