@@ -2,7 +2,7 @@ import gc
 import os
 import signal
 import sys
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, nullcontext
 from functools import partial
 
 import pytest
@@ -10,6 +10,7 @@ import trustme
 import uvloop
 from hypothesis import settings
 
+from tests.support import forked_sim
 from tests.support.cluster import Cluster
 from tests.support.processes import Kvgate, RedisServer
 from tests.support.s3 import s3_in_memory
@@ -83,6 +84,19 @@ def own_folder_and_environment(request, tmp_path, monkeypatch, one_authority):
     yield
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def sim_program():
+    with forked_sim.installed():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def sim_in_forks(request):
+    is_unforked = any(map(request.node.get_closest_marker, ("unforked_sim", *MARKS_THAT_DOWNLOAD)))
+    with nullcontext() if is_unforked else forked_sim.forking():
+        yield
 
 
 @pytest.fixture

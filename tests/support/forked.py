@@ -1,9 +1,9 @@
 """Runs the `kvgate` command in a fork of a process that has already imported it.
 
 Importing takes a second of CPU, which is most of what a test of a command costs. A fork has its
-own pid, session, folder and environment, and exits as any Python program does. But `ps` shows the
-fork server's command line, and variables such as PYTHONPATH have no effect. A test of those, or
-one that needs pipes, runs the real program.
+own pid, session, folder and environment. But `ps` shows the fork server's command line, and
+variables such as PYTHONPATH have no effect. A test of those, or one that needs pipes, runs the real
+program.
 """
 
 import atexit
@@ -16,7 +16,7 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from tempfile import TemporaryFile
 
@@ -24,8 +24,9 @@ _MESSAGE_BYTES = 1 << 17
 # None of these may read the environment as it is imported, as huggingface_hub does.
 _PRELOADED = (
     *("gateway.cli.serve", "gateway.cli.status", "gateway.cli.batch", "gateway.cli.join"),
+    *("gateway.cli.operate", "gateway.cli.key", "gateway.cli.usage", "gateway.cli.run"),
     # httpx2 imports these at its first call.
-    *("httpcore2", "anyio._backends._asyncio"),
+    *("httpcore2", "anyio._backends._asyncio", "encodings.idna"),
 )
 
 
@@ -134,13 +135,37 @@ def _become(arguments, folder, variables, constants, link, stdout, stderr):
         setattr(pkgutil.resolve_name(owner), attribute, value)
 
 
-if __name__ == "__main__":
-    gc.disable()
-    for module in _PRELOADED:
-        importlib.import_module(module)
-    from gateway.cli import main
+@contextmanager
+def exiting_quickly():
+    """After `sys.exit` in this block, join threads and run exit handlers, but free no modules.
 
-    gc.freeze()
-    gc.enable()
-    _serve()
-    main()
+    To free them, a fork would copy nearly every page that it shares with the server, which takes
+    longer than most commands. The imports belong in the block, so that their handlers run first.
+    """
+
+    def leave():
+        if ending:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(ending.code if isinstance(ending.code, int) else int(bool(ending.code)))
+
+    ending = None
+    atexit.register(leave)
+    try:
+        yield
+    except SystemExit as error:
+        ending = error
+        raise
+
+
+if __name__ == "__main__":
+    with exiting_quickly():
+        gc.disable()
+        for module in _PRELOADED:
+            importlib.import_module(module)
+        from gateway.cli import main
+
+        gc.freeze()
+        gc.enable()
+        _serve()
+        main()

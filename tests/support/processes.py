@@ -19,11 +19,12 @@ import redis
 
 from engines.process.tree import is_alive
 from loadtests.routers import free_port
+from tests.support import forked_sim
 from tests.support.cluster import CHAT, KEY, Answer
 from tests.support.forked import Forked, run_kvgate
 
 BIN = Path(sys.executable).parent
-SIM = str(BIN / "kvgate-sim")
+SIM = str(forked_sim.PROXY)
 LAUNCH = ("sim", "--engine-command", SIM)
 # As `program`, this starts the installed command itself, and not a fork.
 UNFORKED = (BIN / "kvgate", "serve")

@@ -45,6 +45,7 @@ async def test_a_request_waits_for_a_crashed_worker_though_the_gateway_is_not_re
     assert (await gateway.get("/ready")).status == 200
 
 
+@pytest.mark.unforked_sim
 async def test_a_crash_is_named_by_its_exit_status_though_the_clean_up_is_slow(launch):
     _, worker = await launch()
     reaper = psutil.Process(worker.pid).parent()
@@ -87,6 +88,7 @@ async def test_a_worker_that_keeps_failing_to_start_gives_requests_its_cause(lau
         assert (answer.status, CAUSE in answer.message) == (503, True)
 
 
+@pytest.mark.unforked_sim
 async def test_a_request_waits_if_it_finds_the_crash_before_the_gateway_has(launch):
     gateway, worker = await launch()
     engine = psutil.Process(worker.pid)

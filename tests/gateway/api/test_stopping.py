@@ -2,9 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support.processes import LAUNCH, wait_for
 
 
+@pytest.mark.unforked_sim
 def test_a_control_request_that_outlasts_the_drain_gets_a_503(kvgate):
     gateway = kvgate(*LAUNCH, "--workers", "1", "--drain-timeout", "0.1").ready()
     [server] = gateway.workers

@@ -108,6 +108,7 @@ def test_a_follower_gets_each_line_once_unless_it_falls_too_far_behind(steps):
             assert (lines, cursor) == (unread[-MAX_LINES:], len(written))
 
 
+@pytest.mark.unforked_sim
 def test_stop_returns_when_the_gateway_and_its_workers_have_gone(kvgate):
     gateway, other = (kvgate(*LAUNCH, "--workers", "1").ready() for _ in range(2))
     processes = [psutil.Process(gateway.process.pid), *gateway.workers]

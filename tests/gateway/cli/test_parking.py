@@ -24,6 +24,7 @@ def readiness(gateway):
     return {card["id"]: (card["state"], card["expected_wait_seconds"]) for card in cards}
 
 
+@pytest.mark.unforked_sim
 def test_tiers_adapters_and_stored_responses_survive_and_a_kill_leaves_no_process(kvgate):
     pose_as_lmcache(Path("site"), GPU_SET)
     Path("adapter").mkdir()

@@ -44,6 +44,7 @@ def test_the_command_line_shows_no_secret_and_python_keeps_it_whole(words, shown
     assert output == f"{shown}  {words}\n"
 
 
+@pytest.mark.unforked_sim
 def test_no_process_of_a_gateway_shows_a_secret(kvgate, redis_server):
     redis_server.client.config_set("requirepass", "hush/0123")
     secrets = ("--api-key", "hush-admin", "--hf-token", "hush-token", "--engine-env", "A_KEY=hush")

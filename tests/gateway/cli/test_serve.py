@@ -43,6 +43,7 @@ def test_it_shows_progress_then_a_curl_line_that_works(kvgate):
     assert f"URL:     {gateway.url}/v1" in gateway.output
 
 
+@pytest.mark.unforked_sim
 def test_workers_get_their_gpus_a_private_socket_and_no_secret(kvgate):
     environment = {
         "CUDA_VISIBLE_DEVICES": "GPU-aa,GPU-bb,GPU-cc,GPU-dd",
@@ -85,6 +86,7 @@ def test_workers_that_share_a_gpu_split_it_and_start_in_turn(kvgate):
 
 
 @pytest.mark.parametrize("victim", ["api-server", "core", "keeper", "frozen-core"])
+@pytest.mark.unforked_sim
 def test_a_worker_that_dies_or_hangs_is_replaced_and_no_request_is_lost(kvgate, victim):
     stall_seconds = "2" if victim == "frozen-core" else "600"
     gateway = kvgate(*LAUNCH, "--stall-timeout", stall_seconds).ready()
@@ -109,6 +111,7 @@ def test_a_worker_that_dies_or_hangs_is_replaced_and_no_request_is_lost(kvgate, 
 
 
 @pytest.mark.parametrize("when", ["starting", "serving"])
+@pytest.mark.unforked_sim
 def test_nothing_outlives_a_killed_gateway(kvgate, when):
     delay = "60" if when == "starting" else "0"
     gateway = kvgate(*LAUNCH, "--sim-ignore-sigterm", "--sim-start-seconds", delay)
@@ -120,6 +123,7 @@ def test_nothing_outlives_a_killed_gateway(kvgate, when):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "Ctrl-C"])
+@pytest.mark.unforked_sim
 def test_a_stop_drains_first_and_leaves_nothing(kvgate, number):
     gateway = kvgate(*LAUNCH, "--workers", "1").ready()
     descendants, folder = gateway.descendants, socket_of(gateway.workers[0]).parent
@@ -137,6 +141,7 @@ def test_a_stop_drains_first_and_leaves_nothing(kvgate, number):
 
 
 @pytest.mark.parametrize("program", [("kvgate", "serve"), UVICORN], ids=["kvgate", "uvicorn"])
+@pytest.mark.unforked_sim
 def test_ctrl_c_ends_a_slow_start(kvgate, program):
     settings = {"MODEL": "sim", "ENGINE_COMMAND": SIM, "ENGINE_ARGS": "--sim-start-seconds 600"}
     settings["WORKERS"] = "1"
@@ -224,6 +229,7 @@ def test_importing_the_app_starts_nothing_and_loads_no_engine():
     assert output == "[] 1 set()\n"
 
 
+@pytest.mark.unforked_sim
 def test_uvicorn_workers_share_one_set_of_engines_and_one_key(kvgate):
     Path(".env").write_text(f"KVGATE_MODEL=sim\nKVGATE_ENGINE_COMMAND={SIM}\n")
     gateway = kvgate("--workers", "3", program=UVICORN, key=None)

@@ -62,6 +62,7 @@ async def test_a_worker_that_is_starting_gets_a_new_process(launch):
 
 
 @pytest.mark.parametrize("route", ["wake_up", "sleep"])
+@pytest.mark.unforked_sim
 async def test_a_frozen_worker_is_a_problem_and_is_restarted_once(launch, route):
     gateway, worker = await launch(stall_timeout=600)
     await gateway.post(None, f"/{route}?id=sim-0")
@@ -73,6 +74,7 @@ async def test_a_frozen_worker_is_a_problem_and_is_restarted_once(launch, route)
     assert ((await gateway.post(chat())).status, worker.restarts) == (200, 1)
 
 
+@pytest.mark.unforked_sim
 async def test_a_frozen_sleeper_is_replaced_unasked(launch):
     gateway, worker = await launch(stall_timeout=3)
     await gateway.post(None, "/sleep?id=sim-0")

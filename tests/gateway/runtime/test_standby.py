@@ -123,6 +123,7 @@ def answered_throughout(gateway):
     assert [lane.result() for lane in lanes] == [{200}] * 4
 
 
+@pytest.mark.unforked_sim
 def test_a_rolling_restart_launches_the_engines_once_more_and_fails_no_request(uvicorn):
     configure({"model": "sim"}, cache_dir="kv")
     gateway = started(uvicorn(key=None))
