@@ -23,7 +23,7 @@ _MAX_QUOTE_BYTES = 300
 _LONG_ENOUGH_SECONDS = 0.2
 _NOISE_SECONDS = 0.02
 _MAX_TRIALS = 3
-# A KV connector stores a prompt after the reply has been sent.
+# A prompt is repeated only after this long, since a KV connector stores it after the reply.
 _STORE_SECONDS = 1.0
 
 

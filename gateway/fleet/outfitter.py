@@ -107,7 +107,7 @@ class Outfitter:
 
     def _start_hooks(self, launch: Launch, installed: Installed) -> Sequence[WorkerHook]:
         is_on_hub = "/" in launch.model and not Path(launch.model).exists()
-        # Behind a wrapper, vLLM may have another Hugging Face cache than the gateway sees.
+        # A wrapper script has no known Python, and may give vLLM another Hugging Face cache.
         may_use_hub = is_on_hub and bool(installed.python)
         facts = ModelFacts(launch, self._asking_hub if may_use_hub else None)
         return Shortcuts(launch, installed), facts, ReadAhead(may_download=may_use_hub)

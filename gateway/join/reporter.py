@@ -117,7 +117,7 @@ class Reporter(WorkerListener):
 
 def _take_changes(current: Mapping[str, T], sent: dict[str, bytes]) -> dict[str, T | None]:
     """Return what is new, or None for what is gone, and bring `sent` up to date."""
-    # A report shares its dicts with what it describes, so only its bytes can be compared later.
+    # A report points to dicts that change in place, so the next comparison needs encoded copies.
     packed = {key: msgspec.msgpack.encode(current[key]) for key in current}
     changes = {key: current.get(key) for key in sent | packed if sent.get(key) != packed.get(key)}
     sent.clear()

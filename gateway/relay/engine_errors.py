@@ -20,7 +20,8 @@ MAX_ERROR_BYTES = 64 << 10
 # The engine's core answers between two of its steps, and on a CPU a step can be this long.
 STEP_SECONDS = 60
 
-# Anthropic's API has no code in an error. vLLM 0.25, which kvcached needs, uses the first type.
+# An error in Anthropic's format has no status code, so a crash is known by its type. vLLM 0.25,
+# which kvcached needs, sends `internal_error`.
 _CRASH_TYPES = ("internal_error", "api_error", "overloaded_error")
 _NO_ROUTE = re.compile(rb'"(detail|message)": ?"Not Found"')
 _ABORT = re.compile(rb'"finish_reason": ?"abort"')

@@ -27,7 +27,7 @@ class _Spelling(NamedTuple):
 
     path: str
     from_chat: Callable[[Any], Any] = _same
-    # This returns None for a value that means something else.
+    # This returns None for a value that has no equivalent in a chat.
     to_chat: Callable[[Any], Any] = _same
 
 

@@ -108,8 +108,8 @@ def find_usage(reply: bytes) -> Usage | None:
     Quotes inside a JSON string are escaped, so generated text can't imitate the `usage` key.
     """
     at = reply.rfind(b'"usage":')
-    # An event or a response without counts may have `"usage": null`. Only an earlier event is read
-    # then, because a response repeats its request's tools, in which anything may stand.
+    # After `"usage": null`, only earlier events are searched. The rest of this one may repeat the
+    # client's tool schemas, which can have a key named `usage` too.
     while at >= 0 and not HAS_USAGE.match(reply, at):
         at = reply.rfind(b'"usage":', 0, max(0, reply.rfind(b"\n", 0, at)))
     if at < 0:

@@ -60,7 +60,7 @@ class SharedTier:
         began = now()
         search = link.spawn(link.search(keys))
         if self._is_worth_searching(lookup, keys):
-            # Finding how much of a prompt the store holds seldom takes over three round trips.
+            # A search seldom takes over three round trips, and the patience covers the first.
             seconds = link.patience_seconds() + 2 * link.latency_seconds
             await asyncio.wait([search], timeout=seconds)
             if not (search.done() or link.count_remembered(keys)):

@@ -23,7 +23,8 @@ _TRAILER = struct.Struct("<4sI")
 _FORMAT_MARK = b"kvg2"
 # A tier check's chunks keep its salt in their names, so that the gateway can remove them.
 _CHECK_SALT = re.compile(r"kvgate[0-9a-f]{16}")
-# Uses are recorded in batches. A longer record waits longer, since it is written whole each time.
+# Eviction needs each chunk's time of last use, which is saved in batches. S3 gets the whole list
+# each time, so the pause between saves grows with the list.
 USE_SECONDS = 2
 _SECONDS_PER_USE = 1e-3
 
