@@ -22,7 +22,6 @@ from engines.vllm.logprobs import FIRST_TOKEN, Logprobs, deviation, of_first_tok
 from engines.vllm.metrics import EngineMetrics
 from loadtests.gpu.harness import (
     Gateway,
-    conclude,
     lists_models,
     require,
     serving_models,
@@ -80,7 +79,7 @@ def park(model: str, flags: Sequence[str], cycles: int) -> None:
             *(f"{n:.2f}" for n in ram_gib),
             f"; of the GPU: {gpu_gib[-1]:.2f}",
         )
-        report("From parked", seconds)
+        require(report("From parked", seconds) <= 3, "a parked model answers in 3 s")
         require(max(gaps) == 0, f"the logprobs are the same, off by {max(gaps):g} at most")
         require(not has_tiers or min(hits) >= 2048, "the tiers keep their chunks")
         require(gpu_gib[-1] - gpu_gib[0] < GROWTH_GIB, "no GPU memory is lost")
@@ -96,6 +95,7 @@ def park(model: str, flags: Sequence[str], cycles: int) -> None:
 
 def times(model: str, flags: Sequence[str], cycles: int) -> None:
     """Six models take turns. The first two starts profile the GPU's memory for the others."""
+    plain_seconds = report("Plain vLLM", [plain_start_seconds(model)])
     with serving_models(copies(model, NAMES), "--on-demand", *flags) as gateway:
         starts, kv_tokens = [], []
 
@@ -118,6 +118,8 @@ def times(model: str, flags: Sequence[str], cycles: int) -> None:
         for name in NAMES[2:]:
             start(name)
         require(min(kv_tokens[2:]) >= max(kv_tokens[:2]) > 0, "the cache is no smaller")
+        ratio = report("Later starts", starts[2:]) / plain_seconds
+        require(ratio <= 0.6, f"a start takes {ratio:.2f} of plain vLLM's")
         waits = []
         for name in Random(0).choices(NAMES, k=cycles):
             time.sleep(PAUSE_SECONDS)
@@ -125,9 +127,6 @@ def times(model: str, flags: Sequence[str], cycles: int) -> None:
         report("In random order", waits)
         print("They end", *states(gateway))
         require(max(waits) <= 5, f"the longest wait is {max(waits):.1f} s")
-    ratio = report("Later starts", starts[2:]) / report("Plain vLLM", [plain_start_seconds(model)])
-    require(ratio <= 0.6, f"a start takes {ratio:.2f} of plain vLLM's")
-    conclude()
 
 
 def kv_tokens_of(gateway: Gateway, model: str) -> int:
