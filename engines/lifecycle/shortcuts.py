@@ -29,8 +29,8 @@ _SIZE_FLAG = "--kv-cache-memory-bytes"
 # for media from a given size, and the remembered size already allows for that.
 _OWN_SIZING = ("--kv-cache-memory", "--num-gpu-blocks", "--mm-ipc", "--media-io")
 # These name sockets, keys, GPUs or the model, and do not change the cache's size.
-_VALUES_OF_ONE_RUN = ("--uds", "--kv-transfer-config", "--served-model-name")
-_VARIABLES_OF_ONE_RUN = ("VLLM_RPC_BASE_PATH", "VLLM_API_KEY", "CUDA_VISIBLE_DEVICES")
+_IGNORED_VALUES = ("--uds", "--kv-transfer-config", "--served-model-name")
+_IGNORED_VARIABLES = ("VLLM_RPC_BASE_PATH", "VLLM_API_KEY", "CUDA_VISIBLE_DEVICES")
 _ENGINE_VARIABLES = ("VLLM_", "PYTORCH_", "TORCH", "CUDA_", "CUBLAS", "NCCL_", "FLASHINFER_")
 
 _LMCACHE = re.compile("(?<!kvgate_)lmcache", re.IGNORECASE)
@@ -149,11 +149,11 @@ class Shortcuts(WorkerHook):
 
     def _path_for(self, launch: Launch, flags: Sequence[vllm_flags.Flag], model: object) -> Path:
         """Name the record by everything on which the size of the KV cache depends."""
-        words = [(f.name, f.values * (f.name not in _VALUES_OF_ONE_RUN)) for f in flags]
+        words = [(f.name, f.values * (f.name not in _IGNORED_VALUES)) for f in flags]
         variables = sorted(
             (name, value)
             for name, value in launch.environment.items()
-            if name.startswith(_ENGINE_VARIABLES) and name not in _VARIABLES_OF_ONE_RUN
+            if name.startswith(_ENGINE_VARIABLES) and name not in _IGNORED_VARIABLES
         )
         cards = [nvml.describe_gpu(gpu) for gpu in launch.gpus]
         driver = nvml.driver_version() if launch.gpus else None

@@ -30,7 +30,7 @@ def fast_uploads() -> Iterator[None]:
     if not (current_platform.is_cuda() and current_platform.is_pin_memory_available()):
         yield
         return
-    # PyTorch's own threads would deadlock in an engine core that has been forked.
+    # PyTorch's own threads can deadlock in an engine core that has been forked.
     with ThreadPoolExecutor(THREADS) as threads, Uploads(threads):
         yield
     torch.cuda.synchronize()
@@ -72,7 +72,7 @@ class Uploads(TorchFunctionMode):  # type: ignore[misc]
 
 
 def _copy_mapped(target: int, source: int, size: int) -> None:
-    # Mapping all the pages at once beats a fault for each few. Linux before 5.14 just refuses.
+    # One call maps the pages faster than page faults would. Before Linux 5.14, it does nothing.
     first_page = ctypes.c_void_p(source - source % mmap.PAGESIZE)
     _libc.madvise(first_page, ctypes.c_size_t(size), _MADV_POPULATE_READ)
     ctypes.memmove(target, source, size)
