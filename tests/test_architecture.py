@@ -164,6 +164,12 @@ def test_no_pipe_is_given_to_uvloop_which_would_close_it_twice():
     assert [name for name in texts if re.search(r"connect_(read|write)_pipe", texts[name])] == []
 
 
+def test_every_asynchronous_call_has_the_mended_transport():
+    plain = re.compile(r"AsyncHTTPTransport|AsyncClient\((?!\s*transport=Transport)")
+    users = [path.name for path in sources("gateway", "engines") if plain.search(path.read_text())]
+    assert users == ["transport.py"]
+
+
 def test_serving_loads_none_of_the_extras():
     script = "import sys, gateway.cli.serve, gateway.cli.batch; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()

@@ -25,6 +25,7 @@ import httpx2
 from engines.cache.aws_profile import Session
 from engines.cache.options import S3Options
 from engines.errors import SetupError, causes_of
+from engines.transport import Transport
 
 CALL_SECONDS = 4
 MAX_REPLY_BYTES = 16 << 20
@@ -118,7 +119,7 @@ class S3Client:
         """Share connections among the calls that overlap this block, and then close them."""
         tls = self._tls = self._tls or await asyncio.to_thread(self._load_authorities)
         http = self._http = self._http or httpx2.AsyncClient(
-            verify=tls, proxy=self._proxy(), trust_env=False, timeout=None
+            transport=Transport(tls, proxy=self._proxy()), trust_env=False, timeout=None
         )
         self._users += 1
         try:

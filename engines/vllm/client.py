@@ -16,6 +16,7 @@ import httpx2
 from engines.errors import causes_of
 from engines.tasks import now
 from engines.text import printable
+from engines.transport import Transport
 from engines.vllm.endpoint import CONNECT_SECONDS, Endpoint, bearer
 from engines.vllm.metrics import EngineMetrics
 
@@ -58,7 +59,7 @@ class EngineClient:
         self._endpoint = endpoint
         # The start time of the engine process that was last asked for its version.
         self._version_asked_of: float | None = -1.0
-        self._transport: httpx2.AsyncHTTPTransport | None = None
+        self._transport: Transport | None = None
 
     async def aclose(self) -> None:
         if transport := self._transport:
@@ -157,18 +158,13 @@ class EngineClient:
         rank: int | None = None,
     ) -> tuple[int, bytes]:
         """Send `body` as JSON, to that data-parallel rank if any. Return status and content."""
-        # anyio swallows a cancellation that comes just as it connects. So the request has a task of
-        # its own, and the caller stops waiting for that whatever becomes of it.
-        sending = asyncio.create_task(self._send(method, path, body, rank))
         try:
-            await asyncio.wait([sending], timeout=seconds)
-        finally:
-            is_late = sending.cancel()
-            # A request that nobody waits for may fail without a line in the log.
-            sending.add_done_callback(lambda task: task.cancelled() or task.exception())
-        if is_late:
-            raise Unanswered(f"it does not answer {path} (TimeoutError)")
-        return sending.result()
+            async with asyncio.timeout(seconds):
+                return await self._send(method, path, body, rank)
+        except httpx2.ConnectError as error:
+            raise _fault_of(error) from error
+        except (httpx2.TransportError, httpx2.InvalidURL, TimeoutError) as error:
+            raise Unanswered(f"it does not answer {path} ({type(error).__name__})") from error
 
     async def _send(
         self, method: str, path: str, body: object, rank: int | None
@@ -176,35 +172,30 @@ class EngineClient:
         headers = {"content-type": "application/json", **bearer(self._endpoint.key)}
         if rank is not None:
             headers["x-data-parallel-rank"] = str(rank)
-        try:
-            request = httpx2.Request(
-                method,
-                self._endpoint.url + path,
-                headers=httpx2.Headers(headers, encoding="utf-8"),
-                content=None if body is None else json.dumps(body),
-                extensions={"timeout": {"connect": CONNECT_SECONDS}},
-            )
-            transport = self._transport or await self._open_transport()
-            async with aclosing(await transport.handle_async_request(request)) as reply:
-                content = bytearray()
-                async for chunk in reply.aiter_raw():
-                    content += chunk
-                    if len(content) > MAX_REPLY_BYTES:
-                        raise EngineFault(f"its reply to {path} is over {MAX_REPLY_BYTES} bytes")
-                return reply.status_code, bytes(content)
-        except httpx2.ConnectError as error:
-            raise _fault_of(error) from error
-        except (httpx2.TransportError, httpx2.InvalidURL) as error:
-            raise Unanswered(f"it does not answer {path} ({type(error).__name__})") from error
+        request = httpx2.Request(
+            method,
+            self._endpoint.url + path,
+            headers=httpx2.Headers(headers, encoding="utf-8"),
+            content=None if body is None else json.dumps(body),
+            extensions={"timeout": {"connect": CONNECT_SECONDS}},
+        )
+        transport = self._transport or await self._open_transport()
+        async with aclosing(await transport.handle_async_request(request)) as reply:
+            content = bytearray()
+            async for chunk in reply.aiter_raw():
+                content += chunk
+                if len(content) > MAX_REPLY_BYTES:
+                    raise EngineFault(f"its reply to {path} is over {MAX_REPLY_BYTES} bytes")
+            return reply.status_code, bytes(content)
 
-    async def _open_transport(self) -> httpx2.AsyncHTTPTransport:
+    async def _open_transport(self) -> Transport:
         """Unlike a client, a transport keeps no cookies, and follows no proxy or redirect."""
         tls = self._endpoint.tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         if self._endpoint.url.startswith("https:") and not self._endpoint.tls:
             tls = await asyncio.to_thread(ssl.create_default_context)
         limits = httpx2.Limits(max_connections=None, keepalive_expiry=self._endpoint.idle_seconds)
         path = str(self._endpoint.socket) if self._endpoint.socket else None
-        self._transport = self._transport or httpx2.AsyncHTTPTransport(tls, limits=limits, uds=path)
+        self._transport = self._transport or Transport(tls, limits=limits, uds=path)
         return self._transport
 
 

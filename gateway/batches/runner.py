@@ -13,6 +13,7 @@ import msgspec
 
 from engines.errors import SetupError
 from engines.tasks import cancel, now
+from engines.transport import Transport
 from gateway.batches.output_format import CUT_SHORT, Result
 from gateway.batches.records import Obstacle
 from gateway.batches.results import Results
@@ -99,7 +100,7 @@ class Runner:
     async def _send_each(self, requests: Iterator[SpooledRequest], max_deferred: int) -> None:
         # httpx2 scans its whole pool for each request, so each sender has a pool of its own.
         async with httpx2.AsyncClient(
-            transport=httpx2.AsyncHTTPTransport(self._tls, limits=_LIMITS, uds=self.gateway.socket),
+            transport=Transport(self._tls, limits=_LIMITS, uds=self.gateway.socket),
             headers={"x-kvgate-batch": "1", **self.gateway.headers},
             timeout=_TIMEOUT,
             follow_redirects=True,

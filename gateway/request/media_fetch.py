@@ -18,7 +18,7 @@ from urllib.request import getproxies, proxy_bypass
 
 import httpx2
 
-from engines.tasks import now
+from engines.transport import Transport
 from gateway import __version__
 from gateway.errors import BadRequest, BodyTooLarge, RequestError
 from gateway.http.budget import MemoryClaim
@@ -31,7 +31,6 @@ MAX_REDIRECTS = 10
 CONNECTIONS = 8
 # Base64 turns three bytes into four, so pieces of this size can be encoded one by one.
 _PIECE_BYTES = 3 << 16
-_TOO_SLOW = f"The request's media did not arrive in {FETCH_SECONDS} s."
 _tls_context = cache(ssl.create_default_context)
 _NAT64 = IPv6Network("64:ff9b::/96")
 
@@ -62,7 +61,6 @@ class MediaFetch:
         self._allowed = allowed
         self._bytes_left = max_bytes
         self._claim = claim
-        self._deadline = now() + FETCH_SECONDS
         self._connections = asyncio.Semaphore(CONNECTIONS)
 
     async def contents(self, urls: Sequence[tuple[str, Replacement]]) -> tuple[Replacement, ...]:
@@ -70,10 +68,10 @@ class MediaFetch:
         if len(urls) > MAX_URLS:
             raise BadRequest(f"A request may have up to {MAX_URLS} media URLs.")
         try:
-            async with asyncio.timeout_at(self._deadline), asyncio.TaskGroup() as group:
+            async with asyncio.timeout(FETCH_SECONDS), asyncio.TaskGroup() as group:
                 tasks = [group.create_task(self._data_url(url)) for url, _ in urls]
         except TimeoutError:
-            raise BadRequest(_TOO_SLOW) from None
+            raise BadRequest(f"The request's media did not arrive in {FETCH_SECONDS} s.") from None
         except ExceptionGroup as errors:
             first = errors.exceptions[0]
             raise first if isinstance(first, RequestError) else errors from None
@@ -115,7 +113,7 @@ class MediaFetch:
             credentials = base64.b64encode(f"{url.username}:{url.password}".encode())
             headers["authorization"] = f"Basic {credentials.decode()}"
         options = {"sni_hostname": host, "timeout": httpx2.Timeout(FETCH_SECONDS).as_dict()}
-        async with httpx2.AsyncHTTPTransport(verify=tls, proxy=proxy) as transport:
+        async with Transport(verify=tls, proxy=proxy) as transport:
             # As a browser does, try the next address if nothing listens at one.
             for address in addresses:
                 pinned = url.copy_with(host=str(address))
@@ -143,9 +141,6 @@ class MediaFetch:
             self._bytes_left -= len(pieces[-1])
             if self._bytes_left < 0:
                 raise BodyTooLarge("With its media, the body is larger than max_body_size.")
-            # httpx2 can lose a cancellation that comes just as it connects.
-            if now() > self._deadline:
-                raise BadRequest(_TOO_SLOW)
             self._claim.require(len(pieces[-1]))
         return b"".join([*pieces, b'"'])
 

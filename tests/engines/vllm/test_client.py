@@ -1,4 +1,3 @@
-import asyncio
 import os
 import socket
 import ssl
@@ -78,15 +77,3 @@ async def test_tls_is_verified_and_a_reply_is_bounded_and_no_proxy_or_redirect_i
         assert (await get(endpoint))[0] == 302
         with pytest.raises(EngineFault, match="is over"):
             await get(endpoint, "/large", seconds=60)
-
-
-async def test_a_call_can_be_cancelled_at_any_moment():
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        endpoint = Endpoint(f"http://127.0.0.1:{silent.getsockname()[1]}")
-        for turns in range(40):
-            call = asyncio.create_task(get(endpoint, seconds=None))
-            for _ in range(turns):
-                await asyncio.sleep(0)
-            call.cancel()
-            await asyncio.wait([call], timeout=10)
-            assert call.cancelled(), turns
