@@ -17,7 +17,7 @@ from engines.vllm.logprobs import TOLERANCE
 from gateway.api.dependencies import ServiceDep
 from gateway.errors import BadRequest, Unavailable, WorkerFailed
 from gateway.fleet.holds import holding_awake
-from gateway.runtime.tier_report import tier_reports
+from gateway.telemetry.tier_report import tier_reports
 
 routes = APIRouter()
 MAX_TOKENS = 131_072

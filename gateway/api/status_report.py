@@ -15,7 +15,7 @@ from engines.lifecycle.worker import Worker
 from engines.versions import Mode
 from gateway import __version__
 from gateway.runtime.service import Service
-from gateway.runtime.tier_report import tier_reports
+from gateway.telemetry.tier_report import tier_reports
 
 
 def describe_gateway(service: Service) -> dict[str, Any]:
