@@ -28,8 +28,9 @@ from gateway.cli import arguments
 from gateway.config import ModelSettings, Settings
 from gateway.config.lmcache import cache_options
 from gateway.fleet.attached import Backends
-from gateway.fleet.builder import arguments_of, gets_sleep_mode, placements_of
 from gateway.fleet.engine_choice import choose_engines
+from gateway.fleet.model_entry import arguments_of, gets_sleep_mode
+from gateway.fleet.planner import placements_of
 from gateway.http.server import Listener
 from gateway.redis_client import RedisClient
 from gateway.tools.model_checks import ModelCheckup, Note, require_room

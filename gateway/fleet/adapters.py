@@ -15,8 +15,8 @@ from engines.vllm.lora import Adapter, WantedAdapters
 from gateway.config import Settings
 from gateway.config.live import LiveSettings
 from gateway.errors import BadRequest, UnknownModel, WorkerFailed, unavailable
-from gateway.fleet.builder import names_of
 from gateway.fleet.holds import holding_awake
+from gateway.fleet.model_entry import names_of
 from gateway.fleet.registry import Fleet
 
 MAX_ADAPTERS = 256

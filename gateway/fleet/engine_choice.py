@@ -16,7 +16,7 @@ from engines.vllm.command import find_program
 from engines.vllm.install import default_root, install
 from gateway.config import ModelSettings, Settings
 from gateway.config.lmcache import asks_for_tiers
-from gateway.fleet.builder import arguments_of
+from gateway.fleet.model_entry import arguments_of
 
 log = logging.getLogger(__name__)
 

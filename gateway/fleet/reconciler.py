@@ -18,10 +18,11 @@ from engines.vllm.client import EngineFault
 from gateway.config import Settings
 from gateway.errors import Unavailable
 from gateway.fleet.attached import Backends
-from gateway.fleet.builder import LaunchPlan, LaunchPlanner
 from gateway.fleet.holds import holding_awake
+from gateway.fleet.planner import LaunchPlan, LaunchPlanner
 from gateway.fleet.registry import Fleet
 from gateway.fleet.roster import Roster
+from gateway.fleet.spares import Spares
 from gateway.fleet.worker_spec import Signature, attached_worker, reconfigure
 from gateway.scheduler.router import Router
 
@@ -41,6 +42,7 @@ class Reconciler:
         planner: LaunchPlanner,
         backends: Backends,
     ) -> None:
+        self.spares = Spares(fleet, roster, router, controller)
         self._planner = planner
         self._fleet = fleet
         self._roster = roster
@@ -160,7 +162,9 @@ class Reconciler:
     def _retire(self, signatures: Iterable[Signature]) -> None:
         for signature in signatures:
             self._unwanted.discard(signature)
-            self._roster.retire(self._current.pop(signature))
+            worker = self._current.pop(signature)
+            for each in (worker, *self.spares.of(worker)):
+                self._roster.retire(each)
 
     async def _stop_unused(self, tiers: Iterable[Tier]) -> None:
         unused = (self._tier_tasks.keys() & tiers) - set(_tiers_of(self._fleet.workers))

@@ -10,7 +10,7 @@ from engines.lifecycle.worker import Worker
 from engines.tasks import now
 from gateway.config import ModelSettings
 from gateway.config.model_settings import HOST_IDLE_SECONDS
-from gateway.fleet.builder import names_of
+from gateway.fleet.model_entry import names_of
 from gateway.fleet.worker_spec import safe_name, timeouts_of
 
 # After a front's start or a host's loss, requests wait this long for a host to join again.

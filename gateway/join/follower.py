@@ -20,9 +20,9 @@ from engines.vllm.nodes import Node
 from engines.vllm.secret_flags import without_secrets
 from gateway.config import Settings
 from gateway.config.field_types import explained
-from gateway.fleet.builder import LaunchPlanner
 from gateway.fleet.engine_choice import install_engine
 from gateway.fleet.leader import Failure, FollowerReport, Seat
+from gateway.fleet.planner import LaunchPlanner
 from gateway.fleet.run_dir import RunDir
 from gateway.hosts.protocol import Welcome
 from gateway.join.membership import Membership

@@ -19,8 +19,8 @@ from engines.vllm.client import EngineFault
 from engines.vllm.command import model_files
 from engines.vllm.kv_dump import Dumper
 from gateway.config import ModelSettings, Settings
-from gateway.fleet.builder import arguments_of
 from gateway.fleet.engine_choice import install_engine
+from gateway.fleet.model_entry import arguments_of
 from gateway.kv.file import FORMAT, Capture
 from gateway.runtime.service import run_service
 

@@ -33,8 +33,8 @@ from gateway.fleet.actions import Actions
 from gateway.fleet.adapters import Adapters
 from gateway.fleet.addresses import keep_claiming
 from gateway.fleet.attached import Backends
-from gateway.fleet.builder import LaunchPlanner
 from gateway.fleet.names import ModelNames
+from gateway.fleet.planner import LaunchPlanner
 from gateway.fleet.reconciler import Reconciler
 from gateway.fleet.registry import Fleet
 from gateway.fleet.roster import Roster
@@ -147,7 +147,7 @@ class Service:
         )
         self.actions = Actions(workers, supervisor)
         planner = LaunchPlanner(settings, run_dir)
-        self._roster = roster = Roster(fleet, router, controller, supervisor, runner_of)
+        roster = Roster(fleet, router, controller, supervisor, runner_of)
         self.reconciler = Reconciler(
             fleet, roster, router, controller, supervisor, planner, backends
         )
@@ -250,7 +250,7 @@ class Service:
         stack.push_async_callback(self.actions.aclose)
         works: dict[str, Callable[[], Awaitable[None]]] = {
             "worker controller": self.controller.run,
-            "spare workers": self._roster.follow_demand,
+            "spare workers": self.reconciler.spares.follow_demand,
             "hosted models": self.capacity.run,
             "Slurm jobs": self.capacity.slurm.run,
             "prewarming": self._begin_prewarming,

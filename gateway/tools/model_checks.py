@@ -24,7 +24,7 @@ from engines.vllm import flags
 from engines.vllm.cache_flags import unsized_flag, unsized_variable
 from engines.vllm.config_file import with_config_file
 from gateway.config import ModelSettings
-from gateway.fleet.builder import arguments_of
+from gateway.fleet.model_entry import arguments_of
 
 # vLLM needs this much disk beyond the weights, for compiled kernels.
 SPARE_DISK_BYTES = 2 * GIB

@@ -28,6 +28,7 @@ from engines.vllm.command import Launch
 from gateway.fleet.names import ModelNames
 from gateway.fleet.registry import Fleet
 from gateway.fleet.roster import Roster
+from gateway.fleet.spares import Spares
 from gateway.routing_logic import RoutingLogic
 from gateway.scheduler.router import Router
 from gateway.scheduler.scheduler import QueueLimits, Scheduler
@@ -69,6 +70,7 @@ class Machine(WorkerListener):
         self._roster = Roster(
             self.fleet, self.router, self.controller, self._supervisor, self._runner_of
         )
+        self._spares = Spares(self.fleet, self._roster, self.router, self.controller)
         self.workers = [self._build(seat, f"{seat.model}-{n}") for n, seat in enumerate(seats)]
 
     @asynccontextmanager
@@ -77,7 +79,7 @@ class Machine(WorkerListener):
         try:
             for worker in self.workers:
                 self._roster.add(worker)
-            async with background(self.controller.run(), self._roster.follow_demand()):
+            async with background(self.controller.run(), self._spares.follow_demand()):
                 await self.fleet.until_started(self.workers)
                 yield
         finally:

@@ -9,7 +9,7 @@ import pytest
 from engines.errors import SetupError
 from engines.vllm import flags
 from gateway.cli.arguments import read_settings
-from gateway.fleet.builder import arguments_of, demand_of
+from gateway.fleet.model_entry import arguments_of, demand_of
 from tests.support.processes import SIM
 
 RECIPE = """

@@ -12,25 +12,17 @@ from functools import cached_property
 from pathlib import Path
 
 from engines.cache import configure
-from engines.errors import SetupError
 from engines.host import nvml
-from engines.host.placement import Demand, Placement, place
+from engines.host.placement import Placement, place
 from engines.host.resources import Host
 from engines.lifecycle.host_memory import HostMemory
-from engines.vllm import flags, lora
-from engines.vllm.command import (
-    Launch,
-    Recipe,
-    find_program,
-    has_sleep_flag,
-    refuses_sleep_mode,
-    with_sleep_flag,
-)
-from engines.vllm.config_file import with_config_file
+from engines.vllm import lora
+from engines.vllm.command import Launch, Recipe, find_program, has_sleep_flag, with_sleep_flag
 from gateway.config import ModelSettings, Settings
 from gateway.config.environment import current_variables
-from gateway.config.lmcache import MANAGED_VARIABLES, asks_for_tiers
-from gateway.fleet.names import ModelNames
+from gateway.config.lmcache import MANAGED_VARIABLES
+from gateway.fleet.conflicts import refuse_conflicts
+from gateway.fleet.model_entry import arguments_of, demand_of, gets_sleep_mode
 from gateway.fleet.outfitter import Outfitter
 from gateway.fleet.run_dir import RunDir, new_log_folder
 from gateway.fleet.worker_spec import LaunchedSpec, Signature, safe_name
@@ -85,19 +77,11 @@ class LaunchPlanner:
 
     def plan(self, settings: Settings, running_names: Mapping[Signature, str]) -> LaunchPlan:
         """Plan the workers for these settings, or raise SetupError if they can't be met."""
-        _require_one_model_per_name([entry for entry in settings.deployments if entry.model])
-        _check_spanning_models(settings)
+        refuse_conflicts(settings)
         if not (entries := settings.launched_here):
-            has_tiers = settings.s3_url or settings.cache_dir or settings.cache_ram
-            if has_tiers and not settings.launches_any:
-                raise SetupError(
-                    "KV tiers are set, but no engine is launched to use them.",
-                    "Attached engines need LMCache in their own settings.",
-                )
             return LaunchPlan()
         host = Host.detect(os.environ)
         recipes = [self._recipe(entry) for entry in entries]
-        _require_private_caches(settings, entries)
         placements = placements_of(entries, host)
         models = list(zip(entries, recipes, placements, strict=True))
         cached_gpus = sum(_gpu_count(own) for entry, _, own in models if not entry.no_cache)
@@ -175,91 +159,6 @@ class LaunchPlanner:
 
 def placements_of(entries: Sequence[ModelSettings], host: Host) -> list[list[Placement]]:
     return place(list(map(demand_of, entries)), host.gpus, nvml.describe_gpu)
-
-
-def demand_of(entry: ModelSettings) -> Demand:
-    """Say how many GPUs a model asks for, and which share of their memory."""
-    given = with_config_file(flags.group(arguments_of(entry)))
-    share = 0.0 if entry.kvcached else flags.memory_share(given)
-    model, workers, nodes = str(entry.model), entry.workers, entry.nnodes
-    if (width := flags.gpus_per_worker(given)) % nodes:
-        raise SetupError(
-            f"{model} has {width} GPU(s) in all, which {nodes} hosts can't share equally.",
-            "Make --tensor-parallel-size times --pipeline-parallel-size a multiple of --nnodes.",
-        )
-    width, gpus = width // nodes, tuple(entry.gpus)
-    return Demand(model, width, workers, gpus, share, entry.on_demand, entry.may_rest, nodes)
-
-
-def gets_sleep_mode(entry: ModelSettings, placements: Sequence[Placement]) -> bool:
-    """Return whether kvgate turns on vLLM's sleep mode for a model on GPUs."""
-    if entry.idle_sleep or entry.idle_park:
-        return True
-    must_sleep = any(each.swaps for each in placements) or (entry.prewarm and entry.on_demand)
-    return must_sleep and not (entry.may_stop and refuses_sleep_mode(entry.engine_args))
-
-
-def arguments_of(entry: ModelSettings) -> list[str]:
-    """Return the vLLM flags that a model's settings stand for, followed by its `engine_args`."""
-    arguments = ["--served-model-name", *entry.names] if entry.served_model_name else []
-    if entry.tensor_parallel_size > 1:
-        arguments += ["--tensor-parallel-size", str(entry.tensor_parallel_size)]
-    if entry.pipeline_parallel_size > 1:
-        arguments += ["--pipeline-parallel-size", str(entry.pipeline_parallel_size)]
-    if entry.nnodes > 1:
-        # Except on CUDA, vLLM might choose Ray, which refuses --nnodes.
-        arguments += ["--nnodes", str(entry.nnodes), "--distributed-executor-backend", "mp"]
-    if entry.gpu_memory_utilization:
-        arguments += ["--gpu-memory-utilization", str(entry.gpu_memory_utilization)]
-    if entry.runtime_lora:
-        arguments.append("--enable-lora")
-    return arguments + entry.engine_args
-
-
-def _check_spanning_models(settings: Settings) -> None:
-    for entry in settings.deployments:
-        if entry.model and entry.nnodes > 1:
-            if settings.no_local_workers:
-                raise SetupError(
-                    f"{entry.model} spans hosts, and the gateway's own must be the first of them.",
-                    "Leave out --no-local-workers, or attach to a gateway on that host.",
-                )
-            if asks_for_tiers(settings):
-                log.warning("%s spans hosts, so it gets no KV tiers", entry.model)
-
-
-def _require_private_caches(settings: Settings, entries: Sequence[ModelSettings]) -> None:
-    names = ModelNames.of(settings)
-    for entry in entries:
-        if not configure.may_ignore_salt(entry.engine_args):
-            continue
-        for key in settings.keys:
-            models = {names.target(name).model for name in key.models or entry.names}
-            if key.private_cache and not models.isdisjoint(entry.names):
-                raise SetupError(
-                    f"The key {key.name} has a private cache, but {entry.model} has a KV connector "
-                    "that may let other keys hit it.",
-                    "Use kvgate's own KV tiers, leave that model out of the key's `models`, or "
-                    "let the key share its cache with `cache_group: default`.",
-                )
-
-
-def names_of(entry: ModelSettings) -> dict[str, str]:
-    """Say what each name of a launched model stands for: the model, or one of its adapters."""
-    given = flags.group(entry.engine_args)
-    revision = flags.value_of(given, "--revision")
-    model = f"{entry.model} at revision {revision}" if revision else str(entry.model)
-    adapters = {one.name: f"the adapter {one.path} of {model}" for one in lora.adapters_in(given)}
-    return adapters | dict.fromkeys(entry.names, model)
-
-
-def _require_one_model_per_name(entries: Sequence[ModelSettings]) -> None:
-    meanings: dict[str, str] = {}
-    for entry in entries:
-        for name, meaning in names_of(entry).items():
-            if meanings.setdefault(name, meaning) != meaning:
-                cause = f"The name {name} would stand for both {meanings[name]} and {meaning}."
-                raise SetupError(cause, "Give each a name of its own.")
 
 
 def _gpu_count(placements: Sequence[Placement]) -> int:
