@@ -1,4 +1,4 @@
-"""Runs tier checks at start-up, on request and in the background, and records their results."""
+"""Decides when to check that a KV tier gives right answers, and records the results."""
 
 import asyncio
 import logging
@@ -16,10 +16,12 @@ from engines.vllm.client import EngineFault
 
 log = logging.getLogger(__name__)
 
-# A check's prompt is long enough that its transfer outweighs a request's fixed costs.
+# The length of a check's prompt at start-up, and for `kvgate cache verify`. It is long enough that
+# loading its KV takes more time than the request's fixed costs.
 START_TOKENS = {"gpu": 4096, "cpu": 256}
 FULL_TOKENS = {"gpu": 4096, "cpu": 512}
-# A working tier is checked this often. After a failure the wait starts short, and doubles.
+# A working tier is checked this often. A failed one is checked again after FIRST_RETRY_SECONDS, and
+# that wait doubles with each failure.
 RECHECK_SECONDS = 3600
 FIRST_RETRY_SECONDS = 15
 RAM_SECONDS = 30
@@ -49,7 +51,7 @@ async def check_at_start(tier: Tier, awake: KeepAwake) -> None:
         log.warning("The KV tier of %s is degraded: %s", model, tier.verdict.problem)
         return
     price = tier.prices.shared if tier.shared else tier.prices.ram
-    # With kvgate's plugin a slow tier does no harm, since it is used only while the GPU is busy.
+    # Without kvgate's plugin, an engine loads from a tier even if recomputing would be faster.
     is_harmful = price > 1 and not tier.connector.takes_prices
     log.log(
         logging.WARNING if is_harmful else logging.INFO,
@@ -62,9 +64,9 @@ async def check_at_start(tier: Tier, awake: KeepAwake) -> None:
 async def keep_checking(tier: Tier, awake: KeepAwake) -> None:
     """Check a failed tier until it passes, and check a working tier every RECHECK_SECONDS.
 
-    A working tier is left alone if its check would have to empty the GPU's cache, as it does
-    without kvgate's plugin. These checks use the shortest prompts, and leave out workers that are
-    asleep. A tier that had no check at start-up gets that check here.
+    Without kvgate's plugin a check must empty the GPU's prefix cache, so a working tier is then not
+    checked again. Sleeping workers are never woken for a check. A tier that was not checked at
+    start-up gets its first check here.
     """
     checked_at = retry_at = now()
     retries = Backoff(FIRST_RETRY_SECONDS, RECHECK_SECONDS)
@@ -80,7 +82,8 @@ async def keep_checking(tier: Tier, awake: KeepAwake) -> None:
             retry_at = now() + FIRST_RETRY_SECONDS
             is_due = now() - checked_at >= period_seconds
         else:
-            # A first check that empties the GPU's cache waits for a moment with no request.
+            # Without the plugin, a check empties the GPU's prefix cache, which vLLM refuses to do
+            # while requests are running.
             is_busy = any(worker.activity.in_flight for worker in workers)
             must_wait = tier.verdict is UNCHECKED and is_busy and not spares_cache
             is_due = now() >= retry_at and not must_wait
@@ -102,7 +105,7 @@ async def _recheck(tier: Tier, workers: Sequence[Worker], awake: KeepAwake) -> N
 
 
 async def _until_ram_is_ready(tier: Tier) -> None:
-    """RAM is taken only after the engine has started, and without it a check would miss."""
+    """Wait for the RAM tier's memory, which the plugin allocates after the engine has started."""
     deadline = now() + RAM_SECONDS
     while not tier.connector.ram_report.get("is_ready") and now() < deadline:
         await asyncio.sleep(_POLL_SECONDS / 10)
@@ -128,7 +131,8 @@ async def verify(
     if tier:
         await tier.record_check(result.failure, is_wrong=result.is_wrong)
     if tier and sets_prices:
-        # Only the first check times a load and a prefill of the same length, so its ratio is kept.
+        # A price is a load's time divided by a prefill's, and the prefill was timed only at the
+        # first prompt's length. Reversing the list lets each tier's first prompt set its price.
         prices = {one.tier: result.price(one) for one in reversed(result.checks) if one.hit}
         tier.record_timings(result.recompute_seconds / result.checks[0].tokens, prices)
     return result

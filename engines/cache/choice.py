@@ -1,4 +1,4 @@
-"""Chooses the connector through which a model reaches its KV tiers. Its functions block."""
+"""Chooses a model's KV connector: LMCache, or vLLM's own offload. These functions block."""
 
 import logging
 import re
@@ -21,12 +21,15 @@ from engines.vllm.packages import Installed
 
 log = logging.getLogger(__name__)
 
-# kvgate's plugin builds on the internals of this LMCache, which can't import a later vLLM.
+# kvgate's plugin uses the internals of exactly this LMCache release, and that release fails to
+# import with any vLLM after LAST_VLLM_FOR_LMCACHE.
 LMCACHE_RELEASE = (0, 5, 7)
 LAST_VLLM_FOR_LMCACHE = (0, 33)
-# From this version on, vLLM tells a connector of a sleep, and its offload can have tiers under it.
+# From this version on, vLLM tells its KV connector when the engine goes to sleep, and kvgate's
+# plugin can add disk and S3 tiers to vLLM's own offload.
 CURRENT_VLLM = (0, 33)
-# The plugin can resize the RAM of this version's offload. Others keep theirs in SHARED_MEMORY.
+# Only with this vLLM can kvgate's plugin grow and shrink the RAM of vLLM's own offload. Any other
+# vLLM allocates all of that RAM at its start, in SHARED_MEMORY.
 ELASTIC_VLLM = (0, 33)
 SHARED_MEMORY = Path("/dev/shm")
 
@@ -34,8 +37,9 @@ _RECURRENT = re.compile(
     r"mamba|ssm_|linear_(attn|conv|key)|hybrid_override|layers_block_type|layer_group_size"
     r"|state_size|conv_(kernel|L_cache)|attn_type_list|full_attention_interval"
 )
-# vLLM makes its sleep mode's memory exportable only if the driver reports this attribute,
-# CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED. Asking starts CUDA, so a child process does it.
+# This script asks the driver for CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED. Without that
+# attribute, a vLLM in sleep mode can't share its KV cache with LMCache's server. Asking initializes
+# CUDA, so the script runs in a child process.
 _ASK_DRIVER = """
 from ctypes import CDLL, byref, c_int
 cuda, answer = CDLL("libcuda.so.1"), c_int()
@@ -45,7 +49,7 @@ _ASK_SECONDS = 60
 
 
 class NoTiers(SetupError):
-    """The model itself rules the tiers out. It is then served without them."""
+    """This model can't use KV tiers, so it is served without them."""
 
 
 @dataclass(frozen=True)
@@ -58,9 +62,9 @@ class Needs:
     has_lora: bool = False
     # Whether it uses pipeline parallelism.
     has_stages: bool = False
-    # The environments of the workers, if they have sleep mode.
+    # The environment variables of each worker that has sleep mode turned on.
     sleepers: Sequence[Mapping[str, str]] = ()
-    # The RAM tiers of all models share /dev/shm, so this is the host's total.
+    # The size of all models' RAM tiers together, since they must all fit in /dev/shm.
     ram_bytes: int = 0
 
     @property
@@ -118,7 +122,7 @@ def has_elastic_offload(installed: Installed) -> bool:
 def _kind_of_offload(installed: Installed, needs: Needs, *, ram_only: bool) -> type[Connector]:
     if has_elastic_offload(installed):
         return ElasticOffload
-    # Only kvgate's plugin keeps vLLM's RAM through a sleep.
+    # Without kvgate's plugin, vLLM empties its offload's RAM whenever the engine goes to sleep.
     needs_plugin = not ram_only or (needs.sleepers and _is_current(installed))
     return Offload if needs_plugin or not installed.python else Native
 
@@ -157,7 +161,10 @@ def _why_not_lmcache(installed: Installed, needs: Needs, options: CacheOptions) 
 
 
 def _why_not_native(installed: Installed, needs: Needs) -> str | None:
-    """kvgate can't look behind a wrapper script, and assumes that the offload works there."""
+    """Return why vLLM's own offload can't be used, or None if it can.
+
+    If vLLM is started by a wrapper script, kvgate can't inspect it, and assumes that it works.
+    """
     if needs.has_stages:
         return "in vLLM's own offload, pipeline stages of unequal size overwrite each other's KV"
     if not installed.python:

@@ -1,4 +1,4 @@
-"""Decides how each model reaches its KV tiers, and refuses what is known not to work."""
+"""Sets up each model's KV tiers and connector flags, and refuses what is known not to work."""
 
 import json
 import logging
@@ -30,15 +30,15 @@ from engines.vllm.packages import Installed
 
 log = logging.getLogger(__name__)
 
-# A RAM tier that has no set size and can't be resized gets LMCache's default for each GPU, capped
-# at a share of the host's RAM.
+# The size of a RAM tier if the user gives none and the tier can't grow at run time: LMCache's
+# default for each GPU, but at most DEFAULT_RAM_SHARE of the host's RAM.
 DEFAULT_RAM_PER_GPU = 5 * GIB
 DEFAULT_RAM_SHARE = 1 / 8
 
 _OFFLOAD_CONNECTORS = re.compile('"(offloadingconnector|kvgate(elastic)?offload)"')
 _DISAGGREGATION_WORDS = re.compile("multiconnector|kv_producer|kv_consumer")
-# These options of `lmcache server` configure work that kvgate's plugin has taken over, or a KV
-# layout that it does not handle.
+# A user's LMCache options that match are ignored. They configure loading and storing, which
+# kvgate's plugin does in LMCache's place, or a KV layout that the plugin can't handle.
 _TAKEN_OVER = re.compile(
     "extra_config|local_cpu$|kv_load_policy|l2_adapter|l2_store_policy|separate_object_groups"
 )
@@ -67,9 +67,9 @@ def plan(
     ram_bytes: int,
     spare: SpareRam,
 ) -> tuple[Tier | None, list[Launch]]:
-    """Build a model's tier, and connect the launches of its workers to it. This blocks.
+    """Build a model's KV tiers, and add the KV connector to its workers' commands. This blocks.
 
-    A model that can't use a tier gets none, and a warning.
+    If the model can't use KV tiers, log why, and return None with commands that have no connector.
     """
     plain = [one if options.is_default else _without_own_connector(one) for one in launches]
     first = plain[0]
@@ -106,8 +106,9 @@ def plan(
         connector = Multiprocess(config, program, first.socket.with_suffix(".lmcache"))
     else:
         connector = kind(config)
-    # Slices have been measured only on this vLLM. With recurrent layers they served fewer turns,
-    # since launching a step's many kernels then takes longer than running a slice.
+    # Running a long prefill in small slices lets other requests go on meanwhile. That was measured
+    # to help only with this version of vLLM. It slows a model with recurrent layers, which needs
+    # longer to launch a step's many kernels than to compute one slice.
     may_slice = needs.on_gpu and has_elastic_offload(installed) and not needs.is_recurrent
     slices: Sequence[str] = ()
     if (
@@ -127,7 +128,7 @@ def _needs(
     options: CacheOptions,
     ram_bytes: int,
 ) -> Needs:
-    """Say what the model's workers ask of a connector, or raise NoTiers."""
+    """Gather the facts that decide the model's connector. Raise NoTiers if none can work."""
     first = launches[0]
     flags = vllm_flags.group(first.command)
     if "ENABLE_KVCACHED" in first.environment:
@@ -151,13 +152,15 @@ def _needs(
 
 
 def guard_own_connector(launch: Launch) -> Launch:
-    """Give a worker whose LMCache the user has set up the variables that keep its answers right."""
+    """If the user's own vLLM flags set up LMCache, add the variables that prevent wrong answers."""
     if not names_lmcache(launch.command):
         return launch
-    # With vLLM's V2 model runner, in-process LMCache reports a hit on a prompt of whole chunks, and
-    # loads nothing. Multiprocess LMCache has been checked there only with kvgate's plugin.
+    # Default to vLLM's V1 model runner. With the V2 runner, in-process LMCache reports a hit but
+    # loads nothing if a prompt's length is a multiple of the chunk size. Multiprocess LMCache has
+    # been tested with V2 only together with kvgate's plugin.
     environment = {RUNNER_VARIABLE: "0"} | safe_environment(launch)
-    # --kv-offloading-backend names no connector, and some versions of vLLM take the in-process one.
+    # Only multiprocess LMCache may override that default. With --kv-offloading-backend lmcache,
+    # some versions of vLLM choose in-process LMCache, so that flag gets the V1 runner too.
     is_multiprocess = "lmcachempconnector" in _connector_settings(launch.command)
     if names_in_process_lmcache(launch.command) or not is_multiprocess:
         environment[RUNNER_VARIABLE] = "0"
@@ -177,7 +180,8 @@ def names_in_process_lmcache(arguments: Sequence[str]) -> bool:
 def uses_lmcache_only_as_cache(arguments: Sequence[str]) -> bool:
     """Return whether these vLLM flags set up LMCache, and not for disaggregated prefill.
 
-    Disaggregated prefill needs `kv_transfer_params` of its own.
+    kvgate restricts a client's `kv_transfer_params` only then, since disaggregated prefill sends
+    entries that kvgate does not know.
     """
     is_disaggregated = _DISAGGREGATION_WORDS.search(_connector_settings(arguments))
     return names_lmcache(arguments) and not is_disaggregated
@@ -186,7 +190,8 @@ def uses_lmcache_only_as_cache(arguments: Sequence[str]) -> bool:
 def may_ignore_salt(arguments: Sequence[str]) -> bool:
     """Return whether these vLLM flags set up a KV connector that may ignore `cache_salt`.
 
-    vLLM's own offload finds KV by hashes that include `cache_salt`. LMCache is sent a tag for it.
+    Two connectors are known to keep salts apart. vLLM's own offload includes the salt in its block
+    hashes, and for LMCache the gateway repeats the salt in a tag in `kv_transfer_params`.
     """
     settings = _connector_settings(arguments)
     is_native = settings == "native" or _OFFLOAD_CONNECTORS.search(settings)
@@ -205,7 +210,7 @@ def _connector_settings(arguments: Sequence[str]) -> str:
 
 
 def choose_mode(installed: Installed, device: str, options: CacheOptions) -> Mode:
-    """Return the mode that an ordinary model would get, or raise SetupError if it can't get any."""
+    """Return the cache mode for a model without special needs. Raise SetupError if none works."""
     return choose(installed, Needs(device == "gpu"), options).connector.mode
 
 
@@ -249,7 +254,10 @@ def _is_plain_lmcache(flag: vllm_flags.Flag) -> bool:
 
 
 def _usable_options(options: CacheOptions, mode: Mode) -> dict[str, Any]:
-    """Return LMCache's remaining options under its server's names. Warn of those that are lost."""
+    """Return the user's extra LMCache options that apply, named as `lmcache server` names them.
+
+    Each option that does not apply is logged as a warning.
+    """
     usable = {}
     for name, value in options.other.items():
         renamed = SERVER_OPTION_NAMES.get(name, name)

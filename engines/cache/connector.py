@@ -1,4 +1,4 @@
-"""The interface to a KV connector, which LMCache and vLLM's own offload implement."""
+"""The gateway's side of a KV connector, which is either LMCache or vLLM's own offload."""
 
 import asyncio
 import json
@@ -27,7 +27,7 @@ FAILED_WRITE_SECONDS = 60
 # kvgate's plugin, inside the engine or the cache server, is asked for its report this often.
 POLL_SECONDS = 0.5
 
-# The counters and speeds of each tier, by its name.
+# What kvgate's plugin reports: the counters and speeds of "ram", "disk" and "s3".
 Report = dict[str, dict[str, Any]]
 
 
@@ -50,38 +50,39 @@ class TierConfig:
     log: Path
     # Why kvgate chose the connector.
     reason: str = ""
-    # Whether the RAM tier takes only what the host can spare. `ram_bytes` is then the most.
+    # An elastic RAM tier grows and shrinks with what the host can spare, up to `ram_bytes`.
     is_elastic: bool = False
 
 
 class Connector(ABC):
-    """Connects one model's workers to their KV tiers, and controls those while they run.
-
-    Only this class writes these attributes:
-    - `ram_generation` advances whenever the RAM tier is emptied, except by a worker's restart.
-    - `problem` says why a request that used the connector would wait for a server that is gone.
-    - `is_starting` is true while that problem is only that the cache server is still starting.
-    """
+    """Connects one model's workers to their KV tiers, and controls the tiers while they run."""
 
     mode: Mode
     ram_is_shared: bool
-    # Whether kvgate's plugin is in use. The plugin chooses between loading and recomputing
-    # from the cost of a prefill, which the gateway sends with each request.
+    # Whether the engine runs kvgate's plugin. The gateway then sends a price with each request,
+    # which is the cost of its prefill, and the plugin loads from disk or S3 only if that is
+    # cheaper.
     takes_prices = True
-    # Whether its RAM can grow and shrink while it runs on a GPU.
+    # Whether the RAM tier of a GPU worker can grow and shrink while the engine runs.
     can_resize = False
 
     def __init__(self, config: TierConfig) -> None:
         self.config = config
         self.workers: list[LaunchedWorker] = []
+        # Goes up whenever the RAM tier is emptied other than by a worker's restart, so that the
+        # router stops expecting hits there.
         self.ram_generation = 0
+        # Why LMCache's server can't answer now. A request that used the tiers would wait for it.
         self.problem: str | None = None
+        # Whether that problem is only that the server is still starting.
         self.is_starting = False
         self.report: Report = {}
         self.last_shared_hit_at = -math.inf
-        # How much RAM the model's workers may hold together. For an elastic tier, SpareRam sets it.
+        # The most RAM that the model's workers may use for KV together. If the user has set no
+        # size, SpareRam keeps updating this from the host's free memory.
         self.ram_limit_bytes = 0 if config.is_elastic else config.ram_bytes
-        # The workers whose own RAM can't change while they are parked, each with its size.
+        # The size of each parked worker's RAM tier. Resizing needs CUDA, which a parked worker
+        # can't call, so the size is fixed until the worker wakes.
         self.frozen_bytes: dict[LaunchedWorker, int] = {}
         self._failed_write_at = -math.inf
 
@@ -91,7 +92,7 @@ class Connector(ABC):
 
     @property
     def workers_in_use(self) -> list[LaunchedWorker]:
-        """The workers that share the RAM. They have a process, or are about to get one."""
+        """The workers among which the RAM limit is divided: all that are not stopped or parked."""
         return [
             worker
             for worker in self.workers
@@ -112,7 +113,7 @@ class Connector(ABC):
 
     @abstractmethod
     def attach(self, launch: Launch, workers: int) -> Launch:
-        """Add the connector to the launch of a worker, of which the model has `workers`."""
+        """Add the KV connector to one worker's command. `workers` is the model's replica count."""
 
     async def run(self) -> SetupError:
         """Keep LMCache's server running, if there is one. If it can't start, return the error."""
@@ -122,7 +123,7 @@ class Connector(ABC):
     async def clear_ram(self, worker: Worker) -> None: ...
 
     async def freeze_ram(self, worker: LaunchedWorker) -> int:
-        """Stop resizing a worker's own RAM, which needs CUDA. Return how much it keeps."""
+        """Fix the size of a worker's RAM tier before it is parked, and return it in bytes."""
         return 0
 
     async def chunks_loaded(self) -> float | None:
@@ -137,7 +138,10 @@ class Connector(ABC):
             self._failed_write_at = time.monotonic()
 
     async def _read_report(self, socket: Path, limit_bytes: int) -> Report | None:
-        """Return None if the plugin does not answer. An elastic tier is told its share of RAM."""
+        """Fetch the plugin's report, or return None if the plugin does not answer.
+
+        The same call tells an elastic RAM tier how large it may be now.
+        """
         query = f"?ram_limit_bytes={limit_bytes}" * self.config.is_elastic
         try:
             return dict(json.loads(await call_plugin(socket, "GET", f"/kvgate{query}")))

@@ -1,6 +1,6 @@
-"""Says when a model goes without the RAM tier that it would get without any setting.
+"""Decides when a GPU worker goes without the RAM tier that it gets by default.
 
-Nobody has asked for that tier, so it must never be the reason why a model is not served.
+The user has not asked for that tier, so it must never be the reason why a model is not served.
 """
 
 import re
@@ -9,7 +9,7 @@ from typing import Any
 
 from engines.vllm.command import Launch, has_sleep_flag
 
-# Each pattern is searched for in each vLLM flag, written as NAME VALUE.
+# The vLLM flags that rule the default RAM tier out, as patterns for "NAME VALUE", with the reason.
 _FLAG_OBSTACLES = {
     "^--kv-(transfer-config|offloading)": "it has a KV connector of its own",
     "^--no-enable-prefix-caching": "its prefix cache is turned off",
@@ -17,7 +17,8 @@ _FLAG_OBSTACLES = {
 }
 _POOLING_FLAG = re.compile("--(runner pooling|convert (embed|classify|reward))")
 _POOLING_NAME = re.compile("embed|rerank|reward", re.IGNORECASE)
-# HrmText reads its whole prompt at once, so vLLM caches no prefix for it.
+# Matches the architectures that generate text and use the prefix cache. HrmText is left out,
+# because it attends to its whole prompt at once, and so vLLM caches no prefix for it.
 _GENERATOR = re.compile(
     r"(?!HrmText).*(ForCausalLM|ForConditionalGeneration|ChatModel|LMHeadModel)"
 )
@@ -28,7 +29,7 @@ _FAULT_OF_TIER = re.compile(
 
 
 def obstacle(model: str, launch: Launch, config: Mapping[str, Any]) -> str | None:
-    """Return a reason in the model's launch or its config.json not to give it the tier."""
+    """Return why the model's flags or config.json rule out the default RAM tier, or None."""
     flags = _written_flags(launch)
     for pattern, reason in _FLAG_OBSTACLES.items():
         if any(re.search(pattern, flag) for flag in flags):
@@ -40,7 +41,7 @@ def obstacle(model: str, launch: Launch, config: Mapping[str, Any]) -> str | Non
 
 
 def may_pool(model: str, launch: Launch, config: Mapping[str, Any]) -> bool:
-    """Return whether the model may be one for embeddings or scores, which needs whole prefills."""
+    """Return whether this may be a pooling model, whose prefill can't be split or skipped."""
     architectures = config.get("architectures") or ()
     return bool(
         any(map(_POOLING_FLAG.match, _written_flags(launch)))
@@ -51,7 +52,7 @@ def may_pool(model: str, launch: Launch, config: Mapping[str, Any]) -> bool:
 
 
 def is_blamed_by(last_lines: Iterable[str]) -> bool:
-    """Return whether the output of an engine that has ended shows that it failed in the tier."""
+    """Return whether a dead engine's last log lines show that the KV connector made it fail."""
     return any(map(_FAULT_OF_TIER.search, last_lines))
 
 

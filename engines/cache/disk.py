@@ -21,12 +21,13 @@ CALL_SECONDS = 10
 SCAN_SECONDS = 600  # The time limit for a disk operation that visits every chunk.
 MAX_THREADS = 3
 
-# Chunks of formats 1 and 2 are both under this folder, so that --cache-dir-size covers both.
+# Despite its name, this subfolder of --cache-dir holds the chunks of both the old storage format
+# and the current one, so that --cache-dir-size limits them together.
 _OWN_FOLDER = "kvgate-v1"
 
 
 class DiskStore:
-    """kvgate's own part of `--cache-dir`. A key is a subfolder and a file's name.
+    """The gateway's access to the disk tier. A key is a path of the form SUBFOLDER/FILE.
 
     All file I/O runs in threads. A stalled mount can block at most MAX_THREADS threads, and while
     it is stalled each call fails with a SetupError.
@@ -42,7 +43,7 @@ class DiskStore:
         self._threads = ThreadPoolExecutor(MAX_THREADS, "disk-tier")
 
     async def probe(self) -> None:
-        """Create the folder, and check that it is trusted and can be written."""
+        """Create the folder, and check that this user can write to it and others can't."""
 
         def probe() -> None:
             make_private_folder(self.path)
@@ -52,7 +53,7 @@ class DiskStore:
         await self._in_thread(probe)
 
     async def read(self, key: str) -> Document | None:
-        """Raise UntrustedPath if somebody else could put chunks beside this file."""
+        """Read a file. Raise UntrustedPath if another user could plant chunks in its folder."""
 
         def read() -> Document | None:
             path = self.path / key
@@ -67,7 +68,7 @@ class DiskStore:
     async def write(self, key: str, content: bytes, *, replace: bool) -> None:
         def write() -> None:
             path = self.path / key
-            # Prompts can be recovered from chunks, so other users must not read them either.
+            # A prompt can be recovered from its KV, so other users must not be able to read here.
             make_private_folder(self.path)
             make_private_folder(path.parent)
             with replacing(path, overwrite=replace) as draft:

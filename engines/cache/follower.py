@@ -1,4 +1,8 @@
-"""Keeps a model's RAM tier and its stores on one KV layout, and on one generation of chunks."""
+"""Empties a model's RAM tier when its KV becomes invalid, and pauses disk and S3 meanwhile.
+
+KV becomes invalid when an engine starts with other weights or another KV layout, when a check of
+the tiers gets a wrong answer, and when any gateway clears the disk or S3 tier.
+"""
 
 import asyncio
 import logging
@@ -20,8 +24,8 @@ log = logging.getLogger(__name__)
 
 class _RamContent(Enum):
     CURRENT = auto()
-    STALE = auto()  # RAM may hold KV of earlier weights, or KV that has been retired.
-    CLEARED = auto()  # RAM has been told to drop that KV, but does not yet report being empty.
+    STALE = auto()  # RAM may hold invalid KV, such as that of earlier weights.
+    CLEARED = auto()  # RAM has been told to drop all its KV, but is not yet reported empty.
 
 
 class StoreFollower:
@@ -41,8 +45,12 @@ class StoreFollower:
         return self._ram is not _RamContent.CURRENT
 
     async def admit(self, worker: Worker, layout: Layout) -> None:
-        """Follow the layout of a replica that has started, or raise StartError."""
-        # RAM that belongs to one process ends with it, so no other engine can misread it.
+        """Switch the tiers to the KV layout of a replica that has just started.
+
+        Raise StartError if the other replicas' KV, or the disk tier's folder, is unsafe for it.
+        """
+        # Layouts can clash only if one engine can load what another has stored. That takes a disk
+        # or S3 tier, or RAM that the replicas share.
         mixes_engines = self._stores.by_name or self._connector.ram_is_shared
         async with self._following:
             if worker.is_outdated:
@@ -62,7 +70,10 @@ class StoreFollower:
         self._replicas.discard(worker)
 
     async def poll(self, recent_seconds: float) -> None:
-        """Read the manifests that are due. S3's is due at once after a stall or a failed write."""
+        """Reread the manifests on disk and in S3, to notice if their chunks have become invalid.
+
+        S3 is asked only now and then, but at once if the plugin has just had trouble with it.
+        """
         async with self._following:
             connector, was_stalled = self._connector, self._s3_was_stalled
             self._s3_was_stalled = bool(connector.report.get("s3", {}).get("stalled"))
@@ -76,16 +87,17 @@ class StoreFollower:
             await self._follow_stores(is_urgent=True)
 
     async def _follow_stores(self, *, is_urgent: bool) -> None:
-        """Watch the manifests. After one has changed, the stores are not used until RAM is empty.
+        """Reread the stores' manifests. If one has changed, pause disk and S3 until RAM is empty.
 
-        Otherwise RAM's older chunks would be uploaded under the new manifest.
+        Otherwise the invalid chunks in RAM would be uploaded as valid ones under the new manifest.
         """
         if self.is_dropping_chunks:
             await self._stores.close()
         if self.layout and await self._stores.check(self.layout, is_urgent=is_urgent):
             self._ram = _RamContent.STALE
             await self._stores.close()
-        # A replica with older weights stores their KV until its last request has ended.
+        # A replica that still has the old weights adds their KV to RAM until its last request has
+        # ended, so emptying RAM before then would be of no use.
         workers = self._connector.workers
         is_draining = any(worker.is_outdated and worker.phase in AWAKE for worker in workers)
         if self.is_dropping_chunks and not is_draining:
@@ -106,7 +118,7 @@ class StoreFollower:
             self._ram = _RamContent.CLEARED
 
     def _require_new_weights(self, before: Layout, layout: Layout) -> None:
-        """Refuse a replica that has the running ones' weights, but another KV layout."""
+        """Refuse a replica that has the same weights as the running ones, but another KV layout."""
         if self._replicas and before["weights"] == layout["weights"]:
             raise StartError(
                 f"It would misread the KV of {self._identity.model}'s other replicas: "

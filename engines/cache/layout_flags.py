@@ -1,4 +1,4 @@
-"""Finds the settings that change a chunk's bytes, wherever and however vLLM was given them."""
+"""Finds the vLLM flags that change the bytes of a KV chunk, on the command line or in --config."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 from engines.vllm.config_file import with_config_file
 from engines.vllm.flags import Flag
 
-# The vLLM flags that each have their own entry in a manifest, mapped to their default values.
+# The vLLM flags that a manifest (see manifest.py) records one by one, with their default values.
 LISTED = {
     "--kv-cache-dtype": "auto",
     "--quantization": "",
@@ -21,8 +21,8 @@ LISTED = {
     "--hf-config-path": "",
     "--disable-sliding-window": "",
 }
-# A manifest records what these flags resolve to, such as the real dtype for `--dtype auto`. Some of
-# that is known only once the engine runs.
+# For these flags a manifest records the outcome and not the given value, such as the real dtype for
+# `--dtype auto`. The block size is known only once the engine runs.
 RESOLVED_LATER = ("--dtype", "--revision", "--block-size", "--load-format")
 _UNLISTED = (
     "--calculate-kv-scales",
@@ -32,11 +32,11 @@ _UNLISTED = (
     "--quantization-config",
     "--model-impl",
     "--code-revision",
-    # A draft model's layers are stored with the others.
+    # With speculative decoding, a chunk also holds the KV of the draft model's layers.
     "--spec-method",
     "--spec-model",
     "--spec-tokens",
-    # These group the layers, or shape a sliding or a recurrent layer's state.
+    # These change how vLLM groups the layers, or what a sliding-window or recurrent layer stores.
     "--disable-hybrid-kv-cache-manager",
     "--swa-bounded-replay",
     "--kv-sharing-fast-prefill",
@@ -62,7 +62,8 @@ _UNLISTED = (
     "--lora-target-modules",
     "--default-mm-loras",
 )
-# For these switches, vLLM's default depends on the model or on its version.
+# vLLM's default for these switches depends on the model or on vLLM's version, so turning one off
+# can change a chunk as much as turning it on.
 _SWITCHED_OFF = ("--no-disable-hybrid-kv-cache-manager", "--no-swa-bounded-replay")
 _SHORT = {"-ac": "--attention-config", "-sc": "--speculative-config", "-dcp": "--decode-context"}
 _LORA = ("--enable-lora", "--lora-modules")
@@ -73,9 +74,9 @@ def uses_lora(flags: Sequence[Flag]) -> bool:
 
 
 def unlisted(flags: Sequence[Flag], model_config: Mapping[str, Any]) -> str:
-    """Describe the settings that change a chunk's bytes but have no manifest entry of their own."""
+    """Return one text with the flags that change a chunk's bytes, other than those in LISTED."""
     names = [*LISTED, *RESOLVED_LATER, *_UNLISTED, *_SWITCHED_OFF]
-    # A LongRoPE model chooses its rotation by the length of the context.
+    # A LongRoPE model chooses its rotary scaling by --max-model-len, which so changes its keys.
     rope = model_config.get("rope_parameters") or model_config.get("rope_scaling")
     if re.search(r"'(longrope|su)'", str(rope)):
         names.append("--max-model-len")
@@ -90,7 +91,7 @@ def unlisted(flags: Sequence[Flag], model_config: Mapping[str, Any]) -> str:
 
 
 def _full_name(flag: Flag, names: Sequence[str]) -> str | None:
-    """Return which of `names` a flag stands for. vLLM accepts any unambiguous beginning."""
+    """Return the full name of a flag, if it is in `names`. vLLM accepts abbreviated flags."""
     stem = flag.name.partition(".")[0]
     stem = _SHORT.get(stem, stem)
     if stem in names:

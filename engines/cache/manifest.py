@@ -1,9 +1,12 @@
-"""Keeps an engine from loading chunks that other weights or another KV layout wrote.
+"""Keeps an engine from loading chunks that were written with other weights or another KV layout.
 
 An engine names a chunk by its tokens, and little more. With another dtype, block size or weights it
-would take that chunk for a hit, and answer garbage. So each layout has its own place in a store,
-named by its digest. The manifest there describes the layout, and names the generation of chunks
-that may be read. Starting a new generation retires all older chunks, for every gateway.
+would take that chunk for a hit, and answer garbage. So on disk and in S3, each layout gets a folder
+of its own, named by the layout's digest.
+
+That folder has a manifest: a JSON file that describes the layout and holds a generation id, with
+which the name of every valid chunk begins. Writing a new id "retires" all the existing chunks at
+once, for every gateway.
 """
 
 import functools
@@ -42,14 +45,18 @@ Layout = dict[str, str]
 # These environment variables change the bytes of a KV chunk.
 _VARIABLES = ("VLLM_ATTENTION_BACKEND", "VLLM_KV_CACHE_LAYOUT", "VLLM_SSM_CONV_STATE_LAYOUT")
 _LOGGED_LAYOUT = re.compile(r"Using (\w+) KV cache layout")
-# vLLM streams such weights from a URL, or fetches one GGUF file as REPO:QUANT or REPO/FILE.
+# Matches the model names whose weights are not a folder or a Hugging Face snapshot: a URL, or one
+# GGUF file written as REPO:QUANT or REPO/FILE.
 _FETCHED_OTHERWISE = re.compile(r":|\.gguf$")
 _COMMIT = re.compile("[0-9a-f]{40}")
 
 
 @functools.cache
 def _this_run() -> str:
-    """Return the name of weights that can't be read, which no other gateway or start shares."""
+    """Return a random id that stands in for the digest of weights that kvgate can't read.
+
+    No other gateway process has this id, so none can load these chunks with different weights.
+    """
     return f"unknown-{secrets.token_hex(8)}"
 
 
@@ -86,7 +93,7 @@ class CacheIdentity:
             try:
                 asked = cache_dtype_of_checkpoint(files.config)
             except (UnknownLayout, *CONFIG_ERRORS):
-                return True  # The checkpoint has a scheme of its own.
+                return True  # The checkpoint quantizes its KV in a way that kvgate does not know.
         return asked not in ("auto", "float16", "bfloat16")
 
     def layout(
@@ -97,7 +104,10 @@ class CacheIdentity:
         *,
         force: bool,
     ) -> Layout:
-        """Describe a running engine. With `force`, unseen weights are taken by their name."""
+        """Return a running engine's KV layout. `weights` is their digest, and `output` its log.
+
+        With `force`, weights that kvgate can't read are trusted never to change under their name.
+        """
         files = self.files()
         config = files.config if files else {}
         if self._flag("--load-format") == "dummy":
@@ -105,13 +115,15 @@ class CacheIdentity:
         elif self.has_unseen_weights and not force:
             weights = _this_run()
         elif files is None:
-            # The engine has found weights that kvgate can't, as behind a wrapper.
+            # The engine has loaded weights that kvgate can't find, perhaps in a wrapper's
+            # container. Only a --revision that is a commit hash still identifies them.
             weights = self._flag("--revision")
             if not (force or _COMMIT.fullmatch(weights or "")):
                 log.warning(UNSEEN_WEIGHTS, self.model)
                 weights = _this_run()
         layout = self._declared()
-        # That folder's config.json replaces the model's own, and can be edited just as well.
+        # --hf-config-path replaces the model's config.json with one that may be edited between
+        # starts, so the layout records its content and not only its path.
         path = vllm_flags.value_of(with_config_file(self.flags), "--hf-config-path")
         if path and (other := ModelFiles.find(path, self.environment)):
             layout["hf_config"] = xxhash.xxh3_128_hexdigest(other.read("config.json"))
@@ -154,7 +166,7 @@ class Manifest:
     def parse(cls, content: bytes) -> "Manifest | None":
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             fields = json.loads(content)
-            # The generation becomes part of a path.
+            # The generation id becomes part of file names, so anything but hex digits is refused.
             if fields["format"] == FORMAT and re.fullmatch("[0-9a-f]{1,16}", fields["generation"]):
                 return cls(str(fields["model"]), dict(fields["layout"]), fields["generation"])
         return None
@@ -191,8 +203,8 @@ def readable_digest(name: str, detail: str = "") -> str:
 async def claim(store: SharedStore, own: Manifest) -> Manifest:
     """Return the store's manifest for this layout, after writing `own` if it has none.
 
-    If the one there is damaged or describes something else, the chunks beside it are in doubt. So
-    it is replaced by one of a new generation.
+    If the stored manifest is damaged or describes another layout, the chunks in its folder can't be
+    trusted. It is then replaced by one with a new generation id, so that they are never read.
     """
     key = own.key_in(store)
     if (stored := await store.read(key)) is None:
@@ -208,7 +220,7 @@ async def claim(store: SharedStore, own: Manifest) -> Manifest:
 
 
 async def retire(store: SharedStore, manifest: Manifest) -> Manifest:
-    """Start a new generation, so that no gateway reads this manifest's chunks again."""
+    """Give the manifest a new generation id, so that no gateway reads its present chunks again."""
     fresh = manifest.next_generation()
     await store.write(fresh.key_in(store), fresh.encode(), replace=True)
     return fresh

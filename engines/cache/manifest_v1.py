@@ -1,7 +1,8 @@
-"""Finds the chunks that LMCache's server stored in format 1, if this very engine can read them.
+"""Finds the chunks that kvgate 0.2.0 and earlier stored (format 1), if this engine can use them.
 
 Such chunks have LMCache's own names and no checksum. They are read, and never written. Their
-manifest knows a folder's weights only by samples, which a merged LoRA can leave as they were.
+manifest identifies the weights by a hash of a few samples, which merging a LoRA can leave
+unchanged, so more proof is needed that the weights are the same.
 """
 
 import asyncio
@@ -31,7 +32,7 @@ _SAMPLE_BYTES = 64 << 10
 
 class V1Chunks(NamedTuple):
     place: V1Place
-    # The manifest as it was found. The chunks are read only for as long as it stays so.
+    # The old manifest's content when it was found. If it changes, its chunks are no longer read.
     manifest: bytes | None
 
     async def is_unchanged(self, store: SharedStore) -> bool:
@@ -42,7 +43,11 @@ class V1Chunks(NamedTuple):
 async def find(
     store: SharedStore, identity: CacheIdentity, layout: Layout, *, force: bool
 ) -> V1Chunks | None:
-    """With `force`, the user vouches for weights that can't be proved, or a missing manifest."""
+    """Return where a store has chunks of format 1 that suit this engine, or None.
+
+    `force` (--cache-force) accepts chunks that have no manifest, or whose weights can't be proved
+    to be today's.
+    """
     if identity.mode is not Mode.MULTIPROCESS:
         return None
     name = await asyncio.to_thread(_name_in_chunks, identity)
@@ -61,7 +66,7 @@ async def find(
 
 
 async def chunks_of(store: SharedStore, identity: CacheIdentity) -> list[Entry]:
-    """List the model's chunks of every layout. Those without a manifest are not kvgate's."""
+    """List the model's chunks of format 1. Any without a manifest may be another program's."""
     name = await asyncio.to_thread(_name_in_chunks, identity)
     return [
         entry
@@ -75,7 +80,8 @@ async def _chunks_in(
     store: SharedStore, place: V1Place, name: str, limit: int | None = None
 ) -> list[Entry]:
     prefix = place.chunks or f"{name}@"
-    # MinIO drops the slash with which a model's path begins, and AWS keeps it.
+    # A local model's keys begin with its absolute path. MinIO drops the leading slash from a key
+    # and AWS keeps it, so both forms are tried.
     entries = await store.entries(prefix.lstrip("/"), limit)
     if entries or not prefix.startswith("/"):
         return entries
@@ -117,11 +123,12 @@ async def _has_same_weights(
         return False
     if written_by not in ("unknown", await asyncio.to_thread(sampled_digest, files)):
         return False
-    # The first model that matches the old manifest records its full digest there, so that other
-    # weights with the same samples can't read these chunks.
+    # Different weights can have the same sampled digest. So the first weights that match write
+    # their full digest beside the old manifest, and from then on only they may read its chunks.
     owner_key, own = f"{place.manifest}.weights", layout["weights"].encode()
     is_older = await asyncio.to_thread(_changed_at, files) < stored.written_at
-    # A relative path or a mount point may now lead to other files, even if they are old enough.
+    # Files that are older than the manifest are the ones that it describes, unless the path now
+    # leads elsewhere. A relative path or a mount point may do so without leaving a trace.
     is_same_folder = Path(identity.model).is_absolute() and not await asyncio.to_thread(
         files.folder.is_mount
     )
@@ -166,7 +173,7 @@ def _changed_at(files: ModelFiles) -> float:
 
 
 def _name_in_chunks(identity: CacheIdentity) -> str:
-    """Offline, vLLM names a model of the Hub by its path."""
+    """Return the model's name in LMCache's keys. Offline, vLLM uses the snapshot's path for it."""
     files = identity.files() if _is_offline(identity.environment) else None
     return str(files.folder) if files and files.commit else identity.model
 

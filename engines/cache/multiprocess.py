@@ -1,4 +1,4 @@
-"""LMCache as a supervised server, whose RAM all the workers of a model share."""
+"""Runs and restarts the cache server (`lmcache server`), whose RAM a model's workers share."""
 
 import asyncio
 import json
@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 START_SECONDS = 600
 SILENT_SECONDS = 60
 HEARTBEAT_SECONDS = 4
-# A worker registers with a restarted LMCache server only after one of its heartbeats has gone
-# unanswered, so the server stays down for this long.
+# A worker registers again with a restarted LMCache server only if it has noticed the outage through
+# an unanswered heartbeat. So kvgate waits this long before it restarts the server.
 DOWN_SECONDS = 2 * HEARTBEAT_SECONDS + 1
 _STARTING = "the cache server is starting"
 _KEY = re.compile("LMCACHE_(HTTP_)?API_KEY")
@@ -39,19 +39,19 @@ class Multiprocess(Connector):
     can_resize = True
 
     def __init__(self, config: TierConfig, program: list[str], socket: Path) -> None:
-        """`socket` is the path, in the run folder, of the server's HTTP API."""
+        """`socket` is the Unix socket on which the server's HTTP API will listen."""
         super().__init__(config)
         self._set_problem(_STARTING)
         self._program = program
         self._socket = socket
-        # LMCache appends ":" and the port to this host, which completes the socket's path.
+        # LMCache builds its ZMQ address as HOST:PORT, so this gives the Unix socket "PATH:0".
         self._zmq_host = f"ipc://{socket}"
         self._server_environment: dict[str, str] = {}
 
     def attach(self, launch: Launch, workers: int) -> Launch:
         extra = {
             "lmcache.mp.heartbeat_interval": HEARTBEAT_SECONDS,
-            # Sleep mode's memory can't be shared in CUDA's ordinary way.
+            # vLLM's sleep mode allocates with CUDA's VMM API, and CUDA IPC can't share such memory.
             "lmcache.mp.use_vmm_api": has_sleep_flag(launch.command),
             **{k: v for k, v in self.config.options.other.items() if k.startswith("lmcache.")},
             "lmcache.mp.host": self._zmq_host,
@@ -80,7 +80,8 @@ class Multiprocess(Connector):
         environment = super()._environment(launch)
         if not launch.gpus:
             environment.setdefault(RUNNER_VARIABLE, "0")  # vLLM's V2 runner is untested on a CPU.
-        # The server's sockets are private, so it must not ask the gateway for a key.
+        # With an API key in its environment, the server would demand that key from the gateway. It
+        # needs none, because only this user can open its Unix sockets.
         return {name: value for name, value in environment.items() if not _KEY.match(name)}
 
     def _server_flags(self) -> dict[str, Any]:
@@ -88,7 +89,7 @@ class Multiprocess(Connector):
         flags: dict[str, Any] = {
             "l1_size_gb": self.config.ram_bytes / GIB,
             "l1_use_lazy": bool(self._server_environment["CUDA_VISIBLE_DEVICES"]),
-            # The plugin takes the rest in the background.
+            # The server starts with 1 GiB, and kvgate's plugin adds the rest in the background.
             "l1_init_size_gb": 1,
             "eviction_policy": "LRU",
             "supported_transfer_mode": "auto",

@@ -1,7 +1,7 @@
-"""vLLM's own offload to RAM, with kvgate's disk and S3 tiers under it.
+"""The gateway's side of vLLM's own offload to RAM, to which kvgate's plugin adds disk and S3.
 
-Unlike LMCache, it serves LoRA adapters, recurrent layers and the newest vLLM. Each of vLLM's
-schedulers has its own RAM, and runs kvgate's plugin.
+Unlike LMCache, it works with LoRA adapters, recurrent layers and the newest vLLM. Each worker, and
+each of its data-parallel ranks, has a RAM tier of its own.
 """
 
 import asyncio
@@ -20,9 +20,10 @@ from engines.lifecycle.worker import Worker
 from engines.versions import Mode
 from engines.vllm.command import Launch
 
-# The RAM shrinks in pieces of this size, so one that is partly used needs this much more.
+# A RAM tier shrinks in pieces of this size. Before a worker is parked, its tier shrinks to the
+# bytes in use plus one piece, so that the last, partly filled piece is not evicted.
 KEPT_FREE_BYTES = 256 << 20
-# These entries of a report do not add up across workers.
+# How to merge the entries of the workers' reports that must not simply be added up.
 _COMBINE: dict[str, Any] = {
     **dict.fromkeys(["bytes_per_second", "latency_seconds", "queue_seconds", "hit_rate"], fmean),
     **dict.fromkeys(["stalled", "is_ready"], all),
@@ -65,12 +66,12 @@ class Offload(Connector):
             self._take_report(merged([one for one in await asyncio.gather(*reads) if one]))
 
     async def freeze_ram(self, worker: LaunchedWorker) -> int:
-        """An elastic tier first gives back what it does not use. It keeps all of its chunks."""
+        """Shrink an elastic RAM tier to what its chunks take, and wait until it has shrunk."""
         [socket], limit_bytes = _sockets_of(worker.launch), self._share_bytes
         while self.config.is_elastic and (report := await self._read_report(socket, limit_bytes)):
             used_bytes, capacity_bytes = (report["ram"][f"{n}_bytes"] for n in ("used", "capacity"))
             wanted_bytes = min(limit_bytes, capacity_bytes, used_bytes + KEPT_FREE_BYTES)
-            # The plugin keeps to the limit that it was last sent.
+            # Finish once the plugin has been sent the final limit, and has shrunk to fit it.
             is_settled = capacity_bytes <= limit_bytes == wanted_bytes
             self.frozen_bytes[worker] = limit_bytes = wanted_bytes
             if is_settled:
@@ -91,7 +92,7 @@ class Offload(Connector):
 
 
 class ElasticOffload(Offload):
-    """This takes its RAM after the start, and needs no room in /dev/shm."""
+    """An offload whose RAM grows after the engine has started, and needs no room in /dev/shm."""
 
     can_resize = True
     _plugin = "kvgate_lmcache.elastic_offload", "KvgateElasticOffload"

@@ -22,8 +22,8 @@ class S3Options:
     endpoint: str  # HOST[:PORT]
     region: str = "us-east-1"
     tls: bool = True
-    connections: int = 64  # For loads, and as many for uploads.
-    # The bucket, unless it is in the host's name, and then a prefix. Both may be missing.
+    connections: int = 64  # Loads get this many connections, and so do uploads.
+    # BUCKET/PREFIX, or only PREFIX if the bucket is part of the host's name. It may be empty.
     path: str = ""
     max_bytes: int = 1 << 40
     ca_file: str | None = None
@@ -55,15 +55,16 @@ class CacheOptions:
     s3: S3Options | None = None
     mode: Mode | None = None
     chunk_tokens: int = 256
-    # The remaining LMCache options, keyed by names such as "extra_config.save_chunk_meta".
+    # The user's LMCache options that have no field here, such as "extra_config.save_chunk_meta".
     other: Mapping[str, Any] = field(default_factory=dict)
-    # The names of the remaining LMCache options that came from an LMCache config file.
+    # The keys of `other` that came from an LMCache config file, and not from --cache-option.
     from_file: frozenset[str] = frozenset()
     force: bool = False
     verify: bool = True
-    # Whether no tier was asked for, so that this is the RAM tier that a GPU worker gets anyway.
+    # Whether the user has set no tier, and these options describe a GPU worker's default RAM tier.
     is_default: bool = False
-    # Whether planning may wait for Hugging Face, to read the config of a model that is not on disk.
+    # Whether kvgate may wait for Hugging Face to get the config.json of a model that is not on
+    # disk.
     may_ask_hub: bool = True
 
     @property

@@ -1,6 +1,7 @@
-"""A joined host's KV tiers as its front sees them.
+"""The state of a joined host's KV tiers, which that host reports to the front gateway.
 
-A `TierReport` has the attributes of a `Tier` that routing and the status read, by the same names.
+A `TierReport` copies the attributes of a `Tier` that the router and the status pages read. It keeps
+their names, so the same code reads a local tier and a remote one.
 """
 
 from typing import Any, Self, cast
@@ -76,7 +77,7 @@ class TierReport(Struct):
         return msgspec.convert(tier, cls, from_attributes=True)
 
     def update(self, newer: Self, last_shared_hit_at: float) -> None:
-        """Take newer values in place, since the router knows a tier by its object."""
+        """Copy a newer report into this object, by whose identity the router knows the tier."""
         for name in self.__struct_fields__:
             setattr(self, name, getattr(newer, name))
         self.connector = msgspec.structs.replace(

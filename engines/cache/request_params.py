@@ -10,14 +10,15 @@ from typing import Any
 
 Params = dict[str, Any]
 
-# These entries carry a prefill's cost and mark a tier check's requests. kvgate's LMCache plugin
-# reads them in plugin/kvgate_lmcache/lookup.py.
+# The gateway sends the cost of recomputing the prompt under PRICE_PARAM, and marks the requests
+# that test a tier with CHECK_PARAM. The engine reads both in plugin/kvgate_lmcache/lookup.py.
 PRICE_PARAM = "lmcache.kvgate.price"
 CHECK_PARAM = "lmcache.kvgate.check"
 
 MAX_TAGS = 8
 _TAG_PREFIX = "lmcache.tag."
-# kvgate derives this tag from `cache_salt`. A client that set it could read another's chunks.
+# LMCache adds each tag to a chunk's name. kvgate derives this tag from `cache_salt`, so a client
+# that could set it could load other clients' chunks.
 SALT_TAG = f"{_TAG_PREFIX}kvgate-salt"
 # A tag's name and value become part of a file's or an object's name.
 _TAG_TEXT = re.compile(r"[\w.-]{1,32}", re.ASCII)
@@ -73,7 +74,10 @@ def fault_in(params: object) -> str | None:
 
 
 def for_every_connector(params: Params) -> Params:
-    """Return a client's limits under each connector's name, since kvgate chooses the connector."""
+    """Repeat a client's limits on loading and storing in both LMCache's and vLLM's spelling.
+
+    The client can't know which of the two connectors kvgate has chosen.
+    """
     limits = [params[name] for name in _STORE_LIMITS if name in params]
     if params.get("lmcache.skip_save"):
         limits = [0]
@@ -90,7 +94,7 @@ def unsafe_tags(params: Params) -> list[str]:
 
 
 def tag(name: str, value: str) -> Params:
-    """Keep a request's chunks apart from others'. Only in-process LMCache needs and reads tags."""
+    """Return a tag, which in-process LMCache adds to the names of the request's chunks."""
     return {f"{_TAG_PREFIX}{name}": value}
 
 

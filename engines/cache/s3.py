@@ -25,10 +25,10 @@ DELETES_AT_ONCE = 16
 MAX_RECORDS = 256
 # A listing is held in memory, where this many entries take about 1 GB.
 MAX_ENTRIES = 3_000_000
-# This is not a valid bucket name. So a URL that lacks its bucket is refused, and kvgate does not
-# create a bucket or write into somebody else's.
+# Every key begins with this prefix, which is not a valid bucket name. If the S3 URL lacks its
+# bucket, the server takes the prefix for the bucket and refuses, so nothing lands in a wrong one.
 OWN_PREFIX = "_kvgate"
-# A listing's next page is asked for with these query parameters, whose values are in these tags.
+# The query parameters that ask for a listing's next page, and the XML tags that give their values.
 _MARKERS = {
     "continuation-token": "NextContinuationToken",
     "key-marker": "NextKeyMarker",
@@ -48,12 +48,13 @@ class S3Store:
         self.client = S3Client(options)
         self._options = options
         self._keeps_versions = False
-        # The bucket is in either the URL's path or its host, so a listing tries both of these.
+        # A listing is sent to the bucket's root. That is "/BUCKET/", or "/" if the bucket is part
+        # of the host's name. The URL does not show which, so both are tried until one works.
         first = options.path.partition("/")[0]
         self._bucket_paths = [f"/{first}/", "/"] if first else ["/"]
 
     def settings(self) -> dict[str, Any]:
-        """Describe the bucket to the engines' own client."""
+        """Return the settings for the S3 client inside the engines (plugin's bucket.py)."""
         names = "endpoint", "root", "region", "tls", "ca_file", "connections"
         return {name: getattr(self._options, name) for name in names} | {"uses": self._uses}
 
@@ -160,7 +161,10 @@ def _entries_in(listing: Element, own_prefix: str, prefix: str) -> list[Entry]:
 
 
 def _merge_record(used_at: dict[str, float], record: Document) -> None:
-    """A record maps a chunk's key to how many seconds before the record's writing it was used."""
+    """Add the times from one engine's record of the chunks that it has used to `used_at`.
+
+    The record gives each chunk's last use in seconds before the record itself was written.
+    """
     with suppress(ValueError, RecursionError):
         for key, age_seconds in msgspec.json.decode(record.content, type=dict[str, float]).items():
             used_at[key] = max(used_at.get(key, 0), record.written_at - age_seconds)

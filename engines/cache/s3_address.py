@@ -8,17 +8,19 @@ from engines.cache.aws_profile import AwsProfile
 from engines.errors import SetupError
 
 DEFAULT_REGION = "us-east-1"
-# S3 allows a key 1,024 bytes and MinIO a part of it 255, and kvgate's own names take about 170.
+# The longest prefix that a user may give. kvgate's own names add about 170 bytes to it, and S3
+# allows a key 1,024 bytes, while MinIO allows only 255 between two slashes.
 MAX_PATH_BYTES = 255
 _FORMS = "Write s3://BUCKET/PREFIX, or http(s)://HOST:PORT/BUCKET/PREFIX."
 _HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?", re.ASCII)
 _AWS_REGION = re.compile(r"[.-]([a-z]{2}(?:-gov)?-[a-z]+-\d+)\.(?:vpce\.)?amazonaws\.com(\.cn)?$")
-# A bucket's name can have dots, but no port, and it is not an address or an S3 server's name.
+# In s3://NAME, NAME may be a bucket or a host. It is a host if it has a port, is an IP address, or
+# has a label such as "s3.", while dots alone prove nothing.
 _SURELY_A_HOST = re.compile(r":|^[\d.]+$|(^|\.)s3[.-].*\.")
 
 
 class S3Address(NamedTuple):
-    """The bucket is the host's first label or the path's first part. Only a listing must know."""
+    """Where to send S3 requests. The bucket's name begins either `endpoint` or `path`."""
 
     endpoint: str
     path: str
@@ -37,7 +39,7 @@ def s3_address(url: str, region: str | None, profile: AwsProfile) -> S3Address:
         else:
             region = region or profile.region or DEFAULT_REGION
             host, base = f"s3.{region}.amazonaws.com{'.cn' * region.startswith('cn-')}", ""
-            is_in_host = "." not in bucket  # AWS's certificate covers only one label.
+            is_in_host = "." not in bucket  # A dot would not match AWS's wildcard TLS certificate.
         host = f"{bucket}.{host}" if is_in_host else host
         path = "/".join(filter(None, [base, "" if is_in_host else bucket, path]))
     elif not path and "." not in host:

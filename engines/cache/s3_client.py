@@ -1,7 +1,7 @@
-"""A thin S3 client whose failures name their cause.
+"""The gateway's small S3 client, whose errors tell the user what to correct.
 
-It addresses and signs as the engines' own client does, so that a probe fails where they would. It
-is also asynchronous, and keeps boto3 out of the gateway's install.
+It builds and signs requests as the S3 client inside the engines does, so a wrong setting fails here
+before any engine starts. Unlike boto3, it is asynchronous and adds little to the install.
 """
 
 import asyncio
@@ -31,7 +31,8 @@ CALL_SECONDS = 4
 MAX_REPLY_BYTES = 16 << 20
 # A healthy S3 answers a few calls with 500 or 503. These are the longest pauses before each retry.
 RETRY_SECONDS = (0.1, 0.3, 1, 2, 4)
-# The AWS CLI renews a session only in its last 15 minutes.
+# Single sign-on credentials are fetched again this long before they expire. It must be under 15
+# minutes, because until then the AWS CLI returns the old ones.
 RENEW_SESSION_SECONDS = 600
 _BUSY_STATUSES = (429, 500, 502, 503, 504)
 # These errors mean that a connection broke, as opposed to a server that is down or silent.
@@ -64,7 +65,7 @@ class S3Reply:
 
     @cached_property
     def xml(self) -> ElementTree.Element:
-        """A body that is not XML, such as a proxy's error page, reads as empty."""
+        """The parsed body, or an empty element if it is not XML, such as a proxy's error page."""
         with suppress(ElementTree.ParseError):
             return ElementTree.fromstring(self.body)
         return ElementTree.Element("empty")
@@ -116,7 +117,7 @@ class S3Client:
 
     @asynccontextmanager
     async def connections(self) -> AsyncIterator[httpx2.AsyncClient]:
-        """Share connections among the calls that overlap this block, and then close them."""
+        """Keep connections open for reuse while any task is inside this block."""
         tls = self._tls = self._tls or await asyncio.to_thread(self._load_authorities)
         http = self._http = self._http or httpx2.AsyncClient(
             transport=Transport(tls, proxy=self._proxy()), trust_env=False, timeout=None
@@ -214,7 +215,8 @@ class S3Client:
             return f"is in the region {region}", f"Set --s3-region {region}."
         if reply.status == httpx2.codes.PROXY_AUTHENTICATION_REQUIRED:
             return f"is behind a proxy that answers {reply.status}", _PROXY
-        # A server that reads the bucket from the path takes `_kvgate` for its name, and refuses it.
+        # If the URL lacks its bucket, the server takes kvgate's key prefix `_kvgate` for the
+        # bucket.
         if (reply.xml.findtext("{*}BucketName") or "").startswith("_"):
             return _REFUSALS["InvalidBucketName"]
         if reply.code not in _REFUSALS and b"HTTPS" in reply.body and not self._options.tls:

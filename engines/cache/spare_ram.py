@@ -1,6 +1,7 @@
-"""Shares the RAM that the host can spare among the RAM tiers that have no set size.
+"""Divides the host's spare RAM among the RAM tiers for which the user has set no size.
 
-Those tiers come last. They shrink when a model starts, or when another program needs the memory.
+These tiers have the lowest claim on memory. They shrink when a model starts, or when another
+program needs the memory.
 """
 
 import asyncio
@@ -14,13 +15,14 @@ from engines.lifecycle.launched import LaunchedWorker, WorkerHook
 from engines.lifecycle.phases import RUNNING, WITHOUT_PROCESS
 from engines.lifecycle.ram import USABLE_SHARE, weight_bytes_of
 
-# The other half is left to the page cache, from which a start or a wake reads the weights.
+# The tiers take at most this share of the host's RAM. The rest is left to the page cache, from
+# which an engine reads its weights when it starts or wakes.
 MAX_SHARE = 0.5
 MEASURE_SECONDS = 1
 
 
 class SpareRam(WorkerHook):
-    """Every launched worker has this hook, so that room is left for those without tiers too."""
+    """Watches every launched worker, with or without KV tiers, to leave it the RAM it will need."""
 
     def __init__(self, host_bytes: int) -> None:
         self.max_bytes = int(MAX_SHARE * host_bytes)
@@ -55,7 +57,8 @@ class SpareRam(WorkerHook):
             untaken_bytes += 0 if worker.phase in RUNNING else footprint.process_bytes
             untaken_bytes += 0 if worker.sleeper.has_pinned_weights else weight_bytes
         held_bytes = sum(one.ram_report.get("capacity_bytes", 0) for one in self._connectors)
-        # A Slurm job's limit may be one that the kernel does not enforce, and so does not show.
+        # `available_bytes` does not reflect a Slurm job's memory limit unless a cgroup enforces
+        # that limit, so the room is also computed from the job's total.
         room_bytes = min(
             self._host_bytes - needed_bytes, held_bytes + available_bytes - untaken_bytes
         )

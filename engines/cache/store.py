@@ -1,6 +1,6 @@
-"""What the gateway needs from a folder or a bucket, and how it keeps either under its size.
+"""The gateway's interface to a store (the disk tier's folder or the S3 bucket), and eviction.
 
-The engines move the chunks themselves.
+The gateway only lists and deletes chunks. The engines read and write them.
 """
 
 import asyncio
@@ -9,17 +9,18 @@ from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 MANIFEST = "manifest.json"
-# A store that is over its size is trimmed to this share, so that it does not need trimming at once.
+# A folder or bucket that has outgrown its limit is trimmed to this share of the limit, so that the
+# next few uploads do not push it over again.
 TRIM_TO = 0.9
 
 
 class Entry(NamedTuple):
-    """A file or an object of kvgate's own."""
+    """A file in the disk tier, or an object in the S3 tier."""
 
     key: str
     size_bytes: int
     used_at: float
-    # In a bucket that keeps versions, only deleting one by its id frees room.
+    # The object's version id. In a versioned bucket, a delete without the id frees no space.
     version: str | None = None
 
     @property
@@ -33,14 +34,14 @@ class Document(NamedTuple):
 
 
 class V1Place(NamedTuple):
-    """Where format 1 would have put a model's manifest, and what its chunks' keys begin with."""
+    """The manifest's key and the chunks' key prefix in the format of kvgate 0.2.0 and earlier."""
 
     manifest: str
     chunks: str
 
 
 class SharedStore(Protocol):
-    """Every call raises SetupError if the store fails, or does not answer in time."""
+    """A folder or a bucket. Every call raises SetupError if it fails or takes too long."""
 
     location: str
     max_bytes: int
@@ -54,10 +55,10 @@ class SharedStore(Protocol):
     async def v1_places(self, manifest_name: str) -> list[V1Place]: ...
 
     async def entries(self, prefix: str, limit: int | None = None) -> list[Entry]:
-        """List what begins with `prefix`, or all that counts towards the size if that is empty."""
+        """List the keys with this prefix, or with an empty one all that `max_bytes` limits."""
 
     async def with_recorded_uses(self, entries: list[Entry]) -> list[Entry]:
-        """Bring `used_at` up to date, where a listing shows only when an entry was written."""
+        """Set `used_at` to each entry's last read. An S3 listing gives only the last write."""
 
 
 async def trim(store: SharedStore) -> int:

@@ -1,4 +1,4 @@
-"""One model's folder and bucket: where its engines' chunks belong, and how much is kept."""
+"""One model's stores, which are the disk tier's folder and the S3 tier's bucket."""
 
 import asyncio
 import json
@@ -29,17 +29,17 @@ log = logging.getLogger(__name__)
 # S3 charges for each call, so a bucket that works is asked for its manifest only this often.
 S3_CHECK_SECONDS = 30
 TRIM_SECONDS = 5
-# After uploads a store is listed again, but listing takes at most this share of the time. Uploads
-# that come to this share of its size have it listed at once.
+# Eviction must list a whole store, which is slow, so it spends at most this share of its time on
+# listing. It lists sooner only once new uploads reach the same share of the store's size limit.
 _LISTING_SHARE = 0.02
-# Without uploads it is listed this often, since other gateways may fill it.
+# Even while this gateway uploads nothing, it lists a store this often, as others may be filling it.
 IDLE_TRIM_SECONDS = {"disk": TRIM_SECONDS, "s3": 3600}
 _RETRY_TRIM_SECONDS = 60
 
 
 @dataclass
 class _Claim:
-    """What this gateway last found in a store, for the layout that its engines have."""
+    """A store's manifest for the engines' KV layout, and any usable chunks in the old format."""
 
     manifest: Manifest
     v1: V1Chunks | None
@@ -50,9 +50,10 @@ class _Claim:
 
 
 class Stores:
-    """Writes each store's key prefix to a file in the run folder, which the plugin follows.
+    """Tells the engines under which key prefix their chunks belong, on disk and in S3.
 
-    The engines use a store only while that file names it.
+    The prefixes go into a JSON file, which kvgate's plugin watches from inside the engine. The
+    plugin uses a store only while that file lists it.
     """
 
     def __init__(self, identity: CacheIdentity, options: CacheOptions, run_folder: Path) -> None:
@@ -64,7 +65,7 @@ class Stores:
         self.used_bytes: dict[str, int] = {}
         self.outages: dict[str, str] = {}
         self.last_outage_at = -math.inf
-        # What else goes wrong, such as eviction. Chunks can still be loaded meanwhile.
+        # Failures that, unlike outages, still let chunks be loaded, such as a failed eviction.
         self.problems: dict[str, str] = {}
         self._identity = identity
         self._force = options.force
@@ -76,7 +77,7 @@ class Stores:
         self._has_checked = False
 
     def settings(self) -> dict[str, Any]:
-        """Describe the stores to the plugin's `open_stores`. This holds no secret."""
+        """Return the settings for the plugin's `open_stores`. They hold no secret."""
         settings: dict[str, Any] = {"places": str(self._file)}
         if self.disk:
             settings["disk"] = self.disk.location
@@ -89,10 +90,10 @@ class Stores:
             await store.probe()
 
     async def check(self, layout: Layout, *, is_urgent: bool = False) -> bool:
-        """Read each store's manifest, and return whether chunks that were in use are now retired.
+        """Read each store's manifest, and return whether the chunks in use have become invalid.
 
         A store that does not answer stays in use, since its chunks are still valid. A folder that
-        is not trusted does not, and at the first check raises UntrustedPath.
+        other users can write to is taken out of use, and raises UntrustedPath at the first call.
         """
         has_moved = False
         is_first, self._has_checked = not self._has_checked, True
@@ -117,7 +118,7 @@ class Stores:
         return has_moved
 
     def retire_chunks(self) -> None:
-        """Have the next urgent check start a new generation in each store, once it answers."""
+        """Have `check` invalidate every stored chunk, as soon as it can reach each store."""
         self._to_retire = set(self.by_name)
 
     async def open(self) -> None:
@@ -132,7 +133,7 @@ class Stores:
         await self._publish({})
 
     async def remove_marked(self, mark: str, names: Collection[str] = ("disk", "s3")) -> None:
-        """Remove the chunks that a tier check wrote. What can't be removed is evicted later."""
+        """Delete the chunks that a test of the tiers wrote, or else leave them to eviction."""
         for name, claim in list(self._claims.items()):
             if name in names:
                 store = self.by_name[name]
@@ -140,7 +141,7 @@ class Stores:
                     await store.delete(await store.entries(claim.manifest.chunks_in(store) + mark))
 
     async def clear(self) -> dict[str, int]:
-        """Retire and delete the model's chunks of every layout. Return the bytes freed in each."""
+        """Invalidate and delete all of the model's chunks. Return the bytes freed in each store."""
         freed_bytes = {}
         for name, store in self.by_name.items():
             entries = await store.entries(manifest.prefix_of(self._identity.model, store))
@@ -170,7 +171,7 @@ class Stores:
             busy_seconds = (now() - began) / _LISTING_SHARE
             while now() - began < max(idle_seconds, busy_seconds):
                 await asyncio.sleep(TRIM_SECONDS)
-                # The count starts again with the engine's process.
+                # The count falls back to zero when the engine restarts, hence the abs().
                 new_bytes = abs(uploaded_bytes(name) - uploaded_before)
                 is_much = new_bytes > _LISTING_SHARE * store.max_bytes
                 if is_much or (new_bytes and now() - began > busy_seconds):
@@ -207,7 +208,7 @@ class Stores:
         if places == self._published:
             return
         try:
-            # Removing the file needs no free space, so the stores can always be closed.
+            # Closing the stores deletes the file, because that works even on a full disk.
             await asyncio.to_thread(write if places else lambda: self._file.unlink(missing_ok=True))
         except OSError as error:
             self.problems["file"] = f"Can't write {self._file}: {error.strerror}."

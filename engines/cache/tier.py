@@ -26,11 +26,12 @@ from engines.vllm.command import Launch
 log = logging.getLogger(__name__)
 
 WATCH_SECONDS = 2
-# The cache server outlives its model's last process by this long, so that a restart keeps its RAM.
+# LMCache's server keeps running this long after the model's last worker has stopped, so that the KV
+# in its RAM survives a worker's restart.
 LINGER_SECONDS = 2
 _POLL_SECONDS = 0.1
 CPU_SECONDS_PER_TOKEN = 5e-3
-# An elastic RAM tier is left unused while the host can spare less than this for each GPU.
+# Requests bypass a RAM tier of no set size while the host can spare less than this for each GPU.
 MIN_RAM_BYTES = 512 << 20
 
 
@@ -52,7 +53,7 @@ class Condition(IntEnum):
     IMPAIRED = auto()  # Something needs the operator's attention, but chunks still load.
     MISSING = auto()  # Requests still try the tiers, but may not find their chunks.
     UNPROVEN = auto()  # Requests bypass the tiers until a check has passed.
-    UNUSABLE = auto()  # Requests bypass the tiers, and no check could pass.
+    UNUSABLE = auto()  # Requests bypass the tiers, and checking them would be pointless.
 
 
 class Health(NamedTuple):
@@ -62,7 +63,8 @@ class Health(NamedTuple):
 
 
 _WORKING = Health(Condition.WORKING)
-# A default tier, or that of a model that starts on demand, is first checked while it serves.
+# The verdict on tiers that have not been checked yet. The default RAM tier, and the tiers of a
+# model that starts on demand, are first checked in the background so as not to delay the start.
 UNCHECKED = Health(Condition.UNPROVEN)
 
 
@@ -90,17 +92,18 @@ class Tier(WorkerHook):
         # Each tier check measures the prefill speed. Until the first one, a CPU engine needs its
         # own guess, because the router's default assumes a GPU.
         self.prefill_seconds_per_token = CPU_SECONDS_PER_TOKEN if identity.device == "cpu" else None
-        # The health that the latest check found. One check at a time holds `checking`.
+        # The result of the latest check that the tiers give right answers.
         self.verdict = _WORKING
         self.checking = asyncio.Lock()
         # Why the cache server can't be started.
         self.gave_up: SetupError | None = None
-        # These two are known once an engine has started. The capacity is that of all the workers.
+        # The size of the workers' KV caches on their GPUs together, or 0 until an engine has
+        # started.
         self.gpu_capacity_tokens = 0
-        self.has_quantized_kv: bool | None = None
+        self.has_quantized_kv: bool | None = None  # None until an engine has started.
         self._spare = spare
         self._estimated_bytes_per_token: int | None = None
-        # Whether the engine has failed in a default tier, and now runs without it.
+        # Whether the default RAM tier has crashed vLLM, so that the workers now start without it.
         self._is_off = False
         self._is_running = False
         self._worker_is_starting = asyncio.Event()
@@ -125,11 +128,11 @@ class Tier(WorkerHook):
 
     @property
     def health(self) -> Health:
-        """The worst condition among all that is wrong, and the problem that most needs mending."""
+        """The worst of the tiers' current faults, with the message of the likeliest root cause."""
         if not (findings := list(self._findings())):
             return _WORKING
         problem = next((one.problem for one in findings if one.problem), None)
-        # A tier that stops and starts with its model is not degraded meanwhile.
+        # The tiers of an on-demand model stop along with it, which is not a problem to report.
         is_stopped = all(w.starts_on_demand and w.phase not in RUNNING for w in self.workers)
         return Health(max(one.condition for one in findings), None if is_stopped else problem)
 
@@ -160,16 +163,17 @@ class Tier(WorkerHook):
             yield Health(Condition.IMPAIRED, problem)
         if self._follower.is_dropping_chunks:
             yield Health(Condition.UNUSABLE, "it is dropping its older chunks")
-        # Count only the writes that failed after the latest outage of S3 or the disk had ended.
+        # Writes that failed during an outage of S3 or the disk are explained by that outage, so
+        # only later failures are reported here.
         if connector.writes_failed_since(stores.last_outage_at + WATCH_SECONDS):
             problem = "chunks can't be stored; see the engine's or the cache server's log"
             yield Health(Condition.MISSING, problem)
 
     async def record_check(self, failure: str | None, *, is_wrong: bool = False) -> None:
-        """Keep the verdict of the latest check. None means that it passed.
+        """Record the result of a check of the tiers. `failure` is None if the check passed.
 
-        After a wrong answer the tiers are bypassed, until a later check passes. That check tests
-        only new chunks, so those that are stored by now are never read again.
+        After a wrong answer, requests bypass the tiers until a later check passes. A check tests
+        only the chunks that it writes itself, so all the chunks stored until now are invalidated.
         """
         was_wrong = self.verdict.condition is Condition.UNPROVEN and self.verdict is not UNCHECKED
         if failure is None:
@@ -197,7 +201,7 @@ class Tier(WorkerHook):
         self.prices.shared = prices.get(self.shared or "", self.prices.shared)
 
     async def prepare(self) -> None:
-        """Probe the stores, before any engine starts."""
+        """Check that the disk and S3 tiers can be written and read, before any engine starts."""
         await self.stores.probe()
         is_unseen = await asyncio.to_thread(lambda: self.identity.has_unseen_weights)
         if self.shared and is_unseen and not self.config.options.force:
@@ -228,7 +232,8 @@ class Tier(WorkerHook):
             worker.launch = replace(worker.launch, command=command)
             worker.has_kv_connector = False
         self._worker_is_starting.set()
-        # Nothing else watches a cache server that starts on demand, so its failure is this start's.
+        # LMCache's server starts and stops with an on-demand model. So the worker waits for the
+        # server here, and its own start fails if the server can't start.
         while worker.starts_on_demand and (self.connector.problem or not self._is_running):
             if self.gave_up:
                 raise StartError("Its cache server does not start.", f"read {self.config.log}.")
@@ -249,7 +254,7 @@ class Tier(WorkerHook):
     async def validate(
         self, worker: LaunchedWorker, report: ProbeResult, output: Sequence[str]
     ) -> None:
-        """Give the chunks of this worker's weights and KV layout their own place in the stores.
+        """Point the disk and S3 tiers at the chunks of this worker's weights and KV layout.
 
         This runs at every start, since the weights behind a model's name can change at any time.
         """

@@ -1,7 +1,7 @@
-"""Proves that a tier works: that one worker can load, correctly, what another one prefilled.
+"""Checks a KV tier: one worker prefills a prompt, and another must load its KV correctly.
 
-A reported hit proves nothing. So the first token's logprobs after loading are compared with the
-writer's own, from its GPU cache.
+An engine can report a hit and still have loaded garbage. So the first token's logprobs after the
+load are compared with those that the first worker gets from its own GPU cache.
 """
 
 import asyncio
@@ -21,8 +21,8 @@ from engines.vllm.client import EngineFault
 from engines.vllm.logprobs import FIRST_TOKEN, TOLERANCE, Logprobs, deviation, of_first_token
 
 UNALIGNED_EXTRA = 37
-# A miss can mean that the chunks were still on their way, so the KV tier is checked again with each
-# of these waits in turn.
+# The pauses between writing a prompt and reading it back. A miss may only mean that the upload had
+# not finished, so the check is repeated with each longer pause.
 UPLOAD_WAIT_SECONDS = (1.5, 5, 15)
 RAM_WAIT_SECONDS = (0.5, 5)
 REQUEST_SECONDS = 600
@@ -66,7 +66,7 @@ class Verification:
     writer: str
     reader: str
     checks: list[PromptCheck] = field(default_factory=list)
-    # The TTFT of an uncached prompt as long as the first one checked, with LMCache storing nothing.
+    # The TTFT of a new prompt that bypasses the KV tiers, and is as long as that of `checks[0]`.
     recompute_seconds: float = 0.0
     bytes_per_token: int | None = None
 
@@ -102,21 +102,22 @@ class Verifier:
         self._writer, self._reader = workers[0], workers[-1]
         self._tier = tier
         self._model = model
-        # A model with recurrent layers has blocks of up to thousands of tokens, each one a chunk.
+        # A chunk is at least one of vLLM's blocks. With recurrent layers a block can have thousands
+        # of tokens, which is more than the configured chunk size.
         usual_tokens = tier.identity.chunk_tokens if tier else 256
         self._chunk = max(usual_tokens, self._reader.stats.block_tokens or 0)
-        # The names of the chunks that this check writes end with this random text, so that they can
-        # be found and removed from the stores afterwards.
+        # This random text goes into the name of each chunk that the check writes, so that those
+        # chunks can be deleted from disk and S3 afterwards.
         self._mark = f"kvgate{secrets.token_hex(8)}"
-        # A check must miss the GPU's cache and RAM to reach a lower tier. kvgate's plugin arranges
-        # both for a single request. Without the plugin, the GPU's cache has to be emptied.
+        # To test disk or S3, a request must miss both the GPU's prefix cache and RAM. kvgate's
+        # plugin can force that for one request. Without it, the whole prefix cache is emptied.
         self._has_plugin = tier is not None and tier.connector.takes_prices
-        # For a sliding window or a recurrent state, vLLM's offload keeps only the last chunk that
-        # ends before the prompt's last token.
+        # vLLM's own offload may not load the chunk that holds a prompt's last token. For
+        # sliding-window and recurrent layers, it keeps only the chunk that ends before that token.
         self._loads_last_chunk = not (tier and tier.identity.mode is Mode.NATIVE)
 
     async def run(self, tokens: int, *, ram: bool = False) -> Verification:
-        """Check the KV tier that the workers share.
+        """Check the S3 tier, or else the disk tier, with prompts of about `tokens` tokens.
 
         With `ram`, also check the RAM tier. Doing so may empty one worker's GPU prefix cache.
         """
@@ -227,7 +228,7 @@ class Verifier:
         *,
         source: str = "gpu",
     ) -> Probe:
-        """Ask for one token. `source` says where the prompt is expected to be cached, if at all."""
+        """Ask for one token. The worker's statistics credit any cached tokens to `source`."""
         body = {"prompt": prompt, **FIRST_TOKEN}
         if self._has_plugin:
             body["kv_transfer_params"] = {CHECK_PARAM: {"salt": self._mark}}
@@ -240,7 +241,7 @@ class Verifier:
 
     async def _post(self, worker: Worker, path: str, body: Mapping[str, Any]) -> Any:
         request = {"model": self._model, **body}
-        # Each data-parallel rank has caches of its own, and vLLM would take them in turns.
+        # Each data-parallel rank has its own caches, so all of a check's requests go to rank 0.
         rank = 0 if worker.ranks > 1 else None
         status, reply = await worker.client.call("POST", path, request, REQUEST_SECONDS, rank)
         if status != 200:

@@ -19,9 +19,9 @@ class Card:
     gibibytes: float
     # The peak speed on dense 16-bit matrices, or None if it is unknown.
     teraflops: float | None
-    # A GPU that kvgate does not know is assumed to lack fp8.
     has_fp8: bool = True
-    # The major compute capability, where it is above Hopper's. vLLM chooses kernels by it.
+    # The major compute capability, which decides vLLM's kernels. Older cards are given Hopper's 9,
+    # since the estimates differ only for newer ones.
     capability: int = 9
 
     @property
@@ -90,7 +90,7 @@ def smallest_of(gpus: Sequence[str]) -> Card | None:
 
 def _local(name: str, total_bytes: int) -> Card:
     words = re.split(r"[^a-z0-9]+", name.lower())
-    # NVML writes "RTX 4090" as two words.
+    # Also join neighbouring words, so that NVML's "RTX 4090" matches the name "rtx4090".
     words += map("".join, pairwise(words.copy()))
     known = (card for card in CARDS.values() if set(card.name.split("_")) <= set(words))
     card = next(known, Card(name, 0, None, has_fp8=False))

@@ -6,7 +6,7 @@ import psutil
 
 
 def address_towards(host: str) -> str:
-    """Return this host's address on the way to another, by IPv4 if it can. Raise OSError."""
+    """Return the local address from which `host` is reached, preferring IPv4. May raise OSError."""
     found = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
     family, *_, address = min(found, key=lambda each: each[0] is not socket.AF_INET)
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
@@ -20,7 +20,7 @@ def interface_of(address: str) -> str | None:
 
 
 def reserve_port() -> socket.socket:
-    """Bind a free port, on which only a server that sets SO_REUSEADDR can then listen."""
+    """Reserve a free port by binding it. A server that sets SO_REUSEADDR can still listen on it."""
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(("", 0))

@@ -23,11 +23,13 @@ class Demand:
     workers: int | None = None
     # The GPUs that the model is pinned to, as positions in the list of visible GPUs.
     gpus: tuple[int, ...] = ()
-    # A worker's --gpu-memory-utilization. It is 0 with kvcached, which reserves no memory.
+    # A worker's --gpu-memory-utilization. It is 0 with kvcached, a library that allocates the KV
+    # cache only as it is used.
     share: float | None = None
-    # The workers of models that start on demand take turns, so they do not split memory.
+    # Whether the model starts only when asked for. Such models take turns on a GPU, so they do not
+    # divide its memory among them.
     on_demand: bool = False
-    # Whether its workers sleep, park or stop when they are idle.
+    # Whether the model's workers give up their GPU memory when they are idle.
     may_rest: bool = False
     # A worker spans this many hosts, and has `gpus_per_worker` on each.
     nodes: int = 1
@@ -48,9 +50,10 @@ class Placement:
     sharers: int
     # The fraction of each GPU's memory that the worker gets.
     share: float = 0.0
-    # Whether the workers on one of this worker's GPUs are too large to be awake together.
+    # Whether the worker takes turns with others on a GPU, as they don't all fit while awake.
     swaps: bool = False
-    # The sets of GPUs on which the worker may start, if it is not bound to `gpus`.
+    # The sets of GPUs among which the worker chooses at each start. If empty, it always uses
+    # `gpus`.
     choices: tuple[tuple[str, ...], ...] = ()
     # This many more replicas may join the worker, on GPUs that other models leave idle.
     spares: int = 0
@@ -61,7 +64,8 @@ def place(
 ) -> list[list[Placement]]:
     """Place each model's workers. Workers share a GPU only when there are too few GPUs.
 
-    A worker moves only among GPUs of one kind, since another may be too small for it.
+    `kind_of` gives a GPU's model. A worker that may change GPUs stays on that model, since another
+    may be too small for it.
     """
     if not visible:
         return _place_on_cpu(demands)
@@ -125,7 +129,8 @@ def _with_shares(
 def _with_swaps(demands: Sequence[Demand], placed: list[list[Placement]]) -> list[list[Placement]]:
     models = list(zip(demands, placed, strict=True))
     residents = [one for demand, own in models if not demand.on_demand for one in own]
-    # A worker that is not on demand needs sleep mode only if some model does not fit beside it.
+    # The GPUs on which an always-on worker must be able to sleep: those where the always-on workers
+    # do not fit together, or do not leave room for one of the on-demand models.
     crowded = _overfull_gpus(residents)
     for demand, own in models:
         if _overfull_gpus(own):
@@ -144,7 +149,7 @@ def _with_swaps(demands: Sequence[Demand], placed: list[list[Placement]]) -> lis
 def _with_choices(
     demands: Sequence[Demand], placed: list[list[Placement]], kinds: dict[str, object]
 ) -> list[list[Placement]]:
-    """Let the flexible models use each other's GPUs."""
+    """Let the models that free their GPUs when idle start their workers on each other's GPUs."""
     models = list(zip(demands, placed, strict=True))
     firm = [one for demand, own in models if not demand.is_flexible for one in own]
 
@@ -165,7 +170,10 @@ def _with_choices(
 
 
 def _sharers(demands: Sequence[Demand], counts: Sequence[int]) -> int:
-    """Count the parts into which a device is split, given each model's number of workers on it."""
+    """Count the workers that may be awake on one device, given each model's workers on it.
+
+    On-demand models take turns, so only the one with the most workers there counts.
+    """
     models = list(zip(demands, counts, strict=True))
     always = sum(count for demand, count in models if not demand.on_demand)
     return always + max((count for demand, count in models if demand.on_demand), default=0)

@@ -40,7 +40,7 @@ def visible_gpus(environ: Mapping[str, str]) -> tuple[str, ...]:
 
 
 def _require_amd_gpus_listed(environ: Mapping[str, str], gpus: tuple[str, ...]) -> None:
-    """ROCm reads CUDA_VISIBLE_DEVICES too, and that is the only way kvgate learns of its GPUs."""
+    """On an AMD host, require CUDA_VISIBLE_DEVICES, since kvgate can't detect AMD GPUs itself."""
     if not (gpus or "CUDA_VISIBLE_DEVICES" in environ or _nvml_gpus()):
         raise SetupError(
             "This host has an AMD GPU, and kvgate finds only NVIDIA's by itself.",

@@ -1,7 +1,7 @@
-"""Sorts the keys of a config.json: those that sizing reads, those it may ignore, and the rest.
+"""Classifies the keys of a config.json by whether they affect the size of the KV cache.
 
-New models keep finding new ways to shrink their cache. So a key that is not known to be harmless
-makes a model unsizable, rather than being ignored.
+New models keep finding new ways to shrink their cache. So if a config has a key that is not listed
+here, kvgate gives no estimate rather than a wrong one.
 """
 
 import re
@@ -11,12 +11,12 @@ from engines.models.hf_config import Config
 
 MAX_NAMED_KEYS = 12
 
-# These keys mean the same in every family.
+# The keys from which the KV cache is sized, for every `model_type`.
 COMMON_KEYS = """
 num_hidden_layers hidden_size num_attention_heads num_key_value_heads head_dim layer_types
 sliding_window sliding_window_pattern dtype torch_dtype quantization_config compression_config
 """
-# These keys are read only in these families.
+# More keys from which the KV cache is sized, but only for these values of `model_type`.
 FAMILY_KEYS = {
     hf_config.LATENT: "kv_lora_rank qk_rope_head_dim",
     hf_config.SPARSE: "index_topk index_head_dim",
@@ -36,7 +36,7 @@ FAMILY_KEYS = {
     """,
 }
 
-# These keys would matter elsewhere, but in these families they leave the cache as it is.
+# Keys that are known not to affect the KV cache's size, but only for these values of `model_type`.
 _HARMLESS_IN_FAMILY = {
     hf_config.LATENT: "q_lora_rank qk_head_dim qk_nope_head_dim v_head_dim",
     hf_config.SPARSE: "index_n_heads",
@@ -53,7 +53,7 @@ _HARMLESS_IN_FAMILY = {
     ("muse_glimmer_text",): "out_hidden_size qk_scale_factor",
     ("phi3",): "full_attn_mod",
 }
-# These keys leave the cache as it is in every family.
+# Keys that never affect the KV cache's size.
 _HARMLESS = """
 architectures auto_map model_type text_config use_cache cache_implementation transformers.js_config
 is_llama_config for_llm_compressor unsloth_fixed pretraining_tp ep_size is_decoder is_causal
@@ -75,7 +75,8 @@ _HARMLESS_FORM = re.compile(
     r"_.*|layernorm_.*|time_step_.*|(.*_)?(version|token_ids?|token_index|bias|dropout|pdrop|eps"
     r"|epsilon|theta|multiplier|softcapping|act|activation|intermediate_size)"
 )
-# A key that names one of these other parts of a model is harmless, unless it names attention too.
+# Words for the parts of a model that have no KV cache. A key that contains one is ignored, unless
+# it also matches _ATTENTION_WORDS.
 _OTHER_PARTS = """
 mlp ffn swiglu moe expert experts router routed rope mrope rotary norm prenorm vocab logit logits
 mtp altup vision image video audio mm im projector downsample merge merger spatial
@@ -84,11 +85,11 @@ _ATTENTION_WORDS = re.compile(r"kv|cache|attn|attention|window|sliding|head|comp
 
 
 class UnknownLayout(Exception):
-    """The message names what keeps kvgate from sizing a model's cache."""
+    """kvgate can't work out the size of this model's KV cache. The message names the obstacle."""
 
 
 def require_understood(config: Config) -> None:
-    """Raise UnknownLayout if the config has a key that may change the cache, and is not read."""
+    """Raise UnknownLayout if the config has an unknown key, which may affect the KV cache."""
     known = {*COMMON_KEYS.split(), *_HARMLESS.split()}
     for group, keys in (*FAMILY_KEYS.items(), *_HARMLESS_IN_FAMILY.items()):
         if config.get("model_type") in group:
@@ -112,7 +113,7 @@ def cache_dtype_of_checkpoint(config: Config) -> str:
         return "auto"
     match method.replace("_", "-"), said.get("kv_cache_scheme") or said.get("kv_cache_quant_algo"):
         case "compressed-tensors", {"type": "float", "num_bits": 8}:
-            # vLLM's latent attention does not read this scheme.
+            # vLLM ignores this KV quantization scheme in a model with latent attention (MLA).
             return "auto" if config.get("kv_lora_rank") else "fp8"
         case _, "FP8" | "fp8" | {"type": "float", "num_bits": 8, "dynamic": False}:
             if method.startswith("modelopt"):
@@ -122,7 +123,7 @@ def cache_dtype_of_checkpoint(config: Config) -> str:
 
 def _is_harmless(key: str, value: object) -> bool:
     match key, value:
-        # Gemma's image tokens see each other, which changes only the mask.
+        # Gemma's image tokens attend to each other. That changes the mask, but not the KV cache.
         case "use_bidirectional_attention", "vision":
             return True
         case "indexer_types", list(kinds):

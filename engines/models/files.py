@@ -59,7 +59,7 @@ class ModelFiles:
     def weights(self) -> list[Path]:
         files = [self.folder] if self.folder.is_file() else sorted(self.folder.iterdir())
         weights = [file for file in files if file.suffix in _WEIGHT_SUFFIXES and file.is_file()]
-        # Mistral's repositories hold the same weights twice.
+        # Mistral's repositories hold a second copy of the weights, in files named "consolidated".
         return [file for file in weights if not file.name.startswith("consolidated")] or weights
 
     @property

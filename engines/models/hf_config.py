@@ -9,18 +9,19 @@ from engines.errors import SetupError
 
 Config = Mapping[str, Any]
 
-# A family of models is named by its `model_type`.
+# Each of the tuples below is a family of models, given by the `model_type` in their config.json.
 GEMMA_4 = ("gemma4_text", "gemma4_unified_text")
 # These families add an index for sparse attention to each layer.
 SPARSE = ("deepseek_v32", "glm_moe_dsa")
-# These cache one compressed latent for each token. MiniCPM 3 has their keys, but caches heads.
+# These use latent attention (MLA), and cache one compressed vector for each token. MiniCPM 3 has
+# the same config keys, but is left out because vLLM caches its full K and V.
 LATENT = ("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite", "axk1", *SPARSE)
 # In these, most layers are recurrent, and keep a state in place of a cache.
 LINEAR_FAMILIES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 MAMBA_FAMILIES = ("nemotron_h", "granitemoehybrid")
 # Without `layer_types`, a sliding window applies to every layer of these families.
 ALL_SLIDING = ("mistral", "mixtral", "phi3", "starcoder2")
-# In these, a sliding window applies to all but each nth layer. n is `sliding_window_pattern`.
+# In these, every `sliding_window_pattern`-th layer has full attention, and the rest have a window.
 PATTERNED = ("gemma2", "gemma3_text", "cohere2", "gpt_oss")
 # Without `num_key_value_heads`, these families have one KV head for each attention head.
 MULTI_HEAD = ("llama", "gpt_neox", "opt", "phi", "phi3", "olmo", "cohere")
@@ -30,7 +31,7 @@ afmoe cohere2_moe cwm ernie4_5 glm glm4 hy_v3 laguna llama4_text mellum minimax_
 nemotron_h qwen3 qwen3_vl_text seed_oss
 """
 _GEMMAS = ("gemma", "gemma2", "gemma3_text", "gemma3n_text", "vaultgemma", *GEMMA_4)
-# A config.json may leave out what transformers takes by default, as Gemma 3's do.
+# The values that transformers assumes for a family if config.json omits them, as Gemma 3's does.
 _DEFAULTS: list[tuple[tuple[str, ...], dict[str, Any]]] = [
     (tuple(_HEADS_OF_128.split()), {"head_dim": 128}),
     ((*_GEMMAS, *LINEAR_FAMILIES), {"head_dim": 256}),
@@ -64,7 +65,7 @@ class _Rope(msgspec.Struct):
 
 
 class _CommonFields(msgspec.Struct):
-    """These fields have one form in every family of models."""
+    """The config.json fields that have the same type in every model, and so can be validated."""
 
     hidden_size: _Size = 1
     num_attention_heads: _Size | list[int] = 1

@@ -19,13 +19,13 @@ QUERY_SECONDS = 90
 
 @dataclass(frozen=True)
 class Description:
-    """Holds what sizing needs to know about a model."""
+    """A model's config.json and the size of its weights, from which its memory is estimated."""
 
     config: dict[str, Any]
     # This is the size of the weight files, or 0 if it is unknown.
     weight_bytes: int
     is_downloaded: bool = False
-    # vLLM downloads nothing for a model that is a local folder.
+    # Whether the model is a local folder, and not a name on Hugging Face.
     is_folder: bool = False
 
 

@@ -44,7 +44,7 @@ def query(model: str, revision: str) -> dict[str, Any]:
         cause = f"Hugging Face answered {status} for {model}, which may be gated or unknown."
         hint += " For a gated model, accept its licence and set HF_TOKEN."
     except Exception as error:  # noqa: BLE001 - The library's versions use different HTTP clients.
-        # Only the system's own text is used, because other text may quote the token.
+        # Report only the operating system's message, since the library's may quote HF_TOKEN.
         texts = (str(one) for one in causes_of(error) if isinstance(one, OSError) and one.strerror)
         return {"unreachable": next(texts, type(error).__name__)}
     return {"refused": cause, "hint": hint}
@@ -52,7 +52,8 @@ def query(model: str, revision: str) -> dict[str, Any]:
 
 def download(model: str, revision: str) -> None:
     url_of = partial(hf_hub_url, model, revision=revision)
-    # For a model in Mistral's format, vLLM loads another copy of the weights.
+    # params.json marks Mistral's own format. vLLM then loads the "consolidated" files, so
+    # downloading the usual ones would be wasted.
     if not _read(url_of, "params.json"):
         with ThreadPoolExecutor(CONCURRENT_DOWNLOADS) as pool:
             fetch = partial(hf_hub_download, model, revision=revision)
@@ -91,7 +92,7 @@ def _weight_bytes(url_of: Callable[[str], str]) -> int:
 def _shards(url_of: Callable[[str], str], name: str) -> set[str]:
     index, shards = _read(url_of, f"{name}.index.json"), {name}
     with suppress(ValueError, LookupError, TypeError, AttributeError):
-        # vLLM reads the index with this parser, which takes NaN in its metadata.
+        # Python's own JSON parser accepts NaN in the index's metadata, and vLLM uses it too.
         shards = set(map(str, json.loads(index)["weight_map"].values()))
     return shards if len(shards) <= MAX_SHARDS else set()
 

@@ -1,7 +1,7 @@
 """Identifies a model or an adapter by its content, since a name or a path can get new weights.
 
-A merged LoRA changes only a few matrices, and no file's name or size, so every byte is read. Each
-file's digest is remembered until the file's size, inode or times change.
+Merging a LoRA changes only a few matrices, and no file's name or size, so every byte is hashed.
+Each file's digest is remembered until the file's size, inode or times change.
 """
 
 import asyncio
@@ -25,13 +25,16 @@ from engines.models.files import ModelFiles
 from engines.paths import cache_home
 from engines.trust import make_private_folder
 
-# Digests are stored in manifests and batches, so a change to PIECE_BYTES is a new format.
+# Files are hashed in pieces of this size, in parallel. Changing it changes every digest, which
+# would invalidate the KV tiers' chunks and the batches that have recorded one.
 PIECE_BYTES = 256 << 20
 READ_BYTES = 4 << 20
 THREADS = 8
-# Some file systems keep times only this finely, so a younger file could change unnoticed.
+# Some file systems round times to 2 s, so a file written more recently could change again without
+# its times changing. The digest of such a file is not remembered.
 SETTLED_SECONDS = 2
-# Reproducible images give every file a time before this one, whatever the file's content.
+# Reproducible container images date every file to 1970 or so. A time before this one (2001) says
+# nothing about the content, so such a file's digest is not remembered.
 _EARLIEST_REAL_TIME = 1e9
 
 _LOADED = re.compile(
@@ -47,7 +50,7 @@ _GIT_HASH_LENGTH = 40
 
 
 class Stamp(NamedTuple):
-    """The parts of a file's status that change with any write. Nothing can restore the ctime."""
+    """A file's identity from stat(). Any write changes it, as no program can set the ctime back."""
 
     path: str
     inode: int
@@ -67,7 +70,7 @@ class WeightsChanged(SetupError):
 
 
 _digests: dict[str, tuple[Stamp, str]] = {}
-# Replicas start together. The first one reads the weights, and the others find them remembered.
+# One lock for each model folder. When replicas start together, only the first hashes the weights.
 _locks: dict[Path, threading.Lock] = {}
 
 
@@ -85,7 +88,7 @@ def weights_digest(
     if files is None:
         return None
     try:
-        # People edit a snapshot's config.json, or save over its weights, and its commit stays.
+        # The commit identifies a snapshot only if nobody has edited its files since the download.
         if files.commit and all(map(_is_as_downloaded, _loaded_files(files.folder).values())):
             return files.commit
         with _locks.setdefault(files.folder, threading.Lock()):
@@ -113,9 +116,10 @@ async def read_weights_digest(
 
 
 def stamps(files: ModelFiles) -> dict[str, Stamp]:
-    """Stamp each file that an engine may load, by its name. This blocks, but reads no file.
+    """Return the stat() of each file that an engine may load, by name. This reads no content.
 
-    Equal stamps before and after an engine's start show that it loaded the files as they are now.
+    If the result is the same before and after an engine's start, the engine has loaded the files as
+    they are now.
     """
     return {name: Stamp.of(file) for name, file in _loaded_files(files.folder).items()}
 
@@ -136,12 +140,16 @@ def _loaded_files(path: Path) -> dict[str, Path]:
 
 
 def _is_as_downloaded(link: Path) -> bool:
-    """Each file of a snapshot is a link to a blob that is named by its Git hash or SHA-256."""
+    """Return whether a file in the Hugging Face cache is unchanged since its download.
+
+    Each file of a snapshot is a link to a blob, whose name is its content's Git hash or SHA-256.
+    """
     if not link.is_symlink():
         return False
     stamp, began_at = Stamp.of(link), time.time()
     is_from_git = len(name := Path(stamp.path).name) == _GIT_HASH_LENGTH
-    # A download makes the link last, so a large blob is read only if it has been touched since.
+    # huggingface_hub creates the link after the blob. So a large blob that is no newer than its
+    # link is unchanged, and need not be hashed.
     if not is_from_git and stamp.ctime_ns <= link.lstat().st_ctime_ns:
         return True
     noted = stamp._replace(path=f"{stamp.path}#{'git' if is_from_git else 'sha256'}")
@@ -198,7 +206,7 @@ def _recall(stamp: Stamp) -> str | None:
 def _remember(stamp: Stamp, digest: str, read_at: float) -> None:
     if _EARLIEST_REAL_TIME < stamp.ctime_ns / 1e9 < read_at - SETTLED_SECONDS:
         _digests[stamp.path] = stamp, digest
-        # Without a cache folder of its own, the next start only has to read the weights again.
+        # If the digest can't be saved, the only cost is that the next start hashes the file again.
         with suppress(OSError, SetupError):
             _note_of(stamp).write_text(json.dumps([stamp, digest]))
 

@@ -1,7 +1,7 @@
 """Works out what each layer of a model keeps for a request, and how vLLM lays that out in memory.
 
-vLLM reports a cache's size as the number of requests of full length that it holds, times that
-length. So a model whose layers forget old tokens has a cache of more tokens in the same memory.
+vLLM reports its cache's size in tokens as the number of full-length requests that fit, times that
+length. So a model with sliding-window layers reports more tokens in the same memory.
 """
 
 import math
@@ -24,7 +24,7 @@ FULL, SLIDING, CHUNKED = "full_attention", "sliding_attention", "chunked_attenti
 LINEAR, MAMBA, MLP, MOE = "linear_attention", "mamba", "mlp", "moe"
 HOPPER = 9
 
-# Configs have other names for these kinds of layer, and Nemotron-H has one character for each.
+# Other names that configs use for the kinds of layer above. Nemotron-H uses single characters.
 _OTHER_NAMES = {"attention": FULL, "indexed_attention": FULL}
 _OTHER_NAMES |= {"*": FULL, "M": MAMBA, "-": MLP, "E": MOE}
 _CACHE_DTYPE_BYTES = {"fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1, "float16": 2, "bfloat16": 2}
@@ -40,12 +40,15 @@ class Layer:
     window_tokens: int | None = None
     # A recurrent layer keeps a state of a fixed size, and nothing for each token.
     state_bytes: int = 0
-    # A request holds this many pages whatever its length.
+    # The pages of vLLM's KV cache that a request holds in this layer, besides those for its tokens.
     fixed_pages: int = 0
 
 
 class KvLayout:
-    """A model's cache on each of `width` GPUs, whose major compute capability is `capability`."""
+    """A model's KV cache on one GPU.
+
+    `width` is the tensor-parallel size, and `capability` is the GPU's major compute capability.
+    """
 
     def __init__(
         self,
@@ -82,23 +85,26 @@ class KvLayout:
             raise UnknownLayout("the lack of a layer with attention")
         if any(page_bytes % (layer.token_bytes or 1) for layer in self._layers):
             raise UnknownLayout("layers whose sizes do not divide each other")
-        # All of vLLM's pages have one size, so it lengthens the blocks until a state fits in one.
+        # A page is one layer's memory for one block, and vLLM gives all layers the same page size.
+        # So it raises the tokens per block until a recurrent layer's state fits in one page.
         state_bytes = max(layer.state_bytes for layer in self._layers)
         blocks = math.ceil(max(1, state_bytes / page_bytes) / block_tokens)
         self._page_bytes = page_bytes * block_tokens * blocks
         self.has_state = state_bytes > 0
-        # vLLM puts the layers into groups of one kind and equal size, and pads the last of a kind.
+        # vLLM's KV cache groups each have layers of one kind, and all have the same number of
+        # layers. This is vLLM's rule for that number. A kind's last group is padded if it has too
+        # few.
         fewest, most = min(self._layers.values()), max(self._layers.values())
         self._group_size = most if most < 1.5 * fewest else fewest
 
     @property
     def token_bytes(self) -> int:
-        """Return what the layers compute for each token, whether or not they keep it for long."""
+        """The bytes of one token's KV over all layers, including those that later drop it."""
         return sum(layer.token_bytes * count for layer, count in self._layers.items())
 
     @property
     def is_full_attention(self) -> bool:
-        """Return whether every layer keeps something of every token, and nothing else."""
+        """Whether no layer has a sliding window, chunked attention or a recurrent state."""
         return all(layer == Layer(layer.token_bytes) for layer in self._layers)
 
     @property
@@ -106,7 +112,10 @@ class KvLayout:
         return self._group_size * self._page_bytes
 
     def request_bytes(self, context_tokens: int, in_flight_tokens: int) -> int:
-        """Return the most that one request holds. A window also holds the batches in flight."""
+        """Return the most memory that one request can hold.
+
+        A sliding-window layer holds its window and also the `in_flight_tokens` being prefilled.
+        """
         blocks = 0
         for layer, count in self._layers.items():
             tokens = min(context_tokens, (layer.window_tokens or math.inf) + in_flight_tokens)
@@ -117,21 +126,22 @@ class KvLayout:
     def _attention_layer(self, kind: str, width: int, capability: int) -> Layer:
         config, family = self._config, self._config.get("model_type")
         if family in hf_config.LATENT:
-            # A latent cache is never split, so each GPU has all of it.
+            # Tensor parallelism does not split an MLA cache, so each GPU has all of it.
             token_bytes = (config["kv_lora_rank"] + config["qk_rope_head_dim"]) * self._cache_bytes
         elif "num_key_value_heads" in config or family in (None, *hf_config.MULTI_HEAD):
             # With more GPUs than KV heads, each GPU has a copy of one.
             heads, size = attention_shape(config, kind)
             token_bytes = 2 * max(1, heads // width) * size * self._cache_bytes
         else:
-            # A family may have a default of its own, such as Mistral's 8.
+            # The number of KV heads can't be guessed, as transformers' default varies by model.
             raise KeyError("num_key_value_heads")
         if family in hf_config.SPARSE:
-            # vLLM's kernel packs an fp8 latent with its scales and its rotary part. That for a B200
-            # never does, and that for the smaller Blackwell cards does so with any cache dtype.
+            # vLLM's sparse MLA kernels may pack a token into 656 bytes: an fp8 latent, its scales
+            # and its rotary part. They never do on a B200 (capability 10), always do on the smaller
+            # Blackwell cards (12), and elsewhere do if the KV cache's dtype is fp8.
             if {10: False, 12: True}.get(capability, self._cache_bytes == 1):
                 token_bytes = _PACKED_LATENT_BYTES
-            # The index has one fp8 key for each token, with a 4-byte scale for each 128 values.
+            # Sparse attention's indexer adds an fp8 key, with a 4-byte scale for each 128 values.
             token_bytes += config["index_head_dim"] + config["index_head_dim"] // 32
         if kind == SLIDING:
             # A sliding window need not begin where a block does, and so takes one more block.
@@ -197,11 +207,12 @@ def layer_kinds(config: Config) -> list[str]:
 
 
 def attention_shape(config: Config, kind: str) -> tuple[int, int]:
-    """Return a layer's KV heads and their size. Gemma 4's full layers have their own."""
+    """Return a layer's number of KV heads and their size, which in Gemma 4 depend on its kind."""
     if kind != FULL:
         return kv_heads(config)
     if per_layer := config.get("per_layer_config"):
-        # Recent transformers saves those sizes as the same overrides for each full layer.
+        # Recent transformers saves the sizes of Gemma 4's full-attention layers as identical
+        # overrides for each of them. Any other use of `per_layer_config` is not understood.
         overrides = next(iter(per_layer.values()))
         expected = {n: overrides for n, kind in enumerate(layer_kinds(config)) if kind == FULL}
         given = {int(number): values for number, values in per_layer.items()}

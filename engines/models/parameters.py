@@ -54,7 +54,8 @@ class FeedForward:
         size = _first(config, "moe_intermediate_size", "intermediate_size")
         name = "shared_expert_intermediate_size"
         shared_size = _first(config, name, f"moe_{name}", "shared_intermediate_size")
-        # Llama 4 has one shared expert and does not say so. Gemma 4 runs a dense block beside them.
+        # In two families, every token also passes through a block of `intermediate_size`: Llama 4's
+        # shared expert, which its config does not mention, and Gemma 4's dense block.
         if "intermediate_size_mlp" in config or config.get("enable_moe_block"):
             shared_size = int(config["intermediate_size"])
         has_dense = config.get("first_k_dense_replace") or _expert_interval(config) > 1
@@ -100,7 +101,7 @@ def needs_expert_parallelism(config: Config, gpus: int) -> bool:
 
 
 def _splits(config: Config, size: int, gpus: int) -> bool:
-    """Quantized weights share a scale in blocks, and no block may straddle two GPUs."""
+    """Return whether a dimension divides among the GPUs without cutting a quantization block."""
     quantization = config.get("quantization_config") or {}
     block = (quantization.get("weight_block_size") or [quantization.get("group_size") or 1])[0]
     return gpus == 1 or size % (gpus * max(1, int(block))) == 0
@@ -129,7 +130,7 @@ def _count(config: Config) -> Parameters:
 
 
 def _mixer_parameters(config: Config, kind: str) -> int:
-    """Count the parameters of one layer's attention, or of what it has in place of that."""
+    """Count the parameters of one layer's attention, or of its recurrent block."""
     hidden_size, heads = int(config["hidden_size"]), int(config["num_attention_heads"])
     if kind in (LINEAR, MAMBA):
         shape = Recurrence.of(config, kind)

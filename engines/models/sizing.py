@@ -24,13 +24,13 @@ BATCH_TOKENS = 8192
 COMMUNICATION_BYTES = int(1.5 * GIB)
 # vLLM sets about this much aside for encoding images, if the model takes any.
 VISION_BYTES = 2 * GIB
-# The memory that is left for the KV cache may be overestimated by this much.
+# The margin of error of the estimate of how much GPU memory is left for the KV cache.
 ERROR_BYTES = 2 * GIB
 # Weights that take more than this fraction of a GPU's memory leave too little for the KV cache.
 MAX_WEIGHT_SHARE = 0.7
 # Prefill reaches about this fraction of a GPU's peak speed.
 PREFILL_EFFICIENCY = 0.45
-# A scale for each block adds about this many bits to a weight of four.
+# The scales of a quantized checkpoint add about this many bits to each weight.
 _SCALE_BITS = 0.25
 _WIDTHS = (1, 2, 4, 8)
 
@@ -47,9 +47,10 @@ class Choices:
     max_num_batched_tokens: int | None = None
     block_size: int = BLOCK_TOKENS
     mamba_ssm_cache_dtype: str = "auto"
-    # This names some other setting that changes the cache, in a way that can't be sized.
+    # The name of any other flag given that changes the KV cache in a way that kvgate can't
+    # estimate.
     unsized: str | None = None
-    # One worker spans this many hosts that are alike.
+    # One worker spans this many hosts, which all have the same GPUs.
     nodes: int = 1
 
 
@@ -142,7 +143,8 @@ class Model:
     def max_running(self, card: Card, width: int) -> int | None:
         """Return a --max-num-seqs if vLLM would refuse its default, or else None.
 
-        A recurrent model needs a block for each running request. A quarter is left for error.
+        For a recurrent model, vLLM requires one cache block for each request that may run. Only
+        three quarters of the estimated blocks are counted, in case the estimate is too high.
         """
         layout = self.layout(card, width)
         blocks = int(0.75 * self._cache_bytes(card, width) / layout.block_bytes)
@@ -153,7 +155,7 @@ class Model:
         return self._smallest_with_room(card, self._fitting_widths(card, gpus))
 
     def width_for_weights(self, card: Card, gpus: int) -> int | None:
-        """Do the same by the weights alone, for a model whose KV cache can't be sized."""
+        """Choose a tensor-parallel size by the weights alone, if the KV cache can't be sized."""
         room_bytes = card.memory_bytes * self.choices.share - FIXED_BYTES - COMMUNICATION_BYTES
         widths = [w for w in self._widths(gpus) if self.weight_bytes / w < room_bytes]
         return self._smallest_with_room(card, widths)
@@ -197,7 +199,7 @@ class Model:
         return float(max(0, card.memory_bytes * self.choices.share - used_bytes))
 
     def _widths(self, gpus: int) -> list[int]:
-        """List the sizes that vLLM accepts, with up to this many GPUs on each host."""
+        """List the tensor-parallel sizes that vLLM accepts, with up to `gpus` GPUs on each host."""
         widths = [width * self.choices.nodes for width in _WIDTHS if width <= gpus]
         with suppress(*CONFIG_ERRORS):
             return [width for width in widths if splits_over(self.config, width)]
@@ -207,7 +209,10 @@ class Model:
         return [w for w in self._widths(gpus) if self.kv_tokens(card, w) >= self.context]
 
     def _smallest_with_room(self, card: Card, widths: list[int]) -> int | None:
-        """On the same GPUs, many small workers serve more requests than a few large ones."""
+        """Return the smallest size at which the weights leave ample room, or else the largest.
+
+        On the same GPUs, many small workers serve more requests than a few large ones.
+        """
         roomy = (w for w in widths if self.weight_bytes / w <= MAX_WEIGHT_SHARE * card.memory_bytes)
         return next(roomy, max(widths, default=None))
 

@@ -67,7 +67,7 @@ def _with_fp8_kv(index: TierIndex, rows: dict[str, dict[str, Any]]) -> dict[str,
 
 
 def _fill(index: TierIndex, name: str) -> dict[str, int | None]:
-    """Return a tier's used and total bytes. A store's use is None until eviction has counted it."""
+    """Return a tier's used and total bytes. The use of disk or S3 is None until it is listed."""
     tier = index.tier
     if name == "ram":
         estimate = index.ram_used_tokens * index.bytes_per_token
@@ -78,10 +78,10 @@ def _fill(index: TierIndex, name: str) -> dict[str, int | None]:
 
 
 def _counted(index: TierIndex, name: str) -> dict[str, Any]:
-    """Return a tier's hits and saved time, as counted by kvgate's plugin in the cache server."""
+    """Return a tier's hits and saved time, as kvgate's plugin counts them in vLLM or LMCache."""
     counters = index.tier.connector.report.get(name, {})
     if not counters.get("loaded_objects"):
-        # Until its first load, the plugin's speed is a guess.
+        # The plugin reports a guessed speed until it has loaded something, so show none.
         counters = counters | {"bytes_per_second": None}
     return {
         "hits": counters.get("hits", 0),

@@ -15,7 +15,7 @@ from typing import Any
 
 
 class Refused(Exception):
-    """There will be no checkpoint, and the processes are as they were."""
+    """The driver can't checkpoint the processes, and has left them unchanged."""
 
 
 class DriverError(Exception):
@@ -34,7 +34,7 @@ class Driver:
             raise Refused(f"the NVIDIA driver does not start ({self._name_of(status)})")
 
     def checkpoint(self, pids: Sequence[int]) -> list[int]:
-        """Return the processes that use CUDA, and are now checkpointed."""
+        """Checkpoint those of the processes that use CUDA, and return their ids."""
         state = ctypes.byref(ctypes.c_int())
         users = [pid for pid in pids if not self._cuda.cuCheckpointProcessGetState(pid, state)]
         if not users:

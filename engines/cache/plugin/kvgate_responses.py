@@ -12,11 +12,11 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 MAX_BYTES = 1 << 30
-# What Python's objects take beside the text, for a response and for each event of its stream.
+# Estimates of Python's memory overhead for a stored response, and for each event of its stream.
 _RESPONSE_BYTES = 10_000
 _EVENT_BYTES = 1000
 _ROUTE = "/v1/responses"
-# The gateway ends an id with a tag that stands for the API key.
+# The gateway ends each response's id with a tag for the API key that owns the response.
 _OWNER_TAG = re.compile(r"_kv2_\w{16}$")
 
 
@@ -32,7 +32,7 @@ class _Watched(dict[str, Any]):
 
 
 class ResponseStore:
-    """Takes over the dicts of vLLM's `OpenAIServingResponses`."""
+    """Limits the memory of the dicts in which vLLM's `OpenAIServingResponses` keeps responses."""
 
     def __init__(self, serving: Any, max_bytes: int = MAX_BYTES) -> None:
         self._serving = serving
@@ -57,7 +57,7 @@ class ResponseStore:
     async def _generate_and_check(
         self, request: Any, params: Any, results: Any, context: Any, *more: Any, **options: Any
     ) -> Any:
-        """vLLM stores a response that its engine has aborted as completed."""
+        """Mark a response as failed if the engine aborted it. vLLM would store it as completed."""
         response = await self._generate(request, params, results, context, *more, **options)
         stored = self._serving.response_store.get(request.request_id)
         if stored and stored.status == "completed" and _finish_reason(context) == "abort":
@@ -67,14 +67,15 @@ class ResponseStore:
     def _count(self, response_id: str) -> None:
         serving = self._serving
         if response_id not in serving.msg_store:
-            # The prompt is stored first, so this response was deleted while it was generated.
+            # vLLM stores the prompt before the response. If the prompt is gone, the response was
+            # deleted while it was being generated, and must not come back.
             self.delete(response_id)
             return
         texts = serving.msg_store[response_id], serving.response_store.get(response_id)
         events, _ = serving.event_store.get(response_id, ((), None))
         self._resize(response_id, _RESPONSE_BYTES + len(repr(texts)) + len(events) * _EVENT_BYTES)
         while self._totals.total() > self._max_bytes:
-            # Whoever stores the most gives way, so that no key can push out all the others.
+            # Evict from the API key that stores the most, so that no key can push out the others.
             [(owner, _)] = self._totals.most_common(1)
             self.delete(next(iter(self._sizes[owner])))
 
@@ -89,7 +90,7 @@ class ResponseStore:
 
 
 def _finish_reason(context: Any) -> str | None:
-    """vLLM has one kind of context for plain text, and others for models with parsers."""
+    """Read the finish reason, which vLLM keeps in another place if the model has a parser."""
     if output := getattr(context, "final_output", None):
         context = output.outputs[0]
     return getattr(context, "finish_reason", None)

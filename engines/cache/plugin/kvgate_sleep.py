@@ -1,4 +1,8 @@
-"""Adds two things to vLLM's sleep mode: parking, and control of the RAM that the weights take."""
+"""Extends vLLM's sleep mode, from inside vLLM.
+
+Parking moves a sleeping engine's remaining CUDA state into RAM, so that it holds no GPU memory. The
+other calls allocate or free the RAM in which a sleeping engine keeps its weights.
+"""
 
 import asyncio
 import json
@@ -11,7 +15,8 @@ import psutil
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-# Pinning takes about half a second for each GiB, and the engine computes nothing meanwhile.
+# One call pins about this much RAM for the weights. Pinning takes half a second for each GiB, and
+# the engine computes nothing meanwhile, so each call is kept short.
 PIECE_BYTES = 128 << 20
 _CHECKPOINT = [sys.executable, "-I", "-S", str(Path(__file__).with_name("kvgate_checkpoint.py"))]
 
@@ -19,7 +24,8 @@ _CHECKPOINT = [sys.executable, "-I", "-S", str(Path(__file__).with_name("kvgate_
 class Parking:
     """A middleware with the routes that checkpoint a sleeping engine's CUDA state, and restore it.
 
-    They run here and not in the gateway, since a wrapper may have put the engine in a container.
+    The driver is called from here and not from the gateway, because the engine may run in a
+    container whose processes the gateway can't see.
     """
 
     def __init__(self, app: ASGIApp) -> None:
@@ -43,7 +49,7 @@ class Parking:
     async def _park(self) -> Any:
         server = psutil.Process()
         pids = {process.pid for process in (server, *server.children(recursive=True))}
-        # An earlier helper may still be running, and has started CUDA too.
+        # Leave out earlier runs of kvgate_checkpoint.py, which are our children and use CUDA too.
         self._parker = await self._start_helper(sorted(pids - {one.pid for one in self._helpers}))
         return await _outcome(self._parker)
 
@@ -69,8 +75,8 @@ async def _outcome(helper: asyncio.subprocess.Process) -> Any:
 class WeightsInRam:
     """vLLM adds these methods to its GPU worker, and /collective_rpc calls them.
 
-    Pinning and dropping are optional, so they return their errors. After a raised one, vLLM would
-    leave the other ranks' replies unread, and take them for the replies to its next call.
+    The methods that pin and drop the weights return their errors. If one raised, vLLM would leave
+    the other ranks' replies unread, and mistake them for the replies to its next call.
     """
 
     model_runner: Any
@@ -80,7 +86,8 @@ class WeightsInRam:
     def kvgate_pin_weights(self) -> dict[str, Any]:
         """Pin some more of the RAM that a sleep at level 1 needs, and say whether that was all.
 
-        PyTorch keeps pinned memory that is freed, and the sleep then finds it there.
+        The memory is freed again at once, but PyTorch's allocator keeps it pinned. The sleep then
+        reuses it, and need not wait for pinning.
         """
         try:
             import torch
@@ -89,7 +96,8 @@ class WeightsInRam:
             first = end = self._kvgate_pinned_allocations
             while end < len(sizes) and sum(sizes[first:end]) < PIECE_BYTES:
                 end += 1
-            # The earlier blocks are held too, or PyTorch would hand them back as the new ones.
+            # Allocate the earlier calls' blocks again too. Otherwise PyTorch would reuse those free
+            # blocks for the new sizes, and pin nothing more.
             held = [
                 torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
                 for size in sizes[:end]
@@ -100,7 +108,7 @@ class WeightsInRam:
         return {"is_done": end == len(sizes)}
 
     def kvgate_reload_weights(self) -> None:
-        """vLLM would first ask Hugging Face about each file, while a request waits."""
+        """Reload the weights offline, to spare a slow call to Hugging Face for each file."""
         from huggingface_hub import constants
         from kvgate_upload import fast_uploads
 
@@ -116,7 +124,8 @@ class WeightsInRam:
         try:
             import torch
 
-            # A module's buffers, such as RoPE's tables, are in no file, so their copies stay.
+            # A module's buffers, such as RoPE's tables, can't be reloaded from the weight files, so
+            # an allocation that contains one keeps its copy in RAM.
             buffers = sorted(each.data_ptr() for each in self.model_runner.get_model().buffers())
             for start, data in _weight_allocations().items():
                 if bisect_left(buffers, start) == bisect_left(buffers, start + data.handle[1]):

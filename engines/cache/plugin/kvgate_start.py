@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-# These bring in nearly all of vLLM and PyTorch, before anything is on the GPU.
+# Importing these modules loads nearly all of vLLM and PyTorch, before anything is on the GPU.
 LARGE_IMPORTS = r"vllm(\.entrypoints\.cli\.\w+|\.v1\.engine\.core|\.v1\.worker\.gpu_worker)?"
 LOADER = "vllm.model_executor.model_loader.default_loader"
 
 
 @contextmanager
 def uncollected(_module: Any) -> Iterator[None]:
-    """Hide what an import makes from the garbage collector, as vLLM itself does once it is up.
+    """Pause the garbage collector during an import, and then freeze the objects that it made.
 
-    The collector would take a fifth of the imports' time, and half a second at each of the
-    collections that vLLM asks for while it loads a model.
+    Collections would otherwise take a fifth of the import's time. Each one that vLLM asks for while
+    it loads a model would also spend half a second on these objects.
     """
     was_enabled = gc.isenabled()
     gc.disable()
@@ -28,7 +28,7 @@ def uncollected(_module: Any) -> Iterator[None]:
 
 
 def hasten_loading(default_loader: Any) -> None:
-    """This is only for speed, so a vLLM that has no such loader starts as it would have."""
+    """Make vLLM's loader copy weights with `fast_uploads`. If vLLM has changed, do nothing."""
     with suppress(AttributeError, ImportError):
         from kvgate_upload import fast_uploads
 

@@ -26,11 +26,11 @@ _libc = ctypes.CDLL(None)
 
 @contextmanager
 def fast_uploads() -> Iterator[None]:
-    """Take over this thread's large copies from RAM to a GPU. They give the same bytes."""
+    """Within this block, send large `Tensor.copy_` calls to the GPU through pinned buffers."""
     if not (current_platform.is_cuda() and current_platform.is_pin_memory_available()):
         yield
         return
-    # PyTorch's own threads can deadlock in an engine core that has been forked.
+    # A pool of Python threads does the copying, as PyTorch's own can deadlock after vLLM's fork.
     with ThreadPoolExecutor(THREADS) as threads, Uploads(threads):
         yield
     torch.cuda.synchronize()
@@ -65,7 +65,7 @@ class Uploads(TorchFunctionMode):  # type: ignore[misc]
             _copy_mapped(start + offset, address + offset, min(step, size - offset))
 
         list(self._threads.map(fill, range(0, size, step)))
-        # The other buffer is filled next, so the GPU must have fetched it.
+        # The next call overwrites the other buffer, so wait until the GPU has finished reading it.
         self._fetched.synchronize()
         piece.copy_(buffer[:size], non_blocking=True)
         self._fetched.record()

@@ -1,9 +1,10 @@
-"""Keeps the sockets of vLLM, PyTorch and LMCache from the other users of the host.
+"""Keeps the host's other users away from the sockets of vLLM, PyTorch and LMCache.
 
-A loopback port is open to all of them, and these libraries have no setting that avoids one. So
-their listeners are replaced as they are imported. Python runs this file at the start of every
-process, also of those that vLLM spawns, so it installs kvgate_start's hooks too. It needs only
-the standard library.
+Any user can connect to a loopback port, and these libraries have no setting that avoids opening
+one. So import hooks replace their listeners with files and Unix sockets in a private folder.
+
+Python runs this file at the start of every process, including those that vLLM spawns, so it also
+installs the hooks of kvgate_start.py. It needs only the standard library.
 """
 
 import importlib.util
@@ -27,14 +28,14 @@ def _in_run_folder(name: str) -> str:
 
 
 def confine_vllm(network_utils: Any) -> None:
-    """vLLM's ranks would exchange NCCL's secret in a temporary file that everybody may read."""
+    """Move the file through which vLLM's ranks meet, which holds NCCL's secret, out of /tmp."""
     network_utils.get_file_store_init_method = lambda: f"file://{_in_run_folder(uuid4().hex)}"
 
 
 def confine_torch(distributed: Any) -> None:
     """Have a worker's ranks meet through files, and stop listening once they are connected."""
     rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
-    # Ranks on other hosts can meet only at a port.
+    # A model that spans hosts keeps the real TCPStore, because its ranks share no folder.
     if "KVGATE_SPANS_HOSTS" not in os.environ:
         distributed.TCPStore = rendezvous.TCPStore = _store_in_run_folder(distributed.FileStore)
     gloo = distributed.ProcessGroupGloo
@@ -66,13 +67,14 @@ def _store_in_run_folder(file_store: type) -> type:
             if master_listen_fd is not None:
                 os.close(master_listen_fd)
             if is_master:
-                # The port now only names the store. It stays bound, so that no other gets it.
+                # Nothing listens on the port, but its number is part of the file's name. It stays
+                # bound, so that no other store is given the same number and file.
                 self._holder = socket.socket()
                 self._holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 self._holder.bind(("127.0.0.1", port))
                 port = self._holder.getsockname()[1]
             self.host, self.port = host_name, port
-            # Each start of a worker is a session of its own, so it never reads an earlier file.
+            # Each start of a worker has a new process session id, so it never reads a stale file.
             super().__init__(_in_run_folder(f"store-{os.getsid(0)}-{port}"))
             self.set_timeout(timeout)
 
@@ -91,8 +93,8 @@ def _descriptors() -> dict[int, str]:
 def close_listeners(descriptors: dict[int, str]) -> None:
     """Close the listening sockets that the epoll instances among these descriptors watch.
 
-    Gloo aborts if it later can't take its listener out of epoll. So a descriptor that never
-    becomes readable takes the listener's number and its place there.
+    Gloo later removes its listener from epoll, and aborts if that fails. So an eventfd that never
+    becomes readable takes over the listener's descriptor number and its registration.
     """
     listeners = [fd for fd, target in descriptors.items() if "socket" in target and _listens(fd)]
     for poller in (fd for fd, target in descriptors.items() if "eventpoll" in target):
@@ -113,9 +115,9 @@ def _listens(descriptor: int) -> bool:
 
 
 def confine_cache_server(_http_server: Any) -> None:
-    """Let `lmcache server` take `--host ipc://PATH` and `--http-host PATH`.
+    """Let `lmcache server` listen on Unix sockets, by `--host ipc://PATH --http-host PATH`.
 
-    It can't bind such an address by itself, so without this it fails rather than open a port.
+    If this patch is ever missing, the server fails to bind those addresses, and opens no TCP port.
     """
     zmq_socket, config = sys.modules["zmq"].Socket, sys.modules["uvicorn"].Config
     bind, configure = zmq_socket.bind, config.__init__
@@ -176,6 +178,7 @@ if __name__ == "sitecustomize":
         after_import(kvgate_start.LOADER, kvgate_start.hasten_loading),
         OnImport(kvgate_start.LARGE_IMPORTS, kvgate_start.uncollected),
     ]
-    # A forked core inherits asyncio's signal pipe, which would pass its signals to the API server.
+    # vLLM's forked engine core inherits asyncio's signal wakeup pipe. A signal to the core would
+    # then also reach the handlers of the API server, its parent.
     os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
     _run_hidden_sitecustomize()

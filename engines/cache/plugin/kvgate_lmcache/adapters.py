@@ -1,4 +1,4 @@
-"""LMCache's RAM tier, behind the interface that the policy uses."""
+"""Adapts LMCache's RAM tier to the `Ram` interface, through which policy.py loads and uploads."""
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -17,7 +17,7 @@ from .resizer import PIECE_BYTES
 
 # LMCache tags each unfinished write to RAM with its writer's name. This is the plugin's name.
 _WRITER = "kvgate"
-# LMCache takes the share of its objects to evict and rounds up, so this tiny share evicts one.
+# LMCache's eviction takes a fraction of all objects and rounds up, so this one evicts exactly one.
 _ONE_OBJECT = 1e-9
 
 
@@ -37,7 +37,8 @@ class LMCacheRam(L1EvictionPolicy):  # type: ignore[misc]
         self._allocating = threading.Lock()
         [self._l1] = storage.l1_managers()
         self._l1.register_listener(self)
-        # LMCache has no hook before it allocates for an engine's store, so wrap that method.
+        # Room must be made before LMCache allocates RAM for an engine's KV. It has no hook for
+        # that, so its method is wrapped.
         self._reserve_for_engine = storage.reserve_write
         storage.reserve_write = self._make_room_and_reserve
         self._read_for_engine = storage.unsafe_read
@@ -108,7 +109,7 @@ class LMCacheRam(L1EvictionPolicy):  # type: ignore[misc]
 
 
 class ElasticLMCacheRam(LMCacheRam):
-    """On a GPU, LMCache pins its RAM in the background. Here the Resizer does that instead."""
+    """A RAM tier that kvgate's Resizer grows and shrinks. LMCache's own thread only grows it."""
 
     piece_bytes = PIECE_BYTES
     is_shared = False

@@ -67,7 +67,7 @@ class Proxy:
 
 
 class Bucket:
-    """HEAD, GET and PUT each have their own threads, so none queues behind another kind."""
+    """The S3 tier's client. HEAD, GET and PUT have separate threads, so uploads delay no load."""
 
     def __init__(
         self, settings: Mapping[str, Any], session: Callable[[], Sequence[str] | None]
@@ -114,20 +114,21 @@ class Bucket:
     async def write(self, name: str, body: memoryview, trailer: bytes) -> None:
         size = str(len(body) + len(trailer))
         headers = {"content-type": "application/octet-stream", "content-length": size}
-        # SOCKET_SECONDS limits the sending of each piece, so a slow link can still finish.
+        # The socket's timeout applies to each send, so small pieces let a slow upload finish.
         pieces = [body[start : start + SEND_BYTES] for start in range(0, len(body), SEND_BYTES)]
         pieces.append(memoryview(trailer))
         await self._call("PUT", name, headers, pieces, lambda reply: _expect(reply, 200, 201))
 
     async def record_uses(self, used_at: Mapping[str, float]) -> int:
-        """S3 does not note when an object is read, so each process keeps a record in the bucket.
+        """Upload a list of when this process last used each chunk, since S3 does not track reads.
 
-        It holds ages, to which eviction adds the record's own time, so no two clocks must agree.
+        The gateway's eviction reads the list. It gives each use as an age, counted back from the
+        list's own Last-Modified time, so this host's clock need not agree with S3's.
         """
         latest = sorted({**self._used_at, **used_at}.items(), key=lambda use: use[1])
         self._used_at, now = dict(latest[-MAX_RECORDED_USES:]), time.time()
         ages = {name: int(now - seconds) for name, seconds in self._used_at.items()}
-        with suppress(StoreError):  # The next record holds these uses too.
+        with suppress(StoreError):  # The next upload of the list includes these uses too.
             await self.write(self._record_name, memoryview(json.dumps(ages).encode()), b"")
         return len(ages)
 
@@ -144,7 +145,8 @@ class Bucket:
         span = f"{start}-{start + sum(map(len, parts)) - 1}"
 
         def read_reply(reply: http.client.HTTPResponse) -> bool:
-            # Some servers answer 200 for an empty object, where others answer 416.
+            # For a range of an empty object, some servers answer 200 and others 416. Both go on to
+            # raise WrongSize, while 403 and 404 mean that the object is missing.
             if reply.status != 206 and _expect(reply, 200, 403, 404, 416) in (403, 404):
                 return False
             if reply.getheader("content-range") != f"bytes {span}/{size_bytes}":
@@ -167,11 +169,11 @@ class Bucket:
             path = quote(self._root + name)
             signed = self._sign(method, path, headers)
             if self._proxy and not self._tls:
-                # Proxies tunnel only TLS. They forward a plain request that names its whole URL.
+                # Plain HTTP is not tunnelled through a proxy. The request names its whole URL.
                 path = f"http://{self._endpoint}{path}"
                 signed |= self._proxy.headers
             for seconds in RETRY_SECONDS:
-                # A server also closes idle connections, which shows only when one is used.
+                # Retry after a reset too, since the server may have closed this idle connection.
                 with suppress(_Busy, ConnectionResetError, BrokenPipeError, ssl.SSLEOFError):
                     return _exchange(self._connection(), method, path, signed, body, read_reply)
                 time.sleep(random.uniform(0, seconds))

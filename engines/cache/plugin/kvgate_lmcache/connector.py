@@ -1,4 +1,4 @@
-"""LMCache's multiprocess connector for vLLM, without the engine steps that a hit sits out."""
+"""LMCache's multiprocess connector for vLLM, changed so that a hit waits for fewer engine steps."""
 
 import time
 from functools import cached_property
@@ -22,7 +22,7 @@ _ENDED_WHOLE = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CA
 
 
 class KvgateConnector(LMCacheMPConnector):  # type: ignore[misc]
-    """An engine step may be another request's whole prefill, so each one that is spared counts."""
+    """Spares a request idle engine steps, each of which may last as long as another's prefill."""
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         if kv_cache_config.has_mamba_layers:
@@ -31,8 +31,9 @@ class KvgateConnector(LMCacheMPConnector):  # type: ignore[misc]
                 "Give kvgate --cache-mode native, or on a CPU --no-cache."
             )
         super().__init__(vllm_config, role, kv_cache_config)
-        # A sliding-window layer no longer has a prompt's KV when its request ends. With a draft
-        # model, vLLM would free the request's blocks before it starts the step's stores.
+        # Whether a prompt's KV is stored in RAM again when its request ends (see duplicates.py).
+        # That can't work with sliding-window layers, which have dropped most of the KV by then, nor
+        # with a draft model, where vLLM frees the request's blocks before the copy would start.
         self._copies_back = not vllm_config.speculative_config and all(
             isinstance(group.kv_cache_spec, FullAttentionSpec)
             for group in kv_cache_config.kv_cache_groups
@@ -49,7 +50,7 @@ class KvgateConnector(LMCacheMPConnector):  # type: ignore[misc]
         self.worker_adapter.wake()
 
     def reset_cache(self) -> bool:
-        """Keep the RAM that replicas share. vLLM 0.33 calls this at every sleep."""
+        """Do nothing. vLLM 0.33 calls this at every sleep, but other replicas still use the RAM."""
         return True
 
     @cached_property
@@ -67,10 +68,10 @@ class KvgateConnector(LMCacheMPConnector):  # type: ignore[misc]
         return None  # `torch.cuda.stream(None)` does nothing.
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> Any:
-        """Look a request up, and store none of the chunks that it found in the GPU's cache.
+        """Look a request up, and mark the chunks that hit the GPU's prefix cache as already stored.
 
-        A sliding-window layer has no KV there for the tokens that have left its window. LMCache
-        would store those chunks too, with such layers empty, if the lookup was skipped or failed.
+        For such chunks, a sliding-window layer may no longer have KV. After a skipped or failed
+        lookup, LMCache would store them anyway, with that layer's part invalid.
         """
         found = self._look_up(request, num_computed_tokens)
         tracker = self.request_trackers[request.request_id]
@@ -80,10 +81,11 @@ class KvgateConnector(LMCacheMPConnector):  # type: ignore[misc]
         return found
 
     def _look_up(self, request: Any, num_computed_tokens: int) -> Any:
-        """Look a request up in the tiers, and wait a moment for the answer if it is new.
+        """Look a request up in the tiers. For a new request, wait a moment for the answer.
 
-        LMCache's connector sends a lookup and returns at once, so even a miss sits out a step. The
-        answer usually takes a few milliseconds, while the GPU is still busy with the step before.
+        LMCache's connector sends a lookup and returns at once, so even a miss delays the request by
+        one engine step. The answer usually comes in a few milliseconds, during which the GPU is
+        still busy with the previous step.
         """
         is_new = request.request_id not in self.request_trackers
         tracker = self._get_or_create_request_tracker(request)
@@ -112,26 +114,29 @@ class KvgateConnector(LMCacheMPConnector):  # type: ignore[misc]
         for transfer in metadata.requests:
             if transfer.direction == "RETRIEVE":
                 self._copies.begin(transfer.request_id)
-                # This flag only makes vLLM start the step's loads first. It does not wait for them.
+                # Despite its name, this flag makes vLLM start loads before the forward pass, and
+                # does not make it wait for them.
                 scheduler_output.has_sync_kv_loads = True
         return metadata
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """Start copies at once. LMCache would wait for all that is queued on the current stream.
+        """Start loads on an idle CUDA stream, so that they do not wait behind queued kernels.
 
-        vLLM's `defer_block_free` already keeps a load from getting a block of a running step.
+        That is safe, because with `defer_block_free` vLLM never gives a load a block that a running
+        step still uses.
         """
         with torch.cuda.stream(self._idle_stream):
             super().start_load_kv(forward_context, **kwargs)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        """Add the copies that have just ended to the worker's report, and drop abandoned requests.
+        """Tell the scheduler of loads that have just ended, and hide abandoned requests from it.
 
-        With async scheduling, the worker writes its report two steps before the scheduler reads it.
+        With async scheduling, the worker's list of finished transfers is two steps old by the time
+        the scheduler reads it, so the worker's futures are checked directly.
         """
         super().update_connector_output(connector_output)
         received = set(connector_output.finished_recving or ())
-        # Only a worker with one GPU runs in the scheduler's process.
+        # The worker's futures are in this process only if the engine has a single GPU.
         if has_kv_transfer_group() and self._vllm_config.parallel_config.world_size == 1:
             worker = get_kv_transfer_group().worker_adapter
             for request_id in take_succeeded(worker.retrieve_futures):
@@ -149,7 +154,7 @@ class KvgateConnector(LMCacheMPConnector):  # type: ignore[misc]
         return super().request_finished(request, block_ids)
 
     def _copy_back(self, tracker: Any) -> None:
-        """Store the whole prompt again in the next step. The server skips what RAM still has."""
+        """Store the prompt in the next step, to restore what RAM evicted while the GPU held it."""
         if COPY_BACK_PARAM in (tracker.request_configs or {}):
             tracker.num_stored_tokens = 0
             sizes = self.scheduler_adapter.lmcache_tokens_per_chunk, self._group_tokens_per_block

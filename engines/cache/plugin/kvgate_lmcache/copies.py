@@ -28,7 +28,7 @@ class Copies:
         self._running -= request_ids
 
     def without_abandoned(self, sent_ids: set[str]) -> set[str]:
-        """Leave out abandoned requests, whose blocks may be freed only once their copies end."""
+        """Drop the requests whose client left during a load. The load's end frees their blocks."""
         abandoned = {request_id for request_id in sent_ids if request_id in self._abandoned}
         for request_id in abandoned:
             self._abandoned.discard(request_id)

@@ -14,17 +14,17 @@ MAX_REQUESTS = 4096
 
 
 class Duplicates:
-    """Any thread may call these methods."""
+    """Tracks which of the chunks in RAM are on the GPU too. Any thread may call these methods."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._prompts: dict[str, Sequence[Hashable]] = {}
         self._users: Counter[Hashable] = Counter()
-        # This is a set that keeps its order, so the chunks that had time to be uploaded go first.
+        # An ordered set. The oldest are evicted first, as they have had the most time to upload.
         self._on_gpu: dict[Hashable, None] = {}
 
     def begin(self, request_id: str, keys: Sequence[Hashable]) -> None:
-        """Follow a request whose chunks will be copied back when it ends."""
+        """Track a request whose chunks will be copied from the GPU to RAM again when it ends."""
         with self._lock:
             self._end(request_id)
             if len(self._prompts) >= MAX_REQUESTS:
@@ -35,7 +35,11 @@ class Duplicates:
                 self._on_gpu.pop(key, None)
 
     def note_on_gpu(self, keys: Iterable[Hashable]) -> None:
-        """A prefix that requests share stays in RAM, since each of them would copy it back."""
+        """Mark chunks as being on the GPU too, so that RAM evicts them first.
+
+        Chunks that several running requests share are left out, since each of those requests would
+        copy them back to RAM at its end.
+        """
         with self._lock:
             self._on_gpu |= dict.fromkeys(key for key in keys if self._users[key] == 1)
 

@@ -1,6 +1,6 @@
-"""vLLM's own offload with RAM that grows and shrinks, and that does not repeat the GPU's cache.
+"""Makes the RAM of vLLM's own offload resizable, and evicts first what the GPU also holds.
 
-Both reach into the internals of vLLM 0.33, which later versions have rewritten.
+Both changes use the internals of vLLM 0.33, which later versions have rewritten.
 """
 
 import functools
@@ -34,10 +34,13 @@ class KvgateElasticOffload(KvgateOffload):
             vllm_config.model_config.runner_type == "generate"
         )
         if extra["kvgate"].get("is_default") and not is_usual:
-            # The gateway could not tell from the model's files. It now starts it without the tier.
+            # The model's files did not show that it is a pooling model or has no prefix cache. The
+            # gateway recognizes this error, and starts the engine again without the default RAM
+            # tier.
             raise ValueError("This model needs whole prefills, so it can't use a KV connector")
         prefix = f"{extra['kvgate']['socket']}{parallel.data_parallel_index}"
-        # The process of each GPU pins the RAM for itself, when it is asked on one of these.
+        # Each GPU's process must pin the RAM for itself. The scheduler's process asks it to,
+        # through the Unix socket at one of these paths.
         self._pinners = [f"{prefix}.{rank}" for rank in range(parallel.world_size)]
         self._duplicates = Duplicates()
         _offer_anonymous_memory(transfer.engine_id, extra["cpu_bytes_to_use"])
@@ -70,7 +73,7 @@ class KvgateElasticOffload(KvgateOffload):
         return prompt
 
     def _copy_back(self, request: Any) -> None:
-        """Have vLLM's next step store the whole prompt again. It skips the chunks that RAM has."""
+        """Store the prompt in the next step, to restore what RAM evicted while the GPU held it."""
         self._duplicates.end(request.request_id)
         scheduler = self.connector_scheduler
         status = scheduler._req_status.get(request.request_id)
@@ -94,7 +97,7 @@ class ElasticRam(OffloadRam):
 
     def __init__(self, manager: Any, duplicates: Duplicates, pinners: list[str]) -> None:
         super().__init__(manager)
-        # The driver can't copy a chunk that lies in two pinned pieces.
+        # RAM is pinned in whole chunks, as CUDA can't copy a range that spans two pinned regions.
         self.piece_bytes = max(1, PIECE_BYTES // self.object_bytes) * self.object_bytes
         self._duplicates = duplicates
         self._pinners = [Client(address) for address in pinners]
@@ -149,9 +152,10 @@ class ElasticRam(OffloadRam):
 
 
 def _offer_anonymous_memory(engine_id: str, size_bytes: int) -> None:
-    """Link the file that vLLM would create in /dev/shm to memory that has no file system.
+    """Put vLLM's offload in a memfd and not in /dev/shm, which holds only 64 MB in Docker.
 
-    vLLM takes it for the file of an earlier process. Docker's /dev/shm holds only 64 MB.
+    A symbolic link to the memfd takes the place of the file that vLLM would create. vLLM assumes
+    that another of its processes has created that file, and maps it.
     """
     descriptor = os.memfd_create("kvgate-ram")
     os.ftruncate(descriptor, int(size_bytes))
@@ -161,7 +165,7 @@ def _offer_anonymous_memory(engine_id: str, size_bytes: int) -> None:
 
 
 def _keep_pinning(listener: Listener, region: Any, device: int) -> None:
-    """Pin the bytes from `start` to `end`. With no end, unpin the piece that begins at `start`."""
+    """Serve the scheduler's requests: (start, end) pins a range, and (start, None) unpins it."""
     torch.cuda.set_device(device)
     base: int = region.base_tensor.data_ptr()
     scheduler: Connection = listener.accept()

@@ -19,7 +19,7 @@ _BEFORE_RANK = re.compile("@(?=[0-9a-f]{8}@)")
 
 
 class Folder:
-    """Questions, reads and writes each have their own threads, so none queues behind another."""
+    """The disk tier's files. Lookups, reads and writes have separate threads, so none waits."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -47,7 +47,7 @@ class Folder:
         return 0
 
     def v1_name(self, name: str) -> str:
-        """LMCache spelled MODEL@RANK@GROUP@HASH otherwise for a file than for an object."""
+        """Return the file name that LMCache's own disk adapter gave a chunk in the old format."""
         return _BEFORE_RANK.sub("@0x", name, count=1).replace("/", "-SEP-") + ".data"
 
     def close(self) -> None:
@@ -71,8 +71,8 @@ def _read(path: Path, parts: list[memoryview]) -> bool:
 
 
 def _write(path: Path, body: memoryview, trailer: bytes) -> None:
-    """A power cut can leave a file with holes, but its checksum fails, so nothing is synced."""
-    # The gateway evicts a draft that a crash leaves behind, as it does any other `.data` file.
+    """Write a chunk without fsync. If a power cut damages the file, its checksum reveals that."""
+    # The temporary file ends in `.data`, so that eviction deletes it if a crash leaves it behind.
     descriptor, draft = tempfile.mkstemp(".data", "draft-", path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:

@@ -1,7 +1,8 @@
-"""Passes the file descriptors of a worker's GPU memory to the cache server, over Unix sockets.
+"""Passes the file descriptors of a worker's GPU memory to LMCache's server, over Unix sockets.
 
-Memory that can sleep is shared by descriptor, which a ZMQ message can't carry. The message holds an
-id for each descriptor, and the worker offers the descriptor on a socket that is named by this id.
+In sleep mode, vLLM's GPU memory can be shared only as a file descriptor, which LMCache's ZMQ
+messages can't carry. So a message holds an id for each descriptor, and the worker offers the
+descriptor on a socket that is named by this id.
 """
 
 import os
@@ -20,7 +21,7 @@ def _path(export_id: bytes) -> Path:
 
 @contextmanager
 def offering(descriptors: Mapping[bytes, int]) -> Iterator[Callable[[float], None]]:
-    """Yield a function that waits some seconds for the server, and serves what it asks for."""
+    """Offer descriptors. The yielded function hands over any that the server asks for in time."""
     with ExitStack() as stack:
         selector = stack.enter_context(selectors.DefaultSelector())
         for export_id, descriptor in descriptors.items():

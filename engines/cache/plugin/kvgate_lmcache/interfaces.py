@@ -1,4 +1,4 @@
-"""What the policy needs from RAM and from a shared store. LMCache or a simulation supplies both."""
+"""What policy.py needs from the RAM tier, and from the disk and S3 tiers."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol
@@ -34,7 +34,7 @@ class Store(Protocol):
 
     @property
     def place(self) -> Any:
-        """Where the chunks are now. What was known of the store ends when this changes."""
+        """The current key prefix. When it changes, forget which chunks were known to be stored."""
 
     @property
     def damaged_objects(self) -> int: ...
@@ -58,7 +58,7 @@ class WrongSize(Exception):
 
 
 class Medium(Protocol):
-    """The files or objects under a Store, by name. Any call may raise StoreError."""
+    """The raw files or S3 objects that hold a Store's chunks. Any call may raise StoreError."""
 
     async def exists(self, name: str) -> bool: ...
 
@@ -68,9 +68,12 @@ class Medium(Protocol):
     async def write(self, name: str, body: memoryview, trailer: bytes) -> None: ...
 
     async def record_uses(self, used_at: Mapping[str, float]) -> int:
-        """Keep these Unix times for eviction. Return how many the next call must write again."""
+        """Save when each chunk was last used, as a Unix time, for the gateway's eviction.
+
+        Return how many entries every later call must write again, which is 0 for a folder.
+        """
 
     def v1_name(self, name: str) -> str:
-        """Return the name under which LMCache's own adapter stored a chunk in format 1."""
+        """Return the name that a chunk had in the storage format of kvgate 0.2.0 and earlier."""
 
     def close(self) -> None: ...

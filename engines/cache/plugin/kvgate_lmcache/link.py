@@ -1,4 +1,4 @@
-"""The link to one shared store: what the store holds, how fast it is, and the queue of loads."""
+"""The link to the disk or S3 tier: what the tier holds, how fast it is, and the queue of loads."""
 
 import asyncio
 import itertools
@@ -13,9 +13,9 @@ from .interfaces import Ram, Store, StoreError
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# The bytes in flight from a store are what it delivers in this time. One connection to AWS reads a
-# range in about half of that, so the window grows until the network is full. Yet little is wasted
-# when a request stops waiting for its load.
+# At most this many seconds' worth of bytes, at the measured speed, are being loaded at once. One
+# read from AWS takes about half as long, so the measured speed and the window grow together until
+# the network is full. A longer window would waste more when a request gives up on its load.
 WINDOW_SECONDS = 0.25
 MIN_WINDOW_BYTES = 256 << 20
 MAX_WINDOW_BYTES = 1 << 30
@@ -24,7 +24,7 @@ MAX_SEARCHES = 64
 MAX_LATENCY_SECONDS = 0.5
 # A store counts as stalled once an answer takes twice its expected time, plus this margin.
 STALL_MARGIN_SECONDS = 0.06
-# A measurement of the speed loses about two thirds of its weight in this time.
+# The store's speed is a moving average, which decays exponentially with this time constant.
 SPEED_MEMORY_SECONDS = 4.0
 # While requests recompute instead of loading from a store, a trial load measures the store's speed
 # this often, in case it has become faster.
@@ -40,16 +40,17 @@ def now() -> float:
 
 
 class Link:
-    """The store itself is the record of what it holds, so a restart or another host loses nothing.
+    """Finds and loads chunks in one folder or bucket, and measures how fast it answers.
 
-    Keys that were found or uploaded are remembered, which spares later requests the question.
+    There is no index: the store itself is asked, so chunks from other hosts and earlier runs are
+    found too. Keys that were found or uploaded are remembered, and not asked about again.
     """
 
     def __init__(self, store: Store, ram: Ram) -> None:
         self.store = store
         self.stored = RecentKeys()
         self.latency_seconds = 0.002
-        # How often the store turns out to hold the first key of a prompt that it is asked about.
+        # The share of recent searches in which the store had the first chunk that was asked for.
         self.hit_rate = 0.5
         self.queued_bytes = 0
         self.loaded_objects = 0
@@ -58,7 +59,7 @@ class Link:
         self._measured_at = -math.inf
         self._is_speed_doubtful = False
         self._ram = ram
-        # The store's speed is bytes over seconds. The first real load replaces this 1 GB/s guess.
+        # The ratio of these two decaying sums is the store's speed. It starts as a guess of 1 GB/s.
         self._recent_bytes = 1e9
         self._recent_seconds = 1.0
         self._loads: dict[Hashable, asyncio.Task[bool]] = {}
@@ -132,7 +133,7 @@ class Link:
         return self.count_remembered(keys)
 
     async def has(self, key: Hashable) -> bool:
-        """Return whether the store holds an object, and learn from how soon it answers."""
+        """Return whether the store holds an object, and update the estimate of its latency."""
         if key in self.stored:
             return True
         began, patience = now(), self.patience_seconds()
@@ -147,7 +148,7 @@ class Link:
         return found
 
     async def load(self, keys: Sequence[Hashable], object_bytes: int) -> None:
-        """Bring objects into RAM in order, first come first served, and stop at a lost one.
+        """Load objects into RAM in order, after earlier callers'. Stop at a missing one.
 
         If this is cancelled, the loads in flight still finish, because they own RAM buffers.
         """
@@ -155,7 +156,8 @@ class Link:
         try:
             await self._load_in_order(keys, object_bytes)
         finally:
-            # Damage seldom hits one chunk alone. The rest is recomputed now, so it is all replaced.
+            # If one chunk was damaged, the later ones probably are too. The request recomputes them
+            # all now, so count them as missing, which has them uploaded again.
             if self.store.damaged_objects > damaged_before:
                 for key in itertools.filterfalse(self._ram.holds, keys):
                     self.store.distrust(key)
@@ -183,13 +185,14 @@ class Link:
                 return
 
     def measure_if_due(self, keys: Sequence[Hashable], object_bytes: int) -> None:
-        """Measure the store's speed with a trial load, if it is outdated or the store stalled."""
+        """Start a trial load, if the measured speed is old or the store has stalled since."""
         is_old = now() - self._measured_at > REMEASURE_SECONDS
         if self._loads or not (is_old or self._is_speed_doubtful or self.is_stalled):
             return
         self._measured_at = -math.inf
         self._is_speed_doubtful = False
-        # Load the end of the prompt, which the request's own prefill will compute last.
+        # Load the prompt's last chunks. The request's own prefill reaches those last, so they are
+        # the least likely to be in RAM already.
         self.spawn(self.load(keys[-2 * self.window_objects(object_bytes) :], object_bytes))
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":

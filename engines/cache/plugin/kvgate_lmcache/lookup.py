@@ -4,10 +4,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-# The entries of a request's `kv_transfer_params` that hold a Price and a Check.
+# The keys in a request's `kv_transfer_params` under which the gateway sends a Price and a Check.
 PRICE_PARAM = "lmcache.kvgate.price"
 CHECK_PARAM = "lmcache.kvgate.check"
-# With this entry, the connector promises the cache server to store the prompt again at its end.
+# The connector sets this entry if it will store the prompt again when the request ends. LMCache's
+# server may then evict the prompt from RAM while the request runs (see duplicates.py).
 COPY_BACK_PARAM = "lmcache.kvgate.copy_back"
 
 
@@ -29,10 +30,10 @@ class Price:
 
 @dataclass(frozen=True)
 class Check:
-    """Marks a request of a tier check, which loads at any cost and is left out of the counters."""
+    """Marks a request with which the gateway tests a tier. It always loads, and is not counted."""
 
-    # The tiers use this in place of the request's `cache_salt`. A check can thus miss the GPU's
-    # cache with a new `cache_salt` and still hit a tier, and no cache has to be emptied.
+    # The tiers use this salt in place of the request's `cache_salt`. With a new `cache_salt`, the
+    # request thus misses the GPU's prefix cache but still hits a tier, and no cache is emptied.
     salt: str
     # Whether to evict the prompt from RAM before the lookup, so that it must come from disk or S3.
     skip_ram: bool = False

@@ -1,4 +1,4 @@
-"""vLLM's own offload to RAM, with kvgate's disk and S3 tiers and its load policy under it."""
+"""Extends vLLM's own offload to RAM with disk and S3 tiers, and with the choice when to load."""
 
 import asyncio
 import logging
@@ -25,17 +25,18 @@ from .windows import Group, Prompt, WindowPolicy
 
 log = logging.getLogger(__name__)
 
-# A new request waits this long for the policy, so that a miss does not sit out an engine step.
+# The scheduler waits this long for a new request's lookup on disk and in S3. A quick miss is then
+# scheduled in this engine step, and not in the next.
 ANSWER_SECONDS = 0.008
 _GROUP_BYTES = 4  # A key is a block's hash, followed by the number of its KV cache group.
 
 
 class KvgateOffload(OffloadingConnector):  # type: ignore[misc]
-    """The policy first brings into RAM what is worth loading, and vLLM then finds it there."""
+    """Loads a prompt from disk or S3 into RAM if that pays, before vLLM looks for it in RAM."""
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         extra = vllm_config.kv_transfer_config.kv_connector_extra_config
-        # vLLM 0.36 refuses an entry that it does not know, so ours is hidden while it reads them.
+        # vLLM 0.36 refuses unknown keys in this config, so kvgate's is removed while vLLM reads it.
         settings = extra.pop("kvgate")
         groups = kv_cache_config.kv_cache_groups
         # vLLM 0.36 has moved the block size from a group's spec to the group.
@@ -45,7 +46,8 @@ class KvgateOffload(OffloadingConnector):  # type: ignore[misc]
         extra["kvgate"] = settings
         if not self.connector_scheduler:
             return
-        # Every process has mapped the RAM by now. Its file would outlive an engine that is killed.
+        # Delete the RAM tier's file, which every process has mapped by now. Otherwise the file and
+        # its memory would remain after the engine is killed.
         engine_id = vllm_config.kv_transfer_config.engine_id
         for file in Path("/dev/shm").glob(f"vllm_offload_{engine_id}.mmap*"):
             file.unlink()
@@ -74,10 +76,11 @@ class KvgateOffload(OffloadingConnector):  # type: ignore[misc]
 
     @contextmanager
     def _hashes_for_tiers(self, request: Any) -> Iterator[None]:
-        """Let a tier check, which has a new salt, find the chunks that it stored without one.
+        """Give a request that tests the tiers the block hashes that it would have without its salt.
 
-        The salt makes it miss the GPU's cache. If it must miss RAM too, it keeps its own hashes,
-        and they only stand for the stored chunks' names.
+        The request has a new `cache_salt` so that it misses the GPU's prefix cache, but must still
+        find the chunks that the test stored without a salt. If it must miss RAM too, it keeps its
+        salted hashes, and only the names on disk and in S3 are made from the unsalted ones.
         """
         if not (check := Check.of(request.kv_transfer_params)):
             yield
@@ -102,7 +105,8 @@ class KvgateOffload(OffloadingConnector):  # type: ignore[misc]
             groups.append(
                 Group(keys, config.tokens_per_chunk, config.sliding_window_size_in_chunks)
             )
-        # vLLM always computes the last token, which takes a recurrent state from before it.
+        # vLLM always computes a prompt's last token. A recurrent layer needs its state from before
+        # that token, so the token's chunk can't be loaded.
         is_recurrent = self.connector_scheduler._mamba_align_size is not None
         max_tokens = request.num_tokens - is_recurrent
         limit = (request.kv_transfer_params or {}).get("max_load_tokens", max_tokens)
@@ -121,7 +125,7 @@ class KvgateOffload(OffloadingConnector):  # type: ignore[misc]
             preparing.cancel()
 
     def reset_cache(self) -> bool:
-        """Keep RAM through a sleep, at which vLLM 0.33 calls this whatever it is told."""
+        """Do nothing. vLLM 0.33 calls this at every sleep, which the RAM tier must survive."""
         return True
 
     def shutdown(self) -> None:
@@ -131,9 +135,10 @@ class KvgateOffload(OffloadingConnector):  # type: ignore[misc]
 
 
 def _adapter_keys(run_folder: Path, request: Any) -> list[tuple[str, str, str]]:
-    """Hash a block with its adapter's content, and not with the path of the gateway's copy.
+    """Make a block's hash depend on its LoRA adapter's content, and not on the adapter's path.
 
-    That path is new at each start, so no later gateway would find the adapter's chunks.
+    vLLM loads a copy of the adapter, whose path is new at each start of the gateway. With that path
+    in the hash, no later start would find the adapter's chunks. The copy's name has its digest.
     """
     if not (adapter := request.lora_request):
         return []
@@ -144,7 +149,7 @@ def _adapter_keys(run_folder: Path, request: Any) -> list[tuple[str, str, str]]:
 
 
 class Tiers:
-    """Runs the policy on an event loop of its own, and answers the gateway on a Unix socket."""
+    """Runs the disk and S3 tiers in a thread, and answers the gateway on a Unix socket."""
 
     def __init__(
         self, ram: OffloadRam, stores: dict[str, Any], socket: str, resizer: Resizer | None = None
@@ -152,7 +157,7 @@ class Tiers:
         self._loop = asyncio.new_event_loop()
         self.ram = ram
         ram.on_written = self._on_written
-        # The names under which the blocks of tier checks are stored, by their hashes.
+        # Maps the block hashes of requests that test the tiers to their names on disk and in S3.
         self._check_names: OrderedDict[bytes, str] = OrderedDict()
         self._stores = open_stores(stores, self._name_of)
         self._policy = WindowPolicy(self.ram, self._stores, resizer)

@@ -1,4 +1,4 @@
-"""The RAM tier of vLLM's own offload, behind the interface that the load policy uses."""
+"""Adapts the RAM of vLLM's own offload to the `Ram` interface, which policy.py uses."""
 
 import itertools
 import uuid
@@ -9,10 +9,10 @@ from vllm.v1.kv_offload.base import LookupResult, ReqContext, make_offload_key
 
 
 class OffloadRam:
-    """vLLM's scheduler holds the manager's lock for a whole step, so each change here takes it.
+    """Reads and writes vLLM's offload RAM directly, under the lock that vLLM's scheduler uses.
 
-    vLLM's own interface for further tiers pins every chunk until it is uploaded, and asks about one
-    chunk at a time. The policy needs neither, and works on the RAM directly.
+    vLLM has an interface for further tiers, but it is not used. It would pin every chunk in RAM
+    until the chunk is uploaded, and ask the store about one chunk at a time.
     """
 
     def __init__(self, manager: Any) -> None:
@@ -41,10 +41,10 @@ class OffloadRam:
         return self._tier.lookup(key, self._reader) is LookupResult.HIT
 
     def evict(self, keys: Sequence[Hashable]) -> None:
-        """Do nothing. A check that must miss RAM has a new `cache_salt`, and so has new keys."""
+        """Do nothing. Only a test of the tiers calls this, and its new salt misses RAM anyway."""
 
     def clear(self) -> None:
-        """Push out every chunk that is not in a transfer."""
+        """Evict every chunk that is not being copied, by reserving all of RAM and releasing it."""
         fillers = (make_offload_key(uuid.uuid4().bytes, 0) for _ in itertools.count())
         for key in list(itertools.takewhile(self.begin_write, fillers)):
             self.end_write(key, keep=False)
@@ -79,7 +79,7 @@ class OffloadRam:
             self.on_written([key])
 
     def close(self) -> None:
-        """vLLM can't unmap its RAM while a view of it exists."""
+        """Release the view of vLLM's RAM, which vLLM can't unmap while the view exists."""
         self.memory.release()
 
     def _buffer(self, spec: Any) -> memoryview:

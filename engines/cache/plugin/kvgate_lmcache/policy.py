@@ -1,4 +1,4 @@
-"""Decides for each request whether to load from a shared store or to recompute."""
+"""Decides for each request whether to load its KV from disk or S3, or to recompute it."""
 
 import asyncio
 from collections.abc import Hashable, Mapping, Sequence
@@ -15,7 +15,7 @@ from .uploads import Uploader
 # A request waits for a load for at most this many times the cost of recomputing the same tokens.
 # It then recomputes whatever has not arrived.
 OVERRUN = 1.25
-CHECK_SECONDS = 60  # the longest that a tier check waits for its load
+CHECK_SECONDS = 60  # A request that tests a tier waits at most this long for its load.
 # One request may fill this share of RAM. A longer load would evict its own beginning.
 MAX_RAM_SHARE = 0.75
 
@@ -28,8 +28,8 @@ class Counters:
     hit_tokens: float = 0.0
     # The time that recomputing the tokens served by this tier would have taken.
     prefill_seconds: float = 0.0
-    # This is `prefill_seconds` times each price's weight, less the time that requests waited for
-    # this tier beyond their wait for the GPU.
+    # The time saved: the prefills that were avoided, each multiplied by its `Price.weight`, less
+    # the time for which loads delayed requests that the GPU could already have started.
     saved_seconds: float = 0.0
     passed_over: int = 0
     passed_over_tokens: float = 0.0
@@ -60,7 +60,8 @@ class SharedTier:
         began = now()
         search = link.spawn(link.search(keys))
         if self._is_worth_searching(lookup, keys):
-            # A search seldom takes over three round trips, and the patience covers the first.
+            # Wait for about three round trips, which is enough for most searches.
+            # `patience_seconds` allows for the first of them.
             seconds = link.patience_seconds() + 2 * link.latency_seconds
             await asyncio.wait([search], timeout=seconds)
             if not (search.done() or link.count_remembered(keys)):
@@ -107,8 +108,8 @@ class SharedTier:
             return
         self.counters.passed_over += 1
         self.counters.passed_over_tokens += found * lookup.object_tokens
-        # Start no trial load for an old request. When a store recovers from a stall, it answers
-        # many of them at once, and loading all their prompts would flood RAM.
+        # Use this prompt to measure the store's speed only if its search was recent. A store that
+        # recovers from a stall answers many old searches at once, and loading them would flood RAM.
         if now() - began < 3 * MAX_LATENCY_SECONDS:
             link.measure_if_due(keys[:found], lookup.object_bytes)
 
@@ -129,7 +130,7 @@ class SharedTier:
 
 
 class Policy:
-    """RAM and the shared tiers under it, nearest first. Use it from one event loop only."""
+    """Moves chunks between RAM and the disk and S3 tiers. Use it from one event loop only."""
 
     def __init__(
         self, ram: Ram, stores: Mapping[str, Store], resizer: Resizer | None = None
@@ -175,7 +176,7 @@ class Policy:
                 tier.uploader.offer(key, object_bytes, is_reused=is_reused)
 
     def poll(self, ram_limit_bytes: int | None) -> dict[str, Any]:
-        """Answer the gateway, which says how much RAM the host can spare if no size is set."""
+        """Return the tiers' report, and apply the gateway's latest limit on the RAM tier's size."""
         if self._resizer:
             self._resizer.follow(ram_limit_bytes)
         return self.report()
@@ -192,7 +193,7 @@ class Policy:
         return {"ram": asdict(self._ram_counters) | fill, **shared}
 
     def close(self) -> None:
-        """Any thread may call this."""
+        """Stop resizing the RAM tier. Unlike the other methods, any thread may call this one."""
         if self._resizer:
             self._resizer.close()
 

@@ -5,15 +5,15 @@ import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
-# The unfinished lookups take turns, and only one is asked about in this time.
+# The pause before each poll. The unfinished lookups are polled one at a time, in rotation.
 TURN_SECONDS = 0.002
 
 
 class LookupPoller:
-    """Has a lookup's result ready for the first engine step after its load.
+    """Polls LMCache's server in a thread, so that the engine learns of a finished load sooner.
 
-    By itself, LMCache asks the server in one step and reads the answer in the next. A finished load
-    thus waits for an extra step, which may be another request's whole prefill.
+    By itself, LMCache asks the server in one engine step and reads the answer in the next. A
+    finished load thus waits for an extra step, which may be another request's whole prefill.
     """
 
     def __init__(self, poll: Callable[[str], int | None]) -> None:

@@ -13,11 +13,14 @@ from typing import Protocol
 log = logging.getLogger(__name__)
 
 PIECE_BYTES = 256 << 20
-# A tier without a set size keeps this much free, so that a burst of prefills evicts nothing.
+# A RAM tier of no set size grows until this much of it is free, so that a burst of prefills evicts
+# nothing.
 HEADROOM_BYTES = 8 << 30
-# It stops this far under its limit. The limit follows the host's free memory, which wavers.
+# The tier grows only to this share of its limit. The limit wavers with the host's free memory, and
+# without a margin the tier would keep growing and shrinking.
 FILLED_SHARE = 0.95
-# This is enough for the prompts of a tier check.
+# The tier reports itself ready at this size, which holds the prompts that the gateway tests it
+# with.
 READY_BYTES = 4 << 30
 IDLE_SECONDS = 0.1
 CLOSE_SECONDS = 2
@@ -27,7 +30,7 @@ _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class Resizable(Protocol):
-    """A RAM tier that uses only the beginning of a range of addresses."""
+    """A RAM tier that reserves addresses for its largest size, and uses only the first part."""
 
     memory: memoryview
     piece_bytes: int
@@ -48,7 +51,8 @@ class Resizer:
         self._ram = ram
         self._limit_bytes: int | None = None
         self._is_stuck = False
-        # Where each piece begins that has been added, and can be given back.
+        # The offsets of the pieces that have been added. The last one is the first to be given
+        # back.
         self._starts: list[int] = []
         self._is_closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="kvgate-resizer", daemon=True)
@@ -58,7 +62,7 @@ class Resizer:
         return self._ram.usage_bytes()[1] >= READY_BYTES or not self._next_end()
 
     def follow(self, limit_bytes: int | None) -> None:
-        """Grow with use, and stay under this limit. Without a limit, take the whole size now."""
+        """Let the tier grow as it fills, up to this limit. With None, grow to full size at once."""
         self._limit_bytes = limit_bytes
         if not self._thread.ident:
             self._thread.start()

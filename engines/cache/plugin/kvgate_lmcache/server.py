@@ -1,7 +1,7 @@
-"""The `--server-module` that puts kvgate's policy in front of LMCache's lookup.
+"""The `--server-module` that adds kvgate's disk and S3 tiers to LMCache's server.
 
-LMCache itself is given RAM only. The policy first brings into RAM what is worth loading from disk
-or S3, and LMCache's own lookup then finds it there.
+LMCache itself manages only RAM. For each lookup, policy.py first brings into RAM what is worth
+loading from disk or S3, and LMCache's own lookup then finds it there.
 """
 
 import asyncio
@@ -35,7 +35,7 @@ REPLY_SECONDS = 0.003
 
 
 class PolicyLookup(lmcache_lookup.LookupModule):  # type: ignore[misc]
-    """LMCache calls the handlers from its own threads. The policy runs on one event loop."""
+    """Hands each lookup from LMCache's threads to the event loop that loads from disk and S3."""
 
     @classmethod
     def create(cls, build_ctx: Any) -> "PolicyLookup":
@@ -52,7 +52,7 @@ class PolicyLookup(lmcache_lookup.LookupModule):  # type: ignore[misc]
         self._stores = open_stores(config["stores"], encode_storage_key)
         self._policy = Policy(self._ram, self._stores, resizer)
         self._last_price = Price()
-        # The lookups that the load policy is still working on, by request id.
+        # The lookups whose chunks may still be loading from disk or S3, by request id.
         self._preparing: dict[str, Future[None]] = {}
         threading.Thread(target=self._loop.run_forever, name="kvgate-policy", daemon=True).start()
         # LMCache's own /status walks all of RAM under a lock, which is too slow to poll.
@@ -103,7 +103,7 @@ class PolicyLookup(lmcache_lookup.LookupModule):  # type: ignore[misc]
         super().lookup(key, tp_size)
 
     def _describe(self, key: Any) -> Lookup | None:
-        """Translate LMCache's lookup for the policy. Return None if no KV layout is known."""
+        """Convert LMCache's key to a Lookup. Return None until a worker has registered."""
         context = self.context
         layout = context.layout_desc_registry.find(key.model_name, key.world_size)
         if layout is None:

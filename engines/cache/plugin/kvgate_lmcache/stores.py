@@ -1,7 +1,8 @@
-"""The disk and S3 tiers as an engine uses them: named, checked, and placed by the gateway.
+"""The disk and S3 tiers inside an engine: the names of chunks, and their checksums.
 
-Only a running engine shows its weights and its KV layout. So the gateway writes where that engine's
-chunks belong into a file, and a store holds nothing while the file gives it no place.
+A chunk's key prefix depends on the weights and the KV layout, which the gateway learns only once
+the engine runs. The gateway then writes the prefix (the "place") into a JSON file. While that file
+gives a store no place, every lookup there misses and every upload fails.
 """
 
 import asyncio
@@ -21,7 +22,8 @@ from .interfaces import Medium, StoreError, WrongSize
 # A chunk is its KV and then this trailer: the format's mark, and a CRC of its name and its KV.
 _TRAILER = struct.Struct("<4sI")
 _FORMAT_MARK = b"kvg2"
-# A tier check's chunks keep its salt in their names, so that the gateway can remove them.
+# The salt of a request that tests the tiers. It stays readable in the names of that request's
+# chunks, so that the gateway can delete them after the test.
 _CHECK_SALT = re.compile(r"kvgate[0-9a-f]{16}")
 # Eviction needs each chunk's time of last use, which is saved in batches. S3 gets the whole list
 # each time, so the pause between saves grows with the list.
@@ -32,7 +34,7 @@ _SECONDS_PER_USE = 1e-3
 def open_stores(
     settings: Mapping[str, Any], name_of: Callable[[Any], str]
 ) -> dict[str, "ChunkStore"]:
-    """Open the gateway's `Stores.settings()`, nearest first. `name_of` gives each key a name."""
+    """Open the disk and S3 tiers that the gateway has configured. `name_of` names a chunk's key."""
     places = Places(Path(settings["places"]))
     media: dict[str, Medium] = {}
     if "disk" in settings:
@@ -45,7 +47,7 @@ def open_stores(
 
 
 class Places:
-    """Follows the file that the gateway's `Stores` replaces or removes."""
+    """Reads the file in which the gateway gives each store's key prefix, whenever it changes."""
 
     def __init__(self, file: Path) -> None:
         self._file = file
@@ -63,7 +65,7 @@ class Places:
 
 
 class ChunkStore:
-    """A chunk that fails its check is a miss, and counts as missing until it is written again."""
+    """The disk or S3 tier. A chunk with a wrong checksum is a miss until it is written again."""
 
     def __init__(
         self, name: str, medium: Medium, places: Places, name_of: Callable[[Any], str]
@@ -107,7 +109,7 @@ class ChunkStore:
         if not is_sound:
             self.damaged_objects += 1
             self._damaged.add(name)
-        # If the place has changed meanwhile, this KV may be another model's.
+        # If the key prefix changed during the read, this KV may belong to the previous weights.
         return is_sound and place == self.place
 
     async def put(self, key: Hashable, buffer: memoryview) -> None:
@@ -139,7 +141,7 @@ class ChunkStore:
                 self._recorded_uses = await self._medium.record_uses(uses)
 
     def _name_in(self, place: Any, key: Hashable) -> str:
-        """A digest has a safe length and safe characters, whatever the model's path or the salt."""
+        """Name a chunk by its key's hash, as the key may be too long or unsafe for a file name."""
         name = self._name_of(key)
         digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32]
         check = _CHECK_SALT.search(name)
@@ -149,7 +151,8 @@ class ChunkStore:
         if place["v1_chunks"] is None:
             return None
         name = place["v1_chunks"] + self._medium.v1_name(self._name_of(key))
-        # Neither a file system nor MinIO can have stored such a name, and asking is an error.
+        # A file system and MinIO both refuse such a name with an error, so no old chunk can have
+        # it.
         parts = name.encode(errors="surrogatepass").split(b"/")
         return None if any(len(part) > 255 or part in (b".", b"..") for part in parts) else name
 

@@ -1,8 +1,8 @@
-"""Copies new objects from RAM to a shared store, in the time that loads leave free.
+"""Uploads new chunks from RAM to disk or S3, and yields the bandwidth to loads.
 
 LMCache's own uploader delays requests once the link is full, in two ways. It sends every chunk at
 once, so a new request's HEAD calls queue behind them. And it pins each chunk until it is sent, so
-RAM fills up, and lookups then wait for room. Here an object that waits pins nothing.
+RAM fills up, and lookups then wait for room. Here a chunk is pinned only while it is being sent.
 """
 
 import asyncio
@@ -16,8 +16,9 @@ from .link import Link, now
 
 log = logging.getLogger(__name__)
 
-# One connection to AWS carries about 90 MB/s, so 25 Gbit takes 35. More are used only while each
-# stays nearly as fast as the fastest has been, since on a full link they would delay lookups.
+# One connection to AWS carries about 90 MB/s, so a 25 Gbit/s link needs 35. The number of uploads
+# in flight grows while each takes at most MAX_SLOWDOWN times as long as the fastest so far. Slower
+# uploads mean a full link, on which more of them would only delay lookups.
 MIN_IN_FLIGHT = 6
 MAX_IN_FLIGHT = 48
 MAX_SLOWDOWN = 2

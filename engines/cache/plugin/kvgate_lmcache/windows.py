@@ -1,7 +1,8 @@
-"""The load policy for models whose layers do not all attend to the whole prompt.
+"""Loads from disk or S3 for models with sliding-window or recurrent layers.
 
 To resume at some token, a sliding-window layer needs only its last few chunks, and a recurrent
-layer only its state there. vLLM stores those at some chunk boundaries, and not at the others.
+layer only its state there. Either is called a "window" here. vLLM stores windows at some chunk
+boundaries, and not at the others.
 """
 
 import asyncio
@@ -54,7 +55,10 @@ class Prompt:
         return Lookup([key for _, key in ends], on_gpu, object_bytes, object_tokens, price)
 
     def windows(self, tokens: int) -> dict[int, list[Hashable]]:
-        """Map the last boundaries up to `tokens` to the other groups' keys that each one needs."""
+        """Map each chunk boundary, going back from `tokens`, to the keys needed to resume there.
+
+        These are only the keys of the sliding-window and recurrent layers.
+        """
         partial = [group for group in self.groups if group.window_chunks]
         step = max(group.chunk_tokens for group in self.groups)
         ends = range(min(tokens, self.max_tokens) // step * step, self.gpu_tokens, -step)
@@ -70,11 +74,12 @@ class Prompt:
 
 class WindowPolicy(Policy):
     async def prepare_prompt(self, prompt: Prompt, lookup: Lookup) -> None:
-        """Load what is worth it of the full-attention chunks, and then their latest window."""
+        """Load the full-attention layers' chunks if that pays, and then the other layers' state."""
         await self.prepare(lookup)
         objects = lookup.on_gpu + self._count_in_ram(lookup.keys[lookup.on_gpu :])
         tokens = round(objects * lookup.object_tokens) if lookup.keys else prompt.max_tokens
-        # Without its window, all that RAM holds of the prompt is recomputed.
+        # If the sliding-window or recurrent state is missing, vLLM recomputes the whole prefix that
+        # RAM holds. So loading that state may take as long as recomputing the prefix would.
         at_stake = replace(lookup, object_tokens=tokens - prompt.gpu_tokens).budget_seconds(1)
         windows = list(prompt.windows(tokens).values())
         for tier in self._shared.values():

@@ -1,4 +1,4 @@
-"""A worker's link to the cache server, which lets go of GPU memory while the worker sleeps."""
+"""A vLLM worker's client for LMCache's server, extended to work with sleep mode."""
 
 import logging
 import threading
@@ -20,9 +20,10 @@ _POLL_SECONDS = 0.001
 
 
 class WorkerAdapter(LMCacheMPWorkerAdapter):  # type: ignore[misc]
-    """The server maps the worker's KV cache, and so would keep a sleep from freeing it.
+    """Unregisters the KV cache from LMCache's server at a sleep, and registers it at a wake.
 
-    After a wake the same addresses hold new memory, which the server must map afresh.
+    The server maps the worker's GPU memory, which would keep a sleep from freeing it. After a wake
+    the same addresses hold new memory, which the server must map afresh.
     """
 
     def __init__(self, **arguments: Any) -> None:
@@ -41,12 +42,13 @@ class WorkerAdapter(LMCacheMPWorkerAdapter):  # type: ignore[misc]
 
     def register_kv_caches(self, *args: Any, **kwargs: Any) -> None:
         super().register_kv_caches(*args, **kwargs)
-        # LMCache would start it at the first transfer, and miss a restart of the server until then.
+        # LMCache starts its heartbeat only at the first transfer, so it would not notice if the
+        # server restarted before then.
         self._ensure_heartbeat_started()
 
     def submit_store_request(self, request_id: str, *args: Any, **kwargs: Any) -> None:
-        # LMCache would take the end of the request's previous store for the end of this one, and
-        # let vLLM reuse the blocks while they are being copied.
+        # Forget that this request's previous copy to RAM has finished. LMCache would take that to
+        # mean this copy, and let vLLM reuse the blocks while they are still being read.
         self.finished_stores.discard(request_id)
         super().submit_store_request(request_id, *args, **kwargs)
 
@@ -56,7 +58,7 @@ class WorkerAdapter(LMCacheMPWorkerAdapter):  # type: ignore[misc]
             if not self._is_registered:
                 return
             self._is_registered = False
-            # The server handles this before any later registration, even if it answers late.
+            # The server handles calls in order, so a late answer can't undo the next registration.
             if not self.transfer_ctx.unregister().wait(SERVER_SECONDS):
                 log.warning("The cache server does not answer, and may still hold GPU memory")
 
