@@ -1,6 +1,6 @@
 """Opens the SQLite databases in the data folder, which several processes may share.
 
-Every use of a `Database` blocks, so the gateway makes it in a thread.
+A `Database` blocks, so the gateway calls it only from a thread.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 # A transaction waits this long for another process's transaction to end.
 LOCK_SECONDS = 10
-# A start, a stop and a request that needs the disk each wait this long for it.
+# The gateway's start and stop, and a request that needs the disk, wait at most this long for it.
 DISK_SECONDS = 5.0
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ def storage_errors(path: Path) -> Iterator[None]:
 
 
 class DiskThread:
-    """Runs calls in a thread of their own, so that a stalled disk can't use up asyncio's."""
+    """Runs disk calls in their own thread, so a stalled disk can't fill asyncio's thread pool."""
 
     def __init__(self, name: str) -> None:
         self._executor = ThreadPoolExecutor(1, name)
@@ -51,7 +51,7 @@ class DiskThread:
 
 
 class DiskSyncer(Syncer):
-    """Keeps state in step with a database. It has a problem while `sync` stalls or fails."""
+    """A Syncer for a database, whose `problem` says when the disk is stalled or failing."""
 
     def __init__(
         self, sync: Callable[[], Awaitable[None]], interval_seconds: float, consequence: str
@@ -78,13 +78,13 @@ class DiskSyncer(Syncer):
 
 
 class Database:
-    """Each transaction opens the file afresh, so one works as soon as a full disk has room again.
+    """One SQLite file. Each transaction opens it afresh, so a past disk error leaves no trace.
 
     SQLite's default journal is used, since a write-ahead log is unsafe in a network home folder.
     """
 
     def __init__(self, path: Path, schema: Sequence[str], version: int = 1) -> None:
-        """The caller must be able to read each older version, which a write raises to this one."""
+        """A write marks an older file as `version`. The caller must migrate it in that write."""
         self.path = path
         self._schema = schema
         self._version = version
@@ -98,7 +98,7 @@ class Database:
                 if not (version := self._version_of(connection)):
                     self._make_tables(connection)
                 yield connection
-                # This comes last, so that the caller can first make room on a full disk.
+                # The version is set last, since on a full disk the caller must first delete rows.
                 if version < self._version:
                     connection.execute(f"PRAGMA user_version = {self._version}")
 

@@ -20,13 +20,13 @@ log = logging.getLogger(__name__)
 PREFIX = "kvgate:v1"
 CALL_SECONDS = 1.0
 RETRY_SECONDS = 1.0
-# The prefix index and the usage expire this long after the last gateway has stopped.
+# What gateways share in Redis, such as usage, expires this long after the last one has stopped.
 EXPIRY_SECONDS = 6 * 3600
 # The Redis connection pool grows with the number of concurrent calls, up to this limit, and never
 # shrinks. A further call waits for a free connection.
 MAX_CONNECTIONS = 100
-# These are all the commands that the gateway or its scripts send with a key, in an order in which
-# they can be tried on one key. A test compares them with the source.
+# These are all the commands that kvgate sends with a key. They are tried in this order on a scratch
+# key, to catch an old server or a strict ACL. A test checks that the list is complete.
 COMMANDS = (
     *("SET 1 EX 5", "GET", "GETEX EX 5", "EXISTS", "EXPIRE 5", "PEXPIRE 5000", "TTL", "UNLINK"),
     *("HSET a 1", "HINCRBY a 1", "HGET a", "HMGET a", "HGETALL", "HDEL a"),
@@ -45,7 +45,7 @@ RedisCommand = tuple[object, ...]
 class RedisClient:
     """A client of one Redis server or of a Redis Cluster, whichever the URL leads to.
 
-    Give a command one key, and a script only keys that `in_one_slot` has named.
+    For a cluster's sake, a command may have only one key, and a script's come from `in_one_slot`.
     """
 
     def __init__(self, url: str) -> None:
@@ -79,9 +79,10 @@ class RedisClient:
         self._has_unsent = asyncio.Event()
 
     def in_one_slot(self, first: str, *others: str) -> tuple[str, ...]:
-        """Name the keys of one script, which must have no braces of their own.
+        """Name a script's keys so that they share a hash slot, as Redis Cluster requires.
 
-        A cluster wants them in one hash slot, and hashes only the part of a name that is in braces.
+        A cluster hashes only the part of a name that is in braces, so the given names must have
+        none.
         """
         tag = f":{{{first}}}" if self._has_slots else ""
         return (first, *(other + tag for other in others))
@@ -118,7 +119,7 @@ class RedisClient:
             raise asyncio.CancelledError
 
     async def check(self) -> None:
-        """Try Redis at start-up. An outage may pass, but a wrong password or ACL raises."""
+        """Try Redis at start-up. Tolerate an outage, but raise for a wrong password or ACL."""
         async with self.attempt():
             try:
                 await self._approve()
@@ -165,7 +166,7 @@ class RedisClient:
 
         if not self._cluster and not await self._is_cluster():
             return
-        # The URL's own server may be the one that has failed, and so may any other.
+        # The server in the URL may be down, so ask the nodes known so far, in random order.
         old = self._cluster
         nodes = [ClusterNode(node.host, node.port) for node in old.get_nodes()] if old else []
         random.shuffle(nodes)
@@ -193,7 +194,7 @@ class RedisClient:
             return False
 
     def _trial_keys(self) -> list[str]:
-        """Return a key for each primary, since each has an ACL of its own."""
+        """Return a scratch key on each primary, since each primary has its own ACL to test."""
         if not self._cluster:
             return [_trial_key()]
         candidates = (_trial_key() for _ in range(20 * len(self._cluster.get_primaries())))
@@ -201,5 +202,5 @@ class RedisClient:
 
 
 def _trial_key() -> str:
-    # Only an ACL that allows the whole prefix allows a random name under it.
+    # The name is random, so the trial passes only if the ACL allows every key under PREFIX.
     return f"{PREFIX}:{secrets.token_hex(8)}:check"

@@ -12,9 +12,9 @@ _TIMEOUT_STEPS = 25
 
 
 class Syncer:
-    """Calls `sync` at intervals, and sooner on request, but never twice at the same time.
+    """Calls `sync` at intervals, and sooner on demand, but never twice at the same time.
 
-    Each call serves all the requests that have come since the last one began. So a burst of any
+    One call serves everybody who has asked since the last one began. So a burst of requests of any
     size takes one Redis connection, or one thread.
     """
 
@@ -39,14 +39,14 @@ class Syncer:
         return now() - self._began_at > self._wait_seconds
 
     def soon(self) -> asyncio.Event:
-        """Ask for a call, and return an event that is set when that call has ended."""
+        """Ask for a call of `sync`, and return an event that is set when that call has ended."""
         self._is_wanted.set()
         return self._next_has_ended
 
     async def sync_briefly(self) -> None:
-        """Ask for a call, and wait for it for at most `wait_seconds`.
+        """Ask for a call of `sync`, and wait at most `wait_seconds` for it to end.
 
-        Once one caller has waited in vain, the others do not wait until the slow call has ended.
+        Once one caller has timed out, later callers return at once for as long as that call hangs.
         """
         has_ended = self.soon()
         if not self._has_timed_out:
@@ -58,7 +58,7 @@ class Syncer:
 
     @asynccontextmanager
     async def running(self, name: str, supervisor: Supervisor) -> AsyncIterator[None]:
-        """Make the calls for the length of the block, and one as it begins and as it ends."""
+        """Keep syncing while the block runs, and also sync just before it and just after it."""
         task = supervisor.start(name, self._run)
         try:
             await self.sync_briefly()

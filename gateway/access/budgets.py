@@ -22,7 +22,7 @@ from gateway.request.demand import TokenDemand
 from gateway.usage.ledger import Day, Ledger
 from gateway.usage.store import DAY_SECONDS, seconds_until
 
-# A waiting request gives up once none of its key's waiting requests has started for this long.
+# A request that waits for tokens gets a 429 once its key's queue has not moved for this long.
 WAIT_SECONDS = 10
 
 
@@ -44,12 +44,12 @@ class Reservation:
     """One request's claim on the budget of its key, or of its person."""
 
     account: str
-    # This returns the key as it is now, and raises once the key has been revoked.
+    # This looks the key up afresh, since it may be edited, and raises if it has been revoked.
     key: Callable[[], NamedKey]
     priority: Priority
     demand: TokenDemand
     context_tokens: int | None
-    # A line of a batch can wait for the next day, rather than be cut short.
+    # A batch's request waits for the budget to renew, rather than have its answer cut short.
     is_batch: bool
     grant: Grant | None = None
 
@@ -81,7 +81,7 @@ class Budgets:
             return False
         held.grants[reservation] = offer
         await self.shared.exchange(name)
-        # Later requests here have seen this reservation. One on another gateway may not have.
+        # Check again with the other gateways' reservations, which the exchange has just fetched.
         if not (confirmed := self._grant(reservation, key, own)):
             self.release(reservation)
             return False
@@ -91,7 +91,7 @@ class Budgets:
 
     async def wait_to_reserve(self, reservation: Reservation, queue_seconds: float) -> None:
         name, held = reservation.account, self._reservations[reservation.account]
-        # Background work is meant to wait, and must not get another request refused.
+        # WAIT_SECONDS does not apply to background work, nor to a request that waits behind it.
         priorities = {each.priority for each in (reservation, *held.grants)}
         is_patient, began = reservation.key().queue or Priority.BACKGROUND in priorities, now()
 
@@ -108,7 +108,7 @@ class Budgets:
             raise _reserved_by_others(reservation.key())
 
     def release(self, reservation: Reservation) -> None:
-        """Free the tokens. What the request has used must be in the ledger by now."""
+        """Free the reserved tokens. Record the request's usage first, or they can be reused."""
         held = self._reservations[reservation.account]
         if held.grants.pop(reservation, None):
             self.shared.post_soon(reservation.account)
@@ -135,7 +135,8 @@ class Budgets:
         name, demand, context = reservation.account, reservation.demand, reservation.context_tokens
         day, posts = self._ledger.today(), [own, *self.shared.posts.get(name, ())]
         spent = day.tokens_by_origin(name)
-        # What this gateway has spent since it made `own` is still among the reservations in `own`.
+        # This gateway's spending is taken from the snapshot `own`, and not from the ledger. A
+        # request that has ended since would otherwise count twice, as reserved and as spent.
         del spent[own.origin]
         for post in posts:
             if post.day == day.number:
@@ -151,7 +152,7 @@ class Budgets:
 
 
 def budgets_of(key: NamedKey, day: Day, spent_today: int) -> Iterator[Budget]:
-    """The month comes first, since a new day is no help if both are spent."""
+    """Yield the month's budget, then the day's. If both are spent, a refusal names the first."""
     if key.tokens_per_month:
         spent = day.earlier_in_month[key.account] + spent_today
         yield Budget("month", key.tokens_per_month, spent, day.next_month * DAY_SECONDS)

@@ -19,23 +19,22 @@ from gateway.fleet.registry import context_of
 
 log = logging.getLogger(__name__)
 
-# A refusal may rest on timing, so the engine is examined again after this long.
+# The test for a leak may go by timing and be wrong, so an engine that fails it is retested.
 REFUSAL_SECONDS = 60
-# An engine that refuses the probe with one of these refuses the client too, so nothing can leak.
+# An engine that answers our test with such a status serves no client either, so it can't leak.
 _NOT_SERVED = (401, 403, 404, 405)
 
-# A joined host answers at this path of a worker, in place of the engine.
+# A front asks here whether a joined host's engine has a KV connector that kvgate did not set up.
 CONNECTOR_PATH = "/kvgate/has_foreign_connector"
 
 
 @dataclass
 class _Findings:
-    """What is known of one run of an engine."""
+    """What is known of an engine's handling of `cache_salt`, until the engine restarts."""
 
     incarnation: int
     support: SaltSupport | None = None
-    # For each route, this says what lets other keys hit the KV, if anything, and until when that
-    # finding holds.
+    # This maps a route to how it leaks KV (None if it doesn't), and the time of its next test.
     by_route: dict[str, tuple[str | None, float]] = field(default_factory=dict)
     examining: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -52,7 +51,8 @@ class CachePrivacy:
     async def require(self, worker: Worker, *, model: str, route: str, takes_tags: bool) -> None:
         """Raise CacheNotPrivate unless the worker keeps different salts' KV apart on this route.
 
-        `takes_tags` says whether the engine passes the request's `kv_transfer_params` on.
+        LMCache learns a request's salt only through `kv_transfer_params`. `takes_tags` says whether
+        vLLM passes those on for this request.
         """
         findings = self._findings.get(worker)
         if not findings or findings.incarnation != worker.incarnation:
@@ -71,7 +71,7 @@ class CachePrivacy:
 
 
 async def has_foreign_connector(worker: Worker) -> bool:
-    """Read a launched engine's flags. If a joined host has launched it, that host reads them."""
+    """Return whether the engine's flags set up a KV connector that may ignore `cache_salt`."""
     if worker.launch:
         return await asyncio.to_thread(configure.may_ignore_salt, worker.launch.command)
     status, answer = await worker.client.call("GET", CONNECTOR_PATH)

@@ -1,7 +1,7 @@
-"""Decides whose files, batches and responses the default key finds.
+"""Gives the default key a lasting identity, which owns its files, batches and responses.
 
-That key's secret is rotated, or made anew at each start, so its hash can't identify the owner as a
-named key's does. The data folder's `owners-v1` records the owner:
+A named key is identified by the hash of its first secret. The default key's secret may be replaced,
+or generated anew at each start, so the data folder's `owners-v1` records its owner:
 
     key-DIGEST     a symbolic link to the owner that a key from --api-key has stood for
     slot-NAME-N    locked by the gateway whose generated key stands for this slot's owner
@@ -28,9 +28,9 @@ class DefaultOwner:
         self._held = ExitStack()
         secrets = [key.get_secret_value() for key in settings.api_key]
         name = _name_of_gateway(settings)
-        # The owner has the form of a key's hash. It stays the same until the gateway exits.
+        # This hash identifies the owner, and does not change until the gateway exits.
         self.hash = fingerprint_of((secrets[0] if secrets else f"slot-{name}-0").encode())
-        # A gateway serves without its data folder too, and /status then says what is wrong.
+        # If the data folder is unusable, the hash above stays, and /status reports the fault.
         with suppress(OSError, SetupError):
             make_private_folder(self._folder)
             if not secrets:
@@ -40,7 +40,7 @@ class DefaultOwner:
         self.link(settings)
 
     def link(self, settings: Settings) -> None:
-        """Have the keys of --api-key stand for this owner at later starts too."""
+        """Record that the keys of --api-key belong to this owner, for later starts."""
         for key in settings.api_key:
             with suppress(OSError):
                 self._note_of(key.get_secret_value()).symlink_to(self.hash)
@@ -52,10 +52,10 @@ class DefaultOwner:
         return self._folder / f"key-{_digest(secret)}"
 
     def _take_slot(self, name: str, generated_key: str) -> Path:
-        """Take over the slot of the latest gateway of this name that is no longer running.
+        """Lock a slot file, whose name identifies the owner when the key is generated.
 
-        Gateways that run at the same time get different slots, unless they have one key, as the
-        processes of `uvicorn --workers` do.
+        A restarted gateway gets the slot that it had before. Gateways that run at the same time get
+        different slots, unless they share a key, as the processes of `uvicorn --workers` do.
         """
         with (self._folder / "choosing").open("a") as choosing:
             fcntl.flock(choosing, fcntl.LOCK_EX)
@@ -76,9 +76,9 @@ def _is_free(slot: Path) -> bool:
 
 
 def _name_of_gateway(settings: Settings) -> str:
-    """Tell a gateway from its user's others, by its config file or else by the model it launches.
+    """Return a name that survives a restart: a digest of the config's path, or else of the models.
 
-    Attached engines do not count, since a job's hosts and ports are new each time.
+    The URLs of attached engines are left out, since they differ in each Slurm job.
     """
     given = [settings.config] if settings.config else [e.model or "" for e in settings.deployments]
     paths = [expand(each).resolve() if each and expand(each).exists() else each for each in given]

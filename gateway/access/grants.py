@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gateway.request.demand import TokenDemand
 
-# If other running requests leave it fewer output tokens than this, a request waits for them to end.
+# A request waits for the key's other requests to end, rather than be cut to fewer tokens than this.
 AMPLE_OUTPUT_TOKENS = 8192
 
 
@@ -17,7 +17,7 @@ class Balance(NamedTuple):
 
     budget: int
     spent: int = 0
-    # Its running requests have reserved this much, and the largest of their margins is this.
+    # These are the sum of the running requests' `Grant.tokens`, and their largest `Grant.margin`.
     reserved: int = 0
     margin: int = 0
 
@@ -26,18 +26,18 @@ class Grant(NamedTuple):
     tokens: int
     # This part of `tokens` is only there in case the prompt is longer than estimated.
     margin: int
-    # The engine must be sent this limit. If it is None, the request can go as it is.
+    # The engine is sent this as `max_tokens`. It is None if the budget allows the whole answer.
     output_limit: int | None
 
 
 def is_affordable(demand: TokenDemand, balance: Balance) -> bool:
-    """Return whether the day has enough left. Only one prompt may go beyond the budget."""
+    """Return whether the budget covers all prompts but one, and a token of each answer."""
     other_prompts = demand.prompt_tokens - demand.prompt_tokens // demand.prompts
     return other_prompts + max(1, demand.sequences) <= balance.budget - balance.spent
 
 
 def is_better_tomorrow(demand: TokenDemand, balance: Balance, context_tokens: int | None) -> bool:
-    """Return whether the day's last tokens would cut short an answer that a new day would not."""
+    """Return whether the rest of the budget would cut short an answer that a full one would not."""
     tomorrow, enough = _spare(demand, Balance(balance.budget), 0), _wanted(demand, context_tokens)
     if demand.output_limit is None or enough > tomorrow:
         enough = min(enough, AMPLE_OUTPUT_TOKENS, tomorrow // 4)
@@ -56,7 +56,7 @@ def grant(
     wanted = _wanted(demand, context_tokens)
     if balance.reserved:
         if is_background:
-            # Half of what is left stays free for the key's other requests.
+            # Background work may use only half of the remaining budget, so others find room.
             balance = balance._replace(budget=(balance.budget + balance.spent) // 2)
         spare = _spare(demand, balance, margin)
         if spare < 1:
@@ -71,7 +71,7 @@ def grant(
             return None
     needed = demand.prompt_tokens + output_tokens * demand.sequences
     if context_tokens and demand.sequences:
-        # A prompt and its answer never exceed the context, whichever of them is the longer.
+        # Prompt and answer together fit in the context, so the reservation need not exceed it.
         ceiling = context_tokens * demand.sequences - needed
         fills_context = output_tokens == _room(demand, context_tokens)
         margin = max(0, ceiling if fills_context else min(margin, ceiling))
@@ -79,10 +79,10 @@ def grant(
 
 
 def _spare(demand: TokenDemand, balance: Balance, margin: int) -> int:
-    """Return the tokens that are free for each answer.
+    """Return how many output tokens the budget has left for each of the request's answers.
 
-    Each reservation has a margin in case its prompt is longer than estimated. The largest margin is
-    ignored, so a key can pass its budget by at most one prompt.
+    Each reservation includes a margin, in case its prompt is longer than estimated. The largest
+    margin is not counted, so a key can exceed its budget by at most one prompt.
     """
     free = balance.budget - balance.spent - balance.reserved + max(0, balance.margin - margin)
     return (free - demand.prompt_tokens) // max(1, demand.sequences)
@@ -100,7 +100,8 @@ def _output_tokens(demand: TokenDemand, spare: int, context_tokens: int | None) 
         return wanted if wanted <= spare else max(1, share)
     if wanted <= spare // 2:
         return wanted
-    # Older engines refuse a limit that does not fit in the context beside the real prompt.
+    # The limit is halved because the prompt's length is only an estimate, and older vLLM refuses a
+    # `max_tokens` that overflows the context.
     return max(1, min(spare, wanted) // 2)
 
 

@@ -1,10 +1,10 @@
-"""Keeps the API's keys in the data folder, and shares them with other gateways through Redis.
+"""Stores the keys made through /keys in the data folder, and shares them through Redis.
 
     keys/keys.sqlite      a row of JSON for each key
     kvgate:v1:keys:TAG    a hash of the same JSON, each under its signature, with the field `stamp`
 
-The tag and the signatures come from `api_key`. So only gateways that have the same one share keys,
-and being able to write to Redis is not enough to make a key.
+The tag and the signatures are HMACs under `api_key`. So only gateways with the same `api_key` share
+keys, and being able to write to Redis is not enough to make a key.
 """
 
 import hmac
@@ -35,9 +35,10 @@ class KeyStore:
         """Return the changed entries, and the value of `after` for the next call."""
         with self._database.reading() as connection:
             [latest] = connection.execute("SELECT ifnull(max(change), 0) FROM entries").fetchone()
-            # The numbers go back if the file is restored from a backup.
-            query, first = "SELECT entry FROM entries WHERE change > ?", after * (after <= latest)
-            return [_decode(text) for [text] in connection.execute(query, [first])], latest
+            # A file restored from a backup has lower change numbers, and is then read whole.
+            first = after if after <= latest else 0
+            rows = connection.execute("SELECT entry FROM entries WHERE change > ?", [first])
+            return [_decode(text) for [text] in rows], latest
 
     def save(self, entries: Iterable[KeyEntry]) -> None:
         """Store each entry, unless a copy that is as new is there already."""
@@ -51,17 +52,17 @@ class KeyStore:
 
 
 class SharedKeys:
-    """The entries in Redis of the gateways that have one `api_key`.
+    """The key entries that gateways with the same `api_key` share in one Redis hash.
 
-    Each copy of an entry has a field of its own, so no write overwrites another, and no lock is
-    needed. Whoever sees a copy that has been replaced deletes it.
+    Each revision of an entry has a field of its own, so no write overwrites another, and no lock is
+    needed. Any gateway that sees an outdated revision deletes it.
     """
 
     def __init__(self, redis: RedisClient, secret: str) -> None:
         self._redis = redis
         self._secret = secret.encode()
         self._name = f"{PREFIX}:keys:{self._sign(b'name').decode()}"
-        # This is what Redis had when it was last read, by field. Every write changes the stamp.
+        # This caches the Redis hash. Every write changes its stamp, so a poll reads only that.
         self._found: dict[bytes, KeyEntry] = {}
         self._stamp: bytes | None = None
 
@@ -91,7 +92,7 @@ class SharedKeys:
         commands: list[RedisCommand] = [("HSET", self._name, *stamp, *pairs)] if pairs else []
         commands += [("HDEL", self._name, *replaced)] if replaced else []
         if commands:
-            # Redis may lose these before the next fetch, and would then seem not to have changed.
+            # Force a full fetch, or a Redis that lost this write would look unchanged.
             self._stamp = b"unknown"
         return await self._redis.send(*commands) is not None
 

@@ -1,4 +1,4 @@
-"""Keeps the API's keys the same in all gateways that share a data folder or a Redis."""
+"""Keeps the keys made through /keys the same in gateways that share a data folder or a Redis."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
@@ -13,21 +13,21 @@ from gateway.redis_client import RedisClient
 from gateway.syncer import Syncer
 
 POLL_SECONDS = 0.2
-# A start and a change each wait this long for Redis.
+# The gateway's start, and each change of a key, wait at most this long for Redis.
 REDIS_SECONDS = 2.0
 COMMIT_SECONDS = 30
 
 
 class KeySync:
     def __init__(self, settings: LiveSettings, redis: RedisClient | None) -> None:
-        # This has the newest copy of each entry, by its id.
+        # This has the newest revision of each key's entry, by the entry's id.
         self.entries: dict[str, KeyEntry] = {}
         self._settings = settings
         self._store = KeyStore(settings.current.data_folder)
         self._disk = DiskThread("keys")
         self._redis = redis
         self._shared: dict[str, SharedKeys] = {}
-        # Redis had all the entries under these secrets when it was last read.
+        # Each `api_key` has a hash in Redis. These are the ones whose hash has all of `entries`.
         self._published: set[str] = set()
         self._unsaved: list[KeyEntry] = []
         self._last_change_read = 0
@@ -42,7 +42,7 @@ class KeySync:
 
     @asynccontextmanager
     async def running(self, supervisor: Supervisor) -> AsyncIterator[None]:
-        """When the block begins, the keys are known."""
+        """Load the stored keys before the block, and keep them up to date during it."""
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self._with_disk.running("stored keys", supervisor))
             if self._redis:
@@ -70,7 +70,7 @@ class KeySync:
         await asyncio.sleep(2 * POLL_SECONDS)
 
     def _merge(self, entries: Iterable[KeyEntry]) -> list[KeyEntry]:
-        """Apply the entries that are news, and return them."""
+        """Put in force the entries that are newer than this gateway's, and return them."""
         news = []
         for entry in entries:
             if entry.replaces(self.entries.get(entry.id)):
@@ -92,7 +92,7 @@ class KeySync:
     async def _sync_redis(self) -> None:
         assert self._redis
         secrets = [key.get_secret_value() for key in self._settings.current.api_key]
-        # Without an `api_key` nothing is shared, since anybody could then sign a key into Redis.
+        # The secrets sign the entries in Redis, so a gateway without `api_key` shares none.
         for secret in secrets:
             if secret not in self._shared:
                 self._shared[secret] = SharedKeys(self._redis, secret)

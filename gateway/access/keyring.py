@@ -40,7 +40,7 @@ class Author(NamedTuple):
 
 
 class Keyring:
-    """Two gateways may each make a key of one name at once. A change then applies to both."""
+    """Changes keys by name. If two gateways made a key of one name at once, both keys change."""
 
     def __init__(self, settings: LiveSettings, sync: KeySync) -> None:
         self._settings = settings
@@ -106,9 +106,9 @@ class Keyring:
 
     @asynccontextmanager
     async def _changing(self) -> AsyncIterator[list[KeyEntry]]:
-        """Yield a list for the changed entries, which are in force everywhere after the block."""
+        """Yield a list. The entries that the block adds to it are then stored and put in force."""
         if self._settings.current.no_auth:
-            # The key would also work on the user's other gateways that have this data folder.
+            # Anybody could make a key here, and use it on a gateway that shares the data folder.
             raise BadRequest("This gateway asks for no key (no_auth), so it can't change any.")
         changed: list[KeyEntry] = []
         async with self._lock:
@@ -134,7 +134,7 @@ def after(entry: KeyEntry, action: Action, author: Author, fields: Fields) -> Ke
 
 
 def checked(patch: Fields, before: Fields) -> NamedKey:
-    """Return the key that a client's fields make of `before`, or raise BadRequest."""
+    """Return the key that results from applying `patch` to `before`, or raise BadRequest."""
     if unknown := patch.keys() - (known := NamedKey.model_fields.keys() - {"hash"}):
         name = min(unknown)[:100]
         raise BadRequest(f"{name!a} is not a key's field. Use {', '.join(sorted(known))}.", name)

@@ -1,7 +1,8 @@
 """Holds each key and person to their `max_concurrent` and `requests_per_minute`.
 
-Every gateway counts its own requests, and those that share a Redis also count together. A key's
-background work gets a share of each limit. A request that would fit but for such work waits.
+Every gateway counts its own requests, and those that share a Redis also count together. Background
+work may use only a share of each limit. If it keeps another request out, that request waits instead
+of getting a 429.
 """
 
 import math
@@ -20,7 +21,7 @@ from gateway.errors import OverQuota
 from gateway.priority import BACKGROUND_SHARE, Priority
 
 WINDOW_SECONDS = 60
-# A key's waiting requests of one priority, and its people's, may take this share of max_requests.
+# One key may have at most this share of `max_requests` waiting for its limits, at each priority.
 WAITING_SHARE = 1 / 4
 
 
@@ -29,10 +30,11 @@ class Slot:
     """One request's place under the rate limits of its key, or of its person."""
 
     account: str
-    # This returns the key as it is now, and raises once the key has been revoked.
+    # This looks the key up afresh, since it may be edited, and raises if it has been revoked.
     key: Callable[[], NamedKey]
     priority: Priority
-    # A follow-up fetches or cancels a stored response, which may itself hold the key's last slot.
+    # The request fetches or cancels a stored response. It is exempt from `max_concurrent`, since
+    # that response may still be running in the key's last slot.
     is_follow_up: bool = False
     id: str = field(default_factory=lambda: secrets.token_hex(8))
 
@@ -62,7 +64,7 @@ class Slot:
 
 
 class _KeyRequests(WaitingLine):
-    """One account's requests on this gateway."""
+    """The running and recent requests of one key or person on this gateway."""
 
     def __init__(self) -> None:
         super().__init__()

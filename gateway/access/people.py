@@ -8,7 +8,7 @@ from gateway.request.parse import parse
 
 # An email address has at most this many characters.
 MAX_USER_LENGTH = 254
-# Nobody waits for these tasks of Open WebUI's. A chat does wait for others, such as search queries.
+# Open WebUI names its own requests in a header. No user waits for these, so they are background.
 TITLE_TASK = b"title_generation"
 BACKGROUND_TASKS = (TITLE_TASK, b"tags_generation", b"follow_up_generation")
 TASK_HEADER = b"x-openwebui-task"

@@ -1,8 +1,8 @@
 """Finds a stored response of the Responses API for the key that made it, and for no other.
 
-The id of a named key's response ends with a tag that stands for the key, so no two keys ever use
-one id, and any gateway can tell the owner. An engine other than vLLM may choose ids of its own.
-Their owners are kept in memory, and in Redis if there is one, and so is each deletion:
+A named key's response id ends with a tag derived from the key, so any gateway can tell its owner.
+An engine other than vLLM may choose an id without the tag. The owners of those ids, and all
+deletions, are kept in memory, and in Redis if there is one:
 
     kvgate:v1:response:ID   the identity or the name of the owner, or "" once it is deleted
 """
@@ -43,7 +43,7 @@ T = TypeVar("T")
 
 class ResponseLocation(NamedTuple):
     stored_id: str
-    # This lists the request's only candidate, which is the worker that has the response.
+    # This returns the one worker that stores the response, or raises if it is unavailable.
     candidates: Callable[[], tuple[Worker, ...]]
 
 
@@ -72,7 +72,7 @@ class ResponseFinder:
     def __init__(self, fleet: Fleet, redis: RedisClient | None) -> None:
         self._fleet = fleet
         self._redis = redis
-        # This has the worker that made each response, and the incarnation of its engine then.
+        # The worker's `incarnation` is noted too, since a restarted engine has lost its responses.
         self._workers = RecentResponses[tuple[Worker, int]](ENTRY_SECONDS)
         self._owners = RecentResponses[str](math.inf)
         # Deletions are kept apart, so that new responses do not push them out.
@@ -150,7 +150,7 @@ class ResponseFinder:
         owner = await self._owner_of(given_id)
         if owner in (key.identity, key.name):
             return given_id
-        # A gateway behind this one adds a tag of its own after this key's.
+        # The tag may be in the middle: a worker that is itself a kvgate appends its own.
         stored_id = given_id if _tag(key) in given_id else id_for(key, given_id)
         if stored_id != given_id:
             owner = await self._owner_of(stored_id)

@@ -1,4 +1,4 @@
-"""Measures whether one `cache_salt` can hit another's KV, as a key that snoops would find out."""
+"""Tests whether an engine lets a request with one `cache_salt` hit the KV cached under another."""
 
 import asyncio
 import secrets
@@ -15,7 +15,7 @@ from gateway.usage.record import find_usage
 MARK = "kvgate tests cache_salt"
 REPLY_SECONDS = 300
 ASSUMED_CONTEXT_TOKENS = 4096
-# A prompt hits nothing until it fills a block, which has thousands of tokens in some models.
+# Only whole KV blocks are cached, and some models' blocks hold thousands of tokens.
 _PROMPT_LENGTHS = (2000, 16000)
 _TEMPLATE_TOKENS = 200
 _MAX_QUOTE_BYTES = 300
@@ -70,10 +70,10 @@ class _Trial(NamedTuple):
 class SaltProbe:
     def __init__(self, client: EngineClient, route: str, model: str, context_tokens: int) -> None:
         self._client = client
-        # A route that has no probe of its own shares the engine's caches with the chat.
+        # Any other route is tested as a chat, since all routes use the same caches.
         self._route = route if route in _BODIES else "/v1/chat/completions"
         self._model = model
-        # A character of the prompt is at most one token.
+        # Lengths are in characters. Each is at most one token, so the prompt fits the context.
         longest = max(_TEMPLATE_TOKENS // 2, context_tokens - _TEMPLATE_TOKENS)
         self._lengths = sorted({min(length, longest) for length in _PROMPT_LENGTHS})
 
@@ -94,7 +94,7 @@ class SaltProbe:
             # inexact count is believed only if every trial agrees.
             if all(trial.other_salt.hits > trial.cold.hits for trial in trials):
                 return True
-            # Other requests can only add to a time, so the shortest is the truest.
+            # Fall back on timing. Other traffic only slows a reply, so compare the fastest ones.
             cold_seconds = min(trial.cold.seconds for trial in trials)
             if cold_seconds > _LONG_ENOUGH_SECONDS or length == self._lengths[-1]:
                 other_seconds = min(trial.other_salt.seconds for trial in trials)
@@ -134,7 +134,7 @@ def _counted_hits(tokens: int, before: EngineMetrics, after: EngineMetrics) -> t
     """
     total_before, total = (each.gpu_hits + (each.external_hits or 0) for each in (before, after))
     hits, others_tokens = total - total_before, after.prompt_tokens - before.prompt_tokens - tokens
-    # A cache that shows no hit even under the same salt may simply not count its hits.
+    # The counters prove nothing if they were reset, missed this prompt, or never show a hit.
     if not after.continues(before) or others_tokens < 0 or (after.has_prefix_cache and not total):
         return 0, False
     return max(0, hits - others_tokens), not (hits and others_tokens)

@@ -22,7 +22,7 @@ from gateway.database import DiskThread
 from gateway.redis_client import PREFIX, RedisClient
 from gateway.syncer import Syncer
 
-# Unless it is renewed, a post counts for this long, so that a killed gateway's reservations end.
+# A gateway's reservations lapse after this long unless it renews them, in case it was killed.
 POST_SECONDS = 10
 RENEW_SECONDS = 2
 # If an exchange takes longer than this, requests go on with what this gateway knows.
@@ -50,7 +50,8 @@ return posts
 class Post(msgspec.Struct, frozen=True):
     """What one gateway has spent and reserved of one key's budget."""
 
-    # The other gateways' ledgers learn of `spent` too, under this day and origin, but later.
+    # `spent` also reaches the other gateways later as usage. These two fields identify that copy,
+    # so that it is not counted twice.
     day: int
     origin: str
     spent: int
@@ -79,7 +80,7 @@ class SharedBudgets:
         self.syncer.soon()
 
     async def exchange(self, account: str) -> None:
-        """Post where this gateway stands now, and wait until the others' posts have been read."""
+        """Publish this gateway's spending and reservations, and wait to read the others'."""
         self._changed_accounts.add(account)
         await self.syncer.sync_briefly()
 
@@ -90,7 +91,7 @@ class SharedBudgets:
     def _sweep(self) -> None:
         with suppress(OSError):
             for folder in self._folder.iterdir():
-                # Each post is renamed into its folder, which sets the folder's time.
+                # Writing a post updates its folder's mtime, so an old folder means an idle account.
                 if time.time() - folder.stat().st_mtime > _LEFTOVER_SECONDS:
                     shutil.rmtree(folder, ignore_errors=True)
 
@@ -114,7 +115,7 @@ class SharedBudgets:
 
     def _exchange_on_disk(self, account: str, post: bytes) -> list[bytes]:
         own, posts = self._folder / account / self._id, []
-        # If the data folder fails, the ledger says so.
+        # A broken data folder is ignored here, since the usage ledger already reports it.
         with suppress(OSError):
             if not own.parent.is_dir():
                 self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -26,8 +26,9 @@ SLOT_SECONDS = 5 * RENEW_SECONDS
 _ASK_AGAIN_SECONDS = 0.01
 
 # The script frees and renews slots, and then admits as many new ones as fit, in order. It returns
-# their number, and why the rest were refused: -1 if too many are running, or else the milliseconds
-# until the rate limit allows another. Last comes how much background work is in their way.
+# three numbers: how many it admitted; -1 if the rest exceed `max_concurrent`, or else the
+# milliseconds until the rate limit allows another; and how many background requests count towards
+# the limit that was hit.
 _SCRIPT = """
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
@@ -90,10 +91,10 @@ class SharedLimits:
     def __init__(self, redis: RedisClient) -> None:
         self.syncer = Syncer(self._sync, RENEW_SECONDS, ASK_SECONDS, self._renew_all)
         self._redis = redis
-        # Redis may be counting these slots as running.
+        # These are this gateway's running requests, whose slots it must renew in Redis and free.
         self._held: dict[str, RateLimits] = {}
         self._changes: defaultdict[RateLimits, _SlotChanges] = defaultdict(_SlotChanges)
-        # The next sync puts the slots that Redis refuses in here.
+        # The next sync records here each slot that Redis refuses, with the limit that it exceeds.
         self._refused: dict[str, Excess] = {}
 
     async def admit(self, limits: RateLimits, slot_id: str) -> Excess | None:
@@ -104,14 +105,14 @@ class SharedLimits:
                 async with patient_timeout(ASK_SECONDS):
                     excess = await self._ask(limits, slot_id)
                     if excess and excess.too_many_running:
-                        # Another gateway may not yet have released the request that this client
-                        # has just finished.
+                        # The client's previous request may have just ended on another gateway,
+                        # which has yet to tell Redis.
                         await asyncio.sleep(_ASK_AGAIN_SECONDS)
                         excess = await self._ask(limits, slot_id)
         return excess
 
     def release(self, slot_id: str) -> None:
-        """Stop counting a request as running, however far `admit` has got with it."""
+        """Stop counting a request as running. This is safe even if `admit` was interrupted."""
         if limits := self._held.pop(slot_id, None):
             self._changes[limits].release.append(slot_id)
             self.syncer.soon()
@@ -129,7 +130,7 @@ class SharedLimits:
             self._changes[limits].renew.add(slot_id)
 
     async def _sync(self) -> None:
-        # Slots that end during an outage are freed as soon as Redis is back.
+        # During an outage the changes are kept, so that ended requests are freed afterwards.
         if self._redis.problem:
             return
         changes, self._changes = self._changes, defaultdict(_SlotChanges)

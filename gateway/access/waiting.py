@@ -31,7 +31,7 @@ class WaitingLine:
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds), self._turns[priority]:
                     while not await try_to_start():
-                        # Two gateways that gave way to each other must not try again in step.
+                        # The jitter keeps two gateways from colliding over one budget again.
                         await until_set(self.room_was_made, random.uniform(0.5, 1) * _POLL_SECONDS)
                     return True
             return False

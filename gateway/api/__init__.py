@@ -1,1 +1,1 @@
-"""The HTTP handlers: one for all relayed routes, and a file for each group of the gateway's own."""
+"""The HTTP handlers: one for the routes that go to vLLM, and a file for each other group."""

@@ -1,7 +1,7 @@
 """The routes with which an operator controls the workers, reads logs, and reloads the settings.
 
-The three routes for sleep answer as those of production-stack's router do. With `wait=false`, a
-slow route answers at once, and the worker's `action` in /engines tells the rest.
+/sleep, /wake_up and /is_sleeping answer as production-stack's router does. With `wait=false`, a
+slow route answers at once, and the worker's `action` in /engines shows the progress.
 """
 
 import asyncio
@@ -73,7 +73,7 @@ async def park(workers: ChosenWorkers, service: ServiceDep, wait: bool = True) -
 async def wake_up(workers: ChosenWorkers, service: ServiceDep, wait: bool = True) -> dict[str, str]:
     """Wake or start the workers, making room if need be, and answer when they are awake."""
     _refuse_gateways(workers)
-    # Spare replicas take other models' GPUs, so waking a model leaves them asleep.
+    # A spare replica runs on GPUs borrowed from another model, so it is woken only if named.
     workers = [worker for worker in workers if not worker.is_spare] or workers
     for worker in workers:
         if worker.desired.drained_by_operator:
@@ -149,7 +149,7 @@ async def reload_settings(service: ServiceDep) -> dict[str, Any]:
 
 
 def _require_running(workers: list[Worker]) -> list[Worker]:
-    """Leave out the workers that are stopped, since they hold nothing."""
+    """Drop the stopped workers, which hold no GPU memory, and raise if another is not running."""
     workers = [worker for worker in workers if worker.phase not in _STOPPED]
     if down := [worker for worker in workers if worker.phase not in RUNNING]:
         raise unavailable("Only a running worker can sleep", down[:1])
@@ -164,7 +164,7 @@ def _require_hosts(workers: list[Worker]) -> list[Worker]:
 
 
 def _refuse_gateways(workers: list[Worker]) -> None:
-    """An attached kvgate looks awake whatever its own workers do."""
+    """Refuse a worker that is itself a kvgate, since it looks awake even if its engines sleep."""
     for worker in workers:
         if worker.client.is_gateway:
             raise BadRequest(
@@ -198,7 +198,7 @@ async def _put_to_sleep(
 
 async def _park(workers: list[Worker], service: Service) -> None:
     await _put_to_sleep(workers, service, None, parks=True)
-    # The driver may refuse only now. The workers are then asleep.
+    # The GPU driver's refusal to park shows only in the attempt, which leaves the workers asleep.
     _require_parking(workers)
 
 
@@ -214,7 +214,7 @@ async def _restart(workers: list[Worker], service: Service) -> None:
         to_wake = [worker] if worker.phase in _NOT_AWAKE and not worker.is_silent else []
         incarnation = worker.incarnation
         async with holding_awake(to_wake, service.settings.queue_timeout):
-            # A worker that has failed to wake has a new process already.
+            # If the wake has failed, the engine has been restarted for that already.
             if worker.incarnation == incarnation:
                 service.controller.restart(worker)
 

@@ -59,7 +59,7 @@ _ShownBatch = Annotated[Batch, Depends(_shown_batch)]
 
 
 async def _download(request: Request, file: _OwnFile, service: ServiceDep) -> AsyncIterator[object]:
-    """Yield a reply that reads a file no faster than its client does. It is open until sent."""
+    """Yield a reply that streams a file at the client's pace. FastAPI closes the file after it."""
 
     async def pieces() -> AsyncIterator[bytes]:
         while piece := await read():
@@ -167,7 +167,7 @@ async def cancel_batch(batch: _ShownBatch, service: ServiceDep) -> dict[str, Any
 
 @routes.get("/batches")
 async def list_batches_of_all_keys(service: ServiceDep) -> list[dict[str, Any]]:
-    """List the latest batches, each with its key, and with the reason if it waits."""
+    """List the latest batches of all keys, each with its key's name and any reason why it waits."""
     disk, jobs, listed = service.disk, service.jobs, []
     for batch in await disk.call(disk.store.latest_batches, SHOWN_TO_ADMIN, jobs.is_known):
         obstacle = jobs.obstacle(batch)
@@ -183,10 +183,9 @@ def _page_of(
     describe: Callable[[T], dict[str, Any]],
     is_shown: Callable[[T], bool] = bool,
 ) -> dict[str, Any]:
-    """Return the items that follow the one with the id `after`.
+    """Return one page of a list, starting after the item with the id `after`.
 
-    A client that deletes files while it lists them names one that has gone. The list then starts
-    again from the top.
+    If that item has gone, as when a client deletes files while it lists them, start from the top.
     """
     start = next((index + 1 for index, item in enumerate(items) if item.id == after), 0)
     following = list(filter(is_shown, items[start:]))

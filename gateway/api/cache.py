@@ -1,4 +1,4 @@
-"""The routes that check a shared KV tier, say whether it pays, and empty it."""
+"""The routes that verify a KV tier, report how much time it saves, and empty it."""
 
 import asyncio
 from collections import Counter
@@ -25,7 +25,7 @@ MAX_TOKENS = 131_072
 
 @routes.get("/cache/report")
 async def cache_report(service: ServiceDep) -> list[dict[str, Any]]:
-    """For each model's tiers: their fill, their hits, and the prefill time saved or lost."""
+    """Report how full each model's tiers are, their hits, and the prefill time saved or lost."""
     return tier_reports(service.router.scheduler.loads.values())
 
 

@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-# Agents ask for this many output tokens, if they are not told that the model has fewer.
+# A coding agent gets this output limit, unless a preset or a short context calls for another.
 MAX_OUTPUT_TOKENS = 32_000
-# vLLM refuses a request whose prompt and output limit together are over the context.
+# At most this share of the context is set aside for output, since vLLM refuses a request whose
+# prompt and `max_tokens` together exceed the context.
 OUTPUT_SHARE = 1 / 4
-# Open WebUI adds about 5,000 tokens of its own tools to each chat, which crowd a shorter context.
+# Below this context, Open WebUI's built-in tools are turned off: they add 5,000 tokens to a chat.
 OPEN_WEBUI_TOOLS_CONTEXT_TOKENS = 16_000
 _CLAUDE_CODE_MODELS = ("MODEL", *(f"DEFAULT_{name}_MODEL" for name in ("OPUS", "SONNET", "HAIKU")))
 
@@ -46,7 +47,7 @@ class ClientApp:
     # This tells the user what to do with the settings.
     instruction: str
     sends_tools: bool = True
-    # The client names the person behind each request, and gets a key of its own with `per_user`.
+    # The app has many users and names one in each request, so its key needs `per_user`.
     serves_people: bool = False
     # With a shorter context, the client's own prompt leaves too little room for work.
     min_context_tokens: int = 0
@@ -67,7 +68,7 @@ def claude_code_model_variables(access: ModelAccess) -> dict[str, str]:
 
 def _claude_code(access: ModelAccess) -> str:
     address = {"ANTHROPIC_BASE_URL": access.url, "ANTHROPIC_AUTH_TOKEN": access.key}
-    # Claude Code would send a key for Anthropic's own API to the gateway too.
+    # If ANTHROPIC_API_KEY stayed set, Claude Code would send that key to the gateway too.
     return _exports(address | claude_code_model_variables(access)) + "\nunset ANTHROPIC_API_KEY"
 
 
@@ -117,7 +118,7 @@ def _aider(access: ModelAccess) -> str:
     }
     lines = [
         _exports(address | {"AIDER_MODEL": model}),
-        # The map of the repository comes before the chat, and by default changes with each message.
+        # By default aider's repository map changes with each message, which defeats prefix caching.
         _exports({"AIDER_MAP_REFRESH": "files"}),
         # aider reads a model's limits only from a file.
         'export AIDER_MODEL_METADATA_FILE="$(mktemp)"',
@@ -130,10 +131,10 @@ def _open_webui(access: ModelAccess) -> str:
     variables = {
         "OPENAI_API_BASE_URL": f"{access.url}/v1",
         "OPENAI_API_KEY": access.key,
-        # This header tells a request for a title from a chat.
+        # Open WebUI then marks its own requests, such as for a chat's title, so they can wait.
         "OPENAI_API_CONFIGS": json.dumps({"0": {"headers": {"X-OpenWebUI-Task": "{{TASK}}"}}}),
         "ENABLE_FORWARD_USER_INFO_HEADERS": "true",
-        # Otherwise only admins see a model, until one of them shares it.
+        # Without this, Open WebUI shows a model only to its admins, until one of them shares it.
         "BYPASS_MODEL_ACCESS_CONTROL": "true",
         "DEFAULT_MODELS": access.model,
         "ENABLE_OLLAMA_API": "false",

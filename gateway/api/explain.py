@@ -18,7 +18,7 @@ MAX_BYTES = 8 << 20
 
 @routes.post("/explain")
 async def explain_request(request: Request) -> dict[str, Any]:
-    """Take the body of a chat, completion, response or message. No engine is sent anything."""
+    """Show how the request in the body would be routed, without sending it to an engine."""
     service, client = request.app.service, request["downstream"]
     with client.new_claim() as claim:
         raw = await client.read_body(claim, MAX_BYTES)

@@ -11,6 +11,6 @@ routes = APIRouter()
 
 @routes.post(JOIN_PATH)
 async def join(request: Request, service: ServiceDep, key: KeyDep) -> Welcome:
-    """Give a host its settings, and begin to follow it. Only a key with the role `host` may."""
+    """Give a joining host its settings, and connect to it. The key must have the role `host`."""
     hello = await read_body(Hello, request, MAX_HELLO_BYTES)
     return service.capacity.welcome(hello, key)

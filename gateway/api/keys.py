@@ -51,7 +51,7 @@ async def list_keys(service: ServiceDep) -> dict[str, Any]:
 
 @routes.post("/keys")
 async def create_key(request: Request, service: ServiceDep) -> JSONResponse:
-    """Take a key's fields. The reply has its secret as `key`, which is never shown again."""
+    """Make a key from the body's fields. The reply's `key` is its secret, shown only this once."""
     fields = (await read_body(RootModel[Fields], request, MAX_BYTES)).root
     secret = await service.keyring.create(fields, _author(request))
     return _reply(service, str(fields["name"]), key=secret)

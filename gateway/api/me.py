@@ -13,7 +13,7 @@ from gateway.runtime.service import Service
 
 routes = APIRouter()
 
-# The gateway stores no key, so the caller puts its own in the place of this.
+# The gateway stores only a key's hash, so the caller must replace this text with the key itself.
 KEY_PLACEHOLDER = "YOUR_API_KEY"
 _BaseUrl = Annotated[str | None, Query(pattern=r"^https?://[\w.:\[\]/%~-]+$", max_length=500)]
 

@@ -19,7 +19,7 @@ _ANTHROPIC_ERROR_TYPES = {
 
 
 def error_response(error: RequestError, scope: Scope) -> Response:
-    """Make the reply for an error, with what the request's key may see, in its API's format."""
+    """Render an error in OpenAI's or Anthropic's format. Only an admin's key sees its details."""
     if not ("key" in scope and scope["key"].role == "admin"):
         error = error.without_details()
     body: dict[str, object] = {"error": error.describe()}

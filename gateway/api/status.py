@@ -64,7 +64,7 @@ async def engines(service: ServiceDep, model: str | None = None) -> list[dict[st
 
 @routes.get("/status")
 async def status(service: ServiceDep) -> dict[str, Any]:
-    """Return all that the dashboard shows. `tokens` sums over the same time as `history`."""
+    """Return all that the dashboard shows. Its `tokens` are the totals of the `history` samples."""
     return describe_gateway(service)
 
 

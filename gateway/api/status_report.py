@@ -94,7 +94,7 @@ def describe_worker(service: Service, worker: Worker) -> dict[str, Any]:
 
 
 def _label(service: Service, worker: Worker, state: State) -> str:
-    """Describe a worker for people, who need finer differences than `state` makes."""
+    """Return the state to show to people, such as "going to sleep", which is finer than `state`."""
     is_drained = worker.desired.drained_by_operator
     if worker.is_silent:
         return "not answering"

@@ -40,7 +40,7 @@ async def page_with_a_slash() -> Response:
 
 @routes.get("/ui/auth.json")
 async def sign_in_rule(service: ServiceDep) -> Response:
-    """Say whether to ask for a key. Finding that out by trying would count as a failed request."""
+    """Tell the dashboard if it needs a key, so that it need not provoke a 401 to find out."""
     return JSONResponse({"needs_key": not service.settings.no_auth}, headers=_HEADERS)
 
 

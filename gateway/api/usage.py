@@ -39,7 +39,7 @@ async def usage(
 
 @routes.get("/requests")
 async def requests(service: ServiceDep, search: Annotated[Search, fastapi.Query()]) -> Response:
-    """Find past requests. Times are in seconds."""
+    """Search the history of requests. The durations in the reply are in seconds."""
     service.observer.flush()
     found = await _in_time(service.history.find(search))
     report = {"requests": found, "problem": service.history.problem}

@@ -10,7 +10,7 @@ from gateway.http import headers
 
 _SHOWN_PATH_LENGTH = 200
 
-# These are the routes of vLLM's that kvgate neither relays nor has itself, each under its reason.
+# kvgate does not offer these routes of vLLM. They are grouped by the reason that the 404 gives.
 _REFUSED = {
     "it changes or inspects one engine, which kvgate supervises": """
         /abort_requests /collective_rpc /fault_tolerance/apply /fault_tolerance/status
@@ -31,7 +31,7 @@ REFUSED_ROUTES = {path: reason for reason, paths in _REFUSED.items() for path in
 
 
 def refuse_websocket(scope: Scope) -> None:
-    """Raise the error on which a client that prefers WebSockets, such as Codex, turns to HTTP."""
+    """Answer a WebSocket upgrade with 426, which makes clients such as Codex fall back to HTTP."""
     if headers.value(scope["headers"], b"upgrade").lower() == b"websocket":
         raise UpgradeRequired
 

@@ -1,1 +1,1 @@
-"""A front gateway's side of its joined hosts. `gateway.join` is the hosts' side."""
+"""How a front gateway manages the hosts that join it. `gateway.join` runs on those hosts."""

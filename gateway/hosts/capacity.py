@@ -32,7 +32,7 @@ REVIEW_SECONDS = 0.5
 
 
 class Capacity:
-    """Follows the demand for each model that this gateway leaves to its hosts."""
+    """Tracks how many replicas are needed of each model that runs only on joined hosts."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Capacity:
 
     def welcome(self, hello: Hello, key: NamedKey) -> Welcome:
         """Answer a host's call to /join."""
-        # Nobody else would end a job that was submitted under other settings, before a restart.
+        # Refusing makes a job from an earlier config exit, since this front no longer tracks it.
         if hello.job_name and hello.job_name not in self.slurm.models_by_job_name():
             raise UnknownModel("The front's config no longer wants this Slurm job.")
         leader = leader_for(hello, key, self._settings.current, self._fleet.workers)
@@ -97,7 +97,7 @@ class Capacity:
             self.slurm.review_soon()
 
     async def filled(self, workers: Sequence[Worker]) -> list[Worker]:
-        """If these workers are a vacancy, ask for a host, and return its workers once it joins."""
+        """Return `workers`, or if no host serves their model yet, those of the first to join."""
         for model in self._models.values():
             if (vacancy := model.vacancy) and vacancy in workers:
                 try:
@@ -123,7 +123,7 @@ class Capacity:
         self._review_wanted.set()
 
     def _swap(self, gone: Sequence[RemoteWorker], new: Sequence[RemoteWorker]) -> None:
-        """Change the pool in one step, so that a waiting request always has somewhere to go."""
+        """Replace workers in the pool. A model left with none gets a Vacancy to queue on."""
         for worker in gone:
             self._roster.retire(worker)
         served = {worker.main_model for host in self.members for worker in host.workers}

@@ -18,9 +18,9 @@ _KEY = f"{PREFIX}:hosts"
 
 
 class Directory:
-    """An entry holds a host's secret, so it is encrypted for the fronts that know the host's key.
+    """Lists the joined hosts in Redis, each encrypted under the API key with which it joined.
 
-    For the same reason, somebody who can only write to Redis can't add a host.
+    So somebody with access only to Redis can neither read a host's secret nor add a host.
     """
 
     def __init__(self, redis: RedisClient, key_by_identity: Callable[[str], NamedKey]) -> None:

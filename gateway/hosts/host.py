@@ -1,4 +1,4 @@
-"""One joined host as its front knows it. It keeps a mirror of each of the host's workers."""
+"""One joined host as its front knows it, with a RemoteWorker that mirrors each of its workers."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -21,7 +21,7 @@ from gateway.hosts.protocol import HEARTBEAT_SECONDS, MAX_WORKERS, Claim, Hello,
 # This is called with the workers to take out of the pool, and those to put in.
 Swap = Callable[[Sequence[RemoteWorker], Sequence[RemoteWorker]], None]
 
-# A host counts as reloading for this long after it got new settings, or last said that it is.
+# A host counts as reloading for this long after it was sent new settings or reported a reload.
 RELOAD_SECONDS = 3 * HEARTBEAT_SECONDS
 
 
@@ -37,11 +37,11 @@ class Host:
         self._swap = swap
         # These are the models that the host may serve, by their main name.
         self._entries: dict[str, ModelSettings] = {}
-        # These have the workers by the host's ids for them.
+        # Both dicts are keyed by the id that the host has given the worker.
         self._reports: dict[str, WorkerReport] = {}
         self._mirrors: dict[str, RemoteWorker] = {}
         self._tiers: dict[str, TierReport] = {}
-        # These workers get no new request, and may still have running ones.
+        # These have left the pool, but their running requests must fail over if the host is lost.
         self._departed: list[RemoteWorker] = []
 
     @property
@@ -83,7 +83,7 @@ class Host:
         self.reloading_until = now() + RELOAD_SECONDS
 
     def drop(self, cause: str | None) -> None:
-        """Give up all the workers. With a `cause`, their running requests go elsewhere too."""
+        """Take the host's workers out of the pool. With a `cause`, their requests fail over."""
         self._reports.clear()
         self._mirror(list(self._mirrors))
         if cause:
@@ -91,7 +91,7 @@ class Host:
                 worker.lose(f"its host is lost: {cause}")
 
     def tell(self, needs: Sequence[Need], claims: Sequence[WakeClaim]) -> None:
-        """Pass on the needs and the claims that concern this host's workers."""
+        """Tell the host which of its workers requests are waiting for, and which it should wake."""
         ids: dict[Worker, str] = {worker: each for each, worker in self._mirrors.items()}
         own_needs = [
             Waiting(own, need.since, need.wait_seconds, need.is_background)
@@ -129,7 +129,7 @@ class Host:
 
 
 def _only_of(entry: ModelSettings, report: WorkerReport) -> WorkerReport:
-    """Leave out the names that are neither the model's nor its adapters'."""
+    """Keep only the model's names and adapters in a report, so a host can't claim other models."""
     cards = [
         card
         for card in report.models

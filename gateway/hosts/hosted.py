@@ -1,4 +1,4 @@
-"""One model that a front leaves to its hosts: whether any serves it, and how many it wants."""
+"""A model that runs only on joined hosts: whether any serves it, and how many replicas it needs."""
 
 import math
 from collections.abc import Sequence
@@ -15,17 +15,17 @@ from gateway.fleet.worker_spec import safe_name, timeouts_of
 
 # After a front's start or a host's loss, requests wait this long for a host to join again.
 REJOIN_SECONDS = 10
-# A model gives up a replica only if the others would then be at most this full.
+# A model gives up a replica only if the rest would run at most this share of what they can handle.
 TARGET_LOAD = 0.8
 
 
 class WantedReplicas:
-    """The wish rises at once, and falls only when fewer have been enough for a whole window."""
+    """The replicas that a model needs. The count rises at once, and falls after a quiet window."""
 
     def __init__(self) -> None:
         # This has the time at which each number of replicas was last needed.
         self._needed_at: dict[int, float] = {}
-        # One replica was running this many requests when the model was last short of replicas.
+        # A replica is taken to handle as many requests as each ran when the model last had too few.
         self._limit_requests = 1.0
 
     def observe(self, now: float, *, replicas: int, requests: int, is_short: bool) -> None:
@@ -42,7 +42,7 @@ class WantedReplicas:
 
 
 class HostedModel:
-    # This is in the pool while no host has a worker of the model.
+    # While no host serves the model, this placeholder worker gives requests something to queue on.
     vacancy: Vacancy | None = None
     _vacant_since = 0.0
 
@@ -69,7 +69,7 @@ class HostedModel:
         return self.vacancy
 
     def use_entry(self, entry: ModelSettings) -> None:
-        """The vacancy has the names that a worker would have, so that requests for them wait."""
+        """Take new settings. The vacancy gets all the model's names, so requests wait, not 404."""
         self.entry = entry
         if vacancy := self.vacancy:
             parents = dict.fromkeys(entry.names)
@@ -78,12 +78,12 @@ class HostedModel:
             vacancy.expect_models([{"id": name, "parent": parents[name]} for name in parents])
 
     def explain(self, vacancy: Vacancy) -> None:
-        """Say how a model without `slurm` gets a host. If it may stop, one may be on its way."""
+        """Set the vacancy's status, and whether requests may wait, for a model without `slurm`."""
         may_wait = self.entry.may_stop or now() - self._vacant_since < REJOIN_SECONDS
         vacancy.explain("no host serves it; run `kvgate join` on one", keeps_queue=may_wait)
 
     def observe(self, workers: Sequence[Worker], *, is_awaited: bool, is_short: bool) -> None:
-        """`is_awaited` says that requests wait for the model, and `is_short` that they often do."""
+        """Note the load. `is_awaited`: requests are queued. `is_short`: they often have been."""
         since, self._observed_at = self._observed_at, now()
         # An engine's own count includes the requests of other fronts.
         requests = sum(
@@ -102,7 +102,7 @@ class HostedModel:
 
 
 def _last_asked_at(worker: Worker) -> float:
-    """A start marks a worker as used. That is ignored here, or a host would keep itself wanted."""
+    """Return the worker's last use other than its own start, which is no sign of demand."""
     activity, ready_at = worker.activity, worker.status.ready_at
     is_of_the_start = ready_at is None or activity.last_used_at < ready_at + ECHO_SECONDS
     return activity.last_served_at if is_of_the_start else activity.last_used_at

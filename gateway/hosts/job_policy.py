@@ -1,4 +1,4 @@
-"""Decides which of one model's Slurm jobs to submit and to end. It is given the time."""
+"""Decides when to submit and to end one model's Slurm jobs. It does no I/O, and reads no clock."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -8,11 +8,11 @@ from typing import NamedTuple
 from engines.backoff import Backoff
 from gateway.hosts.slurm import Job
 
-# After a job has failed, the next is submitted this much later. The wait doubles with each failure.
+# The wait before a failed job is replaced doubles with each failure, between these two bounds.
 RETRY_SECONDS = (60.0, 3600.0)
-# A job that has served for this long has worked, whatever ends it then.
+# Once a job has served for this long, its end no longer counts as a failure.
 PROVEN_SECONDS = 60
-# This stands for the time from `sbatch` to serving, until that has been measured.
+# A job is assumed to take this long from `sbatch` to serving, until one has been measured.
 GUESSED_START_SECONDS = 300
 # A drain begins this much earlier than the time limit requires, as squeue and scancel take time.
 MARGIN_SECONDS = 15
@@ -26,14 +26,14 @@ class Limits(NamedTuple):
 
 @dataclass(eq=False)
 class Followed:
-    """A job, and what has been seen of it."""
+    """A Slurm job that this front tracks, with what it has observed of the job."""
 
     job: Job
     listed_at: float
-    # The job was submitted at this time. If it is adopted, it was then found in the queue.
+    # The front submitted the job at this time, or adopted it by finding its name in squeue.
     known_since: float
     is_adopted: bool = False
-    # The model's options for sbatch have changed since then.
+    # The model's sbatch options have changed since the job was submitted.
     is_outdated: bool = False
     # The job was last seen to be pending or serving at this time.
     healthy_at: float = 0.0
@@ -46,7 +46,7 @@ class Followed:
         return self.job.left_seconds - (now - self.listed_at if self.job.is_running else 0)
 
     def has_less_time_than(self, seconds: float, max_share: float, now: float) -> bool:
-        """Under a short time limit, `seconds` shrinks to that share of the limit."""
+        """Return whether the time left is below both `seconds` and `max_share` of the limit."""
         return self.left_seconds(now) < min(seconds, max_share * self.job.limit_seconds)
 
 
@@ -68,7 +68,7 @@ class JobPolicy:
         self._start_seconds: float = GUESSED_START_SECONDS
 
     def note_listing(self, jobs: Sequence[Job], now: float) -> list[Job]:
-        """Take the queue's listing of the model's jobs. Return those that are new here."""
+        """Update the jobs from squeue's listing, and return those that were not known before."""
         adopted = [job for job in jobs if job.id not in self.jobs]
         before, self.jobs = self.jobs, {}
         for job in jobs:
@@ -123,7 +123,7 @@ class JobPolicy:
                 self.note_failure(f"job {each.job.id} did not serve in time", now, each.job.id)
                 spent.append(each)
             elif each.is_outdated and not (each.job.is_running or each.is_serving):
-                # With its old options, it may be pending for ever.
+                # A pending job is replaced, since its old options may never be satisfied.
                 spent.append(each)
         best_first = sorted(
             (each for each in live if each not in spent),
@@ -131,8 +131,8 @@ class JobPolicy:
             reverse=True,
         )
         staying = self._staying(limits, now)
-        # An adopted job is kept for one idle time, in case it is needed. It is not replaced if it
-        # ends, or two fronts that share jobs would go on replacing each other's.
+        # A job that was found in the queue is kept for `idle_seconds`, even if nothing needs it
+        # yet. It does not raise `wanted`, or two fronts would keep replacing each other's jobs.
         on_trial = sum(e.is_adopted and now - e.known_since < limits.idle_seconds for e in staying)
         kept = [each for each in best_first if each in staying][: max(wanted, on_trial)]
         # A job near its time limit goes on until its successor serves.
@@ -146,13 +146,13 @@ class JobPolicy:
                 (drain if each.is_serving else cancel).append(each.job)
                 each.ended_at = now
             elif each.ended_at is not None and now - each.ended_at > 2 * ending_seconds:
-                # It has outlasted its drain, or the signal did not reach it.
+                # The job should have exited by now, so its drain hangs or the signal was lost.
                 cancel.append(each.job)
                 each.ended_at = now
         return Steps(self.lacks_jobs(wanted, limits, now), drain, cancel)
 
     def _staying(self, limits: Limits, now: float) -> list[Followed]:
-        """List the jobs that need no successor yet. One that has never served gets none."""
+        """List the live jobs, less the serving ones that are due a successor before their limit."""
         lead_seconds = 2 * self._start_seconds + limits.drain_seconds + 4 * MARGIN_SECONDS
         return [
             each

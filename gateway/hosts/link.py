@@ -1,4 +1,4 @@
-"""A front's connection to one joined host. It hears the host's reports, and tells it its demand."""
+"""A front's connection to one joined host: reads its reports, and tells it of waiting requests."""
 
 import asyncio
 import ssl
@@ -77,7 +77,7 @@ class Link:
         self._demand.needs, self._demand.claims = needs, claims
 
     async def call(self, method: str, path: str, query: dict[str, object], seconds: float) -> Any:
-        """Pass an operator's request on, and return its answer once the mirrors show its effect."""
+        """Send an operator's request to the host, and return once a report shows its effect."""
         target = f"{path}?{urlencode({k: v for k, v in query.items() if v is not None})}"
         try:
             calling = self._client.call(method, target, seconds=seconds)
@@ -130,7 +130,7 @@ class Link:
         raise HostLost(f"it has fallen silent at {self._endpoint.url}")
 
     async def _send_demand(self) -> NoReturn:
-        """A host forgets a demand that is not repeated, in case the front is cut off."""
+        """Post the demand at each change, and repeat it, since the host lets an old one expire."""
         demand, target = self._demand, protocol.DEMAND_PATH + self._query
         while True:
             has_demand = demand.needs or demand.claims or self._reported_serial < demand.serial
@@ -142,5 +142,5 @@ class Link:
 
 
 def _outline(needs: list[Waiting], claims: list[Claim]) -> list[tuple[object, ...]]:
-    """Return the part of a demand that the host must hear of at once."""
+    """Return the fields of a demand whose change is urgent. The rest can wait for a heartbeat."""
     return [(n.workers, n.is_background) for n in needs] + [(c.worker, c.right) for c in claims]

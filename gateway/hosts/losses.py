@@ -1,4 +1,4 @@
-"""Remembers why hosts are out of use, for the status and for a host that calls again."""
+"""Remembers why hosts were dropped, to show in /status and to tell a host that calls again."""
 
 import logging
 from collections.abc import Iterator
@@ -16,23 +16,23 @@ SHOWN_SECONDS = 600
 
 @dataclass
 class Loss:
-    """Why one run of `kvgate join` is out of use."""
+    """Why the front has dropped one `kvgate join` process."""
 
     name: str
     job: str | None
     cause: str
     since: float
-    # The status leaves out a run that was told to stop, or whose name another run has now.
+    # /status omits a host that stopped on request, or whose name has since joined again.
     is_shown: bool
 
 
 class Losses:
     def __init__(self) -> None:
-        # A run that has failed before it had an address is here by its name.
+        # The key is the process's address, or the host's name if it failed before it listened.
         self._by_run: dict[Address | str | None, Loss] = {}
 
     def __iter__(self) -> Iterator[Loss]:
-        """Yield the losses that the status shows, the latest last."""
+        """Yield the losses that /status shows, the latest last."""
         cutoff = now() - SHOWN_SECONDS
         return (loss for loss in self._by_run.values() if loss.is_shown and loss.since > cutoff)
 
@@ -40,7 +40,7 @@ class Losses:
         return self._by_run.get(hello.address)
 
     def note(self, name: str, hello: Hello, cause: str | None, *, is_shown: bool) -> Loss:
-        """A host that was told to stop has no `cause`."""
+        """Log and remember that a host has gone. `cause` is None if it stopped on request."""
         if cause:
             log.warning("The host %s is out of use: %s", name, cause := printable(cause))
         else:

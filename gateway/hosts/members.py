@@ -1,4 +1,4 @@
-"""Admits the hosts that join a front, follows each of them, and drops those that are lost."""
+"""Admits the hosts that join a front, reads their reports, and drops those that are lost."""
 
 import asyncio
 import hashlib
@@ -84,7 +84,7 @@ class Members:
         ]
 
     def welcome(self, hello: Hello, key: NamedKey, leader: Leader | None) -> Welcome:
-        """Answer a host's call to /join. With a `leader`, the host is to follow that."""
+        """Answer /join. `leader` is given if the host is to run a rank of a multi-node engine."""
         settings, seat = self._settings.current, None
         offer = offer_of(settings, [leader.entry]) if leader else offer_for(settings, key, hello)
         digest = hashlib.sha256(msgspec.json.encode(offer)).hexdigest()
@@ -108,12 +108,12 @@ class Members:
         )
 
     async def forward(self, path: str, workers: Sequence[Worker], **query: object) -> list[Worker]:
-        """Have the hosts carry out an operator's order for their workers. Return the others."""
+        """POST `path` to the host of each remote worker, and return the workers that are local."""
         await asyncio.gather(*(self.ask("POST", path, w, **query) for w in workers if w.host))
         return [worker for worker in workers if not worker.host]
 
     async def ask(self, method: str, path: str, worker: Worker, **query: object) -> Any:
-        """Call a route of a remote worker's host, which answers as it would to its own operator."""
+        """Call an admin route, such as /sleep, on a remote worker's host, for that worker."""
         host = next((host for host in self if worker in host.workers), None)
         if not (host and isinstance(worker, RemoteWorker)):
             raise Unavailable(f"{worker.name} is leaving with its host.")
@@ -138,7 +138,7 @@ class Members:
         await cancel(self._tasks)
 
     def _may_reload(self, hello: Hello) -> bool:
-        """At most half of the hosts get new settings at a time, so that the others serve."""
+        """Return whether a host may get new settings now. At most half of them reload at once."""
         host = self._hosts.get(hello.address) if hello.address else None
         others = sum(each.reloading_until > now() for each in self if each is not host)
         if others >= max(1, len(list(self)) // 2):
@@ -179,7 +179,7 @@ class Members:
             if not self._is_closed:
                 host.drop(cause)
         is_lost = bool(cause) and not host.is_leaving
-        # A late hello, or Redis, may name this run again. Only the first cause of its end counts.
+        # A dropped host may be tried again and fail again. Only its first loss is recorded.
         if not (loss := self.losses.of(hello)):
             cause = f"{cause}." if is_lost else None
             is_shown = is_lost and all(other.name != host.name for other in self)
@@ -190,7 +190,7 @@ class Members:
 
     def _on_report(self, host: Host, report: Report) -> None:
         if not host.has_reported:
-            # Only a host that answers takes a name, since Redis may still list its earlier run.
+            # Names are made unique only now, so that a dead host still listed in Redis takes none.
             taken = {other.name for other in self}
             names = itertools.chain([host.name], (f"{host.name}.{n}" for n in itertools.count(2)))
             host.name = next(name for name in names if name not in taken)

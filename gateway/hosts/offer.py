@@ -14,14 +14,14 @@ from gateway.errors import BadRequest, UnknownModel
 from gateway.fleet.leader import Leader
 from gateway.hosts.protocol import Hello
 
-# `Settings.deployments` has turned data_parallel_size into other settings.
+# No host is sent these settings. data_parallel_size has been expanded into others by now.
 _NOT_FOR_HOSTS = {"slurm", "data_parallel_size", "backend_api_key"}
-# A job's workers start with the job, and stop with it.
+# A host in a Slurm job is not sent these either, since the front starts and stops the whole job.
 _NOT_FOR_JOBS = {"on_demand", "idle_stop", "prewarm"}
 
 
 def entries_for(settings: Settings, key: NamedKey, asked: Collection[str]) -> list[ModelSettings]:
-    """List the models that a host may serve. It gets one that has `slurm` only by naming it."""
+    """List the models that a host may serve. One with `slurm` needs to be in `asked`."""
     allowed = [
         entry
         for entry in settings.deployments
@@ -33,7 +33,7 @@ def entries_for(settings: Settings, key: NamedKey, asked: Collection[str]) -> li
 def leader_for(
     hello: Hello, key: NamedKey, settings: Settings, workers: Iterable[Worker]
 ) -> Leader | None:
-    """Find the model with `nnodes` that a host names, or that is the only one there is for it."""
+    """Return rank 0 of the multi-node engine that the host is to be part of, if there is one."""
     if hello.address or (not hello.models and entries_for(settings, key, ())):
         return None
     leaders = [
@@ -43,7 +43,7 @@ def leader_for(
     ]
     if not leaders:
         return None
-    # In a reload a model has two workers, and a follower stays with the old one until that ends.
+    # During a reload there is an old and a new engine. A host stays in the one whose rank it runs.
     seated = (each for each in leaders if hello.follower and each.has_seated(hello.follower.id))
     leader = next(seated, leaders[-1])
     if not {*hello.models, *(each.entry.names[0] for each in leaders)} <= {*leader.entry.names}:
@@ -53,10 +53,11 @@ def leader_for(
 
 
 def offer_for(settings: Settings, key: NamedKey, hello: Hello) -> dict[str, Any]:
-    """Return what takes the place of a host's config file, or raise UnknownModel."""
+    """Return the settings that a host uses in place of a config file, or raise UnknownModel."""
     entries = entries_for(settings, key, hello.models)
     unknown = [name for name in hello.models if not any(name in each.names for each in entries)]
-    # At a host's start that is a typo. Later the front has dropped a model, and the others go on.
+    # An unknown model is refused when a host first joins, since it is a typo. If a reload removes
+    # one later, the host goes on with its other models.
     if unknown and not (hello.offer_digest and entries):
         raise UnknownModel(f"The front launches no model {unknown[0][:200]!a} for this key.")
     if not entries:
@@ -75,7 +76,7 @@ def _has_name(entry: ModelSettings, names: Collection[str]) -> bool:
 
 def _for_a_host(entry: ModelSettings, settings: Settings) -> dict[str, Any]:
     left_out = _NOT_FOR_HOSTS | _NOT_FOR_JOBS if entry.slurm else set(_NOT_FOR_HOSTS)
-    # A host installs an engine for its own hardware.
+    # The vLLM that the front installed for itself is no use to a host, which installs its own.
     if settings.install_engine and Path(entry.engine_command or "").is_relative_to(default_root()):
         left_out.add("engine_command")
     return entry.model_dump(mode="json", exclude=left_out, exclude_defaults=True)

@@ -19,12 +19,12 @@ from gateway.fleet.leader import FollowerReport, Seat
 
 REPORTS_PATH = "/reports"
 DEMAND_PATH = "/demand"
-# A worker's own routes follow this and the worker's id.
+# A front reaches a host's engine under this prefix, as in /workers/ID/v1/chat/completions.
 WORKERS_PATH = "/workers/"
 
 # A host reports at least this often, and a front repeats its demand this often.
 HEARTBEAT_SECONDS = 1.0
-# A front with no demand says so this often, since its connection stays open if it hangs.
+# With no request waiting, a front still posts this often, so a host can tell if the front hangs.
 IDLE_DEMAND_SECONDS = 30.0
 MAX_HELLO_BYTES = 64 << 10
 MAX_REPORT_BYTES = 16 << 20
@@ -37,7 +37,7 @@ _LENGTH = struct.Struct("!I")
 
 
 class Address(BaseModel, frozen=True):
-    """How to reach one run of `kvgate join`."""
+    """How to reach one `kvgate join` process. Each process has a new certificate and secret."""
 
     url: str = Field(pattern=r"^https://[A-Za-z0-9._:\[\]-]+:[0-9]{1,5}$", max_length=300)
     certificate: str = Field(max_length=4096)
@@ -49,14 +49,14 @@ class Hello(BaseModel):
     name: str = Field(pattern=r"^[A-Za-z0-9.:_-]{1,100}$")
     # The host wants only these models, or all if there are none.
     models: list[str] = Field([], max_length=256)
-    # These describe the Slurm job that runs the host. Only a job that a front submitted has a name.
+    # A host in a Slurm job gives the job's id, and also its name if a front submitted it.
     job: str | None = Field(None, pattern=r"^[0-9]{1,20}$")
     job_name: str | None = Field(None, pattern=JOB_NAME)
     # A host gives no address until it has its settings and listens.
     address: Address | None = None
-    # A host that runs a rank of a model with `nnodes` gives this, and never an address.
+    # A host that runs one rank of a multi-node engine sends this in place of `address`.
     follower: FollowerReport | None = None
-    # The host has these settings already, so the front need not send them again.
+    # The front sends the host's settings again only if they no longer have this digest.
     offer_digest: str | None = None
     # The host is exiting for this cause.
     failure: str | None = Field(None, max_length=4000)
@@ -78,14 +78,14 @@ class Report(Struct, omit_defaults=True):
     problems: Annotated[list[str], msgspec.Meta(max_length=64)] = []
     is_leaving: bool = False
     is_reloading: bool = False
-    # The report was made after the front's demand with this number had arrived.
+    # This echoes the last `Demand.serial`, so a front can wait for a report newer than its request.
     serial: int = 0
-    # Clocks differ, so a time in the report counts back from this reading of the host's clock.
+    # This is the host's clock, by which the front converts the report's other times to its own.
     time: float = 0
 
 
 class Waiting(NamedTuple):
-    """A `Need`, with the host's ids for its workers."""
+    """Requests that wait in the front for any one of these workers. It is a `Need` on the wire."""
 
     workers: list[str]
     since: float
@@ -94,7 +94,7 @@ class Waiting(NamedTuple):
 
 
 class Claim(NamedTuple):
-    """A `WakeClaim`, with the host's id for its worker."""
+    """The front's wish that the host start or wake a worker. It is a `WakeClaim` on the wire."""
 
     worker: str
     since: float
@@ -105,7 +105,7 @@ class Claim(NamedTuple):
 class Demand(BaseModel):
     needs: list[Waiting] = []
     claims: list[Claim] = []
-    # Clocks differ, so each `since` counts back from this reading of the front's clock.
+    # This is the front's clock, by which the host converts each `since` to its own.
     time: float = 0
     serial: int = 0
     # The front shows the host under this name. It is None until the host has reported.
@@ -124,7 +124,7 @@ class ReportReader:
         self._unread = bytearray()
 
     def feed(self, data: bytes) -> Iterator[Report]:
-        """Yield each report that is now whole. Raise ValueError if the stream holds no reports."""
+        """Yield each report that `data` completes. Raise ValueError if the stream is malformed."""
         unread = self._unread
         unread += data
         while len(unread) >= _LENGTH.size:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from engines.text import one_line, printable
 
 COMMAND_SECONDS = 60
-# A job gets neither the front's keys and settings, nor the allocation in which the front may run.
+# A job must not inherit the front's keys and settings, nor the variables of the front's own job.
 _NOT_PASSED_ON = re.compile(
     r"(?i)(KVGATE|SQUEUE|SCANCEL|SLURMD|SLURM(?!_(CONF|CONF_SERVER|JWT)$))_.*"
     r"|VLLM_API_KEY|(CUDA|ROCR)_VISIBLE_DEVICES"
@@ -30,7 +30,7 @@ class Job:
     name: str
     state: str = "PENDING"
     limit_seconds: float = math.inf
-    # This is as of the listing, and is infinite for a job without a time limit.
+    # The job had this long left when squeue listed it. That is infinite without a time limit.
     left_seconds: float = math.inf
     reason: str = "None"
 
@@ -55,10 +55,10 @@ def parse_jobs(listing: str, name_prefixes: tuple[str, ...]) -> list[Job]:
 
 
 def submit(name: str, options: Sequence[str], url: str, flags: Sequence[str], join_key: str) -> Job:
-    """Submit a job that runs `kvgate join` with these flags. Only its environment has the key."""
+    """Submit a job that runs `kvgate join`. The key goes in its environment, not its script."""
     command = [sys.executable, "-P", "-m", "gateway", "join", url, *flags]
     script = f"#!/bin/sh\nexec {shlex.join(command)}\n"
-    # The last of two like options wins, so the user's can't replace these.
+    # These follow the user's options, since sbatch takes the last of a repeated option.
     own = ["--parsable", "--no-requeue", "--export=ALL", f"--job-name={name}"]
     printed = _run(["sbatch", *options, *own], script, {"KVGATE_JOIN_KEY": join_key})
     if not (number := re.search(r"(?m)^(\d+)(;.*)?$", printed)):

@@ -1,4 +1,4 @@
-"""Keeps each model's Slurm jobs in step with the replicas that it wants."""
+"""Submits and ends Slurm jobs, so that each model has as many replicas as it needs."""
 
 import asyncio
 import hashlib
@@ -26,16 +26,17 @@ from gateway.hosts.slurm import Job, SlurmError
 
 log = logging.getLogger(__name__)
 
-# Sites ask that squeue be run seldom. The first interval is for while a job starts or ends.
+# squeue runs at the first interval while a job starts or ends, and else at the second, since
+# clusters ask their users to poll it seldom.
 LISTING_SECONDS = (5.0, 60.0)
 # A job exits by itself after this long without a front, unless `idle_stop` is longer.
 ORPHAN_SECONDS = 300
 
 
 class SlurmJobs:
-    """A job's name says which front and model it is for, so nothing need be stored to adopt it."""
+    """A job's name identifies its front and model, so a restarted front can find its jobs."""
 
-    # The server sets this to the URL at which other hosts reach it.
+    # Once the HTTP server listens, it sets this to the URL at which other hosts reach the front.
     own_url: str | None = None
 
     def __init__(
@@ -100,13 +101,13 @@ class SlurmJobs:
         self._review_wanted.set()
 
     async def open(self) -> None:
-        """Let the jobs of an earlier run join. Raise SetupError if their key can't be kept."""
+        """Load the join key, so that jobs from before a restart can rejoin, or raise SetupError."""
         if any(entry.slurm for entry in self._settings.current.deployments):
             await self._join_key()
 
     async def run(self) -> NoReturn:
         while True:
-            # A job is followed to its end even after the last model for hosts has gone.
+            # Keep polling while there are jobs, even if a reload has removed all their models.
             await until_set(self._review_wanted, LISTING_SECONDS[0] if self._jobs else None)
             try:
                 await self._review()
@@ -117,7 +118,7 @@ class SlurmJobs:
                 await asyncio.sleep(LISTING_SECONDS[0])
 
     async def aclose(self) -> None:
-        """Cancel the jobs that would wait in vain for this front. Running ones can be adopted."""
+        """Cancel the jobs, except running ones that can rejoin a restarted front on its port."""
         if self._submission and not self._submission.done():
             log.info("Waiting for sbatch, so that its job can be cancelled")
             await asyncio.wait([self._submission])
@@ -146,9 +147,9 @@ class SlurmJobs:
                 await self._end(slurm.drain, job, "it is idle, or near its time limit")
             for job in steps.cancel:
                 await self._end(slurm.cancel, job, "it is not needed, or does not serve")
-            # Another front may have submitted one since an older listing.
+            # Submit only after a fresh listing, since another front may have submitted a job.
             if model and steps.submits and now() - self._listed_at < LISTING_SECONDS[0]:
-                # sbatch goes on if the front stops, which must then know its job to cancel it.
+                # A front that stops during sbatch must still learn the job's id, to cancel it.
                 self._submission = asyncio.create_task(self._submit(name, model, policy))
                 await asyncio.shield(self._submission)
 
@@ -248,7 +249,7 @@ class SlurmJobs:
             policy.forgive()
 
     def _job_name(self, model: HostedModel) -> str:
-        """A host knows by `protocol.JOB_NAME` that its job has a name of this form."""
+        """Name a model's jobs. The name must match `protocol.JOB_NAME`, which hosts check."""
         front, own = (_digest(text) for text in (self._join_url(model), model.name))
         return f"kvgate-{front}.{safe_name(model.name.rpartition('/')[2])}-{own[:4]}"
 

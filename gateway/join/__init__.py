@@ -1,1 +1,1 @@
-"""A joined host's side of `kvgate join`. `gateway.hosts` is the front's side."""
+"""What runs on a host under `kvgate join`. `gateway.hosts` is the front gateway's side."""

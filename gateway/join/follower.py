@@ -1,4 +1,4 @@
-"""Runs this host's rank of a model with `nnodes`, whenever the front runs rank 0."""
+"""Runs this host's rank of a multi-node vLLM engine (`nnodes`), whose rank 0 runs on the front."""
 
 import asyncio
 import logging
@@ -29,7 +29,7 @@ from gateway.join.membership import Membership
 
 log = logging.getLogger(__name__)
 
-# A front that has not answered for this long has given this host up, or is gone.
+# The rank is stopped once the front has not answered for this long, since it can't work alone.
 LOST_AFTER_SECONDS = 15
 
 
@@ -60,7 +60,7 @@ class Follower:
         membership.hello.follower, membership.on_welcome = self._report, self._note_welcome
 
     async def run(self) -> None:
-        """Follow until a stop signal, and then let the engine drain. Raise SetupError."""
+        """Run ranks for the front until a stop signal, then let it drain. May raise SetupError."""
         allow_all_descriptors()
         membership, stop = self._membership, StopRequests()
         renewing = membership.keep(None, self._is_in_touch, on_new_offer=None)
@@ -112,7 +112,7 @@ class Follower:
             self._tell(start_id=None, failure=None, weights=None)
 
     async def _take(self, seat: Seat) -> None:
-        """Run the rank once, and return when the front has ended this start."""
+        """Run the rank that `seat` assigns, and return once the front has stopped that engine."""
 
         def is_over() -> bool:
             return not self._seat or self._seat.start_id != seat.start_id
@@ -154,7 +154,7 @@ class Follower:
         return Failure(cause=f"{error.cause}{said} {see}", hint=error.hint, attempts=error.attempts)
 
     async def _report_weights(self, launch: Launch) -> None:
-        # A digest is cached, so working it out during the start makes the second call quick.
+        # Hash the weights while the engine loads, so that the call below finds the digest cached.
         with suppress(SetupError, OSError):
             await weights_of(launch)
         await self._changes.until(lambda: self._seat and self._seat.wants_weights)

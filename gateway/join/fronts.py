@@ -1,4 +1,4 @@
-"""Keeps what the fronts that follow this host want of its workers."""
+"""Tracks the fronts that are connected to this host, and which workers their requests wait for."""
 
 import asyncio
 import itertools
@@ -15,7 +15,7 @@ from gateway.errors import Busy
 from gateway.hosts.protocol import HEARTBEAT_SECONDS, IDLE_DEMAND_SECONDS, Demand
 
 MAX_FRONTS = 64
-# A front's demand lapses after this long.
+# A front's list of waiting requests is ignored after this long, unless the front repeats it.
 DEMAND_SECONDS = 3 * HEARTBEAT_SECONDS
 # A front that has said nothing for this long counts as gone, for --orphan-timeout.
 SILENT_SECONDS = 3 * IDLE_DEMAND_SECONDS
@@ -34,14 +34,14 @@ class Front:
 
 class Fronts(Peers, WorkerListener):
     def __init__(self, on_loss: Callable[[], None]) -> None:
-        """`on_loss` is called when a front stops following, so that the host can join again."""
+        """`on_loss` is called when a front disconnects, so that the host can join it again."""
         super().__init__()
         self._on_loss = on_loss
-        # A worker's name can pass to another in a reload, so the fronts know each by a number.
+        # Workers get unique numbers, since a reload can give an old worker's name to a new one.
         self.workers: dict[str, Worker] = {}
         self._numbers = itertools.count()
         self._fronts: dict[str, Front] = {}
-        # This gets the name under which the first front to follow this host shows it.
+        # The first front to connect says what it calls this host, which may have a suffix.
         self.given_name: asyncio.Future[str] = asyncio.Future()
 
     @property

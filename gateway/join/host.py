@@ -59,7 +59,7 @@ async def _work(service: Service, fronts: Fronts, url: str) -> NoReturn:
 
 
 class HostGateway(Gateway):
-    """Has a gateway's routes, and those that only a host's fronts use."""
+    """A gateway with extra routes for its fronts: reports, demand, and access to each engine."""
 
     def __init__(self, service: Service, fronts: Fronts) -> None:
         super().__init__(service.settings)

@@ -1,4 +1,4 @@
-"""A host's calls to its front's /join, which get it its settings and keep it known there."""
+"""A host's repeated calls to its front's /join, which register it and fetch its settings."""
 
 import asyncio
 import logging
@@ -45,7 +45,7 @@ class Membership:
         if re.match(JOB_NAME, job_name := os.environ.get("SLURM_JOB_NAME", "")):
             self.hello.job_name = job_name
         self.on_welcome: Callable[[Welcome], None] = lambda _: None
-        # Setting this sends the hello at once.
+        # Setting this event makes `keep` call /join at once, rather than at its next interval.
         self.has_news = asyncio.Event()
         self._client = EngineClient(Endpoint(url, key=key))
         self._orphan_seconds = orphan_seconds or math.inf
@@ -61,7 +61,7 @@ class Membership:
                 await asyncio.sleep(RETRY_SECONDS)
 
     def own_address(self) -> str:
-        """Return this host's address on the way to the front. This blocks, and sends nothing."""
+        """Return the local IP address that routes to the front. This blocks, and sends nothing."""
         try:
             return address_towards(str(urlsplit(self.url).hostname))
         except OSError as error:
@@ -74,7 +74,7 @@ class Membership:
         is_followed: Callable[[], bool],
         on_new_offer: Callable[[], Awaitable[None]] | None,
     ) -> None:
-        """Renew the membership. Raise SetupError after the orphan timeout without any front."""
+        """Keep calling /join. Raise SetupError if no front connects for --orphan-timeout."""
         self.hello.address, followed_at = address, now()
         while True:
             offer, has_answered, is_wanted = self.offer, False, True
@@ -83,7 +83,7 @@ class Membership:
             except Refused as refusal:
                 # The engines run on, since the front's settings may yet be put right.
                 self._note_problem(str(refusal))
-                # A job that a front has submitted, and now refuses, must not hold its node.
+                # If a front refuses a Slurm job that it submitted, let the job time out.
                 is_wanted = not self.hello.job_name
             if on_new_offer and self.offer is not offer:
                 log.info("The front's settings have changed")
@@ -91,12 +91,12 @@ class Membership:
             followed_at = now() if is_wanted and is_followed() else followed_at
             if now() - followed_at > self._orphan_seconds:
                 raise self._orphaned()
-            # A host that a front follows calls only to hear of new settings, and so less often.
+            # While a front is connected, the calls only poll for new settings, so they are rarer.
             seconds = 2 * RENEW_SECONDS if address and is_followed() else RENEW_SECONDS
             await until_set(self.has_news, seconds if has_answered else RETRY_SECONDS)
 
     async def say_farewell(self, failure: SetupError) -> None:
-        """Tell the front why this host is exiting, so that its operator need not look here."""
+        """Tell the front why this host is exiting, so that the front's /status can show it."""
         self.hello.failure = str(failure)[:4000]
         async with aclosing(self):
             with suppress(EngineFault):
@@ -150,7 +150,7 @@ class Membership:
 
 
 def _with_split_words(offer: dict[str, Any]) -> dict[str, Any]:
-    """The front has split engine_args into words, and a tuple keeps them from being split again."""
+    """Make each `engine_args` a tuple, which tells the settings that it is split into words."""
     for entry in offer.get("models", ()):
         entry["engine_args"] = tuple(entry.get("engine_args", ()))
     return offer

@@ -1,7 +1,7 @@
 """Passes a front's request to one of this host's engines, and the reply back, as they are.
 
-The front parses, counts and continues requests. Here they are only leased, so that the host's own
-controller drains a worker before it sleeps.
+Parsing, usage and failover are the front's work. The host only holds a lease on the worker for each
+request, so that it does not put a busy worker to sleep.
 """
 
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ async def pass_through(
             body = await client.read_body(claim)
             if not worker or worker not in service.relay.upstreams:
                 raise Requeued
-            # The front's own calls, such as those to /tokenize, need no lease.
+            # A request without a priority is the front's own, as to /tokenize, and gets no lease.
             leased = _leased(service, client, worker, priority) if priority else nullcontext()
             with leased as lease, client.interruptible:
                 await _exchange(service, client, worker, target, body, lease)
@@ -82,7 +82,8 @@ async def _exchange(
     upstream = service.relay.upstreams[worker]
     connection = await upstream.send(client.scope["method"], target, to_worker, (body,))
     try:
-        # vLLM sends a stream's head before the prefill, when the request can still be given back.
+        # vLLM sends a stream's headers before the prefill. Wait for the first output, since until
+        # then the front can still send the request elsewhere.
         opening = await connection.read()
         if lease:
             service.router.note_first_output(lease)
@@ -111,7 +112,7 @@ async def _stream(connection: WorkerConnection, client: Downstream, worker: Work
 
 
 def _give_back(client: Downstream, cause: bytes | None) -> None:
-    """Without a cause, the front sees the reply break off, just as it would at the engine."""
+    """Tell the front why its request was not served, or with no `cause`, drop the connection."""
     if cause and client.status is None:
         client.begin(Busy.status, [(headers.UNSERVED, cause), (b"content-length", b"0")])
         client.write(b"", is_last=True)

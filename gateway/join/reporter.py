@@ -1,4 +1,4 @@
-"""Tells each front that follows this host what has changed here."""
+"""Streams the changes in this host's workers and KV tiers to each front that is connected."""
 
 import asyncio
 from collections.abc import Mapping
@@ -21,14 +21,14 @@ from gateway.runtime.service import Service
 
 T = TypeVar("T")
 
-# The fronts hear of an idle engine's metrics only this often, which keeps an idle front quiet.
+# An idle engine's unchanged metrics are reported only this often, to save the fronts' CPU.
 IDLE_PROBE_SECONDS = 30
 MIN_REPORT_SECONDS = 0.005
 
 
 @dataclass
 class _Probes:
-    """The readings of a worker's metrics that the fronts are to hear of."""
+    """Counts the readings of a worker's metrics that are worth a report, and keeps the last."""
 
     count: int = 0
     last_at: float = 0.0
@@ -110,14 +110,14 @@ class Reporter(WorkerListener):
         return {str(id(tier)): TierReport.of(tier) for tier in dict.fromkeys(tiers)}
 
     def _problems(self) -> list[str]:
-        """List what the front can't tell from the workers and the tiers."""
+        """List the host's own problems. The reports of workers and tiers carry theirs."""
         service = self._service
         return list(filter(None, [service.reloader.problem, *service.supervisor.problems]))[:64]
 
 
 def _take_changes(current: Mapping[str, T], sent: dict[str, bytes]) -> dict[str, T | None]:
-    """Return what is new, or None for what is gone, and bring `sent` up to date."""
-    # A report points to dicts that change in place, so the next comparison needs encoded copies.
+    """Return the items that differ from `sent`, with None for a removed one, and update `sent`."""
+    # `sent` keeps encoded copies, since the reports share dicts that are later changed in place.
     packed = {key: msgspec.msgpack.encode(current[key]) for key in current}
     changes = {key: current.get(key) for key in sent | packed if sent.get(key) != packed.get(key)}
     sent.clear()

@@ -19,7 +19,7 @@ from engines.errors import SetupError
 from engines.paths import expand, state_home
 from engines.trust import UntrustedPath, make_private_folder, require_trusted
 
-# Every command reads these files, and starts sooner if it need not load the settings' libraries.
+# Commands such as `kvgate status` import this module, and start sooner without pydantic.
 if TYPE_CHECKING:
     from gateway.config import Settings
 
@@ -67,7 +67,7 @@ class ConnectionFile:
             await asyncio.to_thread(self._write, self._own_path, key)
         except (OSError, UntrustedPath) as error:
             log.warning("Other commands will need --url and a key: %s", error)
-            # A generated key is printed only on a terminal, so the user may need a file for it.
+            # Fall back on a temporary file, which may be the user's only way to get the key.
             self._own_path = Path(tempfile.gettempdir(), f"kvgate-{secrets.token_hex(8)}.json")
             with suppress(OSError, UntrustedPath):
                 await asyncio.to_thread(self._write, self._own_path, key)
@@ -114,7 +114,7 @@ def files_of_gateways_that_read(config: Path) -> Iterator[Path]:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """A planted file could have a command send the user's key or prompts anywhere."""
+    """Refuse a file that another user could have written, since it says where keys are sent."""
     with path.open("rb") as file:
         require_trusted(path, file.fileno())
         return dict(json.load(file))

@@ -43,7 +43,7 @@ async def run(
                 await stack.enter_async_context(background(worker.send_heartbeats()))
                 siblings = await asyncio.to_thread(Siblings.of, worker)
                 stack.push_async_callback(asyncio.to_thread, siblings.leave)
-                # A standby reads the settings again, or it would undo the reloads that it missed.
+                # After waiting as a standby, read the settings again: they may have changed.
                 while await _stand_by(worker, siblings, first):
                     first = settings or await asyncio.to_thread(_first_settings)
             first = await asyncio.to_thread(install_engine, first)
@@ -55,7 +55,7 @@ async def run(
             if not (worker and worker.should_exit):
                 await first_of(service.until_started(), stopping.wait())
             if worker and worker.should_exit:
-                # Waiting connections stay in the socket's backlog, for a standby to accept.
+                # Exit before accepting, so that a standby process gets the queued connections.
                 await stack.aclose()
                 worker.exit_before_start()
             await stack.enter_async_context(background(_end_reloads(service, stopping)))
@@ -105,7 +105,7 @@ async def _stand_by(worker: UvicornWorker, siblings: Siblings, settings: Setting
 
 
 async def _end_reloads(service: Service, stopping: asyncio.Event) -> None:
-    """End the reloads at a stop signal, or uvicorn would wait for POST /reload to be answered."""
+    """Cancel reloads at a stop signal, or uvicorn's shutdown would wait for POST /reload."""
     try:
         await stopping.wait()
     finally:
@@ -128,7 +128,7 @@ def _announce_key(service: Service, siblings: Siblings | None) -> None:
     logs.flush()
     key, key_file = service.authenticator.key_to_announce, service.run_dir.key_file
     if key and (not siblings or siblings.is_first_to_announce(key_file)):
-        # Other users can often read a redirected output, such as a job's.
+        # The key is printed only on a terminal, since other users can often read a log file.
         where = f"API key file: {key_file}"
         with suppress(OSError):
             print(f"API key: {key}" if os.isatty(1) else where, flush=True)

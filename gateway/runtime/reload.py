@@ -38,9 +38,9 @@ _ReloadTask = asyncio.Task[list[str]]
 class Reloader:
     """Makes every change to the running settings and workers.
 
-    A reload has two steps. The first reads the settings and applies their keys, and never waits for
-    a worker. The second applies the rest. Only one reload at a time is in that step, and all those
-    that wait for it are merged into one, which has the latest settings.
+    A reload has two steps. The first reads the settings and applies their API keys at once. The
+    second applies the rest, and may wait minutes for workers. Reloads that arrive meanwhile are
+    merged into one more second step, with the latest settings.
     """
 
     def __init__(
@@ -92,8 +92,8 @@ class Reloader:
     async def reload(self) -> list[str]:
         """Read the settings again, and return the names of changed ones that need a restart.
 
-        A SetupError says which settings stay in force. Cancelling this does not end the reload,
-        since that would leave a mix of old and new workers.
+        On a failure, a SetupError says which settings stay in force. The reload goes on if the
+        caller is cancelled, since stopping it would leave a mix of old and new workers.
         """
         task = await self._begin()
         await asyncio.wait([task])
@@ -197,7 +197,8 @@ class Reloader:
         # The vLLM version to install depends on the cache settings. A reload can't change those, so
         # the choice is made with their values from start-up.
         new = await asyncio.to_thread(install_engine, read.model_copy(update=old_values))
-        # Compare the models as the user wrote them, since --install-engine adds engine_command.
+        # Find the models that this reload starts. They are kept as read, without the engine_command
+        # that --install-engine adds, since `_until_taken_back` compares them with later reads.
         models, running = zip(read.launched_here, new.launched_here, strict=True), old.launched_here
         added_models = [as_read for as_read, installed in models if installed not in running]
         async with self._adapters.reloading(old, new):

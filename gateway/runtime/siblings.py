@@ -23,13 +23,14 @@ from engines.lifecycle.worker import Worker
 from engines.trust import make_private_folder
 from gateway.http.uvicorn_worker import UvicornWorker
 
-# These are the offsets of the claims in the lock file. Each process also locks one byte at the
-# offset of its start time, so that a standby can tell whether a newer process exists.
+# A lock on one of these bytes means that a process is alive, runs the engines, or decides on idle
+# sleep. Each process also locks the byte at the offset of its start time, so that the others can
+# tell whether a newer process exists.
 _PRESENCE, _ENGINES, _IDLE_SLEEP = range(3)
 
 
 class Siblings(Peers):
-    """One process's link to the others. All the applications of that process share it."""
+    """One process's view of the other uvicorn workers. All kvgate apps in the process share it."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
@@ -50,7 +51,7 @@ class Siblings(Peers):
         return _siblings_in(Path(tempfile.gettempdir(), f"kvgate-{os.getuid()}-{name}"))
 
     def next_key_file(self) -> Path:
-        """Return the place for the generated key of this process's next application."""
+        """Return a file for an app's generated key. Each process's Nth app gets the same file."""
         return self._folder / f"key-{next(self._application_numbers)}"
 
     def is_first_to_announce(self, key_file: Path) -> bool:
@@ -85,7 +86,7 @@ class Siblings(Peers):
         return False
 
     def _is_locked_by_another(self, offset: int, length: int) -> bool:
-        """A length of 0 stands for all the bytes from the offset on."""
+        """Return whether another process locks any of these bytes. Length 0 means up to the end."""
         # `lockf` would need a seek, which ext4 refuses for an offset as large as a start time.
         asked = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, offset, length, 0)
         answer = fcntl.fcntl(self._lock_file, fcntl.F_GETLK, asked)
@@ -106,7 +107,7 @@ def _enter(folder: Path) -> int:
             cause = f"Can't use the folder {folder}: {error.strerror}."
             raise SetupError(cause, "Set TMPDIR to a folder of your own.") from None
         fcntl.lockf(descriptor, fcntl.LOCK_SH, 1, _PRESENCE)
-        # The last of the earlier processes may just have removed the folder.
+        # The last process to exit may just have deleted the folder. If so, make it again.
         if os.fstat(descriptor).st_nlink:
             return descriptor
         os.close(descriptor)

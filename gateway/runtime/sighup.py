@@ -12,7 +12,7 @@ from gateway.runtime.service import Service
 
 @asynccontextmanager
 async def handling_sighup(service: Service, stop: Callable[[], None]) -> AsyncIterator[None]:
-    """Handle SIGHUP in the block, whose end ends all reloads. A closed terminal calls `stop`."""
+    """While the block runs, SIGHUP reloads the settings, or calls `stop` if the terminal closed."""
     loop = asyncio.get_running_loop()
     reload_wanted = asyncio.Event()
     # Under nohup, SIGHUP starts out ignored, and the gateway is meant to outlive its terminal.

@@ -20,22 +20,22 @@ CHECK_SECONDS = 1.0
 SETTLE_SECONDS = 5.0
 POST_SECONDS = 10
 MAX_RETRY_SECONDS = 300
-# A post then stays below the 4,000 characters at which Slack would split it.
+# These two limits keep a post below the 4,000 characters at which Slack would split it.
 MAX_LINES = 8
 MAX_LINE_LENGTH = 400
 
-# Between backticks nothing is markup or a mention, apart from what Slack finds in angle brackets.
+# Messages go between backticks, where only these characters could still make markup or a mention.
 _AS_CODE = str.maketrans("`<>", "'\u2039\u203a")
 
 _Id = tuple[Kind, str]
 
 
 class Announcements:
-    """Works out what is news. Nothing is queued, so a failed post is simply news again."""
+    """Finds the problems that have begun or ended, and have not been posted successfully yet."""
 
     def __init__(self) -> None:
         self._open: dict[_Id, Problem] = {}
-        # These have begun or ended at these times, and have not been posted.
+        # This has the time at which a problem began or ended, until that change has been posted.
         self._changed_at: dict[_Id, float] = {}
 
     def due(self, problems: list[Problem], moment: float, settle_seconds: float) -> list[Problem]:
@@ -73,7 +73,7 @@ class Alerts:
             await asyncio.shield(self._posting)
 
     async def aclose(self) -> None:
-        """A gateway that has lost its workers exits at once, and must first say why."""
+        """Post the remaining news at once, so that a gateway that exits on a failure says why."""
         if self._posting:
             await asyncio.wait([self._posting])
         await self._post_news(settle_seconds=0)
@@ -105,7 +105,7 @@ def _line(gateway: str, problem: Problem, *, has_ended: bool) -> str:
 
 
 def _post(url: str, text: str) -> str | None:
-    """Return why the post failed. The library's own message could show the URL, which is secret."""
+    """Post the text, and return any failure's cause, without the URL, which is a secret."""
     try:
         with httpx2.stream("POST", url, json={"text": text}, timeout=POST_SECONDS) as reply:
             return None if reply.is_success else f"it answers {reply.status_code}"

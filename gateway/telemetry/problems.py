@@ -11,7 +11,7 @@ from gateway.scheduler.router import Router
 
 
 class Kind(StrEnum):
-    """The values are public: they label `kvgate_problems`."""
+    """The values are labels of the metric `kvgate_problems`, so users' alert rules rely on them."""
 
     WORKER_FAILED = auto()
     WORKER_OUTLIER = auto()
@@ -32,7 +32,7 @@ class Kind(StrEnum):
 class Problem(NamedTuple):
     kind: Kind
     message: str
-    # A message changes while its problem lasts, so this tells two problems of one kind apart.
+    # This names what has the problem, such as a worker. Alerts go by it, since a message may vary.
     subject: str = ""
 
 

@@ -1,4 +1,4 @@
-"""Keeps standard streams that are closed, full or unread from harming a command."""
+"""Keeps a closed, full or unread stdout or stderr from blocking or crashing kvgate."""
 
 import io
 import logging
@@ -76,7 +76,7 @@ class _LossyText(io.TextIOWrapper):
 def reopen_closed() -> None:
     """Point each closed standard stream at /dev/null.
 
-    Otherwise a socket or a results file would get the stream's number, and with it the log.
+    Otherwise the next socket or file to be opened would get that descriptor, and the log with it.
     """
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
@@ -88,8 +88,8 @@ def reopen_closed() -> None:
 
 
 def never_wait_or_fail() -> None:
-    """Drop output that can't be written. This suits commands whose output is not their result."""
-    # A program that calls the command's function may have put in streams of its own.
+    """Make stdout and stderr drop what they can't write, for commands that only log there."""
+    # A stream is left alone if a program that embeds kvgate, or a test, has replaced it.
     if sys.__stdout__ and sys.stdout is sys.__stdout__:
         sys.stdout = _LossyText(sys.stdout)
     if sys.__stderr__ and sys.stderr is sys.__stderr__:
@@ -102,7 +102,7 @@ def write_to_stderr(text: str) -> bool:
     is_real = stream is sys.__stderr__ or isinstance(stream, _LossyText)
     if stream and is_real:
         return queue_for(stream.fileno()).put(text.encode(stream.encoding, "backslashreplace"))
-    # The progress display has put in a stream of its own, which prints the text above it.
+    # The progress display has replaced stderr, in order to print the text above its bars.
     with suppress(AttributeError, OSError, ValueError):
         stream.write(text)
     return True

@@ -15,7 +15,7 @@ from gateway.scheduler.router import Router
 
 @dataclass
 class _Counted:
-    """How far one worker's counters have been read."""
+    """The values of one worker's counters when its tokens were last counted."""
 
     stats: EngineMetrics
     tier_hits: Counter[str] = field(default_factory=Counter)
@@ -56,7 +56,7 @@ class TokenSources(WorkerListener):
         gpu = min(total, max(0, stats.gpu_hits - before.gpu_hits))
         loaded = min(total - gpu, max(0, (stats.external_hits or 0) - (before.external_hits or 0)))
         tokens = {"gpu": gpu, "loaded": loaded, "recomputed": total - gpu - loaded}
-        # The prompts with which kvgate tests the KV tiers are left out, once they are counted.
+        # Subtract the prompts that kvgate itself sent to test the KV tiers.
         for source, count in tokens.items():
             own = worker.activity.check_tokens[source] - counted.check_tokens[source]
             own = min(int(count), own)
@@ -66,9 +66,9 @@ class TokenSources(WorkerListener):
         return tokens | {name: loaded * count / hits.total() for name, count in hits.items()}
 
     def _tier_hits(self, worker: Worker, counted: _Counted) -> Counter[str]:
-        """Return each tier's new hits, by which the engine's total for all tiers is divided.
+        """Return weights for splitting the engine's external hits, which are one total, by tier.
 
-        With no new hits, those since start-up are used.
+        The weights are each tier's hits since the last call, or since start-up if there were none.
         """
         if not (index := self._router.load_of(worker).tiers):
             return Counter(["external"])

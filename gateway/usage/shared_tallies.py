@@ -14,12 +14,13 @@ import msgspec
 from gateway.redis_client import EXPIRY_SECONDS, PREFIX, RedisClient
 from gateway.usage.store import RedisPosition, Tally
 
-# Redis keeps this many of the tallies that changed last, in about 50 MB.
+# Redis keeps only the most recently changed tallies. This many take about 50 MB.
 MAX_SHARED_TALLIES = 200_000
 
 _KEYS = (f"{PREFIX}:usage", f"{PREFIX}:usage:changes")
-# The script stores the tallies that are newer than its own copies. It returns the epoch, a page of
-# the tallies that have changed since `pulled`, and the value of `pulled` for the next call.
+# The script stores the tallies that are newer than its own copies. It returns the epoch (a random
+# id that changes whenever Redis loses the data), a page of the tallies that have changed since
+# `pulled`, and the value of `pulled` for the next call.
 _EXCHANGE = """
 local tallies, changes = KEYS[1], KEYS[2]
 local epoch, new_epoch = ARGV[1], ARGV[2]

@@ -42,7 +42,7 @@ class Tally(msgspec.Struct, array_like=True):
     cached_tokens: int = 0
     output_tokens: int = 0
     last_used: float = 0.0
-    # This is empty for a request that names nobody. It comes last, since format 1 did not have it.
+    # This is the person for whom the key acted. It is last, so that format 1's rows still decode.
     user: str = ""
 
     @property
@@ -57,8 +57,8 @@ _TABLES = (
     f"""CREATE TABLE tallies (
         change INTEGER PRIMARY KEY AUTOINCREMENT, {_TALLY}, UNIQUE (day, origin, key, model, user)
     )""",
-    # These are the sums of the tallies over all processes. The primary key and the index each give
-    # the rows in an order in which a report needs no sorting.
+    # `totals` sums the tallies over all processes. Its primary key and its index are ordered as the
+    # reports group their rows, so that SQLite need not sort.
     f"""CREATE TABLE totals (
         key, model, day, {_COUNTS}, last_used, user, PRIMARY KEY (key, model, user, day)
     ) WITHOUT ROWID""",
@@ -81,7 +81,7 @@ _ADD_TO_TOTALS = f"""
     {", ".join(f"{name} = {name} + excluded.{name}" for name in COUNTS)},
     last_used = max(last_used, excluded.last_used)
 """
-# The plus sign has SQLite look only at the new changes.
+# `+day` keeps SQLite off the index on `day`, so that it scans only the rows after `:after`.
 _EARLIER_HAS_CHANGED = "SELECT 1 FROM tallies WHERE change > :after AND +day < :day"
 _EARLIER_IN_MONTH = """
     SELECT key, user, sum(input_tokens + output_tokens) FROM totals
@@ -91,19 +91,21 @@ _SUMS = ", ".join(f"sum({name}) AS {name}" for name in COUNTS) + ", max(last_use
 
 
 class RedisPosition(NamedTuple):
-    """Says how far a folder is in step with Redis, which gets a new epoch if it loses its data."""
+    """How far this data folder and Redis have exchanged tallies."""
 
+    # Redis gets a new random epoch whenever it loses its data, and the exchange then starts over.
     epoch: str = ""
-    # These number the folder's last change that Redis has, and Redis's last that the folder has.
+    # The folder's changes up to this number have been sent to Redis.
     pushed: int = 0
+    # Redis's changes up to this number have been fetched.
     pulled: int = 0
 
 
 class DayChanges(NamedTuple):
     tallies: list[Tally]
-    # These are the tokens of each key and user in the month's earlier days, if any have changed.
+    # If the month's earlier days have changed, this has their sums as (key, user, tokens).
     earlier_in_month: list[tuple[str, str, int]]
-    # This is the value of `after` for the next call.
+    # The next call of `changes_of_day` passes this as `after`.
     latest: int
 
 
@@ -118,7 +120,7 @@ class Query(NamedTuple):
     @classmethod
     def parse(cls, by: str, since: str | None, key: str | None = None) -> "Query":
         names = [name.strip() for name in by.split(",")]
-        # Two keys may give one name to different people.
+        # The same user name under two keys may be two people, so users are always split by key.
         if "user" in names and "key" not in names:
             names.insert(names.index("user"), "key")
         dimensions = tuple(dict.fromkeys(names))
@@ -147,7 +149,7 @@ class UsageStore:
                 connection.execute("REPLACE INTO redis_positions VALUES (?, ?, ?)", position)
 
     def changes_of_day(self, day: int, after: int) -> DayChanges:
-        """Return what has changed of the day, and of its month's earlier days."""
+        """Return the day's tallies that have changed since change number `after`."""
         values = {"day": day, "after": after, "month": first_of_month(day)}
         with self._reading() as connection:
             query = f"SELECT {_TALLY} FROM tallies WHERE day = :day AND change > :after"
@@ -170,7 +172,7 @@ class UsageStore:
             return RedisPosition(*(row.fetchone() or [epoch]))
 
     def report(self, query: Query) -> list[dict[str, Any]]:
-        """Return a row of sums for each combination of what the query sums by."""
+        """Return the usage, summed over each combination of the columns in `query.by`."""
         values = {"first_day": query.first_day, "key": query.key}
         with self._reading() as connection:
             rows = connection.execute(_report_sql(query), values).fetchmany(MAX_REPORT_ROWS + 1)
@@ -181,7 +183,7 @@ class UsageStore:
 
     @contextmanager
     def _reading(self) -> Iterator[sqlite3.Connection]:
-        """Reading migrates nothing, since an older gateway may still be using the file."""
+        """Read a file of format 1 through views. An older gateway may still be writing to it."""
         with self._database.reading() as connection:
             _run_if_format_1(connection, _VIEW_FORMAT_1)
             yield connection
@@ -227,12 +229,12 @@ def _save(connection: sqlite3.Connection, tally: Tally) -> None:
 
 
 def _report_sql(query: Query) -> str:
-    """Sum in two steps, of which the first follows the order of the table or of its index."""
+    """Build the query. Its inner GROUP BY follows an index, so that few rows are left to sort."""
     if "day" in query.by:
         first_step = ", ".join(each for each in ("day", "key", "model", "user") if each in query.by)
         condition = "day >= :first_day"
     else:
-        # The plus sign keeps SQLite from using the index by day, after which it would have to sort.
+        # `+day` keeps SQLite off the index by day, whose order would make it sort all the rows.
         first_step, condition = "key, model", "+day >= :first_day"
         first_step += ", user" if "user" in query.by else ""
     if query.key:

@@ -1,4 +1,4 @@
-"""Splices the streams of /v1/chat/completions and /v1/completions, which consist of chunks."""
+"""Joins a second worker's stream to a broken one, for /v1/chat/completions and /v1/completions."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -13,7 +13,7 @@ class ChunkSplice(Splice):
         super().__init__()
         self._identity: Json = {}
         self._has_final_usage = False
-        # A completion's logprobs give each token's place in the text, and this is the next one's.
+        # In the logprobs of /v1/completions, the client expects this `text_offset` next.
         self._text_offset = 0
 
     def _observe(self, event: Json) -> None:
@@ -86,5 +86,5 @@ class ChunkSplice(Splice):
 
 
 def _tokens_in(logprobs: Json) -> list[str]:
-    """A completion lists the tokens, and a chat has an object for each."""
+    """Return the tokens in `logprobs`, in the format of either a completion or a chat."""
     return list(logprobs.get("tokens") or (each["token"] for each in logprobs.get("content") or ()))

@@ -57,9 +57,9 @@ class Continuation:
         if splice.is_reasoning:
             raise CannotContinue("it broke during reasoning")
         self._output = splice.output(is_flushed=transcript.was_closing)
-        # If only the closing events are missing, the request as it was gives those.
+        # If the answer's text is complete, send the original request, just for its closing events.
         await self._make_plan(build, Output() if splice.has_finished else self._output)
-        # These bytes count even if the memory budget is full, rather than lose a half-sent answer.
+        # Charge the new body to the memory budget, even if that is full: the answer is half sent.
         request.claim.add(len(self._plan.body))
         return self
 
@@ -80,7 +80,7 @@ class Continuation:
         self._plan = await self._queue.parse(parser, bytes(request.body), request.client.sender)
 
     async def _follow_rules_of(self, tokenizer: Tokenizer) -> None:
-        """Plan a request for /v1/messages again, if its prompt depends on the worker's rules."""
+        """Rebuild a /v1/messages request, if its prompt depends on how this worker converts it."""
         has_system = self._plan.has_later_system_message
         variables = self._plan.variables_without_thinking
         if has_system or variables is not None:
@@ -91,9 +91,9 @@ class Continuation:
             await self._make_plan(partial(requests.messages, rules=rules), self._output)
 
     def _limits_after(self, seam: Seam) -> Json:
-        """Return what is left of the client's limits. With no tokens left, the answer only ends."""
+        """Return `max_tokens` and `min_tokens`, less the tokens that were generated already."""
         plan, limits = self._plan, {}
-        # The first worker may have said which limit it applied, which may be the model's own.
+        # Prefer the limit that the first worker reported, which may be the model's default.
         max_tokens = (seam.tokens and self.splice.max_tokens) or plan.max_tokens
         if max_tokens is not None:
             limits[plan.limit_field] = max_tokens - seam.tokens
@@ -110,7 +110,8 @@ async def _measure_seam(plan: ResumePlan, output: Output, tokenizer: Tokenizer) 
     try:
         text, added_tokens = await _as_prompt(plan, output, tokenizer)
     except NoTokenizer:
-        # Reasoning must be checked, and a prompt of token ids needs the text's ids.
+        # Without /tokenize only plain text can go on. Reasoning needs a check that the template
+        # keeps it, and a prompt of token ids needs the output's ids.
         if output.reasoning or plan.prompt_ids is not None:
             raise
         text, added_tokens = plan.text, None
@@ -118,16 +119,16 @@ async def _measure_seam(plan: ResumePlan, output: Output, tokenizer: Tokenizer) 
     seam.checks_prompt = added_tokens is not None and "messages" in plan.after
     seam.repeated, seam.unsent = output.text[len(text) :], text[len(output.text) :]
     boundary = output.boundary(text, plan.held_chars)
-    # The token that the text ends inside is counted once, when the second worker completes it.
+    # If the text ends inside a token, that token is left for the second worker to count.
     if boundary and boundary.tokens is not None:
         seam.tokens = boundary.tokens
     elif added_tokens is None:
-        # Most events hold one token.
+        # With no count from either worker, estimate one token for each event.
         seam.tokens = output.text_events
     else:
         fragment = text[boundary.chars :] if boundary else ""
         if plan.held_chars and not boundary:
-            # The text is too short to show where its tokens end, so take its last word for one.
+            # No token boundary is known, so assume that the last word is the unfinished token.
             fragment = "".join(text.rpartition(" ")[1:])
         seam.tokens = max(0, added_tokens - len(await tokenizer.tokenize_text(fragment)))
     seam.added_tokens = seam.tokens if added_tokens is None else added_tokens

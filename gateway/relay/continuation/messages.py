@@ -9,7 +9,7 @@ from typing import Any
 
 from gateway.relay.continuation.splice import CannotContinue, Json, Splice, encode, reasoning_in
 
-# Anthropic's API counts the prompt's tokens that a cache gave or took apart from the rest.
+# Anthropic's API counts cache reads and writes under these names, and not in `input_tokens`.
 _CACHE_COUNTS = {
     "cached_tokens": "cache_read_input_tokens",
     "created_cache_tokens": "cache_creation_input_tokens",

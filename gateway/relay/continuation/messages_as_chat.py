@@ -16,7 +16,7 @@ _SAME_IN_BOTH = (
 
 @dataclass(frozen=True, slots=True)
 class Rules:
-    """The parts of the conversion that differ from one worker to another."""
+    """How a worker converts /v1/messages to a chat, where that depends on its flags or template."""
 
     merges_system_messages: bool = False
     effort_without_thinking: str = "none"
@@ -52,7 +52,7 @@ def as_chat(request: Json, rules: Rules) -> Json:
 
 
 def _function(tool: Json) -> Json:
-    # vLLM adds the type to a schema that has none.
+    # Like vLLM, default the schema's `type` to "object".
     parameters = tool["input_schema"] | {"type": tool["input_schema"].get("type", "object")}
     function = {name: tool.get(name) for name in ("name", "description", "strict", "defer_loading")}
     return {"type": "function", "function": function | {"parameters": parameters}}
@@ -76,7 +76,7 @@ def _conversation(request: Json, merges_system_messages: bool) -> Iterator[Json]
 
 
 def _system_text(content: Any) -> str:
-    """vLLM leaves out the block with which Claude Code's system prompt begins."""
+    """Join a system prompt's text. Like vLLM, skip the billing header that Claude Code adds."""
     texts = (block.get("text") or "" for block in _blocks(content) if block["type"] == "text")
     return "".join(text for text in texts if not text.startswith(BILLING_HEADER))
 

@@ -1,8 +1,8 @@
-"""What a client has of an answer, and where a second worker can take it up.
+"""The part of an answer that a client has received, and where a second worker can resume it.
 
-The client's text seldom ends where the worker had got to. With stop strings vLLM holds back the
-last characters, but sends their tokens' counts and logprobs at once. The first bytes of a character
-have a token and no text.
+The client's text may end inside a token. With stop strings, vLLM holds back the last characters in
+case they begin one, but sends their tokens' counts and logprobs at once. A token that is only the
+first bytes of a character has no text yet.
 """
 
 from collections.abc import Sequence
@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
-# This bounds the time that it takes to look for stop strings across the seam.
+# A stream whose stop strings are longer in total is not continued, since searching would be slow.
 MAX_STOP_CHARS = 4096
-# This many characters must agree before the tokens of logprobs are believed to spell the text.
+# Held-back text is recovered from the logprobs only if this many characters before it match.
 _OVERLAP_CHARS = 8
 
 
 class Step(NamedTuple):
-    """One event of the answer's text, which ends at the end of a token."""
+    """How far the answer had got after one streamed event."""
 
     # The client had this many characters after the event.
     chars: int
@@ -32,7 +32,7 @@ class Boundary(NamedTuple):
 
     chars: int
     tokens: int | None
-    # The client has the logprobs of these later tokens already.
+    # The client has already been sent the logprobs of these tokens after the boundary.
     scored_later: list[str]
 
 
@@ -43,7 +43,7 @@ class Output:
     # Only the latest steps are kept, enough to reach back past the longest stop string.
     steps: Sequence[Step] = ()
     text_events: int = 0
-    # The last step released the characters that vLLM had held back.
+    # The stream was ending, so vLLM had sent the characters that it holds back for stop strings.
     is_flushed: bool = False
 
     def to_resume(self, held_chars: int) -> str:
@@ -59,12 +59,12 @@ class Output:
         return self.text
 
     def boundary(self, text: str, held_chars: int) -> Boundary | None:
-        """Find the last whole token in the client's text, or in a longer or shorter form of it."""
+        """Find the end of the last whole token in `text`, the output as the new prompt has it."""
         best = None
         for index, step in enumerate(self.steps):
             is_whole = self.is_flushed and step.chars == len(self.text)
             chars = step.chars + (0 if is_whole else held_chars)
-            # A step that adds no text has not completed a character.
+            # Of steps that end at one place, take the first: the rest hold partial characters.
             if step.chars and chars <= len(text) and not (best and best[1] >= chars):
                 best = index, chars
         if not best:
@@ -77,7 +77,7 @@ class Output:
         return list(chain.from_iterable(step.scored for step in steps))
 
     def _with_held_back(self, held_chars: int) -> str | None:
-        """Return the text with what vLLM held back of it, if the logprobs spell that."""
+        """Return the text plus what vLLM held back for stop strings, if the logprobs show it."""
         if self.is_flushed or not (held_chars and self.text):
             return None
         last = [step.chars for step in self.steps].index(len(self.text))

@@ -16,7 +16,7 @@ from gateway.relay.continuation.tokenizer import QUESTION, template_variables
 from gateway.request.parse import parse
 from gateway.request.relayed_routes import DEFAULT_COMPLETION_TOKENS
 
-# The tokens that a text adds to a prompt depend only on the last characters of that prompt.
+# To count the tokens that the output adds to a prompt, only this much of its end is tokenized.
 _PROMPT_TAIL_CHARS = 256
 
 _GRAMMARS = (
@@ -35,24 +35,25 @@ class ResumePlan:
     """A request for the second worker, less the fields that depend on a count of tokens."""
 
     body: bytes = b""
-    # The second worker goes on from this text, whose start may only echo the prompt.
+    # This is the output so far, which the second worker continues.
     text: str = ""
+    # If the client asked for `echo`, `text` begins with this copy of the prompt.
     echo: str = ""
-    # vLLM holds back this many characters for the sake of the client's stop strings.
     stops: list[str] = field(default_factory=list)
+    # vLLM holds back this many characters of its output, in case they begin a stop string.
     held_chars: int = 0
-    # These are the client's bounds on the output's tokens, and the field that sets the upper one.
+    # Each API has its own name for `max_tokens`, such as `max_output_tokens`.
     limit_field: str = "max_tokens"
     max_tokens: int | None = None
     min_tokens: int = 0
-    # These requests for /tokenize have a short prompt like the client's, before and after the text.
+    # /tokenize gets a prompt without and with the output, to count the tokens that the output adds.
     before: Json = field(default_factory=dict)
     after: Json = field(default_factory=dict)
     # If the client gave its prompt as token ids, the output's ids must be appended to these.
     prompt_ids: list[int] | None = None
     # On /v1/messages, workers differ in where they put a system message that is not the first.
     has_later_system_message: bool = False
-    # If thinking is disabled, these template variables help to find the effort that a worker uses.
+    # With thinking disabled, these template variables help to find the worker's `reasoning_effort`.
     variables_without_thinking: Json | None = None
 
 
@@ -74,7 +75,7 @@ def plan(raw: bytes, build: Builder, output: Output, max_values: int = sys.maxsi
 
 def chat(request: Json, output: Output, plan: ResumePlan) -> Json:
     if request.get("max_completion_tokens") is not None:
-        # vLLM ignores `max_tokens` beside this field.
+        # vLLM ignores `max_tokens` if `max_completion_tokens` is set.
         plan.limit_field = "max_completion_tokens"
         request.pop("max_tokens", None)
     if not _resumes(request, output, plan):
@@ -140,7 +141,7 @@ def response(request: Json, output: Output, plan: ResumePlan) -> Json:
         thought = {"type": "reasoning_text", "text": output.reasoning}
         items.append({"id": "rs_0", "type": "reasoning", "summary": [], "content": [thought]})
     message = _assistant_message(plan, output, prefill)
-    # vLLM continues a last message that is in progress.
+    # vLLM continues the last message, and starts no new turn, if its status is `in_progress`.
     part = {"type": "output_text", "text": message["content"], "annotations": []}
     item = {"id": "msg_0", "type": "message", "role": "assistant", "status": "in_progress"}
     items.append(item | {"content": [part]})
@@ -151,7 +152,7 @@ def response(request: Json, output: Output, plan: ResumePlan) -> Json:
 
 
 def _resumes(request: Json, output: Output, plan: ResumePlan) -> bool:
-    """Put the text to go on from in the plan. Return False if the request can simply start again.
+    """Set `plan.text`. Return False if no text was sent yet, so the request can just be repeated.
 
     Raise CannotContinue if the second worker can't pick up where the first has stopped.
     """
@@ -202,7 +203,7 @@ def _assistant_message(plan: ResumePlan, output: Output, prefill: Json | None) -
     if isinstance(content, str):
         message["content"] = content + text
     else:
-        # A template may put a line break between two parts, so the text joins the last one.
+        # Extend the last content part, since a template may put a line break before a new one.
         message["content"] = [*content[:-1], content[-1] | {"text": content[-1]["text"] + text}]
     if output.reasoning:
         message["reasoning"] = message["reasoning_content"] = output.reasoning

@@ -7,7 +7,7 @@ from gateway.relay.continuation.splice import CannotContinue, Json, Splice, enco
 
 _OPENING_EVENTS = ("response.created", "response.in_progress")
 _FINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
-# These fields of the response differ for the second worker, whose request is not the client's.
+# The client keeps seeing the first worker's values of these fields, and not the second's.
 _IDENTITY_FIELDS = ("id", "created_at", "max_output_tokens")
 
 
@@ -17,7 +17,7 @@ class ResponseSplice(Splice):
         self._identity: Json = {}
         self._seen_types: set[str] = set()
         self._sequence_number = -1
-        # The client knows these output items to be done. vLLM streams one item at a time.
+        # The client has the `done` event of these output items. vLLM streams one item at a time.
         self._items: list[Json] = []
         # This is the id of the message that was cut off, until the client has been sent its end.
         self._open_message_id: str | None = None
@@ -32,7 +32,7 @@ class ResponseSplice(Splice):
                 response = event["response"]
                 self._identity = {key: response[key] for key in _IDENTITY_FIELDS if key in response}
                 self.max_tokens = response.get("max_output_tokens")
-                # vLLM gives the response this id, and stores it under that.
+                # vLLM uses `request_id` as the response's id, so the client's id stays valid.
                 self.request_fields["request_id"] = response["id"]
             case "output_item.added" if event["item"]["type"] == "message":
                 self._open_message_id = event["item"]["id"]
@@ -145,7 +145,7 @@ class ResponseSplice(Splice):
 
 
 def _with_bytes(logprob: Json) -> Json:
-    """A finished message lists each token's bytes, which its deltas leave out."""
+    """Add each token's `bytes`, which vLLM lists in a finished message but not in its deltas."""
     result = logprob | {"bytes": list(logprob["token"].encode(errors="replace"))}
     if "top_logprobs" in logprob:
         result["top_logprobs"] = [_with_bytes(each) for each in logprob["top_logprobs"] or ()]

@@ -1,4 +1,4 @@
-"""What every API's splice does: join a second worker's events to those that the client has."""
+"""The base class that joins a second worker's events onto the broken stream that a client has."""
 
 import json
 from abc import ABC, abstractmethod
@@ -30,20 +30,21 @@ def expecting_shape(what: str) -> Iterator[None]:
 
 @dataclass(slots=True)
 class Seam:
-    """How the output so far enters the second worker's prompt."""
+    """The place where the first worker's output ends and the second worker's begins."""
 
-    # The output has this many whole tokens so far, of which this many are reasoning.
+    # The first worker generated this many whole tokens, including `reasoning_tokens`.
     tokens: int = 0
     reasoning_tokens: int = 0
-    # The output adds this many tokens to the prompt.
+    # The first worker's output makes the second worker's prompt this many tokens longer.
     added_tokens: int = 0
-    # The rest of the prompt must have as many tokens as it had on the first worker. This is checked
-    # because a chat template may write earlier messages otherwise once the assistant's follows.
+    # If set, the prompt less `added_tokens` must be as long as it was on the first worker. A chat
+    # template may render earlier messages differently once an assistant message follows them.
     checks_prompt: bool = False
-    # The prompt's text may lack the end of the client's text, which the model then repeats, or may
-    # go on with text that the client has not been sent.
+    # This is the output so far, as the second worker's prompt has it.
     prompt_text: str = ""
+    # The prompt lacks this end of the client's text, so the model will write it again.
     repeated: str = ""
+    # The prompt has this text, which vLLM had held back and the client has yet to get.
     unsent: str = ""
     # The model must write these tokens again, and the client has their logprobs already.
     scored: list[str] = field(default_factory=list)
@@ -60,9 +61,9 @@ class Splice(ABC):
         self.seam = Seam()
         # The client has been told why the answer ended.
         self.has_finished = False
-        # The second worker's request needs these fields because of what the client has seen.
+        # The second worker's request gets these fields, such as the id that the client has seen.
         self.request_fields: Json = {}
-        # The first worker has reported these counts and this limit.
+        # These three are set if the first worker's events have reported them.
         self.prompt_tokens: int | None = None
         self.reasoning_tokens: int | None = None
         self.max_tokens: int | None = None
@@ -72,7 +73,7 @@ class Splice(ABC):
         self._has_reasoned = False
         # The client had this many characters of text when the stream broke.
         self._text_length = 0
-        # This is as much of the second worker's text as a stop string on the seam could reach.
+        # The start of the second worker's text is kept, to find a stop string that spans the seam.
         self._new_start = ""
 
     def output(self, *, is_flushed: bool = False) -> Output:
@@ -103,11 +104,11 @@ class Splice(ABC):
 
     @abstractmethod
     def _observe(self, event: Json) -> None:
-        """Take note of an event that the client has. Raise CannotContinue if it rules that out."""
+        """Note an event that the client got. Raise CannotContinue if it rules out a failover."""
 
     @abstractmethod
     def _rewrite(self, event: Json) -> Iterator[bytes]:
-        """Yield the events that the client gets for this one of the second worker."""
+        """Turn one event of the second worker into the events to send to the client."""
 
     def _end(self) -> Iterator[bytes]:
         """Yield what the client gets for the second worker's `[DONE]`."""
@@ -143,7 +144,7 @@ class Splice(ABC):
         return text
 
     def _check_stop_strings(self, text: str) -> None:
-        """An engine looks for stop strings only in its own output, so it misses one on the seam."""
+        """Raise if a stop string spans the seam, since vLLM searches only its own output."""
         seam = self.seam
         if len(self._new_start) < max(map(len, seam.stops), default=0):
             self._new_start += text
@@ -153,9 +154,9 @@ class Splice(ABC):
                     raise CannotContinue("a stop string lies across the break")
 
     def _count_rescored(self, tokens: Sequence[str]) -> int:
-        """Return how many of these tokens of the second worker the client has the logprobs of."""
+        """Return how many of the leading `tokens` are repeats, whose logprobs the client has."""
         scored = self.seam.scored
-        # The prompt may hold the start of the first of them.
+        # A repeated token may be shorter, since the prompt may hold its first characters already.
         if not all(old.endswith(new) for old, new in zip(scored, tokens, strict=False)):
             raise CannotContinue("it wrote other tokens than those whose logprobs have been sent")
         count = min(len(scored), len(tokens))
@@ -163,7 +164,8 @@ class Splice(ABC):
         return count
 
     def _check_no_reasoning_yet(self) -> None:
-        # A reasoning parser that sees no end of reasoning in the prompt treats all text as such.
+        # Reasoning after text means that the second worker's parser mistook the answer for
+        # reasoning, as it does if the prompt has no end-of-reasoning tag.
         if self._text_length:
             raise CannotContinue("it took the rest of the text for reasoning")
 
@@ -185,8 +187,8 @@ class Splice(ABC):
             if details.get(name):
                 details[name] = min(details[name], uncached)
                 uncached -= details[name]
-        # vLLM counts all that it generates as reasoning until it generates the end of reasoning,
-        # even if the prompt has that end already.
+        # Use the first worker's count. The second never generates the end-of-reasoning tag, so vLLM
+        # counts all its output as reasoning.
         if self._text_length and (details := usage.get(f"{output}_details")):
             details["reasoning_tokens"] = self.reasoning_tokens or seam.reasoning_tokens
 

@@ -16,7 +16,7 @@ _EFFORTS = ("none", "low", "medium", "high", "xhigh", "max")
 
 
 class NoTokenizer(CannotContinue):
-    """The worker does not serve the route, as when a proxy in front of it allows only /v1."""
+    """The worker has no /tokenize or the like, as when a proxy in front of it allows only /v1."""
 
 
 class TemplateRefuses(CannotContinue):
@@ -24,7 +24,7 @@ class TemplateRefuses(CannotContinue):
 
 
 def template_variables(request: Json, effort: str | None) -> Json:
-    """/tokenize has no `reasoning_effort`, so set the variables that vLLM would from it."""
+    """Return the chat template's variables for a `reasoning_effort`, which /tokenize lacks."""
     variables = request.get("chat_template_kwargs") or {}
     if not effort:
         return variables
@@ -82,7 +82,7 @@ class Tokenizer:
             request = {"model": self._model} | request
             status, body = await self._engine.call("POST", path, request, seconds=None)
         except EngineFault as error:
-            # The client's request has not reached the worker, so it can't be the cause.
+            # The client's request has not been sent yet, so it must not be blamed for the fault.
             raise UpstreamError(str(error), delivered=False) from error
         if status >= 500:
             raise UpstreamError(f"its {path} answers {status}", delivered=False)
