@@ -60,17 +60,16 @@ class Alerts:
         self._settings = settings
         self._problems = problems
         self._announcements = Announcements()
-        self._posting: asyncio.Task[None] | None = None
+        self._posting: asyncio.Task[bool] | None = None
 
     async def run(self) -> None:
         retries = Backoff(CHECK_SECONDS, MAX_RETRY_SECONDS)
         while True:
-            if not self.problem:
-                retries.reset()
             await asyncio.sleep(retries.next_seconds())
             # A stop must not cut a post short, or `aclose` would send it a second time.
             self._posting = asyncio.create_task(self._post_news(SETTLE_SECONDS))
-            await asyncio.shield(self._posting)
+            if await asyncio.shield(self._posting):
+                retries.reset()
 
     async def aclose(self) -> None:
         """Post the remaining news at once, so that a gateway that exits on a failure says why."""
@@ -78,14 +77,15 @@ class Alerts:
             await asyncio.wait([self._posting])
         await self._post_news(settle_seconds=0)
 
-    async def _post_news(self, settle_seconds: float) -> None:
+    async def _post_news(self, settle_seconds: float) -> bool:
+        """Post the changes that are due, if any. Return False if the post has failed."""
         settings, announcements = self._settings.current, self._announcements
         if not settings.alert_webhook:
             self.problem = None
-            return
+            return True
         problems = [each for each in self._problems() if each.kind is not Kind.WEBHOOK]
         if not (news := announcements.due(problems, now(), settle_seconds)[:MAX_LINES]):
-            return
+            return True
         gateway = f"kvgate on {socket.gethostname()}:{settings.port}"
         lines = [_line(gateway, each, has_ended=announcements.is_open(each)) for each in news]
         url = settings.alert_webhook.get_secret_value()
@@ -93,10 +93,11 @@ class Alerts:
             if not self.problem:
                 log.warning("An alert can't be posted to alert_webhook: %s", failure)
             self.problem = f"The last alert could not be posted to alert_webhook: {failure}."
-            return
+            return False
         self.problem = None
         for problem in news:
             announcements.note_posted(problem)
+        return True
 
 
 def _line(gateway: str, problem: Problem, *, has_ended: bool) -> str:

@@ -10,12 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engines.errors import SetupError
-from engines.tasks import cancel
+from engines.tasks import background, cancel, now
 from gateway.config import load_settings
 from gateway.config.live import LiveSettings
 from gateway.telemetry import alerts
 from gateway.telemetry.alerts import Alerts, Announcements
 from gateway.telemetry.problems import Kind, Problem
+from loadtests import virtual_time
 from tests.support.cluster import chat, text, until
 from tests.support.processes import ROOT
 
@@ -76,6 +77,32 @@ async def test_a_failed_post_is_shown_and_tried_again_and_text_stays_text(cluste
     await until(lambda: not gateway.service.alerts.problem)
     [post] = webhook.posts
     assert re.fullmatch(r"[^`]*`[^`<>\n]*@all[^`<>\n]*`", post["text"])
+
+
+def test_a_failed_post_of_a_problem_that_has_passed_delays_no_later_alert(monkeypatch):
+    for name, seconds in {"CHECK": 1, "SETTLE": 5, "MAX_RETRY": 300}.items():
+        monkeypatch.setattr(alerts, f"{name}_SECONDS", seconds)
+    problems, posted_at = [Problem(Kind.REDIS, "Down")], []
+
+    async def post(function, url, text):
+        posted_at.append(now())
+        return "it answers 500" if "Down" in text else None
+
+    async def seconds_until_the_second_problem_is_posted():
+        settings = load_settings({"model": "m", "alert_webhook": "http://127.0.0.1/hook"})
+        async with background(Alerts(LiveSettings(settings), lambda: problems).run()):
+            await asyncio.sleep(60)
+            assert 2 <= len(posted_at) <= 6
+            problems.clear()
+            await asyncio.sleep(3600)
+            problems.append(Problem(Kind.CRASH, "Crashed"))
+            began = now()
+            await asyncio.sleep(3600)
+        return posted_at[-1] - began
+
+    monkeypatch.setattr(asyncio, "to_thread", post)
+    seconds = virtual_time.run(seconds_until_the_second_problem_is_posted())
+    assert 0 < seconds <= alerts.SETTLE_SECONDS + 2 * alerts.CHECK_SECONDS
 
 
 async def test_a_stop_in_the_middle_of_a_post_does_not_repeat_it(webhook):
