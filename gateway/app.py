@@ -34,7 +34,7 @@ from gateway.api import (
     ui,
     usage,
 )
-from gateway.api.responses import error_response
+from gateway.api.error_replies import error_response
 from gateway.api.wrong_routes import refuse_websocket, unknown_route
 from gateway.config import Settings
 from gateway.database import StorageError
