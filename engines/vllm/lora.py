@@ -4,15 +4,15 @@ import asyncio
 import json
 import math
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from engines.tasks import now
 from engines.text import one_line
-from engines.vllm.client import EngineClient, ModelCard
-from engines.vllm.flags import Flag
+from engines.vllm.client import BAD_JSON, EngineClient, ModelCard
+from engines.vllm.flags import Flag, values_of
 
 ALLOW_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 # An adapter may have to be downloaded first.
@@ -176,17 +176,16 @@ class AdapterSync:
         if status == 200:
             return None
         cause = f"it answers {path} with {status}; is {ALLOW_VARIABLE} set for it?"
-        with suppress(ValueError, LookupError, TypeError):
+        with suppress(*BAD_JSON):
             cause = one_line(str(json.loads(reply)["error"]["message"]))[:_MAX_CAUSE_CHARS]
         return AdapterRefusal(status, cause)
 
 
-def adapters_in(flags: Iterable[Flag]) -> list[Adapter]:
+def adapters_in(flags: Sequence[Flag]) -> list[Adapter]:
     """List the adapters of --lora-modules, each of which is NAME=PATH or a JSON object."""
-    values = [flag.values for flag in flags if flag.name == "--lora-modules"]
     adapters = []
-    for value in values[-1] if values else ():
-        with suppress(ValueError, LookupError, TypeError):
+    for value in values_of(flags, "--lora-modules"):
+        with suppress(*BAD_JSON):
             if value.lstrip().startswith("{"):
                 module = json.loads(value)
                 adapters.append(Adapter(str(module["name"]), str(module["path"]), module=module))

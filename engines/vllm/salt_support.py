@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from engines.vllm.client import EngineClient, EngineFault
+from engines.vllm.client import BAD_JSON, EngineClient, EngineFault
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class SaltSupport:
         status, body = await client.call("GET", "/openapi.json", seconds=60)
         if status >= 500:
             raise EngineFault(f"its /openapi.json answers {status}")
-        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        with suppress(*BAD_JSON, AttributeError):
             return cls.from_openapi(json.loads(body))
         return cls()
 

@@ -110,6 +110,9 @@ class Adapters(WorkerListener):
         expected = (worker for worker in self._fleet.candidates(base) if worker.may_queue_for)
         worker = min(expected, key=_distance_from_serving)
         async with holding_awake([worker], self._settings.current.queue_timeout, is_use=True):
+            if previous and adapter.name not in wanted.loaded:
+                # A restart would bring back the replaced adapter, if it came from --lora-modules.
+                wanted.removed.add(adapter.name)
             wanted.loaded[adapter.name] = adapter
             try:
                 await self._until_in_step(base, adapter)
@@ -193,7 +196,6 @@ class Adapters(WorkerListener):
             raise BadRequest(cause, "lora_name")
         if known := self._wanted[base].loaded.get(name):
             return known
-        self._wanted[base].removed.add(name)
         worker = self._fleet.serving(name)[0]
         return worker.adapters.from_flags.get(name) or Adapter(name, worker.models[name]["root"])
 

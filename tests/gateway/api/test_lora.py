@@ -142,6 +142,20 @@ async def test_an_attached_engine_never_gets_one_name_and_path_twice(cluster):
     assert list(map(os.path.normpath, sent)) == ["sql-files", "sql-files", "org/repo"]
 
 
+async def test_a_refused_replacement_keeps_an_adapter_that_somebody_else_loaded(cluster):
+    gateway, [engine] = await cluster.start(1, runtime_lora=True)
+    [worker] = gateway.service.fleet.workers
+    Path("org/repo").mkdir(parents=True)
+    load = SQL | {"lora_path": "org/repo"}
+    assert (await gateway.post(load, LOAD)).status == 200
+    assert (await gateway.post({"lora_name": "sql"}, UNLOAD)).status == 200
+    assert (await worker.client.call("POST", LOAD, load))[0] == 200
+    await until(lambda: "sql" in worker.models)
+    assert "may hold KV" in (await gateway.post(load | {"load_inplace": True}, LOAD)).message
+    await until(lambda: worker.adapters.is_in_step)
+    assert engine.engine.adapters == ["sql"]
+
+
 @pytest.mark.parametrize("source", ["folder", "hub"])
 async def test_a_launched_engine_gets_a_copy_that_training_does_not_change(cluster, source):
     folder = Path("sql-files")
