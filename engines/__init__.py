@@ -1,1 +1,1 @@
-"""All knowledge of vLLM and GPUs, and a worker's life. Engines are always other processes."""
+"""Everything that deals with vLLM and GPUs. vLLM always runs in a separate process."""

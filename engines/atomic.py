@@ -9,10 +9,10 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
-    """Yield an empty, private draft, which takes the place of `path` unless the block raises.
+    """Yield an empty temporary file, which becomes `path` unless the block raises.
 
     With `overwrite=False`, a file that is already there stays, so the first of several writers
-    wins. The draft is in the same folder, since AFS allows hard links only within one.
+    wins. That is done with a hard link, which the AFS file system allows only within one folder.
     """
     draft = path.with_name(f".draft-{secrets.token_hex(8)}")
     draft.touch(0o600, exist_ok=False)

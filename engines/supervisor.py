@@ -1,4 +1,4 @@
-"""Runs the gateway's background tasks, so that no crash is only a line in the log."""
+"""Runs the gateway's background tasks, and shows their crashes to the operator in its status."""
 
 import asyncio
 import logging
@@ -129,7 +129,7 @@ def describe_crash(error: BaseException) -> str:
 
 
 def _is_use_of_closed_transport(context: dict[str, Any]) -> bool:
-    """uvloop's TLS may write to a connection that its peer has just reset, which does no harm."""
+    """Recognise a harmless error: uvloop's TLS wrote to a connection that was just reset."""
     transport, error = context.get("transport"), context.get("exception")
     return (
         isinstance(error, RuntimeError)

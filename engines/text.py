@@ -2,7 +2,8 @@
 
 import re
 
-# This matches a password in a URL, or a secret's name before its value in JSON or in an option.
+# This finds text that holds a secret: `://user:password@` in a URL, or a name such as `api_key`
+# that is followed by `=` or `:`.
 SECRET_TEXT = re.compile(
     r"""(?ix) ://[^\s"']*@
     | (

@@ -1,4 +1,4 @@
-"""httpx2's asynchronous transport, with two faults of its dependencies mended."""
+"""httpx2's asynchronous transport, with workarounds for two bugs in anyio and uvloop."""
 
 import asyncio
 
@@ -7,11 +7,12 @@ import httpx2
 
 
 class Transport(httpx2.AsyncHTTPTransport):
-    """It can be cancelled at any moment, and a broken connection raises only httpx2's errors."""
+    """A request can be cancelled at any moment, and a reset raises one of httpx2's errors."""
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        # anyio swallows an asyncio cancellation that comes just as it connects. It never loses one
-        # of its own, so the request runs in a task that is cancelled through a scope.
+        # httpx2 connects through anyio, which can swallow a Task.cancel() that comes just as the
+        # connection opens. anyio's own CancelScope is reliable, so a cancellation is passed on
+        # through one.
         scope = anyio.CancelScope()
         sending = asyncio.create_task(self._send(request, scope))
         try:
@@ -29,8 +30,8 @@ class Transport(httpx2.AsyncHTTPTransport):
             with scope:
                 return await super().handle_async_request(request)
         except AttributeError as error:
-            # uvloop drops the socket of a connection that is reset at once, as by a server that is
-            # being killed. anyio then looks for that socket's address.
+            # If a server resets a connection as it opens, uvloop drops the socket. anyio then calls
+            # getpeername() on None.
             if error.name != "getpeername":
                 raise
             raise httpx2.ReadError("The connection was reset.", request=request) from error

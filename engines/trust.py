@@ -1,7 +1,7 @@
 """Decides whether a file or a folder can be trusted: nobody but this user and root may change it.
 
-The folders above it are judged less strictly, so that work in a team's project folder stays
-possible. That is safe, because a file that a colleague swaps in is the colleague's, and is refused.
+Its parent folders may be writable by a group, as a team's project folder is. That is safe, because
+a file that a colleague puts in its place belongs to the colleague, and so is refused.
 
 Every call here blocks, so the gateway makes it in a thread.
 """
@@ -67,10 +67,11 @@ def make_private_folder(path: Path) -> None:
 
 
 class _Rules:
-    """Says who counts as this user, for one path.
+    """Says which users and groups may write one path without making it untrusted.
 
-    Whoever started a container chose its volumes, and their owner, group and mode are that
-    person's or Kubernetes' doing. So they are trusted on that volume.
+    In a container, a mounted volume often belongs to another user id, or is writable by everybody.
+    Whoever started the container chose that, so the volume's own owner, group and mode are accepted
+    for the files on it.
     """
 
     def __init__(self, real: Path) -> None:
@@ -95,7 +96,7 @@ class _Rules:
             return None
         if status.st_mode & stat.S_IWOTH:
             return "every user"
-        # With an access control list, the group's bits are the most that any entry can grant.
+        # Without the group's write bit, no entry of an access control list allows writing either.
         if not status.st_mode & stat.S_IWGRP:
             return None
         for tag, number in _acl_writers(real):
@@ -109,13 +110,13 @@ class _Rules:
         return None
 
     def require_safe_step(self, step: Path, path: Path) -> None:
-        """Refuse a link or a folder on the way to `path` through which a stranger could swap it."""
+        """Refuse a parent folder or a symlink through which a stranger could replace `path`."""
         status = step.lstat()
         is_link = stat.S_ISLNK(status.st_mode)
         if not is_link and _is_open_to_all(status) and not self._is_on_open_volume(step):
             cause = f"{path} is not trusted, since every user can replace what is in {step}."
             raise UntrustedPath(cause, f"Move it, or run `chmod +t {shlex.quote(str(step))}`.")
-        # Anybody can be the first to take a name in a place such as /tmp.
+        # In a folder such as /tmp, a stranger may have created this name before the user did.
         is_in_public = step.parent.stat().st_mode & stat.S_IWOTH
         is_teams = not is_link and status.st_gid in _own_groups()
         is_the_path = is_link and step.name == path.name
@@ -128,7 +129,7 @@ class _Rules:
 
 
 def _way_to(path: Path) -> Iterator[Path]:
-    """Yield each folder and link that the system passes to reach `path`, by its real name."""
+    """Yield each folder and symlink that the kernel goes through to resolve `path`."""
     for part in reversed([path, *path.parents]):
         step = part.parent.resolve() / part.name
         # A link in /proc may point to a pipe, which has no name.
@@ -145,7 +146,7 @@ def _is_open_to_all(status: os.stat_result) -> bool:
 
 
 def _container_volume(real: Path) -> Path | None:
-    """Return the mount that holds the path, if this is a container and that is not its image."""
+    """In a container, return the mounted volume that holds the path. Otherwise return None."""
     markers = (Path("/.dockerenv"), Path("/run/.containerenv"))
     if "KUBERNETES_SERVICE_HOST" not in os.environ and not any(map(Path.exists, markers)):
         return None
@@ -164,14 +165,15 @@ def _acl_writers(real: Path) -> list[tuple[int, int]]:
 
 
 def _is_private_group(gid: int) -> bool:
-    """Return whether the group is this user's alone, as on systems whose umask is 002.
+    """Return whether this user is the group's only member, as when each user has a group.
 
-    A directory server does not list a primary group's members, so the name must show it too.
+    LDAP does not list the members of a primary group, so an empty list proves nothing. The group
+    must also be named after the user.
     """
     try:
         group = grp.getgrgid(gid)
     except KeyError:
-        # No account can be in a group that has no entry. A container's ids are like this.
+        # The group is not in /etc/group, which is usual in a container, so it lists no other user.
         return gid in _own_groups()
     names = {"root", _user_name(os.geteuid())}
     return group.gr_name in names and names.issuperset(group.gr_mem)

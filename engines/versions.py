@@ -8,7 +8,7 @@ from enum import StrEnum
 class Mode(StrEnum):
     MULTIPROCESS = "multiprocess"  # A model's workers share one `lmcache server`.
     NATIVE = "native"  # Each worker uses vLLM's own offload, without LMCache.
-    # Settings files may still name this mode of earlier releases. kvgate then chooses another.
+    # Earlier releases ran LMCache inside vLLM. Settings that still ask for that get another mode.
     IN_PROCESS = "in-process"
 
 
@@ -59,7 +59,8 @@ class EngineSet:
 # The GPU builds that kvgate installs from PyPI need a driver for this major version of CUDA.
 CUDA_MAJOR = 13
 GPU_SET = EngineSet("gpu", vllm="0.33.0", lmcache="0.5.7.post1", extras=("boto3",))
-# kvcached can patch this older vLLM. Its LMCache is for a user's own in-process connector.
+# This older set is for models that use kvcached, which can't patch the newer vLLM, and for those
+# whose own --kv-transfer-config runs LMCache inside vLLM.
 OLD_GPU_SET = EngineSet("gpu", vllm="0.25.1", lmcache="0.5.2", extras=("boto3",))
 CPU_SET = EngineSet(
     "cpu",

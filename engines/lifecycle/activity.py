@@ -1,4 +1,4 @@
-"""What the gateway's traffic shows of a worker, for its health checks and for sleep."""
+"""Records the requests on a worker, from which it is judged to be idle, busy or hung."""
 
 import asyncio
 import math
@@ -6,7 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Protocol
 
-# An engine's counters, and other gateways' notices, show its work up to this much later.
+# For this long after kvgate has sent an engine test prompts, they can still show up as activity in
+# its metrics or in Redis. That must not be taken for a client's use.
 ECHO_SECONDS = 3
 
 
@@ -22,10 +23,11 @@ class Work(Protocol):
 
 @dataclass(eq=False)
 class Hold:
-    """Asks for a worker to be woken, and once that is granted, keeps the worker awake."""
+    """Wakes a worker and keeps it awake for kvgate's own work, such as loading a LoRA adapter."""
 
     since: float
-    # A check of the KV tiers is no use of the worker, so the worker's idle time runs on through it.
+    # Whether the hold resets the worker's idle time. A periodic test of the KV tiers does not, or
+    # the worker would never sleep.
     is_use: bool
     is_granted: bool = False
 
@@ -49,12 +51,12 @@ class Activity:
     last_served_people_at: float = -math.inf
     # When the engine last had work from any client, including other gateways.
     last_used_at: float = 0.0
-    # When the engine last became ready, and how long its last pause between two requests was. A
-    # pause in which it slept does not count.
+    # When the engine last became ready, after a start or a wake.
     woke_at: float = 0.0
+    # How long the engine was last idle between two requests. A pause with a sleep does not count.
     pause_seconds: float = math.inf
-    # The prompt tokens that kvgate itself sent to test the KV tiers, so that its metrics can leave
-    # them out. The key is where their KV cache came from: "gpu", "loaded" or "recomputed".
+    # The prompt tokens that kvgate itself sent to test the KV tiers, which its metrics leave out.
+    # They are counted by where their KV came from: "gpu", "loaded" from a tier, or "recomputed".
     check_tokens: Counter[str] = field(default_factory=Counter)
     # While the worker is being drained, this event is set whenever a request or a hold ends.
     ended: asyncio.Event | None = None
@@ -99,7 +101,7 @@ class Activity:
             self.ended.set()
 
     def note_use(self, now: float) -> None:
-        """Note a sign that somebody uses the engine, unless one of kvgate's checks explains it."""
+        """Reset the idle time, unless the activity may come from kvgate's own test prompts."""
         is_being_checked = any(hold.is_granted and not hold.is_use for hold in self.holds)
         if not is_being_checked and now - self._last_checked_at > ECHO_SECONDS:
             self.last_used_at = now

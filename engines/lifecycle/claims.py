@@ -16,10 +16,11 @@ from engines.lifecycle.traffic import Need, Traffic
 from engines.lifecycle.worker import Worker
 from engines.tasks import now
 
-# An engine that somebody else put to sleep is woken if requests have been stuck on it this long.
+# If somebody calls /sleep on an engine directly, the requests that it has hang. After this long,
+# kvgate wakes it.
 STUCK_SECONDS = 1.0
-# A further replica may displace a lightly used model, if one of its own model's replicas has lately
-# had this many requests at a time. A model that merely waits for a swap has far fewer.
+# A model counts as busy once one of its replicas averages this many requests in flight. Only a busy
+# model may take a GPU from a lightly used one, to run another replica there.
 BUSY_LOAD = 4
 
 
@@ -29,24 +30,27 @@ class Claims:
         self._room = room
         self.shortages = Shortages()
         workers.subscribe(self.shortages)
-        # These workers sleep because they were idle, so min_awake may wake them again.
+        # The workers that were put to sleep for being idle, and not by an operator or for another
+        # model. If a model has fewer than `min_awake` replicas awake, one of these is woken.
         self.idle_sleepers: WeakSet[Worker] = WeakSet()
-        # This has the worker that is being prewarmed, until it is parked or gets a request.
+        # With --prewarm, models are started one at a time and put to sleep, so that their first
+        # request needs only a wake. This set has the worker whose turn it is, if any.
         self.prewarming: set[Worker] = set()
-        # Each model's recent requests. Prewarming begins once these are known.
+        # How many requests each model has had lately, so that the most used is prewarmed first.
+        # Prewarming waits until this is set.
         self.popularity: Mapping[str, int] | None = None
 
     def in_order(self, traffic: Traffic, of_fronts: Iterable[WakeClaim]) -> list[WakeClaim]:
-        """List the workers that should start or wake, by their right and then by their wait."""
+        """List the workers to start or wake: the most urgent first, then the longest awaited."""
         self.shortages.observe(traffic)
-        needs = (need for need in traffic.needs if not need.is_a_fronts)
+        needs = (need for need in traffic.needs if not need.waits_at_front)
         claims = [*of_fronts, *(each for need in needs for each in self._claims_for(need, traffic))]
         resting = [worker for worker in self._workers.local if worker.is_resting]
         for worker in resting:
             since = worker.status.since
             if _starts_unasked(worker):
-                # A worker that nobody waits for may evict others only at its first start. After a
-                # crash it waits for room.
+                # No request waits for this worker. Its first start may evict other workers, so that
+                # start-up can finish. A restart after a crash waits for free memory instead.
                 right = Right.NOBODY if worker.has_started else Right.ANYBODY
                 claims.append(WakeClaim(worker, since, right))
             elif worker.activity.in_flight and now() - since > STUCK_SECONDS:
@@ -60,7 +64,7 @@ class Claims:
         return sorted(claims, key=lambda claim: (claim.right, claim.since))
 
     def delay(self, traffic: Traffic, claim: WakeClaim) -> tuple[float, ...]:
-        """Rank a resting worker by how soon it would serve. The least is the soonest."""
+        """Return a sort key for a sleeping or stopped worker. The least would serve soonest."""
         worker, room = claim.worker, self._room
         if isinstance(worker, RemoteWorker):
             return worker.report.delays.get(claim.right, ())
@@ -75,7 +79,7 @@ class Claims:
         )
 
     def _claims_for(self, need: Need, traffic: Traffic) -> Iterator[WakeClaim]:
-        """Claim a worker if none serves these requests, and a further one if that helps them."""
+        """Ask for a worker if none serves these requests, and for one more if they wait long."""
         # All the requests that wait for a model share one wake, or one start.
         if any(map(_is_waking, need.workers)):
             return
@@ -97,13 +101,14 @@ class Claims:
     ) -> Iterator[WakeClaim]:
         """Claim the one of these workers that is likely to serve soonest."""
 
-        # An evicted worker's wait counts from its eviction, so that it does not get ahead of the
-        # worker for which it was evicted.
+        # The worker that has been awaited longest goes first. A worker that was just evicted counts
+        # its wait from then, or it would at once take its GPU back.
         claims = [
             WakeClaim(worker, max(need.since, worker.status.since), right, _rival_load(need))
             for worker in workers
         ]
-        # All fronts break a tie in the same way, so that they do not start a model on two hosts.
+        # Several front gateways may share the same hosts. They all break ties by the worker's
+        # identity, or each might start the model on another host.
         claims.sort(key=lambda claim: claim.worker.identity if claim.worker.is_remote else "")
         yield from [min(claims, key=partial(self.delay, traffic))] if len(claims) > 1 else claims
 
@@ -140,7 +145,7 @@ class Claims:
 def _starts_unasked(worker: Worker) -> bool:
     """Return whether a worker that has no process is started even if no request waits for it."""
     if worker.phase is Phase.DORMANT:
-        # A reload may have taken on_demand away.
+        # A reload may have turned `on_demand` or `idle_stop` off since the worker became dormant.
         return not worker.starts_on_demand
     return worker.phase is Phase.PENDING
 
@@ -164,7 +169,7 @@ def _is_waking(worker: Worker) -> bool:
 
 
 def _is_on_its_way_down(worker: Worker) -> bool:
-    """Return whether the worker will soon be asleep, and then quicker to wake than a start is."""
+    """Return whether the worker is about to sleep. Waking it again will beat starting another."""
     is_draining = worker.phase is Phase.DRAINING and worker.may_queue_for and worker.can_sleep
     return is_draining or worker.phase in SINKING
 
@@ -178,7 +183,7 @@ def _is_starting(worker: Worker) -> bool:
 
 
 def _rival_load(need: Need) -> float:
-    """Return the load on the model's busiest replica, or 0 if that entitles it to nothing."""
+    """Return the `rival_load` of a claim for these requests. `WakeClaim` explains it."""
     load = max(replica.activity.mean_in_flight for replica in need.workers)
     return 0 if need.is_background or load < BUSY_LOAD else load
 

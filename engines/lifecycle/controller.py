@@ -1,7 +1,8 @@
 """Decides which workers start, serve, sleep, park, restart and stop. Nothing else gives orders.
 
-Each review works everything out afresh from the workers and the waiting requests, in one
-synchronous step. So there is no order of events in which a waiting request is forgotten.
+The controller is a loop. Each pass, called a review, looks at all workers and waiting requests, and
+sets each worker's goal without awaiting anything. Since a review starts from the present state and
+not from events, no order of events can make it forget a waiting request.
 """
 
 import asyncio
@@ -25,9 +26,8 @@ from engines.lifecycle.traffic import Need, Traffic
 from engines.lifecycle.worker import Worker, WorkerListener
 from engines.tasks import until_set
 
-# A review follows each change of a worker, and the end of a worker's turn or idle time. No event
-# says that a queue has grown long, or that another program has freed GPU memory, so reviews also
-# come at this interval.
+# The controller reviews the workers whenever one changes or a deadline passes. No event says that a
+# queue has grown long, or that another program has freed GPU memory, so it also polls this often.
 REVIEW_SECONDS = 0.25
 _MIN_TIMER_SECONDS = 0.01
 
@@ -41,7 +41,7 @@ class _ManualSleep(NamedTuple):
     parks: bool
 
     def next_step(self, sleeper: Worker) -> Goal | None:
-        """Return what is left to do once the worker is asleep."""
+        """Return the deeper step that the operator asked for, if the sleeper can still take it."""
         if self.parks:
             return Goal.PARK if depth.is_ready_to_park(sleeper) else None
         return Goal.DROP_WEIGHTS if self.level == 2 and depth.can_drop_weights(sleeper) else None
@@ -69,14 +69,15 @@ class WorkerController(WorkerListener):
         self._manual_sleeps: dict[Worker, _ManualSleep] = {}
         # The workers that an operator has asked to restart.
         self._manual_restarts: set[Worker] = set()
-        # After each review, this gets the waiting requests and the claims on remote workers.
+        # A front gateway puts a function here. In each review, it tells the joined hosts which
+        # requests wait, and which of their workers to start or wake.
         self.tell_hosts: Callable[[Sequence[Need], Sequence[WakeClaim]], None] = lambda *_: None
         workers.subscribe(self)
 
     async def run(self) -> None:
         is_moving = False
         while True:
-            # NVML is asked only while a worker is about to start, wake or sleep, or has just moved.
+            # Free GPU memory is read from NVML only just before or after a worker changes phase.
             if has_read_memory := is_moving or self._gpu_memory.is_stale:
                 await self._gpu_memory.refresh()
             traffic = self._traffic()
@@ -99,7 +100,10 @@ class WorkerController(WorkerListener):
         return self._claims.shortages.is_short(worker)
 
     def delays(self, worker: Worker) -> dict[Right, tuple[float, ...]]:
-        """Rank a resting worker for a front, under each right that the front's claim may have."""
+        """On a joined host, tell a front gateway how soon this worker could serve.
+
+        That depends on whom the worker may evict, so there is a sort key for each `Right`.
+        """
         traffic, rights = self._traffic(), [right for right in Right if right < Right.NOBODY]
         ranks = {each: self._claims.delay(traffic, WakeClaim(worker, 0, each)) for each in rights}
         return {right: tuple(map(float, rank)) for right, rank in ranks.items()}
@@ -159,10 +163,12 @@ class WorkerController(WorkerListener):
         return Traffic([*self._needs(), *self._peers.needs()], self._workers)
 
     def _review(self, claims: Iterable[WakeClaim], traffic: Traffic) -> None:
-        # Requests would otherwise wake a worker each time before an operator's order is complete.
+        # An operator's order can take two steps, such as sleep and then park. A waiting request
+        # must not wake the worker in between, or the order might never finish.
         claims = [claim for claim in claims if claim.worker not in self._manual_sleeps]
         evictions, leaving = self._up.admit(claims, traffic), self._down.leaving
-        # One worker moves at a time on each GPU, and the least recently used gets the first turn.
+        # Only one worker on a GPU may go to sleep or stop at a time. The least recently used goes
+        # first.
         for worker in sorted(self._workers.local, key=lambda worker: worker.activity.last_used_at):
             eviction = evictions.get(worker)
             if worker not in self._claims.prewarming:
@@ -178,7 +184,7 @@ class WorkerController(WorkerListener):
     def _direct_awake(self, worker: Worker, eviction: Eviction | None, traffic: Traffic) -> None:
         policy, down = worker.sleep_policy, self._down
         may_sleep = worker.can_sleep and self._peers.may_idle(worker)
-        # A worker that is going to be parked has no use for a copy of its weights.
+        # Parking first frees the weights' copy in RAM, so sleep at level 2, which makes no copy.
         level_to_park = (
             2 if depth.can_park(worker) and depth.can_do_without_weights(worker) else None
         )
@@ -248,7 +254,7 @@ class WorkerController(WorkerListener):
                 work.take_back()
 
     def _is_idle(self, worker: Worker, seconds: float | None, traffic: Traffic) -> bool:
-        """Return whether the worker has been unused for this long, and min_awake can spare it."""
+        """Return whether the worker has idled this long, and enough other replicas stay awake."""
         if not (traffic.is_unused_for(worker, seconds) and self._gpu_memory.is_quiet(worker)):
             return False
         return self._workers.awake_siblings(worker) >= worker.sleep_policy.min_awake

@@ -1,4 +1,4 @@
-"""Carries out the kinds of sleep that need kvgate's plugin, which only a launched engine has."""
+"""Goes beyond vLLM's own sleep, with the plugin that kvgate loads into a launched engine."""
 
 import asyncio
 import logging
@@ -14,12 +14,13 @@ from engines.vllm.client import EngineFault, Unanswered
 
 log = logging.getLogger(__name__)
 
-# The weights' RAM is pinned a piece at a time, whenever the engine has been idle for this long.
+# vLLM's first sleep at level 1 is slow, because it allocates pinned RAM for the weights. So kvgate
+# allocates that RAM in advance, a piece at a time, whenever the engine has been idle for this long.
 PIN_AFTER_SECONDS = 0.2
 
 
 class DeepSleepRunner(WorkerRunner):
-    """Pins and drops an engine's weights, and parks it. `ProcessRunner` adds its process."""
+    """Allocates and frees the RAM for a sleeping engine's weights, and parks the engine."""
 
     _worker: LaunchedWorker
 
@@ -36,7 +37,7 @@ class DeepSleepRunner(WorkerRunner):
         self._enter(Phase.SLEEPING_DEEPER, f"{step} ({order.reason})")
         try:
             async with asyncio.timeout(seconds := worker.timeouts.stall_seconds):
-                # A parked engine can't free its copy of the weights, so it does that first.
+                # Freeing pinned RAM is a CUDA call, which would block once the engine is parked.
                 if drops_weights:
                     await sleeper.drop_weights()
                 if parks:

@@ -23,7 +23,7 @@ def can_do_without_weights(worker: Worker) -> bool:
 
 
 def is_pinning(worker: Worker) -> bool:
-    """Return whether the worker uses its idle moments to pin the RAM for its next sleep."""
+    """Return whether the worker is still allocating the pinned RAM for its sleep at level 1."""
     sleeper = worker.sleeper
     return worker.desired.pins_weights and sleeper.can_pin and not sleeper.is_fully_pinned
 
@@ -44,7 +44,7 @@ def is_stoppable_sleeper(worker: Worker) -> bool:
 
 
 def beats_a_stop(worker: Worker) -> bool:
-    """Return whether a deep sleep is quicker to undo than a stop, as far as that was measured."""
+    """Return whether waking from level 2 or from parking is quicker than a new start."""
     sleeper = worker.sleeper
     wake_seconds = sleeper.seconds_by_level.get(2, 0) + (sleeper.restore_seconds or 0)
     return not worker.may_stop or wake_seconds < worker.start_seconds

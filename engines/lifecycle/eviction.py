@@ -1,4 +1,4 @@
-"""Decides which worker gives its memory to another, in which way, and when its turn is over."""
+"""When models don't fit in memory together, decides which worker must give way, and when."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,12 +8,12 @@ from engines.lifecycle.traffic import Traffic
 from engines.lifecycle.worker import Worker
 from engines.tasks import now
 
-# When models take turns, a busy one's turn is this many times as long as it takes to swap it for
-# the next, within the limits below.
+# When two busy models share a GPU, each serves for this many times as long as a swap takes, so that
+# little time is lost to swapping. The next two constants bound that turn.
 TURN_FACTOR = 5
 MIN_TURN_SECONDS = 2.0
 MAX_TURN_SECONDS = 30.0
-# A program that sends its next request at once gets this long to do so.
+# A worker is evicted as idle only after this long, since a script's next request may be on its way.
 MIN_GRACE_SECONDS = 0.1
 
 
@@ -23,7 +23,7 @@ class MemoryObstacle:
 
     reason: str
     holders: list[Worker]
-    # What a holder must do to free that memory. One that can't sleep is stopped instead.
+    # What one of the `holders` must do to free the memory. If it can't sleep, it is stopped.
     step: Goal = Goal.REST
 
     def evictable(self) -> list[Worker]:
@@ -59,7 +59,7 @@ def last_use(worker: Worker, traffic: Traffic) -> float:
 
 
 def choose_victim(workers: Iterable[Worker], traffic: Traffic) -> Worker:
-    """Choose one that is already leaving, or that no person uses, or the least recently used."""
+    """Choose whom to evict: one that is leaving anyway, or serves no people, or has idled most."""
 
     def rank(worker: Worker) -> tuple[bool, bool, float, float]:
         used_at, ready_at = last_use(worker, traffic), worker.status.ready_at or 0
@@ -69,7 +69,7 @@ def choose_victim(workers: Iterable[Worker], traffic: Traffic) -> Worker:
 
 
 def must_give_way(worker: Worker, eviction: Eviction, traffic: Traffic) -> bool:
-    """Return whether the worker's turn is over."""
+    """Return whether the worker must now make room: it has had its turn, or it is idle."""
     if worker.phase in SLEEPING:
         return worker.is_resting
     if worker.phase not in AWAKE or worker.status.ready_at is None:
@@ -82,19 +82,19 @@ def must_give_way(worker: Worker, eviction: Eviction, traffic: Traffic) -> bool:
         restart_seconds = worker.start_seconds
     swap_seconds = worker.sleeper.sleep_seconds + eviction.successor.sleeper.wake_seconds
     swap_seconds = restart_seconds or swap_seconds
-    # A busy worker's batch empties while it drains, so that time is mostly lost too. One that must
-    # be stopped serves for at least as long as it took to start.
+    # The GPU is underused while a worker drains, so draining counts as part of a swap. A worker
+    # that must be stopped serves for at least as long as it took to start.
     turn_seconds = max(_turn_seconds(swap_seconds + worker.drain_seconds), restart_seconds)
     if traffic.has_lasted(now() - worker.status.ready_at, turn_seconds):
         return True
-    # A client that waits for each reply leaves the worker idle for short pauses. The worker keeps
-    # its memory through such a pause, unless its clients' pauses are longer than a swap.
+    # An agent pauses briefly between a reply and its next request. If the last pause was shorter
+    # than a swap, the worker keeps its memory for up to twice that pause.
     longest_seconds = _turn_seconds(swap_seconds) / TURN_FACTOR
     pause_seconds = worker.activity.pause_seconds
     grace_seconds = (
         min(2 * pause_seconds, longest_seconds) if pause_seconds < longest_seconds else 0
     )
-    # One with only background work gives way to people at once.
+    # If people wait for the other model, a worker that has only background work counts as idle.
     idle_seconds = traffic.idle_seconds(worker, counts_background=not eviction.is_for_people)
     return traffic.has_lasted(idle_seconds, max(grace_seconds, MIN_GRACE_SECONDS))
 

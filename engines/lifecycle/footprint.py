@@ -12,9 +12,9 @@ from engines.vllm import flags as vllm_flags
 from engines.vllm.client import ProbeResult
 from engines.vllm.command import Launch, model_files
 
-# vLLM's processes take about this much RAM beyond weights and caches: on a CPU, and for each GPU.
-# The latter has room for a parked engine's CUDA state.
+# vLLM's processes take about this much RAM, not counting weights and caches.
 CPU_PROCESS_BYTES = 2 * GIB
+# On GPUs they take this much for each GPU, including room for a parked engine's CUDA state.
 GPU_PROCESS_BYTES = 9 * GIB // 2
 # PyTorch rounds each block of pinned RAM up to a power of two, which adds to the weights.
 PINNED_FACTOR = 1.4
@@ -33,8 +33,8 @@ class Footprint(WorkerHook):
         self.process_bytes = 0
         # What a sleep at level 1 adds to the RAM of the worker's processes.
         self.sleeping_weight_bytes = 0
-        # A RAM tier without a set size normally shrinks when RAM is needed, so it is not counted.
-        # It can't shrink while its worker is parked, and this is the size that it then keeps.
+        # A KV tier in RAM with no set size shrinks when RAM is needed, so it is normally not
+        # counted. But it can't shrink while its worker is parked, and then it takes this much.
         self.parked_tier_bytes = 0
         self._tier_bytes = tier_bytes
 

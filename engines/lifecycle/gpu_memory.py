@@ -1,4 +1,4 @@
-"""Decides whether a worker fits on its GPUs, from its neighbours' shares and the free memory."""
+"""Decides whether a worker fits on its GPUs, by --gpu-memory-utilization and by free memory."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection
@@ -66,9 +66,10 @@ class GpuMemory(WorkerListener):
         # When the free memory was last read, and which phases the workers were in then.
         self._read_at = 0.0
         self._read_in: list[tuple[Phase, float]] | None = None
-        # The phase that each worker is entering, and the free memory before it did.
+        # For each worker that is falling asleep or being parked: that phase, and the free GPU
+        # memory just before.
         self._free_before: dict[Worker, tuple[Phase, FreeBytes]] = {}
-        # What each worker has freed in each of those phases, and so needs again to wake.
+        # The GPU memory that each worker freed by sleeping and by parking. A wake needs it back.
         self._freed: dict[Worker, dict[Phase, FreeBytes]] = {}
         workers.subscribe(self)
 
@@ -98,9 +99,10 @@ class GpuMemory(WorkerListener):
                 del self._free_before[worker]
 
     def before_entering(self, phase: Phase, worker: Worker) -> bool:
-        """Record the free GPU memory before a worker falls asleep, or is parked.
+        """Record the free GPU memory before a worker sleeps or parks, to learn how much that frees.
 
-        If the last reading is too old for that, return False. The next review has a new one.
+        Return False if the last reading is too old. The caller then waits for the controller's next
+        pass, which reads it again.
         """
         if now() - self._read_at > FRESH_SECONDS:
             self._read_in = None
@@ -137,17 +139,17 @@ class GpuMemory(WorkerListener):
                 return MemoryObstacle(reason, parkable, Goal.PARK)
             if stoppable := [other for other in sleepers if depth.is_stoppable_sleeper(other)]:
                 return MemoryObstacle(reason, stoppable, Goal.STOP)
-            # A wake that runs out of memory leaves vLLM unusable until it is restarted. A start
-            # that does so merely fails, and names the cause, unless it can go to another GPU.
+            # A wake that runs out of memory leaves vLLM unusable, so it waits. A start that runs
+            # out merely fails with a clear error, so it is tried, unless another GPU would do.
             if worker.phase in SLEEPING or self._fits_elsewhere(worker, needed_bytes):
                 return MemoryObstacle(reason, holders)
         return None
 
     def crowds_out_parked(self, sleeper: Worker) -> bool:
-        """Return whether a parked neighbour could not wake until a sleeper has been parked too.
+        """Return whether this sleeper's CUDA context would keep a parked worker from waking.
 
-        In a swap, the worker that falls asleep leaves its CUDA context, and a parked one needs room
-        for its own beside that.
+        A sleeping engine keeps its CUDA context on the GPU, and a parked one needs room to restore
+        its own. Parking the sleeper now saves that time in the next wake.
         """
         return _is_worth_parking(sleeper) and any(
             self._free.get(gpu, context_bytes) < context_bytes

@@ -19,14 +19,16 @@ from engines.tasks import now, until_set
 from engines.vllm.client import EngineClient, EngineFault, ProbeResult, Unanswered
 
 HEALTHY_INTERVAL_SECONDS = 1.0
-# The probes of an engine that is not up come ever more slowly, between these two intervals.
+# While an engine is not up, the pause between probes doubles from the first value to the second.
 UNHEALTHY_INTERVAL_SECONDS = (0.02, 0.25)
-# After these fractions of the stall timeout, an engine that has requests but computes nothing is
-# first sent a test request, and then avoided in favour of other workers.
+# An engine with requests is sent a test request once it has computed nothing for this share of the
+# stall timeout.
 TEST_AFTER = 1 / 8
+# After this share of the stall timeout, new requests go to other workers if they can.
 SUSPECT_AFTER = 1 / 4
 MAX_START_TIMES = 256
-# An address counts as a load balancer for this long after it has shown an earlier engine again.
+# If an address reports an earlier process start time again, several engines must be behind it. It
+# then counts as a load balancer for this long.
 LOAD_BALANCER_SECONDS = 60
 
 
@@ -189,8 +191,8 @@ class HealthMonitor:
                 return True
         except EngineFault:
             return False
-        # This model has no route for a test request. Its engine therefore counts as hung only if it
-        # has requests in flight, exports token counters, and still produces no output.
+        # This model takes no test request, as with Whisper. So the engine fails the test only if it
+        # has requests in flight, exports token counters, and sends no output for a while.
         await asyncio.sleep(self._interval_seconds)
         if probe.stats.tokens_done is None or not self._activity.in_flight:
             return True

@@ -13,7 +13,7 @@ from engines.vllm.command import Recipe, model_files
 
 
 class HostMemory(WorkerHook):
-    """Adds up the weights that level-1 sleep keeps in RAM, where the RAM tier needs room too."""
+    """Refuses settings whose sleeping weights and KV tier could never fit in RAM together."""
 
     def __init__(self, host_bytes: int, cache_bytes: int) -> None:
         self._host_bytes = host_bytes

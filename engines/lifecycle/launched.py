@@ -32,7 +32,10 @@ class WorkerHook:
         return card
 
     def start_obstacle(self, worker: "LaunchedWorker") -> str | None:
-        """Say what a start must wait for. A hook announces a change of this, and of `fault`."""
+        """Say what the worker must wait for before it starts, or return None.
+
+        When this answer or that of `fault` changes, the hook calls `worker.announce_change()`.
+        """
         return None
 
     async def before_start(self, worker: "LaunchedWorker") -> None:
@@ -43,7 +46,7 @@ class WorkerHook:
         return launch
 
     async def while_loading(self, worker: "LaunchedWorker") -> None:
-        """Run beside a start, or a wake that reads the weights, and be cancelled at its end."""
+        """Run while the engine starts or wakes from level 2. This is cancelled when it is done."""
 
     def on_line(self, worker: "LaunchedWorker", line: str) -> None:
         """Read a line of the process's output."""
@@ -58,17 +61,17 @@ class WorkerHook:
         return None
 
     def mends_start(self, worker: "LaunchedWorker") -> bool:
-        """Return whether `before_start` will remove the cause of a start that has just failed."""
+        """After a failed start, return whether the hook can fix the cause for the next one."""
         return False
 
     async def before_park(self, worker: "LaunchedWorker") -> None:
-        """Do whatever needs CUDA, whose calls will block until the worker wakes."""
+        """Finish any work that needs CUDA, since a parked engine's CUDA calls block."""
 
     async def after_reading_weights(self, worker: "LaunchedWorker") -> None:
         """Check an engine that has woken from level 2, and raise EngineFault if it must restart."""
 
     def after_exit(self, worker: "LaunchedWorker") -> None:
-        """Forget what concerned the worker's last process."""
+        """Clean up after the worker's process has ended."""
 
     def restart_reason(self, worker: "LaunchedWorker") -> str | None:
         """Return a reason to restart the worker once its requests have ended, or None."""

@@ -1,4 +1,4 @@
-"""Tells from a model's files what its engine has not said yet, or never says."""
+"""Reads facts from a model's config.json, so that they are known before its engine starts."""
 
 import asyncio
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class ModelFacts(WorkerHook):
     """
 
     def __init__(self, launch: Launch, asking_hub: asyncio.Lock | None) -> None:
-        """Hugging Face is asked for a model that is not downloaded, under this lock if given."""
+        """With `asking_hub`, the config of a model that is not downloaded is fetched online."""
         self._flags = launch.flags
         config = self._read_config(launch)
         self._context_tokens = _context_tokens(self._flags, config)

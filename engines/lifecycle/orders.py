@@ -1,4 +1,4 @@
-"""The two ways in which the controller and its parts change what is desired of a worker."""
+"""Changes a worker's `Desired`. Only the controller and its parts may call these functions."""
 
 from dataclasses import replace
 from typing import Any

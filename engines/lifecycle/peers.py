@@ -10,8 +10,8 @@ from engines.lifecycle.worker import Worker
 class Peers:
     """Tells the controller what the other gateways are doing.
 
-    This base class assumes that there are none. The subclass `SleepSync` asks them through Redis,
-    and on a joined host, `Fronts` hears from them.
+    This base class is for a gateway that is alone. `SleepSync` is for gateways that share a Redis,
+    and `Fronts` is for a joined host, which takes its requests from front gateways.
     """
 
     def __init__(self) -> None:

@@ -39,7 +39,7 @@ class State(StrEnum):
     STOPPED = "stopped"
 
 
-# Each row is a phase, the state under which it is shown, and the phases that may follow it.
+# Each row has a phase, the `State` that operators see for it, and the phases that may follow it.
 # STOPPED may follow any phase.
 _TABLE = """
 PENDING         starting  STARTING
@@ -66,7 +66,7 @@ TRANSITIONS = {Phase[phase]: [Phase[name] for name in names] for phase, _, *name
 AWAKE = frozenset({Phase.READY, Phase.DRAINING})
 # In these phases the engine has a process, and is quick to wake.
 SLEEPING = frozenset({Phase.ASLEEP, Phase.PARKED})
-# In these phases the engine is on its way to one of those.
+# In these phases the engine is on its way to being asleep or parked.
 SINKING = frozenset({Phase.FALLING_ASLEEP, Phase.SLEEPING_DEEPER})
 # In these phases the engine's process is healthy, whether it is awake or not.
 RUNNING = AWAKE | SINKING | SLEEPING | {Phase.WAKING}
@@ -93,13 +93,14 @@ class Status:
     # This tells the operator why the worker is in this phase, or how far a start has come.
     detail: str
     since: float
-    # Whether requests can queue for the worker. After a failure, that depends on the cause.
+    # Whether requests can queue for the worker. A failed one keeps its queue if it should be back
+    # soon.
     keeps_queue: bool = False
     # Whether the worker has failed, and has been neither healthy nor dormant since.
     is_down: bool = False
     # When the engine last became ready, or was first found asleep.
     ready_at: float | None = None
-    # Why kvgate has given up on the worker, which then backs off until an operator restarts it.
+    # Why kvgate has given up on the worker. It then stays failed until an operator restarts it.
     error: SetupError | None = None
     # This stays after the worker has recovered, so that an operator can see what happened.
     last_failure: LastFailure | None = None
@@ -112,7 +113,7 @@ class Status:
         keeps_queue: bool | None = None,
         error: SetupError | None = None,
     ) -> "Status":
-        """If `keeps_queue` is None, it is True in a running phase, and is otherwise unchanged."""
+        """Return the next status. By default `keeps_queue` is set if running, or else kept."""
         if phase not in (self.phase, Phase.STOPPED, *TRANSITIONS[self.phase]):
             raise InvalidTransition(f"{self.phase.name} to {phase.name}")
         is_failure = STATES[phase] is State.FAILED
@@ -149,14 +150,14 @@ class Goal(StrEnum):
 class Desired:
     """What the controller wants of a worker.
 
-    The goal lapses when the worker's phase moves on. So each start or wake is ordered once, and a
-    worker that has crashed waits again for room on its GPU.
+    The goal is reset when the worker changes phase. So an order to start is good for one start:
+    after a crash, the worker waits until the controller finds room for it again.
     """
 
     goal: Goal
     reason: str = ""
     sleep_level: int | None = None
-    # The host has room for the worker to pin the RAM in which level 1 will keep its weights.
+    # The worker may allocate the pinned RAM for its weights now, ahead of a sleep at level 1.
     pins_weights: bool = False
     # An operator has taken the worker out of rotation, whatever its phase.
     drained_by_operator: bool = False
@@ -164,5 +165,5 @@ class Desired:
     pid_to_kill: int | None = None
     # A reload is starting the worker, so requests can queue for it even after a failed start.
     awaited_by_reload: bool = False
-    # The worker must be given up for this cause, which it can't see by itself.
+    # Why kvgate must stop the worker and not restart it, such as a KV tier that failed its check.
     error: SetupError | None = None

@@ -6,7 +6,7 @@ from engines.lifecycle.worker import Worker, WorkerListener
 
 
 class WorkerPool:
-    """Holds the workers. Only the fleet's roster adds and removes them.
+    """Holds the workers. Only `Roster`, in gateway/fleet/, adds and removes them.
 
     A part of the gateway that keeps something for each worker subscribes here, so that it can't
     miss a worker that comes or goes.
@@ -15,7 +15,7 @@ class WorkerPool:
     def __init__(self) -> None:
         self._workers: list[Worker] = []
         self._listeners: list[WorkerListener] = []
-        # These are the workers that this gateway's controller commands.
+        # The launched and attached workers. A joined host controls its own, so those are left out.
         self.local: list[Worker] = []
 
     def __iter__(self) -> Iterator[Worker]:

@@ -85,7 +85,7 @@ class ProcessRunner(DeepSleepRunner):
         """Wait after a failure. A process that was told to end needs no pause."""
         worker = self._worker
         if error:
-            # Requests are waiting for a start on demand, so that is tried at most once more.
+            # Clients are waiting for a model that starts on demand, so it gets at most one retry.
             attempts = min(error.attempts, MAX_AWAITED_STARTS)
             if worker.starts_on_demand and self._failed_starts >= attempts:
                 raise error
@@ -120,8 +120,8 @@ class ProcessRunner(DeepSleepRunner):
         if worker.starts_on_demand and not is_restart:
             self._enter(Phase.DORMANT, self._with_cause(DORMANT_DETAIL), keeps_queue=True)
         else:
-            # A worker that takes turns with others on a GPU gets memory only when a request waits
-            # for it. So requests must be able to queue for it while it is stopped.
+            # A worker that swaps with others on a GPU is given memory only when a request waits for
+            # it. So requests must be able to queue for it while it has no process.
             keeps_queue = (
                 worker.status.keeps_queue or worker.launch.swaps or worker.starts_on_demand
             )
@@ -262,15 +262,15 @@ class ProcessRunner(DeepSleepRunner):
             self._fail(error, f"kvgate failed to supervise it ({describe_crash(error)})")
         finally:
             if worker.sleeper.is_parked:
-                tree.kill()  # It would spend its whole grace period in a CUDA call.
+                tree.kill()  # A parked engine can't exit on SIGTERM, as CUDA calls block.
         return now() - worker.started_at
 
     async def _prefer_exit_status(self, tree: ProcessTree) -> None:
-        """A probe can fail just before the exit status is known, which names the cause better."""
+        """After a failed probe, wait briefly for an exit status, which explains a crash better."""
         try:
             with suppress(TimeoutError):
                 await asyncio.wait_for(_until_exit(tree), EXIT_STATUS_SECONDS)
-            # The status arrives only when the descendants are gone too, which can take seconds.
+            # The exit status arrives only after vLLM's children have ended, which can take seconds.
             if await tree.has_command_ended():
                 with suppress(TimeoutError):
                     await asyncio.wait_for(_until_exit(tree), STOP_GRACE_SECONDS)
@@ -302,7 +302,7 @@ class ProcessRunner(DeepSleepRunner):
         self._enter(Phase.STARTING, self._with_cause(stage))
 
     def _with_cause(self, detail: str) -> str:
-        """Add why the last start failed, since a request that is refused meanwhile shows this."""
+        """Append why the last start failed, so that the 503 for a refused request explains it."""
         if not self._failed_starts:
             return detail
         return f"{detail}. Its last start failed: {self._last_start_failure}"

@@ -1,10 +1,10 @@
-"""Decides whether the host's RAM has room for a worker to start, or to keep its weights asleep.
+"""Decides whether the host's RAM has room for a worker to start, or to sleep at level 1.
 
-A sleeping worker makes room by dropping its weights, or else by being stopped. One that may not be
-stopped always counts with the most RAM that it can take.
+To make room, a sleeping worker frees the RAM that holds its weights, or else is stopped. If its
+settings don't allow a stop, its largest possible use of RAM is always reserved.
 
-`host_memory.py` has already refused settings that could never fit. What the workers leave goes to
-the RAM tiers that have no set size, in `cache/spare_ram.py`.
+`host_memory.py` has already refused settings that could never fit. The RAM that the workers leave
+goes to the KV tiers that have no set size, in `cache/spare_ram.py`.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from engines.lifecycle.phases import WITHOUT_PROCESS, Goal, Phase
 from engines.lifecycle.pool import WorkerPool
 from engines.lifecycle.worker import Worker
 
-# The rest of the RAM is left to the gateway and the system.
+# Workers may use this share of the host's RAM. The rest is left to the gateway and the system.
 USABLE_SHARE = 0.9
 
 
@@ -49,7 +49,7 @@ class HostRam:
     def weights_to_drop(
         self, missing_bytes: float, may_ask: Callable[[Worker], bool]
     ) -> list[Worker]:
-        """List the sleepers that can drop their weights, if that would free this much."""
+        """List the sleepers that can free their weights' RAM, or none if that is not enough."""
         sleepers = [
             worker
             for worker in self._workers.local
@@ -61,7 +61,7 @@ class HostRam:
     def sleepers_to_stop(
         self, missing_bytes: float, may_ask: Callable[[Worker], bool]
     ) -> list[Worker]:
-        """List the sleepers that may be stopped, if stopping them all would free this much."""
+        """List the sleepers that may be stopped, or none if that would not free enough RAM."""
         sleepers = [w for w in self._workers.local if depth.is_stoppable_sleeper(w) and may_ask(w)]
         return sleepers if sum(map(_bytes_of, sleepers)) >= missing_bytes else []
 

@@ -12,7 +12,7 @@ from engines.models import hub
 from engines.vllm import flags as vllm_flags
 from engines.vllm.command import Launch, model_files
 
-# vLLM reads one tensor at a time, which fills neither an NVMe drive nor a network file system.
+# This many threads read at once. vLLM's single reader can't saturate an NVMe drive or NFS.
 READERS = 4
 PIECE_BYTES = 64 << 20
 # With these flags, vLLM may load other files than the usual ones, or from another place.
@@ -20,7 +20,7 @@ _OTHER_FILES = ("--load-format", "--download-dir", "--ignore-patterns", "--confi
 
 
 class ReadAhead(WorkerHook):
-    """The hook that all replicas of a model share."""
+    """Downloads the weights, or reads them into the page cache. A model's replicas share one."""
 
     def __init__(self, *, may_download: bool) -> None:
         self._may_download = may_download
@@ -28,7 +28,7 @@ class ReadAhead(WorkerHook):
 
     async def while_loading(self, worker: LaunchedWorker) -> None:
         launch = worker.launch
-        # Whatever fails here fails in vLLM too, which then names the cause.
+        # Errors are ignored, since vLLM reads the same files and reports what is wrong with them.
         async with self._fetching:
             with suppress(OSError):
                 flags = launch.flags
@@ -47,7 +47,8 @@ def _pieces(launch: Launch, flags: list[vllm_flags.Flag]) -> Iterator[tuple[Path
     if not files or (files.commit and not files.weight_bytes):
         return None
     sizes = {path: path.stat().st_size for path in files.loaded_weights}
-    # Weights that do not fit in the page cache would be read twice.
+    # Weights that don't fit in the page cache would be evicted before vLLM reads them, so skip
+    # them.
     if sum(sizes.values()) > available_memory_bytes() / 2:
         sizes = {}
     return ((path, start) for path, size in sizes.items() for start in range(0, size, PIECE_BYTES))

@@ -6,7 +6,7 @@ from engines.lifecycle.phases import RUNNING, Phase
 from engines.lifecycle.pool import WorkerPool
 from engines.lifecycle.worker import Worker
 
-# This stands for a model's start until one has been timed on this host.
+# A model's start is assumed to take this long, until one has been timed on this host.
 GUESSED_START_SECONDS = 90.0
 
 
@@ -25,7 +25,7 @@ def readiness(replicas: Sequence[Worker], pool: WorkerPool) -> dict[str, object]
     expected = [worker for worker in replicas if worker.may_queue_for]
     soonest = min(expected or replicas, key=wait_seconds)
     seconds = round(wait_seconds(soonest), 1) if expected else None
-    # Another gateway's card says how ready its own workers are.
+    # If the engine is another kvgate, its own entry in /v1/models already has these fields.
     if soonest.client.is_gateway and soonest.accepts_requests:
         return {}
     return {"state": soonest.state, "expected_wait_seconds": seconds}
@@ -35,6 +35,6 @@ def _seconds_until_ready(worker: Worker) -> float:
     start_seconds = worker.start_seconds or GUESSED_START_SECONDS
     seconds = worker.sleeper.wake_seconds if worker.phase in RUNNING else start_seconds
     if worker.phase in (Phase.STARTING, Phase.WAKING):
-        # A start that is overdue is still not done.
+        # A start that takes longer than expected must not show a wait of zero.
         return max(seconds - worker.seconds_in_phase, seconds / 10)
     return seconds

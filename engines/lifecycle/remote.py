@@ -26,12 +26,12 @@ from engines.vllm.metrics import EngineMetrics
 # A report's list of models may be this old, since the host asks its engines only now and then.
 CARDS_AGE_SECONDS = 2.5
 
-# This is safe in a header, a query, a path and a metric's label.
+# A name with only those characters that are safe in a header, a URL and a metric's label.
 SafeName = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9.:_-]{1,200}\Z")]
 
 
 class Facts(Struct):
-    """The attributes of a worker that its mirror copies as they are."""
+    """The attributes of a host's `Worker` that the front copies, by name, to its `RemoteWorker`."""
 
     pid: int | None
     ranks: Annotated[int, Meta(ge=1, le=256)]
@@ -48,7 +48,7 @@ class Facts(Struct):
 
 
 class SleepFacts(Struct):
-    """The attributes of a worker's `Sleeper` that its mirror copies as they are."""
+    """The attributes of a host's `Sleeper` that the front copies, by name, to its own."""
 
     level: int | None
     is_parked: bool
@@ -59,7 +59,7 @@ class SleepFacts(Struct):
 
 
 class WorkerReport(Struct):
-    """What a host says of one worker. It holds no time, since hosts' clocks differ."""
+    """What a host tells the front of one worker. Deadlines are left out, as their clocks differ."""
 
     name: SafeName
     identity: str
@@ -83,12 +83,12 @@ class WorkerReport(Struct):
     gpus: tuple[str, ...]
     log: str
     stats: EngineMetrics
-    # This counts the readings of the engine's metrics, but for an idle engine's unchanged ones.
+    # This goes up when `stats` is a new reading, so that the front uses each reading only once.
     probes: int = 0
-    # While the worker rests, this ranks how soon it would serve. See `Claims.delay`.
+    # For a sleeping or stopped worker, sort keys for how soon it could serve. See `Claims.delay`.
     delays: dict[Right, tuple[float, ...]] = {}
     is_going_to_sleep: bool = False
-    # This is the id of the worker's KV tiers, among those that the host reports.
+    # The key of this worker's KV tiers, among the tiers that the host's report also lists.
     tier: str | None = None
 
     @classmethod
@@ -102,7 +102,7 @@ class WorkerReport(Struct):
             msgspec.convert(worker.sleeper, SleepFacts, from_attributes=True),
             status.phase,
             status.detail,
-            # A front's requests also wait for a first start, since a host may join at any time.
+            # Requests may queue at the front even while a new host's worker is first starting.
             status.keeps_queue or not (worker.has_started or status.is_down),
             status.is_down,
             status.last_failure,
@@ -122,7 +122,10 @@ class WorkerReport(Struct):
 
 
 class Mirror(Worker):
-    """A worker whose status is told to it. Requests wait for it as for a start on demand."""
+    """A worker that this gateway does not run or probe. Its status is set from outside.
+
+    As for a model that starts on demand, requests may wait for it past the queue timeout.
+    """
 
     is_remote = may_stop = starts_on_demand = True
     # The engine has started or woken, and the front has yet to load its adapters into it.
@@ -133,7 +136,7 @@ class Mirror(Worker):
         self.activity.last_used_at = -math.inf
 
     def _show(self, phase: Phase, detail: str, *, keeps_queue: bool, is_down: bool) -> None:
-        """Any phase may follow any other, because a report can skip some."""
+        """Set the status without checking the transition, as a host's reports can skip phases."""
         before, time = self.status, now()
         is_ready_anew = phase in RUNNING and before.ready_at is None
         is_ready_anew |= phase in AWAKE and before.phase not in AWAKE
@@ -174,7 +177,8 @@ class Vacancy(Mirror):
 
 
 class RemoteWorker(Mirror):
-    # This mirrors the worker's KV tiers, and is read through `cache.remote_tier.tier_state_of`.
+    # What the host last reported of the worker's KV tiers. `tier_state_of` in engines/cache/ reads
+    # it.
     tier: object = None
 
     def __init__(
@@ -185,7 +189,7 @@ class RemoteWorker(Mirror):
         timeouts: Timeouts,
         is_host_late: Callable[[], bool],
     ) -> None:
-        """Mirror the first report once the worker is in the pool, so that listeners hear of it."""
+        """The caller adds this to the pool before it calls `mirror`, so that listeners hear."""
         super().__init__(f"{report.name}@{host}", report.identity, endpoint, timeouts)
         self.host, self.ranks, self.max_running = host, report.facts.ranks, report.facts.max_running
         self.report = report
@@ -244,7 +248,7 @@ class RemoteWorker(Mirror):
         self.announce_change()
 
     def lose(self, cause: str) -> None:
-        """Give up the running requests too, since their replies may never come."""
+        """The host is lost, so take no further request and give up the running ones."""
         self._show(Phase.HUNG, cause, keeps_queue=False, is_down=True)
         self.incarnation += 1
         self._lose_cache()
@@ -258,11 +262,11 @@ class MirrorRunner(WorkerRunner):
     _worker: Mirror
 
     async def _keep_serving(self) -> NoReturn:
-        """The front loads the adapters that it was asked for, as it does on an attached engine."""
+        """Load the LoRA adapters that admins have added at this front into the host's engine."""
         worker = self._worker
         while True:
             await until_set(worker.adapters.changed)
-            # After a fault, the host's next report asks for another try.
+            # If the engine fails meanwhile, the host's next report sets `changed` again.
             with suppress(EngineFault):
                 if worker.phase in AWAKE:
                     await worker.adapters.catch_up()
@@ -277,5 +281,5 @@ def _copy(facts: Struct, target: object) -> None:
 
 
 def _lasting_part(card: ModelCard) -> ModelCard:
-    """vLLM makes up these fields for each reply, so they would make every report look new."""
+    """Drop the fields that vLLM makes anew for each /v1/models, so that reports compare equal."""
     return {name: card[name] for name in card if name not in ("object", "created", "permission")}

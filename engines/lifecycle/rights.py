@@ -10,15 +10,14 @@ from engines.lifecycle.worker import Worker
 
 
 class Right(IntEnum):
-    """How urgent a claim is, the most urgent first.
+    """Whom a worker may evict in order to start or wake. The most urgent case comes first.
 
-    Each member is named after the workers that the claim may evict. The comment above it says when
-    a claim gets that right.
+    Each member's name says who may be evicted. The comment above it says when that applies.
     """
 
     # People wait for a model of which no worker is awake.
     ANYBODY = auto()
-    # People wait for a model that needs one more replica. It may evict idle workers too.
+    # People wait for a model that needs one more replica. Idle workers may be evicted too.
     BACKGROUND_WORK = auto()
     # Background work waits for a model of which no worker is awake.
     ALL_BUT_PEOPLE = auto()
@@ -26,7 +25,7 @@ class Right(IntEnum):
     IDLE_WORKERS = auto()
     # No request depends on this worker, so it evicts nobody.
     NOBODY = auto()
-    # The worker is being prewarmed. It may put idle workers to sleep, but stops none.
+    # --prewarm is starting the worker ahead of use. Idle workers may be put to sleep, not stopped.
     WHOEVER_MAY_SLEEP = auto()
 
 
@@ -37,9 +36,8 @@ class WakeClaim:
     worker: Worker
     since: float
     right: Right
-    # If the claim is for a further replica, this is the mean number of requests on the model's
-    # busiest replica, or 0 if that is too low to count or only background work waits. The claim may
-    # evict another model's worker whose load is far below this.
+    # If people keep the model busy, this is the mean number of requests on its busiest replica, and
+    # otherwise 0. To add a replica, the claim may evict a worker whose own load is far below this.
     rival_load: float = 0
 
     @property
@@ -53,11 +51,11 @@ class WakeClaim:
 
     @property
     def is_optional(self) -> bool:
-        """Whether this is for a further replica, or for prewarming."""
+        """Whether this only adds a replica to a model that serves, or starts one for --prewarm."""
         return not self.is_essential and self.right is not Right.NOBODY
 
     def victims(self, obstacle: MemoryObstacle, traffic: Traffic) -> list[Worker]:
-        """List the holders that can free the memory, and that this claim may ask to."""
+        """List the workers that hold the needed memory, and that this claim may evict."""
         return [w for w in obstacle.evictable() if self.may_evict(w, obstacle.step, traffic)]
 
     def may_evict(self, holder: Worker, step: Goal, traffic: Traffic) -> bool:

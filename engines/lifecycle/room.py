@@ -22,7 +22,7 @@ class Room:
         self._workers = workers
 
     def is_blocked(self, claim: WakeClaim, traffic: Traffic) -> bool:
-        """Return whether the memory that the worker needs is held by what it may not evict."""
+        """Return whether the worker needs memory that is held by workers which it may not evict."""
         in_ram = self.ram.obstacle_to_start(claim.worker)
         if in_ram and not claim.victims(in_ram, traffic):
             return True
@@ -40,11 +40,11 @@ class Room:
                 self._is_taken(gpus, claim, traffic),
                 not reserved.isdisjoint(gpus),
                 any(other.main_model == worker.main_model for other in neighbours),
-                # The worker keeps to the GPUs that are already being cleared for it.
+                # Prefer the GPUs from which another worker is already being evicted for this one.
                 not (gpus == worker.gpus and any(map(is_leaving, holders))),
                 sum(map(traffic.is_last_replica_of_people, holders)),
                 round(sum(other.activity.mean_in_flight for other in neighbours), 1),
-                # A neighbour that has slept only briefly is likely to want its GPU back soon.
+                # Prefer GPUs whose workers were used longest ago, as they won't soon be back.
                 max((last_use(other, traffic) for other in neighbours), default=-math.inf),
                 gpus != worker.gpus,
             )
@@ -55,7 +55,8 @@ class Room:
     def _is_taken(self, gpus: Gpus, claim: WakeClaim, traffic: Traffic) -> bool:
         worker = claim.worker
         if worker.phase is Phase.DORMANT and claim.is_optional:
-            # A start keeps everybody else off its GPUs for a minute, even those that sleep now.
+            # No other worker can wake on a GPU during a start, which takes a minute. So a start
+            # that no request depends on also avoids sleeping workers that it may not evict.
             for other in self._neighbours(worker, gpus):
                 if other.main_model == worker.main_model:
                     is_barred = worker.is_spare

@@ -16,7 +16,7 @@ MAX_FAILED_WAKES = 2
 
 
 class WorkerRunner:
-    """Follows an attached engine, and puts it to sleep. `ProcessRunner` adds a process to this."""
+    """Watches an engine, and puts it to sleep or wakes it. `ProcessRunner` also launches it."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
@@ -95,7 +95,7 @@ class WorkerRunner:
             )
 
     async def _stay_asleep(self, goals: Collection[Goal] = ()) -> Desired | None:
-        """Wait for an order to serve or stop, or with one of these goals.
+        """Wait until the controller says to serve or to stop, or sets one of these other goals.
 
         Return None if somebody else wakes the engine.
         """
@@ -108,7 +108,7 @@ class WorkerRunner:
             )
 
     async def _prepare_for_sleep(self) -> None:
-        """Do ahead of time what would slow the next sleep. That needs a launched engine."""
+        """Do the slow parts of the next sleep in advance. Only `DeepSleepRunner` has any."""
 
     async def _next_order(self, goals: Collection[Goal]) -> Desired:
         """Wait for an order with one of these goals.
@@ -162,8 +162,9 @@ class WorkerRunner:
             raise EngineFault(f"it failed to wake: {why}") from None
 
     def _fail(self, error: Exception, detail: str) -> None:
-        # Requests wait for an engine that kvgate restarts. Nobody may be restarting an attached
-        # engine, so they keep waiting for that only if they already were, during a wake or a drain.
+        # Requests may queue for a launched engine, because kvgate restarts it. An attached engine
+        # may never come back, so it keeps its queue only if it failed while asleep, waking or
+        # draining.
         worker = self._worker
         was_awaited = worker.state is not State.FAILED and not worker.accepts_requests
         is_expected_back = bool(worker.launch) or was_awaited

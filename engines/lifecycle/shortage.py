@@ -8,11 +8,11 @@ from engines.lifecycle.traffic import Need, Traffic
 from engines.lifecycle.worker import Worker, WorkerListener
 from engines.tasks import now
 
-# A model is short of replicas once its requests have waited for this long, in one stretch or in
-# several. Waits are forgotten over MEMORY_SECONDS.
+# A model needs another replica once it has had requests waiting for this long in total. That total
+# decays exponentially, with MEMORY_SECONDS as its time constant.
 SHORT_AFTER_SECONDS = 5.0
 MEMORY_SECONDS = 60.0
-# At a model that is serving, a shorter wait is ordinary, and does not count.
+# If a model has a worker awake, a wait shorter than this is normal, and is not counted.
 ORDINARY_WAIT_SECONDS = 1.0
 
 

@@ -1,4 +1,4 @@
-"""Shortens a model's starts, partly with what its earlier starts on this host have found."""
+"""Makes vLLM start faster, partly by reusing what its earlier starts on this host measured."""
 
 import asyncio
 import hashlib
@@ -25,10 +25,11 @@ from engines.vllm.packages import Installed
 
 _FORK_VARIABLE = "VLLM_WORKER_MULTIPROC_METHOD"
 _SIZE_FLAG = "--kv-cache-memory-bytes"
-# The first two of these flags set the cache's size themselves. With the others, vLLM subtracts room
-# for media from a given size, and the remembered size already allows for that.
+# With any of these flags, kvgate does not pass a remembered KV cache size. The first two set the
+# size themselves. With the others, vLLM would subtract its room for media a second time.
 _OWN_SIZING = ("--kv-cache-memory", "--num-gpu-blocks", "--mm-ipc", "--media-io")
-# These name sockets, keys, GPUs or the model, and do not change the cache's size.
+# These flags and variables differ between equal workers, and don't affect the KV cache's size. So
+# their values are left out of the hash that names a record's file.
 _IGNORED_VALUES = ("--uds", "--kv-transfer-config", "--served-model-name")
 _IGNORED_VARIABLES = ("VLLM_RPC_BASE_PATH", "VLLM_API_KEY", "CUDA_VISIBLE_DEVICES")
 _ENGINE_VARIABLES = ("VLLM_", "PYTORCH_", "TORCH", "CUDA_", "CUBLAS", "NCCL_", "FLASHINFER_")
@@ -40,12 +41,12 @@ _FAULT_OF_SIZE = re.compile("out of memory|OutOfMemory")
 
 
 class _Record(msgspec.Struct):
-    """What one set-up's starts have found. It is only a cache, so one that is lost does no harm."""
+    """What earlier starts of a model, with the same flags and GPU, have measured."""
 
     start_seconds: float = 0.0
     context_tokens: int | None = None
-    # Up to two KV cache sizes that vLLM has profiled: that of the first start, which may have had
-    # to compile, and that of a later start, which began after the first had finished starting.
+    # The KV cache sizes from vLLM's memory profiling: that of the first start, which may have had
+    # to compile, and then that of a start that found the compile cache full.
     kv_bytes: list[int] = []
     can_fork: bool = True
 
@@ -63,7 +64,7 @@ class Shortcuts(WorkerHook):
         self._path = Path()
         self._record = _Record()
         self._may_fork = self._may_skip_profiling = False
-        # A record that a failed start has corrected is newer than its file.
+        # Whether a failed start has changed the record. Reading the file would undo that change.
         self._is_unsaved = False
         self._read(launch)
 
@@ -82,16 +83,17 @@ class Shortcuts(WorkerHook):
     def adjust(self, worker: LaunchedWorker, launch: Launch) -> Launch:
         record = self._record
         if self._may_fork and record.can_fork:
-            # By default, vLLM's engine core imports everything for a second time.
+            # By default vLLM spawns its engine core, which then imports PyTorch all over again.
             launch = replace(launch, environment={**launch.environment, _FORK_VARIABLE: "fork"})
-        # A start that compiles has less room than later ones, so one profile is not enough.
+        # Compiling takes GPU memory, so the first start's KV cache is too small to be reused.
         if self._may_skip_profiling and len(record.kv_bytes) > 1:
             launch = launch.with_flags(_SIZE_FLAG, str(max(record.kv_bytes)))
         return launch
 
     def on_line(self, worker: LaunchedWorker, line: str) -> None:
         if found := _PROFILED.search(line):
-            # The figure is rounded, and the cache must not come out smaller.
+            # vLLM logs the size to 0.01 GiB. Round it up, so that a later start's cache is no
+            # smaller.
             self._profiled_bytes[worker] = int((float(found[1]) + 0.005) * GIB)
 
     async def validate(
@@ -133,22 +135,23 @@ class Shortcuts(WorkerHook):
         if path != self._path:
             self._path, self._record = path, _Record(can_fork=self._record.can_fork)
             self._is_unsaved = False
-        # Another gateway, or the same weights under another name, may have added to the file.
+        # Another gateway, or another model with the same weights, may have updated the file.
         if not self._is_unsaved:
             with suppress(OSError, msgspec.DecodeError):
                 self._record = msgspec.json.decode(path.read_bytes(), type=_Record)
-        # Both shortcuts rest on what the source of this vLLM does.
+        # Forking and skipping the profiling rely on vLLM's internals, so they need the tested
+        # version.
         is_known = release(self._installed.versions.vllm)[:2] == release(GPU_SET.vllm)[:2]
         applies = is_known and len(launch.gpus) * launch.nodes == 1 and bool(config)
         self._may_skip_profiling = applies and not any(
             f.name.startswith(_OWN_SIZING) for f in flags
         )
-        # vLLM warns that Whisper may hang after a fork, and its core fails if LMCache is imported.
+        # vLLM warns that Whisper may hang after a fork, and a forked core fails with LMCache.
         may_fail = config.get("is_encoder_decoder") or _LMCACHE.search(" ".join(launch.command))
         self._may_fork = applies and not may_fail and _FORK_VARIABLE not in launch.environment
 
     def _path_for(self, launch: Launch, flags: Sequence[vllm_flags.Flag], model: object) -> Path:
-        """Name the record by everything on which the size of the KV cache depends."""
+        """Name the record's file by a hash of everything that affects the KV cache's size."""
         words = [(f.name, f.values * (f.name not in _IGNORED_VALUES)) for f in flags]
         variables = sorted(
             (name, value)

@@ -1,6 +1,6 @@
-"""Takes a worker down a step, from awake to asleep to parked to stopped, as soon as that is safe.
+"""Tells a worker to sleep, park, stop or restart, as soon as that is safe.
 
-It also decides whose weights stay in RAM, since that is what makes a sleep quick to undo.
+It also decides which sleeping workers keep their weights in RAM, from where they wake fastest.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,8 @@ from engines.lifecycle.worker import Worker
 
 class StepDown:
     def __init__(self, room: Room, peers: Peers, review_soon: Callable[[], None]) -> None:
-        # These workers are being drained, or are falling asleep. Each has the goal that comes next.
+        # The workers that are draining or falling asleep, and whether each will sleep, stop or
+        # restart.
         self.leaving: dict[Worker, Goal] = {}
         self._gpu, self._ram = room.gpu, room.ram
         self._peers = peers
@@ -33,10 +34,11 @@ class StepDown:
         *,
         may_evict: bool = True,
     ) -> None:
-        """Sleep at the given level, or else at the quickest to undo that RAM and time allow."""
+        """Put the worker to sleep. Without a `level`, prefer level 1 if RAM and time allow."""
         is_pinned = worker.sleeper.is_fully_pinned
         missing_bytes = 0 if is_pinned else self._ram.missing_bytes_to_sleep(worker, successor)
-        # Pinning the RAM for level 1 takes ten seconds, for which no request should wait.
+        # A first sleep at level 1 spends about ten seconds allocating pinned RAM. That is too long
+        # if requests are waiting for the worker that gets the GPU next.
         would_delay = not is_pinned and successor in traffic.wanted
         if not level and depth.can_do_without_weights(worker) and (missing_bytes or would_delay):
             level = 2
@@ -82,7 +84,7 @@ class StepDown:
         amend(sleeper, goal=goal, reason=reason, pins_weights=False)
 
     def allow_pinning(self, worker: Worker, traffic: Traffic) -> None:
-        """Let a worker that is going to sleep at level 1 pin its RAM early, if there is room."""
+        """If RAM allows, let a worker allocate the pinned RAM for level 1 long before it sleeps."""
         policy, sleeper, is_allowed = (
             worker.sleep_policy,
             worker.sleeper,
@@ -94,7 +96,8 @@ class StepDown:
             return
         if policy.level != 1 or not (policy.idle_seconds or worker.launch.swaps):
             return
-        # A start that finds no room stops a model, which is far dearer than a wake from level 2.
+        # Leave enough RAM for a stopped model to start. Otherwise its start would stop another
+        # model, which costs far more than this worker's waking from level 2.
         stopped = next((w for w in traffic.workers.local if w.phase is Phase.DORMANT), None)
         if not (missing_bytes := self._ram.missing_bytes_to_sleep(worker, stopped)):
             amend(worker, pins_weights=True)

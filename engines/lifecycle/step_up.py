@@ -1,4 +1,4 @@
-"""Starts or wakes each claimed worker that fits, and says who must make room for the others."""
+"""Starts or wakes the wanted workers that fit, and chooses whom to evict for those that don't."""
 
 from collections.abc import Iterable
 from typing import cast
@@ -19,13 +19,14 @@ class StepUp:
         self._prewarming = prewarming
         self._room = room
         self._peers = peers
-        # No request depends on these starts, so they are called off for one that does.
+        # The starts of extra replicas and for --prewarm. They are aborted if a request needs the
+        # GPU.
         self._optional_starts: dict[Worker, Right] = {}
 
     def admit(self, claims: Iterable[WakeClaim], traffic: Traffic) -> dict[Worker, Eviction]:
         self._update_optional_starts(traffic)
         room, evictions, seen = self._room, dict[Worker, Eviction](), set[Worker]()
-        # Each of these GPUs is kept for one worker, so workers of lower priority must wait for it.
+        # Claims come most urgent first. Once one has chosen a GPU, later ones must leave it alone.
         reserved_gpus: set[str] = set()
         is_ram_reserved = False
         for claim in claims:
@@ -73,7 +74,7 @@ class StepUp:
         order(worker, Goal.SERVE)
 
     def _call_off_starts_for(self, claim: WakeClaim, in_ram: MemoryObstacle | None) -> None:
-        """Nothing else can move on a GPU while an engine starts there, which takes a minute."""
+        """Abort the less urgent starts in this claim's way, as each blocks its GPU for a minute."""
         for other, right in self._optional_starts.items():
             is_prewarming = right is Right.WHOEVER_MAY_SLEEP
             outranks = claim.right < right and (claim.is_essential or is_prewarming)

@@ -15,7 +15,7 @@ from engines.tasks import now
 # People count as using a model for this long after its last reply to them. In coding sessions,
 # nine in ten pauses are shorter.
 PAUSE_SECONDS = 120
-# A worker is lightly used, beside one that has this many times as many requests.
+# A worker may be evicted for a replica of a model that has this many times its requests in flight.
 LOAD_RATIO = 4
 
 
@@ -28,15 +28,15 @@ class Need:
     # How long the requests would wait if no further worker were started or woken.
     wait_seconds: float
     is_background: bool
-    # The requests wait in a front gateway, which chooses the workers to start or wake for them.
-    is_a_fronts: bool = False
+    # On a joined host, whether the requests wait at the front, which then picks the worker to wake.
+    waits_at_front: bool = False
 
 
 class Traffic:
     """A snapshot of the running and waiting requests, for one review by the controller."""
 
     def __init__(self, needs: Iterable[Need], workers: WorkerPool) -> None:
-        """A hold on one of the workers counts as a person's request for that worker."""
+        """kvgate's own wish to use a worker, a `Hold`, counts like a person's waiting request."""
         holds = [Need([w], hold.since, 0, False) for w in workers for hold in w.activity.holds]
         self.workers = workers
         self.needs = [*needs, *holds]
@@ -74,7 +74,7 @@ class Traffic:
         return self.is_used_by_people(worker) and not self.workers.awake_siblings(worker)
 
     def can_spare(self, worker: Worker, rival_load: float = 0) -> bool:
-        """Return whether the worker is idle, or lightly used beside one with `rival_load`."""
+        """Return whether the worker is idle, or has far fewer requests than `rival_load`."""
         min_awake = worker.sleep_policy.min_awake if worker.phase in AWAKE else 0
         if worker.phase not in RUNNING or (
             min_awake and self.workers.awake_siblings(worker) < min_awake

@@ -31,19 +31,19 @@ class _Version(NamedTuple):
 
 
 class Weights(WorkerHook):
-    """The hook that all replicas of a model share.
+    """Hashes a model's files. All of the model's replicas share one instance.
 
-    A folder can change between two starts. The replica that started last then has the model's
-    weights, and the others are outdated: they get no new request, and restart.
+    The files can change between two starts. The newest replica's weights then count as the model's,
+    and the other replicas are outdated: they get no new request, and restart.
     """
 
     def __init__(self, dormant_reading: asyncio.Lock) -> None:
-        """All models share the lock, so stopped ones are hashed in turn, to spare the disk."""
+        """All models share `dormant_reading`, so the files of stopped ones are hashed in turn."""
         self._dormant_reading = dormant_reading
         self._reading = asyncio.Lock()
         self._replicas: WeakSet[LaunchedWorker] = WeakSet()
         self._stamps: WeakKeyDictionary[LaunchedWorker, dict[str, Stamp]] = WeakKeyDictionary()
-        # What each replica's process has loaded. One that is not listed will load the latest.
+        # What each running replica has loaded. One that is not listed will load `_latest`.
         self._loaded: dict[LaunchedWorker, _Version] = {}
         self._latest = _Version(None, {})
 
@@ -61,7 +61,7 @@ class Weights(WorkerHook):
         return card | {"root": root, "weights": version.model and f"{version.model}+{digest}"}
 
     async def accompany(self, worker: LaunchedWorker) -> None:
-        """Follow the files while no replica runs. This also reads them beside the first start."""
+        """Keep the digest up to date while no replica runs, since /v1/models shows it."""
         while True:
             async with self._dormant_reading if worker.phase is Phase.DORMANT else nullcontext():
                 # Errors are ignored here, since the next start reports them.
@@ -100,7 +100,7 @@ class Weights(WorkerHook):
             raise _as_start_error(error) from None
         self._stamps[worker] = loaded
         copied = {a.name: a.digest for a in worker.adapters.from_flags.values() if a.digest}
-        # An engine may stream its model from elsewhere, and then only the name is known.
+        # A model that vLLM streams, as from S3, has no files to hash, so its name must do.
         self._publish(_Version(read.model or launch.model, read.adapters | copied))
         self._loaded[worker] = self._latest
 
@@ -153,7 +153,8 @@ def _files_of(launch: Launch) -> ModelFiles | None:
 def _stamps_of(launch: Launch, *, downloads: bool = True) -> dict[str, Stamp]:
     """Return the sizes and times of the model's files, by which a change is noticed.
 
-    Before a start, a Hugging Face model is left out, since vLLM may download or update it.
+    With `downloads=False`, a model from Hugging Face has none. That is for before a start, in which
+    vLLM itself may download or update the files.
     """
     with suppress(OSError):
         if (files := _files_of(launch)) and (downloads or not files.commit):

@@ -31,9 +31,9 @@ from engines.vllm.sleep import Sleeper
 
 log = logging.getLogger(__name__)
 
-# An engine is shown as not answering when its probes have had no reply for the first of these
-# times, or when it has had requests and has computed nothing for the second.
+# An engine is shown as not answering once its probes have had no reply for this long.
 SILENT_SECONDS = 4
+# It is also shown so once it has had requests, and has computed nothing, for this long.
 STALLED_SECONDS = 10
 
 
@@ -60,7 +60,7 @@ class SleepPolicy:
 
     @cached_property
     def idle_limit_seconds(self) -> float | None:
-        """How long a worker may be idle until it gives up its GPU in one of these ways."""
+        """How long a worker may be idle until it sleeps, parks or stops, whichever comes first."""
         limits = self.idle_seconds, self.idle_park_seconds, self.idle_stop_seconds
         return min(filter(None, limits), default=None)
 
@@ -88,36 +88,40 @@ class Worker:
     """One engine. This gateway has launched it, or a joined host has, or it is attached."""
 
     launch: Launch | None = None
-    # A remote worker gets no orders from this gateway's controller. `host` names where it runs.
+    # Whether the worker runs on a joined host, which controls it. `host` is then that host's name.
     is_remote = False
     host: str | None = None
-    # A vacancy has no engine. It stands in for a model that no host serves.
+    # A vacancy is a placeholder with no engine, for which requests queue until a host has the
+    # model.
     is_vacancy = False
     sleep_policy = SleepPolicy()
     pid: int | None = None
     gpus: tuple[str, ...] = ()
-    # The number of data-parallel ranks among which the gateway chooses.
+    # The engine's --data-parallel-size. The gateway chooses a rank for each request.
     ranks = 1
     # The number of engines behind a load balancer's address, if the operator has stated it.
     engines: int | None = None
-    # The engine's --max-num-seqs, and a cap on its prefix cache that its metrics do not show.
+    # The engine's --max-num-seqs, if that is known.
     max_running: int | None = None
+    # kvcached's cap on the engine's prefix cache, which vLLM's metrics do not show.
     max_cached_tokens: int | None = None
-    # Whether the engine has a KV tier. If so, the gateway validates the request fields that concern
-    # the tiers, and may adapt a request before it is forwarded.
+    # Whether the engine has a KV connector for caching. If so, the gateway checks a request's
+    # `kv_transfer_params`, and may change them.
     has_kv_connector = False
-    # These two follow from a launched engine's flags. `Launch` describes them.
+    # The engine's --allowed-media-domains.
     media_domains: tuple[str, ...] = ()
+    # Whether token counts in every streamed chunk would slow the engine. `Launch` says why.
     has_slow_running_counts = False
     # When a launched engine's process last finished starting.
     started_at = 0.0
-    # Whether the operator has named the engine's model, so that its path need not be compared.
+    # Whether `static_models` names this attached engine's model. It then counts as a replica of
+    # that model, even if it loaded its weights from another path than the others.
     is_vouched_for = False
-    # Whether a replica has since started with other weights. Only the `Weights` hook sets this.
+    # Whether the model's files have changed, and a newer replica has loaded the new ones.
     is_outdated = False
-    # A spare is an extra replica, which exists only while it uses a GPU that other models leave.
+    # A spare is an extra replica, added while its model is busy. See gateway/fleet/spares.py.
     is_spare = False
-    # Each of these makes one of the spares that may join this worker.
+    # Each of these functions builds one spare replica of this worker.
     spares: Sequence[Callable[[], "Worker"]] = ()
 
     def __init__(
@@ -137,9 +141,9 @@ class Worker:
         self.created = int(time.time())
         self.status = self._first_status()
         self.desired = Desired(_goal_in(self.phase))
-        # This advances whenever the engine's process might have been replaced.
+        # This goes up whenever the engine's process may have been replaced.
         self.incarnation = 0
-        # This advances whenever the engine's GPU prefix cache may have been emptied.
+        # This goes up whenever the engine's GPU prefix cache may have been emptied.
         self.generation = 0
         self.restarts = self.failed_wakes_in_a_row = 0
         # How long the engine's last start took, and its last drain before a sleep.
@@ -219,7 +223,7 @@ class Worker:
 
     @property
     def hides_engines(self) -> bool:
-        """Whether several engines answer at this address, and nobody has said how many."""
+        """Whether the address is a load balancer's, and the `engines` setting gives no count."""
         return self.engines is None and self._start_times.are_alternating
 
     @property
@@ -245,13 +249,14 @@ class Worker:
 
     @property
     def starts_on_demand(self) -> bool:
-        """Whether a start waits for a request. With idle_stop alone, the first one does not."""
+        """Whether only a request starts the worker. `idle_stop` makes that so after one start."""
         return self.sleep_policy.on_demand or (self.may_stop and self.has_started)
 
     def extra_wait_seconds(self, arrived: float) -> float:
         """Return for how long past the queue timeout a request may wait for this worker.
 
-        The time that it waits for a start on demand counts against start_timeout instead.
+        A start on demand can outlast the queue timeout. So the time that the request has spent
+        waiting for one is added, up to the start timeout.
         """
         if not self.may_stop:
             return 0.0
@@ -308,7 +313,8 @@ class Worker:
             # The engine has worked for another gateway, or for a client that calls it directly.
             self.activity.note_use(now())
         self._probed_at = now()
-        # vLLM does not know if the plugin has dropped a launched engine's weights.
+        # Take the sleep level from vLLM's metrics, unless kvgate launched the engine and knows
+        # better: vLLM still reports level 1 after kvgate's plugin has freed the weights.
         if self.phase is Phase.ASLEEP and not (self.launch and self.sleeper.level):
             self.sleeper.level = self.stats.sleep_level or self.sleeper.level
         if was_restarted or not any(card["id"] in self.models for card in probe.models):

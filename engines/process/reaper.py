@@ -38,7 +38,7 @@ def supervise(command: list[str]) -> int:
     # Make this process the parent of the command's orphans, even those that start a new session.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     try:
-        # The command gets SIGTERM if this process dies, so it ends even if the gateway died too.
+        # If the reaper itself is killed, the kernel sends the command SIGTERM.
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=die_with_parent)
     except OSError as error:
         print(f"Cannot run {command[0]}: {error.strerror}", file=sys.stderr)

@@ -12,7 +12,8 @@ class RecentLines:
     def __init__(self) -> None:
         self._lines: deque[str] = deque(maxlen=MAX_LINES)
         self._count = 0
-        # A finalizer that logs can run in the middle of `extend`, and call it again.
+        # The lock is reentrant, as the garbage collector can run a __del__ that logs inside
+        # `extend`.
         self._lock = threading.RLock()
 
     def extend(self, lines: Sequence[str]) -> None:
@@ -24,6 +25,6 @@ class RecentLines:
         """Return the last lines that follow line number `after`, and the last one's number."""
         with self._lock:
             lines, count = list(self._lines), self._count
-        # A cursor beyond the last line came from an earlier worker of this name, so start again.
+        # If `after` is beyond the last line, it counted an earlier worker's log, so start again.
         wanted = min(limit, count - after if after <= count else count)
         return lines[max(0, len(lines) - wanted) :], count

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 
 from engines.process import reaper
 
-# Put before a command, this ends the command and its descendants when the gateway's socket closes.
+# A command with this prefix runs under reaper.py, so it and its children end with the gateway.
 UNDER_REAPER = (sys.executable, "-I", "-S", reaper.__file__)
 MAX_LINE_BYTES = 1 << 20
 

@@ -83,7 +83,7 @@ class ProcessTree:
                 log.error("Reading the output of process %s failed", self.pid, exc_info=error)
 
     async def _kill_process_group(self) -> None:
-        """Wait for the reaper. If somebody killed it, kill what it had no time to clean up."""
+        """Wait for the reaper, then kill its process group, in case it was killed too early."""
         await asyncio.wait([self._exit])
         os.killpg(self._reaper.pid, signal.SIGKILL)
         while await asyncio.to_thread(_group_is_alive, self._reaper.pid):

@@ -1,8 +1,8 @@
-"""Gives each load of a LoRA adapter a path of its own, so that no other weights share its KV.
+"""Gives each load of a LoRA adapter a new path, so that it never hits an older version's KV.
 
-vLLM keys an adapter's KV by its name and path. It also reads that path again whenever the adapter
-has left its memory, so a launched engine gets a copy that no later training run can change. An
-attached engine gets a new spelling of the same folder.
+vLLM's prefix cache tells adapters apart only by name and path. vLLM also reads that path again
+after it has evicted the adapter. So a launched engine gets a copy, which no later training run can
+change. An attached engine gets the same folder under a new spelling.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ def may_be_hub_name(adapter: Adapter) -> bool:
 
 
 def respelled(adapter: Adapter) -> Adapter | None:
-    """Spell a remote folder in a new way, such as `/sql/.//./.`. None if it may be no folder."""
+    """Append a random run of `/.` and `//.` to the path. Return None for a Hub name or a URL."""
     if may_be_hub_name(adapter) or "://" in adapter.path:
         return None
     mark = "".join(secrets.choice(("/.", "//.")) for _ in range(_MARK_BITS))
@@ -70,7 +70,7 @@ def _copy(adapter: Adapter, files: ModelFiles, run_folder: Path) -> Adapter:
     try:
         before = stamps(files)
         digest = weights_digest(files)
-        # The KV tiers' plugin takes the digest from this name.
+        # kvgate's plugin in the engine reads the digest from this name, to key the adapter's KV.
         target = Path(tempfile.mkdtemp(prefix=f"adapter-{digest}.", dir=run_folder))
         for name, stamp in before.items():
             if name.startswith("adapter_"):

@@ -1,4 +1,4 @@
-"""Finds the vLLM flags and variables that change a worker's cache in ways that sizing ignores."""
+"""Finds the vLLM flags and variables under which kvgate's estimate of the KV cache is wrong."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ _FOR_ANY_MODEL = re.compile(
     r"|speculative-config|spec-.*|(quantization|attention|engram|diffusion)-config"
     r"|mm-encoder-only|(no-enable|disable)-chunked-prefill"
 )
-# These make no difference to a model whose layers all attend to every token.
+# These flags matter only for a model with sliding-window or Mamba layers.
 _FOR_OTHER_LAYERS = re.compile(
     r"disable-(hybrid-kv-cache-manager|sliding-window)|no-async-scheduling|use-replayssm"
     r"|mamba-(block-size|cache-dtype|cache-mode)|(no-enable|disable)-prefix-caching|kv-transfer-config"
@@ -27,7 +27,7 @@ _VARIABLES = {
 
 
 def unsized_flag(flags: Sequence[Flag], *, is_full_attention: bool) -> str | None:
-    """A flag that is not known by its full name may be any of them, so it counts too."""
+    """Return a flag that spoils the estimate. An unknown or abbreviated one might, so it counts."""
     for name in (f"--{kind}-parallel-size" for kind in _SPLITS):
         if value_of(flags, name) not in (None, "1"):
             return name

@@ -10,16 +10,17 @@ from engines.vllm.logprobs import FIRST_TOKEN, TOLERANCE, Logprobs, deviation
 
 # The prompt is shorter than one KV block, so it is never answered from the prefix cache.
 _PROMPT = "One, two, three,"
-# An embedding or a score may move by this share of its length.
+# After a wake, a pooling model's vector may differ by this fraction of its norm.
 _VECTOR_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
 class Canary:
-    """A model that generates answers with logprobs, and any other with a vector."""
+    """An engine's answer to the fixed prompt: logprobs, or a vector from a pooling model."""
 
     model: str
-    # The first token comes from a prefill, and the second from decoding, which has other kernels.
+    # Two tokens are compared, since prefill makes the first and decoding, with other kernels, the
+    # second.
     logprobs: list[Logprobs]
     vector: list[float]
 
@@ -48,7 +49,7 @@ class Canary:
             if (gap := deviation(before, after)) > TOLERANCE:
                 raise EngineFault(f"its logprobs are off by {gap:.2f} since its sleep")
             if max(before, key=before.__getitem__) != max(after, key=after.__getitem__):
-                return  # A near tie has gone the other way, so the next tokens can't be compared.
+                return  # Another token won a near tie, so the later tokens are not comparable.
 
     def _is_near(self, vector: list[float]) -> bool:
         tolerance = _VECTOR_TOLERANCE * math.hypot(*vector)

@@ -57,7 +57,7 @@ class EngineClient:
         # Whether another kvgate answers at the address.
         self.is_gateway = False
         self._endpoint = endpoint
-        # The start time of the engine process that was last asked for its version.
+        # /version is asked once for each process. This is the start time of the last one asked.
         self._version_asked_of: float | None = -1.0
         self._transport: Transport | None = None
 
@@ -121,8 +121,8 @@ class EngineClient:
                 endpoint.key = None
             raise EngineFault(f"{problem} ({status}); set KVGATE_BACKEND_API_KEY to its key")
         if status == 200:
-            # The engine has accepted this request, so kvgate stops offering it the shared keys.
-            # Otherwise a later process at this address could obtain one by refusing a request.
+            # The engine is content with the key that it gets now, so no other is ever tried.
+            # Otherwise a stranger who later listens at this address could get one by answering 401.
             endpoint.shared_keys = None
         try:
             cards = [card for card in json.loads(body)["data"] if isinstance(card["id"], str)]
@@ -189,7 +189,7 @@ class EngineClient:
             return reply.status_code, bytes(content)
 
     async def _open_transport(self) -> Transport:
-        """Unlike a client, a transport keeps no cookies, and follows no proxy or redirect."""
+        """Use a bare transport, as httpx2's client would keep cookies and obey proxy variables."""
         tls = self._endpoint.tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         if self._endpoint.url.startswith("https:") and not self._endpoint.tls:
             tls = await asyncio.to_thread(ssl.create_default_context)

@@ -21,7 +21,7 @@ from engines.vllm.endpoint import Endpoint
 from engines.vllm.flags import Flag
 from engines.vllm.stored_responses import MIDDLEWARE, STORE_VARIABLE
 
-# A worker keeps an idle connection for longer than the gateway does, so it never closes one first.
+# vLLM keeps an idle connection for this long, so the gateway is always the side that closes it.
 KEEP_ALIVE_SECONDS = 600
 MAX_CPU_CACHE_BYTES = 2 * GIB
 SLEEP_FLAG = "--enable-sleep-mode"
@@ -55,7 +55,7 @@ class Launch:
     share: float = 0.0
     # Whether the worker may have to sleep so that another worker on its GPU can wake.
     swaps: bool = False
-    # The sets of GPUs on which the worker may start, if it is not bound to `gpus`.
+    # The sets of GPUs among which the worker chooses at each start. If empty, it stays on `gpus`.
     choices: tuple[tuple[str, ...], ...] = ()
     is_spare: bool = False
     # The number of data-parallel ranks in the engine, each with its own batch and prefix cache.
@@ -64,9 +64,9 @@ class Launch:
     nodes: int = 1
     # kvcached's cap on the worker's prefix cache, in tokens. vLLM's metrics do not show this cap.
     cache_tokens: int | None = None
-    # The only hosts from which the engine may take media, if its flags list any.
+    # The engine's --allowed-media-domains.
     media_domains: tuple[str, ...] = ()
-    # These are from a `--config` file among the engine's arguments, as it was when planned.
+    # The flags in the engine's `--config` file, as that was when kvgate last read its settings.
     file_flags: tuple[Flag, ...] = ()
 
     @property
@@ -88,11 +88,11 @@ class Launch:
 
     @cached_property
     def has_slow_running_counts(self) -> bool:
-        """Whether it is slow to put the token counts so far in each chunk of a chat.
+        """Whether `continuous_usage_stats` would slow this engine down.
 
-        For those, vLLM asks its reasoning parser at every step how much of the output is reasoning.
-        Most parsers keep a count. Some go through the whole output in Python, so a few long answers
-        would take all the time of the engine's API server.
+        To count reasoning tokens for each chunk, vLLM calls the reasoning parser at every step.
+        Most parsers keep a count. Some scan the whole output in Python each time, so a few long
+        answers would take all the time of the engine's API server.
         """
         parser = vllm_flags.value_of(self.flags, "--reasoning-parser")
         return parser in _RECOUNTING_PARSERS
@@ -127,8 +127,8 @@ class Recipe:
     # These are the names of the gateway's variables that the workers must not inherit.
     withheld: frozenset[str] = frozenset()
     nodes: int = 1
-    # The gateway's own environment. A reload of the settings replaces a worker if this object's
-    # repr has changed, so the environment is left out of the repr.
+    # The gateway's own environment. A reload restarts the workers whose recipe has another repr.
+    # This field is left out of the repr, so that a change to it restarts none.
     inherited: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)
 
     def launch(self, placement: Placement, host: Host, socket: Path, log: Path) -> Launch:
@@ -176,7 +176,8 @@ class Recipe:
             # vLLM must store responses, or a request's `previous_response_id` finds nothing.
             STORE_VARIABLE: "1",
             "PYTHONUNBUFFERED": "1",
-            # PyTorch would run compiled code from a folder in /tmp, which another user can make.
+            # By default, PyTorch runs compiled code from a folder in /tmp, which another user could
+            # create first.
             "TORCHINDUCTOR_CACHE_DIR": str(cache_home() / "torchinductor"),
         }
         if not placement.gpus:
@@ -199,7 +200,8 @@ class Recipe:
         if not placement.gpus:
             # vLLM's ROCm build takes an empty CUDA_VISIBLE_DEVICES to mean all GPUs.
             environment["HIP_VISIBLE_DEVICES"] = "-1"
-            # vLLM turns the executor `uni` into `mp`, whose extra process only binds the threads.
+            # On a CPU, vLLM replaces the `uni` executor with `mp`, whose extra process is only
+            # there to bind threads to cores. This variable prevents that.
             if environment["VLLM_CPU_OMP_THREADS_BIND"] == "nobind":
                 environment.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         paths = filter(None, [str(PLUGIN_FOLDER), environment.get("PYTHONPATH")])
@@ -207,16 +209,16 @@ class Recipe:
 
 
 def private_variables(run_folder: Path, nodes: int = 1) -> dict[str, str]:
-    """Return the variables that put an engine's sockets in the private run folder.
+    """Return the variables that keep other users away from an engine's internal sockets.
 
-    engines/cache/plugin/sitecustomize.py moves the sockets that no variable can.
+    engines/cache/plugin/sitecustomize.py protects the sockets for which there is no variable.
     """
     return {
         # vLLM's processes talk to each other through ZMQ sockets in this folder.
         "VLLM_RPC_BASE_PATH": str(run_folder),
-        # A worker on one host ignores a cluster's settings for jobs that span several.
+        # On one host, the ranks talk over loopback, whatever interface the cluster has set.
         **({"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if nodes == 1 else {}),
-        # Gloo must connect its ranks at once, since its port is then closed.
+        # kvgate's plugin closes Gloo's port right after set-up, so the ranks must connect by then.
         "TORCH_GLOO_LAZY_INIT": "0",
         # NCCL's diagnostics would answer anyone on port 28028.
         "NCCL_RAS_ENABLE": "0",
@@ -247,9 +249,9 @@ def inherited_environment(
 def _default_flags(
     placement: Placement, host: Host, environment: Mapping[str, str], ranks: int
 ) -> list[list[str]]:
-    """Priority scheduling stays off, because requests wait in the gateway and not in vLLM."""
+    """Return the flags that kvgate gives vLLM, unless the user has set them."""
     flags = [
-        # Replies then report cached_tokens, which corrects the prefix index.
+        # Replies then report cached_tokens, which corrects the gateway's idea of what is cached.
         ["--enable-prompt-tokens-details"],
         # kvgate's probes would fill the engine's log.
         ["--disable-uvicorn-access-log"],

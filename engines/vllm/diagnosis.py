@@ -169,9 +169,10 @@ _SYMPTOMS = (
 _PREFIX = re.compile(r"^(\([^)]*pid=\d+\) )?([A-Z]+ \d\d-\d\d [\d:]+ \[[^\]]+\] )?")
 _BELOW_ERROR_LEVEL = re.compile(r"^(\([^)]*pid=\d+\) +)?(INFO|WARNING|DEBUG)\b")
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception)\b.*: ")
-# vLLM raises these errors after the one that names the cause.
+# These errors only say that start-up failed. An earlier line of the log names the cause.
 _WRAPPER = re.compile(r"(Engine core|WorkerProc) initialization failed|failed to be inspected")
-# Pydantic reports a bad setting in several lines, and ends by quoting its input.
+# This matches Pydantic's report of a bad setting, whose lines are joined into one. The end, which
+# quotes the input, is left out.
 _VALIDATION_ERROR = re.compile(r"(ValidationError: .*)\n(?:(\S+)\n)?  (.*?) \[type=.*")
 _MAX_EVIDENCE_CHARS = 400
 

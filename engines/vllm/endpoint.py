@@ -24,7 +24,7 @@ class SharedKeys:
 
 @dataclass
 class Endpoint:
-    """Only the engine's `EngineClient` changes this, when it learns whether a key is needed."""
+    """Where an engine listens. Its `EngineClient` sets `key` once it finds that one is needed."""
 
     url: str = "http://localhost"
     socket: Path | None = None

@@ -1,4 +1,4 @@
-"""The names of `vllm serve`'s flags, as of vLLM 0.33, by which kvgate knows its config file.
+"""The names of `vllm serve`'s flags, as of vLLM 0.33, for recognising them in a config file.
 
 `make test-real` fails when the tested vLLM has a flag that is not listed.
 """

@@ -156,7 +156,7 @@ def switch(flags: Sequence[Flag], name: str) -> bool | None:
 
 
 def opposites(name: str) -> list[str]:
-    """Besides `--no-enable-x`, vLLM 0.33 takes `--disable-x`, and the other way round."""
+    """List the flags that negate this one. vLLM 0.33 takes `--disable-x` for `--no-enable-x`."""
     spellings = [f"--no-{name[2:]}"]
     for prefix, opposite in (("--enable-", "--disable-"), ("--disable-", "--enable-")):
         if name.startswith(prefix):

@@ -47,7 +47,7 @@ def engine_arguments(given: Sequence[str], folder: Path) -> list[str]:
 
 
 def engine_environment(*, on_gpu: bool) -> dict[str, str]:
-    """On a GPU, choose the tested model runner, and stop Triton rounding float32 to TF32."""
+    """On a GPU, use vLLM's V1 model runner, and keep Triton from rounding float32 to TF32."""
     return {"VLLM_USE_V2_MODEL_RUNNER": "0", "TRITON_F32_DEFAULT": "ieee"} if on_gpu else {}
 
 

@@ -1,4 +1,4 @@
-"""Turns on kvcached, which maps KV memory only as it is used, so workers can share a GPU's."""
+"""Turns on kvcached, which allocates KV memory only when needed, so that workers can share it."""
 
 import logging
 from dataclasses import replace

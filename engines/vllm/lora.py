@@ -27,9 +27,9 @@ class Adapter:
     name: str
     path: str
     is_3d_lora_weight: bool = False
-    # Engines are given this path in place of `path`, for the reason in adapter_files.py. If it is
-    # that of a copy, `digest` identifies the copy's content.
+    # The path that engines get instead of `path`. It is new for each load; see adapter_files.py.
     engine_path: str = ""
+    # The hash of the adapter's files, if kvgate has copied them.
     digest: str | None = None
     # The JSON object that stands for the adapter in --lora-modules, if it has that form.
     module: Mapping[str, Any] | None = None
@@ -44,12 +44,13 @@ class Adapter:
 
 @dataclass
 class WantedAdapters:
-    """What admins have asked of one model."""
+    """The adapters that admins have loaded and unloaded for one base model."""
 
     loaded: dict[str, Adapter] = field(default_factory=dict)
-    # These came from --lora-modules or from another client, and have been unloaded.
+    # The names that admins have unloaded, of adapters from --lora-modules or from another client.
     removed: set[str] = field(default_factory=set)
-    # The names and paths of the adapters that could be given no path of their own.
+    # The names and paths that engines got unchanged, such as Hugging Face names. A second load of
+    # one is refused, since it could hit the KV of the adapter's older version.
     sent_unchanged: set[tuple[str, str]] = field(default_factory=set)
 
 
@@ -97,7 +98,10 @@ class AdapterSync:
         self._sent.clear()
 
     def added(self, name: str, *, once_in_step: bool) -> Adapter | None:
-        """Return the adapter of this name that the gateway has loaded at run time, or will load."""
+        """Return the adapter of this name that was loaded through the gateway's API, if any.
+
+        With `once_in_step`, an adapter that the engine has yet to load counts too.
+        """
         wanted = self._wanted().loaded.get(name) if once_in_step else None
         return wanted if wanted and wanted not in self.refusals else self._sent.get(name)
 
@@ -146,7 +150,8 @@ class AdapterSync:
         body = {
             "lora_name": adapter.name,
             "lora_path": adapter.engine_path or adapter.path,
-            # vLLM reads an adapter that was loaded in place from the disk again at every step.
+            # With load_inplace, vLLM rereads the adapter at every step. So use it only to replace
+            # one.
             "load_inplace": adapter.name in self._listed(),
         }
         if adapter.is_3d_lora_weight:

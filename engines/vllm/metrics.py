@@ -38,7 +38,7 @@ class EngineMetrics:
     generated_tokens: float | None = None
     prompt_tokens: float = 0
     gpu_hits: float = 0
-    # These count the tokens that a KV connector such as LMCache supplied, and was asked for.
+    # The tokens that a KV connector such as LMCache has supplied, and those that it was asked for.
     external_hits: float | None = None
     external_queries: float | None = None
     has_prefix_cache: bool = True

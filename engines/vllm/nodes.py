@@ -33,23 +33,23 @@ class Node:
     rank: int
     master_address: str
     master_port: int
-    # These are the host's own, on the way to the others.
+    # This host's IP address and network interface, on the route to the other hosts.
     address: str
     interface: str | None
 
     @classmethod
     def at(cls, address: str, rank: int, master_address: str, master_port: int) -> "Node":
-        """This blocks."""
+        """Find the interface that has this address. This blocks."""
         return cls(rank, master_address, master_port, address, interface_of(address))
 
     def apply(self, launch: Launch) -> Launch:
-        # By themselves, vLLM would take the way to the internet, Gloo the address of the host's
-        # name, which is often a loopback one, and NCCL the first interface that it finds.
+        # Each library would guess the network differently: vLLM takes the route to the internet,
+        # Gloo resolves the host's name, often to loopback, and NCCL takes the first interface.
         network = {"VLLM_HOST_IP": self.address}
         if self.interface:
             network["GLOO_SOCKET_IFNAME"] = self.interface
             network["NCCL_SOCKET_IFNAME"] = f"={self.interface}"
-        # The plugin's sitecustomize.py reads the last of these.
+        # KVGATE_SPANS_HOSTS tells kvgate's plugin to leave PyTorch's TCP rendezvous in place.
         environment = {**network, **launch.environment, "KVGATE_SPANS_HOSTS": "1"}
         return replace(launch, environment=environment).with_flags(
             *("--node-rank", str(self.rank), *["--headless"] * bool(self.rank)),

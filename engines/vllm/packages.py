@@ -40,7 +40,7 @@ class Installed:
         return None
 
     def lacks(self, package: str) -> bool:
-        """Return whether a package is known to be missing, which it never is behind a wrapper."""
+        """Return whether a package is surely missing. If `python` is unknown, nothing is sure."""
         return self.python is not None and package not in self.packages
 
 

@@ -10,12 +10,12 @@ from engines.paths import PLUGIN_FOLDER
 from engines.vllm import flags as vllm_flags
 from engines.vllm.flags import Flag
 
-# A launched engine with sleep mode runs these, from the plugin folder.
+# kvgate's classes for --middleware and --worker-extension-cls, in engines/cache/plugin/.
 MIDDLEWARE = "kvgate_sleep.Parking"
 WORKER_EXTENSION = "kvgate_sleep.WeightsInRam"
 ASK_DRIVER_SECONDS = 60
 
-# With these flags, vLLM's reload misses some weights, or is not known to get them all.
+# With these flags, vLLM's `reload_weights` misses some weights, or has not been tested.
 _NOT_RELOADED = (
     *("--enable-lora", "--speculative", "--spec-", "--quantization", "--cpu-offload", "--offload"),
     *("--load-format", "--model-loader", "--model-impl"),
@@ -23,7 +23,7 @@ _NOT_RELOADED = (
 
 
 def why_not_park(gpus: Sequence[str], *, has_sleep_mode: bool, kvcached: bool) -> str | None:
-    """Return what rules parking out in a worker's settings. The driver has yet to be asked."""
+    """Say why a worker's settings rule out parking. If they don't, the driver may still refuse."""
     if not gpus:
         return "it runs on a CPU"
     if len(gpus) > 1:
@@ -34,7 +34,7 @@ def why_not_park(gpus: Sequence[str], *, has_sleep_mode: bool, kvcached: bool) -
 
 
 def why_driver_cannot_park(environment: Mapping[str, str]) -> str | None:
-    """Ask the driver, with no engine running. This blocks."""
+    """Ask the NVIDIA driver whether it can checkpoint a process at all. This blocks."""
     command = [sys.executable, "-I", "-S", str(PLUGIN_FOLDER / "kvgate_checkpoint.py")]
     try:
         said = subprocess.check_output(command, env=environment, timeout=ASK_DRIVER_SECONDS)
@@ -45,9 +45,9 @@ def why_driver_cannot_park(environment: Mapping[str, str]) -> str | None:
 
 
 def reloads_whole(flags: Sequence[Flag], config: Mapping[str, Any]) -> bool:
-    """Return whether kvgate may drop the weights unasked, since a wake's check would show a fault.
+    """Return whether kvgate may choose level 2 by itself, trusting vLLM to reload all weights.
 
-    That check has only text, so it would not notice a broken encoder of images or sound.
+    A wake is checked with a text prompt only, which would miss a broken image or audio encoder.
     """
     has_encoder = any(
         name.startswith(("vision_", "audio_", "is_encoder_dec")) and config[name] for name in config
@@ -56,6 +56,6 @@ def reloads_whole(flags: Sequence[Flag], config: Mapping[str, Any]) -> bool:
 
 
 def has_extension(command: Sequence[str]) -> bool:
-    """vLLM takes only one extension of its worker, and the user's comes first."""
+    """Return whether the engine has kvgate's --worker-extension-cls. A user's own replaces it."""
     given = vllm_flags.value_of(vllm_flags.group(command), "--worker-extension-cls")
     return given == WORKER_EXTENSION

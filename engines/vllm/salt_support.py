@@ -14,15 +14,15 @@ from engines.vllm.client import BAD_JSON, EngineClient, EngineFault
 
 @dataclass(frozen=True)
 class SaltSupport:
-    # The routes whose requests have no `cache_salt`, according to the engine's own description.
+    # The routes whose requests have no `cache_salt` field, according to the engine's /openapi.json.
     unsalted_routes: frozenset[str] = frozenset()
-    # Another kvgate checks its own engines.
+    # Whether the engine is another kvgate, which makes this check of its engines itself.
     is_gateway: bool = False
 
     @classmethod
     async def of(cls, client: EngineClient) -> "SaltSupport":
-        """Ask the engine, which may describe no route. Raise EngineFault if it fails."""
-        # vLLM builds the description when it is first asked, which takes seconds on a busy host.
+        """Read the engine's /openapi.json, if it has one. Raise EngineFault if the engine fails."""
+        # vLLM builds this page when it is first asked, which takes seconds on a busy host.
         status, body = await client.call("GET", "/openapi.json", seconds=60)
         if status >= 500:
             raise EngineFault(f"its /openapi.json answers {status}")

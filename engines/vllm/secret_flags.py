@@ -12,17 +12,17 @@ from engines.vllm.flags import Flag
 
 
 def without_secrets(command: Sequence[str], file: Path) -> tuple[str, ...]:
-    """Return a `vllm serve` command that takes any such flags from a private config file.
+    """Move the flags that hold secrets into a private `--config` file, and return the new command.
 
     This blocks. The file's name must end in .yaml.
     """
     flags = vllm_flags.group(command[3:])
-    # A flag moves with its repeats and its dotted parts, so that they keep their order.
+    # If `--x.key` holds a secret, every `--x` and `--x.*` moves, so that they keep their order.
     names = {_base_name(flag) for flag in flags if SECRET_TEXT.search("=".join(flag.words))}
     moved = [flag for flag in flags if _base_name(flag) in names and flag.name.startswith("--")]
     if not moved:
         return tuple(command)
-    # vLLM takes only one config file, and puts its flags before the command line's.
+    # vLLM takes only one config file, so the user's own is merged into the new one.
     users_file = vllm_flags.value_of(flags, "--config")
     settings = (yaml.safe_load(Path(users_file).read_bytes()) if users_file else None) or {}
     for flag in moved:

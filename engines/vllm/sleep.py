@@ -23,8 +23,8 @@ _NO_ROUTES_POLL_SECONDS = 30.0
 class Sleeper:
     """Makes one engine's sleep and wake calls, and remembers how long they took.
 
-    An engine that has kvgate's plugin can also be parked, and can pin or drop the RAM in which
-    level 1 keeps its weights. Whichever of these fails once is not tried again.
+    With kvgate's plugin, an engine can also be parked, and can allocate (pin) or free (drop) the
+    RAM in which level 1 keeps its weights. Whichever of these fails once is not tried again.
     """
 
     def __init__(self, client: EngineClient) -> None:
@@ -33,25 +33,28 @@ class Sleeper:
         self.level: int | None = None
         self.is_parked = False
         self.why_not_park: str | None = "it is attached"
-        # Whether the plugin controls the weights' RAM, and whether vLLM can read them all again.
+        # Whether kvgate's plugin can allocate and free the pinned RAM for the weights, and whether
+        # vLLM is known to reload all of this model's weights after level 2.
         self.can_pin = self.reloads_whole = False
-        # Pinned RAM stays with the process after it wakes. Level 1 is slow until all is pinned.
+        # Whether some, or all, of the pinned RAM for the weights is allocated. The process keeps it
+        # after a wake. A sleep at level 1 is slow until it has all.
         self.has_pinned_weights = self.is_fully_pinned = False
         self.sleep_seconds = 0.0
         self.wakes = 0
-        # How long the last wake from each level took, and the last restore of a checkpoint.
+        # How long the last wake from each sleep level took, and the last return from being parked.
         self.seconds_by_level: dict[int, float] = {}
         self.restore_seconds: float | None = None
         self._client = client
         self._last_level = 1
-        # How a launched process first answered, and what the next wake must answer, if anything.
+        # A launched engine's answer to the canary prompt, right after it started.
         self._first_answer: Canary | None = None
+        # The answer that the engine must give again after its next wake, if that is to be checked.
         self._canary: Canary | None = None
         self._has_asked_driver = self._has_failed_reload = False
 
     @property
     def can_reload(self) -> bool:
-        """Whether the engine may sleep at level 2 although nobody has asked for that level."""
+        """Whether kvgate may choose level 2 for the engine, although its settings say level 1."""
         return self.reloads_whole and bool(self._first_answer) and not self._has_failed_reload
 
     @property
@@ -73,14 +76,14 @@ class Sleeper:
         while True:
             await asyncio.sleep(POLL_SECONDS)
             if self.is_parked:
-                continue  # The question goes to the engine's core, which may wait for CUDA.
+                continue  # /is_sleeping needs the engine core, which may be blocked in CUDA.
             while (found := await self.is_asleep()) is False and not self.has_routes:
                 await asyncio.sleep(_NO_ROUTES_POLL_SECONDS)
             if found is asleep:
                 return
 
     async def note_first_answer(self, model: str) -> None:
-        """Learn how a new process answers. Without that, no deeper sleep could be checked."""
+        """Record a new process's canary answer, against which later wakes are checked."""
         if self.reloads_whole or not self.why_not_park:
             self._first_answer = await Canary.ask(self._client, model)
         if not (self._first_answer or self.why_not_park):
@@ -151,7 +154,7 @@ class Sleeper:
         self.level = None
 
     async def check_canary(self) -> None:
-        """Raise EngineFault if the engine answers wrongly since it was parked or lost its weights.
+        """After parking or level 2, raise EngineFault if the canary prompt's answer has changed.
 
         vLLM's reload misses some weights, such as a draft model's or those quantized at load.
         """
@@ -160,7 +163,7 @@ class Sleeper:
         self._canary = None
 
     def note_failure(self) -> None:
-        """The engine has failed while it woke or slept deeper, so it must not sleep so again."""
+        """The engine failed going into or out of level 2 or parking. Avoid that from now on."""
         self._has_failed_reload = self._has_failed_reload or self.level == 2
         if self.is_parked:
             self.why_not_park = "it has failed while it was being parked or restored"
@@ -207,7 +210,7 @@ class Sleeper:
         return list(ranks)
 
     async def _ask_plugin(self, path: str, seconds: float | None = None) -> dict[str, str]:
-        """Return nothing on success, or else the cause, under "refused" or "failed"."""
+        """Return {} on success, or else {"refused": cause} or {"failed": cause}."""
         status, reply = await self._client.call("POST", path, seconds=seconds)
         with suppress(*BAD_JSON):
             if status == 200:

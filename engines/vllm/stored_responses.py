@@ -2,7 +2,7 @@
 
 from engines.vllm.client import EngineClient, EngineFault
 
-# A launched engine runs this, from the plugin folder.
+# kvgate's --middleware for launched engines, which bounds vLLM's store and adds a DELETE route.
 MIDDLEWARE = "kvgate_responses.BoundedResponses"
 STORE_VARIABLE = "VLLM_ENABLE_RESPONSES_API_STORE"
 ERASE_SECONDS = 60
@@ -11,7 +11,8 @@ _ERASED = "kvgate-erased-response"
 
 async def has_response(client: EngineClient, response_id: str) -> bool:
     status, body = await client.call("GET", f"/v1/responses/{response_id}")
-    # Quotes in a generated text are escaped, so it can't imitate this field.
+    # An erased response has this key in its metadata. Generated text can't imitate the key, since
+    # JSON escapes its quotes.
     return status == 200 and f'"{_ERASED}":'.encode() not in body
 
 

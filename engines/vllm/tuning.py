@@ -1,4 +1,4 @@
-"""Chooses the vLLM flags that serve a crowd better, and that change no answer."""
+"""Chooses vLLM flags that cut latency under many requests, without changing any answer."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -8,8 +8,8 @@ from engines.models.hf_config import CONFIG_ERRORS
 from engines.vllm import flags as vllm_flags
 from engines.vllm.config_file import with_config_file
 
-# A slice of a prefill has at least this many tokens. A smaller model gets more, up to vLLM's whole
-# batch, so that launching a step's kernels stays cheap beside running them.
+# The choices for --long-prefill-token-threshold. A smaller model gets a larger one, so that each
+# step computes for long enough to hide the cost of launching its kernels.
 SLICE_TOKENS = (1024, 2048, 4096)
 MIN_SLICE_TOKENS_TIMES_PARAMETERS = 6e12
 _OWN_CHOICES = (
@@ -21,16 +21,16 @@ _OWN_CHOICES = (
 
 
 def prefill_slices(command: Sequence[str], config: Mapping[str, Any]) -> tuple[str, ...]:
-    """Return the flags that run a long prefill in slices while the engine has other requests.
+    """Return the flags that limit how much of each step's batch one long prefill may take.
 
-    vLLM would give that prefill its whole batch for seconds. Meanwhile replies get two tokens a
+    By default it takes the whole batch for seconds. Meanwhile other replies get two tokens a
     second, and a request whose KV is in a tier can't even start to load it.
     """
     flags = with_config_file(vllm_flags.group(command))
     if any(flag.name.startswith(_OWN_CHOICES) for flag in flags):
         return ()
     with suppress(*CONFIG_ERRORS):
-        # This is near the parameters that one token uses, also in a mixture of experts.
+        # This estimates the parameters that are active for one token, even in a mixture of experts.
         parameters = 12 * config["num_hidden_layers"] * config["hidden_size"] ** 2
         given = vllm_flags.value_of(flags, "--max-model-len") or ""
         context_tokens = vllm_flags.human_number(given) or config["max_position_embeddings"]

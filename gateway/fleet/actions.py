@@ -1,4 +1,4 @@
-"""Carries out the slow actions that an operator does not wait for, and keeps their failures."""
+"""Runs an operator's slow actions, such as a sleep, in the background, and keeps their errors."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

@@ -24,7 +24,7 @@ _KEEP_COPY_SECONDS = 3600
 
 
 class Adapters(WorkerListener):
-    """The only writer of the adapters that each model should have. Each worker loads its own."""
+    """Records which adapters each model should have. Each worker's `AdapterSync` loads them."""
 
     def __init__(self, fleet: Fleet, settings: LiveSettings, *, is_shared: bool) -> None:
         """`is_shared` says that this is one of several processes, as under `uvicorn --workers`."""
@@ -33,9 +33,9 @@ class Adapters(WorkerListener):
         self._fleet = fleet
         self._settings = settings
         self._wanted: defaultdict[str, WantedAdapters] = defaultdict(WantedAdapters)
-        # This has each copy in the run folder, with the last time at which a model wanted it.
+        # The adapters whose files kvgate has copied for its engines, and when each was last in use.
         self._copies: dict[Adapter, float] = {}
-        # A reload that is under way is going to use these names.
+        # A reload of the settings is about to use these names, so no new adapter may take one.
         self._reserved_names: set[str] = set()
         self._changing = asyncio.Lock()
         fleet.workers.subscribe(self)
@@ -84,9 +84,9 @@ class Adapters(WorkerListener):
 
     @asynccontextmanager
     async def reloading(self, old: Settings, new: Settings) -> AsyncIterator[None]:
-        """Keep a reload from giving an adapter's name away. A model that leaves loses its adapters.
+        """Guard the adapters' names during a reload, and then forget those of removed models.
 
-        Raise SetupError if the new settings have such a name.
+        Raise SetupError if the new settings give a loaded adapter's name to something else.
         """
         async with self._changing:
             staying = {name for entry in new.deployments for name in entry.names}
@@ -106,7 +106,7 @@ class Adapters(WorkerListener):
 
     async def _load(self, base: str, adapter: Adapter, previous: Adapter | None) -> None:
         wanted = self._wanted[base]
-        # Only a running engine can tell whether the adapter is any good.
+        # Only an awake engine can show that the adapter loads, so one is woken if necessary.
         expected = (worker for worker in self._fleet.candidates(base) if worker.may_queue_for)
         worker = min(expected, key=_distance_from_serving)
         async with holding_awake([worker], self._settings.current.queue_timeout, is_use=True):
@@ -150,7 +150,7 @@ class Adapters(WorkerListener):
         return copy
 
     async def _remove_unused_copies(self) -> None:
-        """A running request can still make vLLM read the copy of an adapter that is unloaded."""
+        """Delete the copies of unloaded adapters, once no running request can still need them."""
         in_use = {one for wanted in self._wanted.values() for one in wanted.loaded.values()}
         is_idle = not any(worker.activity.in_flight for worker in self._workers)
         for copy, last_used_at in list(self._copies.items()):

@@ -25,7 +25,7 @@ _CLAIM_MS = 10_000
 
 
 async def keep_claiming(client: RedisClient, workers: Iterable[Worker]) -> NoReturn:
-    """This is the only writer of an attached worker's identity."""
+    """Claim each attached engine's URL in Redis, and set the worker's `identity` to match."""
     while True:
         digests = [(w, _digest(w)) for w in workers if w.has_started and w.is_attached]
         claims = (elect(f"{PREFIX}:engine:{w.endpoint.url}", own, _CLAIM_MS) for w, own in digests)

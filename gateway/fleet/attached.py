@@ -31,9 +31,11 @@ class Backend(NamedTuple):
 
 
 class Backends:
-    """Whoever listens at an engine's address learns the key, so KVGATE_API_KEY is never sent.
+    """Finds the attached engines, and the API key for each.
 
-    A reload can change the gateway's keys but not the engines', so those of start-up are kept.
+    Whoever listens at an engine's address learns the key, so KVGATE_API_KEY is never sent. Another
+    kvgate gets a key that is derived from it. A reload can change this gateway's keys but not the
+    engines', so the keys that were set at start-up stay in use.
     """
 
     def __init__(self, first_settings: Settings) -> None:
@@ -52,7 +54,7 @@ class Backends:
         return Endpoint(url, shared_keys=self._shared_keys)
 
     async def find(self, settings: Settings) -> dict[str, Backend]:
-        """Return each engine under its address and key. The first entry that names it applies."""
+        """Return the engines by URL and key. If two entries name one engine, the first applies."""
         found: dict[str, Backend] = {}
         for entry in settings.deployments:
             for name, model in entry.backends.items():

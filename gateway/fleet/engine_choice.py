@@ -59,7 +59,7 @@ def _choose(entry: ModelSettings, settings: Settings) -> EngineChoice | None:
     if device == "gpu" and not entry.engine_version:
         if entry.kvcached:
             return EngineChoice(OLD_GPU_SET, f"kvcached can't patch vLLM {GPU_SET.vllm}")
-        # With tiers, kvgate replaces that connector with its own.
+        # If KV tiers are on, kvgate replaces the user's --kv-transfer-config with its own.
         keeps_own_connector = entry.no_cache or not asks_for_tiers(settings)
         if keeps_own_connector and configure.names_in_process_lmcache(arguments_of(entry)):
             return EngineChoice(OLD_GPU_SET, "its --kv-transfer-config names in-process LMCache")
@@ -75,7 +75,7 @@ def _program_for(entry: ModelSettings, choice: EngineChoice | None) -> str | Non
 
 
 def _runs_the_vllm_extra() -> bool:
-    """Return whether the default `vllm` is the one that kvgate's `vllm` extra installs."""
+    """Return whether the `vllm` that would run is the one from `pip install kvgate[vllm]`."""
     try:
         versions = (importlib.metadata.version("vllm"), importlib.metadata.version("lmcache"))
         is_beside_kvgate = find_program(None).parent == Path(sys.executable).parent

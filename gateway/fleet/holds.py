@@ -1,4 +1,4 @@
-"""Wakes workers, and keeps them awake, for work that is no client's request."""
+"""Keeps workers awake for kvgate's own work, such as loading an adapter or testing a KV tier."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -16,8 +16,8 @@ async def holding_awake(
 ) -> AsyncIterator[None]:
     """Start or wake the workers, and keep them awake for the length of the block.
 
-    This waits for them as long as a request would, and raises Unavailable when a request would
-    get it. Unless `is_use` is set, the workers' idle time runs on meanwhile.
+    This waits as long as a request would, and then raises Unavailable. With `is_use`, the block
+    resets the workers' idle time, as a request does.
     """
     holds = {worker: Hold(now(), is_use) for worker in workers}
     for worker, hold in holds.items():

@@ -1,7 +1,8 @@
-"""Keeps the other hosts of a model with `nnodes` in step with its worker, which runs rank 0.
+"""Coordinates one engine that spans several hosts (`nnodes`). This host runs rank 0.
 
-Each follower reports every few seconds, and is answered with its `Seat` or with none. It runs its
-rank for as long as it gets the same seat. `gateway/join/follower.py` is that side.
+The other hosts are followers, and run `gateway/join/follower.py`. Each reports every few seconds.
+The answer is a `Seat`, which says which rank to run, or none. A follower keeps its vLLM process for
+as long as it gets the same seat.
 """
 
 import asyncio
@@ -27,10 +28,11 @@ from gateway.errors import Busy
 log = logging.getLogger(__name__)
 
 MAX_FOLLOWERS = 256
-# Silence is counted in beats, so that a stall of the gateway itself loses no follower.
+# A follower is lost after this many ticks without a report. Ticks are counted instead of seconds,
+# so that a stall of the gateway's own event loop is not blamed on the followers.
 BEAT_SECONDS = 1.0
 LOST_AFTER_BEATS = 10
-# A start that has lost a host may work with the next that joins.
+# A start that fails because a host left is tried this many times, since another host may join.
 _ATTEMPTS = 5
 _REJOIN = "run `kvgate join` there again."
 
@@ -42,7 +44,7 @@ class Seat(BaseModel, frozen=True):
     rank: int
     master_address: str
     master_port: int
-    # The engine has loaded, so each host has the model's files, and should send their digest.
+    # The engine has loaded, so the follower should now send the digest of its model's files.
     wants_weights: bool = False
 
 
@@ -56,7 +58,8 @@ class FollowerReport(BaseModel):
     id: str = Field(max_length=64)
     address: IPvAnyAddress
     is_leaving: bool = False
-    # The follower runs a rank in this start, and the fields below describe that rank's process.
+    # The start for which the follower runs a process, if any. The fields below are about that
+    # process.
     start_id: str | None = Field(None, max_length=64)
     failure: Failure | None = None
     weights: str | None = Field(None, max_length=4096)
@@ -87,7 +90,7 @@ class Leader(WorkerHook):
         return self._followers.get(follower_id) in self._seated
 
     def hear(self, name: str, report: FollowerReport, farewell: str | None) -> Seat | None:
-        """Take a follower's report, and return its seat. With a `farewell`, it has exited."""
+        """Take a follower's report and return its seat. A `farewell` says why it has exited."""
         known = self._followers.get(report.id)
         is_news = not known or known.report != report
         if not known:
@@ -137,7 +140,7 @@ class Leader(WorkerHook):
         log.info("%s spans this host and %s", worker.name, ", ".join(f.name for f in self._seated))
         rank_1 = str(self._seated[0].report.address)
         address = await asyncio.to_thread(network.address_towards, rank_1)
-        # Each start meets at a new port, where no rank of an earlier start can be waiting.
+        # Each start gets a new --master-port, so that no rank of an earlier start can connect.
         holder = network.reserve_port()
         port = holder.getsockname()[1]
         self._node = await asyncio.to_thread(Node.at, address, 0, address, port)
@@ -149,7 +152,7 @@ class Leader(WorkerHook):
     async def validate(
         self, worker: LaunchedWorker, report: ProbeResult, output: Sequence[str]
     ) -> None:
-        """Each host loads its own copy of the model, and vLLM would mix two versions unawares."""
+        """Compare the hosts' copies of the weights, as vLLM would not notice if they differed."""
         self._has_loaded = True
         try:
             async with asyncio.timeout(seconds := worker.timeouts.start_seconds):
@@ -187,7 +190,7 @@ class Leader(WorkerHook):
         self._worker.announce_change()
 
     def _blame(self, follower: _Follower, failure: Failure) -> None:
-        """Keep the first fault of a start, since the later ones only follow from it."""
+        """Record why this start must end. Only the first cause is kept, as later ones follow it."""
         if follower in self._seated and not self._fault:
             rank = self._seated.index(follower) + 1
             cause = f"Rank {rank} on {follower.name} is lost: {failure.cause}"

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, NamedTuple
 
-# The helper processes that parse bodies import this module, and need the settings only for presets.
+# The processes that parse large request bodies import this module, and need not load the settings.
 if TYPE_CHECKING:
     from gateway.config import Settings
     from gateway.config.presets import Preset
 
 
 class Target(NamedTuple):
-    """A model under the name that its engines use, and the preset through which it was named."""
+    """The name under which the engines serve a model, and the preset that was asked for, if any."""
 
     model: str
     preset: "Preset | None" = None

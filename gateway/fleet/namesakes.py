@@ -1,4 +1,4 @@
-"""Decides which workers serve a name that several models claim, so that it never means two."""
+"""When workers serve different weights under one model name, decides which get its requests."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,11 +9,12 @@ from engines.vllm.client import ModelCard
 
 
 class Namesakes:
-    """If different weights claim one name, the first keep it for as long as a worker runs them."""
+    """The weights that had a name first keep it, for as long as any worker runs them."""
 
     def __init__(self) -> None:
-        # For each name, these are the workers that may not serve it, and the model that holds it.
+        # For each model name, the workers that get no request for it because their weights differ.
         self._left_out: dict[str, list[Worker]] = {}
+        # For each model name, the /v1/models entry of the weights that it stands for.
         self._holders: dict[str, ModelCard] = {}
 
     @property
@@ -36,7 +37,7 @@ class Namesakes:
                 claims[name].append(worker)
         holders_before, self._holders, self._left_out = self._holders, {}, {}
         serving: dict[str, tuple[Worker, ...]] = {}
-        # Base models are settled first, since an adapter on other weights is another model too.
+        # Base models come first: if a worker's base model is left out, so are its adapters.
         for name in sorted(claims, key=lambda name: _is_only_an_adapter(name, claims[name])):
             if claimants := [w for w in claims[name] if not self._has_lost_base(w, name)]:
                 serving[name] = self._settle(name, claimants, holders_before)

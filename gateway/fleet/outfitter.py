@@ -1,4 +1,4 @@
-"""Gives a model's new workers their KV tiers, and the hooks that take part in their lives."""
+"""Completes the plan for a model's new workers, with their KV tiers and their `WorkerHook`s."""
 
 import asyncio
 import os
@@ -33,7 +33,8 @@ class Outfitter:
     def __init__(self, first_settings: Settings) -> None:
         """The settings at start-up decide the KV tiers, even after a reload."""
         self._first_settings = first_settings
-        # A replica that a reload adds must have the same weights as those that it keeps.
+        # A replica that a reload adds shares its model's `Weights`, so that their files are
+        # compared.
         self._weights_by_recipe: WeakValueDictionary[str, Weights] = WeakValueDictionary()
         self._dormant_reading = asyncio.Lock()
         self._asking_hub = asyncio.Lock()
@@ -58,12 +59,13 @@ class Outfitter:
         host_memory: HostMemory,
         ram_bytes: int,
     ) -> list[LaunchedSpec | None]:
-        """Return each launch's spec, or None for a spare that the model can't have. This blocks."""
+        """Return each launch's spec, or None for a spare replica that is ruled out. This blocks."""
         installed = inspect(recipe.program, launches[0].environment)
         tier, launches = self._connect_caches(entry, launches, installed, ram_bytes)
         on_gpu = bool(launches[0].gpus)
         has_sleep_mode = on_gpu and has_sleep_flag(recipe.arguments)
-        # This hook comes first, because the Leader and the tier need the digest that it finds.
+        # `Weights` must be the first hook, since `Leader` and the tier use the digest that it
+        # computes.
         weights = self._weights_by_recipe.setdefault(repr(recipe), Weights(self._dormant_reading))
         hooks: list[WorkerHook] = [weights, Leader(entry)] if entry.nnodes > 1 else [weights]
         if has_sleep_mode and (entry.idle_sleep or not entry.may_stop):
@@ -78,7 +80,7 @@ class Outfitter:
         tier_bytes = fixed_bytes // sum(not launch.is_spare for launch in launches)
 
         def spec(launch: Launch) -> LaunchedSpec | None:
-            # A spare with a RAM tier of its own would take the tiers past their set size.
+            # If each worker has its own RAM tier, a spare replica's would exceed --cache-ram.
             if launch.is_spare and tier and fixed_bytes and not tier.connector.ram_is_shared:
                 return None
             footprint = self._footprint(launch, 0 if launch.is_spare else tier_bytes)
@@ -107,7 +109,7 @@ class Outfitter:
 
     def _start_hooks(self, launch: Launch, installed: Installed) -> Sequence[WorkerHook]:
         is_on_hub = "/" in launch.model and not Path(launch.model).exists()
-        # A wrapper script has no known Python, and may give vLLM another Hugging Face cache.
+        # If `vllm` is a wrapper script, it may use another Hugging Face cache, so download nothing.
         may_use_hub = is_on_hub and bool(installed.python)
         facts = ModelFacts(launch, self._asking_hub if may_use_hub else None)
         return Shortcuts(launch, installed), facts, ReadAhead(may_download=may_use_hub)

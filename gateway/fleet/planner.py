@@ -40,7 +40,7 @@ class LaunchPlan:
 
 @dataclass
 class _Draft:
-    """An unfinished LaunchPlan, and the host's resources that all of its models share."""
+    """A `LaunchPlan` that is being built, and the host's resources that its models share."""
 
     host: Host
     host_memory: HostMemory
@@ -116,7 +116,7 @@ class LaunchPlanner:
         if on_gpu and gets_sleep_mode(entry, placements):
             recipe = replace(recipe, arguments=with_sleep_flag(recipe.arguments))
         has_sleep_mode = on_gpu and has_sleep_flag(recipe.arguments)
-        # A worker that may be stopped sleeps only while RAM allows, so it needs no reservation.
+        # Reserve RAM for sleeping weights, unless the worker can be stopped when RAM is short.
         if has_sleep_mode and entry.sleep_level == 1 and not entry.may_stop:
             for _ in placements:
                 draft.host_memory.reserve(recipe)
@@ -126,7 +126,8 @@ class LaunchPlanner:
 
         launches: dict[Signature, list[Launch]] = {}
         for placement in placements:
-            # A worker that starts on demand chooses its GPUs then, so its present ones don't count.
+            # A worker that starts on demand picks its GPUs at each start. So its first placement is
+            # left out of its signature, and a change of that does not restart it.
             is_unplaced = entry.on_demand and placement.choices
             gpus = () if is_unplaced else placement.gpus, sorted(placement.choices)
             traits = recipe, entry.kvcached, gpus, placement.share, placement.spares, tier_traits
@@ -146,7 +147,7 @@ class LaunchPlanner:
     def _launches(
         self, recipe: Recipe, placement: Placement, draft: _Draft, entry: ModelSettings
     ) -> list[Launch]:
-        """Describe how to start a worker, and then each of its spares."""
+        """Return the launch of one worker, followed by those of the spare replicas it may get."""
 
         def launch(name: str) -> Launch:
             socket = self._run_dir.path / f"{next(self._socket_numbers)}.sock"

@@ -51,8 +51,8 @@ class Reconciler:
         self._controller = controller
         self._supervisor = supervisor
         self._backends = backends
-        # This has the workers by the settings that they were made from. A worker is dropped from
-        # here when its removal begins, but stays in the pool until its requests have ended.
+        # The workers, by the settings that they were made from. A worker is dropped from here when
+        # its removal begins, but stays in the pool until its requests have ended.
         self._current: dict[Signature, Worker] = {}
         # The latest settings no longer ask for these workers, but they serve until retired.
         self._unwanted: set[Signature] = set()
@@ -75,7 +75,7 @@ class Reconciler:
     async def until_verified(self, workers: Sequence[Worker]) -> None:
         """Wait until the first workers have started, and their KV tiers have passed their check.
 
-        Of several models, one that fails is given up. Raise SetupError if no other is left.
+        If one model fails, the others still serve. Raise SetupError if every model has failed.
         """
         models = {worker.main_model for worker in workers}
         await self._until_started(workers, needs_all=len(models) < 2)
@@ -171,7 +171,7 @@ class Reconciler:
         await cancel([self._tier_tasks.pop(tier) for tier in unused])
 
     async def _until_started(self, workers: Sequence[Worker], *, needs_all: bool) -> None:
-        """Wait until each worker is ready or given up. With `needs_all`, the latter raises."""
+        """Wait until each worker is ready or has failed for good, which raises if `needs_all`."""
 
         async def watch(tier: Tier) -> None:
             while not tier.gave_up:
@@ -212,7 +212,7 @@ def _overlap(one: Worker, other: Worker) -> bool:
 
 
 def _tiers_to_check(workers: Iterable[Worker]) -> list[Tier]:
-    """The tiers of a model that starts on demand are left out, and checked once it has started."""
+    """List the tiers to check now. An on-demand model's are checked when it first starts."""
     return _tiers_of(worker for worker in workers if not worker.sleep_policy.on_demand)
 
 

@@ -23,13 +23,14 @@ class Fleet(WorkerListener):
 
     def __init__(self, workers: WorkerPool, names: ModelNames) -> None:
         self.workers = workers
-        # These workers are not being removed.
+        # The workers in the pool, except those that are being drained for removal.
         self.staying: list[Worker] = []
-        # These workers are ready, or can become so for a request that waits. None has failed.
+        # The workers that serve, or that would wake or start for a request. None has failed.
         self.available: list[Worker] = []
         # This becomes true once each worker launched at start-up has been ready or given up.
         self.has_launched = False
-        # The aliases and presets that requests get. During a reload they lag behind the settings.
+        # The aliases and presets in effect. During a reload, they change only when the new models
+        # serve.
         self.names = names
         # If all the workers serve one model, a request may leave its name out.
         self.sole_model: str | None = None
@@ -38,7 +39,7 @@ class Fleet(WorkerListener):
         self._withdrawn: set[Worker] = set()
         self._serving: dict[str, tuple[Worker, ...]] = {}
         self._changes = Changes()
-        # This waits for a condition on any of the workers.
+        # `await fleet.until(condition)` tests the condition again whenever a worker changes.
         self.until = self._changes.until
         workers.subscribe(self)
 
@@ -48,9 +49,9 @@ class Fleet(WorkerListener):
         return bool(self.workers) and all(w.status.error for w in self.workers)
 
     def stage_names(self, names: ModelNames) -> None:
-        """Point each alias and preset at its new model as soon as its old one has no worker left.
+        """Give a reload's new aliases and presets, without switching to them yet.
 
-        A reload might not have started the new model yet, so the old model serves until then.
+        The new model may still be starting, so a name moves only once its old model has no worker.
         """
         self._staged_names = names
 
@@ -131,7 +132,7 @@ class Fleet(WorkerListener):
     def weights_of(self, name: str) -> str:
         """Identify the weights that a name stands for, or return "" while they are unknown.
 
-        kvgate knows the models that it launches by their content. Another engine tells only a path.
+        That is a hash of the files for a launched model, and only their path for a plain vLLM.
         """
         model = self.target(name).model
         cards = [worker.models[model] for worker in self.serving(model)]
@@ -148,8 +149,8 @@ class Fleet(WorkerListener):
 
         A worker that starts on demand is not waited for.
         """
-        # The gateway's health is recomputed whenever a worker changes. Do it once here too, or a
-        # gateway with no workers, as when DNS lists no engine yet, would never become healthy.
+        # `has_launched` is updated whenever a worker changes. Update it here too, or a gateway with
+        # no workers, as when DNS lists no engine yet, would never become healthy.
         self._rebuild()
         await self.until(lambda: all(map(_is_settled, workers)))
 
@@ -196,7 +197,7 @@ class Fleet(WorkerListener):
         self._changes.notify()
 
     def _permits(self, allowed: Collection[str], target: Target) -> bool:
-        """A key that is allowed a model may use its presets, but not the other way round."""
+        """A key for a model may use its presets. A key for a preset may not use the bare model."""
         return not allowed or any(
             self.target(name) in (target, Target(target.model)) for name in allowed
         )

@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.1
 
 
 class Roster:
-    """The only writer of the worker pool. It also runs each worker's task."""
+    """Only this changes the `WorkerPool`. It also runs a `WorkerRunner` task for each worker."""
 
     def __init__(
         self,

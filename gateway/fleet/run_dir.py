@@ -27,7 +27,7 @@ class RunDir:
     """A private folder for the workers' sockets, and for the copies of their LoRA adapters."""
 
     def __init__(self, shared_key_file: Path | None = None) -> None:
-        """The processes of `uvicorn --workers` keep their generated API key in one file."""
+        """Under `uvicorn --workers`, all processes read their API key from `shared_key_file`."""
         base = tempfile.gettempdir()
         if len(os.fsencode(base)) > _MAX_BASE_LENGTH:
             base = "/tmp"
@@ -35,7 +35,8 @@ class RunDir:
         # This lock shows that the folder is in use, to later gateways and to systemd-tmpfiles.
         self._presence = os.open(self.path, os.O_RDONLY)
         fcntl.flock(self._presence, fcntl.LOCK_SH)
-        # A lock on a network disk may not show on other hosts, so each clears only its own folders.
+        # Gateways delete the unlocked folders of killed ones. On a network disk, another host's
+        # lock may not show, so each folder is marked with its host.
         marker = f"run-on-{socket.gethostname()}"
         (self.path / marker).touch()
         _remove_abandoned_run_folders(self.path.parent, marker)
@@ -55,7 +56,7 @@ def generated_key_in(path: Path) -> str:
 
 
 def _new_private_folder(parent: Path, prefix: str) -> Path:
-    """Raise UntrustedPath if somebody else could put a folder of their own in its place."""
+    """Make a temporary folder. Raise UntrustedPath if another user could replace it."""
     folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     try:
         require_trusted(folder)

@@ -69,9 +69,8 @@ class SleepSync(Peers):
         return self._is_up_to_date and self._others_notices.get(worker) == _Notice.WAKING
 
     def have_drained(self, worker: Worker) -> bool:
-        # A worker may sleep once the other gateways have no requests on it. Without Redis they
-        # can't be asked, and only vLLM's own drain protects their requests. A worker that takes
-        # turns on a GPU, or may be stopped, is used by no other gateway, so there is nobody to ask.
+        # Without Redis the other gateways can't be asked, and vLLM's own drain must protect their
+        # requests. A worker that swaps or may be stopped is never shared with another gateway.
         if not self._is_up_to_date or worker.may_stop or (worker.launch and worker.launch.swaps):
             return True
         announced_at = self._announced_at.get(worker, self._synced_at)

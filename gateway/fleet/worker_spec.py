@@ -31,7 +31,7 @@ class LaunchedSpec:
 
     def build(self) -> Worker:
         launch, entry = self.launch, self.entry
-        # Two gateways on one host can have workers of one name, but not the same run folder.
+        # Two gateways on one host may name their workers alike, so the socket's folder is added.
         identity = f"{socket.gethostname()}/{launch.socket.parent.name}/{launch.name}"
         policy = _sleep_policy(entry, allowed=self.can_sleep)
         policy = replace(policy, on_demand=policy.on_demand or launch.is_spare)
