@@ -70,7 +70,6 @@ class Capacity:
         return {name: model.wanted_replicas for name, model in self._models.items()}
 
     def welcome(self, hello: Hello, key: NamedKey) -> Welcome:
-        """Answer a host's call to /join."""
         # Refusing makes a job from an earlier config exit, since this front no longer tracks it.
         if hello.job_name and hello.job_name not in self.slurm.models_by_job_name():
             raise UnknownModel("The front's config no longer wants this Slurm job.")
@@ -106,7 +105,7 @@ class Capacity:
                 except Unavailable:
                     if model.vacancy is vacancy:
                         raise
-                return list(self._fleet.serving(model.name))
+                return list(self._fleet.candidates(model.name))
         return list(workers)
 
     def _use_settings(self, settings: Settings) -> None:

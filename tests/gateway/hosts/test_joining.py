@@ -89,6 +89,19 @@ def test_a_request_waits_for_the_first_host_and_the_wish_for_one_is_exported(kvg
     until_states(front, {"alpha": "stopped", "beta-0@a": "ready"})
 
 
+@pytest.mark.parametrize("path", ["/wake_up", "/cache/verify"])
+def test_an_operator_who_waits_for_a_host_is_told_if_a_reload_removes_the_model(kvgate, path):
+    front = start_front(kvgate, *configure(*ON_DEMAND))
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(front.call, f"{path}?model=beta", {})
+        wait_for(lambda: wanted(front) == ["0.0", "1.0"])
+        configure(ON_DEMAND[0])
+        assert front.call("/reload", {}).status == 200
+        answer = waiting.result()
+    assert answer.status == 503
+    assert "No worker of beta is ready" in answer.message
+
+
 def test_a_hosts_start_is_no_wish_for_a_host(kvgate):
     front = start_front(kvgate, *configure({"model": "alpha", "idle_stop": 600}, ON_DEMAND[1]))
     start_host(kvgate, front, "a")
