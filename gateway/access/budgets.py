@@ -27,7 +27,7 @@ WAIT_SECONDS = 10
 
 
 class Budget(NamedTuple):
-    """Says how far a key or a person is through the tokens of this day or month."""
+    """A key's or person's token budget for this day or month, and how much of it is spent."""
 
     period: str
     tokens: int

@@ -43,7 +43,7 @@ class _Findings:
 
 
 class CachePrivacy:
-    """Examines each route of an engine once, when a named key's request first reaches it."""
+    """Tests each route of an engine for KV leaks, when a named key's request first reaches it."""
 
     def __init__(self) -> None:
         self._findings: WeakKeyDictionary[Worker, _Findings] = WeakKeyDictionary()

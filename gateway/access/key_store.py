@@ -19,7 +19,7 @@ from gateway.config.key_entries import KeyEntry
 from gateway.database import Database
 from gateway.redis_client import PREFIX, RedisClient, RedisCommand
 
-# `change` grows with each write, so that a reader can ask for what is new to it.
+# `change` is a counter of writes, so that a poll can fetch only the rows written since the last.
 _SCHEMA = ("CREATE TABLE entries (change INTEGER PRIMARY KEY AUTOINCREMENT, id UNIQUE, entry)",)
 _STAMP = b"stamp"
 _decode = msgspec.json.Decoder(KeyEntry).decode

@@ -68,7 +68,7 @@ class _KeyRequests(WaitingLine):
 
     def __init__(self) -> None:
         super().__init__()
-        # This says for each running request's slot whether the request is background work.
+        # This maps the slot id of each running request to whether it is background work.
         self.running: dict[str, bool] = {}
         self.start_times: deque[float] = deque()
         self.background_started_at = -math.inf

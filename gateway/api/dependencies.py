@@ -12,7 +12,7 @@ from gateway.runtime.service import Service
 Shape = TypeVar("Shape", bound=BaseModel)
 
 
-# FastAPI would run a plain function in a thread, so these are async.
+# These dependencies are async only because FastAPI would run a plain function in a thread.
 async def _service(request: Request) -> object:
     return request.app.service
 

@@ -18,7 +18,7 @@ from gateway.hosts.link import HostLost, Link
 from gateway.hosts.offer import entries_for
 from gateway.hosts.protocol import HEARTBEAT_SECONDS, MAX_WORKERS, Claim, Hello, Report, Waiting
 
-# This is called with the workers to take out of the pool, and those to put in.
+# A Swap is called with the workers to take out of the pool, and those to put in.
 Swap = Callable[[Sequence[RemoteWorker], Sequence[RemoteWorker]], None]
 
 # A host counts as reloading for this long after it was sent new settings or reported a reload.
@@ -28,7 +28,7 @@ RELOAD_SECONDS = 3 * HEARTBEAT_SECONDS
 class Host:
     def __init__(self, hello: Hello, key: NamedKey, link: Link, swap: Swap) -> None:
         self.hello, self.key, self.link = hello, key, link
-        # If another host has this name, `Members` adds a number to it before the first report.
+        # If another host has this name, `Members` makes it unique when the first report arrives.
         self.name = hello.name
         self.has_reported = self.is_leaving = False
         # A host may be replacing its workers until this time.

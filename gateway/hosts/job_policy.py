@@ -59,7 +59,7 @@ class Steps(NamedTuple):
 class JobPolicy:
     def __init__(self) -> None:
         self.jobs: dict[str, Followed] = {}
-        # This says why no job is submitted until `retry_at`.
+        # After a failure, no job is submitted until `retry_at`. This describes the failure.
         self.failure: str | None = None
         self.failed_job: str | None = None
         self.retry_at = -math.inf

@@ -19,7 +19,7 @@ from gateway.hosts import protocol
 from gateway.hosts.protocol import Address, Claim, Demand, Report, Waiting
 from gateway.http.upstream import Upstream
 
-# Silence is counted in heartbeats and not by the clock, so a stall of the front drops no host.
+# A host's silence is counted in timer ticks, not by the clock, so a stalled front drops no host.
 LATE_AFTER_BEATS = 3
 LOST_AFTER_BEATS = 7
 # A new connection costs a TLS handshake and TCP's slow start, so idle ones are kept long.

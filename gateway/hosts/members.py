@@ -125,7 +125,7 @@ class Members:
             host.tell(needs, claims)
 
     async def follow_directory(self) -> None:
-        """Link to the hosts that have joined other fronts."""
+        """Keep connecting to the hosts that other fronts have listed in Redis."""
         while self._directory:
             linked = [(host.hello, host.key) for host in self._hosts.values()]
             for hello, key in await self._directory.read(but_for=linked):

@@ -44,7 +44,7 @@ class Reporter(WorkerListener):
         service.workers.subscribe(self)
 
     def leave(self) -> None:
-        """Have the fronts send no further request."""
+        """Tell the fronts that this host is stopping, so that they send it no more requests."""
         self._is_leaving = True
         self._fronts.report_soon()
 

@@ -53,7 +53,6 @@ class ConnectionFile:
 
     @property
     def path(self) -> Path:
-        """Return the connection file's path to show to the user."""
         return self._users_path or self._own_path
 
     async def write(self, key: str | None) -> None:

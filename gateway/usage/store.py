@@ -32,7 +32,7 @@ class Tally(msgspec.Struct, array_like=True):
     """
 
     day: int
-    # This random name stands for the process.
+    # Each gateway process counts under a random id of its own.
     origin: str
     key: str
     model: str
@@ -53,7 +53,7 @@ class Tally(msgspec.Struct, array_like=True):
 _COUNTS = ", ".join(COUNTS)
 _TALLY = ", ".join(Tally.__struct_fields__)
 _TABLES = (
-    # `change` grows with each write, so that a reader can ask for what is new to it.
+    # `change` is a counter of writes, so a poll can fetch only the rows written since the last.
     f"""CREATE TABLE tallies (
         change INTEGER PRIMARY KEY AUTOINCREMENT, {_TALLY}, UNIQUE (day, origin, key, model, user)
     )""",
@@ -114,7 +114,6 @@ class Query(NamedTuple):
 
     by: tuple[str, ...] = ("key",)
     first_day: int = 0
-    # If this is set, only this key's usage is counted.
     key: str | None = None
 
     @classmethod

@@ -64,7 +64,7 @@ class Continuation:
         return self
 
     async def body_for(self, engine: EngineClient) -> Body:
-        """Return the request for this engine, and make the splice ready for its reply."""
+        """Return the body to send to this second engine, and prepare the splice for its reply."""
         tokenizer = Tokenizer(engine, self._request.permit.record.model)
         await self._follow_rules_of(tokenizer)
         plan, output, fields = self._plan, self._output, dict(self.splice.request_fields)

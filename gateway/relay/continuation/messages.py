@@ -20,7 +20,7 @@ _PROMPT_COUNTS = ("input_tokens", *_CACHE_COUNTS.values())
 class MessageSplice(Splice):
     def __init__(self) -> None:
         super().__init__()
-        # The index of the open content block, or else of the next one.
+        # This is the index of the open content block, or of the next one if none is open.
         self._index = 0
         self._open_block_type: str | None = None
         self._has_called_tool = False

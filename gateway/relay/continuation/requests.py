@@ -32,7 +32,7 @@ _CONTINUE = {"add_generation_prompt": False, "continue_final_message": True}
 
 @dataclass(slots=True)
 class ResumePlan:
-    """A request for the second worker, less the fields that depend on a count of tokens."""
+    """A request for the second worker, without the fields that need the output's token count."""
 
     body: bytes = b""
     # This is the output so far, which the second worker continues.
