@@ -126,7 +126,7 @@ async def verify(
     tokens = tokens or FULL_TOKENS[tier.identity.device if tier else "gpu"]
     try:
         result = await verifier.run(tokens, ram=ram)
-    except (LookupError, TypeError, ValueError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise EngineFault(f"its replies lack tokens, usage or logprobs ({error!r})") from error
     if tier:
         await tier.record_check(result.failure, is_wrong=result.is_wrong)

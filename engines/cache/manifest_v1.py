@@ -121,12 +121,15 @@ async def _has_same_weights(
     files = await asyncio.to_thread(identity.files)
     if files is None or layout["weights"] == "dummy":
         return False
-    if written_by not in ("unknown", await asyncio.to_thread(sampled_digest, files)):
+    try:
+        if written_by not in ("unknown", await asyncio.to_thread(sampled_digest, files)):
+            return False
+        is_older = await asyncio.to_thread(_changed_at, files) < stored.written_at
+    except OSError:
         return False
     # Different weights can have the same sampled digest. So the first weights that match write
     # their full digest beside the old manifest, and from then on only they may read its chunks.
     owner_key, own = f"{place.manifest}.weights", layout["weights"].encode()
-    is_older = await asyncio.to_thread(_changed_at, files) < stored.written_at
     # Files that are older than the manifest are the ones that it describes, unless the path now
     # leads elsewhere. A relative path or a mount point may do so without leaving a trace.
     is_same_folder = Path(identity.model).is_absolute() and not await asyncio.to_thread(

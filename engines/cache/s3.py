@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
-from email.utils import parsedate_to_datetime
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 from xml.etree.ElementTree import Element
 
@@ -74,8 +74,8 @@ class S3Store:
         reply = await self.client.call("GET", self._options.root + key, tolerate=("NoSuchKey",))
         if reply.status != 200:
             return None
-        written = reply.headers.get("last-modified")
-        return Document(reply.body, parsedate_to_datetime(written).timestamp() if written else 0)
+        written = parsedate_tz(reply.headers.get("last-modified"))
+        return Document(reply.body, mktime_tz(written) if written else 0)
 
     async def write(self, key: str, content: bytes, *, replace: bool) -> None:
         path = self._options.root + key
@@ -137,7 +137,11 @@ class S3Store:
                 rights = "s3:ListBucketVersions and s3:DeleteObjectVersion"
                 hint = f"Allow {rights if self._keeps_versions else 's3:ListBucket'}."
                 raise self.client.problem("can't be listed", hint)
-            entries += await asyncio.to_thread(_entries_in, listing, own_prefix, prefix)
+            try:
+                entries += await asyncio.to_thread(_entries_in, listing, own_prefix, prefix)
+            except ValueError:
+                what = "lists a date or a size that can't be read"
+                raise self.client.problem(what, "Is it an S3 server?") from None
             markers = {name: listing.findtext(f"{{*}}{tag}") for name, tag in _MARKERS.items()}
             previous, page = page, {name: marker for name, marker in markers.items() if marker}
             if listing.findtext("{*}IsTruncated") != "true" or page in ({}, previous):

@@ -66,7 +66,7 @@ class S3Reply:
     @cached_property
     def xml(self) -> ElementTree.Element:
         """The parsed body, or an empty element if it is not XML, such as a proxy's error page."""
-        with suppress(ElementTree.ParseError):
+        with suppress(ElementTree.ParseError, LookupError, ValueError):
             return ElementTree.fromstring(self.body)
         return ElementTree.Element("empty")
 

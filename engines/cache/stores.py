@@ -70,7 +70,7 @@ class Stores:
         self._identity = identity
         self._force = options.force
         self._file = run_folder / f"places-{secrets.token_hex(8)}.json"
-        self._published: dict[str, Any] = {}
+        self._published: dict[str, Any] | None = {}
         self._claims: dict[str, _Claim] = {}
         self._to_retire: set[str] = set()
         self._s3_checked_at = -math.inf
@@ -207,6 +207,7 @@ class Stores:
 
         if places == self._published:
             return
+        self._published = None  # If this call is cancelled, its thread may still change the file.
         try:
             # Closing the stores deletes the file, because that works even on a full disk.
             await asyncio.to_thread(write if places else lambda: self._file.unlink(missing_ok=True))

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from string import Template
@@ -34,14 +35,17 @@ class ModelFiles:
         revision: str | None = None,
         download_dir: str | None = None,
     ) -> "ModelFiles | None":
-        if Path(model).exists():
-            return cls(Path(model), None)
+        """Return None if the model is not on this host, or only where this user can't look."""
+        with suppress(OSError):
+            if Path(model).exists():
+                return cls(Path(model), None)
         for cache in filter(None, (str(hub_cache(environment)), download_dir)):
             repository = Path(cache, "models--" + model.replace("/", "--"))
             reference = repository / "refs" / (revision or "main")
-            commit = reference.read_text().strip() if reference.is_file() else revision
-            if commit and (snapshot := repository / "snapshots" / commit).is_dir():
-                return cls(snapshot, snapshot.name)
+            with suppress(OSError, UnicodeError):
+                commit = reference.read_text().strip() if reference.is_file() else revision
+                if commit and (snapshot := repository / "snapshots" / commit).is_dir():
+                    return cls(snapshot, snapshot.name)
         return None
 
     @property

@@ -35,11 +35,14 @@ def describe(
     """Describe the model that a vLLM with these variables would load. No weights are fetched."""
     files = ModelFiles.find(model, environment, revision)
     config, is_folder = files.config if files else {}, bool(files and not files.commit)
-    if files and config and ((weight_bytes := files.weight_bytes) or is_folder):
-        return Description(config, weight_bytes, weight_bytes > 0, is_folder)
-    if files and is_folder and (files.folder / "config.json").is_file():
-        hint = "Correct the file, or download it again."
-        raise SetupError(f"The config.json of {model} is not a valid JSON object.", hint)
+    try:
+        if files and config and ((weight_bytes := files.weight_bytes) or is_folder):
+            return Description(config, weight_bytes, weight_bytes > 0, is_folder)
+        if files and is_folder and (files.folder / "config.json").is_file():
+            hint = "Correct the file, or download it again."
+            raise SetupError(f"The config.json of {model} is not a valid JSON object.", hint)
+    except OSError as error:
+        raise SetupError(f"Can't read {model}: {error.strerror}.", "Check its files.") from None
     if is_folder or model.startswith(("/", ".", "~")):
         raise SetupError(f"{model} is not a folder with a model's config.json.", "Check the path.")
     match _query(model, revision, environment):

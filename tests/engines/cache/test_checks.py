@@ -1,7 +1,8 @@
 import asyncio
+import json
 from contextlib import nullcontext
 from types import SimpleNamespace
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
@@ -11,6 +12,7 @@ from engines.errors import SetupError
 from engines.lifecycle.activity import Activity
 from engines.tasks import background, now
 from engines.vllm.client import EngineFault
+from engines.vllm.metrics import EngineMetrics
 from loadtests import virtual_time
 
 
@@ -24,6 +26,14 @@ async def test_a_background_check_that_cannot_run_is_logged_and_ends_nothing(
     tier.verdict = Health(Condition.WORKING)
     await checks._recheck(tier, [], lambda _: nullcontext())
     assert f"could not be checked: {error}" in caplog.text
+
+
+@pytest.mark.parametrize("reply", [{}, {"usage": None}, {"usage": {"prompt_tokens_details": 1}}])
+async def test_a_reply_without_usage_is_the_engines_fault(reply):
+    worker = Mock(models={"m": {}}, stats=EngineMetrics(), ranks=1)
+    worker.client.call = AsyncMock(return_value=(200, json.dumps({"tokens": [1], **reply})))
+    with pytest.raises(EngineFault, match="lack tokens, usage or logprobs"):
+        await checks.verify([worker], None, 256)
 
 
 @pytest.mark.parametrize(

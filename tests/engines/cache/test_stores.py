@@ -3,16 +3,18 @@
 import asyncio
 import json
 import os
+import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from engines.cache import disk, s3_client, stores
+from engines.atomic import replacing
+from engines.cache import disk, manifest_v1, s3_client, stores
 from engines.cache.disk import DiskStore
 from engines.cache.manifest import CacheIdentity, readable_digest
 from engines.cache.options import CacheOptions, S3Options
@@ -251,6 +253,25 @@ async def test_a_changed_manifest_retires_its_chunks_everywhere_and_is_no_outage
     assert await first.loads()
 
 
+@only_disk
+async def test_the_stores_are_closed_even_after_an_opening_that_was_cancelled(start, monkeypatch):
+    @contextmanager
+    def replace_and_cancel(path):
+        with replacing(path) as draft:
+            yield draft
+        opening.get_loop().call_soon_threadsafe(opening.cancel)
+
+    host = await start()
+    await host.stores.close()
+    monkeypatch.setattr(stores, "replacing", replace_and_cancel)
+    opening = asyncio.create_task(host.stores.open())
+    await asyncio.wait([opening])
+    assert opening.cancelled()
+    assert host.engine.place
+    await host.stores.close()
+    assert not host.engine.place
+
+
 async def test_a_manifest_that_expires_is_written_again(start):
     host = await start()
     await host.tier.clear()
@@ -384,6 +405,26 @@ async def test_format_1_of_a_folder_is_read_only_by_weights_that_predate_it(
     assert not await loads(force=True)
 
 
+@pytest.mark.parametrize("step", ["sampled_digest", "_changed_at"])
+@only_disk
+async def test_format_1_is_passed_over_if_the_weights_vanish_while_they_are_compared(
+    start, name, monkeypatch, step
+):
+    read = getattr(manifest_v1, step)
+
+    def remove_and_read(files):
+        shutil.rmtree(files.folder)
+        return read(files)
+
+    write_weights()
+    await store_in_format_1(start, name, weights="d34eed871b99f141ff6e11f45d8cbc83", other_flags="")
+    monkeypatch.setattr(manifest_v1, step, remove_and_read)
+    host = await start(force=True)
+    assert not await host.loads()
+    await host.put()
+    assert await host.loads()
+
+
 async def test_clear_removes_one_models_chunks_of_every_layout_and_format(start, name):
     await store_in_format_1(start, name)
     hosts = [await start(), await start("--dtype", "half"), await start(model="org/model-2")]
@@ -421,14 +462,37 @@ async def test_eviction_takes_the_least_recently_used_chunks_and_nothing_else(
     assert Path("kv/theirs.data").exists()
 
 
+def listing_with(field):
+    item = f"<Contents><Key>_kvgate/v2/a.data</Key>{field}</Contents>"
+    return f"<ListBucketResult>{item}</ListBucketResult>"
+
+
 @only_s3
-async def test_a_bucket_that_cannot_be_listed_says_so_and_still_serves(start, s3):
+@pytest.mark.parametrize(
+    ("listing", "hint"),
+    [
+        ("<html/>", "s3:ListBucket"),
+        ('<?xml version="1.0" encoding="unheard-of"?><html/>', "s3:ListBucket"),
+        ('<?xml version="1.0" encoding="gb2312"?><html/>', "s3:ListBucket"),
+        (listing_with("<LastModified>Mon, 04 Jan 2027</LastModified>"), "an S3 server"),
+        (listing_with("<Size>1e3</Size>"), "an S3 server"),
+    ],
+)
+async def test_a_bucket_that_cannot_be_listed_says_so_and_still_serves(start, s3, listing, hint):
     host = await start()
-    s3.listing = lambda _: b"<html/>"
+    s3.listing = lambda _: listing.encode()
     async with background(host.stores.keep_trimming("s3", lambda _: 0)):
         await until(lambda: host.tier.problem)
     assert "can't be evicted" in host.tier.problem
-    assert "s3:ListBucket" in host.tier.problem
+    assert hint in host.tier.problem
+    await host.put()
+    assert await host.loads()
+
+
+@only_s3
+async def test_a_bucket_serves_although_its_dates_are_not_in_the_form_of_http(start, monkeypatch):
+    monkeypatch.setattr("tests.support.s3.formatdate", lambda *_, **__: "2027-01-04T12:00:00Z")
+    host = await start()
     await host.put()
     assert await host.loads()
 

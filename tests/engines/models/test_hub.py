@@ -160,6 +160,30 @@ def test_a_malformed_name_is_explained(mock, in_process):
         hub.describe("models/org/m", mock.environment)
 
 
+@pytest.mark.parametrize("model", ["/" + "x" * 300, "org/" + "x" * 300])
+def test_a_name_that_the_file_system_refuses_is_not_on_this_host(model):
+    Path("org").mkdir()
+    Path("hf/hub").mkdir(parents=True)
+    assert ModelFiles.find(model, {"HF_HOME": "hf"}) is None
+
+
+def test_a_cache_with_a_damaged_reference_does_not_have_the_model():
+    (references := Path("hf/hub/models--org--m/refs")).mkdir(parents=True)
+    for damage in (b"\xff", bytes(40)):
+        (references / "main").write_bytes(damage)
+        assert ModelFiles.find("org/m", {"HF_HOME": "hf"}) is None
+
+
+def test_a_folder_that_cannot_be_listed_is_named_with_the_cause():
+    Path("m").mkdir()
+    Path("m/config.json").write_text(json.dumps(CONFIG))
+    with (
+        patch.object(Path, "iterdir", side_effect=PermissionError(13, "Permission denied")),
+        pytest.raises(SetupError, match="Can't read m: Permission denied"),
+    ):
+        hub.describe("m", {})
+
+
 @pytest.mark.parametrize("variable", ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])
 def test_offline_mode_sends_no_request(mock, variable):
     with pytest.raises(SetupError, match="offline mode is on"):
