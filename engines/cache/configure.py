@@ -106,19 +106,22 @@ def plan(
         connector = Multiprocess(config, program, first.socket.with_suffix(".lmcache"))
     else:
         connector = kind(config)
-    # Running a long prefill in small slices lets other requests go on meanwhile. That was measured
-    # to help only with this version of vLLM. It slows a model with recurrent layers, which needs
-    # longer to launch a step's many kernels than to compute one slice.
-    may_slice = needs.on_gpu and has_elastic_offload(installed) and not needs.is_recurrent
-    slices: Sequence[str] = ()
-    if (
-        may_slice
-        and needs.model_config
-        and not default_tier.may_pool(model, first, needs.model_config)
-    ):
-        slices = tuning.prefill_slices(first.command, needs.model_config)
+    slices = _prefill_slices(first, installed, needs)
     connected = [connector.attach(launch.with_flags(*slices), len(own)) for launch in plain]
     return Tier(identity, connector, spare, plain), connected
+
+
+def _prefill_slices(launch: Launch, installed: Installed, needs: Needs) -> Sequence[str]:
+    """Return the flags that run a long prefill in slices, so that other requests go on meanwhile.
+
+    That was measured to help only with one version of vLLM. It slows a model with recurrent layers,
+    which needs longer to launch a step's many kernels than to compute one slice.
+    """
+    config = needs.model_config
+    helps = needs.on_gpu and has_elastic_offload(installed) and not needs.is_recurrent
+    if helps and config and not default_tier.may_pool(launch.model, launch, config):
+        return tuning.prefill_slices(launch.command, config)
+    return ()
 
 
 def _needs(

@@ -57,5 +57,4 @@ def is_blamed_by(last_lines: Iterable[str]) -> bool:
 
 
 def _written_flags(launch: Launch) -> list[str]:
-    flags = launch.flags
-    return [" ".join([flag.name, *flag.values]) for flag in flags]
+    return [" ".join([flag.name, *flag.values]) for flag in launch.flags]

@@ -182,9 +182,6 @@ class Manifest:
         """Return the text with which the keys of this generation's chunks begin."""
         return f"{self._folder_in(store)}/{self.generation}-"
 
-    def next_generation(self) -> "Manifest":
-        return replace(self, generation=secrets.token_hex(4))
-
     def _folder_in(self, store: SharedStore) -> str:
         digest = xxhash.xxh3_128_hexdigest(json.dumps(self.layout, sort_keys=True).encode())
         return f"{prefix_of(self.model, store)}{digest}"
@@ -221,7 +218,7 @@ async def claim(store: SharedStore, own: Manifest) -> Manifest:
 
 async def retire(store: SharedStore, manifest: Manifest) -> Manifest:
     """Give the manifest a new generation id, so that no gateway reads its present chunks again."""
-    fresh = manifest.next_generation()
+    fresh = replace(manifest, generation=secrets.token_hex(4))
     await store.write(fresh.key_in(store), fresh.encode(), replace=True)
     return fresh
 

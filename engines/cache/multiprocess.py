@@ -64,15 +64,14 @@ class Multiprocess(Connector):
         return self._connected(launch, "kvgate_lmcache.connector", "KvgateConnector", extra)
 
     def command(self) -> list[str]:
-        command = [*self._program, "server"]
-        for name, value in self._server_flags().items():
+        command, flags = [*self._program, "server"], self._server_flags()
+        for name, value in flags.items():
             flag = name.replace("_", "-")
             if isinstance(value, bool):
                 command.append(f"--{flag}" if value else f"--no-{flag}")
             else:
                 command.append(f"--{flag}={value}")
-        eviction = self._server_flags()["eviction_policy"]
-        config = {"stores": self.config.stores.settings(), "eviction": eviction}
+        config = {"stores": self.config.stores.settings(), "eviction": flags["eviction_policy"]}
         module = {"module_path": "kvgate_lmcache.server", "config": config}
         return [*command, "--server-module", json.dumps(module)]
 
