@@ -1,9 +1,10 @@
 """Finds and measures the files that vLLM would load from this host. Nothing is downloaded."""
 
+import errno
 import json
 import re
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from string import Template
@@ -35,15 +36,14 @@ class ModelFiles:
         revision: str | None = None,
         download_dir: str | None = None,
     ) -> "ModelFiles | None":
-        """Return None if the model is not on this host, or only where this user can't look."""
-        with suppress(OSError):
+        with _skipping_refused_paths():
             if Path(model).exists():
                 return cls(Path(model), None)
         for cache in filter(None, (str(hub_cache(environment)), download_dir)):
             repository = Path(cache, "models--" + model.replace("/", "--"))
             reference = repository / "refs" / (revision or "main")
-            with suppress(OSError, UnicodeError):
-                commit = reference.read_text().strip() if reference.is_file() else revision
+            with _skipping_refused_paths():
+                commit = reference.read_text("latin-1").strip() if reference.is_file() else revision
                 if commit and (snapshot := repository / "snapshots" / commit).is_dir():
                     return cls(snapshot, snapshot.name)
         return None
@@ -84,6 +84,16 @@ class ModelFiles:
     @property
     def weight_bytes(self) -> int:
         return sum(file.stat().st_size for file in self.loaded_weights)
+
+
+@contextmanager
+def _skipping_refused_paths() -> Iterator[None]:
+    """Treat a forbidden or overlong path as missing. Other I/O errors are raised."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.ENAMETOOLONG):
+            raise
 
 
 def hub_cache(environment: Mapping[str, str]) -> Path:

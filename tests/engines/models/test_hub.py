@@ -1,6 +1,7 @@
 """Model look-ups against a mock of Hugging Face, and against caches that its library writes."""
 
 import asyncio
+import errno
 import hashlib
 import json
 import os
@@ -167,6 +168,14 @@ def test_a_name_that_the_file_system_refuses_is_not_on_this_host(model):
     assert ModelFiles.find(model, {"HF_HOME": "hf"}) is None
 
 
+def test_a_failing_disk_is_not_taken_for_a_missing_model():
+    with (
+        patch.object(Path, "stat", side_effect=OSError(errno.EIO, "Input/output error")),
+        pytest.raises(OSError, match="Input/output"),
+    ):
+        ModelFiles.find("m", {})
+
+
 def test_a_cache_with_a_damaged_reference_does_not_have_the_model():
     (references := Path("hf/hub/models--org--m/refs")).mkdir(parents=True)
     for damage in (b"\xff", bytes(40)):
@@ -178,7 +187,7 @@ def test_a_folder_that_cannot_be_listed_is_named_with_the_cause():
     Path("m").mkdir()
     Path("m/config.json").write_text(json.dumps(CONFIG))
     with (
-        patch.object(Path, "iterdir", side_effect=PermissionError(13, "Permission denied")),
+        patch.object(Path, "iterdir", side_effect=OSError(errno.EACCES, "Permission denied")),
         pytest.raises(SetupError, match="Can't read m: Permission denied"),
     ):
         hub.describe("m", {})
