@@ -1,4 +1,4 @@
-"""Reads the input of a batch of the Batches API, and finds all that is wrong with it."""
+"""Reads and validates the input file of a batch that was created through the Batches API."""
 
 import sqlite3
 from pathlib import Path
@@ -18,7 +18,7 @@ from gateway.http.gateway_client import GatewayClient, Refusal
 MAX_ERRORS = 100
 MAX_MESSAGE_LENGTH = 1000
 MAX_MODELS = 100
-# These are no fault of the input, so the batch waits and tries again.
+# These errors mean that the gateway or the disk failed, so the batch waits and does not fail.
 _PASSING_FAILURES = Stalled, OSError, sqlite3.Error
 
 
@@ -27,11 +27,11 @@ class ApiInput:
         self._batch, self._gateway = batch, gateway
         self.spool = Spool(files_folder / batch.input_file_id)
         self.close = self.spool.close
-        # Each model that the lines name has its entry of /v1/models here. "" is the default model.
+        # The /v1/models entry of each model that the input names. The key "" is the default model.
         self.cards: dict[str, dict[str, Any]] = {}
 
     def read(self) -> list[BatchError]:
-        """Fill the spool, and return the input's faults. Raise SetupError for any other failure."""
+        """Spool the requests, and return the file's errors. Other failures raise SetupError."""
         path, errors = self.spool.source, []
 
         def note(error: SetupError, code: str, param: str | None = None) -> None:
@@ -59,7 +59,7 @@ class ApiInput:
         return errors
 
     def start(self, batch: Batch) -> None:
-        """Record the input's models and length, and start the batch if it is still validating."""
+        """Start a batch that is still validating, and record its models and number of requests."""
         if batch.status is BatchStatus.VALIDATING:
             names = sorted({card["id"] for card in self.cards.values()})
             weights = {name: batch.weights.get(self._known_as(name)) for name in names}
@@ -69,7 +69,7 @@ class ApiInput:
             batch.start()
 
     def note_weights(self, batch: Batch) -> None:
-        """Record the weights that were not yet known when the batch was made."""
+        """Record each model's weights hash, which may have been unknown at the batch's creation."""
         batch.weights |= {c["id"]: c["weights"] for c in self.cards.values() if c.get("weights")}
 
     def _add(self, number: int, text: str) -> None:
@@ -78,7 +78,7 @@ class ApiInput:
         if self._batch.may_send and (name := body.get("model", "")) not in self.cards:
             if len(self.cards) == MAX_MODELS:
                 raise _bad_model(f"a batch may name {MAX_MODELS} models")
-            # The name is noted first, so that an unknown model is reported only once.
+            # The name is stored before the lookup can fail, so an unknown model is reported once.
             self.cards[name] = {"id": name or self._batch.default_model or ""}
             self.cards[name] |= self._fetch_card(self.cards[name]["id"])
 
@@ -89,12 +89,12 @@ class ApiInput:
             if not (isinstance(error, Refusal) and error.status in (400, 404)):
                 raise Stalled(Obstacle(Unavailable.code, error.cause)) from None
             if self._batch.total or self._known_as(name) in self._batch.models:
-                # The model was served when the batch was made, so the batch waits for its return.
+                # The model was served when the batch was created, so wait for it to come back.
                 return {}
             raise _bad_model(error.cause.rstrip(".")) from None
 
     def _known_as(self, name: str) -> str:
-        """Return the name or the pattern that stood for a model when the batch was made."""
+        """Return the entry of `batch.models` that matches a name. It may be a wildcard alias."""
         return ModelNames({each: Target(each) for each in self._batch.models}).target(name).model
 
 

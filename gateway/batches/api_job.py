@@ -1,8 +1,8 @@
 """The process that runs one batch of the Batches API, from its input file to its result files.
 
-Reading an input takes seconds of CPU, which the gateway's streams can't spare. The process can be
-killed at any point, and the next one goes on from the batch's record and its results so far. It
-exits by itself whenever the batch has to wait, and prints the obstacle as JSON.
+Reading an input takes seconds of CPU, which would stall the gateway's streams. The process can be
+killed at any point, and the next one resumes from the batch's record and its results so far. If the
+batch has to wait, as for a missing model, the process prints the reason as JSON and exits.
 """
 
 import asyncio
@@ -35,8 +35,8 @@ from gateway.http.gateway_client import GatewayClient
 from gateway.usage.record import find_usage
 
 PROGRESS_SECONDS = 0.5
-# The process exits, and frees its place for another batch, after this long with only refusals. It
-# waits out a limit on requests per minute, since that is cheaper than reading the input again.
+# If all its requests are refused for this long, the process exits to let another batch run. It does
+# wait out a per-minute rate limit, because a new process would have to read the input again.
 PATIENCE_SECONDS = {BudgetSpent.code: 0.0, OverQuota.code: 90.0}
 USUAL_PATIENCE_SECONDS = 2.0
 
@@ -46,7 +46,7 @@ _REASONING_TOKENS = re.compile(rb'"reasoning_tokens": ?(\d{1,12})')
 
 
 class JobPlan(msgspec.Struct):
-    """What the gateway tells the process."""
+    """The arguments that the gateway passes to the process, as JSON on its command line."""
 
     batch_id: str
     data_folder: str
@@ -59,11 +59,11 @@ class ApiJob:
     def __init__(self, plan: JobPlan) -> None:
         self._plan = plan
         self._store = BatchStore(Path(plan.data_folder))
-        # The gateway takes every request on this socket as one of the batch's key.
+        # No API key is sent: the gateway opens this private socket for the batch's owner alone.
         self._gateway = GatewayClient("http://gateway", None, socket=plan.socket)
         self._update = partial(self._store.update, plan.batch_id)
         self._id = plan.batch_id.removeprefix("batch_")
-        # Results go straight into the two files that the key will download.
+        # Results are written directly to the output and error files that the client will download.
         folder = self._store.files_folder
         self._paths = [folder / f"file-{self._id}-{kind}" for kind in ("output", "errors")]
 
@@ -87,9 +87,9 @@ class ApiJob:
         return None
 
     def _work_on(self, batch: Batch) -> Batch:
-        """Send the batch's requests until it is decided how the batch ends."""
+        """Send requests until the batch is complete, has failed, has expired or is cancelled."""
         if batch.may_send:
-            # A reply that can't be stored would cost the key its tokens for nothing.
+            # On a full disk, the replies would use up the key's budget and then be lost.
             self._store.require_room()
         try:
             with closing(ApiInput(batch, self._store.files_folder, self._gateway)) as source:
@@ -103,12 +103,13 @@ class ApiJob:
         except SetupError:
             if batch.may_send:
                 raise
-            # The input may be what fills the disk, and it can't be deleted until the batch ends.
+            # The batch has expired, and the disk has no room for its errors. End it anyway, because
+            # only then can its input file be deleted to make room.
             return self._stop(BatchStatus.EXPIRED, BatchError("batch_expired", _NO_ROOM_TO_LIST))
 
     def _send(self, batch: Batch, source: ApiInput, results: Results) -> Batch:
         if batch.may_send and results.left:
-            # The batch's record, its results and this gateway must all name the same weights.
+            # Go on only if each model's weights are the same as when the batch began.
             for name, card in source.cards.items():
                 results.require_weights(name, batch.weights.get(card["id"]))
                 results.require_weights(name, card.get("weights"))
@@ -134,7 +135,7 @@ class ApiJob:
         return self._stop(BatchStatus.EXPIRED)
 
     async def _watch(self, batch: Batch, results: Results) -> None:
-        """Record the progress, until the batch is cancelled, expires or uses up its key's room."""
+        """Save the progress until the batch is cancelled, expires or exceeds `max_key_storage`."""
         while batch.may_send:
             await asyncio.sleep(PROGRESS_SECONDS)
             progress = results.succeeded, results.failed, results.size_bytes
@@ -171,7 +172,8 @@ class ApiJob:
         self._update(end, [file for file in (output, errors) if file])
 
     def _open_results(self, batch: Batch) -> Results:
-        # Format 1 had all the results in one file. It is deleted last, so a kill loses nothing.
+        # Older releases kept successes and failures in one file. Split it into today's two, and
+        # delete it only afterwards, so that a kill in between loses nothing.
         if (old := self._store.jobs_folder / batch.id / "results.jsonl").exists():
             with closing(OutputFile(old, [id_prefix(self._id, version=1)], batch.total)) as both:
                 for path, succeeded in zip(self._paths, (True, False), strict=True):
@@ -203,7 +205,7 @@ def _total_usage(output: Path) -> dict[str, Any]:
 
 
 def _as_stored_file(path: Path, batch: Batch) -> StoredFile | None:
-    """Return the record for a finished file of results. One that is empty is removed instead."""
+    """Return the Files API's record of a result file. If it is empty, delete it and return None."""
     if not (size_bytes := path.stat().st_size):
         path.unlink()
         return None

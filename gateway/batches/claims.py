@@ -1,6 +1,6 @@
-"""Makes sure that only one gateway runs a batch. A claim is a lock, which a kill also frees.
+"""Makes sure that only one of the gateways that share a data folder runs each batch.
 
-Every function here blocks.
+A gateway claims a batch by locking a file, so a killed gateway loses its claims. All calls block.
 """
 
 import fcntl
@@ -12,10 +12,10 @@ from typing import BinaryIO
 
 from gateway.batches.records import Batch
 
-# These limits hold for all the gateways that share a data folder together.
+# These limits count the batches of all the gateways that share the data folder.
 MAX_RUNNING = 8
 MAX_RUNNING_PER_KEY = 2
-# A cancelled or expired batch sends no more requests, so it need not wait for a free place.
+# A cancelled or expired batch only has to close its files, so it has slots apart from MAX_RUNNING.
 MAX_ENDING = 2
 
 
@@ -43,7 +43,7 @@ def claimed_ids(jobs_folder: Path) -> set[str]:
     """Return the batches that some gateway is running."""
     claimed = set()
     for path in jobs_folder.glob("*.claim"):
-        # The file is removed when its batch has ended.
+        # Another gateway may have deleted the file just now, because its batch has ended.
         with suppress(FileNotFoundError), path.open("rb") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -53,7 +53,7 @@ def claimed_ids(jobs_folder: Path) -> set[str]:
 
 
 def _lock(path: Path) -> BinaryIO:
-    # The file stays empty, so a full disk has room for it.
+    # Nothing is written to the lock file, so that a batch can be claimed even on a full disk.
     file = path.open("ab")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,4 +1,4 @@
-"""Makes the blocking calls of the Files and Batches API, in threads that nothing else needs."""
+"""Runs the Batches API's disk calls in their own threads, so a hung disk stalls nothing else."""
 
 import asyncio
 from collections.abc import Callable
@@ -25,11 +25,11 @@ class Disk:
         self._adopters: set[str] = set()
 
     async def owner(self, key: NamedKey) -> str:
-        """Return what a key's files and batches are kept under.
+        """Return the owner id under which an API key's files and batches are stored.
 
-        Format 1 stored files under a key's name. They pass to the first key of that name that uses
-        this API. The gateway must serve one of the batches' models, so that an unrelated gateway
-        with the same key name takes nothing.
+        Older releases stored them under the key's name, and this moves those to the id. An
+        unrelated gateway may share the folder and have a key of the same name. So if there are old
+        batches, they are moved only by a gateway that serves one of their models.
         """
         if key.identity not in self._adopters:
             batches = await self.call(self.store.batches, key.name)

@@ -17,13 +17,14 @@ from gateway.batches.spool import Spool
 
 log = logging.getLogger(__name__)
 
-# Data sets keep the right answer and their own records beside a question.
+# Data sets often have a reference answer and bookkeeping fields beside each question. These may be
+# left out of the request. Any other unused field is an error, since it may be part of the prompt.
 _ANSWER_NAMES = ("output", "answer", "answers", "response", "completion", "solution", "label")
 _RECORD_NAMES = (*ID_NAMES, "category", "split", "index", "idx", "note")
 
 
 class FileJob(ExitStack):
-    """Call `read`, and then `open` as soon as the models are known."""
+    """One run of `kvgate batch`. Call `read` first, and `open` once the models are known."""
 
     results: Results
     default_model: str | None
@@ -50,7 +51,7 @@ class FileJob(ExitStack):
 
     def read(self, defaults: Defaults, ignored_fields: Collection[str] = ()) -> None:
         if self._table:
-            # A table's answers are in their own rows, so its ids need not differ.
+            # Each answer is written into its input's row, so the rows need no unique ids.
             ignored_fields = [*ignored_fields, *ID_NAMES]
         for entry in input_file.read(self.spool.source, ignored_fields, self._template):
             with at_line(self.spool.source, entry.line):
@@ -80,13 +81,13 @@ class FileJob(ExitStack):
         self.done_before, self.is_open = self.spool.count - results.left, True
 
     def check(self, models: JobModels) -> None:
-        """Require that these models serve every request, with the job's first weights."""
+        """Raise SetupError if a request's model is not served, or its weights have changed."""
         models.require_served(self.spool, self.default_model)
         for _, name in self.spool.models():
             self.results.require_weights(name, models.weights_of(name or str(self.default_model)))
 
     def finish(self) -> None:
-        """Rows are added as their answers come, so a table gets its order back at the end."""
+        """Sort an output table into the input's order. Its rows were added as replies arrived."""
         if self._table:
             self.results.sort()
 
@@ -123,7 +124,7 @@ def _ask_for(schema: ReplySchema, entry: InputEntry) -> None:
 
 
 def _require_whole_question(entry: InputEntry, defaults: Defaults) -> None:
-    # A system prompt may ask about the answer, as when it is to be graded.
+    # With a system prompt, the task may be to grade the answer, so dropping that field is an error.
     answers = () if entry.system or defaults.system else _ANSWER_NAMES
     if dropped := input_file.listed(set(entry.unused).difference(_RECORD_NAMES, answers)):
         hint = f"Put that in the prompt, or leave it out with --ignore-fields {dropped}."

@@ -1,8 +1,8 @@
 """Resumes a job of kvgate 0.1.0 or 0.2.0, which left some of a line's fields out of its request.
 
-Their results have format 1. A job's id is a hash of the requests as they were sent, so the ids that
-those releases gave a job are found by building their requests again. Where one differs from
-today's, its result answers another question, and is removed.
+Each result's id holds the job's id, which is a hash of all the requests as they were sent. So to
+recognise an old output file, this module rebuilds the requests as those releases did. If a rebuilt
+request differs from today's, its result answers an incomplete question, and is asked for again.
 """
 
 import logging
@@ -20,7 +20,7 @@ from gateway.batches.spool import Spool
 
 log = logging.getLogger(__name__)
 
-# 0.1.0 and 0.2.0 sent these options of a JSON line, in this order, and none of a table's row.
+# 0.1.0 and 0.2.0 sent only these options of a JSON line, in this order. They sent none from a CSV.
 _OPTIONS = (
     *("model", "max_tokens", "temperature", "top_p", "seed", "stop", "response_format", "tools"),
     *("max_completion_tokens", "top_k", "min_p", "presence_penalty", "frequency_penalty"),
@@ -34,7 +34,7 @@ class EarlierJob:
     def __init__(self, source: Path, *, knew_alpaca: bool) -> None:
         self.spool = Spool(source)
         self._knew_alpaca = knew_alpaca
-        # `differs[n]` is 1 if request number n was not today's.
+        # `differs[n]` is 1 if that release sent request n with another body than kvgate sends now.
         self.differs = bytearray()
 
     def add(self, entry: InputEntry, defaults: Defaults) -> None:
@@ -59,10 +59,9 @@ class EarlierJob:
 
 
 def earlier_jobs(source: Path, output: Path) -> list[EarlierJob]:
-    """Return two empty jobs if kvgate 0.1.0 or 0.2.0 began this output file, and else none.
+    """Return an `EarlierJob` for each of 0.1.0 and 0.2.0, if one of them wrote the output file.
 
-    The file does not say which release wrote it, so each job rebuilds the requests as one of them
-    did.
+    Both are needed, because the file does not say which release it was.
     """
     with suppress(OSError):
         if expand(output).is_file():

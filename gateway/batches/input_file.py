@@ -19,7 +19,7 @@ MAX_NAMED_FIELDS = 20
 _JSON_OBJECT = re.compile(r'\s*\{\s*".*\}\s*$')
 _JSON_ARRAY = re.compile(r'\s*\[\s*($|\{|")')
 
-# This makes a request of a line's number, its row, and the names of the fields to leave out.
+# A function that builds a request from a line number, a row, and the field names to ignore.
 _Build = Callable[[int, Row, Collection[str]], InputEntry]
 
 
@@ -52,7 +52,7 @@ def listed(names: Collection[str]) -> str:
 def _open(
     path: Path, template: PromptTemplate | None
 ) -> tuple[str, Iterator[tuple[int, Row]], _Build]:
-    """Return the name of the file's format, its numbered rows, and how one becomes a request.
+    """Return the file's format, its numbered rows, and the function that builds a request from one.
 
     The suffix decides the format, or else the first line does. The file is read only once, because
     it may be a pipe.

@@ -15,14 +15,14 @@ from gateway.request.relayed_routes import JSON_PATHS, with_version
 MAX_ID_LENGTH = 512
 CHAT = "/v1/chat/completions"
 
-# These are the labels and values of a row's cells, or of a JSON line's members.
+# The (name, value) pairs of one CSV row or one JSON line.
 Row = Sequence[tuple[str, Any]]
 
-# A line may use any one name from each of these lists.
+# Data sets name the same field in different ways, so each of these lists holds synonyms.
 PROMPT_NAMES = ("prompt", "prompts", "question", "input", "text")
 ID_NAMES = ("custom_id", "id")
 SYSTEM_NAMES = ("system", "system_prompt")
-# These two go before the prompt, as in the rows of Alpaca, Dolly and SQuAD.
+# Alpaca, Dolly and SQuAD have these two fields. Their text is put in front of the prompt.
 INSTRUCTION = "instruction"
 CONTEXT = "context"
 
@@ -44,7 +44,7 @@ _OPTIONS_BY_TYPE: dict[Any, str] = {
 # These are the options of vLLM's chat API that a line may have beside its prompt, with their types.
 OPTIONS = {name: kind for kind, names in _OPTIONS_BY_TYPE.items() for name in names.split()}
 
-# These routes generate text. Each maps the command's options to its own names, where they differ.
+# For each route that generates text, how it renames the chat options such as --max-tokens.
 _FIELD_NAMES = {
     CHAT: {},
     "/v1/completions": {},
@@ -71,15 +71,15 @@ class InputEntry:
     system: str | None = None
     url: str = CHAT
     body: dict[str, Any] = field(default_factory=dict)
-    # These are the names of the line's fields that the model does not get.
+    # The names of the line's fields that are left out of the request.
     unused: Collection[str] = ()
     row: Row = ()
-    # `format_1` needs these two, to build the request as an earlier release did.
+    # Only `format_1.py` reads the next two fields, to resume a job that an older release began.
     fields: Mapping[str, Any] = field(default_factory=dict)
     is_table_row: bool = False
 
     def body_to_send(self, defaults: Defaults) -> dict[str, Any]:
-        """Return the request's body with the defaults filled in, asking for one whole reply."""
+        """Return the request's body, with the defaults filled in and streaming switched off."""
         body = {name: value for name, value in self.body.items() if not name.startswith("stream")}
         if body.get("background"):
             body["background"] = False
@@ -145,7 +145,7 @@ def from_json(line: int, row: Row, ignored: Collection[str] = ()) -> InputEntry:
 
 
 def from_api_line(line: int, text: str, endpoint: str) -> InputEntry:
-    """Build an entry from a line of a file for the Batches API, which takes no other spellings."""
+    """Build an entry from a line of a Batches API file, which must be in OpenAI's exact format."""
     if not isinstance(fields := _parse(text), dict):
         raise BadLine("this is not an object", "invalid_json_line")
     for name in ("custom_id", "url", "body"):
@@ -198,7 +198,7 @@ def id_of(line: int, row: Row, ignored: Collection[str]) -> str:
 
 
 def has_worked_example(fields: Mapping[str, Any]) -> bool:
-    """Alpaca's rows repeat their question and its answer as `text`, which must not be sent."""
+    """Return whether `text` repeats the question with its answer, as it does in Alpaca's rows."""
     match fields:
         case {"text": str(text), "instruction": str(asked), "output": str(answer)}:
             has_question = asked in text or str(fields.get("input", asked)) in text
@@ -207,7 +207,7 @@ def has_worked_example(fields: Mapping[str, Any]) -> bool:
 
 
 def _parse(text: str) -> Any:
-    # Data sets that Python wrote hold NaN and halves of emoji, which msgspec would refuse.
+    # Data sets that Python wrote may hold NaN or lone surrogates, which msgspec would refuse.
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -251,5 +251,4 @@ def _pop_id(line: int, fields: dict[str, Any]) -> str:
 
 
 def _pop(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
-    """Remove and return the first of the named fields that is present, or return None."""
     return next((fields.pop(name) for name in names if name in fields), None)

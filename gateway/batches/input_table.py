@@ -52,7 +52,7 @@ class Header:
         for line, cells in table_rows.rows(path, below, self.delimiter, self.names):
             if not any(map(str.strip, cells)):
                 continue
-            # Where two files were concatenated, the header comes again. It may also be a real row.
+            # Concatenated CSV files repeat the header. Skip it, but warn in case it was real data.
             if len(cells) > 1 and [normalize_name(cell[:100]) for cell in cells] == self.names:
                 if (repeats := repeats + 1) <= table_rows.MAX_WARNINGS:
                     log.warning("%s, line %d repeats the header, and is left out", path, line)
@@ -82,7 +82,8 @@ def find_header(path: Path, head: Sequence[str], template: PromptTemplate | None
         if doubled := [name for name in _KNOWN_NAMES if header.names.count(name) > 1]:
             raise LineError(path, header.line, f"two columns are named {doubled[0]}", BadLine.hint)
         return header
-    # In plain text, the one column is named `text`.
+    # A plain text file counts as one column named `text`. So if that is all that the template
+    # needs, the file is a table only if its first line looks like a header.
     if not (is_table or template.missing_from(["text"])):
         header = _header_with(template, head[:line])
         return header if header and not header.has_spaces else None
@@ -107,7 +108,7 @@ def _header_with_a_prompt(path: Path, head: Sequence[str]) -> Header:
     for line, (above, text) in enumerate(zip(["", *head], head, strict=False), 1):
         if not (header := _as_header(line, text)):
             continue
-        # If the line above has at least as many cells, this line is probably data.
+        # A title is narrower than the header. If the line above is as wide, this line is data.
         is_under_a_row = Header(line - 1, above, header.delimiter).width >= header.width
         if header.width == 1:
             title = title or header
@@ -126,7 +127,8 @@ def _header_with(template: PromptTemplate, head: Sequence[str]) -> Header | None
     """Return the first line that has all the columns of a template."""
     headers = [each for each in _readings(head) if not template.missing_from(each.labels)]
     for header in headers:
-        # A line with one cell is a title if a wider one follows that is not like a sentence.
+        # A match with one cell may be a title, so prefer a later match with several cells. Skip one
+        # that looks like a sentence, with spaces after its commas, unless a blank line precedes it.
         is_set_apart = header is headers[0] or not head[header.line - 2].strip()
         if header.width > 1 and (is_set_apart or not header.has_spaces):
             return header
@@ -144,7 +146,7 @@ def _missing_columns(path: Path, template: PromptTemplate, head: Sequence[str]) 
 
 
 def _readings(head: Sequence[str]) -> Iterator[Header]:
-    """Read each line as a header with each delimiter, those that give more cells first."""
+    """Yield each line parsed with each delimiter, beginning with the one that gives most cells."""
     csv.field_size_limit(table_rows.MAX_CELL_LENGTH)
     for line, text in enumerate(head, 1):
         readings = (Header(line, text, delimiter, head[line:]) for delimiter in _DELIMITERS)
@@ -160,7 +162,7 @@ def _value(name: str, cell: str) -> Any:
     if not kind:
         return text if name in ID_NAMES else cell
     if kind is str or (name in ("stop", "tool_choice") and not text.startswith(('["', '{"'))):
-        # A space may be part of a stop string.
+        # A stop string is not stripped, because its spaces may be intended.
         return cell if name == "stop" else text
     if kind in _EXAMPLES:
         # A spreadsheet writes TRUE, and pandas writes 5.0 in a column of whole numbers with gaps.

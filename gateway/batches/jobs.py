@@ -1,6 +1,6 @@
 """Finds the batches that this gateway can run, runs them, and knows why the others wait.
 
-A batch that can't send has no process, and so leaves its place to another.
+Only a few batches run at once, each in a process. A batch that has to wait gives up its slot.
 """
 
 import asyncio
@@ -42,14 +42,15 @@ POLL_SECONDS = 1.0
 SWEEP_SECONDS = 60.0
 FIRST_PAUSE_SECONDS = 1.0
 MAX_DOUBLED_PAUSE_SECONDS = 60.0
-# A spent budget's Retry-After may be hours, but the clock or the counts may be corrected sooner.
+# A key that has spent its budget gets a Retry-After of hours. Its batch tries again sooner, in case
+# a wrong clock or a wrong count of tokens has been corrected.
 MAX_PAUSE_SECONDS = 900.0
 MAX_CRASHES = 3
 MAX_PROBLEMS = 10
 MAX_CONCURRENCY = 1024
 
-# This is a batch's id, and whether it may still send. What has kept a batch from sending must not
-# delay its cancellation or expiry, so each stage has its own pause.
+# Pauses are kept by batch id and `Batch.may_send`. When a batch is cancelled or expires, `may_send`
+# changes, so its old pause no longer applies and it ends at once.
 _Stage = tuple[str, bool]
 
 
@@ -59,7 +60,7 @@ class _Pause:
 
     backoff: Backoff
     obstacle: Obstacle | None = None
-    # The batch had this many results when that process started.
+    # How many results the batch had when that process started. Progress resets the backoff.
     results: int = 0
     retry_at: float = 0.0
     crashes: int = 0
@@ -77,9 +78,9 @@ class Jobs:
     _app: ASGIApp | None = None
     _running: dict[str, asyncio.Task[None]] = field(default_factory=dict)
     _pauses: dict[_Stage, _Pause] = field(default_factory=dict)
-    # These are the batches that had not ended when the store was last read.
+    # The batches that had not ended when the store was last read.
     _open: list[Batch] = field(default_factory=list)
-    # These are the ids of those that other gateways were running then.
+    # The ids of the batches that other gateways were running at the last read.
     _running_elsewhere: set[str] = field(default_factory=set)
     _storage_problem: str | None = None
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -110,13 +111,13 @@ class Jobs:
         self._changed.set()
 
     def is_known(self, batch: Batch) -> bool:
-        """Return whether our admins may see a batch. Unrelated gateways may share the folder."""
+        """Return whether a batch is this gateway's, since unrelated ones may share the folder."""
         with suppress(Unauthorized):
             return bool(self._key_of(batch))
         return batch.belongs_to_a_name or batch.gateway == self.gateway_identity
 
     def obstacle(self, batch: Batch) -> Obstacle | None:
-        """Say why a batch waits, unless it runs or only waits for its turn."""
+        """Return what blocks a batch, or None if it is running or only waiting for a free slot."""
         if batch.has_ended or batch.id in self._running or batch.id in self._running_elsewhere:
             return None
         storage = Obstacle.of_storage(self._storage_problem) if self._storage_problem else None
@@ -141,7 +142,7 @@ class Jobs:
         await cancel(list(self._running.values()))
 
     async def _start_next(self) -> bool:
-        """Start a batch if one is ready and has a place, and return whether to look again."""
+        """Start one batch if a slot is free. Return True if there may be another to start."""
         if not self._app or not self.admission.has_opened or self.admission.is_draining:
             return False
         call, store = self.disk.call, self.disk.store
@@ -174,7 +175,7 @@ class Jobs:
         return self.authenticator.by_identity(by_name.get(batch.owner, batch.owner))
 
     def _lack(self, batch: Batch) -> Obstacle | None:
-        """Say what this gateway lacks for a batch. Another that shares the folder may have it."""
+        """Return why this gateway can't run a batch: it lacks its key, a model or the weights."""
         if not batch.may_send:
             return None
         try:
@@ -183,7 +184,7 @@ class Jobs:
             return Obstacle.of(error)
         lacks = [self._lack_of_model(batch, name, key) for name in batch.models]
         if batch.status is BatchStatus.VALIDATING and not all(lacks):
-            # Before the input is read, serving any model that the key could use is enough to begin.
+            # Until the input is read, `models` lists all that the key may use, so one is enough.
             return None
         return next(filter(None, lacks), None)
 
@@ -197,7 +198,8 @@ class Jobs:
         return Obstacle.of_weights(name) if is_other else None
 
     async def _run(self, app: ASGIApp, batch: Batch, claim: BinaryIO) -> None:
-        # No key's secret is stored, so every request on the batch's socket counts as its key's.
+        # The process can't send the owner's API key, because only its hash is stored. So it gets a
+        # private socket, and every request on that socket is treated as the owner's.
         async def as_key(scope: Scope, receive: Receive, send: Send) -> None:
             await app({**scope, "batch_owner": batch.owner}, receive, send)
 
@@ -221,7 +223,7 @@ class Jobs:
             self.look_now()
 
     def _pause(self, batch: Batch, stage: _Stage, obstacle: Obstacle) -> _Pause:
-        """Wait twice as long as the last time, unless the batch has moved on since."""
+        """Schedule a blocked batch's next try. The delay doubles while it gains no results."""
         first = _Pause(Backoff(FIRST_PAUSE_SECONDS, MAX_DOUBLED_PAUSE_SECONDS))
         pause, results = self._pauses.setdefault(stage, first), batch.completed + batch.failed
         if pause.results != results:
@@ -235,7 +237,7 @@ class Jobs:
 
     def _plan(self, batch: Batch) -> api_job.JobPlan:
         settings = self.settings.current
-        # All the batches together leave half of the gateway's requests, and of a key's, to others.
+        # Batches may together use half of `max_requests`, and half of their key's limits.
         limits = [MAX_CONCURRENCY, CONCURRENCY_PER_WORKER * len(self.fleet.workers)]
         limits.append(settings.max_requests // (2 * claims.MAX_RUNNING))
         with suppress(Unauthorized):

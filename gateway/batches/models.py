@@ -1,4 +1,4 @@
-"""Describes the models that answer `kvgate batch`, so that a resumed job never mixes in others."""
+"""Identifies the models of a `kvgate batch` job, so that it is not resumed with different ones."""
 
 import json
 import os
@@ -23,15 +23,15 @@ from gateway.http.gateway_client import GatewayClient, Refusal
 
 @dataclass(frozen=True)
 class JobModels:
-    # This names the models, and any vLLM flags that change the answers.
+    # The models' names, and any vLLM flags that change the answers. It is hashed into the job's id.
     identity: str
     # A request that names no model goes to this one.
     default: str | None
-    # This maps each served name to its model. It is empty if LoRA adapters could add other names.
+    # The underlying model of each served name. It is empty if LoRA adapters could add other names.
     roots: Mapping[str, str]
-    # This gives the model for a name that is not listed, which an alias with a wildcard may match.
+    # Finds the model of a name that `roots` lacks, such as one that a wildcard alias matches.
     look_up: Callable[[str], str | None]
-    # This identifies the weights that a name stands for, if they are known. It blocks.
+    # Returns the hash of a model's weights, or None if it is unknown. It blocks.
     weights_of: Callable[[str], str | None] = lambda _name: None
 
     @classmethod
@@ -101,7 +101,8 @@ class JobModels:
                 raise LineError(spool.source, line, problem if name else "it names no model", hint)
 
     def job_id(self, spool: Spool) -> str:
-        # With several models, the results also depend on which of them each name stands for.
+        # With several models, an alias could be pointed at another one between two runs. So the id
+        # also covers the model behind each name that the requests use.
         has_several = len(set(self.roots.values())) > 1
         roots = ((name, self._root_of(name)) for _, name in spool.models() if name and has_several)
         used = (f"{name}={os.path.normpath(root)}" for name, root in roots if root)

@@ -25,7 +25,8 @@ _BOM = "\ufeff".encode()
 _UNSUPPORTED_SUFFIXES = (".tsv", ".xls", ".xlsx", ".parquet", ".gz", ".zst", ".zip")
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 MAX_COLUMNS = 2000
-# A sign does not make these a formula, and an apostrophe would keep them out of sums.
+# A cell that starts with + or - gets an apostrophe, so that a spreadsheet won't run it as a
+# formula. Numbers are exempt, because the apostrophe would turn them into text.
 _NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?%?")
 
 
@@ -76,18 +77,18 @@ class CsvLayout:
 
 
 class TableLayout:
-    """The last column holds the result's id, so the table alone is enough to resume its job."""
+    """The input's table with the answers added. A last column of ids lets the job be resumed."""
 
     has_quotes = True
 
     def __init__(self, delimiter: str, schema: ReplySchema | None) -> None:
         self._delimiter, self._schema = delimiter, schema
         self._fields = schema.fields if schema else []
-        # A label may come twice, or be empty, so a column is known by a label and a count.
+        # Column labels may repeat, so a column's key is its label and which occurrence it is.
         self._columns: dict[tuple[str, int], None] = {}
 
     def keep(self, row: Row) -> bytes:
-        """Return an input row's cells, to be spooled. Give it every row before any is written."""
+        """Note a row's columns, and return its cells as JSON. Pass every row before writing any."""
         seen: Counter[str] = Counter()
         cells = {}
         for label, value in row:
@@ -119,7 +120,7 @@ class TableLayout:
             value, error = self._schema.check(answer) if self._schema else (None, None)
             verdict = Verdict.of(is_cut_off=result.finish_reason == "length", is_unfit=bool(error))
         members = value if isinstance(value, dict) else {}
-        # A schema that is a mere choice of words makes the model put its word in quotes.
+        # If the schema is an enum of strings, the reply is a JSON string. Drop its quotes.
         answer = value if isinstance(value, str) else answer
         return self._row([*cells, answer, *map(members.get, self._fields), verdict, error, name])
 

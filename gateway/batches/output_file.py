@@ -1,8 +1,8 @@
 """Appends results to a file, and reads them back to resume an interrupted job.
 
-Each result's id is batch_req_v2_JOB_NUMBER, and a success's ends in _MODEL_WEIGHTS, two hashes. So
-the file alone says which job wrote it, which requests remain and which weights have answered, and
-there is no separate state file that could disagree with it. Format 1 had no hashes.
+A result's id is batch_req_v2_JOB_NUMBER, where JOB is a hash of the job and NUMBER counts its
+requests. A success adds _MODEL_WEIGHTS, the hashes of the model's name and of its weights. So the
+file alone is enough to resume a job, and no separate state file can disagree with it.
 """
 
 import fcntl
@@ -29,7 +29,7 @@ _AFTER_PREFIX = r"(\d{1,12})(?:_([0-9a-f]+)_([0-9a-f]+))?"
 class Record(NamedTuple):
     content: bytes
     offset: int
-    # This is the start of the id, which names the format and the job.
+    # The start of the result's id, such as batch_req_v2_JOB_.
     prefix: str
     number: int
     model_hash: str
@@ -88,7 +88,7 @@ class OutputFile:
                     if content.strip():
                         yield self._parse(bytes(content), number)
                     content.clear()
-            # A crash can also pad the file with NUL bytes.
+            # What is left must be the start of a record, or the NUL bytes that a power cut leaves.
             cut = content.rstrip(b"\0").strip()
             if not any(start.startswith(cut[: len(start)]) for start in self._starts):
                 raise self._foreign_content(number)
@@ -111,7 +111,7 @@ class OutputFile:
             self._rewrite(map(partial(os.pread, self._file.fileno()), sizes, offsets))
 
     def _rewrite(self, contents: Iterable[bytes]) -> None:
-        """A finished copy replaces the file, so a kill meanwhile loses nothing."""
+        """Replace the file's records atomically, so that a kill meanwhile loses nothing."""
         target = expand(self._path).resolve()
         with self._explaining_errors(), replacing(target) as draft:
             shutil.copymode(target, draft)

@@ -24,7 +24,7 @@ class Verdict(StrEnum):
 
     @classmethod
     def of(cls, *, is_cut_off: bool, is_unfit: bool = False) -> "Verdict":
-        """Judge a reply that was served. One that is cut off seldom fits, so that counts first."""
+        """Classify a successful reply. CUT_OFF comes first, as it explains a schema mismatch."""
         return cls.CUT_OFF if is_cut_off else cls.UNFIT if is_unfit else cls.OK
 
 
@@ -37,11 +37,11 @@ class Result(NamedTuple):
     request_id: str = ""
     # The error message is None if the request succeeded.
     problem: str | None = None
-    # This is the error's code, where the HTTP status does not tell it.
+    # An error code, for a failure that the HTTP status does not describe.
     code: str | None = None
     # This is true if a worker may have crashed while it held the request.
     worker_crashed: bool = False
-    # This identifies the weights that answered, if the gateway has named them.
+    # The hash of the model's weights, from the reply's x-kvgate-weights header.
     weights: str | None = None
 
     @property
@@ -59,7 +59,7 @@ class Result(NamedTuple):
         message = choices[0].get("message") or {}
         text = message.get("content", choices[0].get("text"))
         if message and text is None and self.finish_reason == "length":
-            # The model was still thinking.
+            # A reasoning model reached its token limit before it began the answer.
             text = ""
         if isinstance(text, str) and len(choices) == 1 and not message.get("tool_calls"):
             return text
@@ -67,9 +67,9 @@ class Result(NamedTuple):
 
 
 class Layout(Protocol):
-    """How a file holds its results."""
+    """The format of an output file: JSON lines, CSV, or the input's table with added columns."""
 
-    # If this is true, a line break between quotes ends no record.
+    # True for CSV, where a line break inside quotes does not end the record.
     has_quotes: bool
 
     @property
@@ -86,7 +86,7 @@ class Layout(Protocol):
 
 @dataclass(frozen=True)
 class JsonLayout:
-    # This returns a reply's value, and the reason if it does not fit the job's schema.
+    # With --json-schema, this is `ReplySchema.check`, which validates each reply.
     check: Callable[[str], tuple[Any, str | None]] | None = None
     header = b""
     has_quotes = False

@@ -34,14 +34,14 @@ class PromptTemplate:
         return [name for name in self.names if not _columns(name, labels)]
 
     def entry(self, line: int, row: Row, ignored: Collection[str]) -> InputEntry:
-        """Build a row's request. No column is an option here: `model` may well be a car's."""
+        """Build a row's request. No column sets an option: a `model` column may list cars."""
         labels = tuple(label for label, _ in row)
         cells = {name: as_text(row[_column_of(name, labels)][1]) for name in self.names}
         prompt = _BRACES.sub(lambda mark: cells[mark[1]] if mark[1] else mark[0][0], self._text)
         if not prompt.strip():
             raise BadLine(f"its {quoted(self.names)} is empty, so it has no prompt")
         if not any(map(str.strip, cells.values())):
-            # It may be a row of totals or units.
+            # Warn, because a row whose template columns are all empty may be a total, and not data.
             self._empty_rows += 1
             if self._empty_rows <= MAX_WARNINGS:
                 log.warning("Line %d is sent with nothing in %s", line, quoted(self.names))
@@ -69,7 +69,7 @@ def _column_of(name: str, labels: Sequence[str]) -> int:
 
 
 def _columns(name: str, labels: Sequence[str]) -> list[int]:
-    """Find a name as it is spelt, or else without regard to case, spaces and punctuation."""
+    """Return the columns with this exact name, or else those that differ in case or punctuation."""
     exact = [column for column, label in enumerate(labels) if label.strip() == name.strip()]
     if exact or not (loose := normalize_name(name)):
         return exact

@@ -23,7 +23,7 @@ def unix_time() -> int:
 
 
 class _Owned(msgspec.Struct, kw_only=True):
-    # This is the identity of the key that made the record, or in format 1 its name.
+    # The `NamedKey.identity` of the API key that made the record. Older releases stored its name.
     owner: str
     key_name: str = ""
     created_at: int = msgspec.field(default_factory=unix_time)
@@ -71,19 +71,20 @@ class BatchError(msgspec.Struct):
 
 class Batch(_Owned, kw_only=True):
     id: str = msgspec.field(default_factory=lambda: f"batch_{secrets.token_hex(12)}")
-    # This identifies the default key of the gateway that took the batch, whose admins may see it.
+    # The gateway that accepted the batch, named by the identity of its --api-key. Its admins can
+    # still see the batch after the owner's key is revoked.
     gateway: str = ""
     endpoint: str
     input_file_id: str
     completion_window: str
     metadata: dict[str, str] | None = None
-    # Once the batch has ended, its files of results and this record are kept for this long.
+    # How long the result files, and this record, are kept after the batch has ended.
     output_seconds: int
     record_seconds: int
-    # These are the models that the input names. Until it has been read, they are the names and
-    # patterns that the key could use when it made the batch.
+    # The models that the input names. Until the input has been read, this lists every model and
+    # wildcard alias that the key could use when it created the batch.
     models: list[str]
-    # These are the models' weights, where known. The batch waits rather than use any others.
+    # The hash of each model's weights, where known. If a model's weights change, the batch waits.
     weights: dict[str, str] = {}
     # A request that names no model goes to this one.
     default_model: str | None = None
@@ -92,7 +93,7 @@ class Batch(_Owned, kw_only=True):
     ending: BatchStatus | None = None
     reached_at: dict[BatchStatus, int] = {}
     errors: list[BatchError] = []
-    # Format 1 had at most one error.
+    # Records from older releases have this single error in place of `errors`.
     error: BatchError | None = None
     total: int = 0
     completed: int = 0
@@ -107,7 +108,7 @@ class Batch(_Owned, kw_only=True):
 
     @property
     def belongs_to_a_name(self) -> bool:
-        """Return whether the batch is of format 1, and no key has adopted it yet."""
+        """Return whether `owner` is still a key's name, as older releases stored it."""
         return self.owner == self.key_name
 
     @property
@@ -126,7 +127,7 @@ class Batch(_Owned, kw_only=True):
             raise WrongBatchStatus(f"The batch can't be cancelled, because it is {self.status}.")
 
     def stop(self, ending: BatchStatus, errors: Sequence[BatchError] = ()) -> None:
-        """Decide how the batch ends, unless that has been decided."""
+        """Stop sending, and set the status that the batch will end in. The first call wins."""
         if self.ending is None:
             self.ending, self.errors = ending, list(errors)
             self._move_to(BatchStatus.FINALIZING)
@@ -136,7 +137,7 @@ class Batch(_Owned, kw_only=True):
         self._move_to(self.ending)
 
     def describe(self, obstacle: "Obstacle | None" = None) -> dict[str, Any]:
-        """OpenAI's API has no field for why a batch waits, so that is shown among its `errors`."""
+        """Return OpenAI's batch object. It has no field for why a batch waits, so `errors` says."""
         errors = [*self.errors, self.error] if self.error else list(self.errors)
         if obstacle:
             cause = obstacle.public_message or obstacle.message
@@ -166,7 +167,7 @@ class Obstacle(msgspec.Struct, frozen=True):
     message: str
     # The batch is not tried again for this long, unless the settings change.
     retry_seconds: float = 0
-    # This is set if the message may name a path or a worker, which only admins may see.
+    # What the batch's owner sees in place of a `message` that may name a path or a worker.
     public_message: str | None = None
 
     @classmethod

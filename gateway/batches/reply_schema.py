@@ -25,13 +25,14 @@ class ReplySchema:
     def __init__(self, path: Path) -> None:
         try:
             schema = _unwrapped(_read_json(path))
-            # Unknown keywords are legal, so a sample of a reply would pass, and allow anything.
+            # JSON Schema ignores unknown keywords. So an example reply, given here by mistake,
+            # would be a valid schema that accepts anything.
             if not (isinstance(schema, dict) and schema.keys() & _CONSTRAINTS):
                 raise SetupError(f"{path} is not a JSON Schema: it has no type.", _EXAMPLE)
             dialect = {"$schema": str(schema.get("$schema"))}
             validator = validators.validator_for(dialect, Draft202012Validator)
             validator.check_schema(schema)
-            # An empty registry fetches nothing, where the default one would open any URL.
+            # jsonschema's default registry would download any URL in a $ref. An empty one does not.
             self._validator = validator(schema, registry=Registry())
             self._resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
             for reference in _references(schema):
@@ -86,7 +87,7 @@ def _read_json(path: Path) -> Any:
 
 
 def _unwrapped(content: Any) -> Any:
-    """Find the schema in a `response_format` of OpenAI's, which people copy from their code."""
+    """Return the bare schema, since users often paste a whole OpenAI `response_format`."""
     match content:
         case {"json_schema": {"schema": schema}} | {"schema": dict(schema)}:
             return schema

@@ -1,4 +1,4 @@
-"""Knows which of a job's requests have a result, and keeps the results to one set of weights."""
+"""Tracks which of a job's requests have a result, and refuses results from changed weights."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -32,7 +32,7 @@ class Results:
         format_1_ids: Collection[str] = (),
         layout: Layout | None = None,
     ) -> None:
-        # This describes the first failure of this run, though `failed` counts earlier runs' too.
+        # The id and the cause of the first request that failed in this run, for the summary.
         self.first_failure: str | None = None
         self._prefix = id_prefix(job_id)
         self._weights_hashes: dict[str, str] = {}
@@ -56,7 +56,7 @@ class Results:
         return sum(file.size_bytes for file in self._files)
 
     def require_weights(self, model: str, weights: str | None) -> None:
-        """Raise MixedWeights if the model has had other weights. None stands for unknown."""
+        """Raise MixedWeights if `weights` is known, and the job has seen others for the model."""
         known = self._weights_hashes
         if weights and known.setdefault(_hash(model), _hash(weights)) != _hash(weights):
             raise MixedWeights(model)

@@ -30,12 +30,12 @@ CONCURRENCY_PER_WORKER = 256
 # just be in the gateway's queue.
 STALL_SECONDS = 600
 WARNING_INTERVAL_SECONDS = 60
-# At most this many requests whose worker crashed are left for the next round. Others are failures.
+# At most this many requests are put off for a retry after worker crashes. Any more count as failed.
 MAX_DEFERRED = 4096
-# After a crash, wait this long for the gateway to notice the dead engine and stop sending to it.
-# If the gateway itself was killed, its batch exits meanwhile, and so blames no request.
+# After a crash, wait this long for the gateway to stop sending to the dead engine. If the gateway
+# itself died, the batch's process exits during the wait, and so records no false failure.
 CRASH_PAUSE_SECONDS = 1
-# A refused request waits no longer than this, since a reload may lift a limit before its time.
+# Retry-After is capped at these times, because an admin may raise the limit before it runs out.
 RETRY_SECONDS = 10
 RATE_LIMIT_RETRY_SECONDS = 60
 UNREACHABLE = "no_reply"
@@ -53,7 +53,7 @@ class Stalled(SetupError):
 
 
 class KeyRefused(SetupError):
-    """The gateway does not take the job's key."""
+    """The gateway answered the job's API key with 401 or 403."""
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Runner:
     gateway: GatewayClient
     _: KW_ONLY
     default_model: str | None
-    # The job stops when it has got only refusals for this long, by the refusal's error code.
+    # For each error code, how long the job goes on retrying while all its requests are refused.
     patience_seconds: Mapping[str, float]
     usual_patience_seconds: float
     on_result: Callable[[], None] = lambda: None
@@ -148,7 +148,7 @@ class Runner:
 def _judge(
     request: SpooledRequest, status: int, headers: Mapping[str, str], content: bytes
 ) -> Result | Obstacle:
-    """Return a reply's result, or an obstacle if the refusal is not the request's own fault."""
+    """Return the result to record, or an Obstacle if the request should be retried, as on a 429."""
     result = _parse(status, content)._replace(request_id=headers.get("x-request-id", ""))
     if status in (401, 403):
         raise KeyRefused(str(result.problem), "Set KVGATE_API_KEY.")
@@ -159,7 +159,7 @@ def _judge(
         return Obstacle(code, str(result.problem), int(seconds) if seconds.isdecimal() else 1)
     if result.problem is not None:
         return result
-    # A gateway retries an aborted request itself, but `--url` may name an engine.
+    # vLLM answers an aborted request with 200. kvgate retries those, but `--url` may be a vLLM.
     match = relayed_routes.find(request.url, "POST")
     is_cancelled = isinstance(result.body, dict) and result.body.get("status") == "cancelled"
     if is_cancelled or (match and says_aborted(match.route.dialect, content)):
@@ -189,8 +189,8 @@ def _temporary_cause(status: int, body: object) -> str | None:
     match status, body:
         case 429, {"error": {"code": BudgetSpent.code}}:
             return BudgetSpent.code
-        # A job's models are checked before it starts, so this one has gone since. The second
-        # pattern is vLLM's own error.
+        # The model was served when the job began, so wait for it to come back. The first pattern is
+        # kvgate's error, and the second is vLLM's.
         case 404, {
             "error": {"code": UnknownModel.code} | {"type": "NotFoundError", "param": "model"}
         }:

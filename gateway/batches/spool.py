@@ -13,8 +13,8 @@ from engines.errors import SetupError
 from gateway.batches.input_line import BadLine, InputEntry
 from gateway.request.fingerprint import fingerprint
 
-# Requests are sorted by this many prefix blocks, about 40,000 tokens. Requests that share a longer
-# prefix keep the file's order.
+# Requests are sorted by their prompts' block hashes, so that shared prefixes hit the cache. Only
+# this many blocks are compared, which is about 40,000 tokens.
 ORDERING_BLOCKS = 96
 MAX_MODEL_LENGTH = 1000
 
@@ -27,7 +27,7 @@ class SpooledRequest(NamedTuple):
     body: bytes
     # This is empty if the request names no model.
     model: str
-    # These are the input's cells, if the output keeps them.
+    # The input row's cells as JSON, if the output is a table that repeats them.
     cells: bytes = b""
 
 
@@ -50,9 +50,9 @@ class Spool:
             raise BadLine("its model is not a model's name", "model_not_found", "body.model")
         hashes = fingerprint(model, body).hashes[:ORDERING_BLOCKS]
         sort_key = struct.pack(f"{len(hashes)}I", *(block >> 32 for block in hashes))
-        # An id may hold half of an emoji, which SQLite does not take as text.
+        # An id may hold a lone surrogate, which SQLite refuses as text, so it is stored as bytes.
         custom_id = entry.custom_id.encode(errors="surrogatepass")
-        # The job's id is a hash of these bytes, so a job would not resume if they changed.
+        # Keep this encoding: the job's id hashes these bytes, so a change would break resuming.
         encoded = json.dumps(body, separators=(",", ":")).encode()
         row = self.count, entry.line, custom_id, sort_key, entry.url, model, encoded, cells
         try:
@@ -79,7 +79,7 @@ class Spool:
             yield SpooledRequest(number, custom_id.decode(errors="surrogatepass"), *rest)
 
     def models(self) -> Iterator[tuple[int, str]]:
-        """Yield each model that the requests name, after the number of its first line."""
+        """Yield (line, model) for each model, with the first input line that names it."""
         query = "SELECT min(line), model FROM requests GROUP BY model ORDER BY 1"
         return self._database.execute(query)
 

@@ -5,8 +5,9 @@ batches/files/ID         a file's content
 batches/jobs/ID.claim    the lock of a batch that has begun
 batches/spare            room that is given up when a record must change on a full disk
 
-A batch writes its results straight into files/, and they get their records when it ends. So neither
-ending a batch nor deleting a file needs free space. Format 1 had the results so far in jobs/ID/.
+A batch writes its results directly into files/, so ending it copies nothing and works on a full
+disk. The result files get their records only then. Older releases kept unfinished results in
+jobs/ID/.
 """
 
 import os
@@ -30,14 +31,14 @@ FORMAT = 2
 SPARE_BYTES = 1 << 20
 _SPARE_STEP_BYTES = 16 << 10
 MAX_OPEN_BATCHES_PER_KEY = 100
-# A key's older batches are forgotten, though their files stay.
+# Beyond this many, the records of a key's oldest batches are deleted. Their files stay.
 MAX_ENDED_BATCHES_PER_KEY = 1000
 
 _SCHEMA = (
     "CREATE TABLE files (number INTEGER PRIMARY KEY, id UNIQUE, owner, bytes, expires_at, record)",
     "CREATE INDEX files_by_owner ON files (owner)",
     "CREATE INDEX files_by_expiry ON files (expires_at)",
-    # `forget_at` is null until the batch has ended.
+    # `forget_at` is when the record will be deleted. It is null until the batch has ended.
     """CREATE TABLE batches (
         number INTEGER PRIMARY KEY, id UNIQUE, owner, input_file_id, forget_at, record
     )""",
@@ -93,7 +94,7 @@ class BatchStore:
             os.posix_fallocate(probe.fileno(), 0, SPARE_BYTES)
 
     def reserve(self, file: StoredFile, max_files: int, max_bytes: int) -> None:
-        """Record a file that is about to be uploaded, and lower its `bytes` to the room left."""
+        """Record a file before its upload, and cap `file.bytes` at the key's remaining storage."""
         with self._database.writing() as db:
             count, used_bytes = _count_and_bytes(db, file.owner)
             if count >= max_files:
@@ -135,7 +136,7 @@ class BatchStore:
         return self._even_on_a_full_disk(apply)
 
     def adopt(self, key_name: str, owner: str) -> None:
-        """Give a key the files and batches that format 1 kept under its name."""
+        """Move the records that older releases stored under a key's name to its owner id."""
 
         def give(db: Connection) -> None:
             _put(db, *(replace(f, owner=owner) for f in _select(db, StoredFile, *by_name)))
@@ -146,7 +147,7 @@ class BatchStore:
             self._even_on_a_full_disk(give)
 
     def delete_file(self, file: StoredFile) -> None:
-        """Make a file expire now. The input of a batch keeps its content until that has ended."""
+        """Hide a file now, and delete its content once no unfinished batch has it as its input."""
 
         def expire(db: Connection) -> None:
             _put(db, replace(file, expires_at=0))
@@ -181,7 +182,7 @@ class BatchStore:
             return list(_select(db, kind, selection, *values))
 
     def _even_on_a_full_disk(self, transaction: Callable[[Connection], T]) -> T:
-        """Run a transaction, and give up the spare room if SQLite has none for its journal."""
+        """Run a transaction. If it fails, delete the spare file to free some disk, and retry."""
         try:
             with suppress(StorageError), self._database.writing() as db:
                 return transaction(db)
@@ -207,7 +208,7 @@ def _select(
 
 
 def _put(db: Connection, *records: StoredFile | Batch) -> None:
-    """Add each record or replace it. It keeps its `number`, by which lists are sorted."""
+    """Insert or replace each record. A replaced one keeps its `number`, by which lists sort."""
     for each in records:
         if isinstance(each, StoredFile):
             columns: tuple[object, object] = each.bytes, each.expires_at

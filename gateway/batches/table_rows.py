@@ -1,8 +1,8 @@
 """Cuts a table's lines into rows.
 
-A spreadsheet quotes a cell that has several lines. Most other programs write TSV with no quoting,
-so there a quote at the start of a cell may be mere text, and must not join the rows after it.
-Where the file does not show which is meant, it is refused.
+A spreadsheet puts quotes around a cell that spans several lines. But most other programs write TSV
+with no quoting, so a cell may begin with a quote that is just text. A CSV parser would then join
+the following rows into that cell. If a file could be read either way, it is refused.
 """
 
 import csv
@@ -35,7 +35,8 @@ def rows(
         # With one column, a comma in a prompt must not split it.
         delimiter, is_tsv = "\0", path.suffix.lower() == ".tsv"
     id_column = next((names.index(name) for name in ID_NAMES if name in names), None)
-    # These are the lines of the row that is being read, and the lines that must be read again.
+    # `taken` holds the current row's lines. If a quote joined them wrongly, the extra lines go to
+    # `put_back`, to be parsed again.
     taken: list[tuple[int, str]] = []
     put_back: deque[tuple[int, str]] = deque()
 
@@ -61,7 +62,7 @@ def rows(
             are_whole = may_be_rows and all(len(cells) == width for cells in plain)
             has_ids = are_whole and id_column is not None
             id_shapes = {_shape(cells[id_column or 0]) for cells in plain if has_ids}
-            # A program that quotes cells writes every column, so a short row suggests plain text.
+            # The quotes may be text if the joined row has the wrong width, or a tab in a cell.
             is_odd = width == 1 or len(row) != width or any("\t" in cell for cell in row)
             may_join_rows = (may_be_rows and is_odd) if is_tsv else id_shapes == {_NUMBERED}
             if is_tsv and are_whole and (error or len(id_shapes) == 1):
@@ -77,7 +78,7 @@ def rows(
 
 
 def _shape(cell: str) -> tuple[bool, bool]:
-    """Say whether an id is a single word, and whether it has a digit."""
+    """Return (is one word, has a digit). Lines with ids of one shape are likely separate rows."""
     return bool(re.fullmatch(r'\s*[^\s"]+\s*', cell)), bool(re.search(r"\d", cell))
 
 

@@ -41,7 +41,7 @@ class Transfers:
             owner=await self._disk.owner(key),
             key_name=key.name,
             bytes=int(min(declared_bytes or settings.max_file_size, settings.max_file_size)),
-            # If the gateway is killed meanwhile, the file expires soon after the upload's limit.
+            # If the gateway is killed during the upload, this expiry removes the partial file.
             expires_at=unix_time() + MAX_UPLOAD_SECONDS + 600,
             is_complete=False,
         )
@@ -53,7 +53,7 @@ class Transfers:
                 await self._receive(client, form, file)
                 await call(store.put_file, file)
             except BaseException:
-                # The file is closed first, because an open one keeps its room on the disk.
+                # Close it first, because a deleted file takes up disk for as long as it is open.
                 with suppress(StorageError):
                     await call(form.close)
                 with suppress(StorageError):
@@ -105,7 +105,7 @@ class Transfers:
 
 
 def kept_seconds(asked: bytes | str | int | None, settings: Settings) -> int:
-    """Return how long a file is kept. A client can ask for less than `file_days`."""
+    """Return the seconds for which a file is kept: what the client asked, up to `file_days`."""
     longest = round(settings.file_days * 86400)
     with suppress(ValueError):
         if asked is None or int(asked) > 0:

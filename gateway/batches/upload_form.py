@@ -11,13 +11,13 @@ from python_multipart.multipart import parse_options_header
 
 from gateway.errors import BadRequest
 
-# This limits all of a form but the file's content.
+# The most bytes that a form may have besides the file's content: headers and other fields.
 MAX_OVERHEAD_BYTES = 64 << 10
 MAX_FILENAME_LENGTH = 255
 
 
 class UploadForm:
-    """Every method but the constructor blocks."""
+    """Parses one multipart upload. Its methods write to disk, so call them in a thread."""
 
     def __init__(self, content_type: bytes, path: Path) -> None:
         kind, parameters = parse_options_header(content_type)
@@ -28,7 +28,7 @@ class UploadForm:
         self._path = path
         self._file: BinaryIO | None = None
         self._fields: dict[bytes, bytearray] = {}
-        # These are the name and the headers of the part that is being read.
+        # The name and the headers of the form's part that is being read.
         self._name, self._head = b"", bytearray()
         self._has_ended = False
         try:

@@ -67,7 +67,7 @@ def main() -> None:
         if name == "--version":
             print(f"kvgate {__version__}")
             return
-        # What is imported lives until the exit, so the garbage collector need never look at it.
+        # Imported modules are never freed, so collecting garbage among them only slows the start.
         gc.disable()
         cli = _build(name)
         gc.freeze()

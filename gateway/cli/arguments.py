@@ -59,7 +59,7 @@ class OpenEnded(TyperCommand):
         return others
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
-        """A command that has no options of its own lists kvgate's settings."""
+        """Print the help. For a command such as `serve`, list kvgate's settings as its flags."""
         if self.params:
             super().format_help(ctx, formatter)
             return
@@ -74,7 +74,8 @@ def read_settings(
 ) -> Settings:
     """Return the settings for a `serve` command line, merged with the variables and the file.
 
-    A joined host has the settings `of_front` in place of a file, and some that are `fixed`.
+    Only `kvgate join` passes the other two. `of_front` holds the settings that the front gateway
+    sent, which replace the config file. `fixed` holds values that the user can't override.
     """
     load_env_file()
     own, for_vllm = split(words)
@@ -100,7 +101,8 @@ def split(words: Sequence[str]) -> tuple[dict[str, Any], list[Flag]]:
     for_vllm: list[Flag] = []
     models: list[str] = []
     for flag in _group(words, {"--engine-arg"}):
-        # Of production-stack's flags, two mean nothing to kvgate, and one has another name.
+        # Words that follow no flag name the model. Three flags of production-stack's router are
+        # accepted: the next two are ignored, and --static-aliases means --aliases.
         if flag.name in ("", "--static-backend-health-checks"):
             models += flag.values
         elif flag.name == "--static-model-types":
@@ -131,7 +133,7 @@ def _group(words: Sequence[str], with_value: Collection[str]) -> list[Flag]:
 
 
 def _store(own: dict[str, Any], field: str, flag: Flag) -> list[str]:
-    """Store a flag's value among kvgate's settings, and return the words that it leaves over."""
+    """Store a flag's value in `own`, and return any words after it, which may name the model."""
     annotation = Settings.model_fields[field].annotation
     if annotation is bool and "=" not in flag.words[0]:
         own[field] = True
@@ -148,7 +150,7 @@ def _store(own: dict[str, Any], field: str, flag: Flag) -> list[str]:
 def _similar_flag(name: str, similarity: float = _TYPO_SIMILARITY) -> str | None:
     """Return the kvgate flag of which `name` is probably a misspelling, or None."""
     meant = nearest(name.lstrip("-"), (flag.lstrip("-") for flag in FIELDS), similarity)
-    # This is the only real flag of vLLM's that looks like a typo, as `make test-real` checks.
+    # vLLM's --load-format resembles kvgate's --log-format, but is no typo.
     return f"--{meant}" if meant and name != "--load-format" else None
 
 

@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 EXIT_SOME_FAILED = 3
 EXIT_INTERRUPTED = 130
 MAX_CONCURRENCY = 4096
-# Others share a running gateway, and it may have no room or no budget for the job until tomorrow.
+# With --url, the job retries refusals for this long. That gateway may be busy with other users, or
+# the key's daily budget may be spent until tomorrow.
 SHARED_PATIENCE_SECONDS = 48 * 3600
 
 _FILLS_IN = "Used for requests that do not set it."
@@ -71,7 +72,7 @@ def batch(
         cause = "With --url, the flags of `serve` have no effect."
         raise SetupError(cause, "Give only MODEL, or nothing; a key goes in KVGATE_API_KEY.")
     settings = None if url else arguments.read_settings(words)
-    # The order of these options is part of a job's id.
+    # Keep this order: the request bodies are hashed into the job's id, by which a job is resumed.
     sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
     given = {**sampling, "top_k": top_k, "seed": seed, "stop": stop}
     defaults = Defaults(system, {name: value for name, value in given.items() if value is not None})
@@ -82,7 +83,7 @@ def batch(
     ) as job:
         job.read(defaults, [name for names in ignore_fields or () for name in names.split(",")])
         run = _Run(job, concurrency)
-        # No engine is started for an output file that is wrong, or already complete.
+        # Read the output first, so that no vLLM is launched if it is complete, or another job's.
         if settings and all(map(settings.launches_here, settings.deployments)):
             job.open(JobModels.to_be_launched(settings))
         if url:
@@ -120,7 +121,7 @@ class _Run:
     async def on_running(self, client: GatewayClient, model: str | None) -> None:
         allow_all_descriptors()
         workers = 1
-        # The API key may not be allowed to list the engines.
+        # Only an admin's key may list the workers. With any other key, assume that there is one.
         with suppress(SetupError):
             workers = len(client.call("GET", "/engines")) or 1
         sending = self._send(client, model, workers, SHARED_PATIENCE_SECONDS)
@@ -145,7 +146,7 @@ class _Run:
         self.seconds = time.monotonic() - started_at
 
     def _check_models(self, client: GatewayClient, chosen: str | None) -> None:
-        """Only a running gateway knows its LoRA adapters, and the weights that it downloaded."""
+        """Check the job against the running gateway, which alone knows its adapters and weights."""
         models = JobModels.served(client, chosen)
         if not self.job.is_open:
             self.job.open(models)

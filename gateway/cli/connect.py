@@ -43,7 +43,7 @@ def connect(
 
 
 def _without_admin_rights(gateway: GatewayClient) -> GatewayClient:
-    """Return a client whose key may be handed to other programs."""
+    """Swap an admin's key for its inference key, which is safe to give to another program."""
     if not gateway.key or gateway.call("GET", "/v1/me")["role"] != "admin":
         return gateway
     for key in filter(None, [gateway.key, (local_record(gateway.url) or {}).get("key")]):
@@ -74,7 +74,7 @@ def _card(gateway: GatewayClient, model: str | None) -> dict[str, Any]:
 
 
 def _lacks_tool_parser(gateway: GatewayClient, model: str) -> bool:
-    """Offer the model a tool, as the client will. Warn the user of any other refusal."""
+    """Send a request with a tool, and return whether vLLM refuses it for lack of a tool parser."""
     function = {"name": "noop", "parameters": {"type": "object", "properties": {}}}
     tools = {"tools": [{"type": "function", "function": function}], "tool_choice": "auto"}
     chat = {"model": model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}

@@ -68,7 +68,7 @@ class Doctor:
         yield "port", self._port
         if self._launched:
             yield "GPUs", self._gpus
-            # Host detection fails with a broken driver, which the GPU check has already reported.
+            # A broken driver or a bad vLLM config raises here, after the GPU check has reported it.
             with suppress(SetupError):
                 yield from self._checks_on(self._host)
         for entry in self._settings.deployments:

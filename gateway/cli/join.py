@@ -77,7 +77,7 @@ def _follow(words: list[str], membership: Membership, home: RunDir) -> None:
 
 
 def _host(words: list[str], membership: Membership, home: RunDir) -> None:
-    """`home` is thrown away at the exit. The front keeps all that is to last, such as usage."""
+    """Run a gateway that serves the front. Its data is temporary, since the front records usage."""
     certificate_file, own_address = home.path / "host.pem", membership.own_address()
     certificate = write_certificate(certificate_file)
     fixed: dict[str, Any] = {
@@ -85,14 +85,15 @@ def _host(words: list[str], membership: Membership, home: RunDir) -> None:
         "join_key": None,
         "ssl_certfile": certificate_file,
         "data_dir": home.path,
-        # The front has chosen the worker, so the host's scheduler must hold nothing back.
+        # The front has already queued and routed each request, so use a policy that never queues.
         "routing_logic": RoutingLogic.LEASTREQUESTS,
     }
 
     def read_settings() -> Settings:
         of_front = membership.offer | {"host": own_address, "port": 0}
         settings = arguments.read_settings(words, of_front, fixed)
-        # The front may add to a body, and a continuation holds the reply so far.
+        # Bodies grow on their way here: the front adds fields, and when it resumes a broken stream
+        # it appends the reply so far.
         return settings.model_copy(update={"max_body_size": 2 * settings.max_body_size + (1 << 20)})
 
     settings = read_settings()

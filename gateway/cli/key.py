@@ -71,7 +71,7 @@ class _KeyOptions:
 
 
 def _with_key_options(command: Any) -> Any:
-    """Typer reads a command's signature, so this puts those options in place of its `**options`."""
+    """Replace `**options` in a command's signature with `_KeyOptions`' fields, for Typer."""
     *own, _ = inspect.signature(command).parameters.values()
     shared = inspect.signature(_KeyOptions).parameters.values()
     command.__signature__ = inspect.Signature([own[0], *shared, *own[1:]])
@@ -129,7 +129,8 @@ def edit(
     client, fields = find_gateway(url), _KeyOptions(**options).fields()
     for field in unset:
         section, _, inner = field.replace("-", "_").partition(".")
-        # Clearing a field of a section that the key lacks would give it that section.
+        # `--unset per_user.queue` sends {"per_user": {"queue": null}}, which would switch
+        # `per_user` on for a key that does not have it.
         keys = client.keys_named(name) if inner and section not in fields else ()
         if any(each.get(section) is None for each in keys):
             raise SetupError(f"The key {name} has no {section}.", f"Leave out --unset {field}.")
@@ -173,8 +174,8 @@ def revoke(name: str = _NAME, url: str | None = URL, config: Path | None = _CONF
     """Revoke a key, and wait until the gateways refuse it."""
     file, gateway, has_revoked = _key_file(config), _gateway(url, config), False
     is_in_file = not url and file.has(name)
-    # The config file and the data folder may each have a key of this name, and both must go. A
-    # failure in the data folder must not leave the file's key working.
+    # A key of this name may be in the config file, and another in the data folder, where the API
+    # stores its keys. Revoke the config file's key even if revoking the other fails.
     with suppress(*[SetupError, StorageError] if is_in_file else []):
         if not gateway:
             has_revoked = _revoke_stored(file, name)
@@ -204,7 +205,7 @@ def _key_file(config: Path | None) -> KeyFile:
 
 
 def _gateway(url: str | None, config: Path | None) -> GatewayClient | None:
-    """Return the gateway at `url`, or one that reads the config file, or else the only one."""
+    """Return the gateway at `url`, or else the local one that uses the config file, if it runs."""
     if url:
         return find_gateway(url)
     path = str(_key_file(config).config.resolve())
@@ -268,7 +269,7 @@ def _local(moment: float | str | None) -> str:
 
 
 def _settings(fields: Fields) -> str:
-    """Show the fields that differ from their defaults, apart from those that have a column."""
+    """Format a key's non-default fields, except those with their own column in `key list`."""
     known = {name: value for name, value in fields.items() if name in NamedKey.model_fields}
     in_columns = {"name", "hash", "role", "expires"}
     named = NamedKey(**known, hash=fingerprint_of(b""))

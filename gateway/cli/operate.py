@@ -46,7 +46,7 @@ def wake(target: str | None = _TARGET, url: str | None = URL) -> None:
     """Wake or start workers now, without waiting for their next request."""
     client = find_gateway(url)
     workers = client.workers()
-    # Starting every stopped model in turn would only make each push out the one before.
+    # Stopped models may share GPUs, so starting all of them would make each evict the one before.
     models = {tuple(worker["serving_models"][:1]) for worker in workers}
     stopped = _stopped(workers) if len(models) > 1 and not target else []
     for name in stopped:
@@ -75,7 +75,8 @@ def restart(target: str | None = _TARGET, wait: bool = _WAIT, url: str | None = 
     """Restart workers one after another, each once its running requests have finished."""
     client = find_gateway(url)
     workers = client.workers(target)
-    # If all are attached, the gateway's refusal says why they can't be restarted.
+    # Only launched workers have a log, and only they can be restarted. If there is none, ask
+    # anyway, so that the user sees the gateway's explanation.
     for worker in [worker for worker in workers if worker["log"]] or workers:
         [before] = client.workers(name := worker["engine_id"])
         if before["state"] == "stopped":
@@ -166,8 +167,8 @@ def _show_starts(url: str, has_ended: threading.Event) -> None:
     """Print a line whenever a worker that is starting gets further."""
     shown: dict[str, str] = {}
     while not has_ended.wait(2 * POLL_SECONDS):
-        # A reload may change the admin's key, so the key is looked up each time. A poll is refused
-        # if it comes between that change and the new connection file.
+        # The reload may change the admin's key, so read it from the connection file for each poll.
+        # A poll fails if the key has changed and the file has not yet, and is simply skipped.
         with suppress(SetupError):
             for worker in find_gateway(url, reads_env_file=False).call("GET", "/engines"):
                 name = worker["engine_id"]
@@ -181,7 +182,7 @@ def _show_starts(url: str, has_ended: threading.Event) -> None:
 
 
 def _is_back(before: dict[str, Any], now: dict[str, Any]) -> bool:
-    # Killing a frozen process is itself recorded as a failure, which says nothing of the new one.
+    # Restarting a hung worker kills it, which is recorded as one failure. That one is expected.
     is_expected = before["label"] == "not answering" and now["restarts"] <= before["restarts"] + 1
     if now["last_failure"] != before["last_failure"] and not is_expected:
         cause = printable(f"{now['engine_id']} has failed: {now['last_failure']['cause']}")
@@ -191,7 +192,7 @@ def _is_back(before: dict[str, Any], now: dict[str, Any]) -> bool:
 
 
 def _wait_for(client: GatewayClient, name: str, is_done: Callable[[Any], bool]) -> Any:
-    """Return the worker's description, once that passes the test."""
+    """Poll a worker's entry in /engines until `is_done` accepts it, and return that entry."""
     return _wait(
         lambda: next(filter(is_done, client.workers(name)), None), name, "See `kvgate status`."
     )
@@ -214,7 +215,7 @@ def _send(
     level: int | None = None,
     leave_out: Collection[str] = (),
 ) -> None:
-    """Call `path` for a model, a worker or all. One worker's refusal holds no other back."""
+    """POST to `path` for the target, or for every worker. Report any refusals only at the end."""
     ids = [worker["engine_id"] for worker in client.workers()]
     refusals = []
     for name in [target] if target else [name for name in ids if name not in leave_out]:

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from engines.text import SECRET_TEXT
 
-# All the values of these flags are hidden. vLLM accepts abbreviated flags, and the flags that
-# pass settings on may carry any secret.
+# The values of these flags are hidden. The pattern allows for vLLM's abbreviations, such as
+# --api-k. Flags such as --engine-env are here because they can pass any secret on to vLLM.
 _SECRET_FLAG = re.compile(
     r"--(api-k\w*|hf-t\w*|backend-api-key|join-key|redis-url|engine-(arg|env)|cache-option"
     r"|alert-webhook|prompt|messages|system(-prompt)?)"
@@ -39,7 +39,7 @@ def _shown_lengths(words: Sequence[str]) -> Iterator[int]:
             name, equals, _ = word.partition("=")
             dashed = name.replace("_", "-")
             is_secret = bool(_SECRET_FLAG.fullmatch(dashed) or SECRET_TEXT.search(f"{name}="))
-            # This flag's value is itself a flag, and may begin with a dash.
+            # The word after --engine-arg is its value, even though it begins with a dash.
             needs_value = dashed == "--engine-arg" and not equals
             yield len(name + equals) if is_secret or SECRET_TEXT.search(word) else len(word)
         else:

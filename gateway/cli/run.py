@@ -20,7 +20,7 @@ from gateway.config.keys import fingerprint_of, inference_key_of
 from gateway.http.server import Listener
 from gateway.runtime.service import Service
 
-# These hold the gateway's own secrets, which the command has no use for.
+# These variables hold the gateway's own secrets, so the user's command does not inherit them.
 _WITHHELD_VARIABLES = [
     f"KVGATE_{name}" for name in ("BACKEND_API_KEY", "JOIN_KEY", "REDIS_URL", "ALERT_WEBHOOK")
 ]
@@ -59,7 +59,7 @@ def _environment(service: Service, listener: Listener) -> dict[str, str]:
     """Return the command's variables, which have an inference key in place of any admin's key."""
     settings, url, cards = service.settings, listener.local_url, service.fleet.cards()
     key = inference_key_of(service.key) if service.key else "none"
-    # Claude Code is told of the model that the user chose, or else of the first.
+    # Claude Code's variables describe one model: the one in ANTHROPIC_MODEL, or else the first.
     card = cards.get(os.environ.get("ANTHROPIC_MODEL", "")) or next(iter(cards.values()), {})
     variables = {}
     if card.get("max_model_len"):
@@ -74,8 +74,8 @@ def _environment(service: Service, listener: Listener) -> dict[str, str]:
     for name in ("no_proxy", "NO_PROXY"):
         known = os.environ.get(name) or os.environ.get(name.swapcase())
         variables[name] = f"{known},{listener.local_host}" if known else listener.local_host
-    # LangChain and LlamaIndex read OPENAI_API_BASE, and Anthropic's SDK sends both of its keys. An
-    # old value in any of these would send a key to the wrong server.
+    # Overwrite every spelling, since a leftover value could send a key to the wrong server.
+    # LangChain reads OPENAI_API_BASE, and Anthropic's SDK sends both of its key variables.
     variables |= dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), f"{url}/v1")
     variables |= dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"), key)
     return variables | {"ANTHROPIC_BASE_URL": url}

@@ -36,7 +36,7 @@ from gateway.tools.terminal import text
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-# This is a command's own work, which begins once its gateway is ready. A stop signal cancels it.
+# What a command does once its gateway is ready, such as sending a batch. A stop signal cancels it.
 Use = Callable[[Service, Listener, ConnectionFile], Coroutine[Any, Any, T]]
 
 
@@ -150,7 +150,7 @@ def _key(service: Service, file: ConnectionFile) -> tuple[str | None, str]:
     if settings.no_auth:
         return None, "none (--no-auth): anyone who can reach the port can use it"
     if generated := service.authenticator.key_to_announce:
-        # If standard output is no terminal, it is a job's output or a journal, which others read.
+        # Print the key only to a terminal. Other output goes to a log that other people may read.
         if os.isatty(1):
             return generated, f"{generated}  (new; set KVGATE_API_KEY to keep one)"
         command = f"kvgate key show --url {shlex.quote(file.local_url)}"

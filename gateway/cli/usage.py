@@ -145,7 +145,7 @@ def _show_usage(report: dict[str, Any]) -> None:
 
 
 def _as_local(moment: str | None) -> str | None:
-    """The gateway reads a time without a zone as UTC, and this command shows local times."""
+    """Add the local time zone to a date or time, which the gateway would otherwise read as UTC."""
     with suppress(ValueError):
         return moment and datetime.fromisoformat(moment).astimezone().isoformat()
     return moment

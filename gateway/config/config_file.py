@@ -12,8 +12,8 @@ from engines.vllm.flag_names import NAMES
 from gateway.config.yaml_file import read_yaml
 
 CONFIG_VERSION = 1
-# An unknown key that is this similar to one of vLLM's flags, from 0 to 1, is a typo. Any other may
-# be a flag of a newer vLLM.
+# An unknown key that is at least this similar to one of vLLM's flags (1 is identical) is refused as
+# a typo. Other unknown keys are passed on, since they may be flags of a newer vLLM.
 VLLM_FLAG_SIMILARITY = 0.85
 
 
@@ -29,10 +29,10 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def read_either_kind(path: Path, settings: Collection[str]) -> dict[str, Any]:
-    """Return the file's values as kvgate's `settings`. It is vLLM's if only vLLM knows some key.
+    """Return the values of a kvgate.yaml, or of a vLLM config file, under kvgate's setting names.
 
-    vLLM puts its file's values before the command line's flags, and the last value of a flag wins.
-    kvgate orders `engine_args` in the same way, so the file's values become the first of those.
+    A file is vLLM's if it has a key that vLLM knows and `settings` lacks. Such keys become the
+    first `engine_args`, so that flags on the command line override them, as they do in vLLM.
     """
     values = read_config(path)
     vllms_key = next((name for name in values if name not in settings and is_vllm_key(name)), None)
@@ -74,8 +74,8 @@ def _by_setting_name(section: dict[Any, Any], path: Path) -> dict[str, Any]:
 
 def _refuse_typo(key: str, path: Path, own_flags: list[str]) -> None:
     name = key.replace("_", "-").partition(".")[0]
-    # vLLM accepts an abbreviated flag, such as --tensor-par. That is allowed here too, except for
-    # a flag that kvgate must read itself, and would not recognise.
+    # vLLM accepts abbreviations, such as `max-model` for `max-model-len`, so they are no typos. But
+    # a flag that kvgate also reads must be spelt in full, or kvgate would miss it.
     meanings = [known for known in NAMES if known.startswith(name)]
     if is_vllm_key(key) or (len(meanings) == 1 and meanings[0] not in own_flags):
         return

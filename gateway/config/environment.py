@@ -47,7 +47,7 @@ def current_variables() -> dict[str, str]:
 
 
 def changed_worker_variables() -> list[str]:
-    """Name the variables in `.env` that differ from start-up, and that a reload can't apply."""
+    """Name the workers' variables, such as HF_TOKEN, that have changed in `.env` since start-up."""
     changed = env_file_variables().items() ^ _exported.items()
     return sorted({name for name, _ in changed if not _is_setting(name)})
 

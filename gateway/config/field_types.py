@@ -38,7 +38,7 @@ def problem_of(error: ErrorDetails) -> str:
 
 @contextmanager
 def explained(prefix: str = "", hint: str = "") -> Iterator[None]:
-    """Turn pydantic's error into a SetupError that names the first wrong value after `prefix`."""
+    """Turn a ValidationError into a SetupError that reads "PREFIX FIELD is not valid"."""
     try:
         yield
     except ValidationError as error:
@@ -125,11 +125,11 @@ def _engine_url(url: str) -> str:
 
 
 def _redis_url(secret: SecretStr) -> SecretStr:
-    """Encode a password that was pasted in as it is, since generated ones hold / + @ and #."""
+    """Validate a Redis URL, and percent-encode its password, which may hold a raw /, +, @ or #."""
     scheme, _, rest = secret.get_secret_value().strip().partition("://")
     scheme = scheme.lower()
     address = _REDIS_ADDRESS if scheme != "unix" else _REDIS_SOCKET
-    # A password in the query may hold an @ too, so a URL with no credentials is tried first.
+    # An @ may also be in `?password=...`, so the pattern first tries to match without credentials.
     match = re.fullmatch(f"(?:(?P<credentials>.*)@)??(?P<address>{address})", rest)
     if scheme not in ("redis", "rediss", "unix") or not match:
         raise ValueError(
@@ -137,7 +137,7 @@ def _redis_url(secret: SecretStr) -> SecretStr:
             "and percent-encode the values after a question mark"
         )
     credentials = f"{quote(match['credentials'], safe=':%')}@" if match["credentials"] else ""
-    # In a query, a plus sign would stand for a space.
+    # Encode plus signs, which a URL parser would read as spaces in `?password=...`.
     return SecretStr(f"{scheme}://{credentials}{match['address'].replace('+', '%2B')}")
 
 

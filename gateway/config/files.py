@@ -15,8 +15,8 @@ from engines.trust import require_trusted
 
 MAX_FILE_BYTES = 1 << 20
 
-# Text holds no NUL, no surrogate, which stands for a byte that could not be decoded, and no U+0A00,
-# which is a line feed that was read in the wrong byte order.
+# These characters show that a file is not text: NUL, the surrogates that stand for undecodable
+# bytes, and U+0A00, which is a UTF-16 line feed read in the wrong byte order.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff\u0a00]")
 _SAVE_AS_TEXT = (
     "Save it as UTF-8. If it is compressed, a workbook or Parquet, unpack it or export it as text."
@@ -34,7 +34,8 @@ class LineError(SetupError):
 def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES, *, needs_trust: bool = False) -> str:
     """Return a whole file's text, with every line ending turned into a line feed.
 
-    A file that may name programs or keys `needs_trust`, so nobody else may be able to change it.
+    Set `needs_trust` for a file that can name programs or keys. It is then refused if another user
+    could have changed it.
     """
     with _open(path) as file:
         if needs_trust:
@@ -43,7 +44,7 @@ def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES, *, needs_trust: bool 
 
 
 def read_stream(path: Path, stream: BinaryIO, max_bytes: int) -> str:
-    """Do the same for a file that is open already, such as standard input."""
+    """Like `read_text`, for a stream that is already open, such as standard input."""
     if len(data := stream.read(max_bytes + 1)) > max_bytes:
         raise SetupError(f"{path} is over {max_bytes} bytes.", "Is it the right file?")
     text = "".join(_lines(path, io.BufferedReader(io.BytesIO(data)), max_bytes))

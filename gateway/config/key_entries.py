@@ -1,4 +1,4 @@
-"""Defines what the API has done to each key, and works out which keys are in force."""
+"""Records the changes made to API keys through /keys, and applies them to the config's keys."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -14,7 +14,7 @@ Action = Literal["create", "edit", "rotate", "revoke"]
 
 
 class Change(msgspec.Struct, frozen=True):
-    """The field names are public: GET /keys shows them."""
+    """One event in a key's history. GET /keys shows these fields, so don't rename them."""
 
     time: float
     action: Action
@@ -25,14 +25,14 @@ class Change(msgspec.Struct, frozen=True):
 
 
 class KeyEntry(msgspec.Struct, frozen=True):
-    """A key that the API has made, or the API's amendments to a key of the config file."""
+    """A key that was created through /keys, or the edits made there to a key of the config file."""
 
     # This is the hash of the key's first secret.
     id: str
     name: str
-    # Amendments count only while the config file has their key, so deleting that still revokes it.
+    # True if the key comes from the config file. Deleting it there revokes it, despite any edits.
     amends_config: bool
-    # None stands for a field's default, whatever the config file has.
+    # The fields set through /keys. None resets a field to its default, even if the config sets it.
     fields: Fields = {}
     revision: int = 0
     # These are the latest changes, the newest last.
@@ -44,7 +44,7 @@ class KeyEntry(msgspec.Struct, frozen=True):
         return bool(self.changes) and self.changes[-1].action == "revoke"
 
     def replaces(self, other: "KeyEntry | None") -> bool:
-        """All gateways pick the same of two copies, and no other change undoes a revocation."""
+        """Return whether this copy of an entry wins: a revoked one does, or else the newer."""
         return other is None or self._rank > other._rank
 
     @property
@@ -62,7 +62,7 @@ def keys_in_force(listed: Iterable[NamedKey], entries: Mapping[str, KeyEntry]) -
             kind = RotatedKey if "rotation" in entry.fields else NamedKey
             fields = (base.model_dump() if base else {}) | entry.fields
             given = {name: value for name, value in fields.items() if value is not None}
-            # A newer kvgate may have set a limit that this one can't keep, so the key is refused.
+            # If a newer kvgate has set a limit that this one can't enforce, the key is dropped.
             with suppress(ValidationError):
                 keys.append(kind(**given))
     return keys

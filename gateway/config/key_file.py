@@ -1,7 +1,7 @@
-"""Stores the keys that `kvgate key new` makes, beside the config file whose gateways take them.
+"""Stores the keys that `kvgate key new` makes, in a JSON file beside the config file.
 
 kvgate never edits the config file. So when a key from that file's own `keys` list is revoked, its
-hash is noted in the store.
+hash is noted in the JSON file, which the code calls the store.
 """
 
 import fcntl
@@ -63,7 +63,7 @@ class KeyFile:
         return [_field(entry, "hash") for entry in self._listed() if _field(entry, "name") == name]
 
     def add(self, key: NamedKey) -> None:
-        """Store a key. If there is no config file, create an empty one for a gateway to name."""
+        """Store a key. Create the config file if it is missing, as `serve --config` needs one."""
         with self._editing("Use --print.") as store:
             if not (config := expand(self.config)).exists():
                 with replacing(config) as draft:
@@ -78,7 +78,8 @@ class KeyFile:
     def revoke(self, name: str) -> BinaryIO:
         """Revoke a key, and return the old version of the store, still open.
 
-        Each gateway holds a lock on that version until it has applied the revocation.
+        Each gateway holds a lock on the old file until it has applied the revocation, so the caller
+        can wait for those locks to go.
         """
         hint = f"Delete the entry of {name} by hand, and run `kvgate reload`."
         with ExitStack() as stack:
@@ -96,7 +97,7 @@ class KeyFile:
 
     @property
     def latest(self) -> Path:
-        """Return the store, or the config file for as long as there is no store."""
+        """The file that gateways lock: the key store, or the config file until there is a store."""
         return self.path if self.path.exists() else expand(self.config)
 
     def _names(self) -> list[str]:
@@ -133,7 +134,7 @@ class KeyFile:
                 draft = stack.enter_context(replacing(self.path))
                 draft.write_text(store.model_dump_json(indent=2, exclude_defaults=True) + "\n")
                 require_trusted(draft)
-                # A service's user must be able to read a store that root has written.
+                # Keep the mode and the owner, so that the gateway can read the file after a `sudo`.
                 shutil.copymode(self.latest, draft)
                 with suppress(PermissionError):
                     os.chown(draft, (status := self.latest.stat()).st_uid, status.st_gid)
@@ -142,5 +143,5 @@ class KeyFile:
 
 
 def _field(entry: object, name: str) -> str:
-    """Read a field of a stored key, or of an entry in the config file, which may have any form."""
+    """Read a field of a NamedKey, or of a config file's entry that has not been validated yet."""
     return str(entry.get(name) if isinstance(entry, dict) else getattr(entry, name, None))

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, field_validator
 from gateway.config.field_types import Listed
 from gateway.priority import Priority
 
-# This is the name of a key from --api-key, and of its cache.
+# The name of the key that --api-key sets, and of the cache group that it belongs to.
 DEFAULT_NAME = "default"
 MAX_KEYS = 1000
 MAX_USERS = 10_000
@@ -47,7 +47,7 @@ class NamedKey(Limits, coerce_numbers_to_str=True):
     # An empty list allows every model.
     models: Listed[str] = []
     priority: Priority = Priority.NORMAL
-    # Keys share cached KV only within their group. The group `default` is the default key's.
+    # Keys share cached KV only within their group. The --api-key is in the group `default`.
     cache_group: _Name | None = None
     expires: datetime | None = None
     per_user: PerUser | None = None
@@ -64,9 +64,9 @@ class NamedKey(Limits, coerce_numbers_to_str=True):
 
     @cached_property
     def identity(self) -> str:
-        """Return what a key's files, batches, responses and cache belong to.
+        """Return the id that owns this key's files, batches, stored responses and cached KV.
 
-        A name would not do, since other gateways and later keys may have the same one.
+        The key's name would not do, since another gateway or a later key may have the same name.
         """
         return hashlib.sha256(f"identity:{self.first_hash}".encode()).hexdigest()[:32]
 
@@ -75,30 +75,30 @@ class NamedKey(Limits, coerce_numbers_to_str=True):
         return self.hash
 
     def by_hash(self) -> "dict[str, NamedKey]":
-        """Return what each of the key's secrets stands for."""
+        """Map the hash of each of the key's secrets to the key. A rotated key has two."""
         return {self.hash: self}
 
     @cached_property
     def private_cache(self) -> str | None:
-        """Name the cache that only this key or its group may hit. The default key's has no name."""
+        """Name the KV cache partition of this key or its group. The default one is None."""
         if DEFAULT_NAME in (self.name, self.cache_group):
             return None
-        # A group's name can't hold a colon, so no group can take a key's own cache.
+        # A group's name can't hold a colon, so it never collides with a `key:` name.
         return self.cache_group or f"key:{self.identity}"
 
     @cached_property
     def account(self) -> str:
-        """Name what the limits, the budget and a turn in the queue belong to."""
+        """Return the name under which limits, budgets and fair queueing count a request."""
         return self.name
 
     @property
     def title(self) -> str:
-        """Return the subject of a message about the limits."""
+        """Return how an error message about a limit begins, as in "The key ann"."""
         return f"The key {self.name}"
 
     @cached_property
     def has_budget(self) -> bool:
-        """Return whether a budget may apply to a request, be it the key's or a person's."""
+        """Return whether the key has a token budget, for itself or for each of its people."""
         limits = filter(None, (self, self.per_user))
         return any(each.tokens_per_day or each.tokens_per_month for each in limits)
 
@@ -113,18 +113,18 @@ class NamedKey(Limits, coerce_numbers_to_str=True):
 
 
 class FrontKey(NamedKey):
-    """The inference key of a gateway in front of this one. It may also read /metrics."""
+    """The key with which another kvgate calls this one as a backend. It may also read /metrics."""
 
 
 class Rotation(BaseModel):
     first_hash: str
-    # The secret before the last rotation works until this time.
+    # The hash of the previous secret, which still works until `old_expires`.
     old_hash: str
     old_expires: datetime
 
 
 class RotatedKey(NamedKey):
-    """A key that has a new secret, and still owns what it owned."""
+    """A key whose secret was replaced. It keeps its identity, and so its files and cached KV."""
 
     rotation: Rotation = Field(exclude=True)
 
@@ -139,7 +139,7 @@ class RotatedKey(NamedKey):
 
 
 class Person(NamedKey):
-    """A key as it acts for one person, who has the limits of `per_user`, and owns things apart."""
+    """One user of an application's key, with the `per_user` limits and an identity of their own."""
 
     user: str
     key: NamedKey
@@ -162,14 +162,14 @@ class Person(NamedKey):
 
 
 def from_now(expires: object) -> object:
-    """Turn days, as in 30d, into a time. A config file can't have these, since it is read again."""
+    """Turn "30d" into a date. Config files can't use this form: each reload would extend it."""
     if isinstance(expires, str) and (days := re.fullmatch(r"([1-9][0-9]{0,4})d", expires)):
         return (datetime.now(UTC) + timedelta(int(days[1]))).isoformat(timespec="seconds")
     return expires
 
 
 def account_of(key_name: str, user: str) -> str:
-    """Name a person's account. It is part of a path and of Redis keys, so the user is hashed."""
+    """Name a person's account. The user id is hashed, since the name goes into paths and Redis."""
     return f"{key_name}+{hashlib.sha256(user.encode()).hexdigest()[:32]}"
 
 
@@ -178,12 +178,12 @@ def new_secret() -> str:
 
 
 def inference_key_of(admin_secret: str) -> str:
-    """Return the key that stands for a key from --api-key, without an admin's rights."""
+    """Derive from the admin's key a second key, which allows inference but no admin routes."""
     return _derived_key(admin_secret, b"inference")
 
 
 def front_key_of(admin_secret: str) -> str:
-    """Return the key that a gateway sends to one behind it that has the same `api_key`."""
+    """Derive the key with which a gateway calls a backend kvgate that has the same `api_key`."""
     return _derived_key(admin_secret, b"front")
 
 

@@ -124,7 +124,7 @@ def _model(
             notes.append(f"dropped {flag.name}: {why}.")
         elif flag.name != "--served-model-name":
             kept += flag.words
-    # kvcached's controller runs an engine without CUDA_VISIBLE_DEVICES on the first GPUs.
+    # If CUDA_VISIBLE_DEVICES is not set, kvcached's controller runs the engine on the first GPUs.
     gpus = list(range(vllm_flags.gpus_per_worker(flags)))
     listed = variables.pop("CUDA_VISIBLE_DEVICES", "")
     if all(part.strip().isdecimal() for part in listed.split(",")):
@@ -132,7 +132,7 @@ def _model(
         notes.append("changed CUDA_VISIBLE_DEVICES to gpus, which counts among the visible GPUs.")
     elif listed:
         notes.append("dropped CUDA_VISIBLE_DEVICES: set it for kvgate, then set gpus.")
-    # The controller reads a relative path from its file's folder.
+    # kvcached's controller resolves a relative `venv_path` against the folder of its YAML file.
     venv = instance.venv_path if instance.using_venv else None
     entry = {
         "model": instance.model,

@@ -7,7 +7,7 @@ from gateway.config.settings import Settings
 
 
 class LiveSettings:
-    """Holds the current settings. Keys change at any time, and all the rest only in a reload."""
+    """Holds the current settings. API keys can change at any time, the rest only on a reload."""
 
     def __init__(self, settings: Settings) -> None:
         self.current = self._source_of_keys = settings
@@ -26,7 +26,7 @@ class LiveSettings:
         self._reload_listeners.append(listener)
 
     def replace(self, settings: Settings) -> None:
-        """Take everything but the keys from these settings."""
+        """Apply reloaded settings, except for their API keys, which `use_keys_of` applies."""
         self._publish(settings)
         for listener in self._reload_listeners:
             listener()
@@ -40,7 +40,7 @@ class LiveSettings:
         self._publish(self.current)
 
     def keep_keys(self, hashes: Set[str]) -> list[str]:
-        """Revoke the config's keys that have none of these hashes, and return their names."""
+        """Revoke each config key whose hash is not in `hashes`. Return the newly revoked names."""
         before, listed = self._revoked_hashes, self._source_of_keys.keys
         self._revoked_hashes = revoked = (before | {key.hash for key in listed}) - hashes
         if revoked != before:

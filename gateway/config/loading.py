@@ -34,8 +34,8 @@ def load_settings(
 ) -> Settings:
     """Read the config file and the variables afresh, or raise a SetupError that names the cause.
 
-    On a joined host, the settings `of_front` take the place of the file.
-    This changes no global state, so it is safe to call from a thread.
+    Under `kvgate join`, `of_front` holds the settings that the front gateway sent, which replace
+    the config file. This changes no global state, so it is safe to call from a thread.
     """
     source = LayeredSource(Settings, flags or {}, of_front)
     for variable in source.unknown_variables:
@@ -65,7 +65,8 @@ def _explain(error: ErrorDetails, source: LayeredSource) -> SetupError:
         return SetupError(f"{origin} is not a model's setting.", "Move it to the top level.")
     section = Settings if len(location) == 1 else ModelSettings
     meant = nearest(name.lower(), section.model_fields, 0.75)
-    # The file may be vLLM's own, with its only vLLM key misspelt, so vLLM's flags are tried too.
+    # If the only vLLM key in a vLLM config file is misspelt, the file is read as a kvgate.yaml. So
+    # look for a similar name among vLLM's flags too.
     flag = nearest(name.lower().replace("_", "-"), NAMES, VLLM_FLAG_SIMILARITY)
     if flag and section is Settings and flag.replace("-", "_") not in section.model_fields:
         meant = flag
@@ -77,7 +78,7 @@ def _explain(error: ErrorDetails, source: LayeredSource) -> SetupError:
 def _origin(error: ErrorDetails, source: LayeredSource) -> str:
     """Return the flag, the variable or the config file's key that holds the wrong value."""
     for origin, name, value in reversed(source.origins):
-        # vLLM's options add up over the layers, so the wrong one need not be the highest.
+        # These two settings are joined from all sources, so find the one with the rejected value.
         is_innocent = name in ("engine_args", "engine_env") and value != error["input"]
         if name == error["loc"][0] and value is not None and not is_innocent:
             return str(origin)

@@ -9,10 +9,10 @@ from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 from engines.vllm import flags, nodes
 from gateway.config.field_types import Count, EngineUrl, Key, Listed, Pairs, Seconds, Words, setting
 
-# A Slurm job is cancelled, and a pod is no longer wanted, after this long without `idle_stop`.
+# An idle Slurm job or pod is given up after this long, unless `idle_stop` sets another time.
 HOST_IDLE_SECONDS = 600
 _OWN_SBATCH_OPTION = re.compile(r"--(array|clusters|job-name|wait|wrap)(=|$)|-[aJMW]")
-# Each of these would act on only one of a model's hosts.
+# A model that spans hosts (`nnodes`) can't have these settings, which act on one host only.
 _FOR_ONE_HOST = (
     *("kvcached", "idle_sleep", "idle_park", "prewarm", "runtime_lora", "slurm"),
     "data_parallel_size",
@@ -25,7 +25,7 @@ class SlurmSettings(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     sbatch: Words = []
     min_jobs: int = Field(0, ge=0, le=256)
     max_jobs: Count = 1
-    # The jobs reach the gateway here. By default it is the address at which the gateway listens.
+    # The URL at which the Slurm jobs reach the gateway. The default is its listening address.
     join_url: EngineUrl | None = None
 
     @model_validator(mode="after")

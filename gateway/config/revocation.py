@@ -1,8 +1,8 @@
 """Makes a revocation take effect in every gateway that reads the same config file.
 
-A gateway may run on another host or as another user, so the files are all that `kvgate key revoke`
-shares with it. Each gateway watches them, and holds a shared lock on the version of the store that
-it has applied. A revocation replaces the store, and is done once nobody holds the old version.
+A gateway may run on another host or as another user, so `kvgate key revoke` can reach it only
+through files. Each gateway polls the config file and the key store, and holds a shared lock on the
+store that it last read. A revocation replaces the store, and waits until the old file is unlocked.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ CONFIRM_SECONDS = 70
 
 
 async def follow_revocations(settings: LiveSettings, config: Path) -> None:
-    """Refuse each key that is revoked or deleted by hand. All other changes wait for a reload."""
+    """Watch the files, and stop accepting any key that leaves them. Other edits need a reload."""
     applied: object = None
     seen: object = None
     with ExitStack() as held:
@@ -48,9 +48,9 @@ async def follow_revocations(settings: LiveSettings, config: Path) -> None:
 
 
 def confirm_revocation(file: KeyFile, old_version: BinaryIO) -> bool:
-    """Wait until no gateway holds the old version. Return whether any reads the store at all."""
+    """Wait until no gateway locks the old key store. Return False if none was using the store."""
     was_held = _is_held(old_version)
-    # A gateway may still hold an even older version, if this one is only a moment old.
+    # If the old file was itself written just now, a gateway may not have locked it yet.
     if time.time() - os.fstat(old_version.fileno()).st_mtime < NOTICE_SECONDS:
         time.sleep(NOTICE_SECONDS)
     deadline = time.monotonic() + CONFIRM_SECONDS
@@ -65,7 +65,7 @@ def confirm_revocation(file: KeyFile, old_version: BinaryIO) -> bool:
 
 
 def _version_of(config: Path) -> list[tuple[int, int]] | None:
-    """Return both files' inodes and times of change. A config that came through a pipe has none."""
+    """Return the inode and ctime of the config file and of the key store, or None for a pipe."""
     with suppress(OSError):
         if config.is_file():
             statuses = config.stat(), KeyFile(config).latest.stat()

@@ -166,8 +166,8 @@ class Settings(BaseSettings, ModelSettings):
 
     def _check_presets(self) -> None:
         names = [preset.name for preset in self.presets]
-        # A preset can't point at another preset. One that is named after its own model is left out
-        # of this set, because that name is also a model's.
+        # A preset can't point at another preset. But it may be named after its own model, and then
+        # that name still counts as a model's.
         only_presets = {preset.name for preset in self.presets if preset.name != preset.model}
         for preset in self.presets:
             if names.count(preset.name) > 1 or preset.name in self.aliases:
@@ -177,7 +177,7 @@ class Settings(BaseSettings, ModelSettings):
 
     @property
     def keys_file(self) -> Path | None:
-        """Return the config file of the named keys, unless a program has passed them itself."""
+        """Return the config file to watch for revoked keys, or None if a program passed `keys`."""
         return expand(self.config) if self.config and not self._keys_are_given else None
 
     @property

@@ -29,7 +29,7 @@ _EXCLUDES = {
 }
 # Entries of `models` inherit the top level's settings, except those that say which model is meant.
 _INHERITED = ModelSettings.model_fields.keys() - {"static_backends", *_EXCLUDES["static_backends"]}
-# A front gives its joined hosts these settings, beside its models.
+# A front gateway sends these settings to each host that joins it, along with its models.
 SHARED_WITH_HOSTS = frozenset(
     """
     install_engine cache_ram cache_dir cache_dir_size cache_mode cache_options cache_force
@@ -37,10 +37,12 @@ SHARED_WITH_HOSTS = frozenset(
     max_requests max_queue queue_timeout drain_timeout
     """.split()  # noqa: SIM905 - a list would take a line for each name
 )
-# A joined host may set only these for itself. So it can share a `.env` file with its front.
+# A joined host may set only these itself. It ignores other KVGATE_ variables, so it can use the
+# same `.env` file as its front.
 OF_A_HOST = (_INHERITED - {"slurm", "nnodes"}) | SHARED_WITH_HOSTS | {"host", "port", "join_key"}
 OF_A_HOST |= {"log_dir", "log_level", "log_format"}
-# Kubernetes describes every Service whose name starts with "kvgate" in variables of these forms.
+# Kubernetes gives pods variables such as KVGATE_PORT=tcp://... for any Service whose name starts
+# with "kvgate". They are not settings, and are ignored.
 _SERVICE_LINK = re.compile(
     r"KVGATE_(\w+_)?((SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP)\w*)=|PORT=\w+://)"
 )
@@ -49,8 +51,8 @@ _SERVICE_LINK = re.compile(
 class LayeredSource(InitSettingsSource):
     """The one source that pydantic-settings reads.
 
-    Its own sources can't be used, because the layers affect each other. The higher ones name the
-    file, some settings cancel others, and vLLM's flags add up.
+    The library's built-in sources are independent of each other, and these layers are not: a flag
+    or a variable names the config file, some settings cancel others, and vLLM's flags accumulate.
     """
 
     def __init__(
@@ -65,8 +67,8 @@ class LayeredSource(InitSettingsSource):
         # For error messages, this lists each flag and variable with its setting and its value.
         self.origins: list[tuple[str, str, Any]] = []
         env_file, shell = env_file_variables(), shell_variables()
-        # The user might have set VLLM_API_KEY only for vLLM. So it joins the config file's layer,
-        # where it replaces api_key, but does not cancel no_auth.
+        # VLLM_API_KEY may have been exported only for vLLM, so it ranks with the config file. It
+        # replaces the file's api_key, but does not cancel the file's no_auth.
         vllm_key = shell.get("VLLM_API_KEY") or env_file.get("VLLM_API_KEY")
         self.origins.append(("VLLM_API_KEY", "api_key", vllm_key))
         upper = [self._from_variables(env_file), self._from_variables(shell)]
@@ -83,7 +85,7 @@ class LayeredSource(InitSettingsSource):
     def __call__(self) -> dict[str, Any]:
         values = _merge(self._layers)
         if isinstance(entries := values.get("models"), list | tuple):
-            # An entry overrides the top level of its own layer, and gives way to the higher layers.
+            # A file's `models` entry overrides that file's top level, but not variables or flags.
             rank = 1 + max(n for n, layer in enumerate(self._layers) if "models" in layer)
             shared = [{k: v for k, v in layer.items() if k in _INHERITED} for layer in self._layers]
             values["models"] = [_entry(shared[:rank], entry, shared[rank:]) for entry in entries]
@@ -136,12 +138,12 @@ def _merge(layers: Sequence[Layer]) -> Layer:
         try:
             options = ModelSettings(**given)
         except ValidationError:
-            # Settings will report the wrong value, and say under which key it stands.
+            # Pass the invalid value on, so that `Settings` reports it under its own name.
             return merged | given
         words, variables = (*words, *options.engine_args), variables | options.engine_env
     sums = {"engine_args": words, "engine_env": variables}
     merged |= {name: total for name, total in sums.items() if total}
-    # Without expert parallelism, these two settings mean the same, and the later one wins.
+    # Without expert parallelism, data_parallel_size just sets workers, so the one set last wins.
     counts = [name for name in merged if name in ("workers", "data_parallel_size")]
     if counts[1:] == ["workers"] and not vllm_flags.has_expert_parallelism(vllm_flags.group(words)):
         del merged["data_parallel_size"]

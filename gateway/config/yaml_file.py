@@ -29,7 +29,7 @@ class _TextLoader(yaml.SafeLoader):
     }
 
     def fetch_flow_collection_start(self, TokenClass: Any) -> None:
-        # The scanner's time grows with the square of this depth.
+        # PyYAML's time grows with the square of the depth of nested brackets, so limit the depth.
         if self.flow_level >= MAX_BRACKET_DEPTH:
             raise RecursionError
         super().fetch_flow_collection_start(TokenClass)
@@ -40,7 +40,7 @@ class _TextLoader(yaml.SafeLoader):
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
             seen.add(str(key.value))
-            # A preset's two mappings hold fields of a request, whose types kvgate does not know.
+            # A preset's `defaults` and `overrides` go into request bodies, so 0.7 must be a number.
             if key.value in ("defaults", "overrides") and isinstance(value, yaml.MappingNode):
                 _give_types(value)
         return super().construct_mapping(node, deep)
@@ -50,7 +50,7 @@ def _give_types(root: yaml.Node) -> None:
     """Have the unquoted values under this node read as booleans and numbers, as YAML would."""
     nodes, resolver = [root], yaml.resolver.Resolver()
     for node in nodes:
-        # A few lines of aliases can stand for billions of values, or for a value inside itself.
+        # YAML aliases can expand a few lines into billions of values, or into an endless loop.
         if len(nodes) > MAX_TYPED_VALUES:
             problem = f"it has over {MAX_TYPED_VALUES:,} values"
             raise yaml.MarkedYAMLError(None, None, problem, root.start_mark)

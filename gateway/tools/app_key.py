@@ -1,7 +1,7 @@
-"""Gets an application that serves many people a lasting key with `per_user`.
+"""Finds or creates the API key for an application with many users, such as Open WebUI.
 
-The gateway shows a secret only once, and Open WebUI keeps the first that it is given. So the secret
-is saved in the state folder, as `app-keys-v1/ID`, and a second `kvgate connect` prints the same.
+The gateway shows a secret only once, and Open WebUI keeps the first key that it is given. So the
+secret is saved in the state folder, and a second `kvgate connect` prints the same one.
 """
 
 from contextlib import suppress
@@ -19,7 +19,7 @@ from gateway.tools.terminal import remark
 
 
 def for_people(gateway: GatewayClient, name: str) -> GatewayClient:
-    """Return a client with the key of this name, if the user is an admin, or else with theirs."""
+    """Return a client with the application's key. A user who is no admin keeps their own key."""
     if not gateway.key:
         remark("Warning: this gateway asks for no key, so it can't tell people apart.")
         return gateway
@@ -49,7 +49,7 @@ def _make(gateway: GatewayClient, name: str) -> dict[str, Any]:
 
 
 def _saved_secret(key: dict[str, Any]) -> str:
-    # After a rotation, the saved secret works for a while at most.
+    # If the key has been rotated, the saved secret is the old one, which expires.
     if not key["old_key_expires"]:
         with suppress(OSError):
             require_trusted(_file_of(key))

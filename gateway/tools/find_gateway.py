@@ -18,14 +18,14 @@ def find_gateway(
 ) -> GatewayClient:
     """Return the gateway at `url`, or else the only one that this user runs on this machine.
 
-    docs/operating.md lists which key goes to which URL. A reload must not read `.env` for a
-    local gateway's key, because the file may hold the new key that it is about to apply.
+    docs/operating.md lists which key goes to which URL. `kvgate reload` turns `reads_env_file` off,
+    because `.env` may hold a new key that the gateway accepts only after the reload.
     """
     if not (record := local_record(url)):
         return _remote_gateway(_without_v1(str(url)), may_be_openai)
     variables = _with_env_file() if reads_env_file else shell_variables()
     client = _with_key_from(client_of(record), variables, "KVGATE_API_KEY")
-    # Under `kvgate run`, the variable holds the inference key, and commands need the admin's.
+    # `kvgate run` puts the inference key in KVGATE_API_KEY, but commands need the admin's key.
     return client_of(record) if client.key == record.get("inference_key") else client
 
 
@@ -35,7 +35,7 @@ def client_of(record: Mapping[str, Any]) -> GatewayClient:
 
 
 def local_record(url: str | None) -> dict[str, Any] | None:
-    """Return the connection file of this user's gateway at `url`. Without `url`, one must run."""
+    """Return the connection file of this user's gateway at `url`, or else of their only gateway."""
     records = {record["local_url"]: record for record in connection_file.running_gateways()}
     if url:
         return records.get(_without_v1(url))
@@ -62,7 +62,7 @@ def _remote_gateway(url: str, may_be_openai: bool) -> GatewayClient:
         return replace(client, key_hint="Set OPENAI_API_KEY.")
     from_shell = _with_key_from(client, shell_variables(), "KVGATE_API_KEY", "VLLM_API_KEY")
     from_anywhere = _with_key_from(client, variables, "KVGATE_API_KEY", "VLLM_API_KEY")
-    # `.env` is read without being asked for, so its key is kept from other kinds of server.
+    # The user may not know that `.env` is read, so its key goes only to a server that is a kvgate.
     with suppress(SetupError, LookupError, TypeError):
         is_same = from_anywhere.key == from_shell.key
         if is_same or client.call("GET", "/openapi.json")["info"]["title"] == "kvgate":

@@ -96,7 +96,7 @@ class ModelCheckup:
         if not placements[0].gpus:
             return self._fit_in_ram(model, len(placements))
         config, width = model.config, int(self._flag_value("--tensor-parallel-size") or 1)
-        # The split is not checked if config.json does not give its heads in the usual form.
+        # Skip this check if config.json does not give the number of heads in the usual fields.
         with suppress(*CONFIG_ERRORS):
             if not splits_over(config, width):
                 sizes = ", ".join(str(size) for size in range(1, 9) if splits_over(config, size))
@@ -104,7 +104,7 @@ class ModelCheckup:
                 raise SetupError(cause, f"Make --tensor-parallel-size one of {sizes}.")
         if not needs_expert_parallelism(config, width) or flags.has_expert_parallelism(self._flags):
             return self._fit_on_gpus(model, placements)
-        # A model that does not fit fails here. Otherwise the missing flag is the note to give.
+        # Fail if the model does not fit. Drop a mere note, since the one below matters more.
         with suppress(Note):
             self._fit_on_gpus(model, placements)
         cause = f"vLLM may refuse to split each of its quantized experts over {width} GPUs."
@@ -162,7 +162,7 @@ class ModelCheckup:
         except Unsizable as error:
             room_gib = width * card.memory_bytes * model.choices.share / GIB
             weights_gib = model.weight_bytes / GIB
-            # An unsized flag may change the weights' memory too, as --cpu-offload-gb does.
+            # A flag that kvgate can't account for, such as --cpu-offload-gb, may make it fit.
             if model.choices.unsized or weights_gib < room_gib:
                 raise Note(error.cause, error.hint) from None
             cause = f"Its weights take {weights_gib:.1f} GiB, and a worker has {room_gib:.1f} GiB."

@@ -12,14 +12,15 @@ from engines.models.sizing import Model, Unsizable
 
 # If a model's own context does not fit, a shorter one is planned, but none shorter than this.
 MIN_CONTEXT_TOKENS = 4096
-# vLLM's default --max-num-seqs can be more than the cache of a recurrent model has states for.
+# The --max-num-seqs for a model whose cache kvgate can't size. A Mamba-style model needs a state in
+# the cache for each running request, and vLLM's default may need more than fit.
 UNSIZED_BATCH_REQUESTS = 64
 NODE_COUNTS = (2, 4, 8)
 
 
 @dataclass
 class ServePlan:
-    """The fields of `kvgate plan --json`. Those of a cache that can't be sized are None."""
+    """The output of `kvgate plan --json`. The KV figures are None if kvgate can't compute them."""
 
     gpus: str
     weight_bytes: int
@@ -37,7 +38,7 @@ class ServePlan:
 
 
 def make_plan(model: Model, card: Card, gpus: int) -> ServePlan:
-    """Raise SetupError, with what to change, if the model does not fit on one host."""
+    """Plan for one host. If the model does not fit, the error suggests a plan for several."""
     try:
         return _plan(model, card, gpus)
     except SetupError as error:
@@ -106,7 +107,8 @@ def _size_cache(plan: ServePlan, own: Model, card: Card, gpus: int) -> dict[str,
     plan.concurrency = plan.kv_tokens_per_worker / model.context
     plan.estimated_break_even_bytes_per_second = model.break_even(card, width)
     length: int | str = model.context
-    # vLLM refuses to start if a given context does not fit, but it can find the longest that does.
+    # The estimate may be slightly off, and vLLM refuses to start if --max-model-len does not fit.
+    # So in a tight case use `auto`, with which vLLM picks the longest context that fits.
     if model.fits_narrowly(card, width):
         length, note = given_tokens or "auto", f"A context of {length:,} tokens only just fits"
         if given_tokens:
@@ -117,7 +119,7 @@ def _size_cache(plan: ServePlan, own: Model, card: Card, gpus: int) -> dict[str,
 
 
 def _size_by_weights(plan: ServePlan, model: Model, card: Card, gpus: int) -> dict[str, object]:
-    """Do the same for a model whose cache can't be sized."""
+    """Like `_size_cache`, but from the weights alone, for a model whose KV size is unknown."""
     if not model.weight_bytes:
         raise SetupError(f"The size of {model.name}'s weights is unknown.", "Download it first.")
     if not (width := model.width_for_weights(card, gpus)):

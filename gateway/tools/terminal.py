@@ -23,7 +23,7 @@ def say(line: str) -> None:
 
 
 def remark(line: str) -> None:
-    """Print a line that is not the command's result, and so must stay out of a pipe."""
+    """Print a line to standard error, so that it stays out of a piped result."""
     print(printable(line), file=sys.stderr)
 
 

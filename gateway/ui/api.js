@@ -1,11 +1,11 @@
-// Calls the gateway with the key of this tab.
+// Calls the gateway with the API key that was entered in this browser tab.
 
 const TIMEOUT_MS = 20_000;
 
 let calls = new AbortController();
 
 export const session = {
-  // This is the gateway's description of the key, once that has signed in.
+  // The reply of /v1/me, with the key's name and role. It is null until the user has signed in.
   key: null,
   get isAdmin() {
     return this.key?.role === "admin";

@@ -88,7 +88,7 @@ function signOut(message = "") {
   showTrouble("");
   showFailure("");
   showRefusal(message);
-  // The next key may be somebody else's.
+  // Clear the page, because the next person to sign in must not see this one's data.
   all("dialog").forEach((dialog) => dialog.close());
   all("form").forEach((form) => form.reset());
   all("tbody, tfoot, pre, #summary, #problems").forEach((part) => part.replaceChildren());

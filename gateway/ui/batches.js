@@ -10,7 +10,8 @@ const TONES = { completed: "good", failed: "bad", expired: "bad", cancelled: "fa
 const isOpen = (batch) => ["validating", "in_progress"].includes(batch.status);
 const problemOf = (batch) => batch.obstacle ?? batch.errors?.data[0].message;
 
-// The gateway lists the open batches first, but a row must not jump when its batch ends.
+// Each batch's row number. The gateway lists running batches first, but a row must not jump when
+// its batch ends.
 let places = new Map();
 
 function inPlace(batches) {

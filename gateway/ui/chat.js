@@ -1,4 +1,4 @@
-// The chat box, which shows for each answer how much of its prompt was cached, and to an admin its worker.
+// The chat box. Each answer shows its cached tokens, and admins also see which worker served it.
 
 import { call, request, session, wasCancelled } from "./api.js";
 import { $, formatCount, formatDuration, isAtEnd, joined, make, setOptions, setText, sleep } from "./dom.js";
@@ -11,7 +11,7 @@ const LOOKUP_MS = 300;
 
 let contextTokens = new Map();
 let messages = [];
-// While an answer is coming, this can stop it.
+// The AbortController of the answer that is being streamed, or null.
 let answering = null;
 
 poll("chat", {
@@ -45,7 +45,7 @@ async function* chunksOf(reply) {
   }
 }
 
-// Streams an answer into the elements, and notes in `facts` what it learns on the way.
+// Streams an answer into the page, and records its worker, TTFT and usage in `facts`.
 async function answer(conversation, { reasoning, text, note }, facts) {
   const model = $("chat-model").value;
   const body = {
@@ -84,8 +84,8 @@ function describe({ worker, reason, usage, firstTokenSeconds, isCut, ending }) {
   );
 }
 
-// The headers name the first worker, but another may have finished the reply. After Stop, the
-// gateway needs a moment to notice that the request has ended.
+// Looks up the worker that finished a reply, which after a failover is not the one in its headers.
+// It retries, because the gateway records a stopped request only a moment later.
 async function lastWorkerOf({ id }) {
   for (let tries = 0; id && session.isAdmin && tries < LOOKUPS; tries++) {
     const { recent } = await call("GET", "status").catch(() => ({ recent: [] }));
@@ -113,7 +113,7 @@ async function send(content) {
   let failure = null;
   await answer(conversation, parts, facts).catch((error) => (failure = error));
   const isKept = !failure || Boolean(parts.text.textContent);
-  // A turn that was cleared away meanwhile is no part of the next conversation.
+  // If the user pressed Clear while this turn was streaming, keep it out of the new conversation.
   if (turn.isConnected && isKept) messages = [...conversation, { role: "assistant", content: parts.text.textContent }];
   if (turn.isConnected && !isKept) $("chat-text").value ||= content;
   if (failure) {

@@ -1,4 +1,4 @@
-// Helpers for the page. Text from engines and clients only ever reaches it through textContent.
+// DOM helpers. They set text only through textContent, so engines and clients can't inject HTML.
 
 export const $ = (id) => document.getElementById(id);
 export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
@@ -29,7 +29,7 @@ export function setText(element, text) {
   if (element.textContent !== String(text ?? "")) element.textContent = text;
 }
 
-// A list that is open would close if its options were written again.
+// Rewriting the options would close an open dropdown, so do it only if they have changed.
 export function setOptions(select, values) {
   if (values.join("\n") === [...select.options].map((option) => option.value).join("\n")) return;
   const chosen = select.value;
@@ -52,7 +52,7 @@ export function copy(text, button) {
   setTimeout(() => setText(button, label), 2000);
 }
 
-// The notices float over the page, so they are always on screen and move nothing.
+// Shows a notice, or hides it if the message is empty. Notices float, so they never shift the page.
 export function showNotice(name, message) {
   setText($(`${name}-text`), message);
   $(name).hidden = !message;

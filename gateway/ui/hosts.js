@@ -1,4 +1,4 @@
-// The tables of joined hosts, and of the Slurm jobs that bring them.
+// The tables of the hosts that have joined this gateway, and of the Slurm jobs that start hosts.
 
 import { $, joined } from "./dom.js";
 import { table } from "./table.js";

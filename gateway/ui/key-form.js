@@ -1,4 +1,4 @@
-// Moves a key's fields in and out of its form. A control's name is that of its field in the API.
+// Fills and reads the form that edits an API key. Each input is named after its field in the API.
 
 import { $ } from "./dom.js";
 
@@ -39,7 +39,7 @@ export function fillKeyForm(key) {
   before = read();
 }
 
-// Only what was changed is sent, so a key of the config file goes on following it in the rest.
+// Returns only the changed fields, since any field that is sent overrides the config file for good.
 export function keyFormChanges() {
   return Object.fromEntries(Object.entries(read()).filter(([name, value]) => JSON.stringify(value) !== JSON.stringify(before[name])));
 }

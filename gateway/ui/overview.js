@@ -15,7 +15,7 @@ const SOURCES = {
 
 export function showOverview(status) {
   const { ttft } = status;
-  // A stream is counted when it ends.
+  // A stream's TTFT is recorded only when the stream ends, so there may be no figure yet.
   setText($("ttft"), ttft ? `${formatDuration(ttft.p50)} / ${formatDuration(ttft.p95)}` : "No stream has ended");
   setText($("queue"), `${status.queued} waiting`);
   showTokens(status.tokens);

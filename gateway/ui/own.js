@@ -1,4 +1,4 @@
-// What an inference key sees of itself: its budgets, its models, and how to connect its tools.
+// The page for a user who is no admin: the key's budgets, its models, and settings for clients.
 
 import { call, currentKey } from "./api.js";
 import { fillBudgets, limitsOf } from "./budgets.js";
@@ -38,7 +38,7 @@ export function showModels(cards) {
 }
 
 poll("connect", {
-  // A model that starts on demand tells its context length only once it has run.
+  // Poll, because the settings hold the context length, which is unknown until the model starts.
   everyMs: 30_000,
   load() {
     const [client, model] = [$("connect-client").value, $("connect-model").value];
@@ -58,5 +58,5 @@ $("connect-choice").addEventListener("change", () => {
   setText($("connect-settings"), "");
   refresh("connect");
 });
-// The key is left off the screen, which others may see.
+// The screen shows a placeholder, since others may see it. Only the copied text has the real key.
 $("connect-copy").addEventListener("click", ({ target }) => copy($("connect-settings").textContent.replaceAll(placeholder, currentKey), target));

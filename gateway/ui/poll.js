@@ -1,5 +1,5 @@
-// Keeps the parts of the page up to date. Each is fetched apart, so that a slow disk does not hold
-// up the rest.
+// Keeps the parts of the page up to date. Each part polls by itself, so that one slow route does
+// not hold up the others.
 
 import { wasCancelled } from "./api.js";
 import { $, setText, showNotice, sleep } from "./dom.js";
@@ -7,13 +7,13 @@ import { $, setText, showNotice, sleep } from "./dom.js";
 const parts = new Map();
 const isPaused = () => $("pause").ariaPressed === "true";
 
-// By default a part is wanted while the element NAME-part is on the page, and its problems go in
-// the element NAME-problem.
+// Calls `load` and then `show` every `everyMs`. By default a part is polled only while the element
+// NAME-part is visible, and its errors are shown in the element NAME-problem.
 export async function poll(name, options) {
   const part = {
     isWanted: () => $(`${name}-part`).checkVisibility(),
     showProblem: (message) => setText($(`${name}-problem`), message),
-    // If the whole gateway is down, one notice says so.
+    // If the whole gateway is down, a page-wide notice says so, and the part shows no error.
     fail: (error) => part.showProblem(document.body.classList.contains("stale") ? "" : error.message),
     asked: 0,
     shown: 0,
@@ -26,7 +26,7 @@ export async function poll(name, options) {
   }
 }
 
-// Shows the effect of a press at once. No reply to an earlier call is shown after this.
+// Reloads a part now, as after a button press. Replies to earlier polls are then dropped as stale.
 export function refresh(name) {
   const part = parts.get(name);
   part.shown = part.asked;

@@ -47,12 +47,12 @@ const showRecentRows = table("recent", { ...LAYOUT, empty: "There has been no re
 const showFound = table("history", { ...LAYOUT, empty: "No request matches." });
 
 export function showRecent(requests) {
-  // Under load a row is pushed out within a second, so the table holds still during a selection.
+  // Freeze the table while the user selects text, since under load a row is gone in a second.
   $("recent-held").hidden = !hasSelection($("recent"));
   if ($("recent-held").hidden) showRecentRows(requests);
 }
 
-// What was found holds still, so a search is made only on arrival and when it is asked for.
+// The history is searched only when the page opens or the user asks, so the results stay put.
 poll("history", {
   load() {
     const filters = [...new FormData($("search"))].map(([name, value]) => [name, value.trim()]);

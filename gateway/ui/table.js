@@ -7,14 +7,14 @@ import { $, make, setText, showNotice, sleep } from "./dom.js";
 // second press of Drain does not land on Resume.
 const SETTLE_MS = 1000;
 
-// This is the button whose failure is on screen, and the state that its row had.
+// The button whose error is on screen, and its row's state then. A new state clears the error.
 let failed = null;
 
 // Returns a function that makes the rows match a list of items. A row that stays keeps the
 // keyboard's focus and the selection.
 //
-// A column has a `title`, and `text(item)` or `fill(cell, item)`. Its `kind` is its cells' class, to
-// which `tone(item)` may add one. On a phone, each cell is shown under its column's title.
+// A column has a `title`, and either `text(item)` or `fill(cell, item)`. `kind` is its cells' CSS
+// class, and `tone(item)` may return a second class, for colour.
 export function table(id, { idOf, columns, empty = "" }) {
   const body = $(id);
   const head = body.matches("tbody") ? body.parentElement.createTHead().insertRow() : make("tr");
@@ -56,10 +56,9 @@ function rowsFor(body, ids, width) {
   });
 }
 
-// Returns a column of buttons. An action is a function of the row's item, which returns
-// - `label`, and `isOff` if it does not apply, with any `hint`;
-// - `open()`, or else `send()`, which calls the gateway, after any `question`.
-// The notice of a failure goes when `stateOf(item)` changes.
+// Returns a column with a button for each action. An action maps the row's item to an object with a
+// `label`, an optional `hint` and `isOff`, and either `open()` or `send()`. `send` calls the
+// gateway, once the user has confirmed the `question` if there is one.
 export function buttons(nameOf, stateOf, actions) {
   function fill(cell, item) {
     if (!cell.firstChild) cell.append(...actions.map(() => make("button")));

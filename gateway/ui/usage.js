@@ -19,7 +19,7 @@ const most = (values) => values.reduce((one, other) => Math.max(one, other), 0);
 const total = (group, field) => sum(group.rows, (row) => row[field]);
 const formatDay = (day) => new Date(day).toLocaleDateString([], { month: "short", day: "numeric", timeZone: "UTC" });
 
-// These describe the report that is shown.
+// How the report on screen is grouped, and the days that it covers.
 let by = "key";
 let days = [];
 

@@ -6,7 +6,7 @@ import { poll, refresh } from "./poll.js";
 import { buttons, table } from "./table.js";
 
 const WAKE_LABELS = { asleep: "Wake", parked: "Wake", stopped: "Start" };
-// A speed is only an estimate, and in this form it always fits its column.
+// Prefill speeds are estimates, so they are rounded, as in 12.3K, which always fits the column.
 const ROUGHLY = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 const DOINGS = { sleep: "Sleep", park: "Park", wake_up: "Wake", restart: "Restart", drain: "Drain", resume: "Resume" };
 
@@ -14,7 +14,7 @@ const isUp = (worker) => ["ready", "draining"].includes(worker.state);
 const isSilent = (worker) => worker.label === "not answering";
 const isUnwell = (worker) => worker.state === "failed" || isSilent(worker) || Boolean(worker.outlier);
 
-// These are the routes that have been called for each worker, until the gateway's reply is shown.
+// The action, such as "sleep", that is in flight for each worker. Its row shows it as requested.
 const sending = new Map();
 let latest = [];
 let loggedId = null;
@@ -100,7 +100,7 @@ poll("log", {
   everyMs: 1000,
   load: () => call("GET", `log?${new URLSearchParams({ id: loggedId, lines: 1000 })}`),
   show({ lines }) {
-    // Old lines drop out as new ones come, so the text would move under somebody who reads it.
+    // Freeze the log while the user has scrolled up or selected text, or new lines would shift it.
     const pane = $("log-lines");
     const isHeld = hasSelection(pane) || !isAtEnd(pane);
     $("log-held").hidden = !isHeld;
