@@ -29,12 +29,14 @@ class Header:
     """A line of the file, read as a table's header with one particular delimiter."""
 
     def __init__(self, line: int, text: str, delimiter: str, below: Iterable[str] = ()) -> None:
-        """A quoted label may go on in the lines `below`."""
         self.line, self.delimiter = line, delimiter
-        lines = (each[:_MAX_HEADER_LENGTH] for each in chain([text], below))
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        self.labels = [label.strip() for label in next(reader, [])]
-        self.last_line = line + reader.line_num - 1
+        try:
+            # A label that is wrapped in a spreadsheet's cell goes on in the lines below.
+            self.labels, line_count = _labels(chain([text], below), delimiter, strict=True)
+        except csv.Error:
+            # A stray quote must not swallow the rows below.
+            self.labels, line_count = _labels([text], delimiter, strict=False)
+        self.last_line = line + line_count - 1
         self.names = names = list(map(normalize_name, self.labels))
         self._fields = [name or f"column_{number}" for number, name in enumerate(names, 1)]
         self.width = sum(map(bool, names))
@@ -75,7 +77,7 @@ def find_header(path: Path, head: Sequence[str], template: PromptTemplate | None
     is_table = path.suffix.lower() in (".csv", ".tsv")
     line, first = next(numbered(head), (0, ""))
     if not template:
-        header = _as_header(line, first)
+        header = _as_header(line, first, head[line:])
         if not (is_table or (header and header.is_unmistakable)):
             return None
         header = _header_with_a_prompt(path, head)
@@ -92,9 +94,17 @@ def find_header(path: Path, head: Sequence[str], template: PromptTemplate | None
     raise _missing_columns(path, template, head)
 
 
-def _as_header(line: int, text: str) -> Header | None:
+def _labels(lines: Iterable[str], delimiter: str, *, strict: bool) -> tuple[list[str], int]:
+    """Return the cells of the first row, and how many lines it takes."""
+    csv.field_size_limit(table_rows.MAX_CELL_LENGTH)
+    cut = (each[:_MAX_HEADER_LENGTH] for each in lines)
+    reader = csv.reader(cut, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    return [label.strip() for label in next(reader, [])], reader.line_num
+
+
+def _as_header(line: int, text: str, below: Sequence[str]) -> Header | None:
     """Read a line as a header with the best delimiter, or return None if no column is a prompt."""
-    readings = (Header(line, text, delimiter) for delimiter in _DELIMITERS)
+    readings = (Header(line, text, delimiter, below) for delimiter in _DELIMITERS)
     headers = (header for header in readings if _PROMPT_NAMES.intersection(header.names))
     return max(headers, key=lambda header: (header.known_count, len(header.names)), default=None)
 
@@ -106,7 +116,7 @@ def _header_with_a_prompt(path: Path, head: Sequence[str]) -> Header:
     """
     title: Header | None = None
     for line, (above, text) in enumerate(zip(["", *head], head, strict=False), 1):
-        if not (header := _as_header(line, text)):
+        if not (header := _as_header(line, text, head[line:])):
             continue
         # A title is narrower than the header. If the line above is as wide, this line is data.
         is_under_a_row = Header(line - 1, above, header.delimiter).width >= header.width
@@ -147,7 +157,6 @@ def _missing_columns(path: Path, template: PromptTemplate, head: Sequence[str]) 
 
 def _readings(head: Sequence[str]) -> Iterator[Header]:
     """Yield each line parsed with each delimiter, beginning with the one that gives most cells."""
-    csv.field_size_limit(table_rows.MAX_CELL_LENGTH)
     for line, text in enumerate(head, 1):
         readings = (Header(line, text, delimiter, head[line:]) for delimiter in _DELIMITERS)
         yield from sorted(readings, key=lambda header: -len(header.labels))

@@ -99,6 +99,12 @@ def test_a_row_is_never_taken_for_the_header(content, expected):
     assert sorted(prompts("in.csv", content).values()) == sorted(expected)
 
 
+@pytest.mark.parametrize("name", ["in.csv", "in.txt"])
+@pytest.mark.parametrize("label", ['"Note\n(optional)"', '"Note\r\n\r\nor, remark"', '"Note'])
+def test_a_wrapped_label_is_no_row_and_a_stray_quote_swallows_none(name, label):
+    assert sorted(prompts(name, f"prompt,{label}\nHi,\nHo,\n").values()) == ["Hi", "Ho"]
+
+
 @pytest.mark.parametrize("line", ["Explain these: model, prompt, token", '{"a": 1} Is it JSON?'])
 def test_prose_stays_prose(line):
     assert prompts("in.txt", line) == {"line-1": line}

@@ -91,6 +91,7 @@ def test_the_output_is_the_input_in_its_order_with_the_answers(name, content, ou
         ("in.txt", "a, text\n\nb", "{text}", [["text"], ["a, text"], ["b"]]),
         ("in.csv", "Title\nA, title, b", "{Title}", [["Title"], ["A, title, b"]]),
         ("in.csv", 'a,"Long\nname"\n1,2', "{long name}", [["a", "Long\nname"], ["1", "2"]]),
+        ("in.csv", 'a,"b\n1,2\n3,4', "{a}", [["a", "b"], ["1", "2"], ["3", "4"]]),
         ("in.csv", ",C,C++,\n0,1,2,3", "{C++}", [["", "C", "C++", ""], ["0", "1", "2", "3"]]),
         (
             "in.csv",
