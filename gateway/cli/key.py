@@ -3,7 +3,6 @@
 They ask a running gateway. Without one, `new`, `list` and `revoke` use the files themselves.
 """
 
-import getpass
 import inspect
 import json
 import os
@@ -15,6 +14,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import psutil
 import typer
 import yaml
 
@@ -237,7 +237,7 @@ def _revoke_stored(file: KeyFile, name: str) -> bool:
     store = KeyStore(data_folder(file.config if file.config.exists() else None))
     own = (each for each in store.changes()[0] if not (each.amends_config or each.is_revoked))
     if entries := [each for each in own if each.name == name]:
-        author = Author(f"{getpass.getuser()} (shell)")
+        author = Author(f"{psutil.Process().username()} (shell)")
         store.save(after(each, "revoke", author, {}) for each in entries)
     return bool(entries)
 

@@ -1,6 +1,8 @@
 """The keys that kvgate makes have a store of their own, and the config file is never edited."""
 
 import json
+import os
+import pwd
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +12,12 @@ from pathlib import Path
 import pytest
 
 from engines.errors import SetupError
+from engines.paths import data_home
 from engines.trust import UntrustedPath
+from gateway.access.key_store import KeyStore
+from gateway.cli.key import revoke
 from gateway.config import load_settings
+from gateway.config.key_entries import KeyEntry
 from gateway.config.key_file import KeyFile
 from gateway.config.keys import NamedKey, fingerprint_of
 from tests.support.cluster import chat, named_key
@@ -152,3 +158,16 @@ def test_keys_are_listed_with_their_last_use_and_revoked_at_once(kvgate):
     gateway.kill()
     assert run_kvgate("key", "list").stdout.split()[-4:] == ["bob", "inference", "never", "never"]
     assert "in the past" in run_kvgate("key", "new", "cy", "--expires", "2020-01-01").stderr
+
+
+def test_a_user_without_a_name_can_revoke_a_stored_key(monkeypatch):
+    """A container that is run with `--user 1234` has no such user in /etc/passwd."""
+    fields = {"name": "ann", "hash": OLD_HASH}
+    store = KeyStore(data_home())
+    store.save([KeyEntry(OLD_HASH, "ann", amends_config=False, fields=fields)])
+    for variable in ("LOGNAME", "USER", "LNAME", "USERNAME"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    revoke("ann", url=None, config=None)
+    [entry] = store.changes()[0]
+    assert (entry.is_revoked, entry.changes[-1].by) == (True, f"{os.getuid()} (shell)")
