@@ -11,7 +11,7 @@ import re
 import shutil
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -22,7 +22,9 @@ from engines.errors import SetupError
 from engines.paths import expand
 from gateway.batches.output_format import JsonLayout, Layout, Result, Verdict
 from gateway.batches.spool import SpooledRequest
+from gateway.config.files import writing
 
+_RESUME_HINT = "Fix that, then run the same command to resume."
 _AFTER_PREFIX = r"(\d{1,12})(?:_([0-9a-f]+)_([0-9a-f]+))?"
 
 
@@ -55,6 +57,7 @@ class OutputFile:
         self._header = self._layout.header
         self._starts = list(map(self._layout.start_of, prefixes))
         self._id_pattern = re.compile(f"({'|'.join(prefixes)}){_AFTER_PREFIX}")
+        self._explaining_errors = partial(writing, path, _RESUME_HINT)
         with self._explaining_errors():
             self._file = _open_locked(expand(path))
 
@@ -135,16 +138,6 @@ class OutputFile:
         offset = self._file.tell() - len(content)
         return Record(content, offset, prefix, int(number), model, weights, verdict)
 
-    @contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except BlockingIOError:
-            raise SetupError(f"Another kvgate is writing {self._path}.", "Let it finish.") from None
-        except OSError as error:
-            cause = f"Can't write {self._path}: {error.strerror or error}."
-            raise SetupError(cause, "Fix that, then run the same command to resume.") from None
-
     def _foreign_content(self, line: int) -> SetupError:
         return SetupError(
             f"{self._path}, line {line}, is something other than this job's results. Changing "
@@ -156,5 +149,9 @@ class OutputFile:
 def _open_locked(path: Path) -> BinaryIO:
     # Results are as sensitive as the prompts, so only the owner can read a new file.
     file = open(path, "a+b", opener=partial(os.open, mode=0o600))  # noqa: SIM115
-    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise SetupError(f"Another kvgate is writing {path}.", "Let it finish.") from None
     return file

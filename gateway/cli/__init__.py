@@ -76,6 +76,9 @@ def main() -> None:
     except (SetupError, StorageError, BadRequest) as error:
         logs.flush()
         sys.exit(f"kvgate: {error}")
+    except PermissionError as error:
+        logs.flush()
+        sys.exit(f"kvgate: {error.filename or name}: {error.strerror}.")
     except KeyboardInterrupt:
         # Ctrl-C came while the command was being imported. Typer handles any later one.
         sys.exit(128 + signal.SIGINT)

@@ -14,7 +14,7 @@ from rich.console import Console
 
 from engines.errors import SetupError
 from gateway.cli.options import argument, option, refuse_together
-from gateway.config.files import require_writable
+from gateway.config.files import require_writable, writing
 from gateway.http.gateway_client import GatewayClient
 from gateway.routing_logic import RoutingLogic
 from gateway.tools.find_gateway import find_gateway
@@ -55,7 +55,8 @@ def bench(
     refuse_together({"--simulate": simulate, "--url": url})
     if slowdown and not simulate:
         raise SetupError("--slowdown is for simulated engines.", "Add --simulate, or leave it out.")
-    for output in filter(None, (json, plot)):
+    prints_json = str(json) == "-"
+    for output in filter(None, (None if prints_json else json, plot)):
         require_writable(output)
     if plot:
         report.require_plotting()
@@ -75,15 +76,17 @@ def bench(
         cards = [Card(block_tokens=64).slowed(factor) for factor in factors]
         runs, caption = _simulate(Setup(cards, stream=stream), conversations), "simulated engines"
     summaries = report.summarize(runs)
-    Console(stderr=str(json) == "-").print(report.table(summaries, f"{workload}, {caption}"))
+    Console(stderr=prints_json).print(report.table(summaries, f"{workload}, {caption}"))
     document = {"format": 1, "workload": workload, "simulated": not gateway, "shape": shape}
     figures = msgspec.json.format(msgspec.json.encode(document | {"runs": summaries})).decode()
-    if str(json) == "-":
+    if prints_json:
         print(figures)
     elif json:
-        json.write_text(figures)
+        with writing(json):
+            json.write_text(figures)
     if plot:
-        report.plot({Path(workload).name: runs}, caption, plot)
+        with writing(plot):
+            report.plot({Path(workload).name: runs}, caption, plot)
     raise typer.Exit(1 if any(summary.failures for summary in summaries.values()) else 0)
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import typer
 import yaml
 
-from engines.errors import SetupError
 from gateway.cli.options import argument, option
+from gateway.config.files import writing
 from gateway.config.kvcached_import import convert
 from gateway.tools.terminal import remark
 
@@ -24,13 +24,10 @@ def import_(
     if str(output) == "-":
         print(text, end="")
     else:
-        try:
+        with writing(output, "Name a new file with -o."):
             # Only the owner may read the file, because it may hold keys.
             output.touch(0o600, exist_ok=False)
             output.write_text(text, encoding="utf-8")
-        except OSError as error:
-            cause = f"Can't create {output}: {error.strerror}."
-            raise SetupError(cause, "Name a new file with -o.") from None
         notes.append(f"Wrote {output}. Start it with: kvgate serve --config {output}")
     for note in notes:
         remark(note)

@@ -61,7 +61,7 @@ class Doctor:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._launched = list(filter(settings.launches_here, settings.deployments))
+        self._launched = settings.launched_here
 
     def checks(self) -> Iterator[tuple[str, _Check]]:
         """Yield each check's subject, and the function that runs the check."""

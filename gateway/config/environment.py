@@ -59,7 +59,8 @@ def _is_setting(variable: str) -> bool:
 
 def _read(path: Path) -> dict[str, str]:
     """Return the file's variables, except for those that the shell has already set."""
-    if not path.is_file():
+    # Path.is_file would raise in a folder that the user may not enter, as after `sudo -u`.
+    if not os.path.isfile(path):  # noqa: PTH113
         return {}
     shell = shell_variables()
     values: dict[str, str] = {}

@@ -68,8 +68,18 @@ def numbered(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
 
 def require_writable(path: Path) -> None:
     """Raise a SetupError if an output file can't be written. Call this before a long job."""
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise SetupError(f"Can't write {path}.", "Name a file in a folder that exists.")
+    existing = path if os.access(path, os.F_OK) else path.parent
+    if not os.access(existing, os.W_OK) or path.is_dir():
+        raise SetupError(f"Can't write {path}.", "Name a file in a folder that you can write in.")
+
+
+@contextmanager
+def writing(path: Path, hint: str = "Name another file.") -> Iterator[None]:
+    """Turn an OSError into a SetupError that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(f"Can't write {path}: {error.strerror or error}.", hint) from None
 
 
 @contextmanager

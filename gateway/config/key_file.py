@@ -20,7 +20,7 @@ from engines.paths import expand
 from engines.trust import require_trusted
 from gateway.config.config_file import CONFIG_VERSION, read_config
 from gateway.config.field_types import explained
-from gateway.config.files import read_text
+from gateway.config.files import read_text, writing
 from gateway.config.keys import MAX_KEYS, NamedKey
 
 MAX_STORE_BYTES = 16 << 20
@@ -122,24 +122,21 @@ class KeyFile:
     @contextmanager
     def _editing(self, hint: str) -> Iterator[_Store]:
         """Yield the store, and save it unless the block raises. Other commands wait meanwhile."""
-        try:
-            with ExitStack() as stack:
-                folder = os.open(self.path.parent, os.O_RDONLY)
-                stack.callback(os.close, folder)
-                # Some network file systems can't lock a folder.
-                with suppress(OSError):
-                    fcntl.flock(folder, fcntl.LOCK_EX)
-                store = self._read()
-                yield store
-                draft = stack.enter_context(replacing(self.path))
-                draft.write_text(store.model_dump_json(indent=2, exclude_defaults=True) + "\n")
-                require_trusted(draft)
-                # Keep the mode and the owner, so that the gateway can read the file after a `sudo`.
-                shutil.copymode(self.latest, draft)
-                with suppress(PermissionError):
-                    os.chown(draft, (status := self.latest.stat()).st_uid, status.st_gid)
-        except OSError as error:
-            raise SetupError(f"Can't write {self.path}: {error.strerror}.", hint) from None
+        with writing(self.path, hint), ExitStack() as stack:
+            folder = os.open(self.path.parent, os.O_RDONLY)
+            stack.callback(os.close, folder)
+            # Some network file systems can't lock a folder.
+            with suppress(OSError):
+                fcntl.flock(folder, fcntl.LOCK_EX)
+            store = self._read()
+            yield store
+            draft = stack.enter_context(replacing(self.path))
+            draft.write_text(store.model_dump_json(indent=2, exclude_defaults=True) + "\n")
+            require_trusted(draft)
+            # Keep the mode and the owner, so that the gateway can read the file after a `sudo`.
+            shutil.copymode(self.latest, draft)
+            with suppress(PermissionError):
+                os.chown(draft, (status := self.latest.stat()).st_uid, status.st_gid)
 
 
 def _field(entry: object, name: str) -> str:

@@ -1,5 +1,6 @@
 """Reads the YAML files of kvgate, vLLM, LMCache and kvcached's controller."""
 
+import os
 from collections.abc import Hashable
 from functools import cache
 from pathlib import Path
@@ -66,7 +67,8 @@ def _give_types(root: yaml.Node) -> None:
 
 def read_yaml(path: Path, *, typed: bool = False) -> dict[str, Any]:
     """Return a YAML file's top-level mapping. Unless `typed`, every scalar is text or None."""
-    text = (_read_pipe if path.is_fifo() else read_text)(path, needs_trust=True)
+    is_pipe = os.access(path, os.R_OK) and path.is_fifo()
+    text = (_read_pipe if is_pipe else read_text)(path, needs_trust=True)
     try:
         loader = _TextLoader(text)
         root = loader.get_single_node()

@@ -38,7 +38,7 @@ class Note(SetupError):
 def require_room(folder: Path, needed_bytes: int, hint: str) -> int:
     """Return a folder's free bytes, or raise a SetupError if it is read-only or too full."""
     folder = expand(folder).absolute()
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    existing = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise SetupError(f"You can't write in {existing}.", hint)
     free_bytes = shutil.disk_usage(existing).free
