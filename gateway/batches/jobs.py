@@ -22,8 +22,8 @@ from engines.backoff import Backoff
 from engines.process.spawn import spawn
 from engines.supervisor import Supervisor
 from engines.tasks import cancel, now, until_set
+from gateway.access.admission import Admission
 from gateway.access.auth import Authenticator
-from gateway.access.gate import Admission
 from gateway.batches import api_job, claims
 from gateway.batches.disk import Disk
 from gateway.batches.records import Batch, BatchError, BatchStatus, Obstacle

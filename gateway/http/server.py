@@ -20,7 +20,8 @@ from engines.errors import SetupError
 from engines.tasks import background, cancel
 from gateway.config import Settings
 from gateway.config.live import LiveSettings
-from gateway.http.connections import KEEP_ALIVE_SECONDS, ClientConnection, Connections
+from gateway.http.client_connection import KEEP_ALIVE_SECONDS, ClientConnection
+from gateway.http.connections import Connections
 from gateway.http.headers import Headers
 
 log = logging.getLogger(__name__)
@@ -93,7 +94,8 @@ class HttpServer:
         settings: LiveSettings,
         has_valid_key: Callable[[Headers], bool],
     ) -> None:
-        self.connections = Connections(app, settings, has_valid_key)
+        self.connections = Connections(settings, has_valid_key)
+        self._app = app
         self._listener = listener
         self._loop = asyncio.get_running_loop()
 
@@ -141,7 +143,7 @@ class HttpServer:
                 log.warning("Can't accept connections: %s", error.strerror)
                 self._pause_listening(1)
                 return
-            ClientConnection(self.connections, accepted, self._listener.tls)
+            ClientConnection(self._app, self.connections, accepted, self._listener.tls)
 
 
 @asynccontextmanager

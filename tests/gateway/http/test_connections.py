@@ -13,7 +13,7 @@ import uvicorn
 
 from gateway.app import create_app
 from gateway.config import Settings
-from gateway.http.connections import MAX_HEADERS, MAX_PIPELINED_REQUESTS, ClientConnection
+from gateway.http.client_connection import MAX_HEADERS, MAX_PIPELINED_REQUESTS, ClientConnection
 from gateway.http.cycle import reply_head
 from gateway.http.unsent_reply import undelivered_bytes
 from tests.support.cluster import FOREVER, KEY, chat, text, until
@@ -343,7 +343,7 @@ async def test_a_reply_that_breaks_off_unread_does_not_hold_its_connection(
 
     gateway, _ = await cluster.start(1)
     monkeypatch.setattr("gateway.app.Gateway.__call__", break_off)
-    monkeypatch.setattr("gateway.http.connections.KEEP_ALIVE_SECONDS", 0.1)
+    monkeypatch.setattr("gateway.http.client_connection.KEEP_ALIVE_SECONDS", 0.1)
     async with connect(gateway) as (reader, writer):
         writer.write(2 * (HEALTH + b"\r\n"))
         await reader.readline()
