@@ -110,7 +110,7 @@ class Gateway(FastAPI):
         try:
             if scope["method"] == "GET":
                 refuse_websocket(scope)
-            # A request that has waited asks again, since its key may have been revoked meanwhile.
+            # `current_key` is called again after a wait, in case the key was revoked meanwhile.
             if "batch_owner" in scope:
                 current_key = partial(service.authenticator.by_identity, scope["batch_owner"])
             else:
@@ -160,7 +160,7 @@ class Gateway(FastAPI):
         scope, path = client.scope, client.path
         if not self._has_route(path):
             error = unknown_route(scope["method"], path, self._has_route)
-            # The record can't name the path, because its route is a label of the metrics.
+            # The path is logged here. As a metric label, it would let clients add endless series.
             log.info("Request %s: %s", client.request_id.decode(), error)
             raise error
         check_role(scope["key"], path)

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
-# The helper processes that parse bodies import this module, and start much sooner without workers.
+# The processes that parse large bodies import this module, and importing Worker would slow their
+# start.
 if TYPE_CHECKING:
     from engines.lifecycle.worker import Worker
 
@@ -12,7 +13,7 @@ class RequestError(Exception):
     status: ClassVar[int]
     code: ClassVar[str]
     headers: Mapping[str, str] = {}
-    # Keys that are no admin's get this, if the real message can name a worker, a path or a log.
+    # Non-admin keys get this message instead, if the real one can name a worker, a path or a log.
     public_message: str | None = None
 
     def __init__(self, message: str, param: str | None = None) -> None:
@@ -25,7 +26,7 @@ class RequestError(Exception):
         return {"message": str(self), "type": kind, "param": self.param, "code": self.code}
 
     def without_details(self) -> "RequestError":
-        """Return the error as a key that is no admin's may see it."""
+        """Return the error as a non-admin key may see it."""
         if self.public_message is None:
             return self
         return type(self)(self.public_message, self.param)

@@ -1,4 +1,4 @@
-"""A request's priority, which counts in the queue and at every limit that requests share."""
+"""A request's priority, which orders the queue and decides its share of the gateway's limits."""
 
 from enum import StrEnum
 from typing import NamedTuple
@@ -18,7 +18,7 @@ LEVELS = {priority: level for level, priority in enumerate(Priority)}
 
 
 class Sender(NamedTuple):
-    """Says whose share of the gateway a request uses. A key's background work has its own share."""
+    """The unit of fair sharing: an API key, whose background work is counted separately."""
 
     key_name: str
     is_background: bool = False

@@ -20,22 +20,23 @@ _UI_NAMES = (file.name for file in (files("gateway") / "ui").iterdir())
 UI_FILES = tuple(name for name in _UI_NAMES if name.endswith((".js", ".css")))
 UI_PATHS = frozenset({"/", "/ui", "/ui/", "/ui/auth.json", *(f"/ui/{name}" for name in UI_FILES)})
 OPEN_PATHS = frozenset({"/health", "/ping", "/ready", "/docs", "/openapi.json"}) | UI_PATHS
-# A joined host gets people's prompts, so this route needs its own kind of key even under no_auth.
+# A joined host is sent users' prompts, so joining needs a host key even under `no_auth`.
 JOIN_PATH = "/join"
 
 
 class Authenticator:
     # Local commands call the gateway with this key. It is None under `no_auth`.
     admin_key: str | None
-    # This is the generated key if it must be shown, because the user has set no admin's key.
+    # This is the generated key, to print at start-up. It is None if the user has set an admin key.
     key_to_announce: str | None
-    # A request with a key from --api-key, or one that needs no key, is attributed to this one.
+    # Requests that use --api-key, or need no key, are counted under this key.
     default_key: NamedKey
 
     def __init__(self, settings: LiveSettings, generated_key: str, owner: str) -> None:
         """`generated_key` is the API key that kvgate made up, for use if `api_key` is not set.
 
-        `owner` identifies what the keys of --api-key own, and stays the same when they are rotated.
+        `owner` is the id under which --api-key's files and batches are stored. It survives
+        rotation.
         """
         self._generated_key = generated_key
         self.default_key = NamedKey(name=DEFAULT_NAME, hash=owner, role="admin")
@@ -90,8 +91,8 @@ class Authenticator:
             self._keys[fingerprint_of(front_key_of(secret).encode())] = self._for_front
             self._keys[fingerprint_of(inference_key_of(secret).encode())] = self._for_inference
             self._keys[fingerprint_of(secret.encode())] = self.default_key
-        # A batch does not record whether the admin's key or its inference twin made it, so it runs
-        # with the inference key's rights.
+        # The admin's key and the inference key derived from it share an identity. A batch records
+        # only the identity, so it runs with the lesser rights of the two.
         owners = (*named, self._for_inference, self._for_front)
         self._keys_by_identity = {key.identity: key for key in owners}
         self._is_off = settings.no_auth
@@ -107,7 +108,7 @@ class Authenticator:
                 value = value[7:]
             elif name != b"x-api-key":
                 continue
-            # A dict compares salted hashes first, so the time taken reveals nothing about a key.
+            # A dict lookup compares salted hashes before bytes, so its timing reveals no secret.
             if key := self._seen.get(secret := value.strip()):
                 return _unexpired(key)
             if key := self._keys.get(fingerprint_of(secret)):

@@ -28,7 +28,7 @@ from gateway.usage.record import RequestRecord, find_usage
 from gateway.usage.store import seconds_until
 from gateway.usage.unseen import DetachedResponses, OutputCounters
 
-# People come and go, so the counts of those who are idle are dropped this often.
+# The limits forget idle keys and people this often, or their tables would grow without end.
 FORGET_SECONDS = 600
 
 
@@ -55,7 +55,7 @@ class Gate:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Save and share the counts. When the block begins, today's usage is known."""
+        """Load today's usage, and then keep saving it to disk and sharing it through Redis."""
         async with AsyncExitStack() as stack:
             enter, supervisor = stack.enter_async_context, self._supervisor
             await enter(self.ledger.running(supervisor))
@@ -89,23 +89,25 @@ class Gate:
 
 
 class Permit(Struct):
-    """Holds one request's places under the limits, and notes what engines have done for it."""
+    """Holds one request's slots and reserved tokens, and charges its key when it ends."""
 
     _gate: Gate
     record: RequestRecord
-    # This is the key as it was under these settings.
+    # `_key` was looked up under `_key_settings`, and is looked up again if the settings change.
     _key: NamedKey
     _key_settings: Settings
     _current_key: Callable[[], NamedKey]
     demand: TokenDemand | None = None
-    # A request for a person has two of each: the person's, and then the key's.
+    # A request made for a person takes a slot and a reservation from both the person and the key.
     _slots: tuple[Slot, ...] = ()
     _reservations: tuple[Reservation, ...] = ()
-    # A response that goes on in the engine holds the request's places too, so there may be two.
+    # The slots are released when this reaches 0. A `background: true` response outlives its
+    # request, and is a second holder until the engine ends it.
     _holders: int = 1
     _opening: bytes = b""
     _has_unseen_output: bool = False
-    # These are the last attempt's worker, and the reading of its output counter at the start.
+    # If the reply has no counts, its output is measured by how far this worker's count of decode
+    # steps has moved from `_output_before`.
     _worker: Worker | None = None
     _output_before: float = 0.0
 
@@ -167,7 +169,7 @@ class Permit(Struct):
         return output_cap
 
     def _payers(self) -> Iterator[tuple[NamedKey, Callable[[], NamedKey]]]:
-        """The person comes first, so that one who waits holds nothing that the others share."""
+        """Yield the person first, so that one who must wait holds none of the key's slots."""
         if user := self.record.user:
             yield self._key.for_user(user), lambda: self._current_key().for_user(user)
         yield self._key, self._current_key
@@ -179,7 +181,7 @@ class Permit(Struct):
 
     def begin_attempt(self, worker: Worker) -> None:
         """Note that the request goes to this worker, or raise if its key may no longer start it."""
-        # An answer that has begun is finished, whatever has become of its key.
+        # A key that is revoked in mid-answer may still fail over, so that the answer is finished.
         if self.record.first_token is None:
             self.key()
         self._worker, self._output_before = worker, self._gate.output_counters.reading(worker)
@@ -195,8 +197,8 @@ class Permit(Struct):
             self._opening = opening
 
     def note_missing_counts(self, *, shows_output: bool) -> None:
-        """Note that the reply ends without its final counts, through no fault of a worker's."""
-        # A stream's running counts are those of only one of its answers.
+        """Note that the reply ends without final token counts, as when its client has left."""
+        # With `n` above 1, a chunk's running counts cover only one of the answers.
         has_several = self.demand is not None and self.demand.sequences > 1
         self._has_unseen_output = has_several or not shows_output
 

@@ -45,7 +45,7 @@ from gateway.routing_logic import RoutingLogic
 from gateway.runtime.service import Service
 from gateway.usage.record import RequestRecord
 
-# The objects that stand for one replaced value take about this much memory, beside its text.
+# Each `Replacement` in a body takes about this much memory, in addition to its text.
 REPLACEMENT_BYTES = 400
 _NO_PROMPT = ParsedRequest(None, Fingerprint())
 _has_kv_connector = attrgetter("has_kv_connector")
@@ -84,8 +84,8 @@ async def serve(
                 await Inference(service, *match, client, key, record, permit, claim).run()
         finally:
             permit.charge()
-        # The worker and the body are free by now. The request still counts against its key, and a
-        # drain still waits for it.
+        # The worker and the body's memory are released by now. While a slow client reads the rest,
+        # the request still counts against its key's limits, and a drain waits for it.
         await client.flush()
 
 
@@ -124,14 +124,14 @@ class Inference(Struct):
             if client.status is None:
                 raise
             record.error = error.code
-            # A second name for the error would keep this frame, and so the body, alive.
+            # Keeping the error in another variable would form a cycle that keeps the body alive.
             dialect, is_admin = self._route.dialect, self._key.role == "admin"
             answer.end_with_error(dialect, error if is_admin else error.without_details())
         finally:
             answer.stop_heartbeats()
 
     async def _admit_person(self, raw: bytes) -> None:
-        """The body may be what names the person, so the rate limits apply only once it is read."""
+        """Apply the rate limits of a `per_user` key. The person's name may be in the body."""
         client, parse = self._client, self._service.parse_queue.parse
         with client.interruptible:
             user = people.user_in_headers(client)
@@ -147,7 +147,7 @@ class Inference(Struct):
     async def _prepare(self, raw: bytes) -> RelayRequest:
         """Settle where the request may go, and what the engine must get."""
         client, service, record, key = self._client, self._service, self._record, self._key
-        # Each step notes here the fields that it sets in the body.
+        # The steps below add to this dict the fields that must be set in the engine's body.
         fields: dict[str, object] = {}
         destination: Destination
         target, parsed, output_cap = self._route.path, _NO_PROMPT, None
@@ -170,7 +170,8 @@ class Inference(Struct):
                 if output_cap := await self._permit.reserve(context_tokens, is_batch=is_batch_line):
                     fields |= demand.fields_for(output_cap)
             elif parsed.hidden_counts is not HiddenCounts.NONE and self._has_slow_counts():
-                # Without a budget, estimates will do for a stream that is abandoned or continued.
+                # Running counts would slow this engine, so only the final ones are asked for. The
+                # key has no budget, so an estimate will do if the stream breaks off.
                 fields["stream_options"] = {"include_usage": True}
             media = await self._fetch_media(parsed, len(raw)) if parsed.remote_media else ()
         body = Body(raw, parsed.replacements + media, parsed.members + as_members(fields))
@@ -202,7 +203,7 @@ class Inference(Struct):
     async def _name_responses(
         self, parsed: ParsedRequest, fields: dict[str, object]
     ) -> Destination | None:
-        """Use the key's own ids for stored responses. Return the place of the previous one."""
+        """Map response ids to those that the engine stores. Return where the previous one is."""
         responses, location = self._service.stored_responses, None
         if previous_id := parsed.previous_response_id:
             location = await responses.locate(previous_id, self._key, "previous_response_id")
@@ -230,7 +231,7 @@ class Inference(Struct):
     async def _fetch_media(self, parsed: ParsedRequest, body_bytes: int) -> tuple[Replacement, ...]:
         settings = self._client.settings
         workers = self._service.fleet.serving(self._record.model or "")
-        # An engine's own list of hosts must still hold, although it gets no URL.
+        # The engine will get no URL, so its --allowed-media-domains must be enforced here.
         lists = (worker.media_domains for worker in workers)
         allowed = next(filter(None, lists), settings.media_hosts)
         fetch = MediaFetch(allowed, settings.max_body_size - body_bytes, self._claim)
@@ -243,7 +244,7 @@ class Inference(Struct):
             # A negative value would put the request ahead of others inside the engine.
             sent = [each for each in sent if each[0] != b"x-vllm-priority" or b"-" not in each[1]]
         if self._key.priority is Priority.BACKGROUND:
-            # The worker may be another gateway, which decides there whose model gives way.
+            # The worker may be another kvgate, which needs the priority to share out its own GPUs.
             sent.append((b"x-kvgate-priority", b"background"))
         sent.append((b"x-request-id", client.request_id))
         return sent

@@ -1,7 +1,7 @@
 """Limits the bytes of request bodies and replies that the gateway holds in memory.
 
-Background work gets only a share of the limit. Other requests are judged as if it held nothing, so
-it never causes their refusal.
+Background work may use only a share of the limit. Its bytes are not counted against other requests,
+so it never causes their refusal.
 """
 
 import ctypes
@@ -15,12 +15,12 @@ from gateway.errors import Busy
 from gateway.http.loop_time import LoopTime
 from gateway.priority import BACKGROUND_SHARE, Sender
 
-# A key may hold this share of the bytes that the other keys leave, so some are always left.
+# One API key may use this share of what the other keys have left free, so it can't take it all.
 KEY_SHARE = 3 / 4
-# A small request may go a little further, so a key's chats still pass when its uploads do not.
+# Small requests get a larger share, so a key whose uploads fill its share can still chat.
 SMALL_BYTES = 256 << 10
 KEY_SHARE_IF_SMALL = 7 / 8
-# A body that is not needed yet is taken only below this share, to leave room for those that are.
+# The body of a waiting request is read early only while less than this share of the limit is used.
 SPARE_SHARE = 1 / 4
 # These are the numbers of two options in glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -33,7 +33,7 @@ class ByteBudget:
         self.held_bytes = 0
         self.background_bytes = 0
         self.held_by_sender: defaultdict[Sender, int] = defaultdict(int)
-        # Copying into new pages causes page faults, so large uploads take turns at it.
+        # Copying a large upload blocks the event loop with page faults, so uploads take turns.
         self.copying_time = LoopTime()
         settings.subscribe(self._use_settings)
 
@@ -77,7 +77,7 @@ class MemoryClaim(Struct, eq=False):
         self.add(size)
 
     def add(self, size: int) -> None:
-        """Count bytes whether or not there is room. A negative size releases bytes."""
+        """Count bytes even if that exceeds the limit. A negative size releases bytes."""
         budget = self._budget
         self.size += size
         budget.held_bytes += size
@@ -91,10 +91,11 @@ class MemoryClaim(Struct, eq=False):
 
 
 def return_large_blocks() -> None:
-    """Give each block of 2 MiB or more its own pages, which go back to the system when it is freed.
+    """Make malloc use mmap for blocks of 2 MiB or more, so that freeing one lowers the RSS.
 
-    glibc would raise that size to 32 MiB. Bodies would then be copied as they grow, and would leave
-    holes in the heap that count as used memory. Other C libraries have no such option.
+    By default glibc raises that threshold as far as 32 MiB. Bodies would then be copied as they
+    grow, and would leave holes in the heap that count as used memory. Other C libraries have no
+    such option.
     """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 2 << 20)

@@ -34,7 +34,8 @@ MAX_HEADERS = 256
 MAX_PIPELINED_REQUESTS = 32
 # Closing a socket with unread input resets it, so a refused client first gets this long to read.
 LINGER_SECONDS = 1
-# A read of this size can take milliseconds to parse, if it holds tiny chunks or headers.
+# A read this large can take milliseconds to parse if it holds tiny chunks or headers, so it waits
+# for its turn on the event loop.
 _LARGE_READ_BYTES = 16 << 10
 
 
@@ -48,13 +49,13 @@ class ClientConnection(asyncio.Protocol):
         accepted: socket.socket,
         tls: ssl.SSLContext | None,
     ) -> None:
-        """Begin to serve a socket. The limits apply from now on, and so to a TLS handshake too."""
+        """Begin to serve a socket. `header_timeout` runs from now, so it covers a TLS handshake."""
         self._app = app
         self._connections = connections
         self._settings = connections.settings
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None
-        # The client must have sent more by this time. It is infinite while a request is served.
+        # The connection times out at this time. It is infinite while a request is being served.
         self.due_at = now() + self._settings.current.header_timeout
         self._is_in_head = self._is_refused = self._has_served = False
         # This turns false after the connection's last reply, and when the server stops.
@@ -66,13 +67,12 @@ class ClientConnection(asyncio.Protocol):
         self._chunks: list[bytes] = []
         self.on_body = self._chunks.append
         self._parser = self._new_parser()
-        # This many bytes have come since the parser last finished a head, a request or a chunk.
+        # The parser may be buffering this many bytes of headers, which `max_header_size` limits.
         self._pending_bytes = 0
         # These bytes have been read from the socket, and wait for their turn to be parsed.
         self._unparsed = b""
         # The first of these requests is being served, and any others are pipelined.
         self._cycles: deque[RequestCycle] = deque()
-        # This is the request whose body is arriving.
         self._in_body: RequestCycle | None = None
         self._arrival: asyncio.Future[None] | None = None
         self._task = self._loop.create_task(self._run(accepted, tls))
@@ -129,7 +129,7 @@ class ClientConnection(asyncio.Protocol):
             while self._takes_requests and not transport.is_closing():
                 await (self._serve(self._cycles[0]) if self._cycles else self._news())
         finally:
-            # The transport stays open until it has written all, so it needs a time limit too.
+            # `close` waits for the client to read what is buffered, so that wait gets a time limit.
             self._abandon_requests()
             self._expect_client()
             transport.close()
@@ -143,12 +143,13 @@ class ClientConnection(asyncio.Protocol):
             log.exception("A request's handler has crashed")
             if not (cycle.has_begun or cycle.disconnected):
                 self._refuse(InternalError("kvgate has no reply to this request; see its log."))
-        # A TaskGroup that fails in Python 3.11 leaves its task counted as cancelled, and the next
-        # request would mistake each of its interruptions for a cancellation.
+        # In Python 3.11 a TaskGroup that fails leaves its task marked as being cancelled. The next
+        # request runs in the same task, and `Interruptible` would take the mark for a real
+        # cancellation.
         while self._task.uncancel():
             pass
         if not self._cycles:
-            # The client has left, or has been refused and gets a moment to read that.
+            # The client has left, or `_refuse` has answered it and the connection will close.
             return
         self._cycles.popleft()
         self._has_served = True
@@ -167,7 +168,7 @@ class ClientConnection(asyncio.Protocol):
                 await self._news()
 
     def _refuse(self, error: RequestError) -> None:
-        """Answer a request that the application can't, and read nothing more."""
+        """Send an error without going through the application, and stop reading from the client."""
         transport, is_replying = self._transport, self._cycles and self._cycles[0].has_begun
         if is_replying or not (transport and self._is_listening and self._takes_requests):
             self.drop()
@@ -188,7 +189,7 @@ class ClientConnection(asyncio.Protocol):
             self._cycles.pop().abandon()
 
     def _news(self) -> "asyncio.Future[None]":
-        """Return a future for the end of the next head or body, or of the connection."""
+        """Return a future that is done when a request's head or body ends, or the client leaves."""
         self._arrival = self._loop.create_future()
         return self._arrival
 
@@ -239,7 +240,10 @@ class ClientConnection(asyncio.Protocol):
             raise self._head_too_large()
 
     def _offers_ignored_upgrade(self) -> bool:
-        """Return whether the offer is of h2c or the like. The application refuses the others."""
+        """Return whether the request offers an upgrade, such as h2c, that can be ignored.
+
+        CONNECT and WebSocket requests go to the application, which refuses them.
+        """
         method, offer = self._parser.get_method(), headers.value(self._headers, b"upgrade").lower()
         return method != b"CONNECT" and (method, offer) != (b"GET", b"websocket")
 
@@ -302,7 +306,7 @@ class ClientConnection(asyncio.Protocol):
         self._abandon_requests()
         self._flow.resume_writing()
         self._wake()
-        # The parser refers to this object, so the two would wait for a garbage collection.
+        # The parser and this object refer to each other. Breaking the cycle frees both at once.
         del self._parser
 
     def pause_writing(self) -> None:
@@ -340,7 +344,7 @@ class ClientConnection(asyncio.Protocol):
         self._headers.append((name.lower(), value.rstrip(b" \t")))
 
     def on_headers_complete(self) -> None:
-        # This counts the head exactly, since the bytes received can include a part of the body.
+        # `_pending_bytes` can include body bytes, or miss a pipelined head, so measure the head.
         limit = self._settings.current.max_header_size
         if self._pending_bytes > limit or self._cycles:
             size = len(self._url) + sum(len(name) + len(value) + 4 for name, value in self._headers)

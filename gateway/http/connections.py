@@ -34,11 +34,11 @@ class Connections:
         self.settings = settings
         self.has_valid_key = has_valid_key
         self.open: set[Connection] = set()
-        # This has the opening time of each connection that has shown no valid key, oldest first.
+        # These connections have shown no valid API key yet. Each maps to when it was opened.
         self.keyless: OrderedDict[Connection, float] = OrderedDict()
         # A connection's task outlasts its socket while a handler is still at work.
         self.tasks: set[asyncio.Task[None]] = set()
-        # This is the value of each reply's Date header.
+        # Every reply's Date header has this value, which the server refreshes regularly.
         self.date = b""
         self.reading_time = LoopTime()
         self._descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -54,7 +54,7 @@ class Connections:
         return limit - len(self.keyless)
 
     def make_room(self) -> bool:
-        """Close the oldest keyless connection if there is no room, unless it has only just come."""
+        """Return whether a new connection fits. If need be, close the oldest keyless one for it."""
         if self.room > 0:
             return True
         oldest, opened_at = next(iter(self.keyless.items()))
@@ -64,11 +64,11 @@ class Connections:
         return True
 
     def enforce_limits(self) -> None:
-        """Call this regularly. One such sweep costs less CPU than a timer for each request."""
+        """Close overdue and surplus connections. A sweep costs less CPU than a timer for each."""
         time = now()
         for connection in [each for each in self.open if each.due_at <= time]:
             connection.time_out()
-        # The other half of the descriptors is needed for the connections to the workers.
+        # Clients may use half of the file descriptors. The connections to workers need the rest.
         if (surplus := len(self.open) - self._descriptors // 2) > 0:
             idle = [each for each in self.open if each.is_idle]
             for connection in sorted(idle, key=lambda each: each.due_at)[:surplus]:

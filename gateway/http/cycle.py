@@ -19,7 +19,7 @@ _CONTROL_BYTES = bytes([*range(9), *range(10, 32), 127])
 
 
 class RequestCycle(Struct, eq=False):
-    """It is shaped like uvicorn's cycle, so that `Downstream` works under either server."""
+    """Mirrors uvicorn's RequestResponseCycle, so that `Downstream` works under either server."""
 
     scope: Scope
     transport: asyncio.Transport
@@ -46,7 +46,7 @@ class RequestCycle(Struct, eq=False):
         return self.keep_alive and self.has_ended and not self._missing_bytes
 
     def add_body(self, piece: bytes, more_body: bool) -> None:
-        # A request that has been refused leaves the rest of its body unread.
+        # The reply has been sent already, as for a refusal, so the rest of the body is discarded.
         if self.has_ended:
             return
         self._pieces.append(piece)
@@ -77,7 +77,7 @@ class RequestCycle(Struct, eq=False):
         return {"type": "http.request", "body": body, "more_body": self.more_body}
 
     async def send(self, message: Message) -> None:
-        """This waits only while writing is paused, as uvicorn's does."""
+        """Serve as ASGI's `send`. It must wait only while writing is paused, as uvicorn's does."""
         if self.flow.write_paused:
             await self.flow.drain()
         if self.has_begun:

@@ -22,7 +22,8 @@ from gateway.http.unsent_reply import MAX_WRITE_BYTES, Cycle, UnsentReply
 from gateway.priority import Sender
 
 _CYCLES = (RequestCycle, httptools_impl.RequestResponseCycle, h11_impl.RequestResponseCycle)
-# What has been read ahead is copied in one piece, and more than this would block the event loop.
+# A body that arrives while its request waits is later copied in one piece. Copying more than this
+# would block the event loop.
 MAX_READ_AHEAD_BYTES = 16 << 20
 _LARGE_PIECE_BYTES = 64 << 10
 _SAFE_ID = re.compile(rb"[\w.:=+/@-]{1,128}")
@@ -77,7 +78,6 @@ class Downstream:
     without waking a task, and a slow client holds up no worker.
     """
 
-    # This says whose share of the memory budget the request uses.
     sender = _NOBODY
     # This is None until the reply has begun.
     status: int | None = None
@@ -92,12 +92,12 @@ class Downstream:
         self, scope: Scope, receive: Receive, send: Send, budget: ByteBudget, settings: Settings
     ) -> None:
         self.scope = scope
-        # The path is read from the scope, since a Host header can alter a URL.
+        # Starlette's `request.url.path` is not used, because a forged Host header can change it.
         self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))
         self.headers: Headers = scope["headers"]
-        # This returns the first value of the header with a given lower-case name, or None.
+        # `header(name)` returns the first header with that lower-case name, or None.
         self.header = dict(reversed(self.headers)).get
-        # The client's own id is kept only if it can't be mistaken for anything else in a log.
+        # A client's request id goes into the log, so it is kept only if it is short and plain.
         offered = self.header(b"x-request-id")
         is_safe = offered and _SAFE_ID.fullmatch(offered)
         self.request_id = offered if offered and is_safe else b"%024x" % getrandbits(96)
@@ -106,12 +106,12 @@ class Downstream:
         self._send = send
         self._budget = budget
         self.settings = settings
-        # kvgate's and uvicorn's `send` are methods of a cycle. Under another server or a user's
-        # middleware there is none, and every write goes through UnsentReply. kvgate's CORS
-        # middleware wraps `send` too, but never waits, so the original is left in the scope.
+        # Under kvgate's server and uvicorn, `send` is a method of the request's cycle, which shows
+        # whether a write would wait. Without a cycle, every write goes through UnsentReply.
+        # kvgate's CORS middleware hides the method, so `app.py` keeps it as `server_send`.
         owner = getattr(scope.get("server_send", send), "__self__", None)
         self._cycle: Cycle | None = owner if isinstance(owner, _CYCLES) else None
-        # kvgate's own server reports a departure. Under any other, a task must listen for it.
+        # kvgate's own server calls back when the client leaves. Under others, a task must listen.
         self._own_cycle = owner if isinstance(owner, RequestCycle) else None
         if self._own_cycle:
             self._own_cycle.on_departure = self.interruptible.note_departure
@@ -122,7 +122,7 @@ class Downstream:
 
     @property
     def forwarded_for(self) -> str | None:
-        """Return the address that the nearest proxy has added. Without a proxy, anybody can."""
+        """Return the last address in X-Forwarded-For. Without a proxy, a client can forge it."""
         values = b",".join(value for name, value in self.headers if name == b"x-forwarded-for")
         address = _ADDRESS.fullmatch(values.rpartition(b",")[2].strip())
         return address[0].decode() if address else None
@@ -134,7 +134,8 @@ class Downstream:
     def reading_ahead(self) -> Iterator[None]:
         """Let the body arrive while the request waits, if there is memory to spare.
 
-        A client's departure comes after its body, so it is not seen while reading is paused.
+        TCP delivers a close only after the data before it. So while a body lies unread, the gateway
+        can't see that its client has left.
         """
         cycle, size = self._own_cycle, int(self.header(b"content-length") or 0)
         with self.new_claim() as claim:
@@ -151,7 +152,7 @@ class Downstream:
             cause = "The body has a Content-Encoding, which vLLM can't read. Send it plain."
             raise BadRequest(cause)
         max_bytes = min(max_bytes, self.settings.max_body_size)
-        # A body whose length is declared is counted before it is read.
+        # With a Content-Length, a body that does not fit is refused before it is read.
         _grow(claim, int(self.header(b"content-length") or 0), max_bytes)
         body, has_more = await self._read_piece(claim, 0, max_bytes)
         if has_more:
@@ -168,7 +169,7 @@ class Downstream:
         if not body and self.header(b"upgrade"):
             raise BadRequest(_LOST_TO_UPGRADE)
         if self._own_cycle:
-            # Reading may have paused in a large body, and the client's departure would go unseen.
+            # A large body may have paused reading. Resume it, to notice if the client leaves.
             self._own_cycle.flow.resume_reading()
         else:
             self._listener = asyncio.create_task(self._listen_for_departure())
@@ -194,7 +195,7 @@ class Downstream:
         self._put({"type": "http.response.start", "status": status, "headers": headers})
 
     def write(self, body: bytes, *, is_last: bool = False) -> None:
-        """Add to the reply's body. All of a body is written here, or queued here for later."""
+        """Add to the reply's body. What the client is not ready for is queued."""
         if self._own_cycle and self._is_clear_for(body):
             self._own_cycle.write(body, is_last)
         else:
@@ -252,13 +253,14 @@ class Downstream:
         if not self._is_clear_for(message.get("body", b"")):
             self.is_full = not self._open_unsent().put(message)
             return
-        # A cycle's `send` waits only while writing is paused, so here it runs to its end at once.
+        # The server's `send` waits only while writing is paused. It is not paused now, so the
+        # coroutine can be run to its end right here, without a task.
         for _ in self._send(message).__await__():
             raise RuntimeError("The server's send waited, although writing was not paused")
 
     def _open_unsent(self) -> UnsentReply:
         if not self._unsent:
-            # Only the connection itself shows whether a slow client is still reading.
+            # Without the cycle, a slow client looks like a stuck one, so it gets the longer limit.
             seconds = self.settings.write_timeout if self._cycle else self.settings.request_timeout
             self._unsent = UnsentReply(self._send, self._cycle, self.new_claim(), seconds)
         return self._unsent

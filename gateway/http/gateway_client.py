@@ -34,7 +34,6 @@ class GatewayClient:
     url: str
     key: str | None = field(repr=False)
     certificate: str | None = None
-    # The user is told this if the gateway refuses the key.
     key_hint: str = "Set KVGATE_API_KEY."
     # If this is set, calls go to this Unix socket, whichever host the URL names.
     socket: str | None = None
@@ -76,7 +75,7 @@ class GatewayClient:
         return dict(self.call("GET", f"/v1/models/{path_segment(name)}"))
 
     def keys_named(self, name: str) -> list[dict[str, Any]]:
-        """A key in the config file and one that the API made may have the same name."""
+        """There may be two: one from the config file, and one made through the API."""
         return [key for key in self.call("GET", "/keys")["keys"] if key["name"] == name]
 
     def workers(self, target: str | None = None) -> list[dict[str, Any]]:
@@ -93,8 +92,8 @@ class GatewayClient:
 
     def tls(self) -> ssl.SSLContext:
         if not self.certificate:
-            # Loading the system's bundle of authorities takes longer than the call itself. So plain
-            # HTTP gets their folder, which is read only if a redirect leads to HTTPS.
+            # Loading the system's CA bundle takes longer than the call itself. For an http:// URL,
+            # OpenSSL is given the CA folder instead, which it reads only after a redirect to HTTPS.
             folder = ssl.get_default_verify_paths().capath if "http://" in self.url else None
             return ssl.create_default_context(capath=folder)
         # Trust the local gateway's own certificate, whichever host name it was issued for.

@@ -8,9 +8,10 @@ _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade content-length x-request-id".split()
 )
-# A front sends this to a joined host with a client's request. Its value is the request's priority.
+# A front adds this header to a request for a joined host's worker. It holds the request's priority.
 LEASE = b"x-kvgate-lease"
-# The host answers with this if the engine did not get the request, or has had to give it back.
+# A joined host replies with this header if its engine did not serve the request. The value is the
+# cause, or REQUEUED if the front should simply route the request again.
 UNSERVED = b"x-kvgate-unserved"
 REQUEUED = b"requeued"
 # If vLLM were sent an Origin header, it would answer with CORS headers that allow every origin.
@@ -24,7 +25,7 @@ NOT_TO_WORKER = _HOP_BY_HOP | frozenset(
 NOT_TO_CLIENT = _HOP_BY_HOP | frozenset(
     b"date server x-accel-buffering x-kvgate-worker x-kvgate-route x-kvgate-weights".split()
 )
-# A proxy announces itself with one of these.
+# A request that has one of these headers has come through a proxy.
 FORWARDING = b"forwarded via x-forwarded-for x-forwarded-host x-forwarded-proto x-real-ip".split()
 
 

@@ -1,4 +1,4 @@
-"""Shares out the event loop's time in slices, so that streams go on between them."""
+"""Spreads CPU-heavy work over turns of the event loop, so that streams keep flowing."""
 
 import asyncio
 from collections import deque
@@ -34,7 +34,8 @@ class LoopTime:
         """Submit a job, and wait for it. If this is cancelled first, the job does not run."""
         if self._has_time:
             return self._run(job)
-        # A future would hold the job's error in a reference cycle, together with the job's data.
+        # The outcome goes in a list. An exception stored in the future would form a reference
+        # cycle, and keep the job's data, such as a request's body, in memory.
         has_run, outcome = asyncio.get_running_loop().create_future(), list[Any]()
 
         def finish() -> None:
@@ -53,7 +54,7 @@ class LoopTime:
 
     def _run(self, job: Callable[[], T]) -> T:
         began = perf_counter()
-        # While jobs take under half of the time, no slice runs out and none has to wait.
+        # The count restarts every two slices, so jobs wait only if they take half the loop's time.
         if began > self._counted_since + 2 * SLICE_SECONDS:
             self._counted_since, self._spent_seconds = began, 0.0
         try:

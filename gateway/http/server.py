@@ -131,7 +131,7 @@ class HttpServer:
         self._loop.call_later(seconds, self._listen)
 
     def _accept(self) -> None:
-        # Room is made only here, where a connection is known to be waiting for it.
+        # A connection is waiting to be accepted, so it is worth closing a keyless one for it.
         if not self.connections.make_room():
             self._pause_listening(_FULL_RETRY_SECONDS)
         for _ in range(self.connections.room):
@@ -148,7 +148,7 @@ class HttpServer:
 
 @asynccontextmanager
 async def serving_on_unix_socket(app: ASGIApp, path: Path) -> AsyncIterator[None]:
-    """Serve a process of the gateway's own, whose connections need no limits."""
+    """Serve the gateway's own child processes, which are trusted and need no connection limits."""
     config = await asyncio.to_thread(_uvicorn_config, app)
     new_protocol = partial(HttpToolsProtocol, config, ServerState(), {})
     loop = asyncio.get_running_loop()

@@ -38,7 +38,8 @@ class Dialect(Enum):
 class Framer:
     """Passes on only whole events, so that an error event can follow if the stream breaks."""
 
-    # A ClosingFramer keeps the stream's last events here, for its reader to check.
+    # Only a ClosingFramer sets this. It holds the stream's final events, which must be checked for
+    # an abort before the client gets them.
     ending = b""
 
     def __init__(self) -> None:
@@ -47,7 +48,7 @@ class Framer:
 
     @property
     def is_closing(self) -> bool:
-        """Return whether events are held back that close a part of the answer."""
+        """Return whether an event such as `content_block_stop`, or the final one, is held back."""
         return bool(self.ending or _CLOSING.match(self.held))
 
     def feed(self, chunk: bytes) -> bytes:
@@ -66,7 +67,7 @@ class Framer:
 
 
 class ClosingFramer(Framer):
-    """Holds back the events that close a part of an answer, until more of the answer follows.
+    """Holds back events such as `content_block_stop`, until more of the answer follows.
 
     vLLM closes the open text or tool call even when it aborts or crashes. A client would take a
     cut-off tool call for a whole one, and no other worker could add to a closed message.

@@ -102,12 +102,12 @@ class UnsentReply:
 
     async def _send_when_writable(self, message: Message) -> None:
         await self._until_writable()
-        # Some ASGI servers raise this once the client has left.
+        # Some ASGI servers raise OSError from `send` once the client has left.
         with suppress(OSError):
             await (self._send(message) if self._cycle else self._send_in_time(message))
 
     async def _send_in_time(self, message: Message) -> None:
-        """Without the connection, only a `send` that hangs shows a client that is stuck."""
+        """Under an unknown server the socket can't be inspected, so time the `send` itself."""
         try:
             if not self.has_timed_out:
                 await asyncio.wait_for(self._send(message), self._timeout_seconds)

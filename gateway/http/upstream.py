@@ -29,14 +29,14 @@ class WorkerConnection(asyncio.Protocol):
     def __init__(self, pool: "Upstream") -> None:
         self.status = 0
         self.headers: Headers = []
-        # This returns the reply's first header with a given lower-case name, or None.
+        # `header(name)` returns the reply's first header with that lower-case name, or None.
         self.header = dict(self.headers).get
-        # This is true while `take` has something new to show: bytes, or the end of the reply.
+        # `has_news` is true while there are unread bytes, or the reply has ended.
         self.has_news = False
         self._pool = pool
         self._loop = asyncio.get_running_loop()
         self._pieces: list[bytes] = []
-        # The parser calls this for each event of a stream, and a list's own method costs least.
+        # The parser calls `on_body` for every token, and `list.append` is faster than a method.
         self.on_body = self._pieces.append
         self._unread_bytes = 0
         self.is_complete = True
@@ -127,7 +127,7 @@ class WorkerConnection(asyncio.Protocol):
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._lost = True
-        # Without any of the body, the unread bytes are headers, or trailers at the reply's end.
+        # If none of the unread bytes are body, they are headers or trailers, which have a limit.
         if self._lost or (self._unread_bytes > MAX_HEAD_BYTES and not self._pieces):
             self.abort()
         elif self._unread_bytes > MAX_UNREAD_BYTES and not self._paused:
@@ -145,7 +145,7 @@ class WorkerConnection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._lost = True
-        # The parser refers to this object, so the two would wait for a garbage collection.
+        # The parser and this object refer to each other. Breaking the cycle frees both at once.
         del self._parser
         self._pool.forget(self)
         self._wake()
@@ -242,7 +242,7 @@ class Upstream:
                     host, port = str(url.hostname), url.port or (443 if self._tls else 80)
                     await loop.create_connection(lambda: connection, host, port, ssl=self._tls)
         except OSError as error:
-            # The error can be part of a reference cycle, and its traceback leads to the body.
+            # The traceback's frames hold the request's body, and a reference cycle could keep them.
             error.__traceback__ = None
             raise UpstreamError("it can't be reached", delivered=False) from error
         return connection

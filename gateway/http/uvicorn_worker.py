@@ -34,7 +34,7 @@ class UvicornWorker:
 
     @property
     def has_own_backlog(self) -> bool:
-        """Return whether the kernel deals connections out, as under gunicorn's --reuse-port."""
+        """Return whether each worker has a socket of its own, as under gunicorn's --reuse-port."""
         return bool(self.listener.getsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT))
 
     @property
@@ -52,10 +52,10 @@ class UvicornWorker:
             await asyncio.sleep(_HEARTBEAT_SECONDS)
 
     def exit_before_start(self) -> None:
-        """End this process.
+        """End this process without returning from the application's start-up.
 
-        After a start-up that succeeds, uvicorn accepts connections, and after one that fails, it
-        stops all of its workers.
+        If the start-up returned, uvicorn would accept connections here. If it raised, uvicorn would
+        stop all of its workers.
         """
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)

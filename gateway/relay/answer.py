@@ -23,7 +23,7 @@ HEARTBEAT = b": keep-alive\n\n"
 # nginx would otherwise hold a stream's events back until its buffer is full.
 UNBUFFERED = (b"x-accel-buffering", b"no")
 BATCH_BYTES = 32 << 10
-# This holds over 100,000 tokens.
+# A stream whose compressed events exceed this, at over 100,000 tokens, can no longer be continued.
 MAX_COMPRESSED_BYTES = 4 << 20
 
 _EVENT_STREAM = (b"content-type", b"text/event-stream; charset=utf-8")
@@ -37,7 +37,8 @@ class Transcript(Struct):
     and compressing them in batches costs less CPU time than extracting their text would.
     """
 
-    # The worker had begun to close the answer when it failed, and so had sent all of its text.
+    # The worker failed among its closing events, such as `content_block_stop`, so the text is
+    # whole.
     was_closing: bool = False
     _recent: bytearray = field(default_factory=bytearray)
     _batches: list[bytes] = []
@@ -70,13 +71,13 @@ class Answer(Struct):
     client: Downstream
     meter: Meter
     transcript: Transcript | None
-    # This is None unless the user has set it.
     _heartbeat_seconds: float | None
     # The reply is a stream of uncompressed events, to which the gateway can add its own.
     takes_events: bool = False
     # These are the last events with data that the client was sent.
     last_events: bytes = b""
-    # These are the answer's first bytes. They hold its id, which a continuation's do not.
+    # These are the first worker's first bytes, which hold the id that the client knows the answer
+    # by.
     opening: bytes = b""
     _written_at: float = 0.0
     _heartbeat: asyncio.TimerHandle | None = None
@@ -91,9 +92,9 @@ class Answer(Struct):
         return sse.is_final(self.last_events)
 
     def expect_stream(self) -> None:
-        """Start heartbeats before a worker has replied, if a proxy might cut the connection.
+        """Start heartbeats before a worker has replied, if a proxy might cut a silent connection.
 
-        They are not worth it otherwise, since the first one commits the reply to status 200.
+        Other clients get none yet, since the first heartbeat commits the reply to status 200.
         """
         if self._heartbeat_seconds or any(map(self.client.header, headers.FORWARDING)):
             self._start_heartbeats()
@@ -116,7 +117,7 @@ class Answer(Struct):
         return has_data
 
     def add_data(self, events: bytes, with_counts: bytes) -> None:
-        """Send events that the meter has read. `with_counts` has them as the worker sent them."""
+        """Send `events`. `with_counts` is the same events with the token counts still in them."""
         self.last_events, self._written_at = events, monotonic()
         self.client.write(events)
         if self.transcript:
@@ -128,7 +129,7 @@ class Answer(Struct):
 
     def end_with_error(self, dialect: sse.Dialect, error: RequestError) -> None:
         """End a reply that has begun, and can therefore no longer be given an error status."""
-        # If the reply is left unfinished, the server cuts the connection, which tells the client.
+        # Any other kind of reply is left unfinished, and the server then cuts the connection.
         if self.takes_events:
             event = sse.error_event(dialect, error, self.last_events)
             self.end_events(b"" if self.has_final_event else event)

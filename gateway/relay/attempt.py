@@ -35,7 +35,7 @@ class Attempt(Struct):
     lease: Lease
     worker: Worker
     reply: WorkerReply | None = None
-    # The worker has done work on the prompt that the key must pay for.
+    # The key must pay for this attempt's prompt, even if the reply is never finished.
     is_chargeable: bool = False
 
     async def run(self) -> None:
@@ -110,7 +110,8 @@ class Attempt(Struct):
         if use and self.worker.has_kv_connector and (params := _tier_params(use, self.lease)):
             fields["kv_transfer_params"] = use.own_params | params
         if cap and demand and demand.output_limit is None:
-            # vLLM refuses a limit above its context, which a stopped model had not yet reported.
+            # The budget's cap may have been set before the model started and reported its context
+            # length. vLLM refuses a limit above that length, so such a cap is dropped.
             context_tokens = context_of(self.worker, self._record.model or "")
             if context_tokens and cap >= context_tokens:
                 fields[demand.limit_field] = None
@@ -123,16 +124,16 @@ class Attempt(Struct):
         if request.output_cap:
             head.append((b"x-kvgate-output-cap", b"%d" % request.output_cap))
         if request.is_batch_line and (model := record.model):
-            # A batch must not mix the answers of two sets of weights, even in a reload.
+            # A batch checks this header, so that it never mixes answers from different weights.
             own_weights = worker.models.get(model, {}).get("weights")
             if weights := own_weights or self._relay.fleet.weights_of(model):
                 head.append((b"x-kvgate-weights", quote(str(weights)).encode()))
 
     def _compare_with_peers(self, reply: WorkerReply) -> None:
-        """Find out whether a refusal is the worker's fault, by what a peer does with the request.
+        """Use this reply to judge whether earlier failures were the request's fault or a worker's.
 
-        If this worker has refused several requests that peers served, raise EngineError, so that a
-        peer gets this one too.
+        If this worker refuses the request, and has lately refused others that its peers then
+        served, raise EngineError, so that a peer gets this one too.
         """
         outliers = self._relay.router.outliers
         for worker, outcomes, cause in self._failures.causes:
@@ -159,7 +160,7 @@ class Attempt(Struct):
             if request.parsed.may_be_stored:
                 self._relay.stored_responses.note_reply(request.key, self.worker, answer.opening)
         elif reply.status == 400 and (hint := hint_for(reply.opening)):
-            # `kvgate connect` provokes this refusal, which is then no problem of the operator's.
+            # `kvgate connect` causes this 400 on purpose, so it is not reported to the operator.
             if not request.client.header(b"x-kvgate-probe"):
                 record.hint = hint
             reply.head.append((b"x-kvgate-hint", hint.encode()))
@@ -172,7 +173,7 @@ class Attempt(Struct):
             self.lease.outcomes.note_success()
         if reply and reply.status == 200 and (usage := self._answer.meter.reported):
             self._record.note_usage(usage)
-            # A continuation's counts describe two workers' work, so they say little about this one.
+            # The scheduler learns from these counts, but a continued stream's cover two workers.
             if not self._continuation:
                 self.lease.ticket.usage = usage
         else:

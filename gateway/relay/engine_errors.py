@@ -17,7 +17,7 @@ from gateway.http.sse import Dialect, data_of
 
 FAULT_STATUSES = (500, 502, 503, 504)
 MAX_ERROR_BYTES = 64 << 10
-# The engine's core answers between two of its steps, and on a CPU a step can be this long.
+# vLLM answers /is_sleeping only between two engine steps, and on a CPU a step can take this long.
 STEP_SECONDS = 60
 
 # An error in Anthropic's format has no status code, so a crash is known by its type. vLLM 0.25,
@@ -35,7 +35,7 @@ class _OutputCount(msgspec.Struct):
 
 
 class _ResponseStatus(msgspec.Struct):
-    """A reply of /v1/responses, or an event that holds one. Its `metadata` could fool a pattern."""
+    """A /v1/responses reply or event. A regex could be fooled by the client's own `metadata`."""
 
     status: str | None = None
     max_output_tokens: int | None = None
@@ -75,7 +75,7 @@ def says_aborted(dialect: Dialect, reply: bytes) -> bool:
 
 
 async def was_aborted(engine: EngineClient, reply: bytes) -> bool:
-    """Judge a reply that has just ended, by its body or by the data of its final event."""
+    """Return whether a reply that reports success was aborted, asking the engine if need be."""
     with suppress(ValueError, RecursionError):
         decoded = msgspec.json.decode(reply, type=_ResponseStatus)
         response = decoded.response or decoded
@@ -93,7 +93,8 @@ async def _has_stopped(engine: EngineClient) -> bool:
     with suppress(EngineFault):
         if (is_sleeping := await engine.is_sleeping(STEP_SECONDS)) is not None:
             return is_sleeping
-        # Without sleep routes it can only be shutting down, which its /health does not show.
+        # An engine without sleep routes aborts everything only when it shuts down, which /health
+        # does not show. If it has counted any abort, a one-token request finds out.
         _, page = await engine.call("GET", "/metrics?name%5B%5D=vllm:request_success_total")
         if not _COUNTED_ABORT.search(page):
             return False

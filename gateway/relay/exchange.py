@@ -43,7 +43,7 @@ class Exchange(Struct):
     _answer: Answer
     _failures: Failures
     _continuation: Continuation | None = None
-    # The key pays for the prompt of this attempt, even if no reply counts its tokens.
+    # This is the last attempt that the key must pay for, even if no reply gave its token counts.
     _charged: Attempt | None = None
     # The client gets an engine's own error reply if no other worker succeeds.
     _error_reply: WorkerReply | None = None
@@ -135,7 +135,8 @@ class Exchange(Struct):
             self._note_failure(lease, str(failure), failure.delivered)
             if not failure.delivered or (is_reported and not self._answer.has_output):
                 self._failures.rule_out(attempt.worker)
-            # A continuation's error may be in another API's format than the client's.
+            # An error is kept for the client, unless it is a continuation's, which may use another
+            # API.
             if is_reported and not self._continuation:
                 self._error_reply = attempt.reply
         except Interruption as interruption:
@@ -168,7 +169,8 @@ class Exchange(Struct):
         workers = await failures.next_workers(is_mid_stream=is_mid_stream)
         workers = self._relay.router.outliers.without_failing(workers)
         if self._record.priority is Priority.BACKGROUND and not self._request.parsed.streamed:
-            # A batch retries by itself, in a way that finds the request that crashes engines.
+            # Do not wait for a restart. A batch does its own retries, which single out a request
+            # that crashes engines.
             return tuple(worker for worker in workers if worker.is_available)
         return workers
 

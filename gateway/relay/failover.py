@@ -19,9 +19,10 @@ from gateway.errors import (
 )
 from gateway.scheduler.outcomes import Outcomes
 
-# A request that crashes engines must not be handed to all of them.
+# At most this many attempts reach an engine, so a request that crashes engines can't crash them
+# all.
 MAX_DELIVERIES = 2
-# A stream that has begun waits this long for an attached worker, which may never come back.
+# A broken stream with no worker left waits this long for an attached engine to come back.
 RETURN_SECONDS = 10
 _RETURN_POLL_SECONDS = 0.25
 
@@ -70,7 +71,7 @@ class Failures(Struct):
     _health_checks: HealthChecks
     causes: list[tuple[Worker, Outcomes, str]] = []
     _delivered_to: list[Worker] = []
-    # A ruled-out worker is tried again only after a restart, which changes its `ready_at`.
+    # These workers are not tried again until they restart, which changes the `ready_at` kept here.
     _ruled_out: dict[Worker, float | None] = {}
 
     def __str__(self) -> str:

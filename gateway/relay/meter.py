@@ -20,7 +20,7 @@ _FINGERPRINT = re.compile(rb', ?"system_fingerprint": ?"[^"\\]*"')
 _USAGE_FIELD = re.compile(rb', ?"usage": ?\{[^{}]*(?:\{[^{}]*\}[^{}]*)*\}')
 _RUNNING_COUNTS = b',"usage":{'
 _EVENT_END = b"}\n\n"
-# With a reasoning parser, the counts end in an object of their own.
+# With a reasoning parser, `usage` ends with a nested object, and so with one more brace.
 _AFTER_COUNTS = (_EVENT_END, b"}" + _EVENT_END)
 _NO_CHOICES = re.compile(rb'"choices": ?\[\]')
 
@@ -34,16 +34,16 @@ class Meter(Struct):
     _read_at: float = math.inf
 
     def new_framer(self) -> sse.Framer:
-        """Return what cuts one worker's stream into the events for `read_events`."""
+        """Return a framer that cuts one worker's stream into whole events for `read_events`."""
         return FingerprintFramer() if self._hidden is HiddenCounts.ALL else sse.Framer()
 
     def read_body(self, ending: bytes) -> None:
         self._latest_with_usage = ending
 
     def read_delta(self, chunk: bytes) -> bytes | None:
-        """If a read is one delta that does not end the answer, return it without its counts.
+        """If the bytes are exactly one mid-answer delta, return it without `usage`, or else None.
 
-        Nearly every read of a chat's stream is such a delta, and needs no framing or other check.
+        This is the fast path. Nearly every read of a chat's stream is one such event.
         """
         before, _, counts = chunk.partition(_RUNNING_COUNTS)
         if (
@@ -61,7 +61,8 @@ class Meter(Struct):
     def read_events(self, events: bytes) -> bytes:
         """Take whole events, and return them without the counts that the client did not ask for."""
         self._read_at = monotonic()
-        # A completion's chunk has text and no delta. A response's opening has text too.
+        # Count "delta" fields, or in /v1/completions "text" fields. The test for "choices" keeps
+        # out the first event of /v1/responses, which has a "text" field too.
         is_chunk = b'"choices":' in events
         self._deltas += events.count(b'"delta":') or is_chunk * events.count(b'"text":')
         if not HAS_USAGE.search(events):
@@ -86,8 +87,8 @@ class Meter(Struct):
         """Return the counts of an answer that lacks final ones. `prompt_tokens` is a guess."""
         reported = self.reported or Usage(prompt_tokens, 0, None)
         output_tokens = reported.output_tokens
-        # Each delta holds a token, except a chat's first, which has only the role. There are more
-        # deltas than that if the API has no running counts, or counts only one of several choices.
+        # Each delta holds at least a token, except a chat's first, which has only the role. So the
+        # deltas are the better count if the stream reports none, or those of only one choice.
         if not output_tokens or self._deltas > output_tokens + 1:
             output_tokens = self._deltas
         return Usage(reported.prompt_tokens, output_tokens, reported.cached_tokens)
@@ -101,8 +102,8 @@ class Meter(Struct):
 class FingerprintFramer(sse.Framer):
     """Keeps `system_fingerprint` in a stream whose token counts only the gateway has asked for.
 
-    vLLM puts that field in the last chunk, which is then the chunk of counts that the client does
-    not get. So the chunk that ends the answer waits for that one, and takes the field over.
+    vLLM puts that field in the last chunk, which is now the `usage` chunk that the client does not
+    get. So the chunk with `finish_reason` is held back, and the field is copied into it.
     """
 
     def feed(self, chunk: bytes) -> bytes:

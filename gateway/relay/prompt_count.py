@@ -57,7 +57,7 @@ def _question(route: str, body: bytes, max_values: int = sys.maxsize) -> _Questi
         chat = {name: request[name] for name in _CHAT_FIELDS if name in request}
         variables = template_variables(request, request.get("reasoning_effort"))
         return _Question(_TOKENIZE, chat | {"chat_template_kwargs": variables})
-    # Joining token ids raises TypeError, and they need no counting.
+    # For a prompt of token ids, `join` raises TypeError and the estimate stays, as it is exact.
     texts = request.get("prompt") or request["input"]
     text = texts if isinstance(texts, str) else "\n".join(texts)
     return _Question(_TOKENIZE, {"model": request.get("model"), "prompt": text})

@@ -1,4 +1,4 @@
-"""What the relay works with: the parts that all requests share, and what is settled about one."""
+"""Holds the parts that all relayed requests share, and describes a request that is ready to go."""
 
 import asyncio
 
@@ -39,7 +39,7 @@ class RelayRequest(Struct, frozen=True):
     destination: Destination
     # The request must go to the one worker that has a stored response.
     follows_response: bool
-    # The target is the path with any query string.
+    # This is the path, with any query string.
     target: str
     headers: Headers
     body: Body

@@ -23,7 +23,7 @@ from gateway.request.relayed_routes import Route
 
 # A reply that is longer than this is passed on as it arrives, and can no longer fail over.
 MAX_HELD_BYTES = 16 << 20
-# The same goes for a reply that is longer than this while the memory budget has no room for it.
+# A reply is held back up to this size even if the memory budget is full.
 _ALWAYS_HELD_BYTES = 64 << 10
 # A reply's token counts are within this many bytes of its end.
 _ENDING_BYTES = 16 << 10
@@ -38,7 +38,8 @@ class WorkerReply:
     """A reply that is passed on as plain bytes."""
 
     opening = b""
-    # This describes a reply that holds no answer, for which the request may be to blame.
+    # If the reply is no answer, such as a 400, this says so. The request or the worker may be at
+    # fault.
     refusal: str | None = None
     _is_whole = False
 
@@ -142,7 +143,7 @@ class EventStream(WorkerReply):
         """If this reply continues another worker's, `splice` rewrites its events."""
         super().__init__(connection, worker, route, answer)
         self._splice = splice
-        # Only OpenAI's chunks have no events that close a part of the answer.
+        # All streams but OpenAI's chunks have closing events, such as `content_block_stop`.
         has_closings = route.hides_aborts or route.dialect is not Dialect.OPENAI
         self._framer = sse.ClosingFramer() if has_closings else answer.meter.new_framer()
 
@@ -233,7 +234,7 @@ class EventStream(WorkerReply):
     def _reported_failure(self) -> UpstreamError:
         if not is_crash_event(self._failure_event):
             return UpstreamError(_ABORTED)
-        # If this reply is passed on after all, it consists of the engine's error event.
+        # If no other worker succeeds, the client is sent this reply: the engine's error event.
         self._is_whole = True
         self.opening = self._failure_event + sse.DONE * (self._route.dialect is Dialect.OPENAI)
         return EngineError("its stream reported an error of its own")

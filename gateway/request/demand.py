@@ -13,34 +13,35 @@ from gateway.request.relayed_routes import DEFAULT_COMPLETION_TOKENS, Route
 
 # A chat template is expected to add at most this many tokens to a prompt.
 TEMPLATE_TOKENS = 128
-# An image or a clip is expected to take at most this many.
+# An image, a sound or a video is expected to take at most this many tokens.
 MAX_MEDIA_TOKENS = 16_384
 
 _LISTS_OF_TEXTS = (
     *("input", "texts", "inputs", "documents", "items", "text_2", "data_2", "questions"),
 )
-# Each prompt of a request that has several repeats these.
+# In a request with several prompts, such as a rerank, the model reads these fields once for each.
 _SHARED_TEXTS = ("query", "queries", "text_1", "data_1", "state", "input", "instructions")
-# With one of these, the prompt's length can't be told from the body's.
+# These fields can make the prompt far longer than the body, so a huge prompt is assumed.
 _UNSEEN_PROMPT = ("previous_response_id", "chat_template")
 _UNSEEN_PROMPT_TOKENS = 1 << 20
 
 
 class TokenDemand(Struct, frozen=True):
-    """What a request could use. A budget reserves this much, and no estimated charge is more."""
+    """The tokens that a request could use, which its key's token budget reserves in advance."""
 
     prompt_tokens: int = 0
-    # The real count can hardly exceed this. It is worked out only for a key that has a budget.
+    # This is an upper estimate of the prompt. It is worked out only for a key that has a budget.
     max_prompt_tokens: int = 0
     prompts: int = 1
-    # The request generates this many answers.
+    # The request generates this many answers: `n` for each of its prompts.
     sequences: int = 0
     # The client allows each answer this many tokens.
     output_limit: int | None = None
     # With `background: true`, the Responses API replies at once and generates afterwards.
     is_detached: bool = False
     limit_field: str = ""
-    # vLLM refuses a request in which one of these is above the limit on its output.
+    # vLLM refuses a request whose `min_tokens` or thinking budget is above its output limit, so
+    # both are lowered together with that limit.
     min_tokens: object = None
     thinking: object = None
 
@@ -63,7 +64,7 @@ def demand_of(
 ) -> TokenDemand:
     tokens, prompts = prompt.tokens, _count_prompts(route, fields)
     if prompts > 1:
-        # Routing reads only so much of a body, and only one of the fields that may hold a prompt.
+        # The fingerprint reads only one field, and may stop early, so it can miss some prompts.
         tokens = max(tokens, prompts, _all_prompts_tokens(fields, prompts))
     demand = TokenDemand(tokens, 0, prompts)
     if (name := route.limit_field) and fields:
@@ -79,7 +80,7 @@ def demand_of(
         demand = TokenDemand(tokens, 0, prompts, prompts * choices, limit, is_detached, name)
     if not has_budget:
         return demand
-    # No token is shorter than a byte. The bytes of media say nothing of their tokens.
+    # At worst, each byte of text is a token. Media are counted by number, whatever their size.
     most = max(tokens * BYTES_PER_TOKEN, 0 if prompt.media else body_bytes)
     most += prompts * TEMPLATE_TOKENS + prompt.media * MAX_MEDIA_TOKENS
     most += _UNSEEN_PROMPT_TOKENS if any(map(fields.get, _UNSEEN_PROMPT)) else 0

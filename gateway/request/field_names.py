@@ -27,7 +27,7 @@ class _Spelling(NamedTuple):
 
     path: str
     from_chat: Callable[[Any], Any] = _same
-    # This returns None for a value that has no equivalent in a chat.
+    # `to_chat` returns None for a value that the chat API can't express.
     to_chat: Callable[[Any], Any] = _same
 
 
@@ -101,12 +101,12 @@ _SETTINGS: tuple[Mapping[Api, _Spelling], ...] = (
     {Api.CHAT: _Spelling("top_k"), Api.COHERE: _Spelling("k")},
     {Api.RESPONSES: _Spelling("instructions"), Api.MESSAGES: _Spelling("system")},
 )
-# Anthropic's API turns thinking off with this, where the others have the effort `none`.
+# Anthropic's API turns thinking off with this value. The others use a reasoning effort of `none`.
 _NO_THINKING = {"type": "disabled"}
 
 
 def in_names_of(api: Api, fields: Mapping[str, Any], besides: Mapping[str, Any]) -> Json:
-    """Return the fields as `api` spells them, without the settings that `besides` has too."""
+    """Return the fields as `api` spells them, leaving out any setting that `besides` has."""
     result = deepcopy(dict(fields))
     if api is not Api.MESSAGES and result.get("thinking") == _NO_THINKING:
         result = {"reasoning_effort": "none"} | result

@@ -26,8 +26,9 @@ class Fingerprint(Struct):
     tokens: int = 0
     # The number of images, sounds and videos. `tokens` includes a guess at their size.
     media: int = 0
-    # A reply is cached too. To find it again, a prompt has a hash of all its text, and one of the
-    # text before the last reply that it repeats. That reply ends at the position `reply_end`.
+    # An engine also caches the KV of its reply, which the next turn's prompt repeats. That turn is
+    # recognized because its `answered_hash`, of the text before its last assistant message, equals
+    # this turn's `whole_hash`. `reply_end` is the token position at which that message ends.
     whole_hash: int = 0
     answered_hash: int = 0
     reply_end: int = 0
@@ -37,7 +38,7 @@ class Fingerprint(Struct):
 
 
 def common_blocks(ours: list[int], theirs: list[int]) -> int:
-    """Return how many leading hashes are equal. After one that differs, all do."""
+    """Return how many leading hashes are equal. They are chained, so a binary search will do."""
     if not ours or not theirs or ours[0] != theirs[0]:
         return 0
     both = range(min(len(ours), len(theirs)))

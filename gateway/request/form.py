@@ -81,7 +81,8 @@ def _field_name(head: bytes) -> bytes:
 
 def _parameter(header: bytes, name: bytes) -> bytes | None:
     """Return a parameter of a header's value, or None if it is missing or ambiguous."""
-    # Parsers disagree about quotes and about `name*=`, so the name may appear only once at all.
+    # Parsers disagree about quoting and about `name*=`, so a header is refused if the parameter
+    # seems to occur twice, even inside quotes.
     if len(re.findall(rb"(?i);\s*%b\s*[*=]" % name, header)) != 1:
         return None
     header = header.rstrip(b"; \t")

@@ -1,11 +1,11 @@
-"""Keeps a system message that comes after a reply where the client has put it.
+"""Stops a system message in mid-conversation from invalidating the prefix cache.
 
 Many chat templates take a system message only at the start, so vLLM moves later ones there. Each
 new one then changes the start of the prompt, and the whole conversation is computed again.
 
-So its text joins the user's message or the tool result beside it. A user's message of its own would
-not do: Qwen's templates drop all reasoning before one, and Gemma's refuse two in a row. The texts
-keep their order, so the fingerprint of the client's request holds for the engine's too.
+So kvgate merges a late system message into the user message or tool result beside it. A separate
+user message would not do: Qwen's templates drop all reasoning before one, and Gemma's refuse two in
+a row. The texts keep their order, so the prompt hashes of the original request still apply.
 """
 
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from gateway.request.layout import BILLING_HEADER, MAX_PARTS
 from gateway.request.rewrite import REMOVED, Edge, Path
 
-# Claude Code marks such text in the same way for models that take no late system message.
+# Claude Code uses the same tags when it puts system text into a user message.
 _MARKED = "<system-reminder>\n{}\n</system-reminder>"
 
 Json = dict[str, Any]
@@ -34,7 +34,7 @@ RESPONSES = Shape("input", "developer", "input_text")
 
 
 def edits_for(fields: Mapping[str, Any], shape: Shape) -> dict[Path, object]:
-    """Return the changes that make user content of each such message, for `replace_values`."""
+    """Return the edits, for `replace_values`, that turn late system messages into user content."""
     if type(messages := fields.get(shape.field)) is not list:
         return {}
     edits: dict[Path, object] = {}
@@ -52,9 +52,10 @@ def edits_for(fields: Mapping[str, Any], shape: Shape) -> dict[Path, object]:
 
 
 def _late_runs(messages: list[Any], shape: Shape) -> Iterator[tuple[list[int], str]]:
-    """Yield the indexes and the text of each unbroken run of such messages after the first reply.
+    """Yield the indexes and text of each run of system messages after the model's first reply.
 
-    Those before it are the same on every turn, so it costs nothing that vLLM moves them.
+    System messages before that reply are the same on every turn, so vLLM can move them without harm
+    to the cache.
     """
     first_reply = next((at for at, each in enumerate(messages) if _is_reply(each)), len(messages))
     texts = {
@@ -70,7 +71,7 @@ def _late_runs(messages: list[Any], shape: Shape) -> Iterator[tuple[list[int], s
 
 
 def _text_of(content: Any, shape: Shape) -> str:
-    """Return "" unless it is all text. A part such as `tool_addition` needs its system message."""
+    """Return the message's text, or "" to leave alone one with a part such as `tool_addition`."""
     texts = []
     for part in content if type(content) is list else [{"type": shape.text_type, "text": content}]:
         if not (_has_type(part, shape.text_type) and type(part.get("text")) is str):
@@ -96,7 +97,7 @@ def _joining(holder: Json, path: Path, edge: Edge, text: str, shape: Shape) -> d
 
 
 def _is_reply(message: Any) -> bool:
-    """A Responses item without a role is the model's reasoning or call, or comes after one."""
+    """In /v1/responses, the model's reasoning, its tool calls and their results have no role."""
     return type(message) is dict and message.get("role") in ("assistant", None)
 
 

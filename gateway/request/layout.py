@@ -17,7 +17,8 @@ from xxhash import xxh3_64_digest
 MAX_PARTS = 10_000
 MAX_WEIGHED_MEDIA = 256
 
-# Claude Code's system prompt begins with this, and a value that differs between its requests.
+# Claude Code starts its system prompt with this header, whose value changes with each request. vLLM
+# removes it, so it is left out of the hashes too.
 BILLING_HEADER = "x-anthropic-billing-header"
 _MEDIA_WORDS = ("image", "audio", "video", "file", "document", "embeds")
 _MEDIA_FIELDS = frozenset(
@@ -29,7 +30,7 @@ _PART_ORDER = {"tool_result": -2, "thinking": -1, "tool_use": 1}
 # These are the only parts that vLLM keeps of an Anthropic tool result, in its order.
 _RESULT_PART_TYPES = ("text", "image", "tool_reference")
 _ITEM_FIELDS = ("call_id", "name", "namespace", "arguments", "input")
-# A Responses item that is not a message has no role.
+# This stands in for the role of a Responses item that has none, such as a tool call.
 _ITEM_LABEL = b"<None>"
 _FUNCTION_FIELDS = frozenset({"name", "description", "parameters", "strict", "defer_loading"})
 _ANTHROPIC_FIELDS = frozenset({"name", "description", "input_schema", "strict", "defer_loading"})
@@ -108,7 +109,7 @@ class MessageLayout(msgspec.Struct):
         return b""
 
     def weigh_media(self, identity: Any) -> bytes:
-        """Return bytes that stand for one image, sound or video, whatever its size."""
+        """Return filler that identifies one image, sound or video, and is as long as its tokens."""
         digest = xxh3_64_digest(sorted_json(identity) + self._media_options)
         self.media += 1
         if self.media > MAX_WEIGHED_MEDIA:
@@ -189,12 +190,12 @@ def _rendered_fields(tool: dict[str, Any]) -> Any:
         return only(_ANTHROPIC_FIELDS, tool)
     if tool.get("type") == "function":
         return only(_RESPONSES_FIELDS, tool)
-    # This is a namespace, a custom tool, or a hosted tool, which vLLM describes to gpt-oss.
+    # Any other tool is kept whole: a namespace, a custom tool, or a built-in one of gpt-oss.
     return tool
 
 
 def tools_in_force(tools: list[Any], changes: list[dict[str, Any]]) -> list[Any]:
-    """Return the tools at the conversation's end, which vLLM puts at the prompt's start."""
+    """Apply the conversation's tool additions and removals. vLLM renders only the final list."""
     by_name = {str(tool.get("name")): tool for tool in tools}
     is_removed: dict[str, bool] = {}
     for change in changes:
@@ -238,7 +239,7 @@ def _tool_call(call: Any) -> Any:
 
 
 def _media_identity(part: dict[str, Any]) -> Any:
-    # vLLM knows media that have a `uuid` by that alone, so a later turn may leave out their data.
+    # vLLM identifies media by their `uuid` if they have one, and a later turn may omit their data.
     if part.get("uuid") is not None:
         return {"uuid": str(part["uuid"])}
     if part.get("type") in (None, "image_url", "audio_url", "video_url"):

@@ -9,7 +9,7 @@ from gateway.request.rewrite import Path
 # vLLM looks for these fields in a part whatever its `type`, so the type is not read here.
 _URL_FIELDS = ("image_url", "audio_url", "video_url", "file_url", "source")
 _MEDIA_FIELDS = frozenset({"uuid", *_URL_FIELDS})
-# vLLM reads these without the network, and a file only where --allowed-local-media-path says so.
+# These URLs need no network. vLLM itself confines `file:` to --allowed-local-media-path.
 _LOCAL_SCHEMES = ("data:", "file:")
 _CONTAINERS = (list, dict)
 
@@ -21,8 +21,9 @@ def ids_and_urls(
 ) -> tuple[dict[Path, str], dict[Path, str]]:
     """Return a new id for each `uuid`, and the URLs that an engine would fetch.
 
-    vLLM takes a `uuid` as the whole key of its media caches, whatever the `cache_salt`. So the new
-    id is one that only `owner` can send. `url_lists` names the route's fields that list URLs.
+    vLLM keys its media caches by `uuid` alone, ignoring `cache_salt`, so one API key could get
+    another's image by guessing its id. The new id is therefore a hash that includes `owner`.
+    `url_lists` names the route's fields that are lists of URLs.
     """
     parts: _Parts = []
     for name, value in fields.items():

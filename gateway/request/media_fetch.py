@@ -55,8 +55,6 @@ def is_allowed(host: str, address: IPv4Address | IPv6Address, allowed: Sequence[
 
 
 class MediaFetch:
-    """Fetches the media of one request."""
-
     def __init__(self, allowed: Sequence[str], max_bytes: int, claim: MemoryClaim) -> None:
         self._allowed = allowed
         self._bytes_left = max_bytes
@@ -97,13 +95,13 @@ class MediaFetch:
 
     @asynccontextmanager
     async def _get(self, url: httpx2.URL) -> AsyncIterator[httpx2.Response]:
-        """Connect to the very address that was checked, under the name that the URL has."""
+        """GET from the IP address that was checked. A second DNS lookup could give another."""
         if (url.port or 0) >= 1 << 16:
             raise _Unusable("its port is out of range")
         host = url.raw_host.decode()
         found = await _resolve(host) if host and url.scheme in ("http", "https") else []
         if not (addresses := [each for each in found if is_allowed(host, each, self._allowed)]):
-            # A name that does not resolve gets this answer too, or a key could list private names.
+            # An unknown name gets the same error, so that a client can't discover internal names.
             raise _Unusable("it leads to no address that this key may fetch from (media_hosts)")
         proxy = None if proxy_bypass(host) else getproxies().get(url.scheme)
         tls = await asyncio.to_thread(_tls_context)
@@ -131,7 +129,7 @@ class MediaFetch:
         """Return the reply's content as a JSON string that holds a `data:` URL."""
         if reply.headers.get("content-encoding", "identity") != "identity":
             raise _Unusable("its server compresses it, although it was asked not to")
-        # The type goes into the string too. vLLM would read `video/jpeg` as a list of frames.
+        # The type is written into JSON, so it is checked. vLLM reads `video/jpeg` as a frame list.
         kind = reply.headers.get("content-type", "").partition(";")[0].strip().lower()
         if not re.fullmatch(r"[a-z]+/[a-z0-9.+-]+", kind) or kind == "video/jpeg":
             kind = "application/octet-stream"

@@ -64,7 +64,7 @@ class HiddenCounts(Enum):
     """Says which of a stream's token counts only the gateway has asked for."""
 
     NONE = auto()
-    # vLLM puts the counts so far in each chunk, and then the final ones in a chunk of their own.
+    # The client asked for the final `usage` chunk, but not for the running counts in every chunk.
     RUNNING = auto()
     ALL = auto()
 
@@ -83,7 +83,7 @@ class ParseRules(Struct, frozen=True):
     # Under the `session` policy, a header gives the session, or else the body's field of this name.
     session_header: str | None = None
     session_field: str | None = None
-    # Only a form needs this, for its boundary.
+    # A multipart form's boundary is in its Content-Type.
     content_type: bytes = b""
     may_use_tiers: bool = False
     cache_group: str | None = None
@@ -97,15 +97,15 @@ class ParsedRequest(Struct, frozen=True):
     # This is the name that the client gave, which may be an alias or a preset.
     model: str | None
     prompt: Fingerprint
-    # This is None if the request does not run the model.
+    # `demand` is None for a request that does not run the model, such as /tokenize.
     demand: TokenDemand | None = None
     streamed: bool = False
     hidden_counts: HiddenCounts = HiddenCounts.NONE
     session: str | None = None
-    # Only the key's own cache group may hit the KV of a private request.
+    # The request has a `cache_salt` that keeps its KV from API keys outside its cache group.
     is_private: bool = False
     tier_use: TierUse | None = None
-    # These are the changes to the body, as `Body` takes them.
+    # These are the edits for the engine's copy of the body: replaced values, and appended fields.
     replacements: tuple[Replacement, ...] = ()
     members: bytes = b""
     # The gateway must fetch each of these URLs, and put the content in its place.
@@ -133,7 +133,7 @@ def parse_json_request(
     places = replace_values(raw, edits, max_values) if edits else {}
     remote_media = tuple((url, places.pop(path)) for path, url in urls.items()) if urls else ()
 
-    # kvgate's own fields are set first, so that routing sees what the engine will see.
+    # The fields that kvgate adds are set before hashing, so that routing sees the engine's prompt.
     added = _coerce(presets.changes_by(preset, fields, route)) if preset else {}
     fields |= added
     if salt := route.computes and salt_for(rules.cache_group, fields.get("cache_salt")):
@@ -199,8 +199,8 @@ def outline_json(raw: bytes, max_values: int = sys.maxsize) -> list[Part]:
 def salt_for(group: str | None, own_salt: object) -> str | None:
     """Return a `cache_salt` that only this cache group can send, or None if the client's may stay.
 
-    A salt that looks like a group's is replaced too. So it is no help to know a group's salt, and
-    a gateway behind another keeps that one's groups apart.
+    A client's salt that looks like a group's is hashed again. So knowing a group's salt gives no
+    access to its KV, and salts that a gateway in front has set still stay distinct.
     """
     if not (group or (isinstance(own_salt, str) and own_salt.startswith(_GROUP_MARK))):
         return None
@@ -246,8 +246,8 @@ def _decode(raw: bytes) -> object:
 def _coerce(fields: Json) -> Json:
     """Convert booleans and integers in place, as vLLM's pydantic models do.
 
-    For those, "false" is false and "64" is a number. A gateway that read them otherwise would await
-    a stream that never comes, or miss a limit. A value that vLLM refuses stays as it is.
+    vLLM reads the string "false" as false and "64" as a number. A gateway that read them otherwise
+    would await a stream that never comes, or miss a limit. A value that vLLM refuses is kept.
     """
     for name in _COERCIONS.keys() & fields.keys():
         fields[name] = _COERCIONS[name](fields[name])
@@ -263,7 +263,7 @@ def _ask_for_counts(options: object, added: Json) -> HiddenCounts:
         return HiddenCounts.NONE
     options = options or {}
     asked = [options.get("include_usage"), options.get("continuous_usage_stats")]
-    # The engine must still refuse a value that is no boolean.
+    # Options that are not booleans are left alone, so that the engine reports the mistake.
     if all(asked) or not all(isinstance(value, bool | None) for value in asked):
         return HiddenCounts.NONE
     added["stream_options"] = options | {"include_usage": True, "continuous_usage_stats": True}

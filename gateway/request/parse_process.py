@@ -81,7 +81,7 @@ def _run_helper() -> None:
     _, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
     while stdin.peek(1):  # type: ignore[union-attr]
         parse, length, memory_bytes = pickle.load(stdin)
-        # This fails if the operator has set a lower limit, which then applies.
+        # `setrlimit` fails if the operator has set a lower hard limit, which then applies.
         with suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, hard_limit))
         # Parsed JSON has no cycles, and looking for them would take most of the time.

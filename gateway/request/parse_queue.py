@@ -19,7 +19,7 @@ from gateway.request.parse_process import ParseProcess
 LARGE_BYTES = 512 << 10
 MAX_VALUES_ON_LOOP = 4000
 HELPERS = 2
-# A helper may use this much memory, and this many times `max_body_size` more.
+# A helper's memory limit is HELPER_BASE_BYTES + HELPER_BODY_COPIES * `max_body_size`.
 HELPER_BASE_BYTES = 256 << 20
 HELPER_BODY_COPIES = 12
 
@@ -47,8 +47,8 @@ class ParseQueue:
                 return await self._on_loop.result_of(job, sender)
             except TooManyValues:
                 pass
-        # A parse can only be stopped by killing its helper, and the next body would then wait for
-        # a new one to start. So it runs on if its client leaves, and that key's next body waits.
+        # A parse runs to its end even if its client leaves. Stopping it would mean killing the
+        # helper, and other keys' bodies would then wait for a new one to start.
         return await asyncio.shield(await self._start_in_helper(parser, body, sender))
 
     def close(self) -> None:
@@ -77,6 +77,6 @@ class ParseQueue:
     def _end_turn(self, turn: ExitStack, parse: asyncio.Task[object]) -> None:
         turn.close()
         self._parses.discard(parse)
-        # If the client has left, nobody else reads the error, whose traceback holds the body.
+        # The error's traceback holds the body, so free it here in case the client has left.
         if not parse.cancelled():
             clear_frames(getattr(parse.exception(), "__traceback__", None))

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 Json = dict[str, Any]
 
 _LIMIT_SPELLINGS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-# A mixture of two of these would be what neither the preset nor the client has asked for.
+# These objects are replaced whole. Merging the preset's with the client's would suit neither.
 _INDIVISIBLE = ("response_format", "format", "structured_outputs", "tool_choice")
 
 
@@ -42,7 +42,7 @@ def _output_limit(preset: "Preset", fields: Json) -> Any:
         return None if limit == own else limit
     if limit is None and "prompt" in fields and "max_tokens" not in fields:
         limit = DEFAULT_COMPLETION_TOKENS
-    # vLLM also reads a number that is given as text, so only a number can stay.
+    # A limit that is not a number is replaced, since vLLM might still read it as a larger one.
     if isinstance(limit, int | float) and limit <= preset.max_tokens:
         return limit
     return preset.max_tokens

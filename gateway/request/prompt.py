@@ -3,7 +3,7 @@
 The gateway has no tokenizer. For routing it is enough that two requests whose tokens share a prefix
 get bytes that share a prefix of about the same size, however their JSON is formatted.
 
-Hashes of these bytes are stored, so the usual spelling of a prompt must always keep its bytes.
+Hashes of these bytes are stored, so a new release must not change the bytes of a typical prompt.
 docs/prefixes.md lists the differences from vLLM's rendering that remain.
 """
 
@@ -115,7 +115,7 @@ def _numbered(field: str, pieces: Iterator[bytes]) -> list[Segment]:
 
 
 def _preamble(body: Mapping[str, Any], system: Any, layout: MessageLayout) -> list[Segment]:
-    """Return what comes before the messages. Lay those out first, as they can change the tools."""
+    """Return the tools and system prompt. Call it after the messages, which can add tools."""
     found: list[Segment] = []
     declared = body.get("tools")
     if declared or layout.tool_changes:

@@ -26,7 +26,6 @@ class Route(Struct, frozen=True):
     caches: bool = False
     # The request runs the model. /tokenize does not, so it adds nothing to a worker's load.
     computes: bool = True
-    # The engine reads `kv_transfer_params` from the request's body.
     takes_kv_params: bool = False
     # This field limits the output tokens, on a route that generates any.
     limit_field: str | None = None
@@ -34,20 +33,20 @@ class Route(Struct, frozen=True):
     has_optional_usage: bool = False
     # vLLM reports an aborted request as a success.
     hides_aborts: bool = False
-    # vLLM lacks the route without this flag or variable.
+    # vLLM serves the route only if it is started with this flag or variable.
     needs: str | None = None
-    # These fields list the URLs of media.
+    # These fields of the body are lists of media URLs.
     url_lists: tuple[str, ...] = ()
-    # vLLM may move a late system message of this conversation to the start of the prompt.
+    # This says where the route's messages are, if `late_system.py` must rewrite them.
     conversation: Shape | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Send a helper process only the path, since it has the same routes."""
+        """Pickle only the path, since the process that parses large bodies has the same routes."""
         return _route_at, (self.path,)
 
     @property
     def api(self) -> Api:
-        """Return the API whose names the route's fields have."""
+        """Return the API whose field names this route uses."""
         return next((api for api in Api if self.path.startswith(api.value)), Api.CHAT)
 
 

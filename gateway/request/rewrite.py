@@ -21,20 +21,20 @@ _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Edge(Enum):
-    """The place for more text at one end of a string, or for an item in a list that has some."""
+    """The end of a string, or of a list that is not empty, at which something is inserted."""
 
     START = 0
     END = -1
 
 
-# A path consists of the names and indexes that lead to a value, and may end in one of its edges.
+# A path is the keys and indexes that lead to a JSON value. Ending it with an Edge inserts there.
 Path = tuple[str | int | Edge, ...]
-# In place of a value, this takes an item out of a list. It must not be the first item.
+# As a new value, this removes an item from a list. It can't remove the first item.
 REMOVED = object()
 
 
 class Replacement(NamedTuple):
-    """New bytes for a part of a body. A helper process returns these in place of a copy."""
+    """New bytes for `body[start:end]`. A helper process returns these, and not a whole new body."""
 
     start: int
     end: int
@@ -46,7 +46,8 @@ class Body(Struct, frozen=True):
 
     raw: bytes
     replacements: tuple[Replacement, ...] = ()
-    # These go at the end of the JSON object. Of two fields with one name, vLLM reads the last.
+    # These fields are appended to the JSON object. Of two fields with one name, vLLM reads the
+    # last.
     members: bytes = b""
 
     def adding(self, fields: Mapping[str, object]) -> "Body":
@@ -55,7 +56,7 @@ class Body(Struct, frozen=True):
     def pieces(self) -> list[bytes | memoryview]:
         raw, changes = self.raw, sorted(self.replacements)
         if self.members:
-            # Only an empty object has no quote, and its first member must have no comma.
+            # `members` starts with a comma, which is dropped if the object is `{}` and has no keys.
             end = raw.rindex(b"}")
             changes.append(Replacement(end, end, self.members[raw.find(b'"') < 0 :]))
         if not changes:
@@ -81,7 +82,7 @@ def as_members(fields: Mapping[str, object]) -> bytes:
 def replace_values(
     raw: bytes, values: Mapping[Path, object], max_fields: int = sys.maxsize
 ) -> dict[Path, Replacement]:
-    """Find the places of values in a valid JSON object, which must have them all."""
+    """Return the byte edit that sets each value. The JSON must be valid, and have every path."""
     wanted = [path[:-1] if type(path[-1]) is Edge else path for path in values]
     scanner = _Scanner(raw, wanted, max_fields)
     scanner.end_of_value(raw.index(b"{"), ())

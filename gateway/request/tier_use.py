@@ -20,10 +20,11 @@ MAX_SALT_LENGTH = 128
 
 @dataclass(slots=True)
 class TierUse:
-    # If the model has a KV connector, the request is refused with this message, for this field.
+    # This is an error's message and field. It refuses the request if the model has a KV connector.
     fault: tuple[str, str] | None = None
     must_bypass: bool = False
-    # kvgate adds its tags to the client's own `kv_transfer_params`.
+    # These are the client's own `kv_transfer_params`, to which kvgate adds `tags`. LMCache makes
+    # tags a part of each chunk's key.
     own_params: Params = field(default_factory=dict)
     tags: Params = field(default_factory=dict)
     # This is sent in place of a `cache_salt` that the engine could not use.
@@ -46,7 +47,8 @@ def tier_use_of(fields: Mapping[str, Any]) -> TierUse:
     # LMCache finds cached KV by token ids, which a prompt given as embeddings does not have.
     has_embeds = bool(fields.get("prompt_embeds")) or any("embeds" in p["type"] for p in parts)
     use.must_bypass = is_scoring or has_embeds
-    # In-process LMCache keeps only 16 bits of an image's hash, and ignores `cache_salt`.
+    # In-process LMCache keeps only 16 bits of an image's hash, and ignores `cache_salt`. So both go
+    # into tags, or a request could be given another's KV.
     if media := [part for part in parts if any(word in part["type"] for word in _MEDIA_WORDS)]:
         use.tags |= request_params.tag("kvgate-media", _digest(media))
     if salt := fields.get("cache_salt"):

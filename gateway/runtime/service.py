@@ -84,9 +84,7 @@ class Service:
         siblings: Peers | None,
         fronts: Peers | None,
     ) -> None:
-        """`siblings` is given if other processes of `uvicorn --workers` serve beside this one, and
-        `fronts` on a joined host.
-        """
+        """`siblings` are the other processes of `uvicorn --workers`. A joined host has `fronts`."""
         self.run_dir = run_dir
         self.live_settings = live = LiveSettings(settings)
         self.supervisor = supervisor = Supervisor()
@@ -111,11 +109,9 @@ class Service:
         self.stored_responses = ResponseFinder(fleet, redis)
         self.relay = Relay(workers, router, fleet, self.parse_queue, self.stored_responses)
 
-        # These parts count what each key has used.
+        # These parts check a request's key, apply the limits, and count what it uses.
         self.gate = gate = Gate(live, workers, redis, supervisor)
         self.admission, self.ledger = gate.admission, gate.ledger
-
-        # These parts check a request's key, and count its memory.
         self.authenticator = Authenticator(live, run_dir.generated_key, default_owner.hash)
         live.subscribe(
             lambda changed: supervisor.start_once(

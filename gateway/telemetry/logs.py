@@ -74,7 +74,7 @@ def flush() -> None:
 
 
 def is_plain_text(logger: logging.Logger) -> bool:
-    """Return whether the logger's records only ever become kvgate's own text lines."""
+    """Return whether only kvgate's text handler listens, so that `write_info` can be used."""
     listeners: list[object] = [*logger.filters]
     each: logging.Logger | None = logger
     while each:

@@ -1,6 +1,6 @@
 """Defines the gateway's Prometheus metrics. No client can choose the value of a label.
 
-The counts are plain numbers until a scrape, since prometheus_client's own take a lock each time.
+Counts are kept as plain numbers, because prometheus_client's counters take a lock for each update.
 """
 
 import asyncio

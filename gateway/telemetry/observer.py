@@ -25,13 +25,13 @@ log = logging.getLogger("gateway.requests")
 
 FLUSH_SECONDS = 0.05
 RECENT_REQUESTS = 100
-# A hint is a problem for this long after the last request that got it.
+# A hint about an engine's missing flag stays in /status for this long after a request last got it.
 HINT_SECONDS = 600
 SAMPLE_SECONDS = 2
 SAMPLES = 150
 _QUEUE_READINGS_PER_SAMPLE = 8
 _MAX_TTFTS_PER_SAMPLE = 10_000
-# The window keeps this many evenly spaced times of each sample, which bounds its cost.
+# To bound its cost, TtftWindow keeps only this many quantiles of each sample's times.
 _VALUES_PER_SAMPLE = 50
 
 

@@ -26,13 +26,13 @@ MAX_FOUND = 1000
 # there are several tables, each of which keeps this share of `max_history`.
 _SHARES = {"requests": 1, "background": 1 / 4, "refused": 1 / 4}
 
-# A search reads every row, which takes less time than keeping indexes would add to the writes.
+# The tables have no indexes: searches are rare, and indexes would slow every write.
 _COLUMNS = ("id", "time", "key", "user", "model", "status", "error", "first_token", "total")
 _SCHEMA = [
     f"CREATE TABLE {table} (number INTEGER PRIMARY KEY, {', '.join(_COLUMNS)}, record)"
     for table in _SHARES
 ]
-# SQLite takes the whole list apart by itself, without the GIL that the event loop needs.
+# The records go to SQLite as one JSON array, which it splits into rows without holding the GIL.
 _INSERT = f"""
     INSERT INTO {{table}}
     SELECT NULL, {", ".join(f"json_extract(value, '$.{name}')" for name in _COLUMNS)}, value
@@ -67,7 +67,7 @@ _Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Search(BaseModel, extra="forbid"):
-    """The question that `kvgate requests` or GET /requests asks."""
+    """The filters of `kvgate requests` and GET /requests."""
 
     id: str | None = None
     key: str | None = None

@@ -36,10 +36,10 @@ log = logging.getLogger(__name__)
 
 SAVE_SECONDS = 1.0
 SHARE_SECONDS = 0.5
-# A start, a stop and a report each wait this long for Redis.
+# The gateway's start, its stop and a usage report each wait at most this long for Redis.
 REDIS_SECONDS = 1.0
 PAGE_TALLIES = 500
-# While the disk fails, up to this many tallies wait in memory, and the rest stay in Redis.
+# While the disk fails, no more of other gateways' tallies are fetched once this many are unsaved.
 MAX_UNSAVED_TALLIES = 100_000
 # The system clock may be set back across midnight, so the last few days are remembered.
 _REMEMBERED_DAYS = 4
@@ -52,18 +52,18 @@ class Day:
 
     def __init__(self, number: int) -> None:
         self.number = number
-        # This names this process's tallies of the day. If the day is forgotten and comes again, the
-        # new tallies must not be taken for older copies of the first ones.
+        # This id tells this process's tallies from other gateways'. It is new for each Day: if the
+        # clock returns to a forgotten day, its fresh tallies must not pass for stale copies.
         self.origin = secrets.token_hex(8)
         self.ends_at = (number + 1) * DAY_SECONDS
         self.next_month = first_of_month(first_of_month(number) + 31)
         self.last_change_read = 0
-        # These are the people who have used each key.
+        # These people have used each key today, for `max_users`.
         self.users: defaultdict[str, set[str]] = defaultdict(set)
-        # These are each account's tokens in the month's days before this one.
+        # Each key and person has used this many tokens this month, before this day.
         self.earlier_in_month: Counter[str] = Counter()
         self._newest_copies: dict[TallyId, Tally] = {}
-        # These are each account's tokens, by origin.
+        # Each key and person has used this many tokens today, split by the process that counted.
         self._tokens: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
     def tokens_by_origin(self, account: str) -> Counter[str]:
@@ -97,7 +97,7 @@ class Day:
             stored[key] += tokens
             if user:
                 stored[account_of(key, user)] += tokens
-        # What is known already may not be saved yet, so the larger count holds.
+        # Memory may hold tokens that are not on disk yet, so `|=` keeps the larger count.
         self.earlier_in_month |= stored
 
     def follow(self, before: "Day") -> None:

@@ -26,11 +26,11 @@ class RequestRecord(Struct):
     id: str
     route: str
     time: float = field(default_factory=time.time)
-    # This is the name of the API key, and never the key itself.
+    # `key` is the name of the API key, and never its secret.
     key: str | None = None
     # This is the person for whom a key with `per_user` made the request.
     user: str | None = None
-    # This is the address of a client whose key was refused, and what a proxy says is behind it.
+    # Only for a refused key, these are the client's address and its X-Forwarded-For.
     client: str | None = None
     forwarded_for: str | None = None
     priority: Priority = Priority.NORMAL
@@ -55,14 +55,13 @@ class RequestRecord(Struct):
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None
-    # The reply had no final token counts, as when its client left, so these may be a little off.
+    # The token counts are estimates, since the reply had no final ones, as when its client left.
     tokens_estimated: bool = False
 
     def elapsed(self) -> float:
         return max(0.0, time.time() - self.time)
 
     def note_attempt(self, worker: str, reason: str, predicted_cached_tokens: int) -> None:
-        """Record that the request is being sent to a worker."""
         self.worker = worker
         self.reason = reason
         self.predicted_cached_tokens = predicted_cached_tokens
@@ -98,7 +97,7 @@ class RequestRecord(Struct):
 
 
 def first_token_times(records: list[RequestRecord]) -> list[float]:
-    """Only a stream shows when its first token came."""
+    """Return the TTFTs of the streamed requests. Other replies do not show their first token."""
     return [each.first_token for each in records if each.streamed and each.first_token is not None]
 
 

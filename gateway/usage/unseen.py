@@ -13,7 +13,7 @@ from engines.vllm.client import EngineFault
 from engines.vllm.metrics import EngineMetrics
 
 POLL_SECONDS = 1.0
-# A worker is probed about once a second. One that gives no metrics in this time is not measured.
+# A worker's metrics are read about once a second. If none come in this time, measuring is given up.
 READING_SECONDS = 5
 
 _FIRST_ID = re.compile(rb'"id": ?"([^"\\]{1,200})"')
@@ -23,16 +23,16 @@ _FIRST_ID = re.compile(rb'"id": ?"([^"\\]{1,200})"')
 class _OutputCounter:
     stats: EngineMetrics
     tokens: float = 0.0
-    # This many answers have ended since the last probe, and wait for the next.
+    # This many answers have ended since the metrics were last read, and wait to be measured.
     ended_sequences: int = 0
     probed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class OutputCounters(WorkerListener):
-    """Counts each worker's decode steps, which measure an answer even if its client has left.
+    """Counts each worker's decode steps, to measure an answer whose client has left.
 
-    An engine adds a token to all of its running answers in each step. So the steps are its count of
-    generated tokens, divided by the number of those answers.
+    In each step, an engine adds one token to every running answer. So the number of steps is the
+    growth of vLLM's `generation_tokens_total`, divided by the number of running answers.
     """
 
     def __init__(self) -> None:
@@ -106,12 +106,12 @@ class DetachedResponses:
                 del self._endings[worker, response_id]
 
     def note_new(self, worker: Worker, opening: bytes) -> None:
-        """Take a new response. It replaces any with the same id, whose end can't be seen then."""
+        """Stop following an older response with the same id, which the engine has overwritten."""
         if self._endings:
             self._end(worker, id_in(opening) or "", None)
 
     def note_fetched(self, worker: Worker, body: bytes) -> None:
-        """Take a response that a worker has shown. A client may see it end before a poll does."""
+        """Check whether a fetched response has ended. A client may fetch it before a poll does."""
         if not self._endings:
             return
         with suppress(msgspec.DecodeError):
