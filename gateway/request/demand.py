@@ -15,6 +15,8 @@ from gateway.request.relayed_routes import DEFAULT_COMPLETION_TOKENS, Route
 TEMPLATE_TOKENS = 128
 # An image, a sound or a video is expected to take at most this many tokens.
 MAX_MEDIA_TOKENS = 16_384
+# No engine serves a larger `n`. Taken at its word, one could overflow a float or SQLite's integers.
+MAX_CHOICES = 1 << 20
 
 _LISTS_OF_TEXTS = (
     *("input", "texts", "inputs", "documents", "items", "text_2", "data_2", "questions"),
@@ -127,4 +129,4 @@ def _length(prompts: object) -> int:
 
 
 def _count(value: object) -> int:
-    return max(1, value) if isinstance(value, int) else 1
+    return min(max(1, value), MAX_CHOICES) if isinstance(value, int) else 1

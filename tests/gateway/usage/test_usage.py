@@ -84,6 +84,16 @@ async def test_an_abandoned_stream_counts_what_it_got(cluster, path):
     assert row["input_tokens"] == pytest.approx(sequence.prompt_tokens, rel=0.1)
 
 
+async def test_an_abandoned_request_for_absurdly_many_answers_harms_no_worker(cluster):
+    gateway, [engine] = await cluster.start(1)
+    request = asyncio.create_task(gateway.post(chat(n=10**400, max_tokens=FOREVER)))
+    await until(lambda: any(each.generated > 10 for each in engine.engine.core.batcher.running))
+    request.cancel()
+    await until_requests(gateway, 1)
+    assert gateway.service.problems() == []
+    assert (await gateway.post(chat())).status == 200
+
+
 @pytest.mark.parametrize(
     ("parser", "key", "asks"),
     [("qwen3", "free", True), ("deepseek_r1", "free", False), ("deepseek_r1", "budgeted", True)],
