@@ -35,8 +35,7 @@ class Authenticator:
     def __init__(self, settings: LiveSettings, generated_key: str, owner: str) -> None:
         """`generated_key` is the API key that kvgate made up, for use if `api_key` is not set.
 
-        `owner` is the id under which --api-key's files and batches are stored. It survives
-        rotation.
+        `owner` is the id that owns the files and batches of --api-key, even after a rotation.
         """
         self._generated_key = generated_key
         self.default_key = NamedKey(name=DEFAULT_NAME, hash=owner, role="admin")
@@ -51,7 +50,7 @@ class Authenticator:
         self._use_settings(self._settings.current)
 
     def identify(self, path: str, headers: Iterable[tuple[bytes, bytes]]) -> NamedKey:
-        """Return the request's key. Raise Unauthorized if the path needs one and it has none."""
+        """Return the request's key, or raise Unauthorized if the path needs one."""
         if (self._is_off and path != JOIN_PATH) or path in self._open_paths:
             return self.default_key
         key = self._find_key(headers)

@@ -187,7 +187,7 @@ class Permit(Struct):
         self._worker, self._output_before = worker, self._gate.output_counters.reading(worker)
 
     def note_opening(self, worker: Worker, opening: bytes) -> None:
-        """Take the first bytes of a worker's successful reply."""
+        """Note the first bytes of a successful reply, to follow `background: true` responses."""
         # Only a request for a stored response has no demand.
         if self.demand is None:
             self._gate.detached.note_fetched(worker, opening)

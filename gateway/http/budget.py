@@ -22,7 +22,7 @@ SMALL_BYTES = 256 << 10
 KEY_SHARE_IF_SMALL = 7 / 8
 # The body of a waiting request is read early only while less than this share of the limit is used.
 SPARE_SHARE = 1 / 4
-# These are the numbers of two options in glibc's malloc.h.
+# These values are from glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 

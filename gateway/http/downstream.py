@@ -79,7 +79,7 @@ class Downstream:
     """
 
     sender = _NOBODY
-    # This is None until the reply has begun.
+    # `status` is None until the reply has begun.
     status: int | None = None
     # The budget has no room for more of the reply, so the writer should call `flush`.
     is_full = False

@@ -28,8 +28,6 @@ _SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,18})')
 
 
 class Dialect(Enum):
-    """The API in whose format a route streams its events."""
-
     OPENAI = auto()
     RESPONSES = auto()
     ANTHROPIC = auto()

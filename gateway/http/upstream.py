@@ -173,7 +173,7 @@ class WorkerConnection(asyncio.Protocol):
 
 
 class Upstream:
-    """Sends requests to one worker, over pooled connections."""
+    """Keeps a pool of connections to one worker."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint

@@ -45,7 +45,7 @@ class Exchange(Struct):
     _continuation: Continuation | None = None
     # This is the last attempt that the key must pay for, even if no reply gave its token counts.
     _charged: Attempt | None = None
-    # The client gets an engine's own error reply if no other worker succeeds.
+    # If no other worker succeeds, the client gets this error reply of an engine's.
     _error_reply: WorkerReply | None = None
 
     @classmethod

@@ -96,7 +96,6 @@ class Failures(Struct):
         return tuple(worker for worker in self._usable() if worker not in tried)
 
     async def next_workers(self, *, is_mid_stream: bool) -> tuple[Worker, ...]:
-        """Return the workers to which the request may go next, or none if it has failed."""
         if untried := tuple(worker for worker in self.untried() if worker.is_available):
             return untried
         # With no other worker left, the same one gets a second try: its connection may only have

@@ -45,7 +45,7 @@ class RelayRequest(Struct, frozen=True):
     body: Body
     # This is None unless the model has a KV connector.
     tier_use: TierUse | None
-    # The key's budget has set this limit on the output.
+    # This is the `max_tokens` that the key's remaining budget has imposed, if any.
     output_cap: int | None
     is_batch_line: bool
 

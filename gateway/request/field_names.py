@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 Json = dict[str, Any]
 
-# Anthropic's API takes no smaller budget for thinking.
+# Anthropic's API refuses a smaller thinking budget.
 MIN_THINKING_TOKENS = 1024
 
 

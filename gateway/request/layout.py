@@ -40,7 +40,7 @@ _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
 class MessageLayout(msgspec.Struct):
-    """Lays out the messages of one prompt, and counts their media."""
+    """Turns one prompt's messages into bytes, and counts their media."""
 
     _bytes_per_media: int
     _is_anthropic: bool

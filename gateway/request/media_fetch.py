@@ -144,7 +144,7 @@ class MediaFetch:
 
 
 class _Unusable(Exception):
-    """The message says why a URL's content can't be had."""
+    """A URL's content can't be had. The message is shown to the client."""
 
 
 async def _resolve(host: str) -> list[IPv4Address | IPv6Address]:

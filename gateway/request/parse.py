@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 Json = dict[str, Any]
 
 MAX_DEPTH = 128
-# A model's name, a response id or a session is cut off at this length.
+# A model's name, a response id or a session's name is cut off at this length.
 MAX_NAME_LENGTH = 1000
 
 _GROUP_MARK = "kvgate-group-"

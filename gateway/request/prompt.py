@@ -15,8 +15,7 @@ from typing import Any, NamedTuple, TypeGuard
 from gateway.request.layout import MAX_PARTS, MessageLayout, lay_out_tools, sorted_json, utf8
 
 BYTES_PER_TOKEN = 4
-# An image or a clip counts as this many tokens, since the length of its base64 says nothing of
-# its cost.
+# Each image, sound or video counts as this many tokens, whatever the length of its base64.
 MEDIA_TOKENS = 512
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")

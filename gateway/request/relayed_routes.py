@@ -46,7 +46,6 @@ class Route(Struct, frozen=True):
 
     @property
     def api(self) -> Api:
-        """Return the API whose field names this route uses."""
         return next((api for api in Api if self.path.startswith(api.value)), Api.CHAT)
 
 

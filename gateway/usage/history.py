@@ -118,7 +118,7 @@ def _table_of(record: RequestRecord) -> str:
 
 
 class History:
-    """Saves finished requests once a second. No request waits for that."""
+    """Saves finished requests in the background, so that no request waits for the disk."""
 
     def __init__(self, settings: LiveSettings) -> None:
         self.syncer = DiskSyncer(

@@ -58,12 +58,12 @@ class Day:
         self.ends_at = (number + 1) * DAY_SECONDS
         self.next_month = first_of_month(first_of_month(number) + 31)
         self.last_change_read = 0
-        # These people have used each key today, for `max_users`.
+        # These people have used each key on this day, which `max_users` limits.
         self.users: defaultdict[str, set[str]] = defaultdict(set)
         # Each key and person has used this many tokens this month, before this day.
         self.earlier_in_month: Counter[str] = Counter()
         self._newest_copies: dict[TallyId, Tally] = {}
-        # Each key and person has used this many tokens today, split by the process that counted.
+        # Each key and person has used this many tokens on this day, by the origin that counted.
         self._tokens: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
     def tokens_by_origin(self, account: str) -> Counter[str]:
