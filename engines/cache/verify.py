@@ -26,6 +26,8 @@ UNALIGNED_EXTRA = 37
 UPLOAD_WAIT_SECONDS = (1.5, 5, 15)
 RAM_WAIT_SECONDS = (0.5, 5)
 REQUEST_SECONDS = 600
+# vLLM can't write a NaN logprob as JSON, so it answers 400 with this message.
+_NAN_ERROR = "Out of range float values"
 _WORDS = (
     "the a every old quiet red small keeper sailor river garden engine letter bird carries finds "
     "paints hides counts follows under beside without before and but then because today ."
@@ -233,7 +235,13 @@ class Verifier:
         if self._has_plugin:
             body["kv_transfer_params"] = {CHECK_PARAM: {"salt": self._mark}}
         began = time.perf_counter()
-        reply = await self._post(worker, "/v1/completions", {**body, **(extra or {})})
+        try:
+            reply = await self._post(worker, "/v1/completions", {**body, **(extra or {})})
+        except EngineFault as fault:
+            if source != "loaded" or _NAN_ERROR not in str(fault):
+                raise
+            # The same prompt gave no NaN when it was prefilled, so the loaded KV is corrupt.
+            return Probe(time.perf_counter() - began, cached=len(prompt), logprobs={})
         seconds = time.perf_counter() - began
         cached = (reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         worker.activity.check_tokens.update({source: cached, "recomputed": len(prompt) - cached})

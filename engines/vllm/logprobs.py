@@ -1,5 +1,6 @@
 """Compares logprobs to detect corrupt output, which an engine still returns with status 200."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ TOLERANCE = 0.4
 # To compare two replies, each one's 5 likeliest tokens are looked up among the other's 20.
 COMPARED = 5
 REPORTED = 20
-# This deviation is reported if a reply has no logprobs. It stands for infinity, which JSON lacks.
+# The deviation of a reply whose logprobs are missing or NaN. JSON has no infinity.
 _MAX_DEVIATION = 9999.0
 
 # These request fields ask for the logprobs of a completion's first token.
@@ -29,7 +30,8 @@ def of_first_token(completion: Any) -> Logprobs:
 
 def deviation(one: Logprobs, other: Logprobs) -> float:
     """Return the largest difference between two runs' logprobs for a likely token."""
-    if not one or not other:
+    values = [*one.values(), *other.values()]
+    if not (one and other and all(p is not None and math.isfinite(p) for p in values)):
         return _MAX_DEVIATION
     gaps = [0.0]
     for first, second in ((one, other), (other, one)):

@@ -1,5 +1,7 @@
 """The tiers as a user meets them, with simulated engines and a folder."""
 
+import json
+import math
 import os
 import signal
 from pathlib import Path
@@ -8,6 +10,7 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from engines.cache.verify import PromptCheck, Verifier
+from engines.vllm.client import EngineFault
 from engines.vllm.logprobs import TOLERANCE, deviation
 from engines.vllm.metrics import EngineMetrics
 from loadtests.engine.cache_server import pose_as_lmcache
@@ -28,6 +31,27 @@ def test_small_shifts_pass_and_other_tokens_do_not():
     assert deviation(warm, {token: p - 0.1 for token, p in warm.items()}) == pytest.approx(0.1)
     assert deviation(warm, {f"x{token}": p for token, p in warm.items()}) > TOLERANCE
     assert deviation(warm, {}) > TOLERANCE
+
+
+@pytest.mark.parametrize("garbage", [math.nan, -math.inf, None])
+def test_a_logprob_that_is_no_number_never_passes(garbage):
+    sound, broken = {"a": -1, "b": -2}, {"a": -1, "b": garbage}
+    for pair in ((sound, broken), (broken, sound), (broken, broken)):
+        assert TOLERANCE < deviation(*pair) < math.inf
+
+
+async def test_a_load_that_makes_vllm_compute_nan_is_a_wrong_answer():
+    with pytest.raises(ValueError, match="Out of range") as error:
+        json.dumps(math.nan, allow_nan=False)
+    client = AsyncMock()
+    client.call.return_value = 400, json.dumps({"error": {"message": str(error.value)}}).encode()
+    client.stats.return_value = EngineMetrics()
+    worker = Mock(client=client, ranks=1, stats=EngineMetrics())
+    verifier, sound = Verifier([worker], None, "m"), Mock(logprobs={"a": -1})
+    assert (await verifier._read("external", worker, [1] * 256, sound, sound)).wrong
+    # A NaN from a plain prefill is no fault of the tier.
+    with pytest.raises(EngineFault, match="400"):
+        await verifier._ask(worker, [1] * 256)
 
 
 @pytest.mark.parametrize(("storing_seconds", "is_hit"), [(0, True), (3, True), (60, False)])
