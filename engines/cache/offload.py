@@ -18,6 +18,7 @@ from engines.lifecycle.launched import LaunchedWorker
 from engines.lifecycle.phases import RUNNING, WITHOUT_PROCESS, Phase
 from engines.lifecycle.worker import Worker
 from engines.versions import Mode
+from engines.vllm.client import EngineFault
 from engines.vllm.command import Launch
 
 # A RAM tier shrinks in pieces of this size. Before a worker is parked, its tier shrinks to the
@@ -111,7 +112,10 @@ class Native(Connector):
 
     async def clear_ram(self, worker: Worker) -> None:
         if worker.phase in RUNNING:
-            await worker.client.call("POST", "/reset_prefix_cache?reset_external=true")
+            # A busy vLLM answers `"success": false` about its GPU's cache, but still empties RAM.
+            status, _ = await worker.client.call("POST", "/reset_prefix_cache?reset_external=true")
+            if status != 200:
+                raise EngineFault(f"{worker.name} answers /reset_prefix_cache with {status}")
             self.ram_generation += 1
 
 

@@ -2,7 +2,7 @@ import json
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
@@ -14,7 +14,9 @@ from engines.cache.options import CacheOptions, S3Options
 from engines.cache.spare_ram import SpareRam
 from engines.errors import SetupError, StartError
 from engines.host.resources import GIB, Host
+from engines.lifecycle.phases import Phase
 from engines.versions import Mode
+from engines.vllm.client import EngineFault
 from engines.vllm.command import Launch
 from engines.vllm.metrics import EngineMetrics
 from engines.vllm.packages import Installed
@@ -307,3 +309,12 @@ async def test_a_worker_that_failed_in_the_default_tier_gets_its_own_command_bac
     assert tier.mends_start(worker)
     await tier.before_start(worker)
     assert (worker.launch.command, tier.mends_start(worker)) == (("vllm", "serve", "m"), False)
+
+
+async def test_ram_that_vllm_has_failed_to_empty_does_not_count_as_emptied():
+    native, worker = Native(Mock()), Mock(phase=Phase.READY, client=AsyncMock())
+    worker.client.call.side_effect = [(500, b""), (200, b'{"success": true}')]
+    with pytest.raises(EngineFault, match="500"):
+        await native.clear_ram(worker)
+    await native.clear_ram(worker)
+    assert native.ram_generation == 1
