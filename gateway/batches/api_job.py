@@ -176,13 +176,14 @@ class ApiJob:
         # delete it only afterwards, so that a kill in between loses nothing.
         if (old := self._store.jobs_folder / batch.id / "results.jsonl").exists():
             with closing(OutputFile(old, [id_prefix(self._id, version=1)], batch.total)) as both:
+                both.remove_foreign_lines()
                 for path, succeeded in zip(self._paths, (True, False), strict=True):
                     own = (each.content for each in both.records() if each.succeeded == succeeded)
                     with path.open("wb") as file:
                         file.writelines(own)
                     _sync(path)
             shutil.rmtree(old.parent)
-        return Results(self._paths, self._id, batch.total, format_1_ids=[self._id])
+        return Results(self._paths, self._id, batch.total, format_1_ids=[self._id], may_repair=True)
 
 
 def _total_usage(output: Path) -> dict[str, Any]:

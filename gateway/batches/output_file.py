@@ -28,6 +28,10 @@ _RESUME_HINT = "Fix that, then run the same command to resume."
 _AFTER_PREFIX = r"(\d{1,12})(?:_([0-9a-f]+)_([0-9a-f]+))?"
 
 
+class ForeignContent(SetupError):
+    """An output file has a line that is no result of this job."""
+
+
 class Record(NamedTuple):
     content: bytes
     offset: int
@@ -105,6 +109,18 @@ class OutputFile:
                 shutil.copy(expand(self._path), expand(backup))
         self._rewrite(record.content for record in self.records() if not is_removed(record))
 
+    def remove_foreign_lines(self) -> None:
+        """Keep only the lines that are whole results of this job. The file must be JSON lines."""
+
+        def sound_lines() -> Iterator[bytes]:
+            self._file.seek(0)
+            for number, line in enumerate(self._file, 1):
+                with suppress(ForeignContent):
+                    if line.endswith(b"\n"):
+                        yield self._parse(line, number).content
+
+        self._rewrite(sound_lines())
+
     def sort(self) -> None:
         """Put the records in the input's order."""
         offsets, sizes = array("Q", [0]) * self._count, array("Q", [0]) * self._count
@@ -138,8 +154,8 @@ class OutputFile:
         offset = self._file.tell() - len(content)
         return Record(content, offset, prefix, int(number), model, weights, verdict)
 
-    def _foreign_content(self, line: int) -> SetupError:
-        return SetupError(
+    def _foreign_content(self, line: int) -> ForeignContent:
+        return ForeignContent(
             f"{self._path}, line {line}, is something other than this job's results. Changing "
             "the requests, the sampling flags or the weights makes a different job.",
             "Give the first run's input, model and flags; or name another output.",

@@ -8,7 +8,7 @@ from pathlib import Path
 import xxhash
 
 from engines.errors import SetupError
-from gateway.batches.output_file import OutputFile, Record, id_prefix
+from gateway.batches.output_file import ForeignContent, OutputFile, Record, id_prefix
 from gateway.batches.output_format import Layout, Result, Verdict
 from gateway.batches.spool import SpooledRequest
 
@@ -31,7 +31,10 @@ class Results:
         count: int,
         format_1_ids: Collection[str] = (),
         layout: Layout | None = None,
+        *,
+        may_repair: bool = False,
     ) -> None:
+        """With `may_repair`, a damaged result is deleted, and its request counts as not done."""
         # The id and the cause of the first request that failed in this run, for the summary.
         self.first_failure: str | None = None
         self._prefix = id_prefix(job_id)
@@ -40,7 +43,14 @@ class Results:
         with ExitStack() as stack:
             files = (closing(OutputFile(path, prefixes, count, layout)) for path in paths)
             self._files = list(map(stack.enter_context, files))
-            self._read(count)
+            try:
+                self._read(count)
+            except ForeignContent:
+                if not may_repair:
+                    raise
+                for file in self._files:
+                    file.remove_foreign_lines()
+                self._read(count)
             self.close = stack.pop_all().close
 
     @property

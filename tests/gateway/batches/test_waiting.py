@@ -1,6 +1,7 @@
 """A batch waits out what passes, leaves its place to others meanwhile, and says why."""
 
 import asyncio
+from pathlib import Path
 
 import pytest
 
@@ -87,6 +88,25 @@ async def test_a_spent_budget_holds_no_place_and_keeps_no_batch_from_being_cance
     assert (await until_batch(sdk, second)).status == "cancelled"
     await reload(keys=[ANN])
     await assert_completes(sdk, first, LINES)
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_a_damaged_result_is_dropped_and_the_others_are_kept(cluster, is_cancelled):
+    engines = await cluster.engines(1)
+    gateway, reload = await cluster.reloading(engines, keys=[ANN | {"tokens_per_day": 100}])
+    sdk = (await cluster.client(gateway.url, "ann")).sdk()
+    batch = await until_batch(sdk, await submit(sdk, LINES), is_waiting)
+    [output] = Path("data/kvgate/batches/files").glob("*-output")
+    with output.open("r+b") as file:
+        _, *sound = file.readlines()
+        file.seek(0)
+        file.write(bytes(8))
+    await (sdk.batches.cancel(batch.id) if is_cancelled else reload(keys=[ANN]))
+    batch = await until_batch(sdk, batch)
+    kept = (await sdk.files.content(batch.output_file_id)).content.splitlines(keepends=True)
+    assert kept[: len(sound)] == sound != []
+    expected = ("cancelled", len(sound)) if is_cancelled else ("completed", len(LINES))
+    assert (batch.status, len(kept)) == (batch.status, batch.request_counts.completed) == expected
 
 
 async def test_an_answer_that_the_budget_has_cut_short_is_a_failure(cluster):
