@@ -202,8 +202,10 @@ class SlurmJobs:
         return Limits(model.entry.start_timeout, settings.drain_timeout, model.idle_seconds)
 
     async def _submit(self, name: str, model: HostedModel, policy: JobPolicy) -> None:
-        entry, url = model.entry, self._join_url(model)
-        assert entry.slurm
+        entry = model.entry
+        if not entry.slurm:
+            return  # A reload has removed the section since the review decided to submit a job.
+        url = self._join_url(model)
         seconds = max(ORPHAN_SECONDS, entry.idle_stop or 0)
         flags = f"--model={model.name}", "--port=0", f"--orphan-timeout={seconds}"
         key = await self._join_key()

@@ -1,10 +1,16 @@
 """A front's use of Slurm's commands, which are scripts here. `tests/slurm` has a real Slurm."""
 
+import asyncio
 import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
+from gateway.config import ModelSettings
+from gateway.hosts.hosted import HostedModel
+from gateway.hosts.job_policy import JobPolicy
+from gateway.hosts.slurm_jobs import SlurmJobs
 from tests.support.hosts import PATIENT, configure, problems, start_front, start_host, until_states
 from tests.support.processes import wait_for
 
@@ -68,6 +74,17 @@ def test_a_reload_replaces_a_pending_job_and_ends_it_with_its_section(kvgate):
     configure()
     assert front.call("/reload", {}).status == 200
     until_queue()
+
+
+async def test_a_reload_may_remove_the_section_just_before_a_submission(monkeypatch):
+    def decide_and_reload(*_):
+        asyncio.get_running_loop().call_soon(model.use_entry, ModelSettings(model="sim"))
+        return Mock(drain=[], cancel=[], submits=True)
+
+    monkeypatch.setattr(JobPolicy, "steps", decide_and_reload)
+    model = HostedModel(ModelSettings(model="sim", slurm={"sbatch": "--gpus=1"}))
+    await SlurmJobs(Mock(current=Mock(drain_timeout=1)), {"sim": model}, [], Mock())._review()
+    assert (model.entry.slurm, queue()) == (None, [])
 
 
 def test_a_job_is_followed_to_its_end_after_the_last_model_for_hosts_has_gone(kvgate):
