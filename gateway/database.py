@@ -12,6 +12,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
+import msgspec
+
 from engines.trust import UntrustedPath, make_private_folder, require_trusted
 from gateway.syncer import Syncer
 
@@ -91,7 +93,7 @@ class Database:
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
-        with storage_errors(self.path):
+        with self._explaining_errors():
             make_private_folder(self.path.parent)
             with closing(sqlite3.connect(self.path, LOCK_SECONDS)) as connection, connection:
                 connection.execute("BEGIN IMMEDIATE")
@@ -105,7 +107,7 @@ class Database:
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
         """A database that nobody has written yet reads as empty, and is not created."""
-        with storage_errors(self.path):
+        with self._explaining_errors():
             if self.path.exists():
                 require_trusted(self.path.parent)
                 with closing(sqlite3.connect(self.path, LOCK_SECONDS)) as connection:
@@ -116,6 +118,14 @@ class Database:
             with closing(sqlite3.connect(":memory:")) as connection:
                 self._make_tables(connection)
                 yield connection
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            with storage_errors(self.path):
+                yield
+        except msgspec.DecodeError as error:
+            raise StorageError(f"Can't use {self.path}: a row is damaged ({error}).") from error
 
     def _version_of(self, connection: sqlite3.Connection) -> int:
         [version] = connection.execute("PRAGMA user_version").fetchone()

@@ -17,6 +17,7 @@ from gateway.access import key_sync
 from gateway.access.key_store import KeyStore
 from gateway.access.keyring import Author, after
 from gateway.config.key_entries import KeyEntry
+from gateway.database import StorageError
 from tests.support.cluster import KEY, chat, named_key, text, until, using
 from tests.support.forked import run_kvgate
 from tests.support.processes import LAUNCH
@@ -224,6 +225,17 @@ def test_copies_saved_in_any_order_agree_and_a_revocation_wins(actions, data):
         (store := KeyStore(Path("data/kvgate"))).save(order)
         results += store.changes()[0]
     assert (results[0], results[0].is_revoked) == (results[1], "revoke" in actions)
+
+
+@pytest.mark.parametrize("row", ['{"id": "a', "{}", b'{"id": "\xff"}'])
+def test_a_damaged_row_is_a_storage_error_that_names_the_file(row):
+    entries = [KeyEntry("a", "ann", amends_config=False)]
+    (store := KeyStore(Path("data/kvgate"))).save(entries)
+    with closing(sqlite3.connect(DATABASE)) as database, database:
+        database.execute("UPDATE entries SET entry = ?", [row])
+    for use in (store.changes, lambda: store.save(entries)):
+        with pytest.raises(StorageError, match=r"keys\.sqlite: a row is damaged"):
+            use()
 
 
 async def test_format_1_opens_whole_and_a_newer_one_is_a_problem(cluster):
