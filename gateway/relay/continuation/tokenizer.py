@@ -5,7 +5,9 @@ The gateway has neither tokenizer nor chat template, and one event of a stream c
 
 import json
 from contextlib import suppress
-from typing import Any
+from typing import TypeVar
+
+import msgspec
 
 from engines.vllm.client import EngineClient, EngineFault
 from gateway.errors import UpstreamError
@@ -13,6 +15,8 @@ from gateway.relay.continuation.splice import CannotContinue, Json, expecting_sh
 
 QUESTION = {"role": "user", "content": "Hi"}
 _EFFORTS = ("none", "low", "medium", "high", "xhigh", "max")
+
+T = TypeVar("T")
 
 
 class NoTokenizer(CannotContinue):
@@ -37,13 +41,13 @@ class Tokenizer:
         self._model = model
 
     async def tokenize(self, request: Json) -> list[int]:
-        return list(await self._ask("/tokenize", request, "tokens"))
+        return await self._ask("/tokenize", request, "tokens", list[int])
 
     async def tokenize_text(self, text: str) -> list[int]:
         return await self.tokenize({"prompt": text, "add_special_tokens": False}) if text else []
 
     async def detokenize(self, tokens: list[int]) -> str:
-        return str(await self._ask("/detokenize", {"tokens": tokens}, "prompt"))
+        return await self._ask("/detokenize", {"tokens": tokens}, "prompt", str)
 
     async def merges_system_messages(self) -> bool:
         """Return whether /v1/messages moves a later system message into the first one.
@@ -75,9 +79,9 @@ class Tokenizer:
         return effort_by_prompt.popitem()[1]
 
     async def _count(self, request: Json) -> int:
-        return int(await self._ask("/v1/messages/count_tokens", request, "input_tokens"))
+        return await self._ask("/v1/messages/count_tokens", request, "input_tokens", int)
 
-    async def _ask(self, path: str, request: Json, field: str) -> Any:
+    async def _ask(self, path: str, request: Json, field: str, kind: type[T]) -> T:
         try:
             request = {"model": self._model} | request
             status, body = await self._engine.call("POST", path, request, seconds=None)
@@ -91,4 +95,4 @@ class Tokenizer:
         with expecting_shape(f"its reply to {path}"):
             if status != 200 or field not in (reply := json.loads(body)):
                 raise NoTokenizer(f"it has no {path}")
-            return reply[field]
+            return msgspec.convert(reply[field], kind)

@@ -318,6 +318,12 @@ async def test_events_are_counted_if_the_worker_has_no_tokenizer(cluster):
     assert text_of(answer) == numbers(0, 5)
 
 
+async def test_a_tokenizer_that_answers_null_ends_the_stream_in_an_error(cluster):
+    fault = replies(tokenize=faults.answer(body=b'{"tokens": null}'))
+    answer, sent = await break_after(cluster, TEXT, chat(max_tokens=5), second_fault=fault)
+    assert (events_of(answer)[-1]["error"]["code"], sent) == ("worker_failed", [])
+
+
 def with_template(template, **other_replies):
     """An engine with this chat template, for which each character is a token."""
 
