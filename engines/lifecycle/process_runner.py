@@ -129,17 +129,18 @@ class ProcessRunner(DeepSleepRunner):
         await self._next_order([Goal.SERVE])
         worker.restarts += is_replaced
 
-    async def _run_once(self) -> float:
+    async def _run_once(self) -> float | None:
         """Start the process when told to, and serve until it fails or is told to end.
 
-        Return how many seconds it served. Raise StartError if it did not start, for any reason.
+        Return how many seconds it served, or None if the start was called off. Raise StartError if
+        it did not start for any other reason.
         """
         worker = self._worker
         await self._until_start_is_desired()
         try:
             if not await self._until_free_to_start():
                 self._enter(Phase.STOPPING, f"stopping ({worker.desired.reason})")
-                return 0
+                return None
             self._enter_stage("starting Python")
             async with AsyncExitStack() as stack:
                 async with asyncio.timeout(worker.timeouts.start_seconds):
@@ -151,7 +152,7 @@ class ProcessRunner(DeepSleepRunner):
                     tree.kill()
                     if worker.phase is Phase.STARTING and (fault := worker.hook_fault()):
                         raise fault
-                    return 0
+                    return None
                 if isinstance(outcome, ProbeResult):
                     return await self._serve_process(tree, outcome)
             raise diagnosis.diagnose(worker.output.tail, outcome)

@@ -16,20 +16,20 @@ ATTEMPTS_AFTER_SERVING = 8
 
 
 async def keep_restarting(
-    run_once: Callable[[], Awaitable[float]],
+    run_once: Callable[[], Awaitable[float | None]],
     pause: Callable[[float, StartError | None], Awaitable[None]],
 ) -> NoReturn:
     """Run a process again and again. Raise the last StartError once too many starts have failed.
 
-    `run_once` returns for how many seconds the process served. `pause` is given the seconds to wait
-    before the next start, and the error if the last start failed.
+    `run_once` returns for how many seconds the process served, or None if its start was called off.
+    `pause` is given the seconds to wait before the next start, and the error if the last start
+    failed.
     """
     delays = Backoff(FIRST_DELAY_SECONDS, MAX_DELAY_SECONDS)
     has_served, failed_starts = False, 0
     while True:
         try:
-            if await run_once() >= STABLE_SECONDS:
-                delays.reset()
+            served_seconds = await run_once()
         except StartError as error:
             # A flood of connections can use up the gateway's file descriptors for any length of
             # time. That is no reason to give up on a process that has served before.
@@ -38,5 +38,8 @@ async def keep_restarting(
                 raise
             await pause(delays.next_seconds(), error)
         else:
-            has_served, failed_starts = True, 0
+            if served_seconds is not None:
+                has_served, failed_starts = True, 0
+                if served_seconds >= STABLE_SECONDS:
+                    delays.reset()
             await pause(delays.next_seconds(), None)

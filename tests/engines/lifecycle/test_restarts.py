@@ -4,12 +4,15 @@ import asyncio
 import os
 import signal
 from pathlib import Path
+from unittest.mock import AsyncMock, Mock
 
 import psutil
 import pytest
 
+from engines.errors import StartError
 from engines.lifecycle.phases import Phase
-from engines.lifecycle.process_runner import EXIT_STATUS_SECONDS
+from engines.lifecycle.process_runner import EXIT_STATUS_SECONDS, ProcessRunner
+from engines.process.restarts import keep_restarting
 from engines.process.tree import is_alive
 from tests.support.cluster import chat, until
 from tests.support.processes import SIM, wait_for
@@ -97,3 +100,12 @@ async def test_a_request_waits_if_it_finds_the_crash_before_the_gateway_has(laun
     # This holds up the event loop, so the gateway can't notice the crash meanwhile.
     wait_for(lambda: not is_alive(engine))
     assert (await gateway.post(chat())).status == 200
+
+
+async def test_a_start_that_was_called_off_earns_a_bad_start_no_more_attempts():
+    runner = ProcessRunner(Mock(phase=Phase.STARTING, hooks=[]))
+    runner._enter, runner._until_start_is_desired = Mock(), AsyncMock()
+    runner._until_free_to_start = AsyncMock(side_effect=[False, *[StartError("bad", "")] * 20])
+    with pytest.raises(StartError, match="bad"):
+        await keep_restarting(runner._run_once, AsyncMock())
+    assert runner._until_free_to_start.await_count == 2
