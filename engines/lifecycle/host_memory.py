@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 
 from engines.errors import StartError
 from engines.host.resources import GIB
@@ -52,5 +53,8 @@ class HostMemory(WorkerHook):
 
 def _weight_bytes(recipe: Recipe) -> int:
     environment = {**os.environ, **recipe.environment}
-    files = model_files(recipe.model, vllm_flags.group(recipe.arguments), environment)
-    return files.weight_bytes if files else 0
+    # If the files can't be read, vLLM says so when it starts.
+    with suppress(OSError):
+        if files := model_files(recipe.model, vllm_flags.group(recipe.arguments), environment):
+            return files.weight_bytes
+    return 0

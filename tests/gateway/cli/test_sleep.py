@@ -1,6 +1,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -68,6 +69,15 @@ def test_sleeping_weights_and_the_cache_share_the_hosts_ram():
     host_memory.reserve(recipe)
     with pytest.raises(SetupError, match=r"take 32.0 GiB .* 40.0 GiB.* --sleep-level 2"):
         host_memory.require_room()
+
+
+def test_weights_that_cannot_be_read_are_left_for_vllm_to_report(monkeypatch):
+    Path("m").mkdir()
+    host_memory = HostMemory(1, cache_bytes=1)
+    host_memory.reserve(Recipe(Path("vllm"), "m", [], {}))
+    monkeypatch.setattr(Path, "iterdir", listing := Mock(side_effect=PermissionError))
+    host_memory.require_room()
+    listing.assert_called_once()
 
 
 @pytest.mark.parametrize(("vllm", "runner"), [("0.25.1", "0"), ("0.28.0", None), ("0.30.1", "1")])
