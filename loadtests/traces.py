@@ -17,12 +17,14 @@ MAX_TRACE_TOKENS = 1 << 22
 
 
 def named(name: str, shape: Shape) -> list[Conversation]:
-    if name not in WORKLOADS and not Path(name).exists():
+    if name in WORKLOADS:
+        conversations = WORKLOADS[name](shape)
+    elif (path := Path(name)).exists():
+        conversations = (sessions if path.is_dir() else trace)(path, shape)
+    else:
         raise SetupError(
             f"{name} is neither a workload nor a file.", f"Name a trace, or {', '.join(WORKLOADS)}."
         )
-    read = sessions if Path(name).is_dir() else trace
-    conversations = WORKLOADS[name](shape) if name in WORKLOADS else read(Path(name), shape)
     if not any(conversations):
         raise SetupError(
             f"{name} has no request with these settings.",

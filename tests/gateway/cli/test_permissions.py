@@ -43,9 +43,10 @@ def test_a_command_works_in_a_folder_that_its_user_may_not_read(monkeypatch):
     (home := Path("home").absolute()).mkdir()
     monkeypatch.chdir(home)
     home.chmod(0)
-    used = kvgate("usage")
+    used, benched = kvgate("usage"), kvgate(f"{BENCH} chat")
     home.chmod(0o700)
     assert used.stdout.startswith("Nothing has been used")
+    assert benched.returncode == 0, benched.stderr
 
 
 def test_printing_the_figures_needs_no_writable_folder(monkeypatch):
