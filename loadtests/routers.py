@@ -169,12 +169,14 @@ async def started(line: str) -> AsyncIterator[RunningRouter]:
 
 async def _comes_up(url: str, child: "subprocess.Popen[bytes]") -> bool:
     hello = Call(0.25, (Message.of("user", "hello", 1),), 1, MODEL)
-    async with aclosing(Client(url, KEY, stream=False)) as client:
-        for _ in range(4 * START_SECONDS):
-            if child.poll() is not None:
-                break
-            if not (await replay([[hello]], client.send)).results[0].failure:
-                # Some routers answer before they have found all of their engines.
-                await asyncio.sleep(2)
-                return True
+    with suppress(TimeoutError):
+        async with (
+            asyncio.timeout(START_SECONDS),
+            aclosing(Client(url, KEY, stream=False)) as client,
+        ):
+            while child.poll() is None:
+                if not (await replay([[hello]], client.send)).results[0].failure:
+                    # Some routers answer before they have found all of their engines.
+                    await asyncio.sleep(2)
+                    return True
     return False

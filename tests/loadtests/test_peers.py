@@ -1,6 +1,8 @@
 import argparse
 import asyncio
 import math
+import shlex
+import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -117,6 +119,14 @@ def test_a_router_that_cannot_run_is_refused_before_anything_starts(listed, mess
     routers.add_option(parser)
     with pytest.raises(argparse.ArgumentError, match=message):
         parser.parse_args(["--routers", listed])
+
+
+async def test_a_router_that_listens_and_never_answers_does_not_start(monkeypatch):
+    monkeypatch.setattr(routers, "START_SECONDS", 1)
+    code = "import signal, socket; s = socket.create_server(('127.0.0.1', {port})); signal.pause()"
+    with pytest.raises(SetupError, match="did not start"):
+        async with asyncio.timeout(30), routers.started(shlex.join([sys.executable, "-c", code])):
+            pass
 
 
 def test_the_benchmark_ends_with_a_comparison_and_its_plot(monkeypatch, capsys):
