@@ -3,7 +3,7 @@
 To make room, a sleeping worker frees the RAM that holds its weights, or else is stopped. If its
 settings don't allow a stop, its largest possible use of RAM is always reserved.
 
-`host_memory.py` has already refused settings that could never fit. The RAM that the workers leave
+`sleep_check.py` has already refused settings that could never fit. The RAM that the workers leave
 goes to the KV tiers that have no set size, in `cache/spare_ram.py`.
 """
 

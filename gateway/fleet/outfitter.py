@@ -14,11 +14,11 @@ from engines.cache.tier import Tier
 from engines.host import gpu_specs
 from engines.host.resources import Host
 from engines.lifecycle.footprint import Footprint
-from engines.lifecycle.host_memory import HostMemory
 from engines.lifecycle.launched import WorkerHook
 from engines.lifecycle.model_facts import ModelFacts
 from engines.lifecycle.read_ahead import ReadAhead
 from engines.lifecycle.shortcuts import Shortcuts
+from engines.lifecycle.sleep_check import SleepCheck
 from engines.lifecycle.weights import Weights
 from engines.vllm import kvcached, parking
 from engines.vllm.command import Launch, Recipe, has_sleep_flag
@@ -56,7 +56,7 @@ class Outfitter:
         entry: ModelSettings,
         recipe: Recipe,
         launches: list[Launch],
-        host_memory: HostMemory,
+        sleep_check: SleepCheck,
         ram_bytes: int,
     ) -> list[LaunchedSpec | None]:
         """Return each launch's spec, or None for a spare replica that is ruled out. This blocks."""
@@ -69,7 +69,7 @@ class Outfitter:
         weights = self._weights_by_recipe.setdefault(repr(recipe), Weights(self._dormant_reading))
         hooks: list[WorkerHook] = [weights, Leader(entry)] if entry.nnodes > 1 else [weights]
         if has_sleep_mode and (entry.idle_sleep or not entry.may_stop):
-            hooks.append(host_memory)
+            hooks.append(sleep_check)
         hooks += [self._spare_ram, tier] if tier else [self._spare_ram]
         hooks += self._start_hooks(launches[0], installed)
         has_kv_connector = bool(tier) or configure.uses_lmcache_only_as_cache(recipe.arguments)

@@ -15,7 +15,7 @@ from engines.cache import configure
 from engines.host import nvml
 from engines.host.placement import Placement, place
 from engines.host.resources import Host
-from engines.lifecycle.host_memory import HostMemory
+from engines.lifecycle.sleep_check import SleepCheck
 from engines.vllm import lora
 from engines.vllm.command import Launch, Recipe, find_program, has_sleep_flag, with_sleep_flag
 from gateway.config import ModelSettings, Settings
@@ -43,7 +43,7 @@ class _Draft:
     """A `LaunchPlan` that is being built, and the host's resources that its models share."""
 
     host: Host
-    host_memory: HostMemory
+    sleep_check: SleepCheck
     ram_bytes_per_gpu: int
     running_names: Mapping[Signature, str]
     plan: LaunchPlan = field(default_factory=LaunchPlan)
@@ -87,12 +87,12 @@ class LaunchPlanner:
         cached_gpus = sum(_gpu_count(own) for entry, _, own in models if not entry.no_cache)
         options = self._outfitter.cache_options if cached_gpus else None
         ram_bytes_per_gpu = configure.ram_per_gpu(options, cached_gpus, host) if options else 0
-        host_memory = HostMemory(host.memory_bytes, ram_bytes_per_gpu * cached_gpus)
-        draft = _Draft(host, host_memory, ram_bytes_per_gpu, running_names)
+        sleep_check = SleepCheck(host.memory_bytes, ram_bytes_per_gpu * cached_gpus)
+        draft = _Draft(host, sleep_check, ram_bytes_per_gpu, running_names)
         for model in models:
             self._add_model(draft, *model)
         if draft.plan.new:
-            host_memory.require_room()
+            sleep_check.require_room()
             on_demand = sum(len(own) for entry, _, own in models if entry.on_demand)
             _log_placement(host, list(itertools.chain(*placements)), on_demand, self._log_folder)
         return draft.plan
@@ -119,7 +119,7 @@ class LaunchPlanner:
         # Reserve RAM for sleeping weights, unless the worker can be stopped when RAM is short.
         if has_sleep_mode and entry.sleep_level == 1 and not entry.may_stop:
             for _ in placements:
-                draft.host_memory.reserve(recipe)
+                draft.sleep_check.reserve(recipe)
         # A model's KV tiers are sized for all of its workers together, so a reload either keeps all
         # of those workers or replaces them all.
         tier_traits = (ram_bytes, placements) if ram_bytes else None
@@ -139,7 +139,7 @@ class LaunchPlanner:
         if not launches:
             return
         plain = list(itertools.chain.from_iterable(launches.values()))
-        specs = iter(self._outfitter.specs(entry, recipe, plain, draft.host_memory, ram_bytes))
+        specs = iter(self._outfitter.specs(entry, recipe, plain, draft.sleep_check, ram_bytes))
         for signature, own in launches.items():
             spec, *spares = filter(None, itertools.islice(specs, len(own)))
             draft.plan.new[signature] = replace(spec, spares=spares)

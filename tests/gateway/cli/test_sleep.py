@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from engines.errors import SetupError
-from engines.lifecycle.host_memory import HostMemory
+from engines.lifecycle.sleep_check import SleepCheck
 from engines.vllm import kvcached
 from engines.vllm.command import Launch, Recipe
 from engines.vllm.packages import Installed
@@ -60,23 +60,23 @@ def test_sleeping_weights_and_the_cache_share_the_hosts_ram():
     Path("m").mkdir()
     with Path("m/model.safetensors").open("wb") as weights:
         weights.truncate(16 << 30)
-    host_memory, recipe = (
-        HostMemory(64 << 30, cache_bytes=40 << 30),
+    sleep_check, recipe = (
+        SleepCheck(64 << 30, cache_bytes=40 << 30),
         Recipe(Path("vllm"), "m", [], {}),
     )
-    host_memory.reserve(recipe)
-    host_memory.require_room()
-    host_memory.reserve(recipe)
+    sleep_check.reserve(recipe)
+    sleep_check.require_room()
+    sleep_check.reserve(recipe)
     with pytest.raises(SetupError, match=r"take 32.0 GiB .* 40.0 GiB.* --sleep-level 2"):
-        host_memory.require_room()
+        sleep_check.require_room()
 
 
 def test_weights_that_cannot_be_read_are_left_for_vllm_to_report(monkeypatch):
     Path("m").mkdir()
-    host_memory = HostMemory(1, cache_bytes=1)
-    host_memory.reserve(Recipe(Path("vllm"), "m", [], {}))
+    sleep_check = SleepCheck(1, cache_bytes=1)
+    sleep_check.reserve(Recipe(Path("vllm"), "m", [], {}))
     monkeypatch.setattr(Path, "iterdir", listing := Mock(side_effect=PermissionError))
-    host_memory.require_room()
+    sleep_check.require_room()
     listing.assert_called_once()
 
 

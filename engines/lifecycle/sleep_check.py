@@ -13,7 +13,7 @@ from engines.vllm.client import ProbeResult
 from engines.vllm.command import Recipe, model_files
 
 
-class HostMemory(WorkerHook):
+class SleepCheck(WorkerHook):
     """Refuses settings whose sleeping weights and KV tier could never fit in RAM together."""
 
     def __init__(self, host_bytes: int, cache_bytes: int) -> None:
