@@ -1,5 +1,6 @@
 """Tracks the prefills that one engine has been sent and has not finished."""
 
+import math
 from collections import deque
 
 from msgspec import Struct
@@ -91,3 +92,20 @@ class PrefillBacklog:
         """Work out when each pending prefill should end, if the first begins at `start`."""
         for entry in self._pending:
             start = entry.due = start + entry.seconds
+
+
+class PrefillShare(Struct):
+    """The share of its recent time that a GPU has spent on prefills."""
+
+    _share: float = 0.0
+    _added_at: float = 0.0
+    _memory_seconds: float = math.inf
+
+    def at(self, now: float) -> float:
+        return self._share * math.exp((self._added_at - now) / self._memory_seconds)
+
+    def add(self, seconds: float, memory_seconds: float, now: float) -> None:
+        """Count a prefill. Its effect fades over about `memory_seconds`."""
+        if memory_seconds:
+            self._share = min(1, self.at(now) + seconds / memory_seconds)
+            self._added_at, self._memory_seconds = now, memory_seconds

@@ -12,11 +12,11 @@ from gateway.scheduler.offer import Offer
 # A prefill delays later requests by this multiple of its duration, on top of its own request.
 DELAY_WEIGHT = 2.0
 # It also pauses every running reply. A pause counts for less than a late first token.
-PAUSE_WEIGHT = 0.75
+PAUSE_WEIGHT = 0.5
 # Each step of decoding reads all running requests' KV. A token of it counts as this much prefill,
 # and each request as REQUEST_TOKENS more.
 CONTEXT_TOKEN_WEIGHT = 0.1
-REQUEST_TOKENS = 256
+REQUEST_TOKENS = 1024
 # A slow worker also generates slowly. A reply takes about as long as a prefill of this size.
 REPLY_TOKENS = 8192
 # Keeping a worker from its sleep counts as at most this much prefill.
@@ -54,6 +54,17 @@ def decoding(offer: Offer) -> float:
     return tokens * offer.ttft.seconds_per_token / capacity.engines
 
 
+def stalls(offer: Offer) -> float:
+    """Charge for the later prefills that will pause this request's reply.
+
+    Requests with short prompts therefore gather on some ranks, and long prefills on the others.
+    """
+    if not offer.has_traffic:
+        return 0
+    typical_seconds = offer.rank.load.estimates.request_seconds.value * offer.relative_speed
+    return offer.rank.prefill_share.at(offer.now) * typical_seconds
+
+
 def slow_worker(offer: Offer) -> float:
     excess = offer.rank.load.speed.slowdown - 1
     return excess * REPLY_TOKENS * offer.ttft.seconds_per_token * offer.relative_speed
@@ -76,6 +87,7 @@ COSTS: list[Callable[[Offer], float]] = [
     overstay,
     prefill,
     decoding,
+    stalls,
     slow_worker,
     lost_sleep,
 ]

@@ -16,7 +16,7 @@ from engines.vllm.metrics import EngineMetrics
 from gateway.errors import Interruption, Requeued
 from gateway.priority import Priority
 from gateway.request.fingerprint import Fingerprint
-from gateway.scheduler.backlog import PendingPrefill, PrefillBacklog
+from gateway.scheduler.backlog import PendingPrefill, PrefillBacklog, PrefillShare
 from gateway.scheduler.capacity import FULL_KV_USAGE, Capacity, Sent
 from gateway.scheduler.estimates import Estimates, Forecast, Usage
 from gateway.scheduler.long_steps import LongSteps
@@ -26,7 +26,7 @@ from gateway.scheduler.schedulable import Schedulable
 from gateway.scheduler.tier_index import NO_LOADS, RecomputePrice, TierIndex, TierPlan
 from gateway.scheduler.tier_planner import TierPlanner
 
-# After a person's request has ended, more are expected for this many times its duration.
+# What a rank has lately been sent is expected to go on for this many times a request's duration.
 EXPECTED_REQUESTS = 10
 
 
@@ -98,6 +98,7 @@ class Rank:
         self.number = number
         self.cache = PrefixIndex()
         self.backlog = PrefillBacklog()
+        self.prefill_share = PrefillShare()
         tiers, estimates = load.tiers, load.estimates
         self.planner = TierPlanner(tiers, load.worker, estimates, self.backlog) if tiers else None
         self.requests = 0
@@ -166,6 +167,8 @@ class Rank:
             is_streamed = ticket.shows_first_token and not prompt.media
             latency_seconds = ttft.fixed_seconds if is_streamed else None
             lease.pending = self.backlog.add(PendingPrefill(prefill, seconds, latency_seconds), now)
+        memory_seconds = EXPECTED_REQUESTS * load.estimates.request_seconds.value
+        self.prefill_share.add(seconds, memory_seconds, now)
         if planner:
             planner.begin(plan, seconds, now)
         idle_tokens = max(0, gpu_tokens - span.start) if span else 0
@@ -189,6 +192,10 @@ class Rank:
         """Record that the worker has begun to answer. In a stream, that ends the prefill."""
         lease.first_output_at = now
         self.awaiting_media.discard(lease)
+        began, seconds = self.last_background
+        if lease.is_background and lease.began == began:
+            # A prediction that is far too long would otherwise shut background work out.
+            self.last_background = began, min(seconds, now - began)
         if lease.ticket.shows_first_token:
             self.load.estimates.note_first_token(lease, now)
             if lease.pending:

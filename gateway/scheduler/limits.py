@@ -21,7 +21,7 @@ IDLE_SLACK_TOKENS = 8192
 # tokens as its KV cache holds. A request may evict KV only once that has been idle for up to one
 # fill: the more prompts come back, and the sooner, the longer. A prefill of LONG_TOKENS or more
 # needs the KV to have been idle for LONG_FILLS longer.
-LONG_FILLS = 0.9
+LONG_FILLS = 0.8
 LONG_TOKENS = 24_000
 # A request spares the KV of others less as it waits, and not at all after this many fills, or half
 # of the queue timeout.

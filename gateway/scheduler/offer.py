@@ -31,6 +31,8 @@ class Offer(Struct):
     shared_seconds: float = 0.0
     # The fastest rank's prefills take this share of the time that they take here.
     relative_speed: float = 1.0
+    # This is false if no rank runs a request. Idle ranks then cost the same, and take turns.
+    has_traffic: bool = False
 
     # This is the policy's verdict. `held_by` is the limit that holds the request for longest, or
     # None if the rank has no place at all. `all_hold` says that every other rank holds it too.

@@ -15,6 +15,7 @@ from gateway.scheduler.offer import Offer
 _PRICING_LOGICS = (RoutingLogic.KVAWARE, RoutingLogic.PREFIXAWARE)
 _HIDES_ENGINES = attrgetter("load.worker.hides_engines")
 _CACHED_TOKENS = attrgetter("cached_tokens")
+_REQUESTS = attrgetter("rank.requests")
 _COST_SECONDS = attrgetter("cost_seconds")
 _SECONDS_PER_TOKEN = attrgetter("ttft.seconds_per_token")
 
@@ -125,8 +126,10 @@ def _compare(offers: Sequence[Offer]) -> None:
     """Fill in what depends on the other offers."""
     fastest = min(map(_SECONDS_PER_TOKEN, offers))
     best = max(offers, key=_CACHED_TOKENS)
+    has_traffic = any(map(_REQUESTS, offers))
     for offer in offers:
         offer.relative_speed = fastest / offer.ttft.seconds_per_token
+        offer.has_traffic = has_traffic
     if not best.matched_blocks:
         return
     holder, prefix = best.rank.cache, (best.ticket.prompt, best.matched_blocks)

@@ -1,9 +1,7 @@
 """Prices a prefill on one worker, and so predicts what a request would load from the KV tiers."""
 
-import math
-
 from gateway.request.fingerprint import Fingerprint
-from gateway.scheduler.backlog import PrefillBacklog
+from gateway.scheduler.backlog import PrefillBacklog, PrefillShare
 from gateway.scheduler.estimates import Estimates
 from gateway.scheduler.schedulable import Schedulable
 from gateway.scheduler.tier_index import RecomputePrice, TierIndex, TierPlan
@@ -25,7 +23,7 @@ class TierPlanner:
         self._worker = worker
         self._estimates = estimates
         self._backlog = backlog
-        self._prefill_share = self._last_prefill_at = 0.0
+        self._prefill_share = PrefillShare()
 
     def recompute_price(self, prompt_tokens: int, now: float) -> RecomputePrice:
         """Say what a prefill would cost now, including the delay that it would cause others.
@@ -40,7 +38,7 @@ class TierPlanner:
         checked = self._index.tier.prefill_seconds_per_token
         if checked and ttft.samples < TRUSTED_SAMPLES:
             seconds_per_token = checked * self._estimates.ratio
-        share = min(MAX_PREFILL_SHARE, self._prefill_share_at(now))
+        share = min(MAX_PREFILL_SHARE, self._prefill_share.at(now))
         weight = 1 / (1 - share) + PAUSED_REPLY_WEIGHT * self._worker.activity.in_flight
         return RecomputePrice(seconds_per_token, weight, self._backlog.seconds(now))
 
@@ -50,9 +48,4 @@ class TierPlanner:
 
     def begin(self, plan: TierPlan, prefill_seconds: float, now: float) -> None:
         self._index.begin(plan, now)
-        self._prefill_share = self._prefill_share_at(now) + prefill_seconds / PREFILL_SHARE_SECONDS
-        self._last_prefill_at = now
-
-    def _prefill_share_at(self, now: float) -> float:
-        age_seconds = max(0.0, now - self._last_prefill_at)
-        return self._prefill_share * math.exp(-age_seconds / PREFILL_SHARE_SECONDS)
+        self._prefill_share.add(prefill_seconds, PREFILL_SHARE_SECONDS, now)

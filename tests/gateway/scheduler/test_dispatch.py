@@ -83,3 +83,14 @@ def test_an_engine_that_has_stalled_is_asked_about_ever_more_rarely():
     while harness.now < until:
         harness.now, passes = harness.wait(0), passes + 1
     assert passes < 100
+
+
+def test_a_chat_keeps_away_from_the_rank_that_gets_the_long_prefills():
+    harness = Harness(2)
+    for_documents, for_chats = ((worker,) for worker in harness.workers)
+    for number in range(6):
+        chat = harness.submit(("chat", 20), (number, 20), workers=for_chats)
+        harness.finish(harness.submit((number, 40_000), workers=for_documents))
+        harness.finish(chat)
+    harness.first_token(harness.submit(("running chat", 20), workers=for_chats))
+    assert harness.submit(("new chat", 20)).lease.worker in for_chats

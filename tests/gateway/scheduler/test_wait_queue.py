@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import combinations, count
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gateway.priority import Priority
@@ -175,6 +175,7 @@ clients = st.tuples(
 
 
 @settings(max_examples=25)
+@example([(Priority.HIGH, "a", (0,), 20, 3), (Priority.BACKGROUND, "a", (0,), 9000, 1)], 4.0)
 @given(st.lists(clients, min_size=2, max_size=6), st.sampled_from([0.3, 4.0]))
 def test_a_request_waits_at_most_one_limit_for_itself_and_for_each_older_one_of_its_lane(
     clients, run_seconds
