@@ -108,7 +108,8 @@ class HistoryStore:
         with self._database.reading() as connection:
             queries = (f"SELECT {rank}, record FROM {table} {rest}" for table in _SHARES)
             found = [row for query in queries for row in connection.execute(query, values)]
-        return [msgspec.json.decode(record) for _, record in heapq.nlargest(search.limit, found)]
+            best = heapq.nlargest(search.limit, found)
+            return [msgspec.json.decode(record) for _, record in best]
 
 
 def _table_of(record: RequestRecord) -> str:

@@ -3,12 +3,15 @@
 import asyncio
 import json
 import shutil
+import sqlite3
 import threading
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from gateway.database import StorageError
 from gateway.priority import Priority
 from gateway.usage.history import HistoryStore, Search
 from gateway.usage.record import RequestRecord
@@ -144,3 +147,11 @@ async def test_a_refused_key_is_logged_with_its_clients_address(cluster, caplog,
     await until(lambda: "invalid_api_key" in caplog.text)
     assert f"key=None client=127.0.0.1{logged} error=invalid_api_key" in caplog.text
     assert "a wrong key" not in caplog.text
+
+
+def test_a_damaged_row_is_a_storage_error():
+    (store := HistoryStore(FOLDER)).save(RECORDS, 100)
+    with closing(sqlite3.connect(DATABASE)) as database, database:
+        database.execute("UPDATE requests SET record = '{'")
+    with pytest.raises(StorageError, match="a row is damaged"):
+        store.find(Search())
