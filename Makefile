@@ -49,11 +49,12 @@ test-slurm: .venv/installed-dev
 soak: .venv/installed-dev redis
 	$(WITH_TOOLS) python -m loadtests.soak $(ARGS)
 
-fuzz: .venv/installed-dev
+fuzz: .venv/installed-dev redis
 	$(BIN)/pip install --quiet atheris==3.0.0
 	for target in http_reply event_stream json_splice form; do \
 		$(BIN)/python -m tests.fuzz $$target $(FUZZ_SECONDS) || exit 1; \
 	done
+	$(WITH_TOOLS) pytest $(SIDE_BY_SIDE) -m hypothesis --hypothesis-profile thorough --timeout 0
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

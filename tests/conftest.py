@@ -9,6 +9,7 @@ import pytest
 import trustme
 import uvloop
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 from tests.support import forked_sim
 from tests.support.cluster import Cluster
@@ -16,7 +17,11 @@ from tests.support.processes import Kvgate, RedisServer
 from tests.support.s3 import s3_in_memory
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.register_profile("thorough", max_examples=1500, deadline=None, database=None)
 settings.load_profile("quick")
+# Hypothesis also draws constants from the modules imported so far, so that a test's examples would
+# depend on which tests ran before it.
+providers.is_local_module_file = lambda _: False
 
 MARKS_THAT_DOWNLOAD = ("real", "browser", "deploy", "agents", "slurm", "open_webui")
 NO_REPORTING_HOME = {
