@@ -52,7 +52,7 @@ async def check_at_start(tier: Tier, awake: KeepAwake) -> None:
         return
     price = tier.prices.shared if tier.shared else tier.prices.ram
     # Without kvgate's plugin, an engine loads from a tier even if recomputing would be faster.
-    is_harmful = price > 1 and not tier.connector.takes_prices
+    is_harmful = price > 1 and not tier.connector.has_plugin
     log.log(
         logging.WARNING if is_harmful else logging.INFO,
         "The answers are right. Loading from the %s tier takes %.2f times as long as recomputing",
@@ -70,7 +70,7 @@ async def keep_checking(tier: Tier, awake: KeepAwake) -> None:
     """
     checked_at = retry_at = now()
     retries = Backoff(FIRST_RETRY_SECONDS, RECHECK_SECONDS)
-    spares_cache = tier.connector.takes_prices
+    spares_cache = tier.connector.has_plugin
     period_seconds = RECHECK_SECONDS if tier.config.options.verify and spares_cache else math.inf
     while True:
         await asyncio.sleep(_POLL_SECONDS)

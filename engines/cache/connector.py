@@ -62,7 +62,7 @@ class Connector(ABC):
     # Whether the engine runs kvgate's plugin. The gateway then sends a price with each request,
     # which is the cost of its prefill, and the plugin loads from disk or S3 only if that is
     # cheaper.
-    takes_prices = True
+    has_plugin = True
     # Whether the RAM tier of a GPU worker can grow and shrink while the engine runs.
     can_resize = False
 

@@ -103,7 +103,7 @@ class Native(Connector):
     """vLLM's offload without kvgate's plugin, for versions that the plugin does not know."""
 
     mode = Mode.NATIVE
-    ram_is_shared = takes_prices = False
+    ram_is_shared = has_plugin = False
 
     def attach(self, launch: Launch, workers: int) -> Launch:
         gibibytes = self.config.ram_bytes / (workers * launch.ranks) / GIB

@@ -35,7 +35,7 @@ class _Config(Struct):
 
 
 class _Connector(Struct):
-    takes_prices: bool
+    has_plugin: bool
     ram_is_shared: bool
     ram_limit_bytes: int
     ram_generation: int

@@ -193,7 +193,7 @@ def _tier_params(use: TierUse, lease: Lease) -> request_params.Params:
     if use.must_bypass or (tier and tier.is_bypassed):
         return request_params.bypass()
     params = use.tags | request_params.for_every_connector(use.own_params)
-    if tier and tier.connector.takes_prices and (price := lease.recompute_price):
+    if tier and tier.connector.has_plugin and (price := lease.recompute_price):
         params[request_params.PRICE_PARAM] = {
             # The gateway estimates tokens from bytes, while the cache server counts real ones.
             "seconds_per_token": price.seconds_per_token / lease.load.estimates.ratio,

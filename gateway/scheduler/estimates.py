@@ -185,7 +185,7 @@ class Estimates:
     @property
     def _may_load_unplanned(self) -> bool:
         """Whether the cache server may load KV from disk or S3 that routing did not predict."""
-        return self._tiers is not None and self._tiers.tier.connector.takes_prices
+        return self._tiers is not None and self._tiers.tier.connector.has_plugin
 
     def _may_have_loaded(self, forecast: Forecast, usage: Usage | None) -> bool:
         if forecast.tier_plan.load_seconds:

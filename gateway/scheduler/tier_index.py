@@ -100,7 +100,7 @@ class TierIndex:
 
     def hit_tokens(self) -> Counter[str]:
         """Return the tokens that each tier has supplied, as counted or else as estimated."""
-        if not self.tier.connector.takes_prices:
+        if not self.tier.connector.has_plugin:
             return self.planned_tokens.copy()
         report = self.tier.connector.report
         return Counter({name: int(counters["hit_tokens"]) for name, counters in report.items()})
@@ -163,7 +163,7 @@ class TierIndex:
 
     def note_lost_gpu_cache(self, worker: Schedulable) -> None:
         # Without kvgate's plugin, vLLM empties its offload to RAM when a worker sleeps.
-        if not self.tier.connector.takes_prices:
+        if not self.tier.connector.has_plugin:
             self._ram.pop(worker, None)
 
     def _expected_in_store(self, prompt: Fingerprint) -> int:

@@ -27,7 +27,7 @@ def tier_reports(loads: Iterable[WorkerLoad]) -> list[dict[str, Any]]:
 
 def _report(index: TierIndex, load: WorkerLoad) -> dict[str, Any]:
     tier = index.tier
-    is_counted = tier.connector.takes_prices
+    is_counted = tier.connector.has_plugin
     seconds_per_token = load.speed.ttft.reference_seconds / REFERENCE_TOKENS
     ram_bytes, rows = tier.connector.ram_limit_bytes, {}
     for name in tier.names:

@@ -55,7 +55,7 @@ def test_a_working_tier_is_checked_every_hour_and_a_failed_one_ever_less_often(
     tier = SimpleNamespace(
         workers=[SimpleNamespace(accepts_requests=True, activity=Activity())],
         config=SimpleNamespace(options=SimpleNamespace(verify=True)),
-        connector=SimpleNamespace(takes_prices=True),
+        connector=SimpleNamespace(has_plugin=True),
         checking=asyncio.Lock(),
         verdict=verdict,
         health=Health(condition),
