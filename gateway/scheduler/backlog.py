@@ -13,10 +13,9 @@ SHORT_TOKENS = 512
 
 class PendingPrefill(Struct, eq=False):
     prefill: Prefill
-    # This prefill is expected to delay the next one by this long.
-    seconds: float
-    # Its first token reaches the gateway this long after it has ended. Without a stream, the
-    # gateway sees no first token, and the prefill counts as ended when it is due.
+    gpu_seconds: float
+    # The time from the prefill's end until its first token reaches the gateway. It is None if no
+    # first token will show that end, and the prefill then counts as ended when it is due.
     latency_seconds: float | None
     due: float = 0.0
     is_pending: bool = True
@@ -39,7 +38,8 @@ class PrefillBacklog:
             self._remove(pending[0])
         if not pending:
             return 0.0
-        # While the first prefill is late, those behind it have not begun.
+        # If the first prefill is overdue, the later ones have not begun, so their time counts in
+        # full.
         first = pending[0]
         return max(0.0, pending[-1].due - min(now, first.due + (first.latency_seconds or 0)))
 
@@ -47,17 +47,18 @@ class PrefillBacklog:
         is_drained = not self.seconds(now)
         pending = self._pending
         if pending and (late := now - pending[0].due - (pending[0].latency_seconds or 0)) > 0:
-            self._reschedule(pending[0].due - pending[0].seconds + late)
-        entry.due = (now if is_drained else pending[-1].due) + entry.seconds
+            self._reschedule(pending[0].due - pending[0].gpu_seconds + late)
+        entry.due = (now if is_drained else pending[-1].due) + entry.gpu_seconds
         pending.append(entry)
         if entry.prefill.new_tokens <= SHORT_TOKENS:
-            self.short_seconds += entry.seconds
+            self.short_seconds += entry.gpu_seconds
         return entry
 
     def finish(self, entry: PendingPrefill, now: float) -> None:
-        """Remove a prefill that has produced its first token, and those before it that have ended.
+        """Remove a prefill that has produced its first token, and the earlier ones that have ended.
 
-        vLLM may run a long prefill in slices, so an earlier one that is not yet due may go on.
+        With chunked prefill, an earlier and longer prefill may still be running. So an earlier
+        streamed one stays in the backlog until it is due.
         """
         while entry.is_pending and (first := self._pending[0]) is not entry:
             if first.latency_seconds is not None and first.due > now:
@@ -69,7 +70,7 @@ class PrefillBacklog:
         if entry.is_pending:
             first = self._pending[0]
             self._remove(entry)
-            self._reschedule(now if entry is first else first.due - first.seconds)
+            self._reschedule(now if entry is first else first.due - first.gpu_seconds)
 
     def note_empty_queue(self, now: float) -> None:
         """Drop the overdue prefills, because the engine reports that no request is waiting.
@@ -83,15 +84,15 @@ class PrefillBacklog:
         self._pending.remove(entry)
         entry.is_pending = False
         if not self._pending:
-            # This keeps rounding errors from adding up.
+            # Reset the sum, so that floating-point errors do not add up.
             self.short_seconds = 0.0
         elif entry.prefill.new_tokens <= SHORT_TOKENS:
-            self.short_seconds -= entry.seconds
+            self.short_seconds -= entry.gpu_seconds
 
     def _reschedule(self, start: float) -> None:
         """Work out when each pending prefill should end, if the first begins at `start`."""
         for entry in self._pending:
-            start = entry.due = start + entry.seconds
+            start = entry.due = start + entry.gpu_seconds
 
 
 class PrefillShare(Struct):

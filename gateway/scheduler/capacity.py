@@ -7,7 +7,7 @@ from engines.vllm.metrics import EngineMetrics
 from gateway.scheduler.schedulable import Schedulable
 from gateway.scheduler.ttft_model import MovingAverage
 
-# Above this KV usage, requests may wait for memory, and so say nothing about the batch size.
+# Above this KV usage, a queue in the engine may be due to a lack of memory and not a full batch.
 FULL_KV_USAGE = 0.8
 # A measured batch size may be too low, because requests also queue behind a long prefill. So the
 # engine is sent this multiple of that size, which lets it show that it can run more.
@@ -15,30 +15,27 @@ OVERBOOKING = 1.25
 
 
 class Sent(NamedTuple):
-    """What the gateway has sent to a worker's average rank when it reads the metrics."""
+    """The gateway's own load on a worker since the last reading of its metrics, per rank."""
 
-    # This is the most requests that were running at once since the previous reading.
-    requests: float
-    # These are the estimated tokens of the running prompts, and the real tokens per estimated one.
-    tokens: float
-    token_ratio: float
+    peak_requests: float
+    running_tokens: float
+    real_per_estimated_token: float
     # vLLM also counts a request as waiting while it loads from a KV tier.
     may_be_loading: bool
 
 
 class Capacity:
-    """All sizes are those of one rank, and tokens are the gateway's estimated ones."""
+    """The batch size and KV cache size of one rank, in tokens as the gateway estimates them."""
 
     def __init__(self, worker: Schedulable) -> None:
         self.stats = EngineMetrics()
-        # This many engines share the requests that are sent to one rank, as behind a load balancer.
+        # The number of engines that serve one rank. It is above 1 behind a load balancer.
         self.engines = float(worker.engines or 1)
         self.batch_size: float = worker.max_running or math.inf
-        # The engine has been seen to run this many requests at once.
         self._most_running = 0.0
         self._ended_requests = 0
         self.kv_tokens = math.inf
-        # A running request holds this much more KV than its prompt, mostly for its reply.
+        # The average KV that a running request holds beyond its prompt, mostly for its reply.
         self.reply_tokens = 0.0
         # Foreign requests are those that reach the engine from other gateways or clients.
         self.foreign_running = self.foreign_waiting = self.foreign_tokens = 0.0
@@ -66,26 +63,34 @@ class Capacity:
         if not stats.engines:
             return
         self._ended_requests = 0
-        # A load balancer shows the metrics of only one of its engines, and vLLM those of all ranks.
+        # Convert the metrics to one rank's. vLLM reports the sum over its data-parallel ranks,
+        # while a load balancer passes on the metrics of only one of its engines.
         scale = (worker.engines or stats.engines) / stats.engines / worker.ranks
         running, waiting = stats.running * scale, stats.waiting * scale
-        foreign = 0 if scale > 1 else max(0, running + waiting - sent.requests)
+        foreign = 0 if scale > 1 else max(0, running + waiting - sent.peak_requests)
         self.foreign_waiting = min(foreign, waiting)
         self.foreign_running = foreign - self.foreign_waiting
         if not worker.max_running:
             self._measure_batch(before, running, sent)
         self._most_running = max(self._most_running, running)
         if stats.kv_tokens:
-            self._measure_kv(stats.kv_tokens * scale / sent.token_ratio, running, sent.tokens)
+            size_tokens = stats.kv_tokens * scale / sent.real_per_estimated_token
+            self._measure_kv(size_tokens, running, sent.running_tokens)
 
     def _measure_batch(self, before: EngineMetrics, running: float, sent: Sent) -> None:
-        """The batch is full if requests stay queued behind the most that ever ran, with KV free."""
+        """Infer the engine's `max_num_seqs`, which its metrics do not report.
+
+        The batch is full if requests stay queued although KV is free, while the number that run
+        stays at the highest ever seen.
+        """
         stats = self.stats
         is_queueing = stats.waiting and before.waiting and not sent.may_be_loading
         # vLLM updates its gauges only after a step, so a long step leaves them out of date.
         is_fresh = stats.tokens_done is None or stats.tokens_done != before.tokens_done
         is_at_most = stats.running == before.running and running == self._most_running > 0
-        if running > self._most_running or (sent.requests >= self.batch_size and not stats.waiting):
+        if running > self._most_running or (
+            sent.peak_requests >= self.batch_size and not stats.waiting
+        ):
             self.batch_size = math.inf
         elif is_queueing and is_fresh and is_at_most and stats.kv_usage < FULL_KV_USAGE:
             self.batch_size = max(running + 2, math.ceil(OVERBOOKING * running))

@@ -1,6 +1,6 @@
-"""The terms of an offer's cost, in seconds. The request goes to the rank with the least sum.
+"""The terms of the cost, in seconds, of sending a request to a rank. The cheapest rank wins.
 
-Sizes are in tokens of prefill and not in seconds, so that they suit any GPU.
+The constants are in tokens of prefill and not in seconds, so that they suit any GPU.
 """
 
 import math
@@ -9,17 +9,17 @@ from collections.abc import Callable
 from gateway.scheduler.limits import LIMITS, backlog, idle_kv
 from gateway.scheduler.offer import Offer
 
-# A prefill delays later requests by this multiple of its duration, on top of its own request.
+# A prefill also delays the requests behind it, which costs this multiple of its duration.
 DELAY_WEIGHT = 2.0
-# It also pauses every running reply. A pause counts for less than a late first token.
+# Each running reply that a prefill pauses adds this multiple of the prefill's duration.
 PAUSE_WEIGHT = 0.5
-# Each step of decoding reads all running requests' KV. A token of it counts as this much prefill,
-# and each request as REQUEST_TOKENS more.
+# Running requests slow a new one's decoding. Each token of their KV costs as much as prefilling
+# CONTEXT_TOKEN_WEIGHT tokens, and each request as much as prefilling REQUEST_TOKENS.
 CONTEXT_TOKEN_WEIGHT = 0.1
 REQUEST_TOKENS = 1024
-# A slow worker also generates slowly. A reply takes about as long as a prefill of this size.
+# To price a slow worker's decoding, a reply is assumed to take as long as a prefill of this size.
 REPLY_TOKENS = 8192
-# Keeping a worker from its sleep counts as at most this much prefill.
+# Delaying an idle worker's sleep costs at most as much as prefilling this many tokens.
 SLEEP_TOKENS = 8192
 
 
@@ -38,7 +38,7 @@ def overstay(offer: Offer) -> float:
 
 def prefill(offer: Offer) -> float:
     rank = offer.rank
-    delay_weight = DELAY_WEIGHT + PAUSE_WEIGHT * rank.people
+    delay_weight = DELAY_WEIGHT + PAUSE_WEIGHT * rank.foreground_requests
     if rank.requests:
         delay_weight += LIMITS[offer.ticket.priority].extra_prefill_weight
     # The delay to other requests is priced as if this were the fastest rank. Otherwise a slow rank

@@ -19,14 +19,15 @@ from gateway.scheduler.policy import RoutingPolicy, seconds_until_place, usable
 from gateway.scheduler.schedulable import Schedulable
 from gateway.scheduler.wait_queue import Lane, Waiter, WaitQueue
 
-# To bound its CPU time, a pass gives up on a model's queue after this many requests that can't
-# start. A request counts as four if it is deferred (it waits for idle KV to age) or if every rank
-# holds it, because the requests behind it are then unlikely to start either.
+# To bound its CPU time, a pass over the queue gives up on a model after this many requests that
+# can't start. A request counts four times if no rank would take it, or if it waits to avoid
+# evicting recently used KV, because the requests behind it are then unlikely to start either.
 MAX_HELD = 16
-# A request is priced on the ranks that have its prefix, and on this many of the least busy.
+# To save CPU time, a queued request considers only the ranks that have its prefix cached, and this
+# many of the least busy ranks.
 MAX_PRICED = 6
-# A large fleet has a pass every millisecond. So a request that has chosen to wait behind a rank's
-# prefills keeps that choice for this long, unless those end early.
+# With many workers, the queue is scanned every millisecond. To save CPU time, a request that has
+# chosen to wait for a rank's prefills keeps that choice for this long, unless they end early.
 KEEP_SECONDS = 0.05
 
 _Demand = tuple[tuple[Schedulable, ...], Priority]
@@ -36,21 +37,22 @@ class Dispatch:
     """One pass over the queue."""
 
     def __init__(self, queue: WaitQueue, policy: RoutingPolicy, now: float) -> None:
-        # This is the shortest hold that the pass has found. The scheduler tries again then.
+        # The shortest time for which any request is expected to be held. The next pass is due then.
         self.retry_seconds = math.inf
         self._queue = queue
         self._policy = policy
         self._now = now
         self._held: Counter[tuple[_Demand, bool]] = Counter()
-        # Many lanes want the same ranks. What is known of those holds until a request starts.
+        # Caches which ranks have room for each set of workers and priority, until a request starts.
         self._known: dict[_Demand, _Ranks] = {}
 
     def starts(self, overdue_seconds: float) -> Iterator[Offer]:
-        """Yield the offers to take. The caller starts each request before it asks for the next."""
+        """Yield each request's chosen offer. The caller must start it before asking for the next."""
         queue, policy, now = self._queue, self._policy, self._now
         lanes = [lane for lane in queue.lanes.values() if self._has_chance(lane)]
 
-        # Nobody starves: an overdue request takes any free place, whatever the estimates say.
+        # To prevent starvation, a request that has waited too long goes to any rank with room in
+        # its batch, even if waiting for another rank would be cheaper.
         for lane in sorted(lanes, key=attrgetter("oldest_since")):
             if lane.is_overdue(overdue_seconds, now) and (ranks := self._ranks_of(lane)).with_place:
                 plain = policy.plain_choice(lane.oldest, ranks.usable, now)
@@ -67,13 +69,14 @@ class Dispatch:
                 yield offer
                 self._known.clear()
                 continue
-            waiter.choice, self.retry_seconds = offer, min(self.retry_seconds, offer.hold_seconds)
+            waiter.awaited_offer = offer
+            self.retry_seconds = min(self.retry_seconds, offer.hold_seconds)
             if offer.held_by is not idle_kv:
                 reserved[offer.rank] = reserved.get(offer.rank, 0) + offer.prefill_seconds
             elif not waiter.is_deferred:
                 queue.defer(waiter)
                 continue
-            is_hopeless = offer.all_hold or waiter.is_deferred
+            is_hopeless = offer.all_ranks_hold or waiter.is_deferred
             self._held[_demand_of(waiter.lane), waiter.is_deferred] += 4 if is_hopeless else 1
 
     def _has_chance(self, lane: Lane) -> bool:
@@ -85,8 +88,8 @@ class Dispatch:
         return held < MAX_HELD and self._has_chance(waiter.lane)
 
     def _kept_choice(self, waiter: Waiter, reserved: dict[Rank, float]) -> Offer | None:
-        offer = waiter.choice
-        if not offer or offer.held_by is not backlog or offer.all_hold:
+        offer = waiter.awaited_offer
+        if not offer or offer.held_by is not backlog or offer.all_ranks_hold:
             return None
         rank, age_seconds = offer.rank, self._now - offer.now
         left_seconds = min(KEEP_SECONDS, offer.hold_seconds) - age_seconds
@@ -113,7 +116,7 @@ class Dispatch:
 
 
 class _Ranks:
-    """The ranks that a lane can use, with the time until each has a place for its priority."""
+    """The ranks that some queued requests can use, and the time until each has room for one."""
 
     def __init__(self, lane: Lane, policy: RoutingPolicy, now: float) -> None:
         self.usable = usable(lane.loads, now)

@@ -23,7 +23,7 @@ from gateway.scheduler.ttft_model import MovingAverage, Prefill, Speed
 ESTIMATE_ERROR_TOKENS = 256
 # Prompts are matched in whole blocks, so that estimate can also be wrong by this share of a prompt.
 MATCH_ERROR = 0.15
-# A shorter reply's duration is mostly its prefill, and says little about the time per token.
+# A reply of fewer tokens is mostly prefill, and says little about the time per output token.
 MIN_PACED_TOKENS = 16
 MAX_UNTIMED_PREFILLS = 1024
 
@@ -41,7 +41,8 @@ class Forecast(Struct, eq=False):
 
     prompt: Fingerprint
     began: float
-    # A worker that crashes or sleeps gets a new index, which this request must not update.
+    # The index at the time of sending. A worker that crashes or sleeps gets a new one, which this
+    # request must not update.
     cache: PrefixIndex
     matched_blocks: int
     match_idle_since: float
@@ -71,8 +72,8 @@ class Estimates:
         self.pause_seconds = 0.0
         self._log_pause_seconds = MovingAverage(0.0, 50)
         self._return_share = MovingAverage(0.0, 100)
-        # Only the engine times an unstreamed prefill. These wait for its histogram to count them,
-        # and None stands for one whose time must be left out.
+        # The gateway sees no first token of an unstreamed request, so its prefill waits here until
+        # vLLM's TTFT histogram counts it. None stands for a prefill whose time would mislead.
         self._untimed: deque[Prefill | None] = deque(maxlen=MAX_UNTIMED_PREFILLS)
         self._ratio = MovingAverage(1.0, 200)
         self._stats = EngineMetrics()
@@ -97,7 +98,7 @@ class Estimates:
             self._untimed.append(None if is_left_out else forecast.prefill)
 
     def note_reuse(self, idle_tokens: int, new_tokens: int, pause_seconds: float) -> None:
-        """Learn from a prompt that uses `idle_tokens` of the cache again, after such a pause."""
+        """Learn from a prompt that reuses `idle_tokens` of KV, last used `pause_seconds` ago."""
         tokens = idle_tokens + new_tokens
         self._return_share.add(idle_tokens / max(1, tokens), weight=tokens)
         if idle_tokens:
@@ -106,8 +107,8 @@ class Estimates:
             self.pause_seconds = math.exp(self._log_pause_seconds.value)
 
     def note_first_token(self, forecast: Forecast, now: float) -> None:
-        # If the cache server may have loaded the prompt from disk or S3, learning waits for the end
-        # of the reply, which shows whether it did.
+        # A load from disk or S3 would distort the TTFT. If there may have been one, `note_reply`
+        # learns the TTFT instead, once the reply's usage shows whether there was.
         if not (forecast.tier_plan.load_seconds or self._may_load_unplanned):
             self._learn_ttft(forecast, now - forecast.began, now)
 
@@ -135,7 +136,7 @@ class Estimates:
         if not (stats.waiting or stats.running):
             untimed.clear()
         has_loads = self._tiers is not None and self._tiers.may_have_loaded_since(now - 1)
-        # The histogram's mean is of use only if most of its requests are these unstreamed ones.
+        # The histogram covers all requests, so its mean is used only if most were unstreamed.
         if not timed or len(timed) < count / 2 or has_loads or before.kv_usage > FULL_KV_USAGE:
             return
         if len(timed) == len(counted):
@@ -149,7 +150,7 @@ class Estimates:
 
     def _time_whole_reply(self, forecast: Forecast, usage: Usage | None, now: float) -> None:
         speed, seconds = self.speed, now - forecast.began
-        # The time per output token is the best measure only of an engine that has no metrics.
+        # Time per output token is a rough measure, so it is used only if the engine has no metrics.
         is_best_measure = not (self._stats.engines or forecast.may_be_delayed)
         if usage and usage.output_tokens >= MIN_PACED_TOKENS and is_best_measure:
             speed.note_whole_reply(seconds, usage.output_tokens, now)
@@ -184,7 +185,7 @@ class Estimates:
 
     @property
     def _may_load_unplanned(self) -> bool:
-        """Whether the cache server may load KV from disk or S3 that routing did not predict."""
+        """Whether kvgate's plugin may load KV from disk or S3 that routing did not predict."""
         return self._tiers is not None and self._tiers.tier.connector.has_plugin
 
     def _may_have_loaded(self, forecast: Forecast, usage: Usage | None) -> bool:

@@ -26,8 +26,8 @@ from gateway.scheduler.schedulable import Schedulable
 from gateway.scheduler.tier_index import NO_LOADS, RecomputePrice, TierIndex, TierPlan
 from gateway.scheduler.tier_planner import TierPlanner
 
-# What a rank has lately been sent is expected to go on for this many times a request's duration.
-EXPECTED_REQUESTS = 10
+# A rank's recent traffic is assumed to continue for this many times a request's duration.
+TRAFFIC_MEMORY_FACTOR = 10
 
 
 class QueueRefusal(Enum):
@@ -52,10 +52,11 @@ class Ticket(Struct, eq=False):
     session: str | None = None
     key_name: str = ""
     priority: Priority = Priority.NORMAL
-    # A request that a KV tier would answer wrongly neither loads from one nor stores in one.
+    # Set if KV from a tier could be wrong for this request, which then neither loads nor stores
+    # any.
     bypasses_tiers: bool = False
     interrupt: Callable[[type[Interruption]], None] = _do_nothing
-    # This lists the workers that could serve the request now. It is called when a worker is added.
+    # Lists the workers that could serve the request now, including any added while it waited.
     candidates: Callable[[], tuple[Schedulable, ...]] = tuple
 
     # The scheduler records the arrival time and the queue timeout on submission. Later it stores
@@ -77,11 +78,12 @@ class Lease(Forecast):
     load: "WorkerLoad"
     worker: Schedulable
     reason: str
-    # A worker that crashes or sleeps gets new outcomes, which this request must not update.
+    # The worker's record of failures at the time of sending. A worker that crashes or sleeps gets a
+    # new record, which this request must not update.
     outcomes: Outcomes
     recompute_price: RecomputePrice | None
     is_background: bool
-    # This is the request's entry in its rank's backlog, unless it delays no other prefill.
+    # The request's entry in the prefill backlog, or None if it has little or nothing to prefill.
     pending: PendingPrefill | None = None
     first_output_at: float | None = None
 
@@ -102,19 +104,19 @@ class Rank:
         tiers, estimates = load.tiers, load.estimates
         self.planner = TierPlanner(tiers, load.worker, estimates, self.backlog) if tiers else None
         self.requests = 0
-        # These streams have media and no first token, so they may be anywhere before their prefill.
+        # Streamed requests with media and no first token yet. vLLM may still be fetching the media,
+        # so they are not counted as generating replies.
         self.awaiting_media: set[Lease] = set()
         self.background_requests = self.background_tokens = 0
-        # The last background request began at this time, and its prefill was to take this long.
+        # The start time and the expected prefill seconds of the latest background request.
         self.last_background = -math.inf, 0.0
         self._people_until = -math.inf
-        # Among ranks of equal cost, the one that least recently won such a tie is chosen. The key
-        # says whether a request computes anything, so that /tokenize does not disturb the rotation.
+        # When this rank last won a tie, so that ranks of equal cost take turns. Requests that
+        # compute nothing, such as /tokenize, have their own rotation, under the key False.
         self.last_turn = {True: 0, False: 0}
 
     @property
-    def people(self) -> int:
-        """The number of running requests that somebody waits for."""
+    def foreground_requests(self) -> int:
         return self.requests - self.background_requests
 
     @property
@@ -124,7 +126,7 @@ class Rank:
         return self.cache.running_tokens + replies_tokens + capacity.foreign_tokens
 
     def expects_people(self, now: float) -> bool:
-        return self.people > 0 or now < self._people_until
+        return self.foreground_requests > 0 or now < self._people_until
 
     def plan_loads(self, ticket: Ticket, gpu_tokens: int, now: float) -> TierPlan:
         """Predict what the request would load from the KV tiers if it began here now."""
@@ -160,14 +162,14 @@ class Rank:
             recompute_price=planner.recompute_price(prompt.tokens, now) if planner else None,
             is_background=ticket.priority is Priority.BACKGROUND,
         )
-        seconds = prefill.seconds / capacity.engines
+        seconds = prefill.expected_seconds / capacity.engines
         # A request that gets most of its prompt from a KV tier delays no prefill.
         if prompt.tokens and not plan.is_most_of(prompt.tokens - gpu_tokens):
             # A request with media may reach the GPU after later ones, so they do not wait for it.
             is_streamed = ticket.shows_first_token and not prompt.media
             latency_seconds = ttft.fixed_seconds if is_streamed else None
             lease.pending = self.backlog.add(PendingPrefill(prefill, seconds, latency_seconds), now)
-        memory_seconds = EXPECTED_REQUESTS * load.estimates.request_seconds.value
+        memory_seconds = TRAFFIC_MEMORY_FACTOR * load.estimates.request_seconds.value
         self.prefill_share.add(seconds, memory_seconds, now)
         if planner:
             planner.begin(plan, seconds, now)
@@ -194,7 +196,8 @@ class Rank:
         self.awaiting_media.discard(lease)
         began, seconds = self.last_background
         if lease.is_background and lease.began == began:
-            # A prediction that is far too long would otherwise shut background work out.
+            # The next background request waits in proportion to this prefill's duration, so correct
+            # an estimate that was too long.
             self.last_background = began, min(seconds, now - began)
         if lease.ticket.shows_first_token:
             self.load.estimates.note_first_token(lease, now)
@@ -209,7 +212,7 @@ class Rank:
             self.background_requests -= 1
             self.background_tokens -= prompt.tokens
         elif prompt.tokens:
-            until = now + EXPECTED_REQUESTS * (now - lease.began)
+            until = now + TRAFFIC_MEMORY_FACTOR * (now - lease.began)
             self._people_until = max(self._people_until, until)
         if lease.pending:
             self.backlog.cancel(lease.pending, now)
@@ -267,9 +270,9 @@ class WorkerLoad:
             self._new_processes, self.capacity = self.worker.new_processes, Capacity(self.worker)
             self.speed.forget()
         sent = Sent(
-            requests=self._most_leases / len(ranks),
-            tokens=fmean(rank.cache.running_tokens for rank in ranks),
-            token_ratio=self.estimates.ratio,
+            peak_requests=self._most_leases / len(ranks),
+            running_tokens=fmean(rank.cache.running_tokens for rank in ranks),
+            real_per_estimated_token=self.estimates.ratio,
             may_be_loading=self.tiers is not None and self.tiers.may_have_loaded_since(now),
         )
         self.capacity.observe(stats, sent, now)
@@ -283,7 +286,7 @@ class WorkerLoad:
         kv_tokens, idle_tokens = self.capacity.kv_tokens, self.worker.max_cached_tokens
         kv_tokens = kv_tokens if kv_tokens < math.inf else DEFAULT_CAPACITY_TOKENS
         for rank in self.ranks:
-            # The index knows only of prompts, so it can't have what running replies take.
+            # The prefix index does not track running replies, so subtract their KV from its size.
             replies_tokens = self.capacity.reply_tokens * rank.requests
             rank.cache.capacity_tokens = max(kv_tokens / 2, kv_tokens - replies_tokens)
             if idle_tokens:

@@ -13,18 +13,17 @@ from gateway.scheduler.backlog import SHORT_TOKENS
 from gateway.scheduler.leases import Rank
 from gateway.scheduler.offer import Offer
 
-# A rank is sent the next long prefill once it has this much prefill left. One that generates no
-# replies gets it sooner, since it would be idle if that estimate were too high.
+# A rank is sent the next long prefill once its backlog is down to SLACK_TOKENS. A rank with no
+# replies to decode gets it earlier, because its GPU would idle if the backlog were overestimated.
 SLACK_TOKENS = 256
 IDLE_SLACK_TOKENS = 8192
-# `idle_kv` measures time in fills. One fill is the time that the GPU takes to prefill as many
-# tokens as its KV cache holds. A request may evict KV only once that has been idle for up to one
-# fill: the more prompts come back, and the sooner, the longer. A prefill of LONG_TOKENS or more
-# needs the KV to have been idle for LONG_FILLS longer.
+# `idle_kv` protects recently used KV from eviction for up to one "fill", which is the time that the
+# GPU needs to prefill its whole KV cache. Against a prefill of LONG_TOKENS or more, the protection
+# lasts LONG_FILLS longer.
 LONG_FILLS = 0.8
 LONG_TOKENS = 24_000
-# A request spares the KV of others less as it waits, and not at all after this many fills, or half
-# of the queue timeout.
+# The longer a request waits, the more recently used KV it may evict. It may evict any after this
+# many fills, or after half of the queue timeout.
 PATIENCE_FILLS = 8
 # An engine's batch size may be unknown. So background work starts with this many requests, and
 # grows only as the engine shows that it can run more.
@@ -32,14 +31,15 @@ FIRST_BACKGROUND_REQUESTS = 8
 
 
 class Limits(NamedTuple):
-    # Short prefills go ahead of the backlog until this many tokens of them are pending.
+    # Short prefills are sent without waiting for long ones, until this many tokens are pending.
     short_tokens: float
-    # Requests start only while this share of the batch and of the KV cache is enough for them.
+    # The share of the batch and of the KV cache that may be in use once the request has started.
     room: float
-    # While people use the rank, the priority gets at most this share of its KV and prefill time.
+    # The most of a rank's KV and prefill time that this priority gets while people are using it.
     beside_people: float
     spares_idle_kv: bool
-    # A prefill on a busy rank weighs this much more, so that a request rather waits for its prefix.
+    # Raises the cost of a prefill on a busy rank, so that the request prefers to wait for the rank
+    # that has its prefix.
     extra_prefill_weight: int
 
 
@@ -60,7 +60,7 @@ def share(rank: Rank, limits: Limits, now: float) -> float:
     if limits.room == 1:
         return 0
     capacity, steps = rank.load.capacity, rank.load.long_steps
-    growth = 0 if steps.is_in_one else capacity.growth
+    growth = 0 if steps.is_mid_step else capacity.growth
     places = min(limits.room * capacity.batch_size, FIRST_BACKGROUND_REQUESTS + growth)
     seconds = _until_at_most(rank, rank.background_requests + 1, max(1, places))
     if seconds or not rank.expects_people(now):
@@ -68,21 +68,21 @@ def share(rank: Rank, limits: Limits, now: float) -> float:
     tokens = rank.background_tokens + rank.background_requests * capacity.reply_tokens
     # Prompts that share a prefix hold less KV than their sum.
     kv_share = min(tokens, rank.used_kv_tokens) / capacity.kv_tokens
-    if kv_share > limits.beside_people or steps.is_in_one:
+    if kv_share > limits.beside_people or steps.is_mid_step:
         return _until_ended(rank, 1)
     began, prefill_seconds = rank.last_background
-    gap_seconds = prefill_seconds / limits.beside_people if rank.people else 0
+    gap_seconds = prefill_seconds / limits.beside_people if rank.foreground_requests else 0
     return began + max(gap_seconds, steps.spacing_seconds) - now
 
 
 def backlog(offer: Offer, limits: Limits) -> float:
-    """Hold a request while the rank has earlier prefills to finish, so that it can be passed."""
+    """Hold a request while the rank has prefills to finish, so that a cheaper one can overtake it."""
     rank, per_token = offer.rank, offer.ttft.seconds_per_token
     short_seconds = rank.backlog.short_seconds
     if limits.short_tokens and offer.new_tokens <= SHORT_TOKENS:
         return short_seconds - limits.short_tokens * per_token
     if limits.short_tokens:
-        # Short prefills do not count, or a stream of them would keep long ones out.
+        # Pending short prefills are subtracted below, or a stream of them would starve long ones.
         replies = rank.requests - len(rank.backlog) - len(rank.awaiting_media)
         may_be_idle = replies <= 0 or rank.load.capacity.engines > 1
     else:
@@ -127,7 +127,7 @@ def idle_kv(offer: Offer, limits: Limits) -> float:
     if not (limits.spares_idle_kv and rank.requests and new_tokens > SHORT_TOKENS):
         return 0
     cache, estimates, tiers = rank.cache, rank.load.estimates, rank.load.tiers
-    # What a KV tier keeps is cheap to evict from the GPU.
+    # Eviction does little harm if the KV can be loaded back from a tier.
     if not estimates.pause_seconds or (tiers and tiers.keeps_evicted(cache.tokens)):
         return 0
     own = cache.last_span(prompt, offer.matched_blocks)
@@ -135,10 +135,11 @@ def idle_kv(offer: Offer, limits: Limits) -> float:
     if not victim:
         return 0
     fill_seconds = cache.capacity_tokens * offer.ttft.seconds_per_token
+    # KV is protected for longer if many prompts reuse idle KV, and do so after short pauses.
     back_soon = estimates.return_share * math.exp(-estimates.pause_seconds / fill_seconds)
-    # The fourth power makes a smooth step, below which a prefill hardly counts as long.
+    # The fourth power keeps the extra protection near zero until a prefill nears LONG_TOKENS.
     fills = back_soon + LONG_FILLS * min(1, new_tokens / LONG_TOKENS) ** 4
-    # The more of its own session a request still has cached, the less it yields to the others.
+    # A request whose own conversation is mostly cached waits less, since that KV is at risk too.
     fills *= new_tokens / (new_tokens + (offer.gpu_tokens - own.start if own else 0))
     patience_seconds = min(PATIENCE_FILLS * fill_seconds, offer.ticket.timeout_seconds / 2)
     fills *= 1 - ((offer.now - offer.ticket.arrived) / patience_seconds) ** 2
@@ -155,6 +156,6 @@ def _until_ended(rank: Rank, share_of_requests: float) -> float:
     return max(rank.load.speed.ttft.fixed_seconds, typical_seconds * share_of_requests)
 
 
-# These say whether a rank has a place for any request of a priority. They hold overdue ones too.
+# PLACE_LIMITS depend only on a request's priority, and apply even if it has waited too long.
 PLACE_LIMITS: list[Callable[[Rank, Limits, float], float]] = [batch, share]
 REQUEST_LIMITS: list[Callable[[Offer, Limits], float]] = [backlog, headroom, memory, idle_kv]

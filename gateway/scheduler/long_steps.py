@@ -1,7 +1,8 @@
-"""Times the steps of an engine that takes seconds for one, as on a CPU.
+"""Spaces out background requests on an engine whose steps take seconds, as on a CPU.
 
-Whatever is sent during such a step joins the next, and a chat then waits for all of it. The TTFT
-model can't foresee that, since prompts of one size do not show how much of their time is prefill.
+All requests that arrive during one step are prefilled together in the next, so a chat among them
+waits for every background prompt. The TTFT model can't predict that wait: from prompts that all
+have one size, it can't tell prefill time from fixed overhead.
 """
 
 from engines.vllm.metrics import EngineMetrics
@@ -15,8 +16,7 @@ SPACING_DECAY = 0.98
 
 class LongSteps:
     def __init__(self) -> None:
-        # The engine has background work, and has not ended a step between its last two readings.
-        self.is_in_one = False
+        self.is_mid_step = False
         self.spacing_seconds = 0.0
         self._progress_at = 0.0
 
@@ -24,10 +24,10 @@ class LongSteps:
         self, before: EngineMetrics, stats: EngineMetrics, has_background: bool, now: float
     ) -> None:
         if has_background and stats.tokens_done and stats.tokens_done == before.tokens_done:
-            self.is_in_one = True
+            self.is_mid_step = True
             return
         self.spacing_seconds *= SPACING_DECAY
         prefills = stats.first_tokens - before.first_tokens
-        if self.is_in_one and prefills > 1 and stats.continues(before):
+        if self.is_mid_step and prefills > 1 and stats.continues(before):
             self.spacing_seconds = SPACING_FACTOR * (now - self._progress_at) / prefills
-        self.is_in_one, self._progress_at = False, now
+        self.is_mid_step, self._progress_at = False, now

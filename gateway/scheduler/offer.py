@@ -14,31 +14,31 @@ class Offer(Struct):
     rank: Rank
     ttft: TtftModel
     now: float
-    # The rank has this much prefill to do first, with that of the requests ahead in the queue.
+    # The prefill time that comes first: the rank's backlog, and queued requests that chose the
+    # rank.
     backlog_seconds: float = 0.0
 
     matched_blocks: int = 0
-    # This much of the prompt is cached on the GPU, and this much there or in a KV tier.
     gpu_tokens: int = 0
+    # The tokens that are cached either on the GPU or in a KV tier.
     cached_tokens: int = 0
-    # This is 0 if most of the missing tokens come from a tier, which takes no time on the GPU.
+    # The tokens to prefill. They count as 0 if a KV tier supplies most of what the GPU lacks.
     new_tokens: int = 0
     prefill_seconds: float = 0.0
     plan: TierPlan = NO_LOADS
 
-    # These compare the offer with the other ranks' offers. This much of the prefill would copy a
-    # prefix from another rank, for the benefit of other requests.
+    # The part of the prefill time that is not charged to this request, because it recomputes a
+    # popular prefix that other requests can then use on this rank.
     shared_seconds: float = 0.0
-    # The fastest rank's prefills take this share of the time that they take here.
+    # This rank's prefill speed divided by the fastest rank's.
     relative_speed: float = 1.0
-    # This is false if no rank runs a request. Idle ranks then cost the same, and take turns.
+    # Whether any candidate rank is running a request.
     has_traffic: bool = False
 
-    # This is the policy's verdict. `held_by` is the limit that holds the request for longest, or
-    # None if the rank has no place at all. `all_hold` says that every other rank holds it too.
     hold_seconds: float = 0.0
+    # The function in limits.py that delays the request longest, or None for one of PLACE_LIMITS.
     held_by: object = None
-    all_hold: bool = False
+    all_ranks_hold: bool = False
     cost_seconds: float = 0.0
     reason: str = ""
     won_by_turn: bool = False

@@ -10,17 +10,18 @@ from collections.abc import Iterable
 
 from engines.backoff import Backoff
 
-# Each request moves a worker's shares of refusals and failures by this much.
+# The weight of the latest request in a worker's moving averages. A refusal is any error, and a
+# failure is an error on a request that a peer then served.
 STEP = 0.15
-# A worker's refusals are tried again on a peer once their share is this much above the peer's, as
-# after two in a row.
+# A refused request is retried on a peer if the worker's share of refusals is this much above the
+# peer's. Two refusals in a row are enough.
 DOUBTED_SHARE = 0.25
 # These statuses nearly always mean a bad request. So they are tried again on a peer only after
 # about five in a row, and only if a peer's last request succeeded.
 BAD_REQUEST_STATUSES = (400, 413, 422)
 DOUBTED_BAD_REQUEST_SHARE = 0.5
-# A worker is taken out when its share of failures is this much above a peer's, as after three in a
-# row.
+# A worker is taken out of use if its share of failures is this much above a peer's. Three failures
+# in a row are enough.
 OUTLIER_SHARE = 0.35
 # An outlier gets one trial request after this long. The pause doubles whenever a trial fails.
 FIRST_PAUSE_SECONDS = 5.0
@@ -29,7 +30,6 @@ MAX_PAUSE_SECONDS = 300.0
 
 class Outcomes:
     def __init__(self) -> None:
-        # This is None until a request has ended.
         self.last_has_failed: bool | None = None
         # This is the failure for which the worker was taken out, or None while it is in use.
         self.outlier_cause: str | None = None
@@ -50,7 +50,7 @@ class Outcomes:
         return any(self._refusal_share > peer._refusal_share + margin for peer in peers)
 
     def note_start(self, now: float) -> None:
-        """Count a request to an outlier as its trial. Unless it succeeds, the next comes later."""
+        """If the worker is out of use, count this request as its trial, and schedule the next."""
         if self.outlier_cause and now >= self.next_trial_at:
             self._pause_seconds = self._pauses.next_seconds()
             self.next_trial_at = now + self._pause_seconds

@@ -76,20 +76,24 @@ class RoutingPolicy:
             return plain
         offers = price(ticket, ranks, now, reserved)
         apply_limits(best := _cheapest(offers))
-        # A hold only adds to a cost, so the other ranks' limits matter only if this one holds.
+        # Limits can only raise a rank's cost. So if the cheapest rank can take the request now, the
+        # other ranks' limits need no check.
         if best.hold_seconds:
             for offer in offers:
                 if offer is not best:
                     apply_limits(offer)
             best = _cheapest(offers)
-            best.all_hold = all(offer.hold_seconds for offer in offers)
+            best.all_ranks_hold = all(offer.hold_seconds for offer in offers)
         return best
 
     def may_be_plain(self, ranks: Sequence[Rank]) -> bool:
         return self._logic not in _PRICING_LOGICS or any(map(_HIDES_ENGINES, ranks))
 
     def plain_choice(self, ticket: Ticket, ranks: Sequence[Rank], now: float) -> Offer | None:
-        """Choose by the request's plain policy, if it has one. Such a policy holds nothing back."""
+        """Choose by session, round robin or fewest requests, or return None if costs decide.
+
+        These plain policies never make a request wait in the gateway.
+        """
         computes = bool(ticket.prompt.tokens)
         if ticket.session is not None:
             rank, reason = max(ranks, key=lambda rank: _affinity(ticket, rank)), "session"
@@ -123,7 +127,7 @@ def _add_up_cost(offer: Offer) -> None:
 
 
 def _compare(offers: Sequence[Offer]) -> None:
-    """Fill in what depends on the other offers."""
+    """Set the fields of each offer that compare its rank with the other ranks."""
     fastest = min(map(_SECONDS_PER_TOKEN, offers))
     best = max(offers, key=_CACHED_TOKENS)
     has_traffic = any(map(_REQUESTS, offers))

@@ -1,4 +1,4 @@
-"""Follows a prefix cache from the prompts that it is sent: what it has, and what it would evict."""
+"""Models an engine's prefix cache from the prompts sent to it, to predict hits and evictions."""
 
 import math
 from bisect import bisect_left, bisect_right, insort
@@ -22,7 +22,7 @@ class Span(Struct, eq=False):
     """Consecutive blocks of one prompt, which became idle together."""
 
     hashes: list[int]
-    # These are the positions in the prompt, in tokens, where the span starts and each block ends.
+    # `start` and `ends` are token positions in the prompt. `ends` has one for each block.
     start: int
     ends: list[int]
     idle_since: float
@@ -42,15 +42,16 @@ class PrefixIndex:
         self.running_tokens = 0
         self.idle_tokens = 0
         self.has_evicted = False
-        # A block that a running request uses is in no span.
+        # Maps each cached block's hash to its idle span, or to None while a request uses the block.
         self._span_of: dict[int, Span | None] = {}
         self._idle: OrderedDict[Span, None] = OrderedDict()
-        # This counts the prompts whose match has ended at a block, as many do at a system prompt.
+        # For each block, how many prompts matched up to it and no further, as after a system
+        # prompt.
         self._branches: dict[int, int] = {}
-        # These blocks of running requests are also the prefix of a prompt that has ended. They stay
-        # cached even if the running request is aborted before its first token.
+        # Each of these blocks ends a prefix that a finished request shared with a running one. The
+        # prefix stays cached even if the running request is aborted before its first token.
         self._forks: set[int] = set()
-        # These are sorted by their hashes, so a prompt shares its longest prefix with a neighbour.
+        # Sorted by hashes, so that a binary search finds the running prompt with the longest match.
         self._running: list[Fingerprint] = []
 
     def __len__(self) -> int:
@@ -91,7 +92,7 @@ class PrefixIndex:
         return self._span_of[prompt.hashes[blocks - 1]] if blocks else None
 
     def cached_tokens(self, prompt: Fingerprint, matched_blocks: int) -> int:
-        """Count the matched blocks, and the prompt's last reply too if this engine wrote it."""
+        """Count the matched tokens, and those of the previous turn's reply if it is cached here."""
         tokens = prompt.tokens_in(matched_blocks)
         if prompt.answered_hash in self._span_of:
             return max(tokens, prompt.reply_end)
@@ -138,7 +139,8 @@ class PrefixIndex:
             self._forks.add(hashes[first - 1])
         self.running_tokens -= prompt.tokens - prompt.tokens_in(first)
         self._forget(hashes[last:])
-        # The gateway does not read replies, so one block stands for all of a reply.
+        # The gateway does not hash replies, so one block, named by the whole prompt's hash, stands
+        # for the reply's KV.
         if reply_tokens and prompt.whole_hash and prompt.whole_hash not in self._span_of:
             self._rest(
                 Span([prompt.whole_hash], prompt.tokens, [prompt.tokens + reply_tokens], now)
@@ -172,7 +174,7 @@ class PrefixIndex:
         self.idle_tokens += span.ends[-1] - span.start
 
     def _take_from_spans(self, prompt: Fingerprint, first: int, last: int) -> None:
-        """Cut the prompt's blocks from `first` to `last` off the starts of their spans."""
+        """Remove the prompt's blocks `first` to `last` from their idle spans, as they are in use."""
         while first < last:
             span = self._span_of[prompt.hashes[first]]
             assert span

@@ -42,8 +42,7 @@ class RedisIndex:
         self._loads = loads
         self._supervisor = supervisor
         self._generation_tokens: dict[WorkerLoad, str] = {}
-        # These workers have lost their cache, and Redis has not been told yet.
-        self._forgotten: set[WorkerLoad] = set()
+        self._unreported_losses: set[WorkerLoad] = set()
         self._unflushed: deque[tuple[WorkerLoad, Fingerprint]] = deque(maxlen=MAX_UNFLUSHED_PROMPTS)
         self._recalls: set[asyncio.Task[None]] = set()
         self._dirty = asyncio.Event()
@@ -56,7 +55,7 @@ class RedisIndex:
 
     def forget(self, load: WorkerLoad) -> None:
         """Note that the worker has lost its cache. The next flush tells the other gateways."""
-        self._forgotten.add(load)
+        self._unreported_losses.add(load)
         kept = (entry for entry in self._unflushed if entry[0] is not load)
         self._unflushed = deque(kept, maxlen=MAX_UNFLUSHED_PROMPTS)
         self._dirty.set()
@@ -98,7 +97,7 @@ class RedisIndex:
         indexes = {
             load: _cache_of(load)
             for load in loads
-            if load in self._generation_tokens and load not in self._forgotten
+            if load in self._generation_tokens and load not in self._unreported_losses
         }
         members = list(map(_pack, prompt.hashes[known_blocks:]))
         commands = (("ZMSCORE", self._blocks_key(load), *members) for load in indexes)
@@ -108,7 +107,7 @@ class RedisIndex:
                 index.add(prompt, known_blocks + found_blocks, tasks.now())
 
     async def _exchange_generations(self) -> bool:
-        loads, forgotten = list(self._loads), set(self._forgotten)
+        loads, forgotten = list(self._loads), set(self._unreported_losses)
         commands: list[RedisCommand] = []
         for load in loads:
             key, token = f"{PREFIX}:generation:{load.worker.identity}", secrets.token_hex(8)
@@ -127,7 +126,7 @@ class RedisIndex:
             # A worker's token in Redis changes when another gateway sees it lose its cache.
             if load not in forgotten and before.get(load, token) != token:
                 load.forget_cache()
-        self._forgotten -= forgotten
+        self._unreported_losses -= forgotten
         return True
 
     async def _flush(self) -> None:
@@ -157,5 +156,5 @@ class RedisIndex:
 
 
 def _cache_of(load: WorkerLoad) -> PrefixIndex:
-    """Only a launched worker has several ranks, and no other gateway can send requests to it."""
+    """Return the cache of the only rank. Workers with several are not shared between gateways."""
     return load.ranks[0].cache

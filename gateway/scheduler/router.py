@@ -51,7 +51,8 @@ class Outliers:
     def blame(self, worker: Worker, outcomes: Outcomes, cause: str) -> None:
         """Count a failure against the worker, since a peer has served the same request.
 
-        `outcomes` is that of the failed lease. A worker that has crashed since then starts afresh.
+        `outcomes` is the worker's record at the time of the failure. If a crash has replaced that
+        record since, the failure is not counted.
         """
         load = self._loads.get(worker)
         if not load or load.outcomes is not outcomes:
@@ -113,7 +114,7 @@ class Router(WorkerListener):
         return self.scheduler.loads[worker]
 
     def submit(self, ticket: Ticket) -> None:
-        """Give the request a lease, queue it or refuse it. It must be withdrawn in any case.
+        """Start, queue or refuse the request. The caller must later call `withdraw` in every case.
 
         A worker is chosen and its load is counted in one synchronous step, so every request of a
         burst sees the load of those before it.
@@ -198,7 +199,8 @@ class Router(WorkerListener):
     def worker_changed(self, worker: Worker) -> None:
         self.scheduler.fail_unservable(self._loop.time())
         if self.scheduler.queued:
-            # The fleet, which lists each request's candidates, gets this event after the router.
+            # Wait one turn of the loop, because the listener that updates each model's list of
+            # workers gets this event after the router.
             self._loop.call_soon(self._offer_new_workers)
         self._dispatch()
 
@@ -210,7 +212,7 @@ class Router(WorkerListener):
     def worker_lost_cache(self, worker: Worker) -> None:
         load = self.load_of(worker)
         load.forget_cache()
-        # The engine may have been restarted, and then deserves a fresh start.
+        # The engine may have been restarted, so its earlier failures no longer count.
         load.outcomes = Outcomes()
         if self.redis_index:
             self.redis_index.forget(load)

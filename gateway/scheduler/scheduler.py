@@ -22,8 +22,7 @@ from gateway.scheduler.schedulable import Schedulable
 from gateway.scheduler.ttft_model import Speed
 from gateway.scheduler.wait_queue import Lane, WaitQueue
 
-# The scheduler remembers this many of the sets of workers that requests have asked for.
-MAX_WORKER_SETS = 1024
+MAX_CACHED_WORKER_SETS = 1024
 MIN_TIMER_SECONDS = 0.001
 
 _RESTING_STATES = (State.ASLEEP, State.PARKED, State.STOPPED)
@@ -36,12 +35,12 @@ class QueueLimits:
 
     @property
     def overdue_seconds(self) -> float:
-        """A request is overdue once it has been the oldest of its lane for this long."""
+        """How long a request may be the oldest in its lane before it takes any free place."""
         return self.wait_seconds / 10
 
 
 class Pressure(NamedTuple):
-    """Says since when requests have waited for a set of workers, and how long they expect to."""
+    """The demand on a set of workers, which decides whether one more is woken or started."""
 
     workers: tuple[Schedulable, ...]
     since: float
@@ -107,7 +106,8 @@ class Scheduler:
         dispatch = Dispatch(self._queue, self.policy, now)
         for offer in dispatch.starts(overdue_seconds):
             self._start(offer)
-        # A hold can last longer than expected. The longer nothing changes, the rarer the retries.
+        # A request can be held for longer than predicted. To avoid busy polling, retries become
+        # rarer the longer no request has arrived or started.
         times = [now + max(dispatch.retry_seconds, (now - self._last_change_at) / 10)]
         for lane in lanes:
             times += lane.oldest_since + overdue_seconds, self._times_out_at(lane, now)
@@ -155,7 +155,8 @@ class Scheduler:
     def _times_out_at(self, lane: Lane, now: float) -> float:
         start = lane.oldest.arrived
         if lane.priority is Priority.BACKGROUND and start + self.limits.wait_seconds <= now:
-            # Background work is meant to wait. It times out only if none of it starts any more.
+            # Background work is meant to wait, so its timeout restarts whenever a background
+            # request starts on one of its workers.
             start = max(start, *(rank.last_background[0] for rank in lane.ranks))
         deadline = start + self.limits.wait_seconds
         if deadline > now:
@@ -184,13 +185,13 @@ class Scheduler:
 
     def _loads_for(self, workers: tuple[Schedulable, ...]) -> list[WorkerLoad]:
         if workers not in self._worker_sets:
-            if len(self._worker_sets) >= MAX_WORKER_SETS:
+            if len(self._worker_sets) >= MAX_CACHED_WORKER_SETS:
                 self._forget_idle_sets()
             self._worker_sets[workers] = [self.loads[worker] for worker in workers]
         return self._worker_sets[workers]
 
     def _forget_idle_sets(self) -> None:
-        """Keep only the sets of workers that requests wait for. The next requests add theirs."""
+        """Drop the cached sets of workers for which no request is waiting."""
         self._worker_sets = {lane.workers: lane.loads for lane in self._queue.lanes.values()}
 
     def _request_to_shed(self, newcomer: Ticket) -> Ticket:
@@ -203,7 +204,7 @@ class Scheduler:
         lowest = max(
             [newcomer.priority, *(lane.priority for lane in lanes)], key=LEVELS.__getitem__
         )
-        # The newcomer's key is counted first, and so loses a tie.
+        # The newcomer's key is counted first, so it is the one refused if keys tie.
         shares = Counter([newcomer.key_name] if lowest is newcomer.priority else [])
         for lane in lanes:
             if lane.priority is lowest:

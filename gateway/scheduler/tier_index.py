@@ -1,8 +1,8 @@
 """Estimates which prompts a model's RAM, disk and S3 tiers hold, and plans a request's loads.
 
 An entry for RAM lasts until the process that holds that RAM restarts. An entry for the disk or S3
-survives restarts of workers. The plan only informs scheduling: kvgate's plugin in the cache server
-decides for itself, by the same rule, and also finds the chunks that other gateways have stored.
+survives restarts of workers. The plan only informs scheduling: kvgate's plugin makes the real
+choice between loading and recomputing, and also finds the chunks that other gateways have stored.
 """
 
 import math
@@ -19,7 +19,7 @@ from gateway.scheduler.tier_sizing import RamSizeEstimator
 # This is the KV size of an 8B model, and is used when the model's own size is unknown.
 TYPICAL_BYTES_PER_TOKEN = 144 << 10
 MOSTLY = 0.75
-# The cache server's report of a load reaches the gateway within this time.
+# The gateway hears of a load from disk or S3 within this time.
 REPORT_LAG_SECONDS = 1.0
 
 
@@ -60,11 +60,9 @@ NO_LOADS = TierPlan()
 
 class TierIndex:
     def __init__(self, tier: TierState, same_bucket: "TierIndex | None" = None) -> None:
-        """`same_bucket` is the index of this model's tiers on another host."""
+        """`same_bucket` is the index of another host that stores this model's KV in the same S3."""
         self.tier = tier
         self.sizing = RamSizeEstimator()
-        # For each tier, how many answered requests were predicted to load from it, and how many
-        # tokens they were predicted to load.
         self.planned_hits: Counter[str] = Counter()
         self.planned_tokens: Counter[str] = Counter()
         self._shared: PrefixIndex = same_bucket._shared if same_bucket else PrefixIndex()
@@ -84,7 +82,7 @@ class TierIndex:
 
     @property
     def _is_usable(self) -> bool:
-        """Whether chunks can be stored and loaded. They can even while their eviction fails."""
+        """Whether chunks can be stored and loaded. A failure to evict old ones prevents neither."""
         return self.tier.problem is None or self.tier.problem in self.tier.stores.problems.values()
 
     @property
@@ -99,7 +97,7 @@ class TierIndex:
         return not tier.is_bypassed and (has_store or ram_tokens >= gpu_tokens)
 
     def hit_tokens(self) -> Counter[str]:
-        """Return the tokens that each tier has supplied, as counted or else as estimated."""
+        """Return the tokens that each tier has supplied, estimated if there is no plugin."""
         if not self.tier.connector.has_plugin:
             return self.planned_tokens.copy()
         report = self.tier.connector.report
@@ -172,7 +170,7 @@ class TierIndex:
         if not self._is_usable:
             return 0
         # After a restart, or on a new host, the store holds prompts that this gateway has not seen.
-        # The cache server reports how often it has lately found such a prompt there.
+        # So if most recent look-ups there were hits, assume that this prompt will be one too.
         link = tier.connector.report.get(tier.shared or "", {})
         if link.get("hit_rate", 0) >= MOSTLY:
             return prompt.tokens - prompt.tokens % tier.identity.chunk_tokens

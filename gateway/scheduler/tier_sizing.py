@@ -1,4 +1,4 @@
-"""Estimates from the prompts served what another size of RAM tier, or fp8 KV, would have cached."""
+"""Estimates the hit rate that past prompts would have had with more or less RAM, or fp8 KV."""
 
 from gateway.request.fingerprint import Fingerprint
 from gateway.scheduler.prefix_index import PrefixIndex
@@ -24,7 +24,7 @@ class RamSizeEstimator:
         ram_capacity_tokens: int,
         gpu_capacity_tokens: int = 0,
     ) -> None:
-        """Count a prompt of which a GPU had `gpu_tokens`. The capacities are of all the workers."""
+        """Count a prompt that had `gpu_tokens` cached on its GPU. Capacities span all workers."""
 
         def serve(index: PrefixIndex, capacity_tokens: float) -> int:
             cached_tokens = max(gpu_tokens, prompt.tokens_in(index.match(prompt)))
@@ -37,7 +37,7 @@ class RamSizeEstimator:
         for factor, index in self._indexes.items():
             hits[factor] = serve(index, factor * ram_capacity_tokens)
             self._cached_tokens[factor] += hits[factor]
-        # Of two LRU caches, the larger holds all that the smaller does.
+        # The GPUs and RAM see the same prompts, so only the larger of the two decides the hit rate.
         if gpu_capacity_tokens > ram_capacity_tokens:
             self._fp8_cached_tokens += serve(self._fp8_gpus, FP8_FACTOR * gpu_capacity_tokens)
         else:

@@ -39,8 +39,7 @@ class Prefill(Struct):
     # Attention compares each new token with all the tokens before it, so its cost is per pair.
     token_pairs: float
     backlog_seconds: float = 0.0
-    # This is the GPU time that the prefill was expected to take.
-    seconds: float = 0.0
+    expected_seconds: float = 0.0
 
 
 class TtftModel:
@@ -118,8 +117,9 @@ class TtftModel:
 class Speed:
     """Learns how fast one of a model's workers prefills.
 
-    The workers share one TTFT model, and each adds only a factor to it. With a model of its own, a
-    busy worker could learn that its tokens are cheap and its fixed cost is high, and so draw more.
+    The workers share one TTFT model, which is only scaled for a slow worker. With a model of its
+    own, a busy worker could mistake its delays for fixed overhead. Its prefills would then look
+    cheap, and it would attract even more of them.
     """
 
     def __init__(self) -> None:
@@ -145,7 +145,7 @@ class Speed:
     def learn(self, prefill: Prefill, seconds: float, now: float, weight: int = 1) -> None:
         """Learn from a measured TTFT, which is the mean over `weight` requests."""
         log_error = self.ttft.log_error(prefill, seconds)
-        # Until the shared model is trusted, an error says more about it than about this worker.
+        # While the shared model has few samples, a wrong prediction does not mean a slow worker.
         if self._shared.samples >= TRUSTED_SAMPLES:
             self._log_slowdown.add(math.log(self.slowdown) + log_error, min(weight, 4))
         if self.ttft is self._shared:

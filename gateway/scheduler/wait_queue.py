@@ -18,13 +18,13 @@ from gateway.scheduler.leases import Lease, Rank, Ticket, WorkerLoad
 from gateway.scheduler.offer import Offer
 from gateway.scheduler.schedulable import Schedulable
 
-# Each second of waiting counts as this many seconds less of prefill.
+# A request moves up the queue as if each second of waiting shortened its prefill by this much.
 AGING_RATE = 0.03
-# A turn costs this much besides its prefill, or a key that sends only cached prompts would always
-# go first.
+# Each request is charged to its API key as this much time on top of its prefill. Otherwise a key
+# that sends only cached prompts would always go first.
 TURN_SECONDS = 0.01
-# A lane is overdue once higher priorities have had this many times as much prefill time as the
-# lane's oldest request needs.
+# So that a lower priority is not starved, its oldest request goes next once higher priorities have
+# had this many times the prefill time that it needs.
 PRIORITY_RATIO = 20
 # A waiting request remembers this many of the ranks that have the most of its prompt cached.
 MAX_HOLDERS = 3
@@ -38,16 +38,15 @@ class Waiter:
 
     ticket: Ticket
     lane: "Lane"
-    # A deferred request waits for idle KV to grow old. Such requests are listed apart, so that a
-    # crowd of them does not hide the requests that could start.
+    # A deferred request waits because it would evict recently used KV. Such requests are listed
+    # apart, so that many of them do not hide the requests that could start.
     is_deferred: bool = False
     holders: list[Rank] = field(default_factory=list)
     first_missing_block: int | None = None
     prefill_seconds: float = 0.0
     # All requests age at the same rate, so the passing of time never changes their order.
     sort_key: float = 0.0
-    # This is the offer for which it last chose to wait.
-    choice: Offer | None = None
+    awaited_offer: Offer | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -56,15 +55,15 @@ class Lane:
     key_name: str
     workers: tuple[Schedulable, ...]
     loads: list[WorkerLoad]
-    # The lane's oldest request has been the oldest since this time.
+    # When the lane's oldest request became the oldest, which may be long after it arrived.
     oldest_since: float
     # The key has had this much more prefill time than its equal share. It is negative if less.
     ahead_seconds: float = 0.0
-    # Higher priorities have had this much prefill time since this one last had a turn.
+    # The prefill time that higher priorities have had since a request of this priority started.
     passed_seconds: float = 0.0
     prefill_seconds: float = 0.0
     by_arrival: dict[Ticket, Waiter] = field(default_factory=dict)
-    # The second of these lists has the deferred requests.
+    # Two lists, indexed by `Waiter.is_deferred`.
     sorted_waiters: tuple[list[Waiter], list[Waiter]] = field(default_factory=lambda: ([], []))
 
     @property
@@ -85,7 +84,7 @@ class Lane:
 
 class WaitQueue:
     def __init__(self) -> None:
-        # These are in order of arrival.
+        # The waiters are kept in order of arrival.
         self.waiters: dict[Ticket, Waiter] = {}
         self.lanes: dict[tuple[Priority, str, tuple[Schedulable, ...]], Lane] = {}
         self._by_missing_block: defaultdict[int | None, dict[Waiter, None]] = defaultdict(dict)
@@ -115,7 +114,7 @@ class WaitQueue:
 
     def note_start(self, lease: Lease) -> None:
         """Charge a request's turn to its key, and move up the requests that share its prefix."""
-        ticket, seconds = lease.ticket, lease.prefill.seconds + TURN_SECONDS
+        ticket, seconds = lease.ticket, lease.prefill.expected_seconds + TURN_SECONDS
         equals = []
         for lane in self.lanes.values():
             if lease.worker in lane.workers and lane.priority is ticket.priority:
@@ -127,7 +126,7 @@ class WaitQueue:
             lane.passed_seconds, ahead = 0.0, lane.ahead_seconds
             if lane.key_name == ticket.key_name:
                 ahead = min(0, ahead) + seconds
-            # A key whose requests can't start saves up no more than one turn.
+            # A key that is being passed over earns credit, but no more than one request's worth.
             lane.ahead_seconds = max(ahead - seconds / keys, min(ahead, -seconds))
         for block in self._by_missing_block.keys() & ticket.prompt.hashes:
             for waiter in list(self._by_missing_block.get(block, ())):
@@ -155,7 +154,7 @@ class WaitQueue:
         return filter(is_wanted, map(itemgetter(1), merged))
 
     def _insert(self, waiter: Waiter, ranks: Iterable[Rank]) -> None:
-        """Sort the request in by its prefill time on the rank that has its longest prefix."""
+        """Place the request in its lane by its prefill time on the rank with its longest prefix."""
         ticket, prompt = waiter.ticket, waiter.ticket.prompt
         cached = {
             rank: rank.cache.cached_tokens(prompt, rank.cache.match(prompt)) for rank in ranks

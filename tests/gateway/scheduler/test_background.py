@@ -54,7 +54,7 @@ def test_beside_a_running_chat_background_prefills_get_a_share_of_the_time():
     harness.first_token(rows[0])
     harness.wait(harness.wait(0) - harness.now + 1e-9)
     first, second = rows[0].lease, rows[1].lease
-    assert first.prefill.seconds / (second.began - first.began) == pytest.approx(0.3)
+    assert first.prefill.expected_seconds / (second.began - first.began) == pytest.approx(0.3)
     harness.first_token(rows[1])
     assert not rows[2].lease
     harness.scheduler.withdraw(chat, harness.now)

@@ -78,7 +78,7 @@ def test_a_dear_request_is_not_starved_by_a_stream_of_cheap_ones():
         if dear.lease:
             break
         running = following
-    assert harness.now == pytest.approx(dear.lease.prefill.seconds / AGING_RATE, rel=0.1)
+    assert harness.now == pytest.approx(dear.lease.prefill.expected_seconds / AGING_RATE, rel=0.1)
 
 
 def test_short_requests_pass_long_ones_up_to_a_limit():
