@@ -122,7 +122,8 @@ class Scheduler:
                 ticket.workers = workers
                 self._queue.add(ticket, self._loads_for(workers))
                 if all(lane.workers != before for lane in self._queue.lanes.values()):
-                    del self._worker_sets[before]
+                    self._worker_sets.pop(before, None)
+        self._queue.restore_arrival_order()
 
     def fail_unservable(self, now: float) -> None:
         """Refuse the queued requests whose workers have all failed."""

@@ -107,6 +107,12 @@ class WaitQueue:
         if not lane.by_arrival:
             del self.lanes[lane.priority, lane.key_name, lane.workers]
 
+    def restore_arrival_order(self) -> None:
+        """Sort by arrival again. A request that changes lanes is added behind newer ones."""
+        for waiters in (self.waiters, *(lane.by_arrival for lane in self.lanes.values())):
+            for ticket in sorted(waiters, key=attrgetter("arrived")):
+                waiters[ticket] = waiters.pop(ticket)
+
     def defer(self, waiter: Waiter) -> None:
         self._take_out(waiter)
         waiter.is_deferred = True

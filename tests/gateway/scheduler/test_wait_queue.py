@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gateway.priority import Priority
-from gateway.scheduler import dispatch
+from gateway.scheduler import dispatch, scheduler
 from gateway.scheduler.leases import QueueRefusal, Ticket, WorkerLoad
 from gateway.scheduler.wait_queue import PRIORITY_RATIO
 from tests.gateway.scheduler.harness import Harness, Worker, prompt_of
@@ -64,6 +64,34 @@ def test_a_waiting_request_gets_a_worker_that_is_added_later():
     harness.scheduler.offer_new_workers(harness.now)
     harness.wait(1)
     assert (waiting.lease.load, waiting.arrived) == (added, 1)
+
+
+def test_a_request_that_gains_a_worker_stays_older_than_those_that_came_after_it():
+    harness = Harness(1, max_running=1, wait_seconds=10)
+    added = Worker("added")
+    added.accepts_requests = False
+    both = (*harness.workers, added)
+    harness.submit(("running", 100))
+    older = harness.submit(("older", 100), candidates=lambda: both)
+    harness.wait(5)
+    harness.scheduler.add(WorkerLoad(added))
+    newer = harness.submit(("newer", 100), workers=both, candidates=lambda: both)
+    harness.scheduler.offer_new_workers(harness.now)
+    order = list(harness.scheduler.queued)
+    harness.wait(5)
+    assert (older.refusal, newer.refusal) == (QueueRefusal.QUEUE_TIMEOUT, None)
+    assert order == [older, newer]
+
+
+def test_a_request_gains_a_worker_while_the_cache_of_worker_sets_is_full(monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_CACHED_WORKER_SETS", 1)
+    harness = Harness(2, max_running=1)
+    first = harness.workers[:1]
+    harness.submit(("running", 100), workers=first)
+    waiting = harness.submit(("waiting", 100), workers=first, candidates=lambda: harness.workers)
+    harness.scheduler.offer_new_workers(harness.now)
+    harness.wait(0)
+    assert waiting.lease.worker is harness.workers[1]
 
 
 def test_higher_priorities_go_first_and_lower_ones_keep_a_share():
