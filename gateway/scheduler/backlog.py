@@ -38,8 +38,7 @@ class PrefillBacklog:
             self._remove(pending[0])
         if not pending:
             return 0.0
-        # If the first prefill is overdue, the later ones have not begun, so their time counts in
-        # full.
+        # If the first prefill is overdue, the later ones have not begun, and so count in full.
         first = pending[0]
         return max(0.0, pending[-1].due - min(now, first.due + (first.latency_seconds or 0)))
 

@@ -88,9 +88,8 @@ class Capacity:
         # vLLM updates its gauges only after a step, so a long step leaves them out of date.
         is_fresh = stats.tokens_done is None or stats.tokens_done != before.tokens_done
         is_at_most = stats.running == before.running and running == self._most_running > 0
-        if running > self._most_running or (
-            sent.peak_requests >= self.batch_size and not stats.waiting
-        ):
+        took_all = sent.peak_requests >= self.batch_size and not stats.waiting
+        if running > self._most_running or took_all:
             self.batch_size = math.inf
         elif is_queueing and is_fresh and is_at_most and stats.kv_usage < FULL_KV_USAGE:
             self.batch_size = max(running + 2, math.ceil(OVERBOOKING * running))

@@ -37,7 +37,7 @@ class Dispatch:
     """One pass over the queue."""
 
     def __init__(self, queue: WaitQueue, policy: RoutingPolicy, now: float) -> None:
-        # The shortest time for which any request is expected to be held. The next pass is due then.
+        # The next pass is due after this time, when the first held request may be able to start.
         self.retry_seconds = math.inf
         self._queue = queue
         self._policy = policy
@@ -47,7 +47,7 @@ class Dispatch:
         self._known: dict[_Demand, _Ranks] = {}
 
     def starts(self, overdue_seconds: float) -> Iterator[Offer]:
-        """Yield each request's chosen offer. The caller must start it before asking for the next."""
+        """Yield each request's chosen offer. The caller starts it before asking for the next."""
         queue, policy, now = self._queue, self._policy, self._now
         lanes = [lane for lane in queue.lanes.values() if self._has_chance(lane)]
 

@@ -41,8 +41,7 @@ class Forecast(Struct, eq=False):
 
     prompt: Fingerprint
     began: float
-    # The index at the time of sending. A worker that crashes or sleeps gets a new one, which this
-    # request must not update.
+    # A worker that crashes or sleeps gets a new index, so this request updates only the old one.
     cache: PrefixIndex
     matched_blocks: int
     match_idle_since: float

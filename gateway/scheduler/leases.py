@@ -52,8 +52,7 @@ class Ticket(Struct, eq=False):
     session: str | None = None
     key_name: str = ""
     priority: Priority = Priority.NORMAL
-    # Set if KV from a tier could be wrong for this request, which then neither loads nor stores
-    # any.
+    # Set if a tier's KV could be wrong for this request, which then neither loads nor stores any.
     bypasses_tiers: bool = False
     interrupt: Callable[[type[Interruption]], None] = _do_nothing
     # Lists the workers that could serve the request now, including any added while it waited.
@@ -78,8 +77,7 @@ class Lease(Forecast):
     load: "WorkerLoad"
     worker: Schedulable
     reason: str
-    # The worker's record of failures at the time of sending. A worker that crashes or sleeps gets a
-    # new record, which this request must not update.
+    # A worker that crashes or sleeps gets a new record of failures. This request keeps the old one.
     outcomes: Outcomes
     recompute_price: RecomputePrice | None
     is_background: bool
@@ -223,8 +221,6 @@ class Rank:
 
 
 class WorkerLoad:
-    """What the scheduler knows of one worker."""
-
     def __init__(self, worker: Schedulable, tiers: TierIndex | None = None) -> None:
         self.worker = worker
         self.tiers = tiers

@@ -38,8 +38,7 @@ class Limits(NamedTuple):
     # The most of a rank's KV and prefill time that this priority gets while people are using it.
     beside_people: float
     spares_idle_kv: bool
-    # Raises the cost of a prefill on a busy rank, so that the request prefers to wait for the rank
-    # that has its prefix.
+    # Makes a prefill on a busy rank dearer, so that the request waits for a rank with its prefix.
     extra_prefill_weight: int
 
 
@@ -76,7 +75,7 @@ def share(rank: Rank, limits: Limits, now: float) -> float:
 
 
 def backlog(offer: Offer, limits: Limits) -> float:
-    """Hold a request while the rank has prefills to finish, so that a cheaper one can overtake it."""
+    """Hold a request while the rank has prefills to finish, so that cheaper ones can pass it."""
     rank, per_token = offer.rank, offer.ttft.seconds_per_token
     short_seconds = rank.backlog.short_seconds
     if limits.short_tokens and offer.new_tokens <= SHORT_TOKENS:

@@ -14,8 +14,7 @@ class Offer(Struct):
     rank: Rank
     ttft: TtftModel
     now: float
-    # The prefill time that comes first: the rank's backlog, and queued requests that chose the
-    # rank.
+    # Prefill time ahead of this request: the rank's backlog, and queued requests that chose it.
     backlog_seconds: float = 0.0
 
     matched_blocks: int = 0

@@ -45,8 +45,7 @@ class PrefixIndex:
         # Maps each cached block's hash to its idle span, or to None while a request uses the block.
         self._span_of: dict[int, Span | None] = {}
         self._idle: OrderedDict[Span, None] = OrderedDict()
-        # For each block, how many prompts matched up to it and no further, as after a system
-        # prompt.
+        # How many prompts matched up to each block and no further, as after a system prompt.
         self._branches: dict[int, int] = {}
         # Each of these blocks ends a prefix that a finished request shared with a running one. The
         # prefix stays cached even if the running request is aborted before its first token.
@@ -174,7 +173,7 @@ class PrefixIndex:
         self.idle_tokens += span.ends[-1] - span.start
 
     def _take_from_spans(self, prompt: Fingerprint, first: int, last: int) -> None:
-        """Remove the prompt's blocks `first` to `last` from their idle spans, as they are in use."""
+        """Remove the prompt's blocks `first` to `last` from idle spans, as they are in use."""
         while first < last:
             span = self._span_of[prompt.hashes[first]]
             assert span

@@ -26,7 +26,6 @@ RECALL_MIN_TOKENS = 32
 MAX_RECALLS = 32
 FLUSH_SECONDS = 0.02
 SYNC_SECONDS = 0.5
-# If more prompts than this wait to be written to Redis, the oldest are dropped.
 MAX_UNFLUSHED_PROMPTS = 1024
 
 _EXPIRY = ("EX", EXPIRY_SECONDS)

@@ -179,7 +179,6 @@ class Router(WorkerListener):
             ticket.interrupt(Requeued)
 
     def has_requests_for(self, worker: Worker) -> bool:
-        """Return whether a request is running on the worker, or is waiting for it."""
         if worker.activity.in_flight:
             return True
         return any(worker in ticket.workers for ticket in self.scheduler.queued)

@@ -16,7 +16,7 @@ from gateway.scheduler.prefix_index import PrefixIndex
 from gateway.scheduler.schedulable import Schedulable
 from gateway.scheduler.tier_sizing import RamSizeEstimator
 
-# This is the KV size of an 8B model, and is used when the model's own size is unknown.
+# The KV size of an 8B model, which is assumed if the model's own size is unknown.
 TYPICAL_BYTES_PER_TOKEN = 144 << 10
 MOSTLY = 0.75
 # The gateway hears of a load from disk or S3 within this time.

@@ -7,7 +7,6 @@ from gateway.scheduler.schedulable import Schedulable
 from gateway.scheduler.tier_index import RecomputePrice, TierIndex, TierPlan
 from gateway.scheduler.ttft_model import TRUSTED_SAMPLES
 
-# The share of its time that a GPU spends on prefills is averaged over about this long.
 PREFILL_SHARE_SECONDS = 3.0
 MAX_PREFILL_SHARE = 0.8
 # A prefill pauses every reply that the worker is generating. Each paused reply adds this share of
