@@ -14,6 +14,7 @@ MAX_FIELDS = 1000
 MAX_FIELD_HEAD_BYTES = 4096
 
 _HEADER = re.compile(rb"([\w-]+):[ \t]*([^\r\n]*)")
+_CLOSING = re.compile(rb"--[ \t]*+([\r\n]|\Z)")
 _PARAMETER = re.compile(rb';[ \t]*([\w*-]+)=(?:"((?:[^"\\]|\\.)*)"|([^\s;"\\<>]+))[ \t]*')
 
 
@@ -49,7 +50,7 @@ def _parts(raw: bytes, delimiter: bytes) -> Iterator[tuple[bytes, slice]]:
         raise _malformed("it does not begin with its boundary")
     for _ in range(MAX_FIELDS + 1):
         position += len(delimiter)
-        if raw.startswith(b"--", position):
+        if _CLOSING.match(raw, position):
             if raw.find(delimiter, position) >= 0:
                 raise _malformed("it goes on after its closing boundary")
             return
@@ -59,6 +60,9 @@ def _parts(raw: bytes, delimiter: bytes) -> Iterator[tuple[bytes, slice]]:
         position = raw.find(b"\r\n" + delimiter, position)
         if position < 0:
             raise _malformed("it has no closing boundary")
+        # Some parsers also take a lone CR or LF for the end of a line.
+        if any(raw.find(end + delimiter, start, position) >= 0 for end in (b"\r", b"\n")):
+            raise _malformed("a boundary does not follow CRLF")
         head_end = raw.find(b"\r\n\r\n", start, min(position, start + MAX_FIELD_HEAD_BYTES))
         if head_end < 0:
             raise _malformed(f"a field's headers do not end within {MAX_FIELD_HEAD_BYTES} bytes")

@@ -1,3 +1,4 @@
+import re
 from email import message_from_bytes, policy
 
 import pytest
@@ -40,7 +41,14 @@ def model_of(raw, content_type=TYPE):
     return span and raw[span]
 
 
-@given(values.filter(lambda audio: b"\r\n--edge" not in b"\r\n" + audio), st.booleans())
+@pytest.mark.parametrize("line_end", [b"\n", b"\r"])
+def test_a_model_behind_half_a_line_end_is_refused(line_end):
+    hidden = b"a%b--edge\r\n%b\r\n\r\ntheirs" % (line_end, MODEL)
+    with pytest.raises(BadRequest, match="does not follow CRLF"):
+        model_of(form((MODEL, b"mine"), (FILE, hidden)))
+
+
+@given(values.filter(lambda audio: not re.search(rb"(^|[\r\n])--edge", audio)), st.booleans())
 def test_the_model_is_found_whatever_the_file_holds(audio, model_first):
     fields = [(MODEL, b"mine"), (FILE, audio)]
     assert model_of(form(*(fields if model_first else fields[::-1]))) == b"mine"
@@ -79,13 +87,22 @@ def test_a_second_model_is_refused_however_it_is_spelt(second):
     "raw",
     [
         form((MODEL, b"mine")) + form((MODEL, b"theirs")),
+        form((MODEL, b"mine")).replace(b"--edge--", b"--edge---"),
         form((MODEL, b"mine"), (MODEL, b"theirs")).replace(b"mine\r\n--edge", b"mine\r\n--edge "),
         form((MODEL, b"mine"), (FILE, b"--edge\r\n%b\r\n\r\ntheirs" % MODEL)),
         b"x" + form((MODEL, b"mine"), (FILE, b"")),
         form((MODEL, b"mine"))[:-12],
         form(*[(FILE, b"")] * (MAX_FIELDS + 1)),
     ],
-    ids=["epilogue", "padded boundary", "no value", "preamble", "cut off", "many fields"],
+    ids=[
+        "epilogue",
+        "more dashes",
+        "padded boundary",
+        "no value",
+        "preamble",
+        "cut off",
+        "many fields",
+    ],
 )
 def test_a_form_whose_parts_are_in_doubt_is_refused(raw):
     with pytest.raises(BadRequest, match="The form"):
