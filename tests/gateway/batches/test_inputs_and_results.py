@@ -8,7 +8,7 @@ from pathlib import Path
 from random import Random
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from engines.errors import SetupError
@@ -193,11 +193,14 @@ def test_a_background_request_is_waited_for():
     ),
     st.sampled_from(",;\t"),
 )
+@example([" a", " a,b"], ",")
 def test_whatever_a_csv_writer_writes_is_read_back(texts, delimiter):
     csv.writer(file := io.StringIO(), delimiter=delimiter).writerows(
         [("id", "prompt"), *enumerate(texts)]
     )
-    assert prompts("in.csv", file.getvalue()) == {str(n): each for n, each in enumerate(texts)}
+    # Spaces that are outside quotes belong to the delimiter, as in `1, Why?`.
+    read = [each if set(each) & {delimiter, *'"\r\n'} else each.lstrip(" ") for each in texts]
+    assert prompts("in.csv", file.getvalue()) == {str(n): each for n, each in enumerate(read)}
 
 
 @pytest.mark.parametrize(
