@@ -31,7 +31,7 @@ KeepAwake = Callable[[Sequence[Worker]], AbstractAsyncContextManager[None]]
 
 
 async def check_at_start(tier: Tier, awake: KeepAwake) -> None:
-    """Check a tier before it serves. A wrong answer stops the start; a miss only degrades it."""
+    """Check a tier before it serves. A wrong answer stops the start; a miss logs a warning."""
     if not tier.config.options.verify or tier.verdict is UNCHECKED:
         return
     model, tokens = tier.identity.model, START_TOKENS[tier.identity.device]
@@ -131,8 +131,9 @@ async def verify(
     if tier:
         await tier.record_check(result.failure, is_wrong=result.is_wrong)
     if tier and sets_prices:
-        # A price is a load's time divided by a prefill's, and the prefill was timed only at the
-        # first prompt's length. Reversing the list lets each tier's first prompt set its price.
+        # A price is a load's time divided by that of a prefill of the same length. The prefill was
+        # timed only at the length of each tier's first prompt, so that prompt must set the price.
+        # The list is reversed because the last entry for a tier wins.
         prices = {one.tier: result.price(one) for one in reversed(result.checks) if one.hit}
         tier.record_timings(result.recompute_seconds / result.checks[0].tokens, prices)
     return result

@@ -213,7 +213,7 @@ def _connector_settings(arguments: Sequence[str]) -> str:
 
 
 def choose_mode(installed: Installed, device: str, options: CacheOptions) -> Mode:
-    """Return the cache mode for a model without special needs. Raise SetupError if none works."""
+    """Return the cache mode that a typical model would get. Raise SetupError if none works."""
     return choose(installed, Needs(device == "gpu"), options).connector.mode
 
 

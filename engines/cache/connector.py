@@ -59,9 +59,8 @@ class Connector(ABC):
 
     mode: Mode
     ram_is_shared: bool
-    # Whether the engine runs kvgate's plugin. The gateway then sends a price with each request,
-    # which is the cost of its prefill, and the plugin loads from disk or S3 only if that is
-    # cheaper.
+    # Whether the engine runs kvgate's plugin. The gateway then sends each request's estimated
+    # prefill cost along with it, and the plugin loads from disk or S3 only if loading costs less.
     has_plugin = True
     # Whether the RAM tier of a GPU worker can grow and shrink while the engine runs.
     can_resize = False
@@ -81,8 +80,8 @@ class Connector(ABC):
         # The most RAM that the model's workers may use for KV together. If the user has set no
         # size, SpareRam keeps updating this from the host's free memory.
         self.ram_limit_bytes = 0 if config.is_elastic else config.ram_bytes
-        # The size of each parked worker's RAM tier. Resizing needs CUDA, which a parked worker
-        # can't call, so the size is fixed until the worker wakes.
+        # The size of each parked worker's RAM tier. A parked worker is asleep and has given up even
+        # its CUDA context. Resizing needs CUDA, so the size is fixed until the worker wakes.
         self.frozen_bytes: dict[LaunchedWorker, int] = {}
         self._failed_write_at = -math.inf
 

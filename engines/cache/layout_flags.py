@@ -76,7 +76,7 @@ def uses_lora(flags: Sequence[Flag]) -> bool:
 def unlisted(flags: Sequence[Flag], model_config: Mapping[str, Any]) -> str:
     """Return one text with the flags that change a chunk's bytes, other than those in LISTED."""
     names = [*LISTED, *RESOLVED_LATER, *_UNLISTED, *_SWITCHED_OFF]
-    # A LongRoPE model chooses its rotary scaling by --max-model-len, which so changes its keys.
+    # A LongRoPE model chooses its rotary scaling by --max-model-len, so that flag changes its KV.
     rope = model_config.get("rope_parameters") or model_config.get("rope_scaling")
     if re.search(r"'(longrope|su)'", str(rope)):
         names.append("--max-model-len")

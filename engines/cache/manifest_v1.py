@@ -66,7 +66,7 @@ async def find(
 
 
 async def chunks_of(store: SharedStore, identity: CacheIdentity) -> list[Entry]:
-    """List the model's chunks of format 1. Any without a manifest may be another program's."""
+    """List the model's format 1 chunks that have a manifest. Others may not be kvgate's."""
     name = await asyncio.to_thread(_name_in_chunks, identity)
     return [
         entry
@@ -130,8 +130,9 @@ async def _has_same_weights(
     # Different weights can have the same sampled digest. So the first weights that match write
     # their full digest beside the old manifest, and from then on only they may read its chunks.
     owner_key, own = f"{place.manifest}.weights", layout["weights"].encode()
-    # Files that are older than the manifest are the ones that it describes, unless the path now
-    # leads elsewhere. A relative path or a mount point may do so without leaving a trace.
+    # Weight files that are older than the manifest are the ones that it describes, unless the
+    # model's path now leads to another folder. For a relative path or a mount point, the files'
+    # times would not reveal such a change.
     is_same_folder = Path(identity.model).is_absolute() and not await asyncio.to_thread(
         files.folder.is_mount
     )

@@ -57,7 +57,7 @@ class Offload(Connector):
             for worker in list(self.frozen_bytes):
                 if worker.phase not in (Phase.SLEEPING_DEEPER, Phase.PARKED):
                     del self.frozen_bytes[worker]
-            # The worker's own health check deals with an engine that does not answer.
+            # An engine that sends no report is skipped, since the health checks detect a dead one.
             reads = [
                 self._read_report(socket, self.frozen_bytes.get(worker, self._share_bytes))
                 for worker in self.workers
@@ -112,7 +112,8 @@ class Native(Connector):
 
     async def clear_ram(self, worker: Worker) -> None:
         if worker.phase in RUNNING:
-            # A busy vLLM answers `"success": false` about its GPU's cache, but still empties RAM.
+            # The reply's `success` is ignored, since it covers only the GPU's prefix cache. A busy
+            # vLLM refuses to empty that cache, but still empties RAM.
             status, _ = await worker.client.call("POST", "/reset_prefix_cache?reset_external=true")
             if status != 200:
                 raise EngineFault(f"{worker.name} answers /reset_prefix_cache with {status}")

@@ -77,7 +77,7 @@ class TierReport(Struct):
         return msgspec.convert(tier, cls, from_attributes=True)
 
     def update(self, newer: Self, last_shared_hit_at: float) -> None:
-        """Copy a newer report into this object, by whose identity the router knows the tier."""
+        """Copy a newer report in place, since the router would take a new object for a new tier."""
         for name in self.__struct_fields__:
             setattr(self, name, getattr(newer, name))
         self.connector = msgspec.structs.replace(

@@ -29,10 +29,10 @@ from engines.transport import Transport
 
 CALL_SECONDS = 4
 MAX_REPLY_BYTES = 16 << 20
-# A healthy S3 answers a few calls with 500 or 503. These are the longest pauses before each retry.
+# A healthy S3 answers a few calls with 500 or 503. Each retry waits a random time, up to these.
 RETRY_SECONDS = (0.1, 0.3, 1, 2, 4)
-# Single sign-on credentials are fetched again this long before they expire. It must be under 15
-# minutes, because until then the AWS CLI returns the old ones.
+# Single sign-on credentials are fetched again this long before they expire. This must be under 15
+# minutes, because the AWS CLI returns the old credentials while they have more than that left.
 RENEW_SESSION_SECONDS = 600
 _BUSY_STATUSES = (429, 500, 502, 503, 504)
 # These errors mean that a connection broke, as opposed to a server that is down or silent.

@@ -55,14 +55,14 @@ class SharedStore(Protocol):
     async def v1_places(self, manifest_name: str) -> list[V1Place]: ...
 
     async def entries(self, prefix: str, limit: int | None = None) -> list[Entry]:
-        """List the keys with this prefix, or with an empty one all that `max_bytes` limits."""
+        """List the keys with this prefix. With "", list all that count towards `max_bytes`."""
 
     async def with_recorded_uses(self, entries: list[Entry]) -> list[Entry]:
         """Set `used_at` to each entry's last read. An S3 listing gives only the last write."""
 
 
 async def trim(store: SharedStore) -> int:
-    """Evict the least recently used chunks that are over the size. Return the bytes that remain.
+    """If a store is over its limit, evict the least recently used chunks. Return its new size.
 
     Gateways that share a store need no lock. Each picks the same oldest chunks, deleting one twice
     does no harm, and a chunk that vanishes during a load is a miss.

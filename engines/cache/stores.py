@@ -29,8 +29,8 @@ log = logging.getLogger(__name__)
 # S3 charges for each call, so a bucket that works is asked for its manifest only this often.
 S3_CHECK_SECONDS = 30
 TRIM_SECONDS = 5
-# Eviction must list a whole store, which is slow, so it spends at most this share of its time on
-# listing. It lists sooner only once new uploads reach the same share of the store's size limit.
+# Eviction must list a whole store, which is slow, so it runs for at most this share of the time.
+# It runs sooner if the uploads since its last run exceed the same share of the store's size limit.
 _LISTING_SHARE = 0.02
 # Even while this gateway uploads nothing, it lists a store this often, as others may be filling it.
 IDLE_TRIM_SECONDS = {"disk": TRIM_SECONDS, "s3": 3600}
@@ -209,7 +209,7 @@ class Stores:
             return
         self._published = None  # If this call is cancelled, its thread may still change the file.
         try:
-            # Closing the stores deletes the file, because that works even on a full disk.
+            # If no store is in use, delete the file. Unlike a write, that works on a full disk.
             await asyncio.to_thread(write if places else lambda: self._file.unlink(missing_ok=True))
         except OSError as error:
             self.problems["file"] = f"Can't write {self._file}: {error.strerror}."

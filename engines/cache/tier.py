@@ -111,7 +111,7 @@ class Tier(WorkerHook):
 
     @property
     def shared(self) -> str | None:
-        """Return "s3" if S3 is configured, or else "disk", or None if there is only a RAM tier."""
+        """The name of the farthest tier beyond RAM, "s3" or "disk", or None if there is none."""
         if self.s3:
             return "s3"
         return "disk" if self.disk else None
@@ -172,8 +172,9 @@ class Tier(WorkerHook):
     async def record_check(self, failure: str | None, *, is_wrong: bool = False) -> None:
         """Record the result of a check of the tiers. `failure` is None if the check passed.
 
-        After a wrong answer, requests bypass the tiers until a later check passes. A check tests
-        only the chunks that it writes itself, so all the chunks stored until now are invalidated.
+        After a wrong answer, requests bypass the tiers until a later check passes. That later check
+        will test only new chunks, and can't show that the older ones are sound. So the wrong answer
+        also invalidates every chunk that has been stored so far.
         """
         was_wrong = self.verdict.condition is Condition.UNPROVEN and self.verdict is not UNCHECKED
         if failure is None:

@@ -114,7 +114,7 @@ class Verifier:
         # To test disk or S3, a request must miss both the GPU's prefix cache and RAM. kvgate's
         # plugin can force that for one request. Without it, the whole prefix cache is emptied.
         self._has_plugin = tier is not None and tier.connector.has_plugin
-        # vLLM's own offload may not load the chunk that holds a prompt's last token. For
+        # vLLM's own offload can't be relied on to load the chunk with a prompt's last token. For
         # sliding-window and recurrent layers, it keeps only the chunk that ends before that token.
         self._loads_last_chunk = not (tier and tier.identity.mode is Mode.NATIVE)
 

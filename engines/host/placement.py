@@ -64,8 +64,8 @@ def place(
 ) -> list[list[Placement]]:
     """Place each model's workers. Workers share a GPU only when there are too few GPUs.
 
-    `kind_of` gives a GPU's model. A worker that may change GPUs stays on that model, since another
-    may be too small for it.
+    `kind_of` gives a GPU's type, such as H100. A worker that may change GPUs stays on one type,
+    since another type may be too small for it.
     """
     if not visible:
         return _place_on_cpu(demands)

@@ -107,7 +107,10 @@ def _file_bytes(url_of: Callable[[str], str], name: str) -> int:
 
 
 def _means_missing(status: int, name: str) -> bool:
-    """Some mirrors answer 403 for a missing file. For config.json, 403 means a gated model."""
+    """Return whether an HTTP status means that the file does not exist.
+
+    Some mirrors answer 403 for a missing file, but for config.json 403 means a gated model.
+    """
     return status == 404 or (status == 403 and name != "config.json")
 
 

@@ -25,8 +25,8 @@ from engines.models.files import ModelFiles
 from engines.paths import cache_home
 from engines.trust import make_private_folder
 
-# Files are hashed in pieces of this size, in parallel. Changing it changes every digest, which
-# would invalidate the KV tiers' chunks and the batches that have recorded one.
+# Files are hashed in pieces of this size, in parallel. Another size would change every digest, so
+# the KV tiers and the batch jobs, which record digests, would take the same weights for new ones.
 PIECE_BYTES = 256 << 20
 READ_BYTES = 4 << 20
 THREADS = 8

@@ -25,6 +25,6 @@ class RecentLines:
         """Return the last lines that follow line number `after`, and the last one's number."""
         with self._lock:
             lines, count = list(self._lines), self._count
-        # If `after` is beyond the last line, it counted an earlier worker's log, so start again.
+        # An `after` beyond the last line comes from an earlier worker's log, so it is treated as 0.
         wanted = min(limit, count - after if after <= count else count)
         return lines[max(0, len(lines) - wanted) :], count

@@ -83,7 +83,10 @@ class ProcessTree:
                 log.error("Reading the output of process %s failed", self.pid, exc_info=error)
 
     async def _kill_process_group(self) -> None:
-        """Wait for the reaper, then kill its process group, in case it was killed too early."""
+        """Wait for the reaper to exit, then kill its process group.
+
+        If the reaper was itself killed, it has left the command's processes running in that group.
+        """
         await asyncio.wait([self._exit])
         os.killpg(self._reaper.pid, signal.SIGKILL)
         while await asyncio.to_thread(_group_is_alive, self._reaper.pid):
@@ -91,7 +94,7 @@ class ProcessTree:
             os.killpg(self._reaper.pid, signal.SIGKILL)
 
     async def _follow_reaper(self) -> int:
-        """The reaper sends the command's process id, and its socket closes when it exits."""
+        """Read the command's process id from the reaper, then wait for the exit status."""
         with self._socket, suppress(ConnectionError):
             while pid := await asyncio.get_running_loop().sock_recv(self._socket, 32):
                 self.pid = int(pid)

@@ -3,8 +3,8 @@
 This script takes the ids of an engine's processes, and checkpoints those that use CUDA. It restores
 them when it reads a line. Without ids, it only checks the driver. It prints each outcome as JSON.
 
-It is a process of its own, because the driver's calls can hang. It stays alive in between, since
-starting CUDA again would add to the wake. It needs only the standard library.
+It is a process of its own, because the driver's calls can hang. It stays alive until the restore,
+since starting CUDA again would slow the engine's wake. It needs only the standard library.
 """
 
 import ctypes

@@ -104,7 +104,8 @@ class BoundedResponses:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http" and scope["path"].startswith(_ROUTE):
-            # vLLM makes this object after its middleware, and only for a model that generates.
+            # This is looked up at each request, since vLLM creates `openai_serving_responses` after
+            # the middleware, and only for a model that generates text.
             serving = getattr(scope["app"].state, "openai_serving_responses", None)
             self._store = self._store or (ResponseStore(serving) if serving else None)
             if self._store and scope["method"] == "DELETE":

@@ -17,7 +17,7 @@ from .resizer import PIECE_BYTES
 
 # LMCache tags each unfinished write to RAM with its writer's name. This is the plugin's name.
 _WRITER = "kvgate"
-# LMCache's eviction takes a fraction of all objects and rounds up, so this one evicts exactly one.
+# LMCache evicts a given fraction of its objects, rounded up, so this tiny fraction evicts just one.
 _ONE_OBJECT = 1e-9
 
 

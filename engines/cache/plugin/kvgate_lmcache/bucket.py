@@ -35,7 +35,7 @@ RANGE_BYTES = 10 << 20
 SEND_BYTES = 4 << 20
 SOCKET_SECONDS = 10
 MAX_ERROR_BYTES = 1 << 16
-# A healthy S3 answers a few calls with 500 or 503. These are the longest pauses before each retry.
+# A healthy S3 answers a few calls with 500 or 503. Each retry waits a random time, up to these.
 RETRY_SECONDS = (0.01, 0.1, 0.5)
 MAX_RECORDED_USES = 50_000
 _BUSY_STATUSES = (429, 500, 502, 503, 504)

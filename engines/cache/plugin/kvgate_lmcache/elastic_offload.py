@@ -34,9 +34,9 @@ class KvgateElasticOffload(KvgateOffload):
             vllm_config.model_config.runner_type == "generate"
         )
         if extra["kvgate"].get("is_default") and not is_usual:
-            # The model's files did not show that it is a pooling model or has no prefix cache. The
-            # gateway recognizes this error, and starts the engine again without the default RAM
-            # tier.
+            # This model pools or has no prefix cache, which the gateway could not tell from its
+            # files. The gateway recognizes this error, and starts the engine again without the
+            # default RAM tier.
             raise ValueError("This model needs whole prefills, so it can't use a KV connector")
         prefix = f"{extra['kvgate']['socket']}{parallel.data_parallel_index}"
         # Each GPU's process must pin the RAM for itself. The scheduler's process asks it to,

@@ -19,7 +19,7 @@ _BEFORE_RANK = re.compile("@(?=[0-9a-f]{8}@)")
 
 
 class Folder:
-    """The disk tier's files. Lookups, reads and writes have separate threads, so none waits."""
+    """The disk tier's files. Lookups, reads and writes each have their own pool of threads."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -70,7 +70,8 @@ class Medium(Protocol):
     async def record_uses(self, used_at: Mapping[str, float]) -> int:
         """Save when each chunk was last used, as a Unix time, for the gateway's eviction.
 
-        Return how many entries every later call must write again, which is 0 for a folder.
+        Return the length of the saved list, so that the caller can save a long one less often. A
+        folder keeps no list, and returns 0.
         """
 
     def v1_name(self, name: str) -> str:

@@ -13,9 +13,10 @@ from .interfaces import Ram, Store, StoreError
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# At most this many seconds' worth of bytes, at the measured speed, are being loaded at once. One
-# read from AWS takes about half as long, so the measured speed and the window grow together until
-# the network is full. A longer window would waste more when a request gives up on its load.
+# The loads in flight (the "window") hold at most the bytes that arrive in this time at the measured
+# speed. One read from AWS takes about half this time, so a full window raises the measured speed,
+# which widens the window, until the network is full. A wider window would waste more bandwidth when
+# a request gives up on its load.
 WINDOW_SECONDS = 0.25
 MIN_WINDOW_BYTES = 256 << 20
 MAX_WINDOW_BYTES = 1 << 30
@@ -185,7 +186,7 @@ class Link:
                 return
 
     def measure_if_due(self, keys: Sequence[Hashable], object_bytes: int) -> None:
-        """Start a trial load, if the measured speed is old or the store has stalled since."""
+        """Start a trial load, if the last speed measurement is old or a stall has followed it."""
         is_old = now() - self._measured_at > REMEASURE_SECONDS
         if self._loads or not (is_old or self._is_speed_doubtful or self.is_stalled):
             return

@@ -97,7 +97,8 @@ class SharedTier:
                 await asyncio.wait([loading], timeout=max(seconds, 1e-3))
         finally:
             loading.cancel()
-        # If the store has lost an object, later ones are often gone too, so ask about them again.
+        # If the store has lost an object, the prompt's later ones are often gone too. Forget that
+        # they were stored, so that the next search asks the store again.
         for key in keys[link.count_remembered(keys) :]:
             link.stored.discard(key)
 

@@ -151,8 +151,8 @@ class ChunkStore:
         if place["v1_chunks"] is None:
             return None
         name = place["v1_chunks"] + self._medium.v1_name(self._name_of(key))
-        # A file system and MinIO both refuse such a name with an error, so no old chunk can have
-        # it.
+        # A path with a part that is ".", ".." or over 255 bytes is refused by MinIO or the disk, so
+        # no old chunk can have such a name, and asking for it would raise an error.
         parts = name.encode(errors="surrogatepass").split(b"/")
         return None if any(len(part) > 255 or part in (b".", b"..") for part in parts) else name
 

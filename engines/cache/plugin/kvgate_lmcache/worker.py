@@ -29,7 +29,8 @@ class WorkerAdapter(LMCacheMPWorkerAdapter):  # type: ignore[misc]
     def __init__(self, **arguments: Any) -> None:
         self._is_asleep = False
         self._is_registered = False
-        # LMCache's heartbeat registers from its own thread, after the server has restarted.
+        # After a restart of the server, LMCache's heartbeat thread registers the KV cache again.
+        # This lock keeps that from overlapping with a sleep, which unregisters it.
         self._registration = threading.RLock()
         super().__init__(**arguments)
         client = self.req_client
