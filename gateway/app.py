@@ -126,7 +126,7 @@ class Gateway(FastAPI):
         except RequestError as error:
             # A traceback's frames hold the body, and can keep it until a garbage collection.
             clear_frames(error.__traceback__)
-            # Some clients first probe the server with a HEAD request that has no key.
+            # Some clients first probe the server with a keyless HEAD, so that is not logged.
             if not (scope["method"] == "HEAD" and isinstance(error, MissingKey)):
                 record.error = error.code
             if isinstance(error, Unauthorized):

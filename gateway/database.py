@@ -86,7 +86,7 @@ class Database:
     """
 
     def __init__(self, path: Path, schema: Sequence[str], version: int = 1) -> None:
-        """A write marks an older file as `version`. The caller must migrate it in that write."""
+        """`writing` stamps an older file with `version`, so its block must migrate the tables."""
         self.path = path
         self._schema = schema
         self._version = version
@@ -100,7 +100,7 @@ class Database:
                 if not (version := self._version_of(connection)):
                     self._make_tables(connection)
                 yield connection
-                # The version is set last, since on a full disk the caller must first delete rows.
+                # Setting the version needs disk space, so let the caller delete rows first.
                 if version < self._version:
                     connection.execute(f"PRAGMA user_version = {self._version}")
 

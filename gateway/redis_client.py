@@ -190,7 +190,7 @@ class RedisClient:
         except self._errors.NoPermissionError:
             raise
         except self._errors.ResponseError:
-            # Some managed services enforce hash slots, and hide their servers behind one address.
+            # Some managed clusters hide their nodes behind one address, so treat it as one server.
             return False
 
     def _trial_keys(self) -> list[str]:

@@ -36,7 +36,7 @@ class Admission:
             raise Busy("The gateway is starting, and has yet to check its KV tiers.")
         if is_background and self.in_flight >= BACKGROUND_SHARE * limit:
             raise Busy(f"Background work must wait: {self.in_flight} are in flight (max_requests).")
-        # Background work never causes the refusal of other requests.
+        # Background requests are subtracted, so that they never cause another to be refused.
         if self.in_flight - self._background_requests >= limit:
             raise Busy(f"{self.in_flight} requests are in flight already (max_requests).")
         self.in_flight += 1

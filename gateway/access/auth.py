@@ -107,7 +107,7 @@ class Authenticator:
                 value = value[7:]
             elif name != b"x-api-key":
                 continue
-            # A dict lookup compares salted hashes before bytes, so its timing reveals no secret.
+            # Python compares randomised hashes before bytes, so the timing reveals no secret.
             if key := self._seen.get(secret := value.strip()):
                 return _unexpired(key)
             if key := self._keys.get(fingerprint_of(secret)):

@@ -68,9 +68,9 @@ class Budgets:
         self._reservations: defaultdict[str, _KeyReservations] = defaultdict(_KeyReservations)
 
     async def try_reserve(self, reservation: Reservation) -> bool:
-        """Return False if running requests hold the tokens, or raise BudgetSpent if none are left.
+        """Reserve the tokens and return True, or return False if running requests hold them.
 
-        The caller must `release` the reservation, however this ends.
+        Raise BudgetSpent if too few are left. The caller must always `release` the reservation.
         """
         name, key = reservation.account, reservation.key()
         if not (key.tokens_per_day or key.tokens_per_month):
@@ -108,7 +108,7 @@ class Budgets:
             raise _reserved_by_others(reservation.key())
 
     def release(self, reservation: Reservation) -> None:
-        """Free the reserved tokens. Record the request's usage first, or they can be reused."""
+        """Free the reserved tokens. Record the usage first, or the spent ones would look free."""
         held = self._reservations[reservation.account]
         if held.grants.pop(reservation, None):
             self.shared.post_soon(reservation.account)

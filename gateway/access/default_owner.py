@@ -30,7 +30,7 @@ class DefaultOwner:
         name = _name_of_gateway(settings)
         # This hash identifies the owner, and does not change until the gateway exits.
         self.hash = fingerprint_of((secrets[0] if secrets else f"slot-{name}-0").encode())
-        # If the data folder is unusable, the hash above stays, and /status reports the fault.
+        # If the data folder is unusable, `self.hash` keeps that value. /status reports the fault.
         with suppress(OSError, SetupError):
             make_private_folder(self._folder)
             if not secrets:

@@ -106,8 +106,8 @@ class Permit(Struct):
     _holders: int = 1
     _opening: bytes = b""
     _has_unseen_output: bool = False
-    # If the reply has no counts, its output is measured by how far this worker's count of decode
-    # steps has moved from `_output_before`.
+    # If the reply has no token counts, its output is taken to be the decode steps that `_worker`
+    # has run meanwhile. `_output_before` is that worker's count when the request was sent.
     _worker: Worker | None = None
     _output_before: float = 0.0
 
@@ -169,7 +169,7 @@ class Permit(Struct):
         return output_cap
 
     def _payers(self) -> Iterator[tuple[NamedKey, Callable[[], NamedKey]]]:
-        """Yield the person first, so that one who must wait holds none of the key's slots."""
+        """Yield the person, then the key, so that a waiting person holds no slot of the key."""
         if user := self.record.user:
             yield self._key.for_user(user), lambda: self._current_key().for_user(user)
         yield self._key, self._current_key
@@ -188,7 +188,7 @@ class Permit(Struct):
 
     def note_opening(self, worker: Worker, opening: bytes) -> None:
         """Note the first bytes of a successful reply, to follow `background: true` responses."""
-        # Only a request for a stored response has no demand.
+        # `demand` is None only if the request fetches or cancels a stored response.
         if self.demand is None:
             self._gate.detached.note_fetched(worker, opening)
             return
@@ -242,7 +242,7 @@ class Permit(Struct):
             self._charge()
 
     def _output_due(self, demand: TokenDemand, measured: int | None) -> int:
-        """Return the output to charge, which is all that was reserved if it was not measured."""
+        """Return the output tokens to charge. If none were measured, charge all those reserved."""
         if grants := [each.grant for each in self._reservations if each.grant]:
             reserved = min(grant.tokens - grant.margin for grant in grants) - demand.prompt_tokens
             return reserved if measured is None else min(measured, reserved)

@@ -31,13 +31,13 @@ class Grant(NamedTuple):
 
 
 def is_affordable(demand: TokenDemand, balance: Balance) -> bool:
-    """Return whether the budget covers all prompts but one, and a token of each answer."""
+    """Return whether the request may start. Only one of its prompts may overrun the budget."""
     other_prompts = demand.prompt_tokens - demand.prompt_tokens // demand.prompts
     return other_prompts + max(1, demand.sequences) <= balance.budget - balance.spent
 
 
 def is_better_tomorrow(demand: TokenDemand, balance: Balance, context_tokens: int | None) -> bool:
-    """Return whether the rest of the budget would cut short an answer that a full one would not."""
+    """Return whether the answer would be cut short now, but not once the budget has renewed."""
     tomorrow, enough = _spare(demand, Balance(balance.budget), 0), _wanted(demand, context_tokens)
     if demand.output_limit is None or enough > tomorrow:
         enough = min(enough, AMPLE_OUTPUT_TOKENS, tomorrow // 4)
@@ -100,8 +100,8 @@ def _output_tokens(demand: TokenDemand, spare: int, context_tokens: int | None) 
         return wanted if wanted <= spare else max(1, share)
     if wanted <= spare // 2:
         return wanted
-    # The limit is halved because the prompt's length is only an estimate, and older vLLM refuses a
-    # `max_tokens` that overflows the context.
+    # Take only half, since `wanted` rests on an estimate of the prompt's length, and older vLLM
+    # refuses a `max_tokens` that overflows the context.
     return max(1, min(spare, wanted) // 2)
 
 

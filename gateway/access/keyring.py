@@ -108,7 +108,7 @@ class Keyring:
     async def _changing(self) -> AsyncIterator[list[KeyEntry]]:
         """Yield a list. The entries that the block adds to it are then stored and put in force."""
         if self._settings.current.no_auth:
-            # Anybody could make a key here, and use it on a gateway that shares the data folder.
+            # Otherwise anybody could make a key for another gateway that shares the data folder.
             raise BadRequest("This gateway asks for no key (no_auth), so it can't change any.")
         changed: list[KeyEntry] = []
         async with self._lock:

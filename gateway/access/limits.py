@@ -137,7 +137,7 @@ class KeyLimiter:
         limits, requests, began = slot.limits(), self._requests[slot.account], now()
         if excess := requests.excess(limits, slot.priority):
             return excess
-        # The request counts here while Redis is asked, so that a burst can't pass the limit.
+        # Count the request locally before asking Redis, or a burst could pass the limit meanwhile.
         if not slot.is_follow_up:
             requests.running[slot.id] = limits.is_background
         if limits.requests_per_minute:

@@ -150,7 +150,8 @@ class ResponseFinder:
         owner = await self._owner_of(given_id)
         if owner in (key.identity, key.name):
             return given_id
-        # The tag may be in the middle: a worker that is itself a kvgate appends its own.
+        # An id that already holds this key's tag (`_kv2_` and a hash) is used as it is. The tag
+        # need not come last, since a worker that is itself a kvgate adds another tag after it.
         stored_id = given_id if _tag(key) in given_id else id_for(key, given_id)
         if stored_id != given_id:
             owner = await self._owner_of(stored_id)

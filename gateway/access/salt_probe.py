@@ -78,7 +78,7 @@ class SaltProbe:
         self._lengths = sorted({min(length, longest) for length in _PROMPT_LENGTHS})
 
     async def finds_leak(self) -> bool:
-        """Raise EngineFault if the engine fails, or ProbeRefused if it refuses the requests."""
+        """Return whether one salt hits another's KV. May raise EngineFault or ProbeRefused."""
         for length in self._lengths:
             trials = [await self._trial(length)]
             while not trials[-1].other_salt.is_exact and len(trials) < _MAX_TRIALS:

@@ -50,8 +50,8 @@ return posts
 class Post(msgspec.Struct, frozen=True):
     """What one gateway has spent and reserved of one key's budget."""
 
-    # `spent` also reaches the other gateways later as usage. These two fields identify that copy,
-    # so that it is not counted twice.
+    # The other gateways also learn of `spent` later, through the usage ledger. `day` and `origin`
+    # say which of the ledger's counts it is, so that they do not count it twice.
     day: int
     origin: str
     spent: int

@@ -31,7 +31,8 @@ class WaitingLine:
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds), self._turns[priority]:
                     while not await try_to_start():
-                        # The jitter keeps two gateways from colliding over one budget again.
+                        # Two gateways that reserve the same tokens at once may both back off. A
+                        # random delay keeps them from retrying together.
                         await until_set(self.room_was_made, random.uniform(0.5, 1) * _POLL_SECONDS)
                     return True
             return False

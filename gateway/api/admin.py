@@ -198,7 +198,7 @@ async def _put_to_sleep(
 
 async def _park(workers: list[Worker], service: Service) -> None:
     await _put_to_sleep(workers, service, None, parks=True)
-    # The GPU driver's refusal to park shows only in the attempt, which leaves the workers asleep.
+    # Check again: only an attempt shows whether the GPU driver refuses. If so, the workers sleep.
     _require_parking(workers)
 
 
@@ -214,7 +214,7 @@ async def _restart(workers: list[Worker], service: Service) -> None:
         to_wake = [worker] if worker.phase in _NOT_AWAKE and not worker.is_silent else []
         incarnation = worker.incarnation
         async with holding_awake(to_wake, service.settings.queue_timeout):
-            # If the wake has failed, the engine has been restarted for that already.
+            # A failed wake restarts the engine by itself, so do not restart it a second time.
             if worker.incarnation == incarnation:
                 service.controller.restart(worker)
 

@@ -31,7 +31,7 @@ async def cache_report(service: ServiceDep) -> list[dict[str, Any]]:
 
 @routes.post("/cache/clear")
 async def clear_cache(service: ServiceDep, model: str | None = None) -> dict[str, Any]:
-    """Remove a model's chunks from RAM, the disk and S3, whatever their weights or versions."""
+    """Remove a model's chunks from RAM, the disk and S3, for all weights and versions."""
     model = service.fleet.resolve(model)
     workers = service.fleet.candidates(model)
     tiers = [tier for tier in dict.fromkeys(map(tier_of, workers)) if tier]

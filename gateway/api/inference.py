@@ -52,7 +52,7 @@ _has_kv_connector = attrgetter("has_kv_connector")
 
 
 class ModelWorkers(Struct, frozen=True):
-    """The destination of every request that refers to no stored response."""
+    """Routes a request to any worker of its model, unless it refers to a stored response."""
 
     fleet: Fleet
     model: str
@@ -124,7 +124,7 @@ class Inference(Struct):
             if client.status is None:
                 raise
             record.error = error.code
-            # Keeping the error in another variable would form a cycle that keeps the body alive.
+            # No variable holds the error's copy: the reference cycle would keep the body in memory.
             dialect, is_admin = self._route.dialect, self._key.role == "admin"
             answer.end_with_error(dialect, error if is_admin else error.without_details())
         finally:
@@ -170,8 +170,8 @@ class Inference(Struct):
                 if output_cap := await self._permit.reserve(context_tokens, is_batch=is_batch_line):
                     fields |= demand.fields_for(output_cap)
             elif parsed.hidden_counts is not HiddenCounts.NONE and self._has_slow_counts():
-                # Running counts would slow this engine, so only the final ones are asked for. The
-                # key has no budget, so an estimate will do if the stream breaks off.
+                # Token counts in every chunk would slow this engine, so ask only for the final
+                # ones. The key has no budget, so an estimate will do if the stream breaks off.
                 fields["stream_options"] = {"include_usage": True}
             media = await self._fetch_media(parsed, len(raw)) if parsed.remote_media else ()
         body = Body(raw, parsed.replacements + media, parsed.members + as_members(fields))
@@ -179,7 +179,7 @@ class Inference(Struct):
             sizes = (len(each.value) + REPLACEMENT_BYTES for each in parsed.replacements)
             self._claim.require(sum(sizes))
         if body.members:
-            # These bytes are usually few, but a preset can repeat the client's own fields in them.
+            # The added fields count as memory too: a preset can copy large client fields into them.
             self._claim.require(len(body.members))
         if query := client.scope["query_string"]:
             target += "?" + query.decode("latin-1")
@@ -259,7 +259,7 @@ class Inference(Struct):
 async def parse_request(
     service: Service, route: Route, client: Downstream, raw: bytes, priority: Priority
 ) -> ParsedRequest:
-    """Parse the body. The result holds for the aliases and presets that are in force on return."""
+    """Parse the body, and parse it again if a reload has changed its alias or preset meanwhile."""
     if route.method == "GET":
         return ParsedRequest(QueryParams(client.scope["query_string"]).get("model"), Fingerprint())
     fleet, settings, key = service.fleet, client.settings, client.scope["key"]

@@ -35,8 +35,8 @@ from gateway.http.gateway_client import GatewayClient
 from gateway.usage.record import find_usage
 
 PROGRESS_SECONDS = 0.5
-# If all its requests are refused for this long, the process exits to let another batch run. It does
-# wait out a per-minute rate limit, because a new process would have to read the input again.
+# If all its requests are refused for this long, the process exits to let another batch run. The
+# time for OverQuota outlasts a per-minute limit, since a new process must read the input again.
 PATIENCE_SECONDS = {BudgetSpent.code: 0.0, OverQuota.code: 90.0}
 USUAL_PATIENCE_SECONDS = 2.0
 

@@ -118,7 +118,7 @@ def _header_with_a_prompt(path: Path, head: Sequence[str]) -> Header:
     for line, (above, text) in enumerate(zip(["", *head], head, strict=False), 1):
         if not (header := _as_header(line, text, head[line:])):
             continue
-        # A title is narrower than the header. If the line above is as wide, this line is data.
+        # A title above a header has fewer cells. If the line above has as many, this line is data.
         is_under_a_row = Header(line - 1, above, header.delimiter).width >= header.width
         if header.width == 1:
             title = title or header
@@ -137,8 +137,8 @@ def _header_with(template: PromptTemplate, head: Sequence[str]) -> Header | None
     """Return the first line that has all the columns of a template."""
     headers = [each for each in _readings(head) if not template.missing_from(each.labels)]
     for header in headers:
-        # A match with one cell may be a title, so prefer a later match with several cells. Skip one
-        # that looks like a sentence, with spaces after its commas, unless a blank line precedes it.
+        # A line with one cell may be a title, so prefer a later line with several. But a later line
+        # with spaces after its commas may be a sentence, so it needs a blank line above it.
         is_set_apart = header is headers[0] or not head[header.line - 2].strip()
         if header.width > 1 and (is_set_apart or not header.has_spaces):
             return header

@@ -63,7 +63,7 @@ class CsvLayout:
         return f'"{id_prefix}'.encode()
 
     def encode(self, name: str, request: SpooledRequest, result: Result) -> bytes:
-        # A resumed job treats a row with status 200 as a success, so a failure must not have it.
+        # A failure with HTTP 200 gets status 0, or a resumed job would take it for a success.
         status = result.status if (result.status == 200) == (result.problem is None) else 0
         usage = result.reply.get("usage") or {}
         counts = usage.get("prompt_tokens"), usage.get("completion_tokens")

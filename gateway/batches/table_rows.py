@@ -78,7 +78,7 @@ def rows(
 
 
 def _shape(cell: str) -> tuple[bool, bool]:
-    """Return (is one word, has a digit). Lines with ids of one shape are likely separate rows."""
+    """Return (is one word, has a digit). If lines' ids agree in both, each is probably a row."""
     return bool(re.fullmatch(r'\s*[^\s"]+\s*', cell)), bool(re.search(r"\d", cell))
 
 

@@ -101,8 +101,8 @@ def split(words: Sequence[str]) -> tuple[dict[str, Any], list[Flag]]:
     for_vllm: list[Flag] = []
     models: list[str] = []
     for flag in _group(words, {"--engine-arg"}):
-        # Words that follow no flag name the model. Three flags of production-stack's router are
-        # accepted: the next two are ignored, and --static-aliases means --aliases.
+        # Words without a flag are the model's name. Of the flags of production-stack's router, the
+        # health checks and model types are ignored, and --static-aliases means --aliases.
         if flag.name in ("", "--static-backend-health-checks"):
             models += flag.values
         elif flag.name == "--static-model-types":

@@ -40,7 +40,7 @@ def verify(
 
 @cache.command()
 def report(url: str | None = URL, as_json: bool = JSON) -> None:
-    """Show what each tier holds, what it has supplied since the start, and whether that pays."""
+    """Show what each tier holds, what it has supplied since the start, and the time it saved."""
     reports = find_gateway(url).call("GET", "/cache/report")
     if as_json:
         show_json(reports)

@@ -125,7 +125,7 @@ def edit(
     url: str | None = URL,
     **options: Any,
 ) -> None:
-    """Change a key's limits in the running gateways, and leave the others as they are."""
+    """Change a key's settings in the running gateways. Those that you omit stay as they are."""
     client, fields = find_gateway(url), _KeyOptions(**options).fields()
     for field in unset:
         section, _, inner = field.replace("-", "_").partition(".")

@@ -37,7 +37,7 @@ def sleep(
 
 
 def park(target: str | None = _TARGET, url: str | None = URL) -> None:
-    """Let running requests finish, then free all of the workers' GPU memory, and their weights."""
+    """Let running requests finish, then put the workers to sleep and free all their GPU memory."""
     client = find_gateway(url)
     _send(client, "/park", target, "parked", leave_out=_stopped(client.workers()))
 

@@ -13,7 +13,7 @@ class LiveSettings:
         self.current = self._source_of_keys = settings
         self._listeners: list[Callable[[Settings], object]] = []
         self._reload_listeners: list[Callable[[], object]] = []
-        # A reload that read the file before a revocation must not bring the key back.
+        # These keys stay revoked, even if a reload that read the file earlier still lists them.
         self._revoked_hashes: set[str] = set()
         self._entries: Mapping[str, KeyEntry] = {}
 

@@ -166,8 +166,8 @@ class Settings(BaseSettings, ModelSettings):
 
     def _check_presets(self) -> None:
         names = [preset.name for preset in self.presets]
-        # A preset can't point at another preset. But it may be named after its own model, and then
-        # that name still counts as a model's.
+        # A preset can't point at another preset. The exception is a preset that has the same name
+        # as its model, since that name also means the model.
         only_presets = {preset.name for preset in self.presets if preset.name != preset.model}
         for preset in self.presets:
             if names.count(preset.name) > 1 or preset.name in self.aliases:

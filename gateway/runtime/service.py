@@ -84,7 +84,7 @@ class Service:
         siblings: Peers | None,
         fronts: Peers | None,
     ) -> None:
-        """`siblings` are the other processes of `uvicorn --workers`. A joined host has `fronts`."""
+        """`siblings` are uvicorn's other processes. `fronts` are the gateways this host joined."""
         self.run_dir = run_dir
         self.live_settings = live = LiveSettings(settings)
         self.supervisor = supervisor = Supervisor()

@@ -71,7 +71,7 @@ class Siblings(Peers):
         """Return whether this process may serve now. One that launches engines serves alone."""
         if not launches_engines:
             return not self._is_locked_by_another(_ENGINES, 1)
-        # A rolling restart ends every old process, so only the newest one takes over.
+        # Only the newest process takes the engines, since a rolling restart will end the others.
         if not self._runs_engines and not self._is_locked_by_another(self._arrival, 0):
             self._runs_engines = self._try_to_lock(_ENGINES)
         return self._runs_engines

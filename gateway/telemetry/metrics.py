@@ -149,7 +149,7 @@ class Metrics:
             series["priority_queued_requests"][(priority,)] = len(waits)
         for model, replicas in self._wanted_replicas().items():
             series["wanted_replicas"][(model,)] = replicas
-        # While a reload replaces a worker with another of the same name, the newer one comes last.
+        # During a reload, two workers may share a name. The newer comes last, so its values win.
         for worker in self._workers:
             for state in State:
                 series["worker_state"][worker.name, state] = worker.state is state

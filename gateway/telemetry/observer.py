@@ -25,7 +25,7 @@ log = logging.getLogger("gateway.requests")
 
 FLUSH_SECONDS = 0.05
 RECENT_REQUESTS = 100
-# A hint about an engine's missing flag stays in /status for this long after a request last got it.
+# /status shows a hint, such as that vLLM lacks a flag, for this long after the last 400 with it.
 HINT_SECONDS = 600
 SAMPLE_SECONDS = 2
 SAMPLES = 150

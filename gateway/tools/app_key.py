@@ -49,7 +49,7 @@ def _make(gateway: GatewayClient, name: str) -> dict[str, Any]:
 
 
 def _saved_secret(key: dict[str, Any]) -> str:
-    # If the key has been rotated, the saved secret is the old one, which expires.
+    # After a rotation, the saved secret may be the old one, so do not hand it out.
     if not key["old_key_expires"]:
         with suppress(OSError):
             require_trusted(_file_of(key))

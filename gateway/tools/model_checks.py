@@ -104,7 +104,7 @@ class ModelCheckup:
                 raise SetupError(cause, f"Make --tensor-parallel-size one of {sizes}.")
         if not needs_expert_parallelism(config, width) or flags.has_expert_parallelism(self._flags):
             return self._fit_on_gpus(model, placements)
-        # Fail if the model does not fit. Drop a mere note, since the one below matters more.
+        # A SetupError still fails the check. A Note is dropped, since the next one matters more.
         with suppress(Note):
             self._fit_on_gpus(model, placements)
         cause = f"vLLM may refuse to split each of its quantized experts over {width} GPUs."

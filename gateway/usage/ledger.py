@@ -52,8 +52,8 @@ class Day:
 
     def __init__(self, number: int) -> None:
         self.number = number
-        # This id tells this process's tallies from other gateways'. It is new for each Day: if the
-        # clock returns to a forgotten day, its fresh tallies must not pass for stale copies.
+        # This id marks the tallies of this process. Each Day gets a new one: if the clock returns
+        # to a forgotten day, counts restart at 0, and under the old id they would look outdated.
         self.origin = secrets.token_hex(8)
         self.ends_at = (number + 1) * DAY_SECONDS
         self.next_month = first_of_month(first_of_month(number) + 31)
@@ -63,7 +63,7 @@ class Day:
         # Each key and person has used this many tokens this month, before this day.
         self.earlier_in_month: Counter[str] = Counter()
         self._newest_copies: dict[TallyId, Tally] = {}
-        # Each key and person has used this many tokens on this day, by the origin that counted.
+        # This has the day's tokens for each key or person, split by each gateway's `origin`.
         self._tokens: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
     def tokens_by_origin(self, account: str) -> Counter[str]:

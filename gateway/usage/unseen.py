@@ -43,7 +43,10 @@ class OutputCounters(WorkerListener):
         return counter.tokens if counter else 0.0
 
     async def tokens_since(self, worker: Worker, reading: float, sequences: int) -> int | None:
-        """Return the tokens of answers that have just ended, or None if the engine does not say."""
+        """Return the output tokens of answers that have just ended, or None if they are unknown.
+
+        `reading` is the worker's count of decode steps when the answers began.
+        """
         counter = self._counters.get(worker)
         if counter and counter.stats.generated_tokens is not None:
             counter.ended_sequences += sequences
@@ -80,9 +83,9 @@ class DetachedResponses:
         self._endings: dict[tuple[Worker, str], asyncio.Future[bytes | None]] = {}
 
     async def until_ended(self, worker: Worker, opening: bytes, seconds: float) -> bytes | None:
-        """Return the response as it has ended, or None if its end is not seen in this time.
+        """Wait for the response to end and return its body, or None if no end is seen in time.
 
-        `opening` is the start of its first reply. The result is empty if its engine has been lost.
+        `opening` is the start of the reply that created it. If its engine is lost, return b"".
         """
         if not (response_id := id_in(opening)):
             return None
@@ -117,7 +120,7 @@ class DetachedResponses:
         with suppress(msgspec.DecodeError):
             response = msgspec.json.decode(body, type=_DetachedStatus)
             if response.background is False:
-                # Another response has taken its id, perhaps through another gateway.
+                # A newer response has reused the id of the background response being followed.
                 self._end(worker, response.id, None)
             elif response.status not in ("queued", "in_progress"):
                 self._end(worker, response.id, body)
