@@ -68,7 +68,7 @@ class MemoryClaim(Struct, eq=False):
 
     def require(self, size: int) -> None:
         """Count more bytes of a body, or raise Busy if there is no room for them."""
-        # A body of the largest size must be able to pass, at least while nothing else is held.
+        # A request that is alone in holding bytes may exceed its share, so any legal body can pass.
         if not (self.has_room(size) or self.size == self._competing_bytes()):
             raise Busy(
                 f"The gateway has no room for {size} more bytes from this key, beside the bodies "

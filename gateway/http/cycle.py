@@ -77,7 +77,7 @@ class RequestCycle(Struct, eq=False):
         return {"type": "http.request", "body": body, "more_body": self.more_body}
 
     async def send(self, message: Message) -> None:
-        """Serve as ASGI's `send`. It must wait only while writing is paused, as uvicorn's does."""
+        """Serve as ASGI's `send`. `Downstream` relies on it to wait only if writing is paused."""
         if self.flow.write_paused:
             await self.flow.drain()
         if self.has_begun:

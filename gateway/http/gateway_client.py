@@ -75,7 +75,7 @@ class GatewayClient:
         return dict(self.call("GET", f"/v1/models/{path_segment(name)}"))
 
     def keys_named(self, name: str) -> list[dict[str, Any]]:
-        """There may be two: one from the config file, and one made through the API."""
+        """List the API keys with this name. The config file and the API may each have made one."""
         return [key for key in self.call("GET", "/keys")["keys"] if key["name"] == name]
 
     def workers(self, target: str | None = None) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ T = TypeVar("T")
 class LoopTime:
     """Runs small jobs on the event loop, for a few milliseconds at a time.
 
-    Jobs that do not fit wait for the loop's next turn, and their owners then take turns.
+    Other jobs wait until the loop has polled its sockets. Their owners are then served in rotation.
     """
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class LoopTime:
 
     def _run(self, job: Callable[[], T]) -> T:
         began = perf_counter()
-        # The count restarts every two slices, so jobs wait only if they take half the loop's time.
+        # Spent time is reset every two slices, so jobs wait only if they take half the loop's time.
         if began > self._counted_since + 2 * SLICE_SECONDS:
             self._counted_since, self._spent_seconds = began, 0.0
         try:

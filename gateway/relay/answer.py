@@ -94,7 +94,7 @@ class Answer(Struct):
     def expect_stream(self) -> None:
         """Start heartbeats before a worker has replied, if a proxy might cut a silent connection.
 
-        Other clients get none yet, since the first heartbeat commits the reply to status 200.
+        Without a proxy or a heartbeat setting they start later, as the first one forces status 200.
         """
         if self._heartbeat_seconds or any(map(self.client.header, headers.FORWARDING)):
             self._start_heartbeats()
@@ -129,7 +129,7 @@ class Answer(Struct):
 
     def end_with_error(self, dialect: sse.Dialect, error: RequestError) -> None:
         """End a reply that has begun, and can therefore no longer be given an error status."""
-        # Any other kind of reply is left unfinished, and the server then cuts the connection.
+        # A reply that can't take an error event is left unfinished, so the server disconnects.
         if self.takes_events:
             event = sse.error_event(dialect, error, self.last_events)
             self.end_events(b"" if self.has_final_event else event)

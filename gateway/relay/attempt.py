@@ -180,7 +180,7 @@ class Attempt(Struct):
             self._request.permit.note_missing_counts(shows_output=parsed.streamed)
 
     def _note_unfinished(self, *, is_abandoned: bool) -> None:
-        """The key pays for a request that it gives up, or that runs for too long."""
+        """Have the API key charged for a request whose client left, or that timed out."""
         self.is_chargeable = True
         self.worker.activity.abandoned_requests += is_abandoned
         shows_output = self._request.parsed.streamed and not self._answer.meter.has_fallen_silent
@@ -195,7 +195,7 @@ def _tier_params(use: TierUse, lease: Lease) -> request_params.Params:
     params = use.tags | request_params.for_every_connector(use.own_params)
     if tier and tier.connector.has_plugin and (price := lease.recompute_price):
         params[request_params.PRICE_PARAM] = {
-            # The gateway estimates tokens from bytes, while the cache server counts real ones.
+            # Convert from estimated tokens to real ones, which the cache server counts.
             "seconds_per_token": price.seconds_per_token / lease.load.estimates.ratio,
             "weight": price.weight,
             "wait_seconds": price.wait_seconds,

@@ -51,7 +51,7 @@ def is_crash_event(event: bytes) -> bool:
 
 
 def is_missing_route(reply: bytes) -> bool:
-    """Return whether a 404 is about the route, which vLLM has only if the model serves it."""
+    """Return whether a 404 means that vLLM lacks the route, as when the model can't serve it."""
     return _NO_ROUTE.search(reply) is not None
 
 
@@ -69,7 +69,7 @@ def error_in(reply: bytes) -> dict[str, object]:
 def says_aborted(dialect: Dialect, reply: bytes) -> bool:
     """Return whether a whole reply, or the end of a stream, says that it was aborted."""
     if dialect is Dialect.ANTHROPIC:
-        # Anthropic's API has no such stop reason, so vLLM gives none.
+        # Anthropic's API has no `stop_reason` for an abort, so vLLM ends the message without one.
         return bool(_MESSAGE_END.search(reply)) and not _STOP_REASON.search(reply)
     return dialect is Dialect.OPENAI and _ABORT.search(reply) is not None
 
@@ -79,7 +79,7 @@ async def was_aborted(engine: EngineClient, reply: bytes) -> bool:
     with suppress(ValueError, RecursionError):
         decoded = msgspec.json.decode(reply, type=_ResponseStatus)
         response = decoded.response or decoded
-        # vLLM calls an aborted response cancelled only for gpt-oss.
+        # Only with gpt-oss does the status show an abort. For other models the engine is asked.
         if response.status in ("cancelled", "failed"):
             return True
         limit, usage = response.max_output_tokens, response.usage
@@ -94,7 +94,7 @@ async def _has_stopped(engine: EngineClient) -> bool:
         if (is_sleeping := await engine.is_sleeping(STEP_SECONDS)) is not None:
             return is_sleeping
         # An engine without sleep routes aborts everything only when it shuts down, which /health
-        # does not show. If it has counted any abort, a one-token request finds out.
+        # does not show. So if its metrics count any abort, test it with a one-token request.
         _, page = await engine.call("GET", "/metrics?name%5B%5D=vllm:request_success_total")
         if not _COUNTED_ABORT.search(page):
             return False

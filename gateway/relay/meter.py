@@ -87,8 +87,8 @@ class Meter(Struct):
         """Return the counts of an answer that lacks final ones. `prompt_tokens` is a guess."""
         reported = self.reported or Usage(prompt_tokens, 0, None)
         output_tokens = reported.output_tokens
-        # Each delta holds at least a token, except a chat's first, which has only the role. So the
-        # deltas are the better count if the stream reports none, or those of only one choice.
+        # Each delta holds at least a token, except a chat's first, which has only the role. So use
+        # their number if the stream reported no tokens, or too few, as it can when `n` is above 1.
         if not output_tokens or self._deltas > output_tokens + 1:
             output_tokens = self._deltas
         return Usage(reported.prompt_tokens, output_tokens, reported.cached_tokens)

@@ -89,7 +89,7 @@ class WorkerReply:
                 await client.flush()
             body = await self._read()
             ending = ending[-_ENDING_BYTES:] + body
-            # On /v1/messages an abort shows only as a missing `stop_reason`, at the reply's end.
+            # On /v1/messages an abort shows only as a missing `stop_reason`, so check at the end.
             is_judged = self._is_whole or dialect is Dialect.OPENAI
             if is_judged and says_aborted(dialect, self.opening[:_ENDING_BYTES] + ending):
                 raise UpstreamError(_ABORTED)

@@ -71,7 +71,7 @@ def _late_runs(messages: list[Any], shape: Shape) -> Iterator[tuple[list[int], s
 
 
 def _text_of(content: Any, shape: Shape) -> str:
-    """Return the message's text, or "" to leave alone one with a part such as `tool_addition`."""
+    """Return a message's text. If a part is not text, return "", and the message is not moved."""
     texts = []
     for part in content if type(content) is list else [{"type": shape.text_type, "text": content}]:
         if not (_has_type(part, shape.text_type) and type(part.get("text")) is str):
@@ -97,7 +97,7 @@ def _joining(holder: Json, path: Path, edge: Edge, text: str, shape: Shape) -> d
 
 
 def _is_reply(message: Any) -> bool:
-    """In /v1/responses, the model's reasoning, its tool calls and their results have no role."""
+    """Return whether this is the model's turn. Responses' reasoning and tool items lack a role."""
     return type(message) is dict and message.get("role") in ("assistant", None)
 
 

@@ -109,7 +109,11 @@ class MessageLayout(msgspec.Struct):
         return b""
 
     def weigh_media(self, identity: Any) -> bytes:
-        """Return filler that identifies one image, sound or video, and is as long as its tokens."""
+        """Count one image, sound or video, and return the bytes that stand for it in the prompt.
+
+        They are its hash, repeated so that their length reflects the tokens that it is assumed to
+        take. After MAX_WEIGHED_MEDIA media, the hash is written only once.
+        """
         digest = xxh3_64_digest(sorted_json(identity) + self._media_options)
         self.media += 1
         if self.media > MAX_WEIGHED_MEDIA:
@@ -123,7 +127,7 @@ class MessageLayout(msgspec.Struct):
             if not text.startswith(BILLING_HEADER):
                 pieces.append(self.content(part))
             elif not self._is_anthropic:
-                # On /v1/messages vLLM drops the whole block, and elsewhere only the billing line.
+                # vLLM drops only the billing line here. On /v1/messages it drops the whole part.
                 pieces.append(utf8(_without_billing_line(text)))
         return b"".join(pieces)
 
@@ -173,7 +177,7 @@ class MessageLayout(msgspec.Struct):
 
 
 def lay_out_tools(declared: Iterable[Any], changes: list[dict[str, Any]]) -> bytes:
-    """`changes` are the `tool_addition` and `tool_removal` blocks in Anthropic's messages."""
+    """Lay out the tools, after applying `changes`: `tool_addition` and `tool_removal` blocks."""
     tools = [_rendered_fields(tool) for tool in declared if isinstance(tool, dict)]
     if changes:
         tools = tools_in_force(tools, changes)
@@ -260,7 +264,7 @@ def _text_of(part: Any) -> str:
 
 
 def _first(content: Any) -> Any:
-    """vLLM reads only the first part of a reply or of reasoning that a Responses client returns."""
+    """Return the first part. vLLM reads no more of a Responses assistant or reasoning item."""
     return content[0] if content and isinstance(content, list) else content
 
 

@@ -46,7 +46,7 @@ def is_public(address: IPv4Address | IPv6Address) -> bool:
 
 
 def is_allowed(host: str, address: IPv4Address | IPv6Address, allowed: Sequence[str]) -> bool:
-    """`allowed` holds names, addresses and networks, and `*` for any public address."""
+    """Return whether `allowed` lists the name, address or network. `*` is any public address."""
     for entry in allowed:
         with suppress(ValueError):
             if address in ip_network(entry, strict=False):
@@ -129,7 +129,8 @@ class MediaFetch:
         """Return the reply's content as a JSON string that holds a `data:` URL."""
         if reply.headers.get("content-encoding", "identity") != "identity":
             raise _Unusable("its server compresses it, although it was asked not to")
-        # The type is written into JSON, so it is checked. vLLM reads `video/jpeg` as a frame list.
+        # The media type goes into JSON unescaped, so an odd one is replaced. So is `video/jpeg`,
+        # which would make vLLM read the content as a list of frames.
         kind = reply.headers.get("content-type", "").partition(";")[0].strip().lower()
         if not re.fullmatch(r"[a-z]+/[a-z0-9.+-]+", kind) or kind == "video/jpeg":
             kind = "application/octet-stream"

@@ -34,7 +34,7 @@ class ParseProcess:
     async def apply(
         self, parse: Callable[[bytes], T], body: bytes, seconds: float, memory_bytes: int
     ) -> T:
-        """Return `parse(body)`. It is pickled, so it must be a module's function or a partial."""
+        """Return `parse(body)`. `parse` is pickled, so it can't be a lambda or a closure."""
         if not self._streams or self._streams[1].at_eof() or self._streams[0].is_closing():
             self.close()
             self._streams = await self._start()

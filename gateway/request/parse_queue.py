@@ -40,7 +40,7 @@ class ParseQueue:
         self._parses: set[asyncio.Task[object]] = set()
 
     async def parse(self, parser: Callable[..., T], body: bytes, sender: Sender) -> T:
-        """Return `parser(body)`. On the loop, it is also given `max_values`."""
+        """Return `parser(body)`. `parser` must take `max_values`, to limit its time on the loop."""
         if len(body) < LARGE_BYTES:
             job = partial(parser, body, max_values=MAX_VALUES_ON_LOOP)
             try:

@@ -53,7 +53,7 @@ def _limit_in(fields: Mapping[str, Any]) -> Any:
 
 
 def thinking_within(limit: Any, thinking: Any) -> Json:
-    """vLLM refuses a request for /v1/messages whose thinking may use all of its output tokens."""
+    """Return the fields that keep the thinking budget below the output limit, as vLLM requires."""
     match thinking, limit:
         case {"budget_tokens": int(budget)}, int() if budget >= limit:
             if limit <= MIN_THINKING_TOKENS:

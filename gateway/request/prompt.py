@@ -177,7 +177,7 @@ def _limit_bytes(body: Mapping[str, Any]) -> int | None:
 
 
 def _keeps_start(body: Mapping[str, Any]) -> bool:
-    """By default vLLM keeps the start of a text to embed, and the end of any other prompt."""
+    """Return whether truncation keeps the prompt's start. By default it does only for `input`."""
     side = body.get("truncation_side")
     return side == "right" if side else "input" in body
 

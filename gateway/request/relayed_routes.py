@@ -122,7 +122,7 @@ def _route_at(path: str) -> Route:
 
 
 def with_version(url: object) -> str:
-    """Azure's batch files leave /v1 out of each url."""
+    """Add /v1 to a route's path if it is missing, as it is in Azure's batch files."""
     return f"/v1{url}" if url not in JSON_PATHS and f"/v1{url}" in JSON_PATHS else str(url)
 
 

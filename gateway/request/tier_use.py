@@ -20,7 +20,7 @@ MAX_SALT_LENGTH = 128
 
 @dataclass(slots=True)
 class TierUse:
-    # This is an error's message and field. It refuses the request if the model has a KV connector.
+    # If the model has a KV connector, the request is refused with this message and field name.
     fault: tuple[str, str] | None = None
     must_bypass: bool = False
     # These are the client's own `kv_transfer_params`, to which kvgate adds `tags`. LMCache makes

@@ -48,8 +48,8 @@ class Capacity:
     def growth(self) -> float:
         """How many background requests may run on a rank, beyond FIRST_BACKGROUND_REQUESTS.
 
-        It is twice the most requests that the engine has run at once, plus those that have ended
-        since the last reading of its metrics while it had no queue.
+        It is twice the most requests that the engine has run at once. If the last metrics showed no
+        queue in the engine, each request that has ended since then adds one.
         """
         return 2 * self._most_running + self._ended_requests / self._worker.ranks
 

@@ -214,7 +214,7 @@ class Rank:
             self._people_until = max(self._people_until, until)
         if lease.pending:
             self.backlog.cancel(lease.pending, now)
-        # Without an answer, the engine may not have computed the prompt.
+        # With no output, the prefill may not have run, so only the blocks that matched stay cached.
         blocks = lease.matched_blocks if lease.first_output_at is None else len(prompt.hashes)
         lease.cache.release(prompt, now, blocks, usage.output_tokens if usage else 0)
         self.load.note_end(lease, now)

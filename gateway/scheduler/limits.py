@@ -65,7 +65,7 @@ def share(rank: Rank, limits: Limits, now: float) -> float:
     if seconds or not rank.expects_people(now):
         return seconds
     tokens = rank.background_tokens + rank.background_requests * capacity.reply_tokens
-    # Prompts that share a prefix hold less KV than their sum.
+    # The sum counts a shared prefix once for each prompt, so cap it at the KV that is in use.
     kv_share = min(tokens, rank.used_kv_tokens) / capacity.kv_tokens
     if kv_share > limits.beside_people or steps.is_mid_step:
         return _until_ended(rank, 1)
@@ -110,7 +110,8 @@ def memory(offer: Offer, limits: Limits) -> float:
     missing_tokens -= prompt.tokens_in(rank.cache.running_match(prompt))
     if missing_tokens <= 0:
         return 0
-    # The engine fetches KV from disk or S3 into RAM while the request waits there for memory.
+    # Send the request early by its download time, since the engine can fetch its KV from disk or S3
+    # while it waits for GPU memory.
     download_seconds = offer.plan.load_seconds if offer.plan.shared_tokens else 0
     return _until_ended(rank, min(1, missing_tokens / max(1, used_tokens))) - download_seconds
 

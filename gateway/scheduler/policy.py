@@ -23,7 +23,7 @@ _SECONDS_PER_TOKEN = attrgetter("ttft.seconds_per_token")
 def price(
     ticket: Ticket, ranks: Sequence[Rank], now: float, reserved: Mapping[Rank, float]
 ) -> list[Offer]:
-    """Return each rank's offer for the request, with its cost if nothing holds it.
+    """Return each rank's offer for the request. Its cost omits any wait due to `limits.py`.
 
     `reserved` is the prefill time on each rank that the requests ahead in the queue will use.
     """

@@ -35,7 +35,7 @@ class QueueLimits:
 
     @property
     def overdue_seconds(self) -> float:
-        """How long a request may be the oldest in its lane before it takes any free place."""
+        """After this long as its lane's oldest, a request takes any rank with room in its batch."""
         return self.wait_seconds / 10
 
 
@@ -175,7 +175,7 @@ class Scheduler:
         ticket.on_settled()
 
     def _may_skip_queue(self, offer: Offer) -> bool:
-        """A request need not wait its turn if it delays none of the queued ones."""
+        """Return whether the request may pass the queue, as it would hardly delay those in it."""
         if not self.queued:
             return True
         if offer.new_tokens <= SHORT_TOKENS and offer.ticket.priority is not Priority.BACKGROUND:

@@ -52,7 +52,7 @@ class Continuation:
         self = cls(request, splice := new_splice(), queue)
         for events in transcript.batches():
             splice.observe(events)
-            # A crash breaks many long streams at once, and the others must not wait for them all.
+            # Let healthy streams run, since a crash leaves many long transcripts to parse at once.
             await asyncio.sleep(0)
         if splice.is_reasoning:
             raise CannotContinue("it broke during reasoning")

@@ -17,7 +17,8 @@ class ResponseSplice(Splice):
         self._identity: Json = {}
         self._seen_types: set[str] = set()
         self._sequence_number = -1
-        # The client has the `done` event of these output items. vLLM streams one item at a time.
+        # These output items are finished. vLLM streams one at a time, so their count is the
+        # `output_index` of the current item.
         self._items: list[Json] = []
         # This is the id of the message that was cut off, until the client has been sent its end.
         self._open_message_id: str | None = None

@@ -37,8 +37,8 @@ class Seam:
     reasoning_tokens: int = 0
     # The first worker's output makes the second worker's prompt this many tokens longer.
     added_tokens: int = 0
-    # If set, the prompt less `added_tokens` must be as long as it was on the first worker. A chat
-    # template may render earlier messages differently once an assistant message follows them.
+    # If set, the stream fails unless the second prompt is exactly `added_tokens` longer than the
+    # first. A template may render earlier messages differently once an assistant message follows.
     checks_prompt: bool = False
     # This is the output so far, as the second worker's prompt has it.
     prompt_text: str = ""

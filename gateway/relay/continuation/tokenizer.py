@@ -28,7 +28,7 @@ class TemplateRefuses(CannotContinue):
 
 
 def template_variables(request: Json, effort: str | None) -> Json:
-    """Return the chat template's variables for a `reasoning_effort`, which /tokenize lacks."""
+    """Express a `reasoning_effort` as template variables, since /tokenize has no such field."""
     variables = request.get("chat_template_kwargs") or {}
     if not effort:
         return variables
