@@ -12,7 +12,7 @@ def replacing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
     """Yield an empty temporary file, which becomes `path` unless the block raises.
 
     With `overwrite=False`, a file that is already there stays, so the first of several writers
-    wins. That is done with a hard link, which the AFS file system allows only within one folder.
+    wins. That takes a hard link. AFS allows none across folders, so the draft is beside `path`.
     """
     draft = path.with_name(f".draft-{secrets.token_hex(8)}")
     draft.touch(0o600, exist_ok=False)

@@ -7,7 +7,7 @@ import httpx2
 
 
 class Transport(httpx2.AsyncHTTPTransport):
-    """A request can be cancelled at any moment, and a reset raises one of httpx2's errors."""
+    """Never loses a cancellation, and raises httpx2.ReadError if a new connection is reset."""
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         # httpx2 connects through anyio, which can swallow a Task.cancel() that comes just as the

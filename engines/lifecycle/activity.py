@@ -53,9 +53,9 @@ class Activity:
     last_used_at: float = 0.0
     # When the engine last became ready, after a start or a wake.
     woke_at: float = 0.0
-    # How long the engine was last idle between two requests. A pause with a sleep does not count.
+    # How long the engine was last idle between two requests, without sleeping in between.
     pause_seconds: float = math.inf
-    # The prompt tokens that kvgate itself sent to test the KV tiers, which its metrics leave out.
+    # The prompt tokens that kvgate sent to test the KV tiers. The gateway's metrics leave them out.
     # They are counted by where their KV came from: "gpu", "loaded" from a tier, or "recomputed".
     check_tokens: Counter[str] = field(default_factory=Counter)
     # While the worker is being drained, this event is set whenever a request or a hold ends.

@@ -64,7 +64,7 @@ class Claims:
         return sorted(claims, key=lambda claim: (claim.right, claim.since))
 
     def delay(self, traffic: Traffic, claim: WakeClaim) -> tuple[float, ...]:
-        """Return a sort key for a sleeping or stopped worker. The least would serve soonest."""
+        """Return a sort key that puts first the sleeping or stopped worker that serves soonest."""
         worker, room = claim.worker, self._room
         if isinstance(worker, RemoteWorker):
             return worker.report.delays.get(claim.right, ())
@@ -101,8 +101,8 @@ class Claims:
     ) -> Iterator[WakeClaim]:
         """Claim the one of these workers that is likely to serve soonest."""
 
-        # The worker that has been awaited longest goes first. A worker that was just evicted counts
-        # its wait from then, or it would at once take its GPU back.
+        # `in_order` puts older claims first. A worker that was just evicted has its claim dated
+        # from the eviction, or it would at once take its GPU back.
         claims = [
             WakeClaim(worker, max(need.since, worker.status.since), right, _rival_load(need))
             for worker in workers

@@ -41,7 +41,7 @@ class _ManualSleep(NamedTuple):
     parks: bool
 
     def next_step(self, sleeper: Worker) -> Goal | None:
-        """Return the deeper step that the operator asked for, if the sleeper can still take it."""
+        """Return PARK or DROP_WEIGHTS, if the operator's order still needs it and it can work."""
         if self.parks:
             return Goal.PARK if depth.is_ready_to_park(sleeper) else None
         return Goal.DROP_WEIGHTS if self.level == 2 and depth.can_drop_weights(sleeper) else None
@@ -184,7 +184,7 @@ class WorkerController(WorkerListener):
     def _direct_awake(self, worker: Worker, eviction: Eviction | None, traffic: Traffic) -> None:
         policy, down = worker.sleep_policy, self._down
         may_sleep = worker.can_sleep and self._peers.may_idle(worker)
-        # Parking first frees the weights' copy in RAM, so sleep at level 2, which makes no copy.
+        # Parking would discard level 1's copy of the weights in RAM, so use level 2 before it.
         level_to_park = (
             2 if depth.can_park(worker) and depth.can_do_without_weights(worker) else None
         )

@@ -146,10 +146,10 @@ class GpuMemory(WorkerListener):
         return None
 
     def crowds_out_parked(self, sleeper: Worker) -> bool:
-        """Return whether this sleeper's CUDA context would keep a parked worker from waking.
+        """Return whether to park this sleeper now, so that a parked worker has room to wake.
 
         A sleeping engine keeps its CUDA context on the GPU, and a parked one needs room to restore
-        its own. Parking the sleeper now saves that time in the next wake.
+        its own. If the sleeper were parked only when that wake is due, requests would wait longer.
         """
         return _is_worth_parking(sleeper) and any(
             self._free.get(gpu, context_bytes) < context_bytes

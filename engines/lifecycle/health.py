@@ -54,7 +54,7 @@ class StartTimes:
         return now() - self._alternated_at < LOAD_BALANCER_SECONDS
 
     def note(self, started: float | None) -> bool:
-        """Remember a start time, and return whether it is new and not the first."""
+        """Remember a start time, and return whether it shows that the engine was restarted."""
         if started is None or started == self._latest:
             return False
         self._latest = started

@@ -46,7 +46,7 @@ class WorkerHook:
         return launch
 
     async def while_loading(self, worker: "LaunchedWorker") -> None:
-        """Run while the engine starts or wakes from level 2. This is cancelled when it is done."""
+        """Run while the engine starts or wakes from level 2, and be cancelled when that ends."""
 
     def on_line(self, worker: "LaunchedWorker", line: str) -> None:
         """Read a line of the process's output."""

@@ -113,7 +113,10 @@ class Status:
         keeps_queue: bool | None = None,
         error: SetupError | None = None,
     ) -> "Status":
-        """Return the next status. By default `keeps_queue` is set if running, or else kept."""
+        """Return the next status.
+
+        If `keeps_queue` is not given, it is true in a RUNNING phase, and unchanged in any other.
+        """
         if phase not in (self.phase, Phase.STOPPED, *TRANSITIONS[self.phase]):
             raise InvalidTransition(f"{self.phase.name} to {phase.name}")
         is_failure = STATES[phase] is State.FAILED

@@ -1,7 +1,7 @@
 """Decides whether the host's RAM has room for a worker to start, or to sleep at level 1.
 
-To make room, a sleeping worker frees the RAM that holds its weights, or else is stopped. If its
-settings don't allow a stop, its largest possible use of RAM is always reserved.
+To make room, a sleeping worker frees the RAM that holds its weights, or else is stopped. A worker
+whose settings don't allow a stop is always counted with the most RAM that it could use.
 
 `sleep_check.py` has already refused settings that could never fit. The RAM that the workers leave
 goes to the KV tiers that have no set size, in `cache/spare_ram.py`.

@@ -59,7 +59,7 @@ class SleepFacts(Struct):
 
 
 class WorkerReport(Struct):
-    """What a host tells the front of one worker. Deadlines are left out, as their clocks differ."""
+    """What a host tells the front of one worker. It has no deadlines, as the two clocks differ."""
 
     name: SafeName
     identity: str
@@ -189,7 +189,7 @@ class RemoteWorker(Mirror):
         timeouts: Timeouts,
         is_host_late: Callable[[], bool],
     ) -> None:
-        """The caller adds this to the pool before it calls `mirror`, so that listeners hear."""
+        """Add this worker to the pool before calling `mirror`, or listeners miss its changes."""
         super().__init__(f"{report.name}@{host}", report.identity, endpoint, timeouts)
         self.host, self.ranks, self.max_running = host, report.facts.ranks, report.facts.max_running
         self.report = report

@@ -26,7 +26,8 @@ from engines.vllm.packages import Installed
 _FORK_VARIABLE = "VLLM_WORKER_MULTIPROC_METHOD"
 _SIZE_FLAG = "--kv-cache-memory-bytes"
 # With any of these flags, kvgate does not pass a remembered KV cache size. The first two set the
-# size themselves. With the others, vLLM would subtract its room for media a second time.
+# size themselves. With the other two, vLLM takes memory for decoding media off any size that it is
+# given, and the remembered size has had that taken off already.
 _OWN_SIZING = ("--kv-cache-memory", "--num-gpu-blocks", "--mm-ipc", "--media-io")
 # These flags and variables differ between equal workers, and don't affect the KV cache's size. So
 # their values are left out of the hash that names a record's file.

@@ -96,8 +96,8 @@ class StepDown:
             return
         if policy.level != 1 or not (policy.idle_seconds or worker.launch.swaps):
             return
-        # Leave enough RAM for a stopped model to start. Otherwise its start would stop another
-        # model, which costs far more than this worker's waking from level 2.
+        # Leave enough RAM for a stopped model to start, or its start would stop another model. That
+        # costs far more than having this worker do without pinned RAM and sleep at level 2.
         stopped = next((w for w in traffic.workers.local if w.phase is Phase.DORMANT), None)
         if not (missing_bytes := self._ram.missing_bytes_to_sleep(worker, stopped)):
             amend(worker, pins_weights=True)

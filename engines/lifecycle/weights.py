@@ -153,8 +153,8 @@ def _files_of(launch: Launch) -> ModelFiles | None:
 def _stamps_of(launch: Launch, *, downloads: bool = True) -> dict[str, Stamp]:
     """Return the sizes and times of the model's files, by which a change is noticed.
 
-    With `downloads=False`, a model from Hugging Face has none. That is for before a start, in which
-    vLLM itself may download or update the files.
+    With `downloads=False`, the result is empty for a model from Hugging Face. That is used before a
+    start, since vLLM's own download of the files during the start must not count as a change.
     """
     with suppress(OSError):
         if (files := _files_of(launch)) and (downloads or not files.commit):

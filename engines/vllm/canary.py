@@ -26,7 +26,7 @@ class Canary:
 
     @classmethod
     async def ask(cls, client: EngineClient, model: str) -> "Canary | None":
-        """Return None for a model that takes no text, such as one that transcribes."""
+        """Get the engine's answer to the fixed prompt, or None if the model takes no text."""
         body = {"model": model, "prompt": _PROMPT, **FIRST_TOKEN, "max_tokens": 2}
         _, reply = await client.call("POST", "/v1/completions", body, seconds=None)
         with suppress(*BAD_JSON):

@@ -57,7 +57,7 @@ class EngineClient:
         # Whether another kvgate answers at the address.
         self.is_gateway = False
         self._endpoint = endpoint
-        # /version is asked once for each process. This is the start time of the last one asked.
+        # The start time of the process that `engine_version` came from. Each one is asked once.
         self._version_asked_of: float | None = -1.0
         self._transport: Transport | None = None
 

@@ -53,7 +53,7 @@ def with_config_file(flags: Sequence[Flag]) -> list[Flag]:
     except (OSError, ValueError, TypeError, yaml.YAMLError):
         # vLLM itself reports an unreadable --config file when it starts.
         settings = {}
-    # These words are saved with KV on disk or in S3, and compared later. Keep their spelling.
+    # Stored KV is matched to its engine by these flags. A new spelling would make it unusable.
     words = [f"--{name}={value}" for name, value in settings.items() if value is not False]
     words += [f"--no-{name}" for name, value in settings.items() if value is False]
     return [*vllm_flags.group(words), *flags]

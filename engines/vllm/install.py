@@ -140,7 +140,7 @@ def _install_packages(engine_set: EngineSet, venv: Path, say: Callable[[str], No
 
 
 def _download_kernels(engine_set: EngineSet, venv: Path, say: Callable[[str], None]) -> None:
-    """vLLM would otherwise download or compile FlashInfer's kernels during its first start."""
+    """Download FlashInfer's kernels, so that vLLM's first start need not fetch or compile them."""
     if engine_set.device != "gpu" or release(engine_set.vllm) < release(GPU_SET.vllm):
         return
     try:

@@ -47,10 +47,10 @@ class WantedAdapters:
     """The adapters that admins have loaded and unloaded for one base model."""
 
     loaded: dict[str, Adapter] = field(default_factory=dict)
-    # The names that admins have unloaded, of adapters from --lora-modules or from another client.
+    # The adapters that admins have unloaded, and that came from --lora-modules or another client.
     removed: set[str] = field(default_factory=set)
-    # The names and paths that engines got unchanged, such as Hugging Face names. A second load of
-    # one is refused, since it could hit the KV of the adapter's older version.
+    # The name and path of each adapter whose path kvgate could not make new, as with a Hugging Face
+    # name. A second load of one is refused, since it could hit the KV of its older version.
     sent_unchanged: set[tuple[str, str]] = field(default_factory=set)
 
 

@@ -47,7 +47,8 @@ def why_driver_cannot_park(environment: Mapping[str, str]) -> str | None:
 def reloads_whole(flags: Sequence[Flag], config: Mapping[str, Any]) -> bool:
     """Return whether kvgate may choose level 2 by itself, trusting vLLM to reload all weights.
 
-    A wake is checked with a text prompt only, which would miss a broken image or audio encoder.
+    A model with an image or audio encoder is ruled out: a wake is checked with a text prompt only,
+    which would not show that the encoder is broken.
     """
     has_encoder = any(
         name.startswith(("vision_", "audio_", "is_encoder_dec")) and config[name] for name in config

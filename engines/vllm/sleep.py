@@ -163,7 +163,7 @@ class Sleeper:
         self._canary = None
 
     def note_failure(self) -> None:
-        """The engine failed going into or out of level 2 or parking. Avoid that from now on."""
+        """Stop choosing level 2 or parking, if the engine failed while it entered or left them."""
         self._has_failed_reload = self._has_failed_reload or self.level == 2
         if self.is_parked:
             self.why_not_park = "it has failed while it was being parked or restored"

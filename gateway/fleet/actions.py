@@ -36,7 +36,7 @@ class Actions(WorkerListener):
             await work(workers)
             return
         for worker in workers:
-            # Another call may have begun an action while this one waited for the cancellation.
+            # Cancel any action that another call began while this one awaited `cancel` above.
             self.worker_removed(worker)
             task = self._supervisor.start_once(route, self._run(worker, work))
             self._latest[worker] = _Action(route, task)

@@ -111,7 +111,7 @@ class Adapters(WorkerListener):
         worker = min(expected, key=_distance_from_serving)
         async with holding_awake([worker], self._settings.current.queue_timeout, is_use=True):
             if previous and adapter.name not in wanted.loaded:
-                # A restart would bring back the replaced adapter, if it came from --lora-modules.
+                # If the replaced adapter is from --lora-modules, a restart must not bring it back.
                 wanted.removed.add(adapter.name)
             wanted.loaded[adapter.name] = adapter
             try:

@@ -34,8 +34,8 @@ class Backends:
     """Finds the attached engines, and the API key for each.
 
     Whoever listens at an engine's address learns the key, so KVGATE_API_KEY is never sent. Another
-    kvgate gets a key that is derived from it. A reload can change this gateway's keys but not the
-    engines', so the keys that were set at start-up stay in use.
+    kvgate gets a key that is derived from KVGATE_API_KEY. The engines go on expecting the same keys
+    after this gateway reloads its settings, so the keys that were set at start-up stay in use.
     """
 
     def __init__(self, first_settings: Settings) -> None:
@@ -66,7 +66,7 @@ class Backends:
     async def urls_of(self, url: str) -> list[str]:
         """Return a URL for each address of a host, such as a headless Kubernetes Service.
 
-        If DNS fails, this returns the last list.
+        If DNS fails, this returns the URLs from the last look-up that worked.
         """
         parts = urlsplit(url)
         try:

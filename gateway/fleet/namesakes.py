@@ -67,7 +67,7 @@ def _is_only_an_adapter(name: str, workers: Iterable[Worker]) -> bool:
 
 
 def _has_model(worker: Worker, other: ModelCard) -> bool:
-    """Compare two models by digest if both have one, or else by path. An unknown one matches."""
+    """Return whether the worker has these weights, by digest or else path. If unknown, say yes."""
     own = worker.models[other["id"]]
     if (own.get("parent") or None) != (other.get("parent") or None):
         return False

@@ -33,8 +33,8 @@ class Outfitter:
     def __init__(self, first_settings: Settings) -> None:
         """The settings at start-up decide the KV tiers, even after a reload."""
         self._first_settings = first_settings
-        # A replica that a reload adds shares its model's `Weights`, so that their files are
-        # compared.
+        # A replica that a reload adds gets the same `Weights` as its model's running replicas, so
+        # that kvgate notices if it loads other files than they did.
         self._weights_by_recipe: WeakValueDictionary[str, Weights] = WeakValueDictionary()
         self._dormant_reading = asyncio.Lock()
         self._asking_hub = asyncio.Lock()

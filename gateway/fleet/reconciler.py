@@ -122,7 +122,7 @@ class Reconciler:
         self._retire(list(self._unwanted))
 
     def stop_awaiting(self) -> None:
-        """Stop requests from queueing for the workers that a reload began but could not start."""
+        """Clear `awaited_by_reload`, which let requests queue for a worker whose start failed."""
         for worker in self._current.values():
             self._controller.set_awaited(worker, False)
 

@@ -49,9 +49,10 @@ class Fleet(WorkerListener):
         return bool(self.workers) and all(w.status.error for w in self.workers)
 
     def stage_names(self, names: ModelNames) -> None:
-        """Give a reload's new aliases and presets, without switching to them yet.
+        """Note the aliases and presets of a reload, until `set_names` switches to all of them.
 
-        The new model may still be starting, so a name moves only once its old model has no worker.
+        A new model may still be starting. So until then, a name that exists already keeps its old
+        model for as long as that model has a worker.
         """
         self._staged_names = names
 

@@ -38,7 +38,7 @@ class Spares(WorkerListener):
         while True:
             await asyncio.sleep(_REVIEW_SECONDS)
             for spare, (owner, _) in self._owners.items():
-                # A reload of the settings may have changed the owner's.
+                # A reload may have changed the owner's sleep policy or timeouts.
                 spare.sleep_policy, spare.timeouts = _policy_of_spare(owner), owner.timeouts
                 if _is_stopped(spare) and not self._is_wanted(spare):
                     self._roster.retire(spare)
@@ -59,7 +59,7 @@ class Spares(WorkerListener):
         if any(w.desired.drained_by_operator or w.public_failure for w in replicas):
             return False
         running = sum(worker.phase in RUNNING for worker in replicas)
-        # The load may fall again while spares start, so no more start at once than replicas run.
+        # The load may fall again while spares start, so at most double the running replicas.
         return not any(map(_is_stopped, replicas)) and len(replicas) < 2 * running
 
     def _add_spare(self, owner: Worker) -> None:

@@ -70,7 +70,7 @@ class Capacity:
         return {name: model.wanted_replicas for name, model in self._models.items()}
 
     def welcome(self, hello: Hello, key: NamedKey) -> Welcome:
-        # Refusing makes a job from an earlier config exit, since this front no longer tracks it.
+        # This front no longer tracks the jobs of an earlier config. A refusal makes them exit.
         if hello.job_name and hello.job_name not in self.slurm.models_by_job_name():
             raise UnknownModel("The front's config no longer wants this Slurm job.")
         leader = leader_for(hello, key, self._settings.current, self._fleet.workers)

@@ -25,7 +25,7 @@ class WantedReplicas:
     def __init__(self) -> None:
         # This has the time at which each number of replicas was last needed.
         self._needed_at: dict[int, float] = {}
-        # A replica is taken to handle as many requests as each ran when the model last had too few.
+        # How many requests a replica can handle: its load when the model last lacked replicas.
         self._limit_requests = 1.0
 
     def observe(self, now: float, *, replicas: int, requests: int, is_short: bool) -> None:

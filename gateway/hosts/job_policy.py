@@ -152,7 +152,7 @@ class JobPolicy:
         return Steps(self.lacks_jobs(wanted, limits, now), drain, cancel)
 
     def _staying(self, limits: Limits, now: float) -> list[Followed]:
-        """List the live jobs, less the serving ones that are due a successor before their limit."""
+        """List the jobs not told to end, except serving ones that are near their time limit."""
         lead_seconds = 2 * self._start_seconds + limits.drain_seconds + 4 * MARGIN_SECONDS
         return [
             each

@@ -14,14 +14,14 @@ from gateway.errors import BadRequest, UnknownModel
 from gateway.fleet.leader import Leader
 from gateway.hosts.protocol import Hello
 
-# No host is sent these settings. data_parallel_size has been expanded into others by now.
+# No host is sent these settings. data_parallel_size is already part of `workers` or `engine_args`.
 _NOT_FOR_HOSTS = {"slurm", "data_parallel_size", "backend_api_key"}
 # A host in a Slurm job is not sent these either, since the front starts and stops the whole job.
 _NOT_FOR_JOBS = {"on_demand", "idle_stop", "prewarm"}
 
 
 def entries_for(settings: Settings, key: NamedKey, asked: Collection[str]) -> list[ModelSettings]:
-    """List the models that a host may serve. One with `slurm` needs to be in `asked`."""
+    """List the models that a host may serve. It gets a Slurm model only if it asks for it."""
     allowed = [
         entry
         for entry in settings.deployments

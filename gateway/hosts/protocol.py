@@ -47,7 +47,7 @@ class Address(BaseModel, frozen=True):
 class Hello(BaseModel):
     format: Literal[1]
     name: str = Field(pattern=r"^[A-Za-z0-9.:_-]{1,100}$")
-    # The host wants only these models, or all if there are none.
+    # The models that the host asks to serve. An empty list leaves the choice to the front.
     models: list[str] = Field([], max_length=256)
     # A host in a Slurm job gives the job's id, and also its name if a front submitted it.
     job: str | None = Field(None, pattern=r"^[0-9]{1,20}$")

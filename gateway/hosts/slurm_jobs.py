@@ -118,7 +118,7 @@ class SlurmJobs:
                 await asyncio.sleep(LISTING_SECONDS[0])
 
     async def aclose(self) -> None:
-        """Cancel the jobs, except running ones that can rejoin a restarted front on its port."""
+        """Cancel the jobs. If the front has a fixed port, running ones stay, to rejoin it later."""
         if self._submission and not self._submission.done():
             log.info("Waiting for sbatch, so that its job can be cancelled")
             await asyncio.wait([self._submission])

@@ -41,7 +41,7 @@ class Fronts(Peers, WorkerListener):
         self.workers: dict[str, Worker] = {}
         self._numbers = itertools.count()
         self._fronts: dict[str, Front] = {}
-        # The first front to connect says what it calls this host, which may have a suffix.
+        # The first front's name for this host. A front adds a suffix if the host's name is taken.
         self.given_name: asyncio.Future[str] = asyncio.Future()
 
     @property

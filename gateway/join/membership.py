@@ -83,7 +83,7 @@ class Membership:
             except Refused as refusal:
                 # The engines run on, since the front's settings may yet be put right.
                 self._note_problem(str(refusal))
-                # If a front refuses a Slurm job that it submitted, let the job time out.
+                # But a Slurm job that a front submitted and now refuses exits at --orphan-timeout.
                 is_wanted = not self.hello.job_name
             if on_new_offer and self.offer is not offer:
                 log.info("The front's settings have changed")

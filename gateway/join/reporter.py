@@ -110,7 +110,7 @@ class Reporter(WorkerListener):
         return {str(id(tier)): TierReport.of(tier) for tier in dict.fromkeys(tiers)}
 
     def _problems(self) -> list[str]:
-        """List the host's own problems. The reports of workers and tiers carry theirs."""
+        """List the host's problems, except those of workers and tiers, which are reported apart."""
         service = self._service
         return list(filter(None, [service.reloader.problem, *service.supervisor.problems]))[:64]
 
