@@ -30,7 +30,7 @@ MAX_PAUSE_SECONDS = 300.0
 
 class Outcomes:
     def __init__(self) -> None:
-        self.last_has_failed: bool | None = None
+        self.last_was_an_error: bool | None = None
         # This is the failure for which the worker was taken out, or None while it is in use.
         self.outlier_cause: str | None = None
         self.next_trial_at = -math.inf
@@ -46,7 +46,7 @@ class Outcomes:
         margin = DOUBTED_SHARE
         if status in BAD_REQUEST_STATUSES:
             margin = DOUBTED_BAD_REQUEST_SHARE
-            peers = [peer for peer in peers if peer.last_has_failed is False]
+            peers = [peer for peer in peers if peer.last_was_an_error is False]
         return any(self._refusal_share > peer._refusal_share + margin for peer in peers)
 
     def note_start(self, now: float) -> None:
@@ -56,7 +56,7 @@ class Outcomes:
             self.next_trial_at = now + self._pause_seconds
 
     def note_success(self) -> None:
-        self.last_has_failed = False
+        self.last_was_an_error = False
         self._refusal_share *= 1 - STEP
         self._failure_share *= 1 - STEP
         self.outlier_cause = None
@@ -67,7 +67,7 @@ class Outcomes:
 
     def note_error(self) -> None:
         """Record an error, for which either the worker or the request may be to blame."""
-        self.last_has_failed = True
+        self.last_was_an_error = True
         self._refusal_share += STEP * (1 - self._refusal_share)
 
     def excuse(self) -> None:

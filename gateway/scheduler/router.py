@@ -71,7 +71,7 @@ class Outliers:
 
     def without_failing(self, workers: tuple[Worker, ...]) -> tuple[Worker, ...]:
         """Leave out the workers whose last reply was an error, unless no awake one would remain."""
-        sound = tuple(w for w in workers if not self._loads[w].outcomes.last_has_failed)
+        sound = tuple(w for w in workers if not self._loads[w].outcomes.last_was_an_error)
         return sound if any(worker.accepts_requests for worker in sound) else workers
 
 

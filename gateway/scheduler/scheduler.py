@@ -64,7 +64,8 @@ class Scheduler:
 
     def remove(self, worker: Schedulable) -> None:
         """Forget a worker that has no running request, and that no request waits for."""
-        del self.loads[worker]
+        if tiers := self.loads.pop(worker).tiers:
+            tiers.remove(worker)
         sets = self._worker_sets
         self._worker_sets = {workers: sets[workers] for workers in sets if worker not in workers}
 

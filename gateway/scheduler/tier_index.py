@@ -164,6 +164,9 @@ class TierIndex:
         if not self.tier.connector.has_plugin:
             self._ram.pop(worker, None)
 
+    def remove(self, worker: Schedulable) -> None:
+        self._ram.pop(worker, None)
+
     def _expected_in_store(self, prompt: Fingerprint) -> int:
         """Return how many of the prompt's tokens the folder or the bucket probably holds."""
         tier = self.tier

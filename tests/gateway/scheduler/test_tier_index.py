@@ -71,6 +71,17 @@ def test_a_workers_own_ram_lasts_through_its_sleep_but_not_through_its_restart()
     assert loads(writer) == (0, 0)
 
 
+def test_a_removed_workers_own_ram_no_longer_counts():
+    index, spare = index_of(Mode.NATIVE, ram_tokens=1 << 20), Worker()
+    index.tier.workers.append(spare)
+    index.add(spare, PROMPT, 0, NO_LOADS)
+    assert index.ram_used_tokens >= STORED
+    scheduler = Harness(1).scheduler
+    scheduler.loads[spare] = SimpleNamespace(tiers=index)
+    scheduler.remove(spare)
+    assert index.ram_used_tokens == 0
+
+
 def test_a_load_is_planned_only_while_the_link_and_its_queue_beat_recomputing():
     index, worker = index_of(Mode.MULTIPROCESS, bytes_per_second=12e9), Worker()
     index.add(worker, PROMPT, 0, NO_LOADS)
