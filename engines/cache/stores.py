@@ -29,8 +29,8 @@ log = logging.getLogger(__name__)
 # S3 charges for each call, so a bucket that works is asked for its manifest only this often.
 S3_CHECK_SECONDS = 30
 TRIM_SECONDS = 5
-# Eviction must list a whole store, which is slow, so it runs for at most this share of the time.
-# It runs sooner if the uploads since its last run exceed the same share of the store's size limit.
+# Eviction must list a whole store, which is slow, so it pauses until that took only this share of
+# the time. The pause ends early once new uploads have filled this share of the store's size limit.
 _LISTING_SHARE = 0.02
 # Even while this gateway uploads nothing, it lists a store this often, as others may be filling it.
 IDLE_TRIM_SECONDS = {"disk": TRIM_SECONDS, "s3": 3600}

@@ -65,8 +65,8 @@ def _explain(error: ErrorDetails, source: LayeredSource) -> SetupError:
         return SetupError(f"{origin} is not a model's setting.", "Move it to the top level.")
     section = Settings if len(location) == 1 else ModelSettings
     meant = nearest(name.lower(), section.model_fields, 0.75)
-    # If the only vLLM key in a vLLM config file is misspelt, the file is read as a kvgate.yaml. So
-    # look for a similar name among vLLM's flags too.
+    # A file counts as vLLM's config if it has one of vLLM's keys. That key may be the misspelt one,
+    # so look for a similar name among vLLM's flags too.
     flag = nearest(name.lower().replace("_", "-"), NAMES, VLLM_FLAG_SIMILARITY)
     if flag and section is Settings and flag.replace("-", "_") not in section.model_fields:
         meant = flag

@@ -1,7 +1,7 @@
-"""Has a worker count the prompt of a request whose client left before any reply gave the count.
+"""Asks a worker for a prompt's token count, if the client left before any reply gave it.
 
 A guess from the body's size misses what the chat template adds, and is several times too low for
-dense text. A key could then pass its budget by abandoning requests.
+dense text. A key could then exceed its budget by abandoning requests.
 """
 
 import json

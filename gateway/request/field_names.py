@@ -23,7 +23,7 @@ def _same(value: Any) -> Any:
 
 
 class _Spelling(NamedTuple):
-    """Where an API has a setting, and how its value maps to and from the chat API's."""
+    """The path of a setting in one API's requests, and its conversions from and to a chat's."""
 
     path: str
     from_chat: Callable[[Any], Any] = _same

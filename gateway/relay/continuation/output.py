@@ -64,7 +64,7 @@ class Output:
         for index, step in enumerate(self.steps):
             is_whole = self.is_flushed and step.chars == len(self.text)
             chars = step.chars + (0 if is_whole else held_chars)
-            # Of steps that end at one place, take the first: the rest hold partial characters.
+            # A step that adds no character holds only part of one, so the step before it is kept.
             if step.chars and chars <= len(text) and not (best and best[1] >= chars):
                 best = index, chars
         if not best:

@@ -156,7 +156,7 @@ class Splice(ABC):
     def _count_rescored(self, tokens: Sequence[str]) -> int:
         """Return how many of the leading `tokens` are repeats, whose logprobs the client has."""
         scored = self.seam.scored
-        # A repeated token may be shorter, since the prompt may hold its first characters already.
+        # A repeat may be only the end of the original token, whose start is then in the prompt.
         if not all(old.endswith(new) for old, new in zip(scored, tokens, strict=False)):
             raise CannotContinue("it wrote other tokens than those whose logprobs have been sent")
         count = min(len(scored), len(tokens))

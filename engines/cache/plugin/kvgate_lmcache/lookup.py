@@ -48,8 +48,8 @@ class Check:
 class Lookup:
     """The objects that hold a prompt's KV, in the prompt's order.
 
-    An object is one chunk of tokens for one GPU, so `object_tokens` is the chunk size divided by
-    the number of GPUs that a worker has.
+    Each of a worker's GPUs stores its part of a chunk as one object. So that no token is counted
+    twice, `object_tokens` is the chunk size divided by the number of those GPUs.
     """
 
     keys: Sequence[Hashable]
