@@ -95,7 +95,7 @@ class Router(WorkerListener):
         self._on_need = on_need
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.Handle | None = None
-        self._timer_due = math.inf
+        self._is_pass_imminent = False
         workers.subscribe(self)
 
     @property
@@ -120,11 +120,11 @@ class Router(WorkerListener):
         burst sees the load of those before it.
         """
         self.scheduler.submit(ticket, self._loop.time())
-        self._dispatch()
+        self._dispatch_soon()
 
     def withdraw(self, ticket: Ticket) -> None:
         self.scheduler.withdraw(ticket, self._loop.time())
-        self._dispatch()
+        self._dispatch_soon()
 
     @contextmanager
     def submitted(self, ticket: Ticket) -> Iterator[Ticket]:
@@ -154,7 +154,7 @@ class Router(WorkerListener):
         load, prompt = lease.load, lease.prompt
         lease.rank.note_first_output(lease, self._loop.time())
         if lease.ticket.shows_first_token:
-            self._dispatch()
+            self._dispatch_soon()
         has_lost_cache = lease.cache is not lease.rank.cache
         if has_lost_cache:
             return
@@ -201,12 +201,12 @@ class Router(WorkerListener):
             # Wait one turn of the loop, because the listener that updates each model's list of
             # workers gets this event after the router.
             self._loop.call_soon(self._offer_new_workers)
-        self._dispatch()
+        self._dispatch_soon()
 
     def worker_probed(self, worker: Worker) -> None:
         self.load_of(worker).observe(worker.stats, now())
         self.scheduler.compare_speeds(self._workers.same_model_as(worker), now())
-        self._dispatch()
+        self._dispatch_soon()
 
     def worker_lost_cache(self, worker: Worker) -> None:
         load = self.load_of(worker)
@@ -239,21 +239,24 @@ class Router(WorkerListener):
 
     def _offer_new_workers(self) -> None:
         self.scheduler.offer_new_workers(self._loop.time())
-        self._dispatch()
+        self._dispatch_soon()
+
+    def _dispatch_soon(self) -> None:
+        """All the events of one turn of the event loop share one pass over the queue.
+
+        With a pass for each event, a busy gateway would fall further and further behind.
+        """
+        if self.scheduler.queued and not self._is_pass_imminent:
+            self._is_pass_imminent = True
+            self._loop.call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
-        if not self.scheduler.queued:
-            return
-        due = self.scheduler.dispatch(self._loop.time())
-        if due < self._timer_due:
-            if self._timer:
-                self._timer.cancel()
-            self._timer = self._loop.call_at(due, self._on_timer)
-            self._timer_due = due
-
-    def _on_timer(self) -> None:
-        self._timer_due = math.inf
-        self._dispatch()
+        self._is_pass_imminent = False
+        if self._timer:
+            self._timer.cancel()
+        if self.scheduler.queued:
+            due = self.scheduler.dispatch(self._loop.time())
+            self._timer = self._loop.call_at(due, self._dispatch_soon) if due < math.inf else None
 
 
 def worker_of(lease: Lease) -> Worker:

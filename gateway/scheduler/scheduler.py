@@ -57,6 +57,8 @@ class Scheduler:
         self.queued = self._queue.waiters
         self._worker_sets: dict[tuple[Schedulable, ...], list[WorkerLoad]] = {}
         self._last_change_at = 0.0
+        # A lease has ended since the last `dispatch`, and its room belongs to the queued requests.
+        self._has_freed_room = False
 
     def add(self, load: WorkerLoad) -> None:
         self.loads[load.worker] = load
@@ -95,6 +97,7 @@ class Scheduler:
             # would stay in memory until the next garbage collection.
             ticket.lease = None
             lease.rank.end(lease, now)
+            self._has_freed_room = bool(self.queued)
         elif ticket in self.queued:
             self._queue.remove(ticket, now)
 
@@ -104,7 +107,7 @@ class Scheduler:
         for lane in list(lanes):
             while lane.by_arrival and self._times_out_at(lane, now) <= now:
                 self._refuse(lane.oldest, QueueRefusal.QUEUE_TIMEOUT, now)
-        dispatch = Dispatch(self._queue, self.policy, now)
+        dispatch, self._has_freed_room = Dispatch(self._queue, self.policy, now), False
         for offer in dispatch.starts(overdue_seconds):
             self._start(offer)
         # A request can be held for longer than predicted. To avoid busy polling, retries become
@@ -180,7 +183,7 @@ class Scheduler:
         if not self.queued:
             return True
         if offer.new_tokens <= SHORT_TOKENS and offer.ticket.priority is not Priority.BACKGROUND:
-            return True
+            return not self._has_freed_room
         return not any(
             offer.rank.load.worker in lane.workers for lane in self._queue.lanes.values()
         )

@@ -94,3 +94,11 @@ def test_a_chat_keeps_away_from_the_rank_that_gets_the_long_prefills():
         harness.finish(chat)
     harness.first_token(harness.submit(("running chat", 20), workers=for_chats))
     assert harness.submit(("new chat", 20)).lease.worker in for_chats
+
+
+def test_a_newcomer_does_not_take_the_place_that_was_just_freed_for_the_queue():
+    harness = Harness(1, max_running=1)
+    running, queued = harness.submit((1, 20)), harness.submit((2, 20))
+    harness.scheduler.withdraw(running, harness.now)
+    newcomer = harness.submit((3, 20))
+    assert (bool(queued.lease), newcomer.lease) == (True, None)
