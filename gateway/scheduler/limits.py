@@ -17,6 +17,8 @@ from gateway.scheduler.offer import Offer
 # replies to decode gets it earlier, because its GPU would idle if the backlog were overestimated.
 SLACK_TOKENS = 256
 IDLE_SLACK_TOKENS = 8192
+# The event loop's timers can be this late, which would leave a very fast model's GPU idle.
+MIN_SLACK_SECONDS = 0.003
 # `idle_kv` protects recently used KV from eviction for up to one "fill", which is the time that the
 # GPU needs to prefill its whole KV cache. Against a prefill of LONG_TOKENS or more, the protection
 # lasts LONG_FILLS longer.
@@ -87,7 +89,9 @@ def backlog(offer: Offer, limits: Limits) -> float:
     else:
         may_be_idle, short_seconds = not rank.expects_people(offer.now), 0
     slack_seconds = per_token * (IDLE_SLACK_TOKENS if may_be_idle else SLACK_TOKENS)
-    return offer.backlog_seconds - short_seconds - max(slack_seconds, short_seconds)
+    return (
+        offer.backlog_seconds - short_seconds - max(slack_seconds, short_seconds, MIN_SLACK_SECONDS)
+    )
 
 
 def headroom(offer: Offer, limits: Limits) -> float:
