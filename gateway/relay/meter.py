@@ -45,17 +45,23 @@ class Meter(Struct):
 
         This is the fast path. Nearly every read of a chat's stream is one such event.
         """
-        before, _, counts = chunk.partition(_RUNNING_COUNTS)
+        before, has_counts, counts = chunk.partition(_RUNNING_COUNTS)
+        if has_counts:
+            is_whole = counts.partition(b"}")[2] in _AFTER_COUNTS
+        else:
+            before = chunk.removesuffix(_EVENT_END)
+            is_whole = len(before) < len(chunk) and before.find(b'"usage"') < 0
         if (
             self._hidden is HiddenCounts.NONE
-            or not before.endswith(b"}]")
-            or counts.partition(b"}")[2] not in _AFTER_COUNTS
+            or not (is_whole and before.endswith(b"}]"))
             or before.rfind(b'"finish_reason":null') < 0
             or before.find(b"\n") >= 0
         ):
             return None
         self._deltas += 1
-        self._latest_with_usage, self._read_at = chunk, monotonic()
+        self._read_at = monotonic()
+        if has_counts:
+            self._latest_with_usage = chunk
         return before + _EVENT_END
 
     def read_events(self, events: bytes) -> bytes:

@@ -72,3 +72,11 @@ def test_a_delta_that_ends_the_answer_gets_every_check(reason):
     assert meter.read_delta(chunk % b"null")
     assert meter.read_delta(chunk % reason) is None
     assert meter.read_delta(chunk % b"null" + chunk % reason) is None
+
+
+def test_a_delta_without_counts_passes_only_when_it_is_whole():
+    delta = b'data: {"choices":[{"delta":{},"finish_reason":null}]}\n\n'
+    meter = Meter(HiddenCounts.ALL)
+    assert not any(meter.read_delta(delta[:end]) for end in range(len(delta)))
+    assert meter.read_delta(delta.replace(b"{", b'{"usage":{"prompt_tokens":7},', 1)) is None
+    assert (meter.read_delta(delta), meter.estimate(9).output_tokens) == (delta, 1)
