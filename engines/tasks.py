@@ -80,9 +80,12 @@ async def background(*works: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(work) for work in works]
-            yield
-            for task in tasks:
-                task.cancel()
+            try:
+                yield
+            finally:
+                # If the block has failed, Python 3.11's TaskGroup ignores a cancellation that comes
+                # while it waits for its tasks. So they are ended here.
+                await cancel(tasks)
     except BaseExceptionGroup as errors:
         first = errors.exceptions[0]
         raise first from first.__cause__
