@@ -35,4 +35,5 @@ class Transport(httpx2.AsyncHTTPTransport):
             if error.name != "getpeername":
                 raise
             raise httpx2.ReadError("The connection was reset.", request=request) from error
+        # The scope has absorbed its own cancellation, and there is no response to return.
         raise asyncio.CancelledError
